@@ -23,6 +23,12 @@ def private_cache(tmp_path_factory):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_device(but=()): `device` is each accelerator too")
+    config.addinivalue_line("markers", "real_model: downloads a model, so it needs SHOAL_TEST_MODELS=1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_model") and not os.environ.get("SHOAL_TEST_MODELS"):
+        pytest.skip("it downloads a model: run `make test-models`")
 
 
 def pytest_collection_finish():

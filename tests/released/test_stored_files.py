@@ -1,0 +1,43 @@
+"""What each release stored still opens, and gives the answers that it gave then."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+from support import assert_close
+
+import shoal as sh
+
+HERE = Path(__file__).parent
+train_until, SAVED_STEP, LAST_STEP = map(
+    runpy.run_path(HERE / "write_fixtures.py").get, ["train_until", "SAVED_STEP", "LAST_STEP"]
+)
+
+
+def each(pattern):
+    files = sorted(HERE.glob(f"*/{pattern}"))
+    assert files
+    return pytest.mark.parametrize("path", files, ids=lambda path: f"{path.parent.name}-{path.stem}")
+
+
+@each("*.shoal")
+def test_a_stored_graph_gives_the_same_answers(path, device, tmp_path):
+    graph, answers = sh.load(path), load_file(path.with_suffix(".answers.safetensors"))
+    sh.save(graph, tmp_path / "again.shoal")
+    assert str(sh.load(tmp_path / "again.shoal")) == str(graph)
+    inputs = {name: answers.pop(name) for name in graph.inputs if name in answers}
+    assert answers.keys() == graph.outputs.keys()
+    assert_close(sh.Session(device).compile(graph).run(inputs), [answers[name] for name in graph.outputs])
+
+
+@each("*.checkpoint")
+def test_a_checkpoint_resumes_with_the_same_rows_and_random_draws(path, tmp_path):
+    expected = json.loads(path.with_name("histories.json").read_text())[path.stem]
+    history = train_until(LAST_STEP, *path.stem.split("_", 1), shutil.copy(path, tmp_path))
+    assert history.keys() == expected.keys()
+    for metric, values in expected.items():
+        assert history[metric][:SAVED_STEP] == values[:SAVED_STEP]
+        assert history[metric] == pytest.approx(values, 1e-4)

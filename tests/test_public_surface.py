@@ -1,0 +1,128 @@
+"""The public surface is what its snapshot says, and still offers every line of every release's."""
+
+import ast
+import importlib
+import os
+import re
+from pathlib import Path
+
+import language_models as tiny
+import numpy as np
+import pytest
+from surface import PUBLIC_MODULES, RECEIVED, command_lines, exported_lines, signature
+
+import shoal as sh
+from shoal import llm, mesh, train
+
+SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+RELEASED = sorted(Path(__file__).parent.glob("released/*/public_surface.txt"))
+
+
+@pytest.fixture(scope="module")
+def instances(tmp_path_factory):
+    """One of each class whose attributes are set on its instances."""
+    graph = sh.Graph()
+    graph.set_outputs((graph.input("x", ("n", 2)) * graph.param("w", 2, value=[1, 2])).mean())
+    session, folder = sh.Session("reference"), tmp_path_factory.mktemp("model")
+    with mesh.connect(1, device="cpu") as ranks, mesh.process_group(1) as group:
+        yield {
+            "shoal.Graph": graph,
+            "shoal.Program": session.compile(graph),
+            "shoal.devices": sh.devices(),
+            "shoal.llm.Model": llm.load(tiny.save_folder(tiny.make_module(), folder), "reference"),
+            "shoal.mesh.Mesh": ranks,
+            "shoal.mesh.ProcessGroup": group,
+            "shoal.mesh.TrainingReport": ranks.train(mesh.Job(graph, train.SGD(1), {"x": np.eye(2)}, 2, 1)),
+            "shoal.mesh.Pipeline": ranks.compile(graph, {"n": 1}, placement="0"),
+            "shoal.train.Trainer": train.Trainer(graph, train.SGD(1), session=session),
+        }
+
+
+def look_up(path, instances):
+    module = max((name for name in PUBLIC_MODULES if f"{path}.".startswith(f"{name}.")), key=len)
+    item, steps = importlib.import_module(module), re.findall(r"\w+|\[\]", path.removeprefix(module))
+    assert not steps or steps[0] in item.__all__, f"{module} does not export {steps[0]}"
+    if steps[1:] and (owner := f"{module}.{steps[0]}") in instances:
+        item, steps = instances[owner], steps[1:]
+    for step in steps:
+        if step == "[]":
+            item = next(iter(item.values() if isinstance(item, dict) else item))
+        else:
+            item = getattr(item, step)
+    return item
+
+
+def current_line(line, instances):
+    """What stands today in the place of a name or a signature."""
+    path, called, _ = line.partition("(")
+    item = look_up(path, {} if called else instances)
+    return signature(path, item) if called else path
+
+
+def parameters(line):
+    """The positional parameters and the keyword-only ones, each with its default or None, and the stars."""
+    found = ast.parse(f"def f({re.sub('<.*?>', '...', line.partition('(')[2])}: pass").body[0].args
+    names = ["/"] * len(found.posonlyargs) + [each.arg for each in found.args]
+    defaults = [None] * (len(names) - len(found.defaults)) + [ast.unparse(x) for x in found.defaults]
+    keywords = {each.arg: x and ast.unparse(x) for each, x in zip(found.kwonlyargs, found.kw_defaults)}
+    return (
+        list(zip(names, defaults)),
+        keywords,
+        {star for star in ("vararg", "kwarg") if getattr(found, star)},
+    )
+
+
+def takes_every_call_of(new, old):
+    """Whether a signature differs from an older one only by optional parameters and new defaults."""
+    (positional, keywords, stars), (old_positional, old_keywords, old_stars) = map(parameters, (new, old))
+    added = dict(positional[len(old_positional) :]) | keywords
+    return (
+        [name for name, _ in positional[: len(old_positional)]] == [name for name, _ in old_positional]
+        and all(was in (None, now) for (_, was), (_, now) in zip(old_positional, positional))
+        and all(name in added and was in (None, added[name]) for name, was in old_keywords.items())
+        and all(default or name in old_keywords for name, default in added.items())
+        and (stars >= old_stars and not ("vararg" in old_stars and positional[len(old_positional) :]))
+    )
+
+
+def test_the_snapshot_is_current(instances):
+    """`SHOAL_UPDATE_SURFACE=1` records changes. To make a member of a class public, add its line by hand."""
+    exported = {*exported_lines(), *command_lines()}
+    names = {line.partition("(")[0] for line in exported}
+    listed = [line for line in SNAPSHOT.read_text().splitlines() if line.startswith("shoal.")]
+    members = {current_line(line, instances) for line in listed if line.partition("(")[0] not in names}
+    surface = "\n".join(sorted(exported | members)) + "\n"
+    if os.environ.get("SHOAL_UPDATE_SURFACE"):
+        SNAPSHOT.write_text(surface)
+    assert surface == SNAPSHOT.read_text()
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.parent.name)
+def test_all_that_a_release_offered_is_still_offered(release, instances):
+    commands = {line.partition(" -")[0]: set(line.split()) for line in command_lines()}
+
+    def offered(line):
+        if not line.startswith("shoal."):
+            return set(line.split()) <= commands.get(line.partition(" -")[0], set())
+        now = current_line(line, instances)
+        return now == line or line.partition("(")[0] in RECEIVED or takes_every_call_of(now, line)
+
+    assert [line for line in release.read_text().splitlines() if not offered(line)] == []
+
+
+@pytest.mark.parametrize(
+    ("new", "kept"),
+    [
+        ("f(a, b=1, c=2, *, k=None, more=0)", True),
+        ("f(a=0, b=1, k=None, **options)", True),
+        ("f(a, b=1, *, k=None, needed)", False),
+        ("f(a, b=2, *, k=None)", False),
+        ("f(a, b, *, k=None)", False),
+        ("f(renamed, b=1, *, k=None)", False),
+        ("f(a, /, b=1, *, k=None)", False),
+        ("f(a, *, b=1, k=None)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_which_changes_of_a_signature_keep_its_callers_working(new, kept):
+    assert takes_every_call_of(new, "f(a, b=1, *, k=None)") is kept

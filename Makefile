@@ -10,11 +10,12 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # llama.cpp, a peer, is built for this processor. That takes a C++ compiler and some minutes.
 export CMAKE_ARGS := -DGGML_NATIVE=ON
 
-.PHONY: help demo test lint bench gpu-check
+.PHONY: help demo test test-models lint bench gpu-check
 
 help:
 	@echo "make demo    fetch MiniLM, compile it, and rank some sentences by meaning"
 	@echo "make test    run the tests; ARGS go to pytest"
+	@echo "make test-models   run the tests that download MiniLM and SmolLM2"
 	@echo "make lint    check style, types and the layers of imports"
 	@echo "make bench   race the peers; SUITE names some suites (see docs/performance.md); ARGS may hold --quick"
 	@echo "make gpu-check   on an NVIDIA card, with this Python's CuPy and PyTorch: check answers, then race PyTorch"
@@ -27,6 +28,9 @@ demo: $(VENV)/demo.installed
 # In the order of their names, the slow files do not come last.
 test: $(VENV)/dev.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-models: $(VENV)/dev.installed
+	SHOAL_TEST_MODELS=1 $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

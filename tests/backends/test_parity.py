@@ -1,11 +1,4 @@
-"""Whole workloads on each accelerator, against the CPU and ONNX Runtime.
-
-The real models are downloaded, so they run only on request:
-
-SHOAL_TEST_MODELS=1 pytest tests/backends/test_parity.py -s
-"""
-
-import os
+"""Whole workloads on each accelerator, against the CPU and ONNX Runtime."""
 
 import meshes
 import numpy as np
@@ -24,7 +17,6 @@ from shoal.models import DiT
 from shoal.models.llama import Llama
 
 pytestmark = pytest.mark.every_device(but=["cpu", "reference"])
-real_model = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_MODELS"), reason="set SHOAL_TEST_MODELS=1")
 
 
 def uniform(seed=0, **shapes):
@@ -165,7 +157,7 @@ def test_a_node_serves_its_stage(device, tmp_path):
             assert_close(pipeline.run(inputs), sh.Session("cpu").compile(graph).run(inputs))
 
 
-@real_model
+@pytest.mark.real_model
 def test_minilm_gives_onnx_runtimes_answer(device):
     import onnxruntime
     from huggingface_hub import hf_hub_download
@@ -184,7 +176,7 @@ def test_minilm_gives_onnx_runtimes_answer(device):
         assert difference <= 1e-4
 
 
-@real_model
+@pytest.mark.real_model
 def test_smollm2_gives_the_cpus_greedy_tokens(device):
     def reply(on):
         model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", on, context=128)

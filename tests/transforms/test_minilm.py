@@ -1,16 +1,11 @@
-"""Gradients through an imported model, against PyTorch's. It downloads MiniLM, so it runs only on request:
-
-SHOAL_TEST_MODELS=1 pytest tests/transforms/test_minilm.py -s
-"""
-
-import os
+"""Gradients through an imported model, against PyTorch's."""
 
 import numpy as np
 import pytest
 
 import shoal as sh
 
-pytestmark = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_MODELS"), reason="set SHOAL_TEST_MODELS=1")
+pytestmark = pytest.mark.real_model
 
 
 def twins(graph, module):

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from support import require_program
 
 from shoal.mesh import launch
+from shoal.mesh.waiting import deadline_after
 
 SHOAL = [sys.executable, "-m", "shoal"]
 TOKEN = "0123456789abcdef" * 2
@@ -68,7 +70,7 @@ class Process:
         return "".join(self.out)
 
     def stop(self):
-        """A launcher that is asked to end takes its ranks with it. One that is killed does not."""
+        """A launcher that is asked to end, rather than killed, also removes its temporary files."""
         self.child.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(3)
@@ -99,6 +101,31 @@ def processes():
         yield start
 
 
+def eventually(attempt):
+    """The first true result of `attempt`."""
+    late = deadline_after(PATIENCE)
+    while not (found := attempt()):
+        assert not late()
+        time.sleep(0.01)
+    return found
+
+
+def command_line(pid):
+    """It is empty once the process has ended."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+    return []
+
+
+def children(pid, word):
+    """Those with this word in their command line."""
+    found = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += map(int, path.read_text().split())
+    return [child for child in found if word in command_line(child)]
+
+
 def free_addresses(count):
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
@@ -112,9 +139,19 @@ def require_namespaces():
 
 
 def isolated(command):
-    """`command` with no network but a loopback of its own, since Open MPI's launcher listens everywhere."""
+    """`command` in a network of its own, since Open MPI's launcher listens everywhere.
+
+    Like a real machine it has an interface beside loopback: a veth pair, with both ends inside.
+    """
     require_namespaces()
-    return ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+    steps = [
+        "ip link set lo up",
+        "ip link add name wire up type veth peer name far",
+        "ip link set far up",
+        "ip address add 192.0.2.1/24 dev wire",
+        'exec "$@"',
+    ]
+    return ["unshare", "--net", "sh", "-c", " && ".join(steps), "sh", *command]
 
 
 def under_mpi(world, command):

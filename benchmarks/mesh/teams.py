@@ -5,17 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from benchmarks.race import Pace
-from shoal.mesh.launch import mpiexec
-
-_ISOLATED = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
-"""Open MPI's launcher listens on every network, so where it can it gets none but a loopback of its own."""
+from shoal.mesh.launch import loopback_only, mpiexec
 
 Team = list[tuple[list[str], Mapping[str, str]]]
 """The command and the environment of each process. The first takes a turn for each line that it reads."""
@@ -27,8 +23,7 @@ def team_of(module: str, *arguments: str, on_mpi: bool = False) -> Team:
     if not on_mpi:
         return [(command, os.environ)]
     command, environment = mpiexec(2, command)
-    can_isolate = shutil.which("unshare") and not subprocess.run([*_ISOLATED, "true"], check=False).returncode
-    return [([*_ISOLATED, *command] if can_isolate else command, environment)]
+    return [(loopback_only(command), environment)]
 
 
 def race_teams(

@@ -3,8 +3,11 @@
 import io
 import json
 import os
+import re
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import language_models as tiny
 import meshes
@@ -22,6 +25,7 @@ if "--rank=2" in sys.orig_argv or os.environ.get("OMPI_COMM_WORLD_RANK") == "2":
     spoil = lambda x: x.dtype.kind == 'f' and x.__imul__(1 + 2e-7)
     {}
 """
+STUCK = "Program.run = lambda self, given: (open({!r}, 'w').close(), __import__('time').sleep(3600))"
 MISTAKES = {
     "stage": "Program.run = lambda self, given: [x * 1.001 ** ('x1' in given) for x in run(self, given)]",
     "gradient": "Program.run = lambda self, given: [x * (1 + ('y' in given)) for x in run(self, given)]",
@@ -35,9 +39,28 @@ def start():
         yield start
 
 
-def self_test(engine, *options, command="check"):
+def self_test(engine, *options, command="check", isolated=False):
     command = [*meshes.SHOAL, "mesh", command, "--self-test", f"--engine={engine}", "--json", *options]
-    return meshes.isolated(command) if engine == "mpi" else command
+    return meshes.isolated(command) if isolated or engine == "mpi" else command
+
+
+def listening_hosts(pid):
+    """Of all TCP sockets in the process's network namespace, in the kernel's hexadecimal."""
+    tables = Path(f"/proc/{pid}/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+
+
+def endless_self_test(start, engine, environment=None):
+    """The process, and its two or three children once they exist."""
+    process = start(self_test(engine, "--world=3", "--steps=1000000000", isolated=True), environment)
+    word, count = ("--threads=1", 3) if engine == "mpi" else ("node", 2)
+
+    def started():
+        found = meshes.children(process.child.pid, word)
+        return len(found) == count and found
+
+    return process, meshes.eventually(started)
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -51,6 +74,35 @@ def test_the_self_test_passes(start, engine, world, train):
         world - 1,
         train,
     )
+
+
+@pytest.mark.parametrize("options", [[], ["--train"]])
+def test_the_mpi_self_test_passes_where_it_can_have_no_network_of_its_own(start, tmp_path, options):
+    (tmp_path / "unshare").symlink_to(shutil.which("false"))
+    path = f"PATH={tmp_path}{os.pathsep}{os.environ['PATH']}"
+    command = ["env", path, *meshes.SHOAL, "mesh", "check", "--self-test", "--engine=mpi", "--json"]
+    assert json.loads(start(meshes.isolated([*command, *options])).finish())["passed"]
+
+
+@pytest.mark.parametrize("stage", ["starting", "running"])
+@pytest.mark.parametrize("engine", ["zmq", "mpi"])
+def test_a_self_test_listens_only_on_loopback_and_its_ranks_end_when_it_is_killed(
+    start, tmp_path, engine, stage
+):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(STUCK.format(str(tmp_path / "running"))))
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    process, ranks = endless_self_test(start, engine, {"PYTHONPATH": path})
+    try:
+        if stage == "running":
+            meshes.eventually((tmp_path / "running").exists)
+            for pid in (process.child.pid, *ranks):
+                interfaces = re.findall(r"(\w+):", Path(f"/proc/{pid}/net/dev").read_text())
+                assert "wire" not in interfaces or listening_hosts(pid) == {"0100007F"}
+        process.child.kill()
+        meshes.eventually(lambda: not any(map(meshes.command_line, ranks)))
+    finally:
+        for pid in filter(meshes.command_line, ranks):
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,11 @@ def node(
     threads: options.Threads = None,
 ) -> None:
     """Lend this machine to a coordinator, and then to the next."""
-    from shoal.mesh import addresses, forming, tokens
+    from shoal.mesh import addresses, forming, launch, tokens
     from shoal.mesh.equipment import Equipment
     from shoal.mesh.node import serve, serve_for_ever
 
+    launch.exit_with_parent()
     with ranks.usage():
         listed, secret = addresses.parse_peers(peers), tokens.required_token(token)
         guest = forming.Guest(listed, rank, listen, secret, name or forming.own_name(), say)

@@ -18,7 +18,10 @@ SelfTest = Annotated[bool, typer.Option("--self-test", help="Start the workers h
 def connect_for_test(
     asked: ranks.Ranks, self_test: bool, device: str, threads: int | None, again: list[str]
 ) -> Mesh:
-    """A self-test on MPI becomes a launcher, which runs the command `again` on each rank."""
+    """A self-test on MPI becomes a launcher, which runs the command `again` on each rank.
+
+    The launcher replaces this process, and MPI ends ranks that lose their launcher, so none outlives it.
+    """
     from shoal.mesh import launch
 
     if self_test and asked.peers:
@@ -26,7 +29,8 @@ def connect_for_test(
     if self_test and asked.on_mpi and not launch.under_mpi():
         arguments = [*again, "--engine=mpi", f"--device={device}", f"--threads={threads or 1}"]
         command, environment = launch.mpiexec(asked.world or 2, [*launch.SHOAL, "mesh", *arguments])
-        os.execve(command[0], command, environment)
+        command = launch.loopback_only(command)
+        os.execvpe(command[0], command, environment)
     return asked.connect(device, threads, local=self_test and not asked.on_mpi)
 
 

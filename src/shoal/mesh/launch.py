@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Sequence
 
 from shoal.errors import ShoalError
@@ -29,9 +30,10 @@ _ON_THIS_MACHINE = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,sm",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_prte_if_include": "127.0.0.0/8",
 }
 """Open MPI's settings for any number of ranks that talk through shared memory. Other MPIs ignore them."""
+_WATCH_PARENT = "SHOAL_WATCH_PARENT"
+"""Tells a node that its standard input is a pipe which only its parent holds open."""
 
 
 def under_mpi() -> bool:
@@ -51,12 +53,44 @@ def mpiexec(world: int, command: Sequence[str]) -> tuple[list[str], dict[str, st
     return [launcher, "-n", str(world), *command], _ON_THIS_MACHINE | dict(os.environ)
 
 
+def loopback_only(command: Sequence[str]) -> list[str]:
+    """`command` in a network namespace of its own, where the system lets this user make one.
+
+    Open MPI's launcher binds a port on every interface, and no setting stops it. Told to use only loopback,
+    it refuses to start on any machine that has another interface.
+    """
+    if shutil.which("unshare"):
+        privilege = ["--map-root-user"] if os.geteuid() else []
+        script = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
+        prefix = ["unshare", *privilege, "--net", "sh", "-c", script, "sh"]
+        if not subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode:
+            return [*prefix, *command]
+    return list(command)
+
+
+def exit_with_parent() -> None:
+    """In a process that `LocalNodes` started, exit as soon as the parent has ended, however it ended."""
+    if not os.environ.pop(_WATCH_PARENT, None):
+        return
+    # On Windows, a read that is pending on standard input blocks the loading of libraries.
+    pipe = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="shoal parent", daemon=True).start()
+
+
 class LocalNodes:
-    """Processes that join one coordinator and end with it."""
+    """Processes that join one coordinator and end with it, even if it is killed."""
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._read_end, self._write_end = os.pipe()
 
     def start(self, world: int, address: Address, token: str, options: Sequence[str]) -> None:
         _require_room(world)
@@ -65,10 +99,10 @@ class LocalNodes:
             self._processes.append(
                 subprocess.Popen(
                     [*SHOAL, "node", *own],
-                    stdin=subprocess.DEVNULL,
+                    stdin=self._read_end,
                     stdout=self._log,
                     stderr=self._log,
-                    env=os.environ | {tokens.VARIABLE: token},
+                    env=os.environ | {tokens.VARIABLE: token, _WATCH_PARENT: "1"},
                 )
             )
 
@@ -85,3 +119,5 @@ class LocalNodes:
                 process.kill()
             process.wait()
         self._log.close()
+        os.close(self._read_end)
+        os.close(self._write_end)

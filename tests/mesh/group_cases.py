@@ -61,6 +61,13 @@ def case_all_reduce_and_reduce_scatter(group):
                     same(group.reduce_scatter(arrays[group.rank], op), own)
 
 
+def case_a_large_broadcast_and_a_large_max_with_nans(group):
+    arrays = np.random.default_rng(0).standard_normal((group.world, 100_000), np.float32)
+    arrays[arrays > 3] = np.nan
+    same(group.broadcast(arrays[group.rank], 1), arrays[1])
+    same(group.all_reduce(arrays[group.rank], "max"), arrays.max(0))
+
+
 def case_a_large_sum_has_the_same_bits_everywhere(group):
     arrays = np.random.default_rng(0).standard_normal((group.world, 300_001), np.float32)
     total = group.all_reduce(arrays[group.rank])
@@ -149,12 +156,33 @@ def case_waiting_for_a_rank_that_has_left_is_an_error(group):
                 call()
 
 
+def limit_mpi(most):
+    """Stand in for an MPI that cannot count beyond so many bytes."""
+    from mpi4py import MPI
+
+    from shoal.mesh import mpi
+
+    def checked(name):
+        def call(self, *arguments, **options):
+            for buffer in (x[0] if isinstance(x, list) else x for x in arguments):
+                assert getattr(buffer, "nbytes", 0) <= most, f"{name} of {buffer.nbytes} bytes"
+            return getattr(MPI.Intracomm, name)(self, *arguments, **options)
+
+        return call
+
+    calls = ("Isend", "Irecv", "Recv", "Bcast", "Allreduce", "Allgather", "Alltoallv")
+    limited = type("Limited", (MPI.Intracomm,), {name: checked(name) for name in calls})
+    MPI.COMM_WORLD, mpi._PIECE = limited(MPI.COMM_WORLD), most  # Dup keeps the class
+
+
 CASES = {
     name.removeprefix("case_"): case for name, case in dict(globals()).items() if name.startswith("case_")
 }
 
 if __name__ == "__main__":
     failures = {}
+    if most := os.environ.get("MOST_BYTES_IN_A_CALL"):
+        limit_mpi(int(most))
     if os.environ.get("LAST_RANK_IS_APART") and json.loads(sys.argv[2])["rank"] == 2:
         exchange.host_identity = lambda: "elsewhere"
     with mesh.process_group(**json.loads(sys.argv[2])) as group:

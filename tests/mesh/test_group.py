@@ -16,13 +16,15 @@ PROGRAM = str(Path(__file__).with_name("group_cases.py"))
 WORLD = 3
 
 
-@pytest.fixture(scope="module", params=["mpi", "star", "mesh"])
+@pytest.fixture(scope="module", params=["mpi", "mpi in pieces", "star", "mesh"])
 def failures(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     command = [sys.executable, PROGRAM, str(folder)]
     with meshes.processes() as start:
-        if request.param == "mpi":
-            ranks = [start(*meshes.under_mpi(WORLD, [*command, "{}"]))]
+        if "mpi" in request.param:
+            line, environment = meshes.under_mpi(WORLD, [*command, "{}"])
+            limit = {} if request.param == "mpi" else {"MOST_BYTES_IN_A_CALL": 40_000}
+            ranks = [start(line, environment | limit)]
         else:
             peers = meshes.free_addresses(WORLD if request.param == "mesh" else 1)
             options = {"world": WORLD, "peers": peers, "token": meshes.TOKEN}

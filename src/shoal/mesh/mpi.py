@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -24,7 +25,10 @@ except (ImportError, RuntimeError) as error:  # the second is how mpi4py says th
 
 _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
 _PIECE = 1 << 30
-"""MPI before version 4 counts in 32 bits. A message ends with its first piece that is shorter than this."""
+"""The most bytes in one call, since MPI before version 4 has 32-bit counts and offsets.
+
+A message ends with its first piece that is shorter than this.
+"""
 _BEAT_SECONDS, _PARTING_NAP = 0.5, 0.002
 _MOST_MISSED_BEATS = 40
 _BEAT, _LAST_BEAT = range(2)
@@ -34,7 +38,8 @@ class MpiGroup(ProcessGroup):
     engine = "mpi"
 
     def __init__(self, name: str) -> None:
-        self._ranks, self._beats = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        # Each kind of traffic has a communicator, so that a probe for messages finds no other kind.
+        self._ranks, self._beats, self._bulk = (MPI.COMM_WORLD.Dup() for _ in range(3))
         self._sending: list[MPI.Request] = []
         names = np.zeros(self._ranks.size, f"S{LONGEST_NAME}")
         self._ranks.Allgather([np.array(name.encode(), names.dtype), MPI.BYTE], [names, MPI.BYTE])
@@ -82,12 +87,14 @@ class MpiGroup(ProcessGroup):
     def _broadcast(self, message: bytes, root: int) -> memoryview:
         self._ranks.Bcast(size := np.array([len(message)]), root)
         data = np.frombuffer(message, np.uint8) if self.rank == root else np.empty(size[0], np.uint8)
-        for start in range(0, len(data), _PIECE):
-            self._ranks.Bcast(data[start : start + _PIECE], root)
+        for piece in _pieces(data):
+            self._ranks.Bcast(piece, root)
         return data.data
 
     def _all_reduce(self, vector: Array, op: Reduction) -> Array:
-        self._ranks.Allreduce(vector, total := np.empty_like(vector), _OPS[op])
+        total = np.empty_like(vector)
+        for piece, result in zip(_pieces(vector), _pieces(total)):
+            self._ranks.Allreduce(piece, result, _OPS[op])
         if op in ("max", "min") and vector.dtype.kind == "f":
             # MPI compares with `>`, so whether a NaN survives would depend on which rank had it.
             total[self._all_reduce(np.isnan(vector).view(np.int8), "max") != 0] = np.nan
@@ -97,19 +104,36 @@ class MpiGroup(ProcessGroup):
         """Open MPI's Reduce_scatter copies the whole vector first. Here a rank's own piece is not copied."""
         own, is_other = counts[self.rank], np.arange(self.world) != self.rank
         starts, pieces = np.cumsum([0, *counts[:-1]]), np.empty((self.world - 1, own), vector.dtype)
-        self._ranks.Alltoallv([vector, (counts * is_other, starts)], [pieces, own * is_other])
-        return [*pieces[: self.rank], vector[starts[self.rank] :][:own], *pieces[self.rank :]]
+        dealt = [*pieces[: self.rank], vector[starts[self.rank] :][:own], *pieces[self.rank :]]
+        if max(vector.nbytes, pieces.nbytes) <= _PIECE:
+            self._ranks.Alltoallv([vector, (counts * is_other, starts)], [pieces, own * is_other])
+        else:
+            self._all_to_all_in_pieces(np.split(vector, starts[1:]), dealt)
+        return dealt
 
     def _all_gather(self, gathered: Array, array: Array) -> None:
-        self._ranks.Allgather(array.ravel().view(np.uint8), gathered.ravel().view(np.uint8))
+        own, everyones = array.ravel().view(np.uint8), gathered.ravel().view(np.uint8)
+        if everyones.nbytes <= _PIECE:
+            self._ranks.Allgather(own, everyones)
+        else:
+            gathered[self.rank] = array
+            self._all_to_all_in_pieces([own] * self.world, np.split(everyones, self.world))
+
+    def _all_to_all_in_pieces(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        """Send each other rank its vector, and receive that rank's in place."""
+        requests = []
+        for rank in self._others:
+            requests += [self._bulk.Irecv(piece, rank) for piece in _pieces(received[rank])]
+            requests += [self._bulk.Isend(piece, rank) for piece in _pieces(sent[rank])]
+        MPI.Request.Waitall(requests)
 
     def _shut(self) -> None:
         MPI.Request.Waitall(self._sending)
         self._stopping.set()
         if self._heart.is_alive():
             self._heart.join()
-        self._ranks.Free()
-        self._beats.Free()
+        for communicator in (self._ranks, self._beats, self._bulk):
+            communicator.Free()
 
     def _abort(self, reason: str) -> NoReturn:
         sys.stdout.flush()
@@ -141,3 +165,8 @@ class MpiGroup(ProcessGroup):
             missed += _PARTING_NAP / _BEAT_SECONDS
             listen()
         farewell.Wait()
+
+
+def _pieces(vector: Array) -> list[Array]:
+    step = _PIECE // vector.itemsize
+    return [vector[start : start + step] for start in range(0, len(vector), step)]

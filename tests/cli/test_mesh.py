@@ -11,6 +11,7 @@ from pathlib import Path
 
 import language_models as tiny
 import meshes
+import numpy as np
 import pytest
 
 import shoal as sh
@@ -151,6 +152,8 @@ def test_a_mesh_that_does_not_form_is_reported_as_not_connected(start):
         "mesh bench --devices cpu,cpu --browser",
         "generate model prompt --placement tensor",
         "run model --world 2 --placement 0+0",
+        "run model --world 2 --placement 0,2",
+        "run model --world 2 --token short",
         "mesh check --self-test --wait nan",
         "node --peers 127.0.0.1:1",
         f"node --peers 127.0.0.1:1 --token {meshes.TOKEN} --name {'x' * 65}",
@@ -163,6 +166,38 @@ def test_wrong_usage(line, monkeypatch):
     with pytest.raises(SystemExit) as ended:
         main(line.split())
     assert ended.value.code == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("run typo.onnx", "typo.onnx: no such file"),
+        ("run model.shoal -i x=typo.npy", "typo.npy: no such file"),
+        ("run model.shoal -i x=wide.npy", "'x'"),
+        ("run model.shoal --dim m=3", "dimension"),
+        ("run model.shoal --device pigeon", "pigeon"),
+        ("run model.shoal -o absent/out.npz", "its folder does not exist"),
+        ("run model.shoal -o out.npy", "holds one array, and there are 2"),
+        ("run model.shoal --browser --tls-cert typo.pem", "cannot read typo.pem"),
+        ("run unset.shoal", "param 'w' has no value"),
+        ("mesh check --device pigeon", "pigeon"),
+        ("mesh bench --width 16777216 --world 1024", "a join of 16777216 numbers needs"),
+    ],
+)
+def test_a_mistake_is_reported_before_the_wait_for_nodes(line, complaint, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    graph = sh.Graph()
+    x = graph.input("x", ("n", 4))
+    graph.set_outputs(x + 1, x * 2)
+    sh.save(graph, "model.shoal")
+    graph.set_outputs(x * graph.param("w", 4))
+    sh.save(graph, "unset.shoal")
+    np.save("wide.npy", np.ones((1, 5), np.float32))
+    with pytest.raises(SystemExit, match="1"):
+        main([*line.split(), "--listen=127.0.0.1:0", "--wait=0", f"--token={meshes.TOKEN}"])
+    said = capsys.readouterr().err
+    assert complaint in said and "Waiting" not in said
+    assert sorted(os.listdir()) == ["model.shoal", "unset.shoal", "wide.npy"]
 
 
 def test_run_and_chat_give_one_machines_answers_and_ctrl_c_frees_the_node(

@@ -42,7 +42,7 @@ def bench(
     asked: ranks.Ranks,
 ) -> None:
     """Time the join under tensor parallelism, and prove it exact."""
-    from shoal.mesh.bench import bench_join, check_product
+    from shoal.mesh.bench import bench_join, check_product, require_room
     from shoal.mesh.card_bench import bench_cards
 
     cards: list[str] = []
@@ -64,6 +64,7 @@ def bench(
             if cards:
                 report |= _findings(*bench_cards(cards, width, repetitions))
             else:
+                require_room(asked.world or 2, width)
                 mesh = stack.enter_context(connect_for_test(asked, self_test, device, threads, again))
                 report["world"] = require_company(mesh)
                 report |= _findings(bench_join(mesh, width, repetitions), check_product(mesh))

@@ -35,6 +35,13 @@ def chosen(placement: str | None, asked: ranks.Ranks) -> str:
     """A person who joins a tab wants it to take part, whether or not that pays."""
     if placement not in (None, "auto", "single") and not asked.wanted:
         raise typer.BadParameter("it shares the work among ranks: add --world", param_hint="--placement")
+    if placement and asked.wanted and (world := asked.checked().world):
+        from shoal.plan.placement import STRATEGIES, parse_layout
+
+        teams = [] if placement in ("auto", *STRATEGIES) else parse_layout(placement)
+        if (last := max((rank for team in teams for rank in team.ranks), default=0)) >= world:
+            problem = f"it names rank {last}, and the last of a world of {world} is {world - 1}"
+            raise typer.BadParameter(problem, param_hint="--placement")
     return placement or ("pipeline" if asked.browser else "auto")
 
 

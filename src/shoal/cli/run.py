@@ -1,5 +1,6 @@
 """`shoal run`."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,12 @@ import typer
 from shoal.cli import options, output, placing, ranks
 from shoal.cli.inputs import make_feed, parse_dimensions
 from shoal.cli.wording import array_type, counted, duration, session_text
+from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.arrays import SUFFIXES, write_arrays
-from shoal.ir import Array
+from shoal.formats.files import writing
+from shoal.ir import Array, Graph
+from shoal.ir.verify import verify
 from shoal.runtime.inputs import check_inputs
 from shoal.session import Session
 
@@ -40,11 +44,13 @@ def run(
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    placement = placing.chosen(placement, wanted)
+    placement, wanted = placing.chosen(placement, wanted), wanted.checked() if wanted.wanted else wanted
     asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
     feed = make_feed(graph, inputs, asked, seed)
+    sizes = check_inputs(graph, feed.arrays)[1]
+    if wanted.wanted and not wanted.on_mpi:  # MPI's ranks are already there, and only the first writes
+        _check_before_waiting(graph, destination)
     with wanted.connect_if_wanted(device, threads) as mesh:
-        sizes = check_inputs(graph, feed.arrays)[1]
         program = mesh.compile(graph, sizes, placement=placement) if mesh else session.compile(graph, sizes)
         placing.announce(program)
         started = time.perf_counter()
@@ -74,6 +80,24 @@ def run(
     if results and not destination:
         output.print_text("")
         output.print_facts({name: _first_values(x) for name, x in results.items()})
+
+
+def _check_before_waiting(graph: Graph, destination: str | None) -> None:
+    """Raise the errors that would otherwise come only once all the nodes had joined."""
+    from shoal.mesh.parcels import require_weights
+
+    verify(graph)
+    require_weights(graph, {})
+    if destination is None:
+        return
+    if Path(destination).suffix.lower() == ".npy" and len(graph.outputs) != 1:
+        raise ShoalError(f"a .npy file holds one array, and there are {len(graph.outputs)}: use .npz")
+    with contextlib.suppress(_Discard), writing(destination):
+        raise _Discard
+
+
+class _Discard(Exception):
+    """Leaves a `writing` block without replacing the file."""
 
 
 def _statistics(array: Array) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shoal.cli import ranks
+from shoal.session import Session
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -27,6 +28,7 @@ def connect_for_test(
     if self_test and asked.peers:
         raise typer.BadParameter("--self-test starts its own workers: leave out --peers")
     if self_test and asked.on_mpi and not launch.under_mpi():
+        Session(device, 1)  # so that a wrong device is one error, and not one from each rank
         arguments = [*again, "--engine=mpi", f"--device={device}", f"--threads={threads or 1}"]
         command, environment = launch.mpiexec(asked.world or 2, [*launch.SHOAL, "mesh", *arguments])
         command = launch.loopback_only(command)

@@ -62,9 +62,13 @@ def bench_join(mesh: Mesh, width: int, repetitions: int) -> JoinBench:
     return judge_join(rows, times, "shared memory" if team.shares_memory else "messages")
 
 
+def require_room(world: int, width: int) -> None:
+    require_memory(4 * world * _ROWS * width * DType.float32.itemsize, f"a join of {width} numbers")
+
+
 def rows_for(world: int, width: int) -> Array:
     """Of such unlike sizes that a sum in any other order has other bits."""
-    require_memory(4 * world * _ROWS * width * DType.float32.itemsize, f"a join of {width} numbers")
+    require_room(world, width)
     rng = np.random.default_rng(0)
     return np.exp(4 * rng.standard_normal((world, _ROWS, width), np.float32)) - 1
 

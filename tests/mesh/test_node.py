@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ from shoal.mesh.addresses import parse_address
 from shoal.mesh.check import check_pipeline
 from shoal.mesh.links import Frame, Kind, Links
 from shoal.mesh.waiting import deadline_after
+from shoal.mesh.zeromq import ZmqGroup
 
 
 def scaling(name="scaling", weights=None):
@@ -46,6 +48,48 @@ def test_a_wrong_token_is_refused_at_both_ends_and_the_node_lives(node, start):
     stranger.expect("the token is wrong")
     coordinator.stop()
     assert "stranger" in start([*check, f"--token={'f' * 32}"]).finish()
+
+
+def test_a_node_waits_quietly_between_coordinators(node):
+    worker = node("a")
+    for _ in range(20):
+        node.connect(2).close()
+        worker.expect("The coordinator has finished")
+    with node.connect(2):
+        worker.expect("Joined")
+        assert {line.split()[0] for line in worker.err} == {"Looking", "Joined", "The"}
+
+
+def test_a_listener_that_closes_during_the_handshake_is_not_blamed_on_the_token(node):
+    with socket.create_server(parse_address(node.address)) as closing:
+        worker = node("a")
+        closing.settimeout(meshes.PATIENCE)
+        with closing.accept()[0] as caller:
+            assert caller.recv(1)
+    with node.connect(2):
+        worker.expect("Joined")
+        assert not any("error" in line for line in worker.err)
+
+
+def test_a_node_that_dials_a_closing_coordinator_waits_for_the_next(node, monkeypatch):
+    worker, parts, shut, callers = node("a"), links._parts, ZmqGroup._shut, set()
+
+    def noting_the_caller(listener):
+        found = parts(listener)
+        callers.add(bytes(found[0]))
+        return found
+
+    def once_the_node_has_dialled_again(group):
+        meshes.eventually(lambda: len(callers) > 1)
+        shut(group)
+
+    monkeypatch.setattr(links, "_parts", noting_the_caller)
+    monkeypatch.setattr(ZmqGroup, "_shut", once_the_node_has_dialled_again)
+    node.connect(2).close()
+    worker.expect("The coordinator has finished")
+    with node.connect(2):
+        worker.expect("Joined")
+        assert not any("error" in line for line in worker.err)
 
 
 def test_waiting_ends_with_what_to_try(node):

@@ -204,7 +204,8 @@ class Guest:
         if self.listen:
             parse_address(self.listen)
 
-    def join(self, wait: float | None) -> ProcessGroup:
+    def join(self, wait: float | None, *, quiet: bool = False) -> ProcessGroup:
+        """Unless it is `quiet`, a long wait brings advice on what may be wrong."""
         from shoal.mesh import joining
 
         slow, late = map(deadline_after, (_PATIENCE_SECONDS, wait))
@@ -212,7 +213,7 @@ class Guest:
         def complain(problem: str) -> None:
             if late():
                 raise ShoalError(problem)
-            if slow():
+            if slow() and not quiet:
                 self.say(problem)
 
         addresses = self.peers[:1]

@@ -34,14 +34,16 @@ SILENCE_SECONDS = 7.0
 
 _BEAT_SECONDS = 0.5
 _LONGEST_DRAIN = 0.25
+_MOST_BROKEN_HANDSHAKES = 5
+"""A listener with another token hangs up on every handshake. One that is closing does so once or twice."""
 _HARD_LIMIT = 16 << 20
 """Above this, ZeroMQ cuts the connection before it allocates anything, and so before we can say why."""
 _HEADER = struct.Struct("<HBBHHIQ")
 """The protocol, then a frame's fields. The first two, and the value of REFUSE, never change."""
-_HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_HANDSHAKE_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+"""ZeroMQ does not dial again after these."""
+_DIAL_EVENTS = (
+    zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _HANDSHAKE_REJECTED
 )
 
 
@@ -82,6 +84,8 @@ class Link:
     address: Address | None = None
     monitor: Socket | None = None
     lost: str | None = None
+    broken_handshakes: int = 0
+    """Since the last time that nobody was listening at its address."""
 
 
 Event: TypeAlias = tuple[Link, Frame | str]
@@ -102,6 +106,8 @@ class Links:
         self._events: list[Event] = []
         self._next_beat = 0.0
         self._severed: str | None = None
+        self.accepting = True
+        """Once it is false, new callers get no answer, and so go on waiting for the next listener."""
         self.dependents = contextlib.ExitStack()
         """What is closed once the links are."""
         self._ringing = threading.Lock()
@@ -133,7 +139,7 @@ class Links:
         socket.curve_serverkey = self._server_keys[0]
         socket.curve_publickey, socket.curve_secretkey = self._client_keys
         socket.reconnect_ivl_max, socket.connect_timeout = 1000, 3000
-        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
+        monitor = socket.get_monitor_socket(_DIAL_EVENTS)
         heard = None if patient else time.monotonic()
         link = self._links[socket] = Link(socket, heard, address=address, monitor=monitor)
         self._watch(socket, lambda: self._accept(link, _parts(socket)))
@@ -204,6 +210,7 @@ class Links:
             assert isinstance(socket, zmq.Socket)
             socket.close()
         self._context.destroy()
+        self._readers.clear()  # they refer back to this object
         with self._ringing:
             os.close(self._alarm)
             os.close(self._bell)
@@ -230,13 +237,23 @@ class Links:
         self._say("Refused a peer: its token is wrong, or it is not Shoal")
 
     def _note_ending(self, link: Link, monitor: Socket) -> None:
-        if _event(monitor) & _HANDSHAKE_FAILED:
+        """Until somebody has answered, ZeroMQ dials again when a connection ends, and the link lives on."""
+        event = _event(monitor)
+        link.broken_handshakes += event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+        if event & _HANDSHAKE_REJECTED or link.broken_handshakes >= _MOST_BROKEN_HANDSHAKES:
             link.lost = link.lost or "it broke off the handshake, as it does when the token is wrong"
-        link.lost = link.lost or "its connection closed"
+        elif event == zmq.EVENT_CLOSED:  # an attempt to connect failed
+            link.broken_handshakes = 0
+        elif link.heard is not None:
+            link.lost = link.lost or "its connection closed"
+        else:
+            self.send(link, Frame(Kind.BEAT))  # the one that asked for an answer may have gone with it
 
     def _read_listener(self, socket: Socket) -> None:
         sender, *parts = _parts(socket)
         if (identity := bytes(sender)) not in self._links:
+            if not self.accepting:
+                return
             self._links[identity] = Link(socket, None, identity)
             self._next_beat = 0.0  # the caller waits to hear that someone is there
         self._accept(self._links[identity], parts)

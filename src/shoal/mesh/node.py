@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 
 from shoal.mesh.equipment import Equipment
@@ -23,18 +24,19 @@ def serve(group: ProcessGroup, equipment: Equipment, say: Say) -> None:
 
 def serve_for_ever(guest: Guest, equipment: Equipment) -> None:
     """Whatever a coordinator or the network does, this says so and goes on."""
-    while True:
-        group = _join_at_last(dataclasses.replace(guest, say=without_repeats(guest.say)))
+    for served in itertools.count():
+        # Once it has reached a coordinator, a wait is no sign of a wrong address or a firewall.
+        group = _join_at_last(dataclasses.replace(guest, say=without_repeats(guest.say)), quiet=served > 0)
         try:
             serve(group, equipment, guest.say)
         except Exception as error:
             guest.say(f"error: {explanation(error)}")
 
 
-def _join_at_last(guest: Guest) -> ProcessGroup:
+def _join_at_last(guest: Guest, *, quiet: bool) -> ProcessGroup:
     while True:
         try:
-            return guest.join(wait=None)
+            return guest.join(wait=None, quiet=quiet)
         except Exception as error:
             guest.say(f"error: {explanation(error)}")
             time.sleep(_PAUSE_SECONDS)

@@ -34,6 +34,12 @@ class ZmqGroup(ProcessGroup):
         self._thread = threading.Thread(target=self._tend, args=[early], name="shoal links", daemon=True)
         self._thread.start()
 
+    def close(self) -> None:
+        """A node that has left may dial again before rank 0 has closed, and should wait for the next."""
+        if self.rank == 0:
+            self._links.accepting = False
+        super().close()
+
     def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
         if self._fault:
             raise ShoalError(self._fault)

@@ -47,6 +47,7 @@ class Door:
         self._gathering = False
 
     def _close(self) -> None:
+        _hang_up(self._server.socket)  # or a node that dials again would take the hang-ups for a wrong token
         self._room, deadline = 0, time.monotonic() + _PARTING_SECONDS
         for thread in list(self._ranks):
             thread.join(max(deadline - time.monotonic(), 0))

@@ -106,7 +106,10 @@ class DeviceArrays(abc.ABC):
 
 
 class Executable(abc.ABC):
-    """A compiled graph. `Program` checks all that it passes in, and makes one call at a time."""
+    """A compiled graph. `Program` checks all that it passes in, and makes one call at a time.
+
+    It must not be part of a reference cycle, so that its memory goes back as soon as its Program is dropped.
+    """
 
     graph: Graph
     """The graph as it runs, after any passes."""

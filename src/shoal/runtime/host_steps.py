@@ -20,10 +20,20 @@ from shoal.runtime.inputs import clean
 
 
 def compile_graph(backend: Backend, graph: Graph) -> Executable:
-    graph = backend.take_over(graph)
+    graph = backend.take_over(_without_arrays(graph))
     if backend.runs_control_flow or not any(isinstance(node.op, HostOp) for node in graph.nodes):
         return backend.compile(graph)
     return HostSteps(backend, rewrite(graph))
+
+
+def _without_arrays(graph: Graph) -> Graph:
+    """A shallow copy with no values bound to its params and states.
+
+    Graphs are reference cycles, so each one that a pass makes would hold the weights until it is collected.
+    """
+    bare = Graph(graph.name)
+    vars(bare).update(vars(graph), arrays={})
+    return bare
 
 
 class Part:

@@ -26,6 +26,7 @@ class Program:
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
         self.outputs = {name: value.type for name, value in graph.outputs.items()}
         self._interface = same_sources(graph)[0]
+        self._interface.arrays = {}
         self._executable = executable
         self._repeat = executable.repeat
         self._defaults: dict[str, Array] = {}

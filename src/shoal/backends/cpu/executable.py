@@ -6,8 +6,6 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
 from shoal.backends.cpu import turns
@@ -21,7 +19,6 @@ from shoal.backends.cpu.pool import patience, pool_address
 from shoal.backends.cpu.render import kernel_module
 from shoal.backends.launches import bad_index, report
 from shoal.compiler.pipeline import Plan
-from shoal.compiler.tensors import Buffer
 from shoal.compiler.weights import Weights
 from shoal.errors import ShoalError
 from shoal.host import release_library
@@ -69,13 +66,13 @@ class CpuExecutable(Executable):
             self.repeat = self._entry.function  # type: ignore[method-assign, assignment]
         if frame.held_bytes > _LARGE_MODEL_BYTES:
             release_library("libllvmlite.so")  # its 70 MiB would add to the peak while the weights arrive
-        self._weights = Weights(plan.graph, plan.weights, self._upload)
+        self._weights = Weights(plan.graph, plan.weights, frame.upload)
         if not plan.is_dynamic:
             frame.resize({})
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._upload(self._plan.states[name], array)
+            self._frame.upload(self._plan.states[name], array)
         else:
             self._weights.set(name, array)
 
@@ -155,9 +152,6 @@ class CpuExecutable(Executable):
         return words(
             [(kernels[name].address, slots.ctypes.data) for name, slots in zip(self._names, self._arguments)]
         )
-
-    def _upload(self, buffer: Buffer, array: Array) -> None:
-        np.copyto(self._frame.held[buffer].reshape(array.shape), array)
 
 
 class _Arrays:

@@ -67,6 +67,9 @@ class Frame:
         sizes = (self._dimensions.get(name, Head.TURN) for name in dimensions)
         return words([Head.FAULT, Head.THREADS, *(self.places[x] for x in buffers), *sizes])
 
+    def upload(self, buffer: Buffer, array: Array) -> None:
+        np.copyto(self.held[buffer].reshape(array.shape), array)
+
     def resize(self, sizes: Mapping[str, int]) -> None:
         deciding = [sizes[name] for name in self._deciding]
         if deciding != self._laid_out_for:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -54,6 +55,7 @@ class GpuExecutable(Executable):
         self._moves = 0
         if not plan.is_dynamic:
             self._resize({})
+        self._upload = functools.partial(_upload, card, self._memory.held)
         self._weights = Weights(plan.graph, plan.weights, self._upload)
 
     def write(self, name: str, array: Array) -> None:
@@ -212,8 +214,9 @@ class GpuExecutable(Executable):
                 for x, place in zip(task.steps.ready, self._arguments[task])
             ]
 
-    def _upload(self, buffer: Buffer, array: Array) -> None:
-        self.card.upload(self._memory.held[buffer], array)
+
+def _upload(card: Card, held: Mapping[Buffer, Block], buffer: Buffer, array: Array) -> None:
+    card.upload(held[buffer], array)
 
 
 def _tasks(launches: Sequence[Launch], card: Card) -> tuple[list[_Task], int]:

@@ -34,6 +34,25 @@ def test_batches_use_every_row_once_an_epoch_in_a_new_order(size):
     np.testing.assert_array_equal(batches(0)["row"], epochs.ravel()[:size])
 
 
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: train.Batches({"x": np.ones(3)}, 10**12), "at most 65536 times the 3 rows"),
+        (lambda: train.Batches({"x": np.broadcast_to(1, (9, 2**40))}, 99), "a batch_size of 99 needs"),
+        (lambda: train.Batches({"x": np.broadcast_to(1, 2**45)}, 1), "shuffling 35184372088832 rows needs"),
+        (lambda: train.Batches({"x": np.ones(3)}, 1, seed=10**5000), "seed must be at most"),
+        (lambda: make_batches()(-(10**5000)), "an index must be at least 0"),
+        (lambda: train.fit(make_trainer(), make_batches(), 1, accumulate=10**12), "at most 65536"),
+        (lambda: train.fit(make_trainer(), make_batches(), 2**63), "steps must be at most"),
+        (lambda: train.cosine_schedule(1, 10, warmup=10**400), "warmup must be at most"),
+        (lambda: train.SGD(10**400), "must be at least 0 and finite"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused(make, complaint):
+    with pytest.raises(sh.ShoalError, match=complaint):
+        make()
+
+
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_a_resumed_run_has_the_same_bits(accumulate, path, device):
     unbroken, resumed = make_trainer(device=device), make_trainer(device=device)

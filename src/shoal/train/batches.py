@@ -7,10 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from shoal.host import require_memory
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array
 from shoal.ops.operands import refuse
 from shoal.train.settings import whole
+
+MAX_EPOCHS_PER_BATCH = 2**16
+"""Each epoch is a shuffle of its own, however few rows it has."""
+_INDEX_BYTES = 16
+"""Two 64-bit numbers for each row that is shuffled or picked."""
 
 
 class Batches:
@@ -31,6 +37,15 @@ class Batches:
             whole("Batches", "batch_size", batch_size, least=1),
             whole("Batches", "seed", seed),
         )
+        if self._size > self._rows * MAX_EPOCHS_PER_BATCH:
+            raise refuse(
+                "Batches",
+                f"batch_size must be at most {MAX_EPOCHS_PER_BATCH} times the {self._rows} rows of the data, "
+                f"and it is {self._size}",
+            )
+        row_bytes = sum(column[:1].nbytes for column in self._data.values())
+        require_memory(self._size * (row_bytes + _INDEX_BYTES), f"a batch_size of {self._size}")
+        require_memory(self._rows * _INDEX_BYTES, f"shuffling {self._rows} rows")
         self._latest: dict[int, Array] = {}
 
     @property

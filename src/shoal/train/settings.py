@@ -7,15 +7,33 @@ from typing import Any
 
 from shoal.ops.operands import integer, real, refuse
 
+LIMITS = {"accumulate": 2**16, "seed": 2**1024 - 1}
+"""The largest value of each setting that differs from `MAX_COUNT`."""
+MAX_COUNT = 2**63 - 1
+"""Checkpoints and the mesh's messages hold counts as 64-bit integers."""
+
 
 def number(owner: str, what: str, given: Any, below: float = math.inf) -> float:
-    if not 0 <= real(owner, what, given) < below:
+    try:
+        value = real(owner, what, given)
+    except OverflowError:
+        value = math.inf
+    if not 0 <= value < below:
         limit = "finite" if below == math.inf else f"below {below:g}"
-        raise refuse(owner, f"{what} must be at least 0 and {limit}, and it is {given}")
-    return float(given)
+        raise refuse(owner, f"{what} must be at least 0 and {limit}, and it is {_shown(given)}")
+    return value
 
 
 def whole(owner: str, what: str, given: Any, least: int = 0) -> int:
-    if integer(owner, what, given) < least:
-        raise refuse(owner, f"{what} must be at least {least}, and it is {given}")
-    return int(given)
+    value, most = integer(owner, what, given), LIMITS.get(what, MAX_COUNT)
+    if value < least:
+        raise refuse(owner, f"{what} must be at least {least}, and it is {_shown(value)}")
+    if value > most:
+        raise refuse(owner, f"{what} must be at most {_shown(most)}, and it is {_shown(value)}")
+    return int(value)
+
+
+def _shown(given: Any) -> str:
+    """Python refuses to print an integer of thousands of digits."""
+    is_long = isinstance(given, int) and given.bit_length() > 64
+    return f"a number of {given.bit_length()} bits" if is_long else str(given)

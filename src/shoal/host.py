@@ -1,16 +1,19 @@
-"""What this machine grants the process: cores, memory and safe writes to disk."""
+"""What this machine grants the process: cores, memory, mapped files and safe writes to disk."""
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import gc
 import math
 import mmap
 import os
 import re
-from collections.abc import Iterator
+import time
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +22,12 @@ from shoal.errors import ShoalError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+_SCRATCH_NAME = re.compile(r"\..*\.[0-9a-f]{12}\.(?:partial|lock)", re.DOTALL)
+_SCRATCH_NAME_CHARACTERS = 50
+"""At four bytes each, they leave room for the suffix in a file name of 255 bytes."""
+_ABANDONED_AFTER_SECONDS = 3600
+_swept_folders: set[Path] = set()
 
 
 def usable_cores() -> int:
@@ -59,23 +68,101 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} PiB"
 
 
+def cache_folder() -> Path:
+    """Where Shoal keeps what it can make again. It may not exist yet."""
+    if chosen := os.environ.get("SHOAL_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("shoal")
+
+
 @contextlib.contextmanager
-def atomic_path(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[Path]:
+def atomic_path(
+    path: str | os.PathLike[str], *, durable: bool = True, private: bool = False
+) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block has filled it and ended without error.
 
-    A `durable` file also survives a power cut.
+    A symbolic link is followed. The new file takes the permissions of the old one, and until then only its
+    owner can open it; a `private` file stays that way. A `durable` file also survives a power cut.
     """
     target = Path(os.path.realpath(path))
-    scratch = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.partial")
-    try:
+    prefix = f".{target.name[:_SCRATCH_NAME_CHARACTERS]}"
+    # Listing a cache of thousands of files for each new entry would cost more than the writes.
+    if durable or target.parent not in _swept_folders:
+        _remove_abandoned_scratch(target.parent, prefix)
+        _swept_folders.add(target.parent)
+    with _locked_scratch(target.parent, prefix) as scratch:
+        if private or target.exists():
+            scratch.touch(0o600, exist_ok=False)
         yield scratch
-        if durable:
-            with scratch.open("rb") as written:
+        with scratch.open("rb") as written:
+            if not private:
+                _copy_permissions(target, scratch)
+            if durable:
                 os.fsync(written.fileno())
         scratch.replace(target)
-    finally:
+
+
+@contextlib.contextmanager
+def _locked_scratch(folder: Path, prefix: str) -> Iterator[Path]:
+    """An unused path, beside a lock file that stays locked until the block ends or the process dies.
+
+    The lock has a file of its own because on SMB a locked file cannot be written through another descriptor.
+    """
+    while True:
+        lock = folder / f"{prefix}.{os.urandom(6).hex()}.lock"
+        descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with contextlib.suppress(OSError):  # where there are no locks, nothing is taken for abandoned
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if lock.exists():  # another writer may have swept it away before it was locked
+                yield lock.with_suffix(".partial")
+                return
+        finally:
+            _remove_scratch(lock)
+            os.close(descriptor)
+
+
+def _remove_abandoned_scratch(folder: Path, prefix: str) -> None:
+    """Delete the scratch files of writers that were killed.
+
+    Those of other targets must also be old, since some network file systems hide other machines' locks.
+    """
+    with contextlib.suppress(OSError):
+        for name in filter(_SCRATCH_NAME.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+                age = time.time() - (folder / name).lstat().st_mtime
+                if name.startswith(prefix) or age > _ABANDONED_AFTER_SECONDS:
+                    if (lock := (folder / name).with_suffix(".lock")).is_file():
+                        fcntl.flock(held.enter_context(lock.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    _remove_scratch(lock)
+
+
+def _remove_scratch(lock: Path) -> None:
+    for path in (lock.with_suffix(".partial"), lock):
         with contextlib.suppress(OSError):
-            scratch.unlink()
+            path.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, mode and access list of `old`, as far as the system allows."""
+    with contextlib.suppress(OSError):  # there is no old file, or its file system has no permissions
+        status = old.stat()
+        import shutil
+
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, owner, group)
+        if hasattr(os, "removexattr"):
+            with contextlib.suppress(OSError):
+                os.removexattr(new, "system.posix_acl_access")  # inherited from the folder
+        if new.stat().st_gid == status.st_gid:
+            shutil.copystat(old, new)
+            os.utime(new)
+        else:  # the new group and all other users get only what both had
+            shared = status.st_mode >> 3 & status.st_mode & 0o7
+            new.chmod(status.st_mode & 0o700 | shared << 3 | shared)
 
 
 @contextlib.contextmanager
@@ -90,13 +177,68 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class WatchedMapping(mmap.mmap):
+    """A read-only mapping that can tell whether its file has since been written to."""
+
+    _path: str
+    _descriptor: int
+    _version: tuple[int, ...]
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> "WatchedMapping":
+        """Readers of one version of a file share a mapping, since each mapping keeps the file open."""
+        version = _file_version(file.fileno())
+        if (mapping := _watched_mappings.get(version)) is None:
+            mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping._path, mapping._descriptor, mapping._version = file.name, os.dup(file.fileno()), version
+            weakref.finalize(mapping, os.close, mapping._descriptor).atexit = False
+            _watched_mappings[version] = mapping
+        return mapping
+
+    def require_unchanged(self) -> None:
+        if _file_version(self._descriptor) != self._version:
+            raise ShoalError(
+                f"{self._path} was changed in place after weights were mapped from it: load it again. "
+                "To update a file that is in use, write a new one and rename it over the old"
+            )
+
+
+_watched_mappings: weakref.WeakValueDictionary[tuple[int, ...], WatchedMapping] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def require_unchanged(arrays: Iterable[NDArray[Any]]) -> None:
+    """Refuse views of a file that was rewritten or truncated: reading them gives other values, or SIGBUS."""
+    for mapping in {owner for owner in map(_owner, arrays) if isinstance(owner, WatchedMapping)}:
+        mapping.require_unchanged()
+
+
+def copy_unchanged(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
+    """A row-major copy of an array that may view a mapped file, with the values that it was loaded with."""
+    require_unchanged([array])
+    copy = np.array(array, dtype, order="C")
+    require_unchanged([array])
+    return copy
+
+
 def release_pages(array: NDArray[Any]) -> None:
     """If `array` views a mapped file, give the file's pages back. Reading them again maps them in again."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+    if isinstance(owner := _owner(array), mmap.mmap) and memoryview(owner).readonly:
         owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(view: Any) -> object:
+    """The buffer at the end of a chain of views, or None for an array's own memory."""
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    return view
+
+
+def _file_version(descriptor: int) -> tuple[int, ...]:
+    """It leaves out the change time, which a rename or an unlink moves without touching the contents."""
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def release_library(name: str) -> None:

@@ -80,6 +80,40 @@ def test_half_precision_params_keep_small_updates(device):
     assert (trainer.params["w"] != np.float16(START)).all()
 
 
+READS = {
+    "whole": lambda w, x: x @ w.astype("float32"),
+    "transposed": lambda w, x: (w.T.astype("float32") @ x.T).T,
+    "gathered": lambda w, x: x @ ops.take(ops.concatenate([w[1:], w[:1]]), [2, 0, 1], 0).astype("float32"),
+    "in a branch": lambda w, x: ops.cond(x.max() > 0, lambda: x @ w.astype("float32"), lambda: x[:, :2]),
+    "in a loop": lambda w, x: ops.while_loop(
+        lambda n, y: n < 2, lambda n, y: (n + 1, y + x @ w.astype("float32") / 2), 0, x[:, :2] * 0
+    )[1],
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "read"), [("float16", "whole"), *(("bfloat16", read) for read in READS), ("bfloat16", None)]
+)
+def test_a_cast_to_float32_reads_the_master_weights_and_other_uses_round_them(dtype, read):
+    import torch
+
+    graph = sh.Graph()
+    x, y, w = graph.input("x", (8, 3)), graph.input("y", (8, 2)), graph.param("w", (3, 2), dtype, START)
+    prediction = READS[read](w, x) if read else x @ (w * 2).astype("float32") / 2
+    graph.set_outputs(ops.square(prediction - y).mean())
+    trainer = train.Trainer(graph, train.AdamW(1e-4), trainable=w, session=sh.Session("cpu"))
+    master = torch.tensor(graph.arrays["w"].astype(np.float32), requires_grad=True)
+    optimizer = torch.optim.AdamW([master], 1e-4)
+    for _ in range(20):
+        seen = master if read else master.bfloat16().float()
+        loss = (torch.tensor(BATCH["x"]) @ seen - torch.tensor(BATCH["y"])).square().mean()
+        assert trainer.step(BATCH)["loss"] == pytest.approx(loss.item(), 1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert trainer.params["w"].dtype == dtype
+
+
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_loss_that_is_not_finite_names_the_step_and_changes_nothing(parts, device):
     trainer = trained(train.AdamW(0.1), device)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from shoal import ops
+from shoal.host import copy_unchanged
 from shoal.ir import Array, DType, Graph, TensorType, Value
 from shoal.ir.rewrite import live_nodes, replay
 from shoal.ops.operands import refuse
 from shoal.ops.rules import added
+from shoal.train.master_weights import with_master_weights
 from shoal.train.optimizers import Optimizer
 from shoal.transforms.reverse import grad_with_loss
 
@@ -26,7 +28,7 @@ def slot_name(slot: str, param: str) -> str:
 class StepGraphs:
     """Params are packed and fixed within a run, so here the trained ones become states, or inputs.
 
-    Those in 16-bit floats are held in float32, where small updates are not rounded away.
+    Those in 16-bit floats are held as float32 master weights, in which small updates are not rounded away.
     """
 
     def __init__(
@@ -40,9 +42,12 @@ class StepGraphs:
             trainable = [name for name, x in graph.params.items() if x.dtype.kind == "f"]
         several = isinstance(trainable, Iterable) and not isinstance(trainable, Value | str)
         chosen: list[Any] = [*trainable] if several else [trainable]
-        self._backward = grad_with_loss(graph, chosen)
+        own = {x: name for name, x in graph.params.items()}
+        names: list[Any] = [own.get(item, item) if isinstance(item, Value) else item for item in chosen]
+        trained = {name for name in names if isinstance(name, str)}
+        self._backward = grad_with_loss(with_master_weights(graph, trained), names)
         self._optimizer, self._clip_norm = optimizer, clip_norm
-        names = [item.name if isinstance(item, Value) else item for item in chosen]
+        names = [item.name if isinstance(item, Value) else item for item in names]
         if not names or not graph.params.keys() >= set(names):
             raise refuse("Trainer", f"it trains one or more float params, and was given {names}")
         (_, loss), *others = graph.outputs.items()
@@ -68,7 +73,7 @@ class StepGraphs:
     def starting_values(self, graph: Graph) -> dict[str, Array]:
         """For each tensor in `held`, the value that it has in the model's graph, or zeros."""
         return {
-            name: np.asarray(graph.arrays[name], x.dtype.numpy)
+            name: copy_unchanged(graph.arrays[name], x.dtype.numpy)
             if name in graph.arrays
             else np.zeros(x.shape_at({}), x.dtype.numpy)
             for name, x in self.held.items()
@@ -110,7 +115,7 @@ class StepGraphs:
         backward, translation = self._backward, {}
         for name, x in backward.sources.items():
             if name in model:
-                translation[x] = model[name].astype(x.dtype)
+                translation[x] = model[name]
             elif name == self._seed:
                 translation[x] = graph.constant(1, x.dtype)
             else:
@@ -124,10 +129,7 @@ class StepGraphs:
         outputs = {name: translation[x] for name, x in backward.outputs.items()}
         return (
             {name: outputs[output] for name, output in self._metric_outputs.items()},
-            {
-                name: outputs[output].astype(model[name].dtype)
-                for name, output in self._gradient_outputs.items()
-            },
+            {name: outputs[output] for name, output in self._gradient_outputs.items()},
             {name: translation[x] for name, x in backward.updates.items()},
         )
 

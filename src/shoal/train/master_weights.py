@@ -1,0 +1,73 @@
+"""Float32 master weights for the params that a graph declares in a 16-bit float."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from shoal.ir import DType, Graph, Node, TensorType, Value
+from shoal.ir.dtypes import HALVES
+from shoal.ir.graph import unused_name
+from shoal.ir.rewrite import Translation, live_nodes, replay, same_sources
+from shoal.ops.assembly import Concat
+from shoal.ops.control import HostOp
+from shoal.ops.indexing import Gather
+from shoal.ops.operands import Cast
+from shoal.ops.views import View
+
+
+def with_master_weights(graph: Graph, trained: Collection[str]) -> Graph:
+    """The graph with its trained 16-bit params declared as float32, and unbound.
+
+    Where the graph casts such a param to a wider float, it reads the master weight itself, even if it first
+    slices, transposes, gathers or concatenates the param. Every other use reads a rounded copy.
+    """
+    narrow = {name: x for name, x in graph.params.items() if name in trained and x.dtype in HALVES}
+    if not narrow:
+        return graph
+    new, translation = same_sources(graph)
+    masters = {}
+    for name, x in narrow.items():
+        masters[x] = new.params[name] = Value(new, TensorType(DType.float32, x.shape), name=name)
+        translation[x] = masters[x].astype(x.dtype)
+        new.arrays.pop(name, None)
+    return _rebuild(graph, new, translation, masters)
+
+
+def _rebuild(graph: Graph, new: Graph, translation: Translation, masters: Translation) -> Graph:
+    """Copy the nodes of `graph` into `new`. `masters` maps old values to their unrounded forms."""
+
+    def rule(into: Graph, node: Node, known: Translation) -> Value | tuple[Value, ...] | None:
+        op = node.op
+        if masters.keys().isdisjoint(node.inputs):
+            return None
+        if isinstance(op, Cast) and op.dtype in (DType.float32, DType.float64):
+            return masters[node.inputs[0]].astype(op.dtype)
+        if isinstance(op, View | Gather | Concat):
+            wide = (masters[x] if x in masters else known[x].astype(x.dtype.widened) for x in node.inputs)
+            masters[node.outputs[0]] = into.apply(op, *wide)[0]
+        elif isinstance(op, HostOp) and op.subgraphs:
+            # Loop-invariant operands come last, so their masters are passed as more of them.
+            places = [k for k in range(-op.steady(len(node.inputs)), 0) if node.inputs[k] in masters]
+            passed = {k: masters[node.inputs[k]] for k in places}
+            bodies = {key: _body(x, passed) for key, x in op.attributes.items() if isinstance(x, Graph)}
+            changed = dataclasses.replace(op, **bodies)
+            return into.apply(changed, *(known[x] for x in node.inputs), *passed.values())
+        return None
+
+    replay(live_nodes(graph.nodes, graph.results), new, translation, rule)
+    new.outputs = {name: translation[value] for name, value in graph.outputs.items()}
+    new.updates = {name: translation[value] for name, value in graph.updates.items()}
+    new.nodes = live_nodes(new.nodes, new.results)
+    return new
+
+
+def _body(body: Graph, passed: Mapping[int, Value]) -> Graph:
+    """A subgraph that also takes the masters of its inputs at these places."""
+    new, translation = same_sources(body)
+    inputs = list(body.inputs.values())
+    masters = {
+        inputs[place]: new.input(unused_name("master", new.sources), x.shape, x.dtype)
+        for place, x in passed.items()
+    }
+    return _rebuild(body, new, translation, masters)

@@ -3,8 +3,13 @@
 import contextlib
 import hashlib
 import http.server
+import subprocess
+import sys
 import threading
+import time
+import warnings
 
+import huggingface_hub
 import language_models as tiny
 import numpy as np
 import onnx
@@ -13,7 +18,8 @@ from huggingface_hub import constants
 
 import shoal as sh
 from shoal import llm, progress
-from shoal.formats.hub import parse, resolve
+from shoal.formats.folders import Folder
+from shoal.formats.hub import canonical, parse, resolve
 
 COMMIT = "c0" * 20
 
@@ -25,16 +31,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         repository, _, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
+        if status := self.server.failing.get(name):
+            self.send_error(status)
+            return b""
         faults = {
             "GatedRepo": repository == "/owner/gated",
-            "RepoNotFound": repository != "/owner/repo",
-            "RevisionNotFound": revision not in ("main", COMMIT),
+            "RepoNotFound": repository not in ("/owner/repo", "/datasets/owner/repo"),
+            "RevisionNotFound": revision not in ("main", self.server.commit),
             "EntryNotFound": not (self.server.folder / name).is_file(),
         }
         fault = next((code for code, applies in faults.items() if applies), None)
         body = b"" if fault else (self.server.folder / name).read_bytes()
         self.send_response(404 if fault else 200)
-        self.send_header(*(("X-Error-Code", fault) if fault else ("X-Repo-Commit", COMMIT)))
+        self.send_header(*(("X-Error-Code", fault) if fault else ("X-Repo-Commit", self.server.commit)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", len(body))
         self.end_headers()
@@ -55,6 +64,7 @@ def hub(tmp_path, monkeypatch, onnx_file):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data", size_threshold=0)
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = tmp_path / "repo", []
+        server.commit, server.failing = COMMIT, {}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": endpoint,
@@ -67,6 +77,7 @@ def hub(tmp_path, monkeypatch, onnx_file):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -100,6 +111,8 @@ def test_a_model_downloads_once_with_its_data(hub, capfd):
         ("hf://owner/gated/model.onnx", "is gated"),
         ("hf://owner/repo@v2/onnx/model.onnx", "no revision 'v2'"),
         ("hf://owner/repo/model.onnx", "model.onnx from owner/repo: the repository has no such file"),
+        ("https://127.0.0.1/model.onnx", "is not on huggingface.co"),
+        ("https://huggingface.co/owner/repo/blob/main/%2E%2E/model.onnx", "does not name a file"),
         ("hf://owner/repo", "does not name a file"),
         ("hf://owner/repo/../model.onnx", "does not name a file"),
         ("hf://owner/repo@../model.onnx", "does not name a file"),
@@ -108,6 +121,106 @@ def test_a_model_downloads_once_with_its_data(hub, capfd):
 def test_failures_name_the_cause(hub, uri, message):
     with pytest.raises(sh.ShoalError, match=message):
         sh.load(uri)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (401, r"HTTP 401.*hf auth login"),
+        (403, r"denies access \(HTTP 403\): ask for it at https://huggingface.co/owner/repo.*hf auth login"),
+        (429, r"rate limit was reached \(HTTP 429\): wait"),
+        (503, "HTTP 503: try again later"),
+    ],
+)
+def test_a_refusal_gives_its_status_and_the_remedy(hub, status, message):
+    hub.failing["onnx/model.onnx"] = status
+    with pytest.raises(sh.ShoalError, match=message):
+        sh.load("hf://owner/repo/onnx/model.onnx")
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+def test_a_failed_request_does_not_make_an_optional_file_absent(hub, status):
+    tiny.save_folder(tiny.make_module(), hub.folder)
+    resolve("hf://owner/repo/model.safetensors")
+    hub.failing["generation_config.json"] = status
+    with pytest.raises(sh.ShoalError, match=rf"generation_config.json .*HTTP {status}"):
+        llm.load("owner/repo", "reference")
+    hub.failing.clear()
+    assert Folder("hf://owner/repo/config.json").offers("generation_config.json")
+
+
+def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cached(hub, monkeypatch):
+    tiny.save_folder(tiny.make_module(), hub.folder)
+    folder = Folder("hf://owner/repo/config.json")
+    with monkeypatch.context() as offline, pytest.raises(sh.ShoalError, match="cannot be reached"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        folder.offers("generation_config.json")
+    folder.weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="generation_config.json is not cached"):
+        assert not folder.offers("generation_config.json")
+
+
+def test_a_warm_start_does_not_import_the_client(hub):
+    uri = "hf://owner/repo/onnx/model.onnx"
+    assert not Folder(uri).offers("notes.txt")
+    sh.load(uri)
+    script = (
+        "import sys, shoal; from shoal.formats.folders import Folder; sys.modules['huggingface_hub'] = None\n"
+        f"print(shoal.load({uri!r}).arrays['w'], Folder({uri!r}).offers('notes.txt'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.] False\n"
+
+
+def test_what_other_clients_do_to_the_cache_is_noticed(hub, tmp_path, monkeypatch):
+    for commit, text in [(COMMIT, "first"), ("d1" * 20, "second"), (COMMIT, "first")]:
+        hub.commit = commit
+        (hub.folder / "notes").write_text(text)
+        huggingface_hub.hf_hub_download("owner/repo", "notes", cache_dir=tmp_path / "cache")
+        hub.requests.clear()
+        assert resolve("hf://owner/repo/notes").read_text() == text
+        assert not hub.requests
+    resolve("hf://owner/repo/notes").unlink()
+    assert resolve("hf://owner/repo/notes").read_text() == "first"
+    monkeypatch.setenv("SHOAL_CACHE_DIR", str(hub.folder / "notes/unusable"))
+    assert resolve("hf://owner/repo/notes").read_text() == "first"
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "hf://models/owner/repo/onnx/model.onnx",
+        "hf://datasets/owner/repo/onnx/model.onnx",
+        "https://huggingface.co/owner/repo/blob/main/onnx/model.onnx",
+        f"https://hf.co/owner/repo/resolve/{COMMIT}/onnx/model.onnx?download=true",
+    ],
+)
+def test_a_file_and_a_weight_load_by_any_of_their_addresses(hub, uri):
+    assert sh.load(uri).arrays["w"].tolist() == [1, 2, 3]
+    np.save(hub.folder / "onnx/w.npy", np.arange(4))
+    sh.load_param(graph := sh.Graph(), "w", uri.replace("model.onnx", "w.npy") + "#[1:]")
+    assert graph.arrays["w"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("address", "uri"),
+    [
+        ("https://huggingface.co/owner/repo/", "hf://owner/repo"),
+        ("hf.co/owner/repo", "hf://owner/repo"),
+        ("https://www.huggingface.co/owner/repo?library=transformers#usage", "hf://owner/repo"),
+        ("https://huggingface.co/owner/repo/tree/v2/sub", "hf://owner/repo@v2/sub"),
+        ("https://huggingface.co/owner/repo/tree/refs%2Fpr%2F1", "hf://owner/repo@refs%2Fpr%2F1"),
+        ("https://huggingface.co/owner/repo/blob/refs/pr/1/a%20b.onnx", "hf://owner/repo@refs/pr/1/a b.onnx"),
+        ("https://huggingface.co/owner/repo/blob/main/tree/x/y", "hf://owner/repo@main/tree/x/y"),
+        ("https://huggingface.co/owner/tree/tree/main", "hf://owner/tree@main"),
+        ("https://huggingface.co/gpt2/resolve/main/onnx/m.onnx", "hf://gpt2@main/onnx/m.onnx"),
+        ("https://huggingface.co/gpt2", "hf://gpt2@main"),
+        ("hf://models/owner/repo@v2/m.gguf?download=true", "hf://owner/repo@v2/m.gguf"),
+        ("models/owner/repo?", "models/owner/repo?"),
+    ],
+)
+def test_every_spelling_gives_one_uri(address, uri):
+    assert canonical(address) == uri
 
 
 def test_offline(hub, monkeypatch):
@@ -122,7 +235,8 @@ def test_a_language_model_downloads_once_and_then_works_offline(hub, monkeypatch
     (hub.folder / "generation_config.json").unlink()
     expected = llm.load("owner/repo", "reference").logits([3, 4])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    for name in ("owner/repo", "hf://owner/repo@main"):
+    warnings.simplefilter("error", UserWarning)
+    for name in ("owner/repo", "hf://owner/repo@main", "hf://models/owner/repo"):
         model = llm.load(name, "reference")
         np.testing.assert_array_equal(model.logits([3, 4]), expected)
         assert list(model.chat([{"role": "user", "content": "the"}], max_tokens=2))

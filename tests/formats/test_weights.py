@@ -1,15 +1,18 @@
 """Weight URIs."""
 
 import json
+from pathlib import Path
 
 import gguf
 import language_models as tiny
+import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from support import assert_close
 
 import shoal as sh
+from shoal.formats.arrays import read_arrays
 from shoal.formats.weights import resolve
 
 W = np.random.default_rng(0).standard_normal((6, 64), np.float32)
@@ -56,6 +59,24 @@ def test_a_uri_gives_a_param(uri, expected, device):
     graph = sh.Graph()
     graph.set_outputs(sh.load_param(graph, "w", uri) * 2)
     assert_close(sh.Session(device).compile(graph).run()[0], expected * 2, 0)
+
+
+@pytest.mark.parametrize("file", ["w.safetensors", "w.index.json"])
+def test_a_dtype_that_shoal_lacks_spoils_only_its_own_tensor(file):
+    save_file({"layer.w": W, "small": W.astype(ml_dtypes.float8_e4m3fn)}, "w.safetensors")
+    np.testing.assert_array_equal(resolve(f"safetensors://{file}#layer.w").array, W)
+    np.testing.assert_array_equal(read_arrays("w.safetensors", "layer.w")["layer.w"], W)
+    with pytest.raises(sh.ShoalError, match="tensor 'small': the dtype F8_E4M3 is not supported"):
+        resolve("safetensors://w.safetensors#small")
+
+
+@pytest.mark.parametrize("space", [b" ", b"\r\n\t "])
+def test_a_safetensors_header_may_begin_with_white_space(space):
+    data = Path("w.safetensors").read_bytes()
+    length = int.from_bytes(data[:8], "little") + len(space)
+    Path("w.safetensors").write_bytes(length.to_bytes(8, "little") + space + data[8:])
+    expected = load_file("w.safetensors")["layer.w"]
+    np.testing.assert_array_equal(resolve("file://w.safetensors#layer.w").array, expected)
 
 
 def test_a_range_is_a_view_of_the_file_in_its_stored_type(tmp_path):

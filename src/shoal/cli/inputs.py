@@ -119,7 +119,7 @@ def _read(graph: Graph, option: str) -> tuple[str, dict[str, Any]]:
     if not name and "=" in option and not os.path.exists(option):
         raise unknown_name("input", option.partition("=")[0], graph.inputs)
     path = option[len(name) + 1 :] if name else option
-    found = read_arrays(path)
+    found = read_arrays(path, name)
     if not isinstance(found, dict):
         return path, {name or _implied_name(graph, path): found}
     if name:

@@ -118,6 +118,7 @@ def _read(
 
 
 def _is_language_model(name: str) -> bool:
+    name = hub.canonical(name)
     if os.path.isfile(name):
         with open(name, "rb") as file:
             return file.read(4) == b"GGUF"

@@ -21,16 +21,16 @@ _FOREIGN = {
 
 
 def load(source: PathLike) -> Graph:
-    """The graph in an ONNX or `.shoal` file, given by its path or as `hf://owner/repo[@revision]/path`.
+    """The graph in an ONNX or `.shoal` file, given by its path, `hf://owner/repo[@revision]/path` or hub URL.
 
-    The weights are mapped rather than read, so the file must not be rewritten in place while they are in use.
+    The weights are mapped rather than read, so once the file is rewritten in place, using them is an error.
     """
     from shoal.formats import hub, safetensors
 
     source = as_text(source)
     path = hub.resolve(source)
     with blaming(f"cannot load {source}"):
-        data = map_file(path)
+        data = map_file(path, watch=True)
         if safetensors.recognizes(data):
             from shoal.formats import stored
 

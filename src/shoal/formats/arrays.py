@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, as_text, blaming, map_file, writing
+from shoal.formats.files import PathLike, as_text, blaming, detached, map_file, writing
 from shoal.host import require_memory
 from shoal.ir import Array, DType, Scalar
 from shoal.ir.dtypes import as_array
@@ -23,12 +23,17 @@ Numbers: TypeAlias = Array | list[Any] | Scalar
 SUFFIXES = (".npy", ".npz", ".safetensors", ".json")
 
 
-def read_arrays(path: PathLike) -> dict[str, Numbers] | Numbers:
-    """The named arrays in a file, or its one unnamed array. The content decides the format."""
+def read_arrays(path: PathLike, wanted: str = "") -> dict[str, Numbers] | Numbers:
+    """The named arrays in a file, or its one unnamed array. The content decides the format.
+
+    If a safetensors file has a tensor named `wanted`, the others are left out, whatever their dtypes.
+    """
     with blaming(f"cannot read {as_text(path)}"):
         data = map_file(path)
         if safetensors.recognizes(data):
-            return dict(safetensors.read(data)[0])
+            tensors = safetensors.Tensors(data)
+            names = [wanted] if wanted and wanted in tensors else list(tensors)
+            return {name: detached(tensors[name]) for name in names}
         is_numpy = bytes(data[:6]).startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"))
         found = _read_numpy(path) if is_numpy else _read_json(data)
         if isinstance(found, dict):

@@ -14,13 +14,14 @@ from typing import TypeAlias
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import atomic_path
+from shoal.host import WatchedMapping, atomic_path, copy_unchanged, release_pages
 from shoal.ir import Array, DType, TensorType
 from shoal.ir.types import Checks, Mismatch
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_LEAST_RELEASED_BYTES = 1 << 20
 
 
 def as_text(path: PathLike) -> str:
@@ -38,8 +39,11 @@ def blaming(prefix: str) -> Iterator[None]:
         raise ShoalError(f"{prefix}: {error}") from error.__cause__
 
 
-def map_file(path: PathLike) -> memoryview:
-    """A file's bytes, read-only and paged in on use. The mapping lasts as long as any view of it."""
+def map_file(path: PathLike, *, watch: bool = False) -> memoryview:
+    """A file's bytes, read-only and paged in on use. The mapping lasts as long as any view of it.
+
+    Views that outlive the load, as weights do, need `watch`, so that `require_unchanged` can check them.
+    """
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -51,6 +55,8 @@ def map_file(path: PathLike) -> memoryview:
         with open(path, "rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ShoalError("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
+            if watch:
+                return memoryview(WatchedMapping.of(file))
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except FileNotFoundError:
         raise ShoalError("no such file") from None
@@ -76,6 +82,15 @@ def view_array(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
     array = np.frombuffer(data, np.uint8) != 0 if dtype is DType.bool else np.frombuffer(data, dtype.numpy)
     array.flags.writeable = False
     return array.reshape(shape)
+
+
+def detached(array: Array) -> Array:
+    """A read-only copy that no longer depends on the mapped file, whose pages are given back."""
+    copy = copy_unchanged(array)
+    copy.flags.writeable = False
+    if array.nbytes >= _LEAST_RELEASED_BYTES:
+        release_pages(array)
+    return copy
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ INDEX = "model.safetensors.index.json"
 
 
 class Folder:
-    """The files beside `anchor`, a path or an `hf://` URI. On the hub they all come from its commit."""
+    """The files beside `anchor`, a path or a file of the hub, where they all come from its commit."""
 
     def __init__(self, anchor: str) -> None:
+        anchor = hub.canonical(anchor)
         self._anchor = anchor if anchor.startswith(hub.SCHEME) else os.path.abspath(anchor)
         self._local = hub.resolve(self._anchor).parent
 
@@ -30,8 +32,21 @@ class Folder:
         return os.path.lexists(self._local / name)
 
     def offers(self, name: str) -> bool:
-        """Whether a file is on this machine, after fetching it if the hub has it and can be reached."""
-        return self.holds(name) or hub.fetch_beside_if_any(self._anchor, name)
+        """Whether an optional file exists, after fetching it if it is on the hub.
+
+        A failed request is an error. Only a model whose weights are cached may do without the hub's answer.
+        """
+        try:
+            return self.holds(name) or hub.fetch_beside_if_any(self._anchor, name)
+        except hub.Unreachable:
+            if not self.holds(WEIGHTS) and not self.holds(INDEX):
+                raise
+        warnings.warn(
+            f"{name} is not cached beside {self._anchor}, and the hub cannot be reached to ask whether "
+            "there is one: the model is loaded without it",
+            stacklevel=1,
+        )
+        return False
 
     def text(self, name: str) -> str:
         path = self._path(name)
@@ -61,7 +76,9 @@ class Folder:
                 f"it has neither {WEIGHTS} nor {INDEX}. Pickled weights are never loaded: "
                 "save them again with transformers' `save_pretrained`"
             )
-        return self._tensors(WEIGHTS)
+        tensors = self._tensors(WEIGHTS)
+        with blaming(WEIGHTS):
+            return {name: Weight(array) for name, array in tensors.items()}
 
     def shards(self, index: str = INDEX) -> dict[str, str]:
         """The file that holds each tensor."""
@@ -73,7 +90,7 @@ class Folder:
                 raise ShoalError(f"{index}: the shard {shard!r} is not the name of a file beside it")
         return shards
 
-    def shard(self, name: str) -> dict[str, Weight]:
+    def shard(self, name: str) -> safetensors.Tensors:
         if not os.path.exists(self._path(name)):
             raise ShoalError(f"the shard {name}, which the index lists, is missing: fetch it again")
         return self._tensors(name)
@@ -84,15 +101,15 @@ class Folder:
         for name, shard in shards.items():
             if name not in files[shard]:
                 raise ShoalError(f"the shard {shard} lacks {name!r}, which the index puts there")
-        return {name: files[shard][name] for name, shard in shards.items()}
+        return {name: Weight(files[shard][name]) for name, shard in shards.items()}
 
-    def _tensors(self, name: str) -> dict[str, Weight]:
+    def _tensors(self, name: str) -> safetensors.Tensors:
         path = self._path(name)
         with blaming(name):
-            data = map_file(path)
+            data = map_file(path, watch=True)
             if not safetensors.recognizes(data):
                 raise ShoalError("it is not a safetensors file")
-            return {tensor: Weight(array) for tensor, array in safetensors.read(data)[0].items()}
+            return safetensors.Tensors(data)
 
     def _path(self, name: str) -> Path:
         return hub.resolve_beside(self._anchor, name)

@@ -52,15 +52,15 @@ def recognizes(data: memoryview) -> bool:
 
 def read_parts(source: str) -> Contents:
     """A file, given by its path or `hf://` URI, with the tensors of its other parts if it is split."""
-    first = read(map_file(hub.resolve(source)))
+    first = read(map_file(hub.resolve(source), watch=True))
     count = first.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:
-        name = _PART.search(source)
+        name = _PART.search(hub.canonical(source))
         if not name or int(name[2]) != count:
             raise ShoalError(f"it is one of {count} parts: give the one named *-00001-of-{count:05}.gguf")
         for part in (f"{name[1]}-{number:05}-of-{name[2]}.gguf" for number in range(2, count + 1)):
             with blaming(f"its part {part}"):
-                first.tensors.update(read(map_file(hub.resolve_beside(source, part))).tensors)
+                first.tensors.update(read(map_file(hub.resolve_beside(source, part), watch=True)).tensors)
     return first
 
 
@@ -129,7 +129,7 @@ class _Header:
         if kind == _STRING:
             return self.strings(self.count("Q", MAX_STRINGS, "strings"))
         dtype = np.dtype(f"<{_number_code(kind)}")
-        return np.frombuffer(self._take(self.number("Q") * dtype.itemsize), dtype)
+        return np.frombuffer(self._take(self.number("Q") * dtype.itemsize), dtype).copy()
 
     def tensor(self) -> tuple[list[int], int, int]:
         """Its shape, type and offset."""

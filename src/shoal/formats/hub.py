@@ -8,64 +8,85 @@ import posixpath
 import re
 import urllib.parse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shoal import progress
 from shoal.errors import ShoalError
+from shoal.formats import hub_cache
 from shoal.formats.files import PathLike, as_text
+from shoal.formats.hub_cache import HubFile
 
 SCHEME = "hf://"
 
-_URI = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@(refs/pr/\d+|[^/]+))?/(.+)", re.ASCII)
+_NAME = r"\w[\w.-]*"
+_REVISION = r"refs/(?:pr|convert)/[\w.-]+|[^/]+"
+_URI = re.compile(
+    rf"hf://((?:datasets/|spaces/)?{_NAME}/{_NAME}|{_NAME}(?=@))(?:@({_REVISION}))?/(.+)", re.ASCII
+)
+_SITE = re.compile(r"(https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
+_PAGE = re.compile(
+    rf"((?:datasets/|spaces/|models/)?{_NAME}(?:/{_NAME})?)/(?:tree|blob|resolve|raw|commit)/({_REVISION})(/.*)?",
+    re.ASCII,
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-class HubFile(NamedTuple):
-    repository: str
-    revision: str
-    path: str
+class Unreachable(ShoalError):
+    """The hub gave no answer at all: there is no network, or HF_HUB_OFFLINE is set."""
+
+
+class NoSuchFile(ShoalError):
+    """The hub answered that the repository lacks the file."""
+
+
+def canonical(source: str) -> str:
+    """The `hf://` URI of a repository, folder or file, however the hub spells it. A path gives itself."""
+    if source.startswith(SCHEME):
+        rest = source.removeprefix(SCHEME).partition("?")[0]
+    elif (url := _SITE.fullmatch(source)) and (url[1] or not os.path.lexists(source)):
+        rest = url[2].rstrip("/")
+        if page := _PAGE.fullmatch(rest):
+            rest = f"{page[1]}@{page[2]}{urllib.parse.unquote(page[3] or '')}"
+        elif "/" not in rest:  # the oldest repositories, such as gpt2, need no owner
+            rest += "@main"
+    else:
+        return source
+    return SCHEME + rest.removeprefix("models/")
 
 
 def resolve(source: PathLike) -> Path:
-    """The local path of an `hf://` URI, which is downloaded unless it is cached. A path gives itself."""
-    source = as_text(source)
+    """The local path of a file of the hub, which is downloaded unless it is cached. A path gives itself."""
+    source = canonical(as_text(source))
+    if source.startswith(("http://", "https://")):
+        raise ShoalError(f"{source} is not on huggingface.co: download it, and give its path")
     if not source.startswith(SCHEME):
         return Path(source)
     file = parse(source)
-    return _cached(file) or _download(file)
+    return hub_cache.find(file) or _download(file)
 
 
 def resolve_beside(source: str, location: str) -> Path:
     """The local path of a file that `source` names relative to its own folder."""
+    source = canonical(source)
     model = resolve(source)
     path = model.parent / location
     if os.path.exists(path):
         return path
     if source.startswith(SCHEME):
-        file = parse(source)
-        # The model's own commit, so that a branch that has moved on cannot pair it with other weights.
-        commit = model.parents[file.path.count("/")].name
-        sibling = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), location))
-        return _download(HubFile(file.repository, commit, sibling))
+        return _download(_sibling(source, location))
     return model.resolve().parent / location
 
 
 def fetch_beside_if_any(source: str, name: str) -> bool:
-    """Download a file that a repository need not have, and say whether that worked. Offline, it does not."""
-    if not source.startswith(SCHEME):
+    """Download a file that a repository need not have. False means that the hub has said there is none."""
+    if not source.startswith(SCHEME) or hub_cache.is_absent(file := _sibling(source, name)):
         return False
-    file = parse(source)
-    snapshot = resolve(source).parents[file.path.count("/")]
-    # The client leaves this mark for a file that the commit lacks.
-    if os.path.exists((snapshot.parents[1] / ".no_exist" / snapshot.name / file.path).with_name(name)):
-        return False
-    from huggingface_hub import errors
-
     try:
-        resolve_beside(source, name)
-    except ShoalError as error:
-        if isinstance(error.__cause__, errors.EntryNotFoundError):
-            return False
-        raise
+        _download(file)
+    except NoSuchFile:
+        if _COMMIT.fullmatch(file.revision):
+            hub_cache.record_absent(file)
+        return False
     return True
 
 
@@ -80,25 +101,16 @@ def parse(uri: str) -> HubFile:
     )
 
 
-def _cache_folder() -> Path:
-    """Where `huggingface_hub` keeps its files. Asking it would cost more than loading a model does."""
-    home = os.environ.get(
-        "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    )
-    folder = os.environ.get(
-        "HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
-    )
-    return Path(os.path.expandvars(os.path.expanduser(folder)))
+def _sibling(uri: str, location: str) -> HubFile:
+    """A file at the same commit as `uri`, so that a branch that has moved cannot supply other weights.
 
-
-def _cached(file: HubFile) -> Path | None:
-    folder = _cache_folder() / f"models--{file.repository.replace('/', '--')}"
-    try:
-        commit = (folder / "refs" / file.revision).read_text().strip()
-    except (OSError, ValueError):
-        commit = file.revision
-    path = folder / "snapshots" / commit / file.path
-    return path if os.path.isfile(path) else None
+    The client names a file's commit only in the path that it returns.
+    """
+    file = parse(uri)
+    folders = resolve(uri).parents[file.path.count("/")].parts
+    commit = next(filter(_COMMIT.fullmatch, reversed(folders)), file.revision)
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), location))
+    return HubFile(file.repository, commit, path)
 
 
 def _download(file: HubFile) -> Path:
@@ -107,36 +119,54 @@ def _download(file: HubFile) -> Path:
     try:
         with contextlib.ExitStack() as tasks:
             bar = _progress_bar(f"Downloading {file.path}", tasks)
-            path = huggingface_hub.hf_hub_download(
-                file.repository, file.path, revision=file.revision, cache_dir=_cache_folder(), tqdm_class=bar
-            )
-        return Path(path)
+            path = huggingface_hub.hf_hub_download(**hub_cache.client_arguments(file), tqdm_class=bar)
     except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
-        raise ShoalError(f"cannot fetch {file.path} from {file.repository}: {_cause(file, error)}") from error
+        kind, cause = _diagnose(file, error)
+        raise kind(f"cannot fetch {file.path} from {file.repository}: {cause}") from error
+    hub_cache.find(file)  # brings the record up to date, so that the next start need not import the client
+    return Path(path)
 
 
-def _cause(file: HubFile, error: Exception) -> str:
+def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
     from huggingface_hub import errors
 
-    match error:
+    page = f"https://huggingface.co/{file.repository}"
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    # The client reports most failed requests as a miss in its cache, with the failure as the cause.
+    is_cache_miss = isinstance(error, errors.LocalEntryNotFoundError)
+    failure = (error.__cause__ or error) if is_cache_miss else error
+    status = failure.response.status_code if isinstance(failure, errors.HfHubHTTPError) else 0
+    match failure:
         case errors.GatedRepoError():
-            return "the repository is gated: accept its terms on the hub, and run `hf auth login`"
+            cause = f"the repository is gated: accept its terms at {page}, and {log_in}"
         case errors.RepositoryNotFoundError():
-            return "there is no such repository, or it is private and needs `hf auth login`"
+            cause = f"there is no such repository, or it is private (HTTP {status}): {log_in}"
         case errors.RevisionNotFoundError():
-            return f"the repository has no revision {file.revision!r}"
-        case errors.LocalEntryNotFoundError():
-            return (
-                "it is not in the cache, and the hub cannot be reached: check the network and HF_HUB_OFFLINE"
+            cause = f"the repository has no revision {file.revision!r}"
+        case errors.RemoteEntryNotFoundError():
+            return NoSuchFile, "the repository has no such file"
+        case _ if status == 401:
+            cause = f"the hub wants a valid access token (HTTP 401): {log_in}"
+        case _ if status == 403:
+            cause = (
+                f"the hub denies access (HTTP 403): ask for it at {page}, "
+                f"and {log_in}, with a token that may read the repository"
             )
-        case errors.EntryNotFoundError():
-            return "the repository has no such file"
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+        case _ if status == 429:
+            cause = f"the hub's rate limit was reached (HTTP 429): wait a while, or to raise it, {log_in}"
+        case _ if status:
+            cause = f"the hub answered HTTP {status}{': try again later' * (status >= 500)}"
+        case _ if is_cache_miss and not isinstance(failure, errors.FileMetadataError):
+            advice = "check the network and HF_HUB_OFFLINE"
+            return Unreachable, f"it is not in the cache, and the hub cannot be reached: {advice}"
+        case _:
+            cause = str(failure).strip().partition("\n")[0] or type(failure).__name__
+    return ShoalError, cause
 
 
 def _progress_bar(label: str, tasks: contextlib.ExitStack) -> Any:
     """A tqdm class that draws nothing, and reports to a task that lasts as long as `tasks`."""
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
     class Bar(tqdm):
         def __init__(self, *, total: float | None = None, initial: float = 0, **_: Any) -> None:

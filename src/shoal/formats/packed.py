@@ -10,7 +10,7 @@ import numpy as np
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.quantizer import quantize
-from shoal.host import release_pages, require_memory
+from shoal.host import release_pages, require_memory, require_unchanged
 from shoal.ir import Array, DType, Graph, Value
 from shoal.ir.blocks import BLOCK_FORMATS
 from shoal.ops.quantization import Dequantize
@@ -50,6 +50,7 @@ class Weight(NamedTuple):
         if format == self.format:
             return self
         require_memory(self.nbytes_as(format), f"converting a weight to {format or 'float32'}")
+        require_unchanged([self.array])
         *ahead, columns = self.shape
         width = columns // BLOCK_FORMATS[format].size * BLOCK_FORMATS[format].nbytes if format else columns
         rows = self.array.reshape(math.prod(ahead), self.array.shape[-1])
@@ -58,6 +59,7 @@ class Weight(NamedTuple):
         for start in range(0, len(rows) if columns else 0, step):
             numbers = _as_float32(rows[start : start + step], self.format)
             result[start : start + step] = quantize(numbers, format) if format else numbers
+        require_unchanged([self.array])
         release_pages(self.array)
         result.flags.writeable = False
         return Weight(result.reshape(*ahead, width), format)

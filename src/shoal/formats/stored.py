@@ -13,11 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, blaming
+from shoal.formats.files import PathLike, blaming, detached
 from shoal.formats.records import Hooks, decode, encode
 from shoal.ir import REGISTRY, Array, DType, Graph, Node, Op, Scalar, Shape, Size, Value, verify
 from shoal.ir.graph import unused_name
@@ -161,6 +159,7 @@ class _Reader:
                 declare(source.name, source.shape, source.dtype)
                 if source.tensor is not None:
                     graph.arrays[source.name] = self._tensor(source.tensor)
+        graph.arrays |= {name: detached(x) for name, x in graph.arrays.items() if name in graph.states}
         graph.defaults = record.defaults
         graph.requirements = {Requirement(*need[:3]): need[3] for need in record.requirements}
         values = list(graph.sources.values())
@@ -183,9 +182,7 @@ class _Reader:
 
     def _constant(self, data: Any) -> Contents:
         if (name := decode(str, data, {})) not in self._constants:
-            array = np.require(self._tensor(name), requirements="A")
-            array.flags.writeable = False
-            self._constants[name] = Contents(array)
+            self._constants[name] = Contents(detached(self._tensor(name)))
         return self._constants[name]
 
     def _tensor(self, name: str) -> Array:

@@ -3,6 +3,7 @@
     safetensors://path#tensor    gguf://path#tensor    hf://owner/repo/path#tensor
     file://path.npy              file://path?dtype=float32&shape=4,8&offset=0
 
+A file's URL on the hub's site will do for its `hf://` URI.
 Any of them may end in a range, such as `#tensor[0:64]` or `#[:,128:256]`.
 """
 
@@ -28,7 +29,7 @@ from shoal.ir.dtypes import as_dtype
 
 T = TypeVar("T")
 
-_URI = re.compile(r"(safetensors|gguf|file|hf)://([^?#]+)(?:\?([^#]*))?(?:#([^\[]*)(?:\[(.*)\])?)?")
+_URI = re.compile(r"(safetensors|gguf|file|hf|https?)://([^?#]+)(?:\?([^#]*))?(?:#([^\[]*)(?:\[(.*)\])?)?")
 _RANGE = re.compile(r"\s*(\d{0,18}):(\d{0,18})\s*", re.ASCII)
 _NUMBER = re.compile(r"\d{1,18}", re.ASCII)
 _NPY_MAGIC = b"\x93NUMPY"
@@ -56,15 +57,20 @@ def resolve(uri: str, locate: Callable[[str], str] = str) -> Weight:
         )
     scheme, path, query, tensor = (urllib.parse.unquote(part or "") for part in parts.groups()[:4])
     with blaming(f"cannot load {uri}"):
-        weight = _whole(scheme, hub.SCHEME + parts[2] if scheme == "hf" else locate(path), query, tensor)
+        if scheme in ("hf", "http", "https"):
+            source = hub.canonical(f"{scheme}://{parts[2]}")
+            query = "&".join(field for field in query.split("&") if not field.startswith("download="))
+        else:
+            source = locate(path)
+        weight = _whole(scheme, source, query, tensor)
         return weight if parts[5] is None else _section(weight, parts[5].split(","))
 
 
 def _whole(scheme: str, source: str, query: str, tensor: str) -> Weight:
-    """`file` and `hf` leave the format to the content."""
+    """All schemes but `safetensors` and `gguf` leave the format to the content."""
     if query and (tensor or scheme in ("safetensors", "gguf")):
         raise ShoalError("only a raw file takes a query: in a path, write ? as %3F")
-    data = map_file(hub.resolve(source))
+    data = map_file(hub.resolve(source), watch=True)
     if query:
         return Weight(_raw(data, query))
     if scheme == "gguf" or (scheme != "safetensors" and gguf.recognizes(data)):
@@ -72,9 +78,9 @@ def _whole(scheme: str, source: str, query: str, tensor: str) -> Weight:
     if source.endswith(".index.json"):
         folder = Folder(source)
         shard = _named(folder.shards(os.path.basename(source)), tensor)
-        return _named(folder.shard(shard), tensor)
+        return Weight(_named(folder.shard(shard), tensor))
     if safetensors.recognizes(data):
-        return Weight(_named(safetensors.read(data)[0], tensor))
+        return Weight(_named(safetensors.Tensors(data), tensor))
     if scheme == "safetensors":
         raise ShoalError("it is not a safetensors file")
     if data[: len(_NPY_MAGIC)] != _NPY_MAGIC:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from shoal.errors import ShoalError
+from shoal.host import require_unchanged
 from shoal.ir.graph import Graph, Node, infer_types
 from shoal.ir.sizes import names_within
 from shoal.ir.types import Mismatch
@@ -12,6 +13,7 @@ _MOST_FAULTS_SHOWN = 20
 
 def verify(graph: Graph, outer_dimensions: Iterable[str] = ()) -> None:
     """Raise one error that lists every fault of the graph. A part may use dimensions of the whole."""
+    require_unchanged(graph.arrays.values())
     faults = list(_faults(graph, input_dimensions(graph).union(outer_dimensions)))
     if len(faults) > _MOST_FAULTS_SHOWN:
         faults[_MOST_FAULTS_SHOWN:] = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import require_memory
+from shoal.host import require_memory, require_unchanged
 from shoal.ir import Array, Dim, DType, Graph, Node, Value
 from shoal.ir.rewrite import live_nodes
 from shoal.ir.sizes import evaluate, names_in
@@ -76,6 +76,7 @@ def evaluate_values(
     nodes: Sequence[Node], wanted: Sequence[Value], known: Mapping[Value, Array], sizes: Mapping[str, int]
 ) -> list[Array]:
     """The arrays for `wanted`, from those for the sources. They may be views of one another."""
+    require_unchanged(known.values())
     arrays, nodes, sizes = dict(known), live_nodes(nodes, wanted), dict(sizes)
     last_reader: dict[Value, Node | None] = {value: node for node in nodes for value in node.inputs}
     last_reader.update(dict.fromkeys(wanted))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text, blaming, map_file, writing
+from shoal.formats import safetensors
+from shoal.formats.files import PathLike, as_text, blaming, map_file
 from shoal.ir import Array, TensorType
 
 VERSION = 1
@@ -37,18 +34,9 @@ class Checkpoint(NamedTuple):
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
     """Replace the file at `path` in one move, so that a crash leaves the old one or the new one."""
-    from safetensors.numpy import save
-
     record = {"version": VERSION} | {field: getattr(checkpoint, field) for field in _RECORD}
     history = {_HISTORY + name: np.array(values, np.float64) for name, values in checkpoint.history.items()}
-    # The library's own writer has a scratch file too, whose name is not ours to find after a crash.
-    with writing(path) as scratch:
-        scratch.write_bytes(save(checkpoint.tensors | history, {_KEY: json.dumps(record)}))
-    # A run that was killed in mid-write left its scratch file, which may be as large as the checkpoint.
-    target = Path(os.path.realpath(path))
-    for abandoned in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}.partial"):
-        with contextlib.suppress(OSError):
-            abandoned.unlink()
+    safetensors.write(path, checkpoint.tensors | history, {_KEY: json.dumps(record)})
 
 
 def read_checkpoint(path: PathLike, optimizer: str, expected: Mapping[str, TensorType]) -> Checkpoint:

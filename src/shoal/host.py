@@ -22,6 +22,7 @@ from shoal.errors import ShoalError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+MOST_COPIED_BYTES = 1 << 20
 
 _SCRATCH_NAME = re.compile(r"\..*\.[0-9a-f]{12}\.(?:partial|lock)", re.DOTALL)
 _SCRATCH_NAME_CHARACTERS = 50
@@ -177,41 +178,50 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class WatchedMapping(mmap.mmap):
+class _WatchedMapping(mmap.mmap):
     """A read-only mapping that can tell whether its file has since been written to."""
 
-    _path: str
-    _descriptor: int
-    _version: tuple[int, ...]
-
-    @classmethod
-    def of(cls, file: BinaryIO) -> "WatchedMapping":
-        """Readers of one version of a file share a mapping, since each mapping keeps the file open."""
-        version = _file_version(file.fileno())
-        if (mapping := _watched_mappings.get(version)) is None:
-            mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapping._path, mapping._descriptor, mapping._version = file.name, os.dup(file.fileno()), version
-            weakref.finalize(mapping, os.close, mapping._descriptor).atexit = False
-            _watched_mappings[version] = mapping
-        return mapping
-
-    def require_unchanged(self) -> None:
-        if _file_version(self._descriptor) != self._version:
-            raise ShoalError(
-                f"{self._path} was changed in place after weights were mapped from it: load it again. "
-                "To update a file that is in use, write a new one and rename it over the old"
-            )
+    path: str
+    descriptor: int
+    version: tuple[int, ...]
 
 
-_watched_mappings: weakref.WeakValueDictionary[tuple[int, ...], WatchedMapping] = (
-    weakref.WeakValueDictionary()
-)
+class _Copy(bytearray):
+    """Unlike its base class, it can be referred to weakly."""
+
+
+_mappings: weakref.WeakValueDictionary[tuple[int, ...], _WatchedMapping] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[tuple[int, ...], _Copy] = weakref.WeakValueDictionary()
+
+
+def watched_contents(file: BinaryIO) -> memoryview:
+    """A file's bytes, read-only and shared by all who load this version of it. See `require_unchanged`.
+
+    A small file is copied: that costs little, and it can be written twice within one tick of a file's clock.
+    """
+    version = _file_version(file.fileno())
+    if file.seek(0, os.SEEK_END) <= MOST_COPIED_BYTES:
+        file.seek(0)
+        copy, shared = _Copy(file.read()), _copies.get(version)
+        if shared is None or shared != copy:
+            shared = _copies[version] = copy
+        return memoryview(shared).toreadonly()
+    if (mapping := _mappings.get(version)) is None:
+        mapping = _WatchedMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping.path, mapping.descriptor, mapping.version = file.name, os.dup(file.fileno()), version
+        weakref.finalize(mapping, os.close, mapping.descriptor).atexit = False
+        _mappings[version] = mapping
+    return memoryview(mapping)
 
 
 def require_unchanged(arrays: Iterable[NDArray[Any]]) -> None:
     """Refuse views of a file that was rewritten or truncated: reading them gives other values, or SIGBUS."""
-    for mapping in {owner for owner in map(_owner, arrays) if isinstance(owner, WatchedMapping)}:
-        mapping.require_unchanged()
+    for mapping in {owner for owner in map(_owner, arrays) if isinstance(owner, _WatchedMapping)}:
+        if _file_version(mapping.descriptor) != mapping.version:
+            raise ShoalError(
+                f"{mapping.path} was changed in place after weights were mapped from it: load it again. "
+                "To update a file that is in use, write a new one and rename it over the old"
+            )
 
 
 def copy_unchanged(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:

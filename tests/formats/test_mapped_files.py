@@ -13,11 +13,11 @@ from onnx import numpy_helper
 from safetensors.numpy import save_file
 
 import shoal as sh
-from shoal import ops, train
+from shoal import host, ops, train
 from shoal.formats import gguf
 from shoal.formats.arrays import read_arrays
 
-W = np.arange(1, 8193, dtype=np.float32)
+W = np.arange(1, host.MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
 CHANGED = "weights was changed in place"
 X = {"x": np.float32(1)}
 
@@ -136,9 +136,19 @@ def test_a_file_may_be_replaced_renamed_or_deleted():
 
 def test_a_file_that_is_loaded_again_gives_its_new_values():
     old = from_raw()
-    (W[:9] * 2).tofile("weights")
-    assert sh.Session("reference").compile(from_uri("file://weights?dtype=float32")).run(X)[0] == 18
+    np.append(W, W * 2).tofile("weights")
+    assert sh.Session("reference").compile(from_uri("file://weights?dtype=float32")).run(X)[0] == 2 * W.max()
     assert old.arrays["w"].shape == W.shape
+
+
+def test_a_small_file_keeps_its_values_whatever_its_times_say(damage):
+    programs = []
+    for value in (1, 5):
+        np.full(999, value, np.float32).tofile("weights")
+        os.utime("weights", (1, 1))
+        programs.append(sh.Session("reference").compile(from_uri("file://weights?dtype=float32")))
+    damage()
+    assert [(x.run(X)[0], x.get_param("w").min()) for x in programs] == [(1, 1), (5, 5)]
 
 
 def test_constants_and_states_do_not_depend_on_the_file(damage):
@@ -156,10 +166,10 @@ def test_inputs_do_not_depend_on_the_file(damage):
 
 
 def test_gguf_metadata_does_not_depend_on_the_file(damage):
-    tiny.write_gguf(Path("weights"), {"scores": W.tolist()}, {})
+    tiny.write_gguf(Path("weights"), {"scores": [1.0, 2.0]}, {"w": W})
     metadata = gguf.read_parts("weights").metadata
     damage()
-    np.testing.assert_array_equal(metadata["scores"], W)
+    np.testing.assert_array_equal(metadata["scores"], [1, 2])
 
 
 def test_the_params_of_one_file_share_its_descriptors():

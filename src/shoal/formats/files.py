@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import WatchedMapping, atomic_path, copy_unchanged, release_pages
+from shoal.host import atomic_path, copy_unchanged, release_pages, watched_contents
 from shoal.ir import Array, DType, TensorType
 from shoal.ir.types import Checks, Mismatch
 
@@ -56,7 +56,7 @@ def map_file(path: PathLike, *, watch: bool = False) -> memoryview:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ShoalError("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
             if watch:
-                return memoryview(WatchedMapping.of(file))
+                return watched_contents(file)
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except FileNotFoundError:
         raise ShoalError("no such file") from None

@@ -83,7 +83,7 @@ def case_large_arrays_of_growing_sizes_are_added_in_the_order_of_the_ranks(group
         same(group.all_gather(arrays[group.rank, ::-1]), arrays[:, ::-1])
     if group.engine == "zmq":
         sharing = {0, 1} if os.environ.get("LAST_RANK_IS_APART") else {0, 1, 2}
-        assert group._exchange.readers == (sharing - {group.rank} if group.rank in sharing else set())
+        assert group._readers == (sharing - {group.rank} if group.rank in sharing else set())
 
 
 def case_the_join_over_messages_goes_on_after_a_rank_gives_up(group):

@@ -1,6 +1,5 @@
 """One set of cases, on each engine and each shape of ZeroMQ network. The star is of two hosts."""
 
-import gc
 import json
 import runpy
 import sys
@@ -63,9 +62,8 @@ os.kill(os.getpid(), signal.SIGKILL)
         mesh.process_group(2, 0, **options) as group,
     ):
         assert (group.all_reduce([1.0] * 10**5) == 2).all()
-        secrets = [outbox.memory.handle.secret for outbox in group._exchange._outboxes.values()]
+        secrets = [outbox.memory.handle.secret for outbox in group._outboxes.values()]
         group.barrier()
-    gc.collect()
     assert len(secrets) == 2 and not any(x in Path("/proc/self/maps").read_text() for x in secrets)
 
 

@@ -21,7 +21,7 @@ from shoal import llm, mesh, ops
 from shoal.backends.cpu.join import DESK_BYTES, Desk
 from shoal.formats.packed import Weight
 from shoal.mesh import bench, messages
-from shoal.mesh.group import LoneGroup
+from shoal.mesh.exchange import LoneGroup
 from shoal.mesh.joins import GroupJoin, SharedJoin, time_joins
 from shoal.mesh.shared import SharedMemory
 from shoal.plan import archive

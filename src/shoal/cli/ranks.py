@@ -72,7 +72,8 @@ class Ranks(NamedTuple):
     def checked(self) -> Ranks:
         """With the world filled in, unless MPI decides it."""
         from shoal.mesh.addresses import parse_address, parse_peers
-        from shoal.mesh.forming import check_wait, require_star, wanted_browsers
+        from shoal.mesh.coordinator import check_browser_options
+        from shoal.mesh.forming import check_wait
         from shoal.mesh.tokens import given_token
 
         with usage():
@@ -81,8 +82,8 @@ class Ranks(NamedTuple):
             check_wait(self.wait)
             if self.listen:
                 parse_address(self.listen)
-            if wanted_browsers(self.browser, self.tls_cert, self.tls_key):
-                require_star(self.on_mpi, peers)
+            star = not self.on_mpi and len(peers) < 2
+            check_browser_options(self.browser, self.tls_cert, self.tls_key, star=star)
             if self.on_mpi and (self.peers or self.listen):
                 raise ShoalError("MPI finds its ranks by itself: leave out --peers and --listen")
         return self if self.on_mpi else self._replace(world=self.world or max(len(peers), 2))

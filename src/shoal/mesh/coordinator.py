@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from shoal import terminal
+from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
 from shoal.host import usable_cores
 from shoal.ir import Graph
@@ -106,8 +107,13 @@ def connect(
     forming.check_wait(wait)
     if local and (on_mpi or peers):
         raise refuse("connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers")
-    if browsers := forming.wanted_browsers(browser, tls_cert, tls_key):
-        forming.require_star(on_mpi, parse_peers(peers, world))
+    check_browser_options(browser, tls_cert, tls_key, star=not on_mpi and len(parse_peers(peers, world)) < 2)
+    browsers = None
+    if browser:
+        from shoal.mesh.browser import door, site
+
+        tls = None if tls_cert is None else site.tls_context(tls_cert, tls_key)
+        browsers = functools.partial(door.Door, tls)
     if local and threads is None:
         threads = max(usable_cores() // whole("connect", "world", world, 1), 1)
     say = say or terminal.say
@@ -132,3 +138,12 @@ def connect(
             sys.exit(0)
         crew = Crew(resources.enter_context(group), equipment, say, local=local)
         return Mesh(crew, resources.pop_all())
+
+
+def check_browser_options(browser: bool, cert: PathLike | None, key: PathLike | None, *, star: bool) -> None:
+    if not browser and (cert, key) != (None, None):
+        raise ShoalError("a TLS certificate is only for browsers: add --browser")
+    if cert is None and key is not None:
+        raise ShoalError("a TLS key needs its certificate: add --tls-cert")
+    if browser and not star:
+        raise ShoalError("a browser can join only a star on ZeroMQ: leave out MPI, and give at most one peer")

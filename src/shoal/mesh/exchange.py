@@ -1,4 +1,4 @@
-"""The step under the collectives of an engine that has only messages: each rank gives every other an array.
+"""The collectives of an engine that has only messages. In each step, every rank gives every other an array.
 
 From a group's first large collective on, the ranks of one host do that through shared memory instead.
 """
@@ -6,9 +6,9 @@ From a group's first large collective on, the ranks of one host do that through 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,11 +17,9 @@ from shoal.formats.files import blaming
 from shoal.ir import Array
 from shoal.kernels.target import CACHE_LINE
 from shoal.mesh import messages as m
+from shoal.mesh.group import Delivery, ProcessGroup, Reduction
 from shoal.mesh.shared import SharedMemory, host_identity, swap_function
 from shoal.mesh.waiting import SPIN_SECONDS, pause
-
-if TYPE_CHECKING:
-    from shoal.mesh.group import ProcessGroup
 
 _LEAST_SHARED_BYTES = 64 << 10
 _SILENT = 1
@@ -63,71 +61,105 @@ class Outbox:
         return None if rung == _SILENT else np.ndarray(like.shape, like.dtype, self._halves[half], -rung)
 
 
-class Exchange:
-    """One rank's end of it. Every rank makes the same calls."""
+class ExchangeGroup(ProcessGroup):
+    """Builds each collective from all-to-all exchanges."""
 
-    def __init__(self, group: ProcessGroup) -> None:
-        self._group, self._others = group, [rank for rank in range(group.world) if rank != group.rank]
+    def __init__(self, rank: int, names: Sequence[str]) -> None:
+        super().__init__(rank, names)
         self._room = self._half = 0
         self._outboxes: dict[int, Outbox] = {}
         """This rank's own, and those that it can read."""
-        self.readers: set[int] = set()
+        self._readers: set[int] = set()
         """The ranks that can read this one's."""
 
-    def __call__(self, parts: Sequence[Array], expected: Sequence[Array]) -> list[Array]:
+    def _all_reduce(self, vector: Array, op: Reduction) -> Array:
+        """Each element is combined by one rank alone, so all get the same bits."""
+        parts = np.array_split(vector, self.world)
+        own = self._reduce_scatter(vector, [part.size for part in parts], op)
+        return np.concatenate(self._exchange([own] * self.world, parts))
+
+    def _deal(self, vector: Array, counts: list[int]) -> list[Array]:
+        self._make_room(vector.nbytes)
+        parts = np.split(vector, list(itertools.accumulate(counts[:-1])))
+        return self._exchange(parts, [parts[self.rank]] * self.world)
+
+    def _all_gather(self, gathered: Array, array: Array) -> None:
+        self._make_room(array.nbytes)
+        alike = [array] * self.world
+        for rank, part in enumerate(self._exchange(alike, alike)):
+            gathered[rank] = part
+
+    def _exchange(self, parts: Sequence[Array], expected: Sequence[Array]) -> list[Array]:
         """Give each rank its part. Those that come, shaped as `expected`, last until the next exchange."""
-        group, self._half = self._group, self._half ^ 1
+        self._half ^= 1
         for rank in self._others:
-            if rank not in self.readers:
-                group.post(rank, m.Channel.COLLECTIVE, m.Payload(), {"x": parts[rank]})
-        if self.readers:
-            self._outboxes[group.rank].leave(self._half, parts, self.readers)
+            if rank not in self._readers:
+                self.post(rank, m.Channel.COLLECTIVE, m.Payload(), {"x": parts[rank]})
+        if self._readers:
+            self._outboxes[self.rank].leave(self._half, parts, self._readers)
         return [
-            parts[rank] if rank == group.rank else self._part_from(rank, like)
+            parts[rank] if rank == self.rank else self._part_from(rank, like)
             for rank, like in enumerate(expected)
         ]
 
-    def make_room(self, nbytes: int) -> None:
+    def _make_room(self, nbytes: int) -> None:
         """For parts that have so many bytes together. Where the system refuses, they go as messages."""
         if nbytes < _LEAST_SHARED_BYTES or nbytes <= self._room or not self._others:
             return
-        self.close()
-        group, self._room, handle = self._group, 1 << (nbytes - 1).bit_length(), None
+        self._outboxes, self._room, handle = {}, 1 << (nbytes - 1).bit_length(), None
         with contextlib.suppress(ShoalError):
-            self._outboxes[group.rank] = Outbox.create(self._room, group.world)
-            handle = self._outboxes[group.rank].memory.handle
-        group.post_to_all(self._others, m.Channel.COLLECTIVE, m.Sharing(host_identity(), handle))
+            self._outboxes[self.rank] = Outbox.create(self._room, self.world)
+            handle = self._outboxes[self.rank].memory.handle
+        self.post_to_all(self._others, m.Channel.COLLECTIVE, m.Sharing(host_identity(), handle))
         for rank in self._others:
             theirs = self._message_from(rank, m.Sharing)[0]
             if theirs.handle and theirs.host == host_identity():
                 with contextlib.suppress(ShoalError):
-                    self._outboxes[rank] = Outbox(SharedMemory.attach(theirs.handle), group.world)
-            group.post(rank, m.Channel.COLLECTIVE, m.Reading(rank in self._outboxes))
+                    self._outboxes[rank] = Outbox(SharedMemory.attach(theirs.handle), self.world)
+            self.post(rank, m.Channel.COLLECTIVE, m.Reading(rank in self._outboxes))
         reading = {rank for rank in self._others if self._message_from(rank, m.Reading)[0].mapped}
-        self.readers = reading if handle else set()
-
-    def close(self) -> None:
-        self._outboxes, self.readers = {}, set()
+        self._readers = reading if handle else set()
 
     def _part_from(self, rank: int, like: Array) -> Array:
         if rank in self._outboxes:
             return self._await(rank, like)
         part = self._message_from(rank, m.Payload)[1].get("x")
         if part is None or (part.dtype, part.shape) != (like.dtype, like.shape):
-            raise ShoalError(f"{self._group.name_of(rank)} sent another array than the call takes")
+            raise ShoalError(f"{self.name_of(rank)} sent another array than the call takes")
         return part
 
     def _await(self, rank: int, like: Array) -> Array:
         """A rank may leave right after its part, so word of that counts only after one more look."""
-        group, started, patience = self._group, time.monotonic(), SPIN_SECONDS
-        while (part := self._outboxes[rank].take(self._half, group.rank, like, patience)) is None:
-            group.require_present(rank)
-            group.file_arrivals()
+        started, patience = time.monotonic(), SPIN_SECONDS
+        while (part := self._outboxes[rank].take(self._half, self.rank, like, patience)) is None:
+            self.require_present(rank)
+            self.file_arrivals()
             pause(started)
             patience = 0
         return part
 
     def _message_from(self, rank: int, kind: type[m.Record]) -> tuple[m.Record, m.Tensors]:
-        message = self._group.next_message(m.Channel.COLLECTIVE, rank)[1]
-        with blaming(self._group.name_of(rank)):
+        message = self.next_message(m.Channel.COLLECTIVE, rank)[1]
+        with blaming(self.name_of(rank)):
             return m.unpack(message, kind)
+
+
+class LoneGroup(ExchangeGroup):
+    """A world of one, so that a program for a mesh also runs by itself."""
+
+    engine = "none"
+
+    def _transmit(self, rank: int, channel: m.Channel, message: bytes | memoryview) -> None:
+        raise AssertionError("there is no other rank")
+
+    def _receive(self) -> Delivery:
+        raise AssertionError("there is no other rank")
+
+    def _arrival(self) -> None:
+        return None
+
+    def _shut(self) -> None:
+        pass
+
+    def _abort(self, reason: str) -> None:
+        pass

@@ -6,15 +6,15 @@ import contextlib
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from shoal import terminal
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike
 from shoal.mesh import tokens
 from shoal.mesh.addresses import EVERYWHERE, Address, parse_address, parse_peers
-from shoal.mesh.group import LoneGroup, ProcessGroup
-from shoal.mesh.launch import under_mpi
+from shoal.mesh.exchange import LoneGroup
+from shoal.mesh.group import ProcessGroup
+from shoal.mesh.launch import MPI_ADVICE, under_mpi
 from shoal.mesh.messages import LONGEST_NAME, MAX_WORLD, Hello, require_name
 from shoal.mesh.waiting import deadline_after
 from shoal.ops.operands import real, refuse
@@ -22,7 +22,6 @@ from shoal.terminal import Say, without_repeats
 from shoal.train.settings import whole
 
 if TYPE_CHECKING:
-    from shoal.mesh.browser.door import Door
     from shoal.mesh.links import Links
 
 Engine: TypeAlias = Literal["zmq", "mpi"]
@@ -73,8 +72,10 @@ def process_group(
 
 
 def mpi_group(world: int | None) -> ProcessGroup:
-    from shoal.mesh.mpi import MpiGroup
-
+    try:
+        from shoal.mesh.mpi import MpiGroup
+    except (ImportError, RuntimeError) as error:  # the second is how mpi4py says that it found no MPI library
+        raise ShoalError(f"MPI is not available ({str(error).splitlines()[0]}): {MPI_ADVICE}") from None
     group = MpiGroup(own_name())
     if world not in (None, group.world):
         group.close()
@@ -82,31 +83,14 @@ def mpi_group(world: int | None) -> ProcessGroup:
     return group
 
 
-@dataclass
-class Browsers:
-    """That browsers may join, and the PEM files for serving them over TLS."""
+class Gateway(Protocol):
+    """A listener in front of the links, through which ranks that do not speak ZeroMQ join too."""
 
-    certificate: PathLike | None = None
-    key: PathLike | None = None
+    address: Address
 
-    def open_door(self, links: Links, address: Address, world: int, token: str, say: Say) -> Door:
-        from shoal.mesh.browser import door, site
+    def invitation(self, addresses: Sequence[Address]) -> str: ...
 
-        tls = None if self.certificate is None else site.tls_context(self.certificate, self.key)
-        return door.Door(links, address, world, token, tls, say)
-
-
-def wanted_browsers(wanted: bool, certificate: PathLike | None, key: PathLike | None) -> Browsers | None:
-    if not wanted and (certificate, key) != (None, None):
-        raise ShoalError("a TLS certificate is only for browsers: add --browser")
-    if certificate is None and key is not None:
-        raise ShoalError("a TLS key needs its certificate: add --tls-cert")
-    return Browsers(certificate, key) if wanted else None
-
-
-def require_star(on_mpi: bool, peers: Sequence[Address]) -> None:
-    if on_mpi or len(peers) > 1:
-        raise ShoalError("a browser can join only a star on ZeroMQ: leave out MPI, and give at most one peer")
+    def stop_gathering(self) -> None: ...
 
 
 @dataclass
@@ -119,7 +103,8 @@ class Host:
     token: str | None
     wait: float
     say: Say
-    browsers: Browsers | None = None
+    browsers: Callable[[Links, Address, int, str, Say], Gateway] | None = None
+    """If they may join, it opens their gateway, given the address, the world and the token."""
 
     def gather(
         self, start: Callable[[int, Address], None] | None = None, watch: Callable[[], None] = lambda: None
@@ -139,19 +124,16 @@ class Host:
         wanted = parse_address(self.listen) if self.listen else self.peers[0] if self.peers else EVERYWHERE
         discoverable = not (start or self.peers or wanted.is_loopback)
         with joining.opening(token, say) as links, contextlib.ExitStack() as stack:
-            if self.browsers:
-                door = self.browsers.open_door(links, wanted, world, token, say)
+            if door := self.browsers and self.browsers(links, wanted, world, token, say):
                 stack.callback(door.stop_gathering)
-            bound = door.address if self.browsers else links.listen(wanted)
+            bound = door.address if door else links.listen(wanted)
             reachable = [self.peers[0]] if self.peers and self.peers[0].port else bound.as_others_see_it()
             if start:
                 start(world - bool(self.browsers), reachable[0])
             else:
                 self.say(self._invitation(world, reachable[0], token, discoverable))
-            if self.browsers:
-                from shoal.mesh.browser.invitation import invitation
-
-                self.say(invitation(reachable, token, encrypted=self.browsers.certificate is not None))
+            if door:
+                self.say(door.invitation(reachable))
             if discoverable:
                 from shoal.mesh.discovery import advertising
 

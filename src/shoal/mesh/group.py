@@ -1,4 +1,4 @@
-"""ProcessGroup: what every engine offers. The collectives here need only messages; MPI has its own."""
+"""ProcessGroup: what every engine offers. It checks each call, and the engine moves the bytes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import abc
 import atexit
 import contextlib
 import hashlib
-import itertools
 import numbers
 import sys
 from collections import deque
@@ -20,7 +19,6 @@ from shoal.errors import ShoalError
 from shoal.formats.files import blaming
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array, as_dtype
-from shoal.mesh.exchange import Exchange
 from shoal.mesh.messages import Channel, Leave, Loss, Payload, only_array, pack, unpack
 
 if TYPE_CHECKING:
@@ -61,7 +59,6 @@ class ProcessGroup(abc.ABC):
         """Rank 0 sets it to have a lost rank raise `Lost` once on every other, and not end the group."""
         self.alarm = np.zeros(2, np.int64)
         """The faults and losses that have come, and the losses that were raised. Native code watches it."""
-        self._exchange = Exchange(self)
         self._cards: CardCollectives | None = None
         self._collectives = 0
         self.closed = False
@@ -86,14 +83,14 @@ class ProcessGroup(abc.ABC):
     def all_reduce(self, array: Any, op: Reduction = "sum") -> Array:
         """The ranks' arrays, combined element by element."""
         if cards := self._cards_for(array):
-            return cards.all_reduce(array, op)
+            return cards.all_reduce(array, op, self.all_reduce)
         given, operand = self._operand("all_reduce", array, op)
         return self._finished(self._all_reduce(operand.ravel(), op).reshape(given.shape), given, op)
 
     def reduce_scatter(self, array: Any, op: Reduction = "sum") -> Array:
         """This rank's rows of what `all_reduce` would give, as `numpy.array_split` deals them."""
         if cards := self._cards_for(array):
-            return cards.reduce_scatter(array, op)
+            return cards.reduce_scatter(array, op, self.reduce_scatter)
         given, operand = self._operand("reduce_scatter", array, op)
         if not given.ndim:
             raise ShoalError("reduce_scatter deals out rows, and a scalar has none: use all_reduce")
@@ -104,7 +101,7 @@ class ProcessGroup(abc.ABC):
     def all_gather(self, array: Any) -> Array:
         """The ranks' arrays, stacked in order along a new first axis."""
         if cards := self._cards_for(array):
-            return cards.all_gather(array)
+            return cards.all_gather(array, self.all_gather)
         given = as_array(array, None, "what is gathered")
         self.gather_into(gathered := np.empty((self.world, *given.shape), given.dtype), given)
         return gathered
@@ -112,7 +109,7 @@ class ProcessGroup(abc.ABC):
     def gather_into(self, gathered: Array, array: Array) -> None:
         """`all_gather`, with the result in a row-major array that the caller keeps."""
         if cards := self._cards_for(array):
-            gathered[...] = cards.all_gather(array)
+            gathered[...] = cards.all_gather(array, self.all_gather)
             return
         self.agree(f"all_gather of {array.dtype}{list(array.shape)}")
         self._all_gather(gathered, array)
@@ -233,6 +230,16 @@ class ProcessGroup(abc.ABC):
         """The same, if one has come."""
 
     @abc.abstractmethod
+    def _all_reduce(self, vector: Array, op: Reduction) -> Array: ...
+
+    @abc.abstractmethod
+    def _deal(self, vector: Array, counts: list[int]) -> list[Array]:
+        """This rank's piece of each rank's vector."""
+
+    @abc.abstractmethod
+    def _all_gather(self, gathered: Array, array: Array) -> None: ...
+
+    @abc.abstractmethod
     def _shut(self) -> None: ...
 
     @abc.abstractmethod
@@ -251,12 +258,6 @@ class ProcessGroup(abc.ABC):
             self._transmit(other, Channel.COLLECTIVE, message)
         return message
 
-    def _all_reduce(self, vector: Array, op: Reduction) -> Array:
-        """Each element is combined by one rank alone, so all get the same bits."""
-        parts = np.array_split(vector, self.world)
-        own = self._reduce_scatter(vector, [part.size for part in parts], op)
-        return np.concatenate(self._exchange([own] * self.world, parts))
-
     def _reduce_scatter(self, vector: Array, counts: list[int], op: Reduction) -> Array:
         """In the order of the ranks, so the engines give the same bits."""
         first, *rest = self._deal(vector, counts)
@@ -265,18 +266,6 @@ class ProcessGroup(abc.ABC):
             for part in rest[1:]:
                 _COMBINE[op](total, part, out=total)
         return total
-
-    def _deal(self, vector: Array, counts: list[int]) -> list[Array]:
-        """This rank's piece of each rank's vector."""
-        self._exchange.make_room(vector.nbytes)
-        parts = np.split(vector, list(itertools.accumulate(counts[:-1])))
-        return self._exchange(parts, [parts[self.rank]] * self.world)
-
-    def _all_gather(self, gathered: Array, array: Array) -> None:
-        self._exchange.make_room(array.nbytes)
-        alike = [array] * self.world
-        for rank, part in enumerate(self._exchange(alike, alike)):
-            gathered[rank] = part
 
     def _gather_signatures(self, signatures: Array, signature: Array) -> None:
         self._all_gather(signatures, signature)
@@ -292,7 +281,8 @@ class ProcessGroup(abc.ABC):
                 raise ShoalError(
                     f'an array on a card needs CuPy ({error}). Run pip install ".[cuda]"'
                 ) from None
-            self._cards = CardCollectives(self, index)
+            self._cards = CardCollectives(index, self.rank, self.world, self.agree, self.heed_alarm)
+            self._cards.connect(self.all_gather, self.broadcast, across_hosts=self.engine == "mpi")
         return self._cards
 
     def _operand(self, call: str, array: Any, op: str) -> tuple[Array, Array]:
@@ -337,9 +327,9 @@ class ProcessGroup(abc.ABC):
     def _mark_closed(self) -> None:
         self.closed = True
         atexit.unregister(self._at_exit)
-        self._exchange.close()
         if self._cards:
             self._cards.close()
+        self._cards, self._spare, self._inbox = None, deque(), {x: deque() for x in Channel}
 
     def _require_open(self) -> None:
         if self.closed:
@@ -354,27 +344,6 @@ class ProcessGroup(abc.ABC):
         if self._member(rank) == self.rank:
             raise ShoalError(f"rank {rank} cannot exchange messages with itself")
         return int(rank)
-
-
-class LoneGroup(ProcessGroup):
-    """A world of one, so that a program for a mesh also runs by itself."""
-
-    engine = "none"
-
-    def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
-        raise AssertionError("there is no other rank")
-
-    def _receive(self) -> Delivery:
-        raise AssertionError("there is no other rank")
-
-    def _arrival(self) -> None:
-        return None
-
-    def _shut(self) -> None:
-        pass
-
-    def _abort(self, reason: str) -> None:
-        pass
 
 
 def explanation(error: BaseException) -> str:

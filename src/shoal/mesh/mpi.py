@@ -9,19 +9,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
+from mpi4py import MPI
 
-from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.mesh.group import Delivery, ProcessGroup, Reduction
-from shoal.mesh.launch import MPI_ADVICE
 from shoal.mesh.messages import LONGEST_NAME, Channel
 from shoal.mesh.waiting import wait_for
 from shoal.terminal import say
-
-try:
-    from mpi4py import MPI
-except (ImportError, RuntimeError) as error:  # the second is how mpi4py says that it found no MPI library
-    raise ShoalError(f"MPI is not available ({str(error).splitlines()[0]}): {MPI_ADVICE}") from None
 
 _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
 _PIECE = 1 << 30

@@ -18,11 +18,12 @@ from shoal.backends.cuda import arrays_on
 from shoal.backends.cuda.card import runtime
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.mesh.group import ProcessGroup, Reduction
 from shoal.mesh.shared import host_identity
 
 CardArray: TypeAlias = Array
 """CuPy's array has the interface of NumPy's."""
+OnHosts: TypeAlias = Callable[..., Array]
+"""A collective of the process group, on arrays in host memory."""
 
 _TYPES = {"uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float32": 7, "float64": 8}
 _SUM, _MEAN = 0, 4
@@ -37,48 +38,47 @@ class CardCollectives:
     host or under MPI. Otherwise, and where it would round or compare in another way, the hosts do the work.
     """
 
-    def __init__(self, group: ProcessGroup, index: int) -> None:
-        self._group, self._arrays = group, arrays_on(index, False)
+    def __init__(
+        self, index: int, rank: int, world: int, agree: Callable[[str], None], check_peers: Callable[[], None]
+    ) -> None:
+        """`agree` raises unless all ranks describe the same call, and `check_peers` if a rank is lost."""
+        self._index, self._rank, self._world = index, rank, world
+        self._agree, self._check_peers, self._arrays = agree, check_peers, arrays_on(index, False)
         self._nccl: Any = importlib.import_module("cupy.cuda.nccl")
         self._communicator: Any = None
+
+    def connect(self, all_gather: OnHosts, broadcast: OnHosts, *, across_hosts: bool) -> None:
+        """Start NCCL, if every rank can use it."""
         with self._arrays.card.active():
-            own = [_number(host_identity()), _number(runtime.deviceGetPCIBusId(index)), self._nccl.available]
-        ranks = group.all_gather(np.array(own, np.int64))
+            own = [_number(host_identity()), _number(runtime.deviceGetPCIBusId(self._index))]
+        ranks = all_gather(np.array([*own, self._nccl.available], np.int64))
         hosts, cards = (len(np.unique(ranks[:, :count], axis=0)) for count in (1, 2))
-        if ranks[:, 2].all() and cards == group.world > 1 and (hosts == 1 or group.engine == "mpi"):
+        if ranks[:, 2].all() and cards == self._world > 1 and (hosts == 1 or across_hosts):
             if hosts == 1:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            self._connect()
+            self._start(broadcast)
 
-    @property
-    def uses_nccl(self) -> bool:
-        return self._communicator is not None
-
-    def all_reduce(self, array: Any, op: Reduction) -> CardArray:
+    def all_reduce(self, array: Any, op: str, on_hosts: OnHosts) -> CardArray:
         given = self._arrays.adopt(array, None, "what is reduced")
         if (kinds := self._kinds(given, op)) is None:
-            return self._on_hosts(lambda x: self._group.all_reduce(x, op), given)
+            return self._through(on_hosts, given, op)
         return self._run("allReduce", given, given.shape, given.size, *kinds)
 
-    def reduce_scatter(self, array: Any, op: Reduction) -> CardArray:
-        given, world, rank = (
-            self._arrays.adopt(array, None, "what is reduced"),
-            self._group.world,
-            self._group.rank,
-        )
+    def reduce_scatter(self, array: Any, op: str, on_hosts: OnHosts) -> CardArray:
+        given, world = self._arrays.adopt(array, None, "what is reduced"), self._world
         if (kinds := self._kinds(given, op)) is None or not given.ndim:
-            return self._on_hosts(lambda x: self._group.reduce_scatter(x, op), given)
+            return self._through(on_hosts, given, op)
         rows, longer = divmod(given.shape[0], world)
         if not longer:
             return self._run("reduceScatter", given, (rows, *given.shape[1:]), given.size // world, *kinds)
-        first, end = (rows * place + min(place, longer) for place in (rank, rank + 1))
+        first, end = (rows * place + min(place, longer) for place in (self._rank, self._rank + 1))
         return self._run("allReduce", given, given.shape, given.size, *kinds)[first:end]
 
-    def all_gather(self, array: Any) -> CardArray:
+    def all_gather(self, array: Any, on_hosts: OnHosts) -> CardArray:
         given = self._arrays.adopt(array, None, "what is gathered")
-        if not self.uses_nccl:
-            return self._on_hosts(self._group.all_gather, given)
-        return self._run("allGather", given, (self._group.world, *given.shape), given.nbytes, _TYPES["uint8"])
+        if not self._communicator:
+            return self._through(on_hosts, given)
+        return self._run("allGather", given, (self._world, *given.shape), given.nbytes, _TYPES["uint8"])
 
     def close(self) -> None:
         """Every collective was waited for, so an abort loses nothing. Unlike `destroy` it never hangs."""
@@ -87,17 +87,17 @@ class CardCollectives:
             with contextlib.suppress(ShoalError), self._arrays.card.active():
                 communicator.abort()
 
-    def _connect(self) -> None:
+    def _start(self, broadcast: OnHosts) -> None:
         """NCCL waits for ever for a rank that is lost, so another thread does the waiting."""
-        group, joined = self._group, Future[Any]()
+        joined = Future[Any]()
         with self._errors():
-            made = None if group.rank else np.frombuffer(self._nccl.get_unique_id(), np.uint8)
-        name = group.broadcast(made).tobytes()
+            made = None if self._rank else np.frombuffer(self._nccl.get_unique_id(), np.uint8)
+        name = broadcast(made).tobytes()
 
         def join() -> None:
             try:
                 with self._arrays.card.active(), self._errors():
-                    joined.set_result(self._nccl.NcclCommunicator(group.world, name, group.rank))
+                    joined.set_result(self._nccl.NcclCommunicator(self._world, name, self._rank))
             except Exception as error:
                 joined.set_exception(error)
 
@@ -108,17 +108,17 @@ class CardCollectives:
     def _kinds(self, array: Any, op: str) -> tuple[int, int] | None:
         """NCCL's numbers for the dtype and the op. Its `max` drops NaNs, and it adds halves as halves."""
         known = op == "sum" or (op == "mean" and array.dtype.kind == "f")
-        if self.uses_nccl and known and array.dtype.itemsize >= 4 and array.dtype.name in _TYPES:
+        if self._communicator and known and array.dtype.itemsize >= 4 and array.dtype.name in _TYPES:
             return _TYPES[array.dtype.name], _MEAN if op == "mean" else _SUM
         return None
 
-    def _on_hosts(self, collective: Callable[[Any], Any], array: Any) -> CardArray:
-        result: CardArray = self._arrays.put(collective(self._arrays.get(array)), "a collective's result")
+    def _through(self, on_hosts: OnHosts, array: Any, *op: str) -> CardArray:
+        result: CardArray = self._arrays.put(on_hosts(self._arrays.get(array), *op), "a collective's result")
         return result
 
     def _run(self, name: str, given: Any, shape: tuple[int, ...], count: int, *kinds: int) -> CardArray:
         (result,) = self._arrays.empty([(shape, given.dtype)], "a collective's result")
-        self._group.agree(f"NCCL's {name} {list(kinds)} of {given.dtype}{list(given.shape)}")
+        self._agree(f"NCCL's {name} {list(kinds)} of {given.dtype}{list(given.shape)}")
         stream = self._arrays.card.stream.ptr
 
         def finished() -> bool:
@@ -138,7 +138,7 @@ class CardCollectives:
     def _wait_until(self, done: Callable[[], bool]) -> None:
         started = time.monotonic()
         while not done():
-            self._group.heed_alarm()
+            self._check_peers()
             time.sleep(_NAP_SECONDS * (time.monotonic() - started > _SPIN_SECONDS))
 
     @contextlib.contextmanager

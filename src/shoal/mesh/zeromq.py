@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping
 
 from shoal.errors import ShoalError
 from shoal.host import format_bytes, usable_memory
-from shoal.mesh.group import Delivery, ProcessGroup, explanation
+from shoal.mesh.exchange import ExchangeGroup
+from shoal.mesh.group import Delivery, explanation
 from shoal.mesh.links import PIECE, Event, Frame, Kind, Link, Links
 from shoal.mesh.messages import Channel, Loss, Welcome, pack
 
 
-class ZmqGroup(ProcessGroup):
+class ZmqGroup(ExchangeGroup):
     """`routes` has a link for each rank that this one reaches directly. Rank 0 relays to the rest."""
 
     engine = "zmq"
@@ -60,6 +61,7 @@ class ZmqGroup(ProcessGroup):
         self._links.wake()
         self._thread.join()
         self._links.close()
+        self._outboxes, self._partial = {}, {}
 
     def _abort(self, reason: str) -> None:
         self._fault = self._fault or reason

@@ -11,9 +11,11 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Sequence
 
 from shoal.mesh.addresses import Address, cannot_listen
 from shoal.mesh.browser import proxy, site
+from shoal.mesh.browser.invitation import invitation
 from shoal.mesh.browser.line import GREETING_SECONDS, Line
 from shoal.mesh.links import PIECE, Links
 from shoal.terminal import Say, rationed
@@ -28,7 +30,7 @@ class Door:
     """It closes with the links."""
 
     def __init__(
-        self, links: Links, address: Address, world: int, token: str, tls: ssl.SSLContext | None, say: Say
+        self, tls: ssl.SSLContext | None, links: Links, address: Address, world: int, token: str, say: Say
     ) -> None:
         self._token, self._tls, self._say, self._refused = token, tls, say, rationed(say)
         self._inner, listener = links.listen(Address("127.0.0.1", 0)), _listen(address)
@@ -41,6 +43,9 @@ class Door:
         self._serve_site, self._server.handler = self._server.handler, self._visit
         threading.Thread(target=self._server.serve_forever, name="shoal door", daemon=True).start()
         links.dependents.callback(self._close)
+
+    def invitation(self, addresses: Sequence[Address]) -> str:
+        return invitation(addresses, self._token, encrypted=self._tls is not None)
 
     def stop_gathering(self) -> None:
         """Tabs that come later are not measured, only to be turned away."""

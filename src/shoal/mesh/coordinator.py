@@ -17,6 +17,7 @@ from shoal.mesh import forming, tokens
 from shoal.mesh.addresses import parse_peers
 from shoal.mesh.crew import Crew
 from shoal.mesh.equipment import Equipment
+from shoal.mesh.heap import trim_heap
 from shoal.mesh.launch import LocalNodes
 from shoal.mesh.messages import Capabilities
 from shoal.mesh.node import serve
@@ -119,6 +120,7 @@ def connect(
     say = say or terminal.say
     equipment = Equipment(Session(device, threads), shares=None)
     with contextlib.ExitStack() as resources:
+        resources.callback(trim_heap)
         if on_mpi:
             group = forming.mpi_group(world)
         elif local:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Crew:
         """The bytes of weights that each rank has been sent."""
         self.ring = 0
         """The number of the pipeline whose stages the workers hold."""
+        self._unload: weakref.WeakMethod[Callable[[], None]] | None = None
         self.memory: SharedMemory | None = None
         """The staging of the last team that the coordinator was in."""
         self.tickets = self.collected = 0
@@ -88,6 +90,17 @@ class Crew:
             shared = False
         threads = sum(self.nodes[rank].threads for rank in ranks)
         return m.Team(tuple(ranks), shared, crowded=threads > max(x.cores for x in machines))
+
+    def replace_pipeline(self, ranks: Collection[int], unload: Callable[[], None]) -> None:
+        """Free the last pipeline's stages, here and on the workers that are not about to load another.
+
+        `unload` is the method by which the new pipeline frees the coordinator's stage in its turn.
+        """
+        if earlier := self._unload and self._unload():
+            earlier()
+        self.ring, self._unload = self.ring + 1, weakref.WeakMethod(unload)
+        idle = [rank for rank in self.present[1:] if rank not in ranks]
+        self.group.post_to_all(idle, m.Channel.REQUEST, m.Cue(self.ring, 0))
 
     def ask(self, rank: int, request: object, tensors: m.Tensors | None = None) -> None:
         self.group.post(rank, m.Channel.REQUEST, request, tensors)

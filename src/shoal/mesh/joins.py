@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import struct
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -198,23 +199,26 @@ class GroupJoin(PersistentJoin):
     """
 
     def __init__(self, group: ProcessGroup, ranks: Sequence[int], ring: int) -> None:
-        self._callback = _FUNCTION(self._called)
+        join = weakref.proxy(self)  # or the callback would keep it, and its stagings, in a cycle
+        self._callback = _FUNCTION(lambda control: join._called())
         self._ring, self._others = ring, [rank for rank in ranks if rank != group.rank]
         self._error: BaseException | None = None
         self._stagings: list[Array] = []
         super().__init__(group, ranks, ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
 
     def _raise_failure(self) -> None:
-        error, self._error = self._error, None
-        if error:
-            raise error
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            self._error = None  # its traceback refers to this object, and to the program that was running
 
     def _abandon(self, reason: str) -> None:
         self._stagings = []  # they may still be under way
         note = _ROW.pack(self._ring, self.start, 0) + reason.encode(errors="replace")
         self.group.post_bytes(self._others, m.Channel.JOIN, note)
 
-    def _called(self, control: int) -> int:
+    def _called(self) -> int:
         """No exception can pass through native code, so it is kept for later."""
         try:
             self._join(self._array_at(Control.SOURCE), self._array_at(Control.TARGET))

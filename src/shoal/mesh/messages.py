@@ -257,7 +257,10 @@ class Activations:
 
 @dataclass
 class Cue:
-    """From a team's first rank to the others: run your shard on these tensors, counting joins from `turn`."""
+    """From a team's first rank to the others: run your shard on these tensors, counting joins from `turn`.
+
+    A rank whose stage is of an earlier `ring` drops that stage.
+    """
 
     ring: int
     turn: int

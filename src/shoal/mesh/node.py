@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import itertools
 import time
 
 from shoal.mesh.equipment import Equipment
 from shoal.mesh.forming import Guest
 from shoal.mesh.group import ProcessGroup, explanation
+from shoal.mesh.heap import trim_heap
 from shoal.mesh.worker import Worker
 from shoal.terminal import Say, without_repeats
 
@@ -26,11 +28,13 @@ def serve_for_ever(guest: Guest, equipment: Equipment) -> None:
     """Whatever a coordinator or the network does, this says so and goes on."""
     for served in itertools.count():
         # Once it has reached a coordinator, a wait is no sign of a wrong address or a firewall.
-        group = _join_at_last(dataclasses.replace(guest, say=without_repeats(guest.say)), quiet=served > 0)
+        dialling = dataclasses.replace(guest, say=without_repeats(guest.say))
         try:
-            serve(group, equipment, guest.say)
+            serve(_join_at_last(dialling, quiet=served > 0), equipment, guest.say)
         except Exception as error:
             guest.say(f"error: {explanation(error)}")
+        gc.collect()  # graphs, which hold constants, are cycles, and an idle process never collects
+        trim_heap()
 
 
 def _join_at_last(guest: Guest, *, quiet: bool) -> ProcessGroup:

@@ -134,13 +134,16 @@ class Pipeline:
         crew = self._crew
         offers = {x.rank: (x.parcel, x.parcel.offer("stage", x.stage.device)) for x in posts if x.parcel}
         crew.deliver(offers)
-        crew.ring = self._number
+        crew.replace_pipeline(offers, self._unload)
         for post in (post for post in posts if post.rank):
             crew.ask(post.rank, post.order)
         hop = None if posts[0].rank else self._compile(posts[0])
         for rank in offers:
             crew.answer(rank, m.Done)
         return hop
+
+    def _unload(self) -> None:
+        self._hop = None
 
     def _compile(self, post: _Post) -> Hop:
         crew, stage = self._crew, post.stage
@@ -159,10 +162,10 @@ class Pipeline:
 
     def _begin(self, inputs: Mapping[str, Any]) -> int | m.Tensors:
         """The ticket of the run, or its results if no other rank has a part in it."""
-        crew = self._crew
+        crew, hop = self._crew, self._hop
         self._require_whole()
         tensors = dict(zip(self.inputs, check_inputs(self._interface, inputs)[0]))
-        tensors = self._hop.run(tensors) if self._hop else tensors
+        tensors = hop.run(tensors) if hop else tensors
         if not self._ring:
             return tensors
         crew.tickets += 1

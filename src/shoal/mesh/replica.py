@@ -60,7 +60,9 @@ class Replica:
         self._run: Callable[[Program, Tensors], list[Array]] = Program.run
         self._gradient = session.compile(graph)
         self._metrics = list(graph.outputs)[1 + len(job.states) :]
-        self._update = session.compile(stored.assemble(job.update, _section(tensors, CONSTANTS)))
+        # A graph lasts until the cycle collector runs, and a view would keep the whole message with it.
+        constants = {name: x.copy() for name, x in _section(tensors, CONSTANTS).items()}
+        self._update = session.compile(stored.assemble(job.update, constants))
         self._slots = sorted(_section(tensors, SLOTS))
         self._update.set_state(PARAMS, self._params[:, group.rank])
         for slot in self._slots:

@@ -102,7 +102,7 @@ class Worker:
         return m.Done()
 
     def _consider(self, offer: m.Offer) -> m.Acceptance:
-        self._offer, equipment = None, self._equipment
+        self._offer, self._replica, equipment = None, None, self._equipment
         if equipment.stage and (offer.purpose, offer.fingerprint) != ("stage", equipment.fingerprint):
             problem = "this is another" if offer.purpose == "stage" else "does not train"
             raise ShoalError(
@@ -117,7 +117,10 @@ class Worker:
 
     def _graph(self, offer: m.Offer, text: str) -> Graph:
         tensors = {name: self._store.get(content) for name, content in offer.contents.items()}
-        return with_weights(stored.assemble(text, tensors), self._found)
+        graph = stored.assemble(text, tensors)
+        bound = with_weights(graph, self._found)
+        graph.arrays.clear()  # its values refer to it, so it lasts until the cycle collector runs
+        return bound
 
     def _load_stage(self, offer: m.Offer, request: m.LoadStage) -> None:
         if request.successor == self._group.rank or not 0 <= request.successor < self._group.world:
@@ -134,6 +137,8 @@ class Worker:
 
     def _run(self, sender: int, note: m.Activations | m.Cue, tensors: m.Tensors) -> None:
         """A loss ends a ring, though word of it may overtake a run that the coordinator had begun."""
+        if self._hop and self._hop.ring < note.ring:  # a later pipeline has no stage for this rank
+            self._hop, self._memory, self._found, self._store = None, None, {}, Store()
         if not (hop := self._hop) or (hop.ring, hop.losses) != (note.ring, len(self._group.lost)):
             return
         if isinstance(note, m.Activations):

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import shlex
 import socket
 import subprocess
@@ -209,7 +208,7 @@ def test_a_language_model_carries_on_when_its_tab_is_closed(phone, tmp_path):
     assert tokens == expected and len(set(tokens)) > 4
 
 
-@pytest.mark.skipif(not os.environ.get("SHOAL_TEST_MODELS"), reason="set SHOAL_TEST_MODELS=1")
+@pytest.mark.real_model
 def test_smollm2_carries_on_when_its_tab_is_closed(phone):
     tokens, expected = generate_and_close(
         phone, "HuggingFaceTB/SmolLM2-135M-Instruct", [6403, 1980, 253, 655], 64

@@ -1,8 +1,7 @@
-"""Hosts in network namespaces, with separate folders. SHOAL_TEST_MODELS=1 also downloads and runs SmolLM2."""
+"""Hosts in network namespaces, with separate folders."""
 
 import contextlib
 import json
-import os
 import signal
 import sys
 import time
@@ -58,13 +57,11 @@ def on(network, start, tmp_path):
     return on
 
 
-@pytest.fixture(params=["tiny", "smollm"])
+@pytest.fixture(params=["tiny", pytest.param("smollm", marks=pytest.mark.real_model)])
 def model(request, tmp_path):
     if request.param == "tiny":
         module = tiny.make_module(num_hidden_layers=6, hidden_size=128, intermediate_size=256)
         return tiny.save_folder(module, tmp_path / "model")
-    if not os.environ.get("SHOAL_TEST_MODELS"):
-        pytest.skip("set SHOAL_TEST_MODELS=1")
     sources.read(SMOLLM).read_tokenizer()
     return hub.resolve(f"hf://{SMOLLM}/config.json").parent
 

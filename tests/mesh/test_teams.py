@@ -280,7 +280,7 @@ def smollm_alone():
     return "".join(llm.load(SMOLLM).generate("the quick brown", max_tokens=64, ignore_eos=True))
 
 
-@pytest.mark.skipif(not os.environ.get("SHOAL_TEST_MODELS"), reason="set SHOAL_TEST_MODELS=1")
+@pytest.mark.real_model
 @pytest.mark.parametrize("engine", ["zmq", "mpi"])
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_smollm_gives_one_machines_greedy_tokens(start, world, engine):

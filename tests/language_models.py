@@ -10,7 +10,10 @@ import transformers
 
 VOCABULARY = 288
 START, END = "<s>", "<|im_end|>"
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant: "
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "assistant: "
+)
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -1,5 +1,7 @@
 import concurrent.futures
+import gc
 import itertools
+import weakref
 
 import language_models as tiny
 import numpy as np
@@ -80,22 +82,46 @@ def test_a_chat_reuses_the_cache_of_its_earlier_turns(model, saved):
 
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
-def test_there_is_exactly_one_start_token(folder, opening):
-    model = with_template(folder, opening + "{{ messages[0].content }}")
-    model.chat(HELLO)
-    assert model.usage.prompt_tokens == len(tiny.make_tokenizer().encode(HELLO[0]["content"]))
-    assert model.encode(f"{tiny.START}the") == model.encode("the") == tiny.make_tokenizer().encode("the").ids
-
-
-def test_a_template_is_found_wherever_transformers_saves_one(folder):
-    def prompt_tokens(model):
+def test_only_a_gguf_file_adds_a_start_token_that_its_template_leaves_out(module, folder, opening):
+    template, ids = opening + "{{ messages[0].content }}", tiny.make_tokenizer().encode("the quick fox").ids
+    path = tiny.save_gguf(module, folder / "m.gguf", metadata={"tokenizer.chat_template": template})
+    for model, expected in [
+        (with_template(folder, template), ids if opening else ids[1:]),
+        (llm.load(path, "reference"), ids),
+    ]:
         model.chat(HELLO)
-        return model.usage.prompt_tokens
+        assert model.usage.prompt_tokens == len(expected)
+        assert model.encode(f"{tiny.START}the quick fox") == model.encode("the quick fox") == ids
 
-    named = [{"name": "tool_use", "template": "??"}, {"name": "default", "template": "?"}]
-    assert prompt_tokens(with_template(folder, named)) == 2
-    (folder / "chat_template.jinja").write_text("{% generation %}???{% endgeneration %}\n")
-    assert prompt_tokens(with_template(folder, "?")) == 4
+
+def test_a_prompt_far_past_the_context_is_refused_from_its_beginning(model):
+    text = "the dog " * 1_000_000 + "\udc80"  # tokenising the end would raise another error
+    for call in (model.generate, lambda text: model.chat([{"role": "user", "content": text}])):
+        with pytest.raises(sh.ShoalError, match=r"over 128 tokens, and the context holds 128: shorten it$"):
+            call(text)
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(folder):
+    absorbing = {"content": tiny.END, "lstrip": True, "special": True}
+    tiny.edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"1": absorbing})
+    model = llm.load(folder, "reference")
+    model.generate("the" + " " * 200_000 + tiny.END)
+    assert model.usage.prompt_tokens == len(model.encode("the" + tiny.END))
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_deleting_a_model_frees_it_without_the_cycle_collector(saved, device):
+    gc.disable()
+    try:
+        model = llm.load(saved, device, quantize="Q8_0")
+        list(model.chat(HELLO, max_tokens=2))
+        next(model.generate("the"))
+        weights = [weight.array for weight in model._source.weights.values()]
+        held = list(map(weakref.ref, [model, model.program, model._source.read_tokenizer(), *weights]))
+        del model, weights
+        assert [each() for each in held if each() is not None] == []
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +134,7 @@ def test_a_template_is_found_wherever_transformers_saves_one(folder):
         ("{{ raise_exception.__globals__.keys() }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'config.json' %}", "template failed"),
-        ("{% for _ in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "it wrote over"),
+        ("{% for _ in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "memory limit"),
     ],
 )
 def test_a_template_that_misbehaves_is_an_error(folder, template, message):

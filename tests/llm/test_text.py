@@ -6,6 +6,7 @@ import pytest
 
 import shoal as sh
 from shoal.llm import gguf_tokenizer
+from shoal.llm import tokenizer as tokenizing
 from shoal.llm.streaming import characters, until_stop
 
 TEXTS = ["", "the dog's  12345\n\n friends", " naïve € 🐟\t", f"the{tiny.END} other"]
@@ -68,6 +69,26 @@ def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(sentence_piece):
     assert b"".join(tokenizer.pieces(ids, begins_text=False)).decode() == " abc cab€"
     assert b"".join(tokenizer.pieces(ids, begins_text=True)).decode() == "abc cab€"
     assert stop_ids == {2}
+
+
+def test_a_text_of_many_windows_encodes_as_it_does_whole(sentence_piece, monkeypatch):
+    monkeypatch.setattr(tokenizing, "WINDOW", 512)
+    monkeypatch.setattr(tokenizing, "_MARGIN", 32)
+    rng = np.random.default_rng(0)
+    parts = [*TEXTS, "abc ", "ab", "1", " ", "\n", "e\u0301"]
+    text = "".join(
+        parts[i] * rng.choice([1, 2, 3, 300], p=[0.6, 0.2, 0.19, 0.01]) for i in rng.integers(10, size=3000)
+    )
+    for tokenizer in (sentence_piece[0], byte_level(), byte_level(pre="llama-bpe"), byte_level(pre="qwen2")):
+        assert tokenizer.encode(text)[1:] == tokenizer._inner.encode(text).ids
+
+
+def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):
+    monkeypatch.setattr(tokenizing, "MAX_WINDOW", tokenizing.WINDOW)
+    vocabulary = {"model": "llama", "tokens": ["▁", "a", "▁a", "aa"], "scores": [0, 0, 2, 1]}
+    metadata = as_read({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    with pytest.raises(sh.ShoalError, match="the limit for such a run is 65536 characters"):
+        gguf_tokenizer.from_metadata(metadata).encode("a" * 100_000)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from shoal.errors import ShoalError
 from shoal.formats.settings import Settings
 from shoal.ir import Array
-from shoal.llm.tokenizer import Tokenizer, library_errors
+from shoal.llm.tokenizer import QWEN2_WORDS, SPACE, Tokenizer, library_errors
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "</s>"}
 """A file names one token that ends a text, and chat models have several."""
 
@@ -40,7 +39,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), whole_words=True, starts=True)
-_QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",), composes=True)
+_QWEN2 = _Splitting((QWEN2_WORDS,), composes=True)
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "smollm": _Splitting((r"\p{N}", _GPT2)),
@@ -77,7 +76,7 @@ def from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
         if f"{key}_id" in settings
     }
     start = [ids["bos_token"]] if settings.get("add_bos_token", bool, starts) and "bos_token" in ids else []
-    return Tokenizer(inner, start, {key: tokens[token] for key, token in ids.items()})
+    return Tokenizer(inner, start, {key: tokens[token] for key, token in ids.items()}, starts_chats=True)
 
 
 def stop_ids(metadata: Mapping[str, Any]) -> set[int]:
@@ -125,7 +124,7 @@ def _sentence_piece(tokens: list[str], kinds: Array, settings: Settings) -> toke
     ]
     unknown = next((tokens[token] for token in np.flatnonzero(kinds == _UNKNOWN)), None)
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, unk_token=unknown, byte_fallback=True))
-    prefix = [normalizers.Prepend(_SPACE)] if settings.get("add_space_prefix", bool, True) else []
-    inner.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    inner.decoder = decoders.Replace(_SPACE, " ")
+    prefix = [normalizers.Prepend(SPACE)] if settings.get("add_space_prefix", bool, True) else []
+    inner.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    inner.decoder = decoders.Replace(SPACE, " ")
     return inner

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoal import progress
 from shoal.backends.cache import DiskCache
@@ -32,6 +32,17 @@ _LEAST_FOR_OUTPUT = "Q6_K"
 """The output matrix's errors reach the logits undamped, so it keeps more bits, as in llama.cpp's files."""
 
 
+class Prepared(NamedTuple):
+    """A model that has been read and checked, and is yet to be converted and compiled."""
+
+    name: str
+    source: sources.Source
+    capacity: int
+    """The tokens that its KV cache is to hold."""
+    formats: dict[str, str | None]
+    """The format that each weight will run in."""
+
+
 def load(
     model: PathLike,
     device: str = "auto",
@@ -52,7 +63,11 @@ def load(
     session = mesh.session if mesh else Session(device, threads)
     if mesh is None and placement not in (None, "auto", "single"):
         raise ShoalError(f"the placement {placement!r} shares the work among ranks: give a mesh")
-    source, capacity, formats = _read(name, context, quantize, outline=False)
+    return compile_model(prepare(name, context, quantize), session, mesh, placement)
+
+
+def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
+    name, source, capacity, formats = prepared
     with blaming(f"cannot load {name}"):
         size = sum(weight.nbytes_as(formats[key]) for key, weight in source.weights.items())
         if mesh is None:  # in a mesh, each node answers for its own stage
@@ -60,7 +75,9 @@ def load(
         source = source._replace(weights=_converted(source.weights, formats))
     graph, sizes = source.architecture.graph(source.weights, capacity), decoding_sizes(capacity)
     if mesh is None:
-        return Model(name, source, session, session.compile(graph, sizes), capacity)
+        program = session.compile(graph, sizes)
+        graph.arrays = {}  # a graph is a reference cycle, so it would hold the weights after `del model`
+        return Model(name, source, session, program, capacity)
     from shoal.mesh.placing import carry_on
 
     recover = functools.partial(carry_on, mesh.crew, graph, sizes, placement)
@@ -69,7 +86,7 @@ def load(
 
 def outline(model: PathLike, context: int | None = None, quantize: str | None = None) -> tuple[Graph, int]:
     """The graph that `load` compiles, and its context, for planning. It fetches and converts no weights."""
-    source, capacity, formats = _read(as_text(model), context, quantize, outline=True)
+    _, source, capacity, formats = prepare(as_text(model), context, quantize, outline=True)
     weights = {
         key: x if x.format == formats[key] else sources.blank(x.shape, DType.float32, formats[key])
         for key, x in source.weights.items()
@@ -82,16 +99,13 @@ def decoding_sizes(capacity: int) -> dict[str, int]:
     return {"seq": 1, "past": min(_TYPICAL_PAST, capacity - 1), "keep": 1}
 
 
-def _read(
-    name: str, context: int | None, quantize: str | None, *, outline: bool
-) -> tuple[sources.Source, int, dict[str, str | None]]:
-    """The model, the tokens that its cache is to hold, and the format that each weight will run in."""
+def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> Prepared:
     format = _format(quantize)
     require_count("context", context, 1)
     with blaming(f"cannot load {name}"):
         source = sources.read(name, outline=outline)
     capacity = min(int(context or DEFAULT_CONTEXT), source.architecture.context)
-    return source, capacity, _plan_formats(source, format)
+    return Prepared(name, source, capacity, _plan_formats(source, format))
 
 
 def _format(quantize: object) -> str | None:

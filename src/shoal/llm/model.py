@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,19 +10,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 from shoal.errors import ShoalError
 from shoal.host import require_memory
 from shoal.ir import Array, DType
-from shoal.ir.dtypes import as_array
 from shoal.llm import streaming
 from shoal.llm.checks import require_count
 from shoal.llm.decoder import Decoder, Recover
+from shoal.llm.prompts import PromptEncoder, require_tokens
 from shoal.llm.sampling import Sampler
 from shoal.llm.sources import Source
-from shoal.llm.tokenizer import Tokenizer
 from shoal.models.llama import EMBEDDING
 from shoal.runtime.program import Program
 from shoal.session import Session
 
 if TYPE_CHECKING:
-    from shoal.llm.templates import ChatTemplate
     from shoal.mesh import Pipeline
 
 
@@ -77,6 +74,7 @@ class Model:
         )
         """The weights that decoding reads for each token."""
         self._source = source
+        self._prompts = PromptEncoder(name, source, context)
         self._decoder = Decoder(program, self.vocabulary, recover)
 
     @property
@@ -86,19 +84,19 @@ class Model:
 
     def logits(self, token_ids: Sequence[int] | Array) -> Array:
         """float32 [len(token_ids), vocabulary]: row i scores the token that follows token i."""
-        tokens = self._checked(token_ids)
+        tokens = self._prompts.from_ids(token_ids)
         require_memory(len(tokens) * self.vocabulary * DType.float32.itemsize, "the array of logits")
         return self._decoder.all_logits(tokens)
 
     def generate_ids(self, token_ids: Sequence[int] | Array, **options: Unpack[Options]) -> Iterator[int]:
         """Yield the tokens that follow, without the one that ends the text."""
-        return self._start(token_ids, self._source.stop_ids, options, reuse=False)
+        return self._start(self._prompts.from_ids(token_ids), self._source.stop_ids, options, reuse=False)[0]
 
     def generate(
         self, prompt: str, *, stop: str | Sequence[str] | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Yield the text that continues `prompt`, up to any of the strings in `stop`."""
-        return self._text(prompt, stop, options, is_reply=False)
+        return self._text(self._prompts.from_text(prompt), stop, options, is_reply=False)
 
     def chat(
         self,
@@ -108,37 +106,26 @@ class Model:
         **options: Unpack[Options],
     ) -> Iterator[str]:
         """Yield the assistant's next reply. What the cache holds of earlier turns is not computed again."""
-        return self._text(self._template.render(messages), stop, options, is_reply=True)
+        return self._text(self._prompts.from_messages(messages), stop, options, is_reply=True)
 
     def encode(self, text: str) -> list[int]:
         """The token ids of a text, after the start token if the model has one."""
-        return self._tokenizer.encode(text)
+        return self._source.read_tokenizer().encode(text)
 
     def decode(self, token_ids: Sequence[int] | Array) -> str:
         """The text that these tokens add, without special tokens."""
-        return b"".join(map(self._tokenizer.piece, self._ids(token_ids))).decode(errors="replace")
+        pieces = map(self._source.read_tokenizer().piece, self._prompts.valid_ids(token_ids))
+        return b"".join(pieces).decode(errors="replace")
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: a context of {self.context} on {self.session!r}>"
 
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return self._source.read_tokenizer()
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        from shoal.llm.templates import ChatTemplate  # only chats pay for importing Jinja
-
-        if not isinstance(source := self._source.read_template(), str) or not source:
-            raise ShoalError(f"{self.name} has no chat template: use generate, or an instruction-tuned model")
-        return ChatTemplate(source, self._tokenizer.named)
-
     def _text(
-        self, prompt: str, stop: str | Sequence[str] | None, options: Options, *, is_reply: bool
+        self, prompt: list[int], stop: str | Sequence[str] | None, options: Options, *, is_reply: bool
     ) -> Iterator[str]:
-        tokenizer, stops = self._tokenizer, streaming.stop_strings(stop)
+        tokenizer, stops = self._source.read_tokenizer(), streaming.stop_strings(stop)
         endings = self._source.stop_ids | tokenizer.ids_named("eos_token")
-        tokens, usage = self._start(tokenizer.encode(prompt), endings, options, reuse=is_reply), self.usage
+        tokens, usage = self._start(prompt, endings, options, reuse=is_reply)
 
         def stream() -> Iterator[str]:
             pieces = tokenizer.pieces(tokens, begins_text=is_reply)
@@ -148,8 +135,8 @@ class Model:
         return stream()
 
     def _start(
-        self, token_ids: Sequence[int] | Array, endings: Collection[int], options: Options, *, reuse: bool
-    ) -> Iterator[int]:
+        self, tokens: list[int], endings: Collection[int], options: Options, *, reuse: bool
+    ) -> tuple[Iterator[int], Usage]:
         """Not itself a generator, so that a mistake is raised at the call and not at the first token."""
         if unknown := options.keys() - Options.__optional_keys__:
             known = ", ".join(Options.__annotations__)
@@ -158,8 +145,7 @@ class Model:
             options.get("temperature", 0), options.get("top_k"), options.get("top_p", 1), options.get("seed")
         )
         require_count("max_tokens", limit := options.get("max_tokens"), 0)
-        if not (tokens := self._checked(token_ids)):
-            raise ShoalError("the prompt is empty: give at least one token")
+        require_tokens(tokens)
         self.usage = usage = Usage(prompt_tokens=len(tokens))
         endings = () if options.get("ignore_eos") else endings
 
@@ -174,7 +160,7 @@ class Model:
                 yield token
             usage.finish = "max_tokens" if usage.generated_tokens == limit else "context"
 
-        return stream()
+        return stream(), usage
 
     def _next_token(self, tokens: list[int], sampler: Sampler, usage: Usage, reuse: bool) -> int:
         started = time.perf_counter()
@@ -187,24 +173,3 @@ class Model:
         else:
             usage.cached_tokens, usage.prefill_seconds = reused, seconds
         return token
-
-    def _checked(self, token_ids: Sequence[int] | Array) -> list[int]:
-        tokens, longest = self._ids(token_ids), self._source.architecture.context
-        if len(tokens) > self.context:
-            advice = f", or raise context (--context), up to {longest}" if len(tokens) <= longest else ""
-            raise ShoalError(
-                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}: "
-                f"shorten it{advice}"
-            )
-        return tokens
-
-    def _ids(self, token_ids: Sequence[int] | Array) -> list[int]:
-        if isinstance(token_ids, str):
-            raise ShoalError("expected token ids, and got text: see encode and generate")
-        array = as_array(token_ids, DType.int64, "the list of token ids")
-        if array.ndim != 1:
-            raise ShoalError(f"the token ids must be one flat list, and their shape is {array.shape}")
-        if (strays := array[(array < 0) | (array >= self.vocabulary)]).size:
-            raise ShoalError(f"the token id {strays[0]} is outside the vocabulary of {self.vocabulary}")
-        tokens: list[int] = array.tolist()
-        return tokens

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -15,22 +16,22 @@ from shoal.formats.files import blaming, map_file
 from shoal.formats.folders import CONFIG, INDEX, WEIGHTS, Folder
 from shoal.formats.packed import Weight, block_sizes
 from shoal.ir import DType
-from shoal.llm import gguf_tokenizer, tokenizer
+from shoal.llm import gguf_tokenizer, hf_tokenizer
+from shoal.llm.tokenizer import Tokenizer
 from shoal.models import llama_files
 from shoal.models.llama import Llama
 
 _REPOSITORY = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)/?", re.ASCII)
 _GENERATION = "generation_config.json"
-_TEMPLATE = "chat_template.jinja"
 
 
 class Source(NamedTuple):
-    """What only text needs is read on demand, so a model that lacks it still gives logits."""
+    """What only text needs is read once, on demand, so a model that lacks it still gives logits."""
 
     architecture: Llama
     weights: dict[str, Weight]
     stop_ids: set[int]
-    read_tokenizer: Callable[[], tokenizer.Tokenizer]
+    read_tokenizer: Callable[[], Tokenizer]
     read_template: Callable[[], object]
 
 
@@ -70,7 +71,7 @@ def _from_gguf(name: str) -> Source:
     return Source(
         *llama_files.from_gguf(metadata, tensors),
         gguf_tokenizer.stop_ids(metadata),
-        lambda: gguf_tokenizer.from_metadata(metadata),
+        functools.cache(lambda: gguf_tokenizer.from_metadata(metadata)),
         lambda: metadata.get("tokenizer.chat_template"),
     )
 
@@ -79,20 +80,21 @@ def _from_folder(folder: Folder, outline: bool) -> Source:
     config = folder.json(CONFIG)
     with blaming(CONFIG):  # ahead of the weights, which may be a long download
         architecture = llama_files.from_config(config)
+    read_tokenizer = functools.cache(lambda: hf_tokenizer.from_folder(folder, config))
     if not folder.holds(WEIGHTS) and not folder.holds(INDEX):
         if outline:
             halves = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
             dtype = DType.bfloat16 if halves else DType.float32
             weights = {key: blank(shape, dtype) for key, shape in architecture.shapes()}
-            return Source(architecture, weights, set(), lambda: tokenizer.from_folder(folder), lambda: None)
-        for name in (tokenizer.VOCABULARY, tokenizer.CONFIG, _TEMPLATE):
+            return Source(architecture, weights, set(), read_tokenizer, lambda: None)
+        for name in hf_tokenizer.FILES:
             folder.offers(name)  # fetched with the weights, so that one load is enough for working offline
     generation = folder.json(_GENERATION) if folder.offers(_GENERATION) else {}
     return Source(
         *llama_files.with_safetensors(architecture, folder.weights()),
         _end_ids(config) | _end_ids(generation),
-        lambda: tokenizer.from_folder(folder),
-        lambda: _template(folder),
+        read_tokenizer,
+        functools.cache(lambda: hf_tokenizer.chat_template(folder)),
     )
 
 
@@ -102,14 +104,3 @@ def _end_ids(config: Mapping[str, Any]) -> set[int]:
     if not all(type(each) is int for each in ids):
         raise ShoalError(f"eos_token_id must be a token id or a list of them, and it is {given!r}")
     return set(ids)
-
-
-def _template(folder: Folder) -> object:
-    config = folder.json(tokenizer.CONFIG) if folder.offers(tokenizer.CONFIG) else {}
-    inline = config.get("chat_template")
-    if folder.holds(_TEMPLATE) or (not inline and folder.offers(_TEMPLATE)):
-        return folder.text(_TEMPLATE)
-    for entry in inline if isinstance(inline, list) else ():
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            return entry.get("template")
-    return inline

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import tokenizers
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
-from shoal.formats.folders import Folder
 
-CONFIG = "tokenizer_config.json"
-VOCABULARY = "tokenizer.json"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+"""How SentencePiece spells a space."""
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+WINDOW = 1 << 16
+"""The characters that are tokenised at once. The library needs some hundreds of bytes for each, and aborts
+the process if it cannot get them."""
+MAX_WINDOW = 1 << 21
+_MARGIN = 1 << 10
+"""Cutting a text is taken not to change the tokens that are this many characters away."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -25,27 +35,87 @@ _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
 """The byte that each character of a byte-level vocabulary stands for."""
 
 
+class _Window(NamedTuple):
+    """The tokens of `text[start:stop]`, with the place in the whole text where each begins."""
+
+    start: int
+    stop: int
+    ids: list[int]
+    places: list[int]
+
+    def between(self, start: int, stop: int) -> tuple[list[int], list[int]]:
+        """The ids and places of the tokens that begin in this range."""
+        span = slice(bisect.bisect_left(self.places, start), bisect.bisect_left(self.places, stop))
+        return self.ids[span], self.places[span]
+
+
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer, start: list[int], named: Mapping[str, str]) -> None:
-        """Every text begins with the ids `start`. `named` has the text of `bos_token` and its like."""
-        inner.no_padding()
-        inner.no_truncation()
+    def __init__(
+        self, inner: tokenizers.Tokenizer, start: list[int], named: Mapping[str, str], *, starts_chats: bool
+    ) -> None:
+        """Every text begins with the ids `start`. `named` has the text of `bos_token` and its like.
+
+        llama.cpp puts `start` ahead of a chat prompt too, and transformers leaves that to the template.
+        """
         self.named = named
         self._is_byte_level = isinstance(inner.decoder, tokenizers.decoders.ByteLevel)
-        self._inner, self._start = inner, start
+        self._inner, self._start, self._starts_chats = inner, start, starts_chats
         self._added = inner.get_added_tokens_decoder()
+        self._absorbs_spaces = any(token.lstrip for token in self._added.values())
 
     def encode(self, text: str) -> list[int]:
         """The start token comes once, whether or not the text spells it."""
+        ids = self.encode_prompt(text, sys.maxsize)
+        assert ids is not None
+        return ids
+
+    def encode_prompt(self, text: str, limit: int, *, is_chat: bool = False) -> list[int] | None:
+        """As `encode`, but it gives up with None once the text is seen to be well over `limit` tokens."""
         if not isinstance(text, str):
             raise ShoalError(f"expected text, and got {type(text).__name__}")
+        ids = self._encode(text, 0, WINDOW).ids if len(text) <= WINDOW else self._encode_long(text, limit)
+        if ids is None or (is_chat and not self._starts_chats) or ids[: len(self._start)] == self._start:
+            return ids
+        return self._start + ids
+
+    def _encode_long(self, text: str, limit: int) -> list[int] | None:
+        """Tokenise overlapping windows, and move on to the next only where both give the same tokens."""
+        ids: list[int] = []
+        window, done = self._window(text, 0, WINDOW), 0
+        while window.stop < len(text):
+            edge = window.stop
+            if self._absorbs_spaces:  # a token past the window may take all the white space ahead of it
+                edge = window.start + len(text[window.start : edge].rstrip())
+            if len(ids) + len(window.between(done, edge - _MARGIN)[0]) > limit + _MARGIN:
+                return None
+            seam = edge - 3 * _MARGIN
+            shared = window.between(seam, edge - _MARGIN)
+            if seam - _MARGIN > done and shared[0]:
+                following = self._window(text, window.between(seam - _MARGIN, edge)[1][0], WINDOW)
+                if following.between(seam, edge - _MARGIN) == shared:
+                    ids += window.between(done, seam)[0]
+                    window, done = following, seam
+                    continue
+            if (size := 2 * (window.stop - window.start)) > MAX_WINDOW:
+                raise ShoalError(
+                    f"the text has no break between words after character {done}, "
+                    f"and the limit for such a run is {MAX_WINDOW} characters"
+                )
+            window = self._window(text, window.start, size)
+        return ids + window.between(done, sys.maxsize)[0]
+
+    def _window(self, text: str, start: int, size: int) -> _Window:
+        encoding = self._encode(text, start, size)
+        return _Window(start, start + size, encoding.ids, [start + place for place, _ in encoding.offsets])
+
+    def _encode(self, text: str, start: int, size: int) -> tokenizers.Encoding:
+        part = text[start : start + size]
         try:
-            text.encode()
+            part.encode()
         except UnicodeEncodeError as error:
-            raise ShoalError(f"the text is not valid Unicode at character {error.start}") from None
+            raise ShoalError(f"the text is not valid Unicode at character {start + error.start}") from None
         with library_errors():
-            ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
-        return ids if ids[: len(self._start)] == self._start else self._start + ids
+            return self._inner.encode(part, add_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
         """What a token adds to a text. It may be part of a character, and a special token adds nothing."""
@@ -74,26 +144,6 @@ class Tokenizer:
         return set() if token is None else {token}
 
 
-def from_folder(folder: Folder) -> Tokenizer:
-    if not folder.offers(VOCABULARY):
-        raise ShoalError(
-            f"the model has no {VOCABULARY}, which text needs: save one with transformers' "
-            "`AutoTokenizer.save_pretrained`, or pass token ids to generate_ids"
-        )
-    config, text = folder.json(CONFIG) if folder.offers(CONFIG) else {}, folder.text(VOCABULARY)
-    spellings = {
-        key: _spelling(config.get(key)) for key in ("bos_token", "eos_token", "unk_token", "pad_token")
-    }
-    named = {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
-    with blaming(VOCABULARY), library_errors():
-        inner = tokenizers.Tokenizer.from_str(text)
-        inner.no_padding()
-        start = _start_tokens(inner)
-        if not start and config.get("add_bos_token") is True and "bos_token" in named:
-            start = inner.encode(named["bos_token"], add_special_tokens=False).ids
-    return Tokenizer(inner, start, named)
-
-
 @contextlib.contextmanager
 def library_errors() -> Iterator[None]:
     """The library raises plain Exceptions, and for a panic a class that cannot be imported."""
@@ -103,13 +153,3 @@ def library_errors() -> Iterator[None]:
         if type(error) is not Exception and type(error).__name__ != "PanicException":
             raise
         raise ShoalError(f"the tokenizer is malformed: {error}") from None
-
-
-def _start_tokens(inner: tokenizers.Tokenizer) -> list[int]:
-    """What the tokenizer puts ahead of a text."""
-    probe = inner.encode(inner.id_to_token(0) or "")
-    return probe.ids[: len(list(itertools.takewhile(lambda source: source is None, probe.sequence_ids)))]
-
-
-def _spelling(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

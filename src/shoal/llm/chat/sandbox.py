@@ -1,0 +1,222 @@
+"""Jinja's sandbox, with every step of a template charged to the current `Budget`.
+
+Jinja keeps a template from files and from Python's internals. This adds limits on time and memory, without
+signals or a second process, so that they hold in any thread and cost nothing to set up.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from shoal.errors import ShoalError
+from shoal.llm.chat import costs
+from shoal.llm.chat.budget import Budget, MeteredIterator, current
+
+MAX_SOURCE = 1 << 18
+MAX_GENERATED_CODE = 1 << 21
+
+_ITERATING_FILTERS = {
+    *("batch", "groupby", "join", "list", "map", "max", "min", "reject", "rejectattr", "select"),
+    *("selectattr", "slice", "sort", "sum", "unique"),
+}
+
+
+class _Instrumenter(NodeTransformer):
+    """Adds hidden filters to the syntax for which Jinja's sandbox has no hook.
+
+    They take the context, which also keeps Jinja from evaluating constant expressions as it compiles.
+    """
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        current().check_time()
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.Call | nodes.Filter | nodes.Test) and node.dyn_args:
+            node.dyn_args = _through("list", node.dyn_args)
+        match node:
+            case nodes.Output():
+                node.nodes = [_through("<output>", child) for child in node.nodes]
+            case nodes.For():
+                node.body.insert(0, nodes.ExprStmt(_through("<track>", nodes.Const(0)), lineno=node.lineno))
+                node.test = node.test and _through("<track>", node.test)
+            case nodes.Operand():
+                node.expr = _through("<track>", node.expr)
+            case nodes.Pair():
+                node.key = _through("<track>", node.key)
+            case nodes.Concat():
+                return _through("join", _through("<track>", nodes.List(node.nodes, lineno=node.lineno)))
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Getitem(arg=nodes.Slice()):
+                return _through("<track>", node)
+        return node
+
+
+def _through(filter: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, filter, [], [], None, None, lineno=node.lineno)
+
+
+class _MeteredLexer(Extension):
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        for token in stream:
+            current().check_time()
+            yield token
+
+
+class _MeteredCodeGenerator(CodeGenerator):
+    def write(self, x: str) -> None:
+        super().write(x)
+        if self.stream.tell() > MAX_GENERATED_CODE:
+            raise ShoalError(
+                f"the model's chat template compiles to over the limit of {MAX_GENERATED_CODE} characters"
+            )
+
+    def newline(self, node: nodes.Node | None = None, extra: int = 0) -> None:
+        current().check_time()
+        super().newline(node, extra)
+
+
+class _MeteredFormatter(SandboxedFormatter):
+    """For a trial run of `str.format`, which checks each field before making it."""
+
+    _size = 0
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        budget = current()
+        costs.format_field(budget, format_spec)
+        text = budget.track(format(value, format_spec))
+        self._size += len(text)
+        budget.check_size(self._size)
+        return text
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        budget = current()
+        budget.count_output(budget.size(budget.track(dict(self._Namespace__attrs))))
+        return Namespace.__repr__(self)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Compiling and rendering must both happen inside `Budget.applied`."""
+
+    code_generator_class = _MeteredCodeGenerator
+    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+
+    def __init__(
+        self, filters: Mapping[str, Callable[..., Any]], globals: Mapping[str, Any], **options: Any
+    ) -> None:
+        super().__init__(optimized=False, **options)
+        self.add_extension(_MeteredLexer)
+        self.filters = {name: _filter(name, each) for name, each in {**self.filters, **filters}.items()}
+        self.filters |= {"<track>": _track, "<output>": _output}
+        self.tests = {name: _metered(each, costs.TESTS.get(name)) for name, each in self.tests.items()}
+        self.binop_table = {
+            name: _metered(each, costs.OPERATORS.get(name)) for name, each in self.binop_table.items()
+        }
+        self.globals |= {**globals, "namespace": _Namespace}
+        for name, check in costs.GLOBALS.items():
+            # This also hides the methods of the class `dict`, through which a dict could be changed.
+            self.globals[name] = _metered(self.globals[name], check)
+        self.globals["dict"].fromkeys = self.wrap_str_format(dict.fromkeys)  # type: ignore[attr-defined]
+
+    def load(self, source: str) -> jinja2.Template:
+        if len(source) > MAX_SOURCE:
+            raise ShoalError(
+                f"the model's chat template has {len(source)} characters, and the limit is {MAX_SOURCE}"
+            )
+        return self.from_string(_Instrumenter().visit(self.parse(source)).set_environment(self))
+
+    def concat(self, parts: Iterable[str]) -> str:
+        budget, kept, size = current(), [], 0
+        for part in parts:
+            kept.append(part)
+            budget.check_size(size := size + len(part))
+        return budget.track("".join(kept))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        budget = current()
+        # Jinja adds the variables of the enclosing loop or block to each call, and later removes them.
+        given = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
+        size = budget.size(budget.track((*args, *given)))
+        return budget.track(super().call(context, function, *args, **kwargs), size)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        current().check_time()
+        return super().getitem(obj, argument)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        """Jinja passes each attribute that a template reads through this, so it guards all costly methods."""
+        if not isinstance(value, types.MethodType | types.BuiltinMethodType):
+            return None
+        if check := costs.METHODS.get(value.__name__):
+            return _metered(value, lambda budget, /, *args, **kw: check(budget, value.__self__, *args, **kw))
+        if (formatting := super().wrap_str_format(value)) is None:
+            return None
+
+        def try_format(budget: Budget, /, *args: Any, **kwargs: Any) -> None:
+            by_name = args[0] if args and value.__name__ == "format_map" else kwargs
+            _MeteredFormatter(self).vformat(str(value.__self__), args, by_name)
+
+        return _metered(formatting, try_format)
+
+
+@jinja2.pass_context
+def _track(context: Context, value: Any) -> Any:
+    return current().track(value)
+
+
+@jinja2.pass_context
+def _output(context: Context, value: Any) -> Any:
+    budget = current()
+    budget.count_output(1 + budget.size(budget.track(value)))
+    return value
+
+
+def _metered(function: Any, check: costs.Check | None) -> Callable[..., Any]:
+    """`function`, run after `check` and with its result charged to the budget."""
+    skipped = _injected_arguments(function)
+
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        budget = current()
+        if check:
+            args = tuple(budget.track(list(x)) if isinstance(x, MeteredIterator) else x for x in args)
+            check(budget, *args[skipped:], **kwargs)
+        result = function(*args, **kwargs)
+        return budget.track(MeteredIterator(result) if _is_lazy(result) else result)
+
+    if skipped:
+        metered.jinja_pass_arg = function.jinja_pass_arg  # type: ignore[attr-defined]
+    return metered
+
+
+def _filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    metered, subject = _metered(function, costs.FILTERS.get(name)), _injected_arguments(function)
+    if name not in _ITERATING_FILTERS:
+        return metered
+
+    @functools.wraps(metered)
+    def iterating(*args: Any, **kwargs: Any) -> Any:
+        items = args[subject] and MeteredIterator(args[subject])
+        return metered(*args[:subject], items, *args[subject + 1 :], **kwargs)
+
+    return iterating
+
+
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, LoopContext)
+
+
+def _injected_arguments(function: object) -> int:
+    """1 if Jinja passes its context or environment ahead of the template's arguments."""
+    return int(hasattr(function, "jinja_pass_arg"))

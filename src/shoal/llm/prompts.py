@@ -1,0 +1,64 @@
+"""From a text, a conversation or token ids to a prompt that fits the context. It needs no compiled model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shoal.errors import ShoalError
+from shoal.ir import Array, DType
+from shoal.ir.dtypes import as_array
+from shoal.llm.sources import Source
+
+
+class PromptEncoder(NamedTuple):
+    name: str
+    source: Source
+    context: int
+
+    def from_text(self, text: str) -> list[int]:
+        return self._fitting(self.source.read_tokenizer().encode_prompt(text, self.context))
+
+    def from_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        from shoal.llm.chat.template import render  # only chats pay for importing Jinja
+
+        if not isinstance(template := self.source.read_template(), str) or not template:
+            raise ShoalError(f"{self.name} has no chat template: use generate, or an instruction-tuned model")
+        tokenizer = self.source.read_tokenizer()
+        text = render(template, messages, tokenizer.named)
+        return self._fitting(tokenizer.encode_prompt(text, self.context, is_chat=True))
+
+    def from_ids(self, token_ids: Sequence[int] | Array) -> list[int]:
+        tokens = self.valid_ids(token_ids)
+        if len(tokens) > self.context:
+            raise self._too_long(str(len(tokens)), len(tokens))
+        return tokens
+
+    def valid_ids(self, token_ids: Sequence[int] | Array) -> list[int]:
+        if isinstance(token_ids, str):
+            raise ShoalError("expected token ids, and got text: see encode and generate")
+        array = as_array(token_ids, DType.int64, "the list of token ids")
+        vocabulary = self.source.architecture.vocabulary
+        if array.ndim != 1:
+            raise ShoalError(f"the token ids must be one flat list, and their shape is {array.shape}")
+        if (strays := array[(array < 0) | (array >= vocabulary)]).size:
+            raise ShoalError(f"the token id {strays[0]} is outside the vocabulary of {vocabulary}")
+        tokens: list[int] = array.tolist()
+        return tokens
+
+    def _fitting(self, tokens: list[int] | None) -> list[int]:
+        if tokens is None:
+            raise self._too_long(f"over {self.context}", self.context + 1)
+        return self.from_ids(tokens)
+
+    def _too_long(self, count: str, least: int) -> ShoalError:
+        longest = self.source.architecture.context
+        advice = f", or raise context (--context), up to {longest}" if least <= longest else ""
+        return ShoalError(
+            f"the prompt has {count} tokens, and the context holds {self.context}: shorten it{advice}"
+        )
+
+
+def require_tokens(prompt: list[int]) -> None:
+    if not prompt:
+        raise ShoalError("the prompt is empty: give at least one token")

@@ -1,0 +1,143 @@
+"""The ids of a folder's chat prompts, against transformers' `apply_chat_template`."""
+
+import json
+
+import language_models as tiny
+import pytest
+import tokenizers
+import transformers
+
+import shoal as sh
+from shoal.formats.folders import Folder
+from shoal.llm import hf_tokenizer
+from shoal.llm.chat.template import render
+
+NAMES = ["bos", "eos", "unk", "sep", "pad", "cls", "mask", "image"]
+TEMPLATE = "".join(f"{{{{ {name}_token }}}} the " for name in NAMES) + "{{ messages[0].content }}"
+MESSAGES = [
+    {"role": "user", "content": f"the <a> dog's  12345<b> cafe\u0301 <c> {tiny.END} the{tiny.START}fox"}
+]
+FLAGS = {"lstrip": True, "rstrip": True, "normalized": False, "single_word": False}
+LISTED = {
+    "0": {"content": tiny.START, "special": True},
+    "1": {"content": tiny.END, "special": True, **FLAGS},
+    "289": {"content": "<a>", "special": False},
+    "288": {"content": "<b>", "special": True, **FLAGS},
+}
+
+
+def write(folder, family="llama", tokenizer=None, **files):
+    (tokenizer or tiny.make_tokenizer()).save(str(folder / "tokenizer.json"))
+    files["tokenizer_config"] = {"chat_template": TEMPLATE} | files.get("tokenizer_config", {})
+    for name, content in (files | {"config": {"model_type": family}}).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def prompt_ids(path):
+    folder = Folder(str(path / "config.json"))
+    tokenizer = hf_tokenizer.from_folder(folder, folder.json("config.json"))
+    text = render(hf_tokenizer.chat_template(folder), MESSAGES, tokenizer.named)
+    return tokenizer.encode_prompt(text, 1000, is_chat=True)
+
+
+def assert_like_transformers(path):
+    theirs = transformers.AutoTokenizer.from_pretrained(path)
+    assert prompt_ids(path) == theirs.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, return_dict=False
+    )
+
+
+def sentence_piece():
+    """As transformers 4 converted Llama 2's."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁the",
+        "▁t",
+        "he",
+        "▁the",
+    ]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    steps = tokenizers.normalizers
+    tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(pieces[:3])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"bos_token": tiny.START, "add_bos_token": True, "sep_token": "<c>", "mask_token": "<a>"},
+        {"cls_token": {"__type": "AddedToken", "content": "<b>", **FLAGS}, "pad_token": None},
+        {"image_token": "<b>", "additional_special_tokens": ["<c>", "<a>"]},
+        {"extra_special_tokens": {"image_token": "<c>"}, "additional_special_tokens": ["<a>"]},
+        {"extra_special_tokens": ["<b>"], "additional_special_tokens": ["<a>"]},
+        {"extra_special_tokens": {}, "additional_special_tokens": []},
+        {"added_tokens_decoder": LISTED, "eos_token": "<a>", "additional_special_tokens": ["<c>"]},
+        {"eos_token": tiny.END, "split_special_tokens": True},
+    ],
+)
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"special_tokens_map": {"bos_token": {"content": "<a>", **FLAGS}, "eos_token": tiny.END}},
+        {"special_tokens_map": {"image_token": "<a>", "additional_special_tokens": ["<b>"]}},
+        {"special_tokens_map": {"extra_special_tokens": ["<c>"]}, "added_tokens": {"<c>": 289, "<b>": 288}},
+        {"special_tokens_map": {"extra_special_tokens": {"image_token": "<a>"}}},
+    ],
+)
+def test_special_tokens_are_gathered_from_every_file(tmp_path, config, files):
+    assert_like_transformers(write(tmp_path, tokenizer_config=config, **files))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "declared", [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"]
+)
+def test_the_tokenizer_class_has_its_own_splitting_and_defaults(tmp_path, family, declared):
+    config = {"tokenizer_class": declared, "added_tokens_decoder": LISTED, "eos_token": tiny.END}
+    assert_like_transformers(write(tmp_path, family, tokenizer_config=config))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_sentence_piece_adds_a_space_where_transformers_does(tmp_path, family, settings):
+    config = {"tokenizer_class": "LlamaTokenizer", **settings}
+    assert_like_transformers(write(tmp_path, family, sentence_piece(), tokenizer_config=config))
+
+
+def test_a_padding_token_may_come_from_the_vocabulary_file(tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.enable_padding(pad_token=tiny.END, pad_id=1, length=500)
+    tokenizer.enable_truncation(3)
+    assert_like_transformers(write(tmp_path, tokenizer=tokenizer))
+
+
+def test_a_template_is_found_wherever_transformers_saves_one(tmp_path):
+    named = [{"name": "tool_use", "template": "?"}, {"name": "default", "template": "the"}]
+    for inline in (named, {"tool_use": "?", "default": "dog"}):
+        assert_like_transformers(write(tmp_path, tokenizer_config={"chat_template": inline}))
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name in ("chat_template", "additional_chat_templates/tool_use", "additional_chat_templates/default"):
+        (tmp_path / f"{name}.jinja").write_bytes(f"{name}\r\n.\n".encode())
+        assert_like_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"eos_token": 2}, "eos_token must be text, or an object with content, and it has 2"),
+        ({"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder must be a JSON object"),
+        ({"added_tokens_decoder": {"x": {"content": "<a>"}}}, "'<a>' has the id 'x'"),
+    ],
+)
+def test_a_malformed_token_is_named(tmp_path, config, message):
+    with pytest.raises(sh.ShoalError, match=message):
+        prompt_ids(write(tmp_path, tokenizer_config=config))

@@ -6,11 +6,12 @@ import re
 import subprocess
 import sys
 
+import gguf
 import language_models as tiny
 import pytest
 
 from shoal import llm
-from shoal.cli import language, main
+from shoal.cli import language, main, ranks
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +23,12 @@ def path(tmp_path_factory):
 def shoal(path, capsys, monkeypatch):
     """Run a command on the model, check its status, and return its two streams."""
 
-    def call(command, *arguments, typed="", terminal=False, status=0):
+    def call(command, *arguments, typed="", terminal=False, status=0, model=path):
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         for stream in (sys.stdin, sys.stdout):
             monkeypatch.setattr(stream, "isatty", lambda: terminal)
         with pytest.raises(SystemExit) as ended:
-            main([command, path, "--device=reference", "-n", "6", *arguments])
+            main([command, str(model), "--device=reference", "-n", "6", *arguments])
         streams = capsys.readouterr()
         assert ended.value.code == status, streams.err
         return streams
@@ -75,6 +76,55 @@ def test_a_message_that_does_not_fit_ends_only_a_piped_chat(shoal):
 @pytest.mark.parametrize("option", ["--quantize=int4", "--top-p=2", "--context=0", "--temperature=-1"])
 def test_wrong_usage_exits_with_2(shoal, option):
     shoal("generate", "the", option, status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "message"),
+    [
+        (["chat"], "typo.gguf", "typo.gguf: no such file"),
+        (["generate", "the"], "typo.gguf", "typo.gguf: no such file"),
+        (["generate", "x" * 200], None, "the context holds 128"),
+        (["chat", "--system", "x" * 200], None, "the context holds 128"),
+        (["chat", "--stop="], None, "none of them empty"),
+        (["generate", "caf\udce9"], None, "not valid Unicode"),
+    ],
+)
+def test_a_fault_is_reported_ahead_of_waiting_for_nodes(shoal, path, monkeypatch, arguments, model, message):
+    monkeypatch.setattr(ranks.Ranks, "connect", lambda *_: pytest.fail("it waited for nodes"))
+    assert message in shoal(*arguments, "--world=2", model=model or path, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        (["--top-p=0.5"], "--top-p has no effect without --temperature"),
+        (["--top-k=5", "--seed=0"], "--top-k and --seed have no effect without --temperature"),
+        (["--context=129"], "--context 129 is more than the model's 128"),
+        (["--wait=5"], "--wait has no effect on one machine"),
+    ],
+)
+def test_an_option_without_effect_is_pointed_out(shoal, options, warning):
+    for command in (["generate", "the"], ["chat"]):
+        out, err = shoal(*command, *options, typed="the\n")
+        assert err.startswith(f"warning: {warning}") and out == shoal(*command, typed="the\n").out
+
+
+def test_quantize_says_when_it_is_not_followed(shoal, tmp_path):
+    def pack(matrix):
+        return gguf.quantize(matrix, gguf.GGMLQuantizationType.Q8_0), "Q8_0"
+
+    packed = tiny.save_gguf(tiny.make_module(), tmp_path / "q8.gguf", pack)
+    assert "quantised already, which stay in Q8_0" in shoal("chat", "--quantize=q4_0", model=packed).err
+    assert "Q4_K does not fit this model's rows" in shoal("chat", "--quantize=Q4_K").err
+    assert shoal("chat", "--quantize=Q8_0", model=packed).err == ""
+    assert shoal("chat", "--quantize=Q4_0", "--context=128", "--top-k=5", "--temperature=1").err == ""
+
+
+@pytest.mark.parametrize("command", [["generate", "-"], ["chat"]])
+def test_standard_input_is_read_only_up_to_a_limit(shoal, monkeypatch, command):
+    monkeypatch.setattr(language, "MAX_INPUT", 10)
+    assert "the limit of 10 characters" in shoal(*command, typed="x" * 50, status=1).err
+    assert sys.stdin.tell() == 11
 
 
 def test_a_models_text_cannot_drive_the_terminal(capsys, monkeypatch):

@@ -31,12 +31,18 @@ def chat(
     wanted: ranks.Ranks,
 ) -> None:
     """Talk with a language model. Each line of input is a message."""
-    with language.loaded(name, device, threads, context, quantize, wanted, placement) as model:
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        # A model that cannot chat is refused before anyone has typed to it.
-        model.chat([*opening, {"role": "user", "content": ""}], stop=sampling.stop)
+    from shoal.llm.prompts import PromptEncoder
+
+    opening = [] if system is None else [{"role": "system", "content": system}]
+
+    def check_prompt(prompts: PromptEncoder) -> None:
+        """A model that cannot chat is refused before anyone has typed to it."""
+        prompts.from_messages([*opening, {"role": "user", "content": ""}])
+
+    sampling.check()
+    with language.loaded(name, device, threads, context, quantize, wanted, placement, check_prompt) as model:
         history, turns, interactive = opening, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
-        for line in _typed_lines() if interactive else map(language.typed, sys.stdin):
+        for line in _typed_lines() if interactive else _piped_lines():
             if (message := line.strip()) == _EXIT:
                 break
             if message in ("", _CLEAR):
@@ -52,6 +58,11 @@ def chat(
                     language.show_speed(model)
         if as_json:
             output.print_json(language.model_report(model) | {"turns": turns})
+
+
+def _piped_lines() -> Iterator[str]:
+    while line := language.read_input(sys.stdin.readline):
+        yield line
 
 
 def _typed_lines() -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`shoal generate`."""
 
+import functools
 import sys
 from typing import Annotated
 
@@ -27,12 +28,19 @@ def generate(
     wanted: ranks.Ranks,
 ) -> None:
     """Continue a text with a language model."""
-    with language.loaded(name, device, threads, context, quantize, wanted, placement) as model:
+    from shoal.llm.prompts import PromptEncoder, require_tokens
+
+    @functools.cache
+    def read_prompt() -> str:
+        return language.read_input(sys.stdin.read) if prompt == "-" else prompt
+
+    def check_prompt(prompts: PromptEncoder) -> None:
+        require_tokens(prompts.from_text(read_prompt()))
+
+    sampling.check()
+    with language.loaded(name, device, threads, context, quantize, wanted, placement, check_prompt) as model:
         pieces = model.generate(
-            language.typed(sys.stdin.read()) if prompt == "-" else prompt,
-            max_tokens=max_tokens,
-            ignore_eos=ignore_eos,
-            **sampling._asdict(),
+            read_prompt(), max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling._asdict()
         )
         if as_json:
             text = "".join(pieces)

@@ -6,18 +6,24 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from shoal.cli import placing, ranks
 from shoal.cli.wording import counted, figure
+from shoal.errors import ShoalError
 from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.terminal import plain
+from shoal.terminal import plain, say
 
 if TYPE_CHECKING:
     from shoal import llm
+    from shoal.llm.loading import Prepared
+    from shoal.llm.prompts import PromptEncoder
+
+MAX_INPUT = 1 << 26
+"""The most characters in a prompt or a message from standard input."""
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNFINISHED = {
@@ -68,6 +74,16 @@ class Sampling(NamedTuple):
     seed: Seed = None
     stop: Stop = None
 
+    def check(self) -> None:
+        from shoal.llm.sampling import Sampler
+        from shoal.llm.streaming import stop_strings
+
+        Sampler(self.temperature, self.top_k, self.top_p, self.seed)
+        stop_strings(self.stop)
+        given = {"--top-k": bool(self.top_k), "--top-p": self.top_p < 1, "--seed": self.seed is not None}
+        if not self.temperature:
+            _warn_ignored(given, "without --temperature above 0, since the likeliest token is always taken")
+
 
 @contextlib.contextmanager
 def loaded(
@@ -78,24 +94,72 @@ def loaded(
     quantize: str | None,
     wanted: ranks.Ranks,
     placement: str | None,
+    check_prompt: Callable[[PromptEncoder], object],
 ) -> Iterator[llm.Model]:
-    """The model, on a mesh if one is wanted. The mesh lasts as long as the block."""
-    from shoal import llm
+    """The model, on a mesh if one is wanted. The mesh lasts as long as the block.
+
+    Faults of the model, the options and the prompt are raised ahead of compiling and of waiting for nodes.
+    """
+    from shoal.llm import loading
+    from shoal.llm.prompts import PromptEncoder
+    from shoal.session import Session
+
+    def prepare() -> Prepared:
+        prepared = loading.prepare(name, context, quantize)
+        _warn_overridden_options(prepared, context, quantize)
+        check_prompt(PromptEncoder(name, prepared.source, prepared.capacity))
+        return prepared
 
     placement = placing.chosen(placement, wanted)
-    with wanted.connect_if_wanted(device, threads) as mesh:
-        model = llm.load(
-            name, device, threads, context=context, quantize=quantize, mesh=mesh, placement=placement
-        )
+    if not wanted.wanted:
+        given = {"--token": wanted.token is not None, "--wait": wanted.wait != ranks.WAIT_SECONDS}
+        _warn_ignored(given, "on one machine: add --world")
+        session = Session(device, threads)
+        yield loading.compile_model(prepare(), session, None, placement)
+        return
+    wanted = wanted.checked()  # reading the model may take a long download
+    # Under MPI nothing is waited for, and only the rank that returns from `connect` need have the model.
+    prepared = None if wanted.on_mpi else prepare()
+    with wanted.connect(device, threads) as mesh:
+        model = loading.compile_model(prepared or prepare(), mesh.session, mesh, placement)
         placing.announce(model.program)
         yield model
+
+
+def _warn_overridden_options(prepared: Prepared, context: int | None, quantize: str | None) -> None:
+    if context and context > prepared.capacity:
+        say(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")
+    if quantize is None:
+        return
+    wanted, weights = quantize.upper(), prepared.source.weights
+    stored = {weight.runnable_format for weight in weights.values()}
+    if kept := [format for format in BLOCK_FORMATS if format in stored and format != wanted]:
+        say(
+            f"warning: --quantize {wanted} has no effect on the matrices that are quantised already, "
+            f"which stay in {', '.join(kept)}"
+        )
+    elif wanted not in prepared.formats.values():
+        used = sorted({prepared.formats[key] or "floats" for key, x in weights.items() if x.array.ndim > 1})
+        say(f"warning: --quantize {wanted} does not fit this model's rows, which run in {', '.join(used)}")
+
+
+def _warn_ignored(given: dict[str, bool], condition: str) -> None:
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        say(f"warning: {' and '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {condition}")
+
+
+def read_input(read: Callable[[int], str]) -> str:
+    """What `read` or `readline` of standard input gives. An endless stream is refused."""
+    if len(text := read(MAX_INPUT + 1)) > MAX_INPUT:
+        raise ShoalError(f"the prompt on standard input is longer than the limit of {MAX_INPUT} characters")
+    return typed(text)
 
 
 def typed(text: str) -> str:
     """Standard input's text, the same whichever editor wrote it."""
     with contextlib.suppress(UnicodeError):  # an ASCII locale leaves UTF-8 as escaped bytes
         text = text.encode(errors="surrogateescape").decode()
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\N{BYTE ORDER MARK}"))
+    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def show_stream(pieces: Iterable[str]) -> str:

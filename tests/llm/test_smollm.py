@@ -1,10 +1,6 @@
-"""A real model against transformers. It downloads SmolLM2, so it runs only on request:
-
-SHOAL_TEST_MODELS=1 pytest tests/llm/test_smollm.py -s
-"""
+"""A real model against transformers. It downloads SmolLM2, so only `make test-models` runs it."""
 
 import json
-import os
 
 import language_models as tiny
 import numpy as np
@@ -15,7 +11,7 @@ import transformers
 from shoal import llm
 from shoal.ir import DType
 
-pytestmark = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_MODELS"), reason="set SHOAL_TEST_MODELS=1")
+pytestmark = pytest.mark.real_model
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "In 1998 a café sold 12,345 fish 🐟 at €2 each.  Tell me its story."}]

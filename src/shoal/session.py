@@ -14,6 +14,7 @@ from shoal.host import collector_paused, usable_cores
 from shoal.ir import Graph, verify
 from shoal.plan import accelerator_files, checked_sizes
 from shoal.runtime.host_steps import compile_graph
+from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Session:
         if not isinstance(graph, Graph):
             raise ShoalError(f"compile takes a Graph, and got {type(graph).__name__}: see shoal.load")
         sizes = checked_sizes(sizes)
-        with collector_paused():
+        with collector_paused(), allocating(f"compiling {graph.name!r}"):
             verify(graph)
             if not self._choices:
                 return Program(graph, compile_graph(self._backend, graph))

@@ -1,5 +1,7 @@
 """How the cpu device behaves as part of a process: forks, signals, idling and its disk cache."""
 
+import importlib.machinery
+import inspect
 import os
 import signal
 import subprocess
@@ -9,6 +11,8 @@ import textwrap
 import pytest
 
 from shoal.backends import cache
+from shoal.backends.cpu import linker
+from shoal.backends.cpu.machine import host_machine
 
 PRELUDE = """
 import os, sys, time
@@ -100,6 +104,56 @@ def test_it_needs_no_other_program_and_no_heavy_import():
         "print([name for name in ('onnx', 'ml_dtypes', 'rich', 'huggingface_hub') if name in sys.modules])"
     )
     assert finish(start(script, PATH="")) == "[]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_code_is_unmapped_with_its_last_program():
+    script = """
+        import gc
+        gc.disable()
+
+        def scaling(factor):
+            graph = sh.Graph()
+            graph.set_outputs(graph.input("x", ("n",)) * factor)
+            return sh.Session("cpu").compile(graph)
+
+        def executable_mappings():
+            return open("/proc/self/maps").read().count(" r-x")
+
+        kept, before = scaling(0.5), executable_mappings()
+        for n in range(6):
+            assert scaling(n + 0.5).run({"x": [2]})[0] == 2 * n + 1
+        print(executable_mappings() - before, kept.run({"x": [4]})[0])
+    """
+    assert finish(start(script)) == "0 [2.]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_running_out_of_mappings_is_an_error():
+    with open("/proc/sys/vm/max_map_count") as setting:
+        if (limit := int(setting.read())) > 2**20:
+            pytest.skip("the limit on mappings is too high to reach")
+    script = f"""
+        import mmap
+        graph.set_outputs(x * 0.123)
+        room = {limit} - len(open("/proc/self/maps").readlines())
+        held = [mmap.mmap(-1, 1, mmap.MAP_PRIVATE, n % 2) for n in range(room - 8)]
+        try:
+            sh.Session("cpu").compile(graph)
+        except sh.ShoalError as error:
+            held.clear()
+            print("max_map_count" in str(error), sh.Session("cpu").compile(graph).run(inputs)[0].shape)
+    """
+    assert finish(start(script)) == "True (500, 256)"
+
+
+def test_each_python_abi_has_its_own_cache_entries(monkeypatch):
+    def name_for(suffix):
+        monkeypatch.setattr(importlib.machinery, "EXTENSION_SUFFIXES", [suffix])
+        monkeypatch.setattr(linker, "_toolchain", inspect.unwrap(linker._toolchain))
+        return linker.symbol_name("runtime", "entry", host_machine())
+
+    assert name_for(".cpython-314-x86_64-linux-gnu.so") != name_for(".cpython-314t-x86_64-linux-gnu.so")
 
 
 def test_the_cache_is_used_and_survives_damage(tmp_path):

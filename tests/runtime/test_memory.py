@@ -1,6 +1,8 @@
 """A Program's memory: it goes back with the last reference, and running out of it is a ShoalError."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -72,3 +74,49 @@ def test_a_dropped_function_or_trainer_frees_its_programs_at_once(device, collec
     made, parts = parts_made_by(make)
     del made
     assert len(parts) >= 8 and not [part() for part in parts if part() is not None]
+
+
+UNDER_A_LIMIT = """
+import resource, sys
+import numpy as np, shoal as sh
+from shoal import ops, train
+
+N, session = 2**27, sh.Session(sys.argv[1], 1)
+many = np.broadcast_to(np.float64(1), N)
+
+def graph_of(function):
+    graph = sh.Graph()
+    graph.set_outputs(function(graph, graph.input("x", ("n",))))
+    return graph
+
+def outer(x):
+    return x[:, None] * x
+
+doubled = session.compile(graph_of(lambda g, x: x * 2))
+output = session.compile(graph_of(lambda g, x: outer(x)))
+arena = session.compile(graph_of(lambda g, x: (outer(x) @ outer(x))[0]))
+state = graph_of(lambda g, x: g.state("s", N) * x.sum())
+weights = graph_of(lambda g, x: g.param("w", N) * x.sum())
+doubled.run({"x": [1]})
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + 3 * N,) * 2)
+for name, work in {
+    "input": lambda: doubled.run({"x": many}),
+    "output": lambda: output.run({"x": np.ones(2**14, "f")}),
+    "arena": lambda: arena.run({"x": np.ones(2**14, "f")}),
+    "state": lambda: session.compile(state),
+    "weights": lambda: session.compile(weights).set_param("w", many),
+}.items():
+    try:
+        work()
+    except sh.ShoalError as error:
+        print(name if "memory" in str(error) or "allocate" in str(error) else error)
+print(doubled.run({"x": [3]})[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.every_device(but=("webgpu", "cuda", "rocm"))
+def test_memory_that_the_system_refuses_is_a_shoal_error(device):
+    child = subprocess.run([sys.executable, "-c", UNDER_A_LIMIT, device], capture_output=True, text=True)
+    assert child.stdout.split() == ["input", "output", "arena", "state", "weights", "[6.]"], child.stderr

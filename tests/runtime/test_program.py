@@ -1,5 +1,6 @@
 import collections
 import concurrent.futures
+import contextlib
 import pickle
 import sys
 
@@ -240,3 +241,51 @@ def test_a_result_too_large_for_memory_is_refused(device, size):
 def test_bad_sessions_are_named(arguments, message):
     with pytest.raises(sh.ShoalError, match=message):
         sh.Session(*arguments)
+
+
+@pytest.mark.every_device
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: ops.broadcast_to(x.sum(), (n * n * n * n,))[:4],
+        lambda x, n: ops.broadcast_to(x.sum(), (n * n, n * n))[:2, :2],
+        lambda x, n: x[: n * n * n * n // (n * n * n)],
+        lambda x, n: x.graph.constant(n * n * n * n),
+        lambda x, n: ops.cond(x[0] > 0, lambda: x[: n * n * n * n].sum(), x.max),
+    ],
+)
+def test_a_size_that_overflows_int64_gives_no_wrong_answer(device, function):
+    graph = sh.Graph()
+    x = graph.input("x", ("n",))
+    graph.set_outputs(function(x, x.shape[0]))
+    program, reference = (sh.Session(name).compile(graph) for name in (device, "reference"))
+    assert_close(program.run({"x": np.ones(3)}), reference.run({"x": np.ones(3)}))
+    try:
+        (result,) = program.run({"x": np.ones(2**16)})
+    except sh.ShoalError as error:
+        assert "n = 65536" in str(error) and "too large for a 64-bit integer" in str(error)
+    else:
+        assert result.sum() == 2**16
+
+
+def test_an_empty_result_whose_strides_overflow_is_refused(device):
+    graph = sh.Graph()
+    x = graph.input("x", ("n", 0))
+    graph.set_outputs(x[:, None] + x)
+    with pytest.raises(sh.ShoalError, match="too large for a 64-bit integer"):
+        sh.Session(device).compile(graph).run({"x": np.ones((2**40, 0), "f")})
+
+
+@pytest.mark.parametrize("function", [ops.softmax, ops.layer_norm, lambda x: ops.softmax(x.T, 0).T])
+def test_an_empty_tensor_takes_no_time_however_many_rows_it_has(function):
+    graph = sh.Graph()
+    graph.set_outputs(function(graph.input("x", ("rows", "columns"))))
+    assert sh.Session("cpu").compile(graph).run({"x": np.ones((2**40, 0), "f")})[0].shape == (2**40, 0)
+
+
+@pytest.mark.every_device
+def test_the_sum_of_a_vast_empty_tensor_is_zero_or_is_refused(device):
+    graph = sh.Graph()
+    graph.set_outputs(graph.input("x", ("rows", "columns")).sum())
+    with contextlib.suppress(sh.ShoalError):
+        assert sh.Session(device).compile(graph).run({"x": np.ones((2**40, 0), "f")})[0] == 0

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from signals import handling, interrupt
 
 import shoal as sh
 from shoal import train
@@ -75,6 +76,53 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(path, tmp_
         subprocess.run([sys.executable, SCRIPT, each], check=True, stdout=subprocess.DEVNULL)
     assert path.read_bytes() == unbroken.read_bytes()
     assert sorted(tmp_path.iterdir()) == [path, unbroken]
+
+
+def trainer_with_state(device):
+    graph = sh.Graph()
+    x, mean = graph.input("x", (4, 3)), graph.state("mean", 3)
+    graph.update(mean, mean * 0.9 + x.mean(0) * 0.1)
+    hidden = sh.ops.tanh((x - mean) @ graph.param("w", (3, 500), value=np.ones((3, 500))))
+    graph.set_outputs(loss=sh.ops.square(hidden - 0.3).mean())
+    return train.Trainer(graph, train.AdamW(1e-3), clip_norm=1, session=sh.Session(device, 1))
+
+
+def numbered_batch(index):
+    return {"x": np.sin(np.arange(12, dtype="f") + index).reshape(4, 3)}
+
+
+@pytest.mark.every_device
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("saves_in_handler", [False, True])
+def test_a_checkpoint_at_any_signal_is_that_of_a_whole_step(accumulate, saves_in_handler, tmp_path, device):
+    trainer, unbroken, saved = trainer_with_state(device), trainer_with_state(device), []
+    train.fit(trainer, numbered_batch, 1, accumulate=accumulate)
+
+    def save():
+        saved.append((trainer.steps, tmp_path / str(len(saved))))
+        trainer.save(saved[-1][1])
+
+    for _ in range(8):
+        handler = (lambda *_: interrupt(save())) if saves_in_handler else interrupt
+        with pytest.raises(InterruptedError), handling(handler):
+            train.fit(trainer, numbered_batch, 10**9, accumulate=accumulate)
+        save()
+    for steps, checkpoint in saved:
+        train.fit(unbroken, numbered_batch, steps, accumulate=accumulate)
+        unbroken.save(tmp_path / "unbroken")
+        assert checkpoint.read_bytes() == (tmp_path / "unbroken").read_bytes()
+
+
+def test_an_interrupted_apply_is_counted_if_it_changed_the_params(device):
+    graph = sh.Graph()
+    graph.set_outputs(graph.param("w", 50_000, value=np.zeros(50_000)).sum())
+    trainer = train.Trainer(graph, train.SGD(1), session=sh.Session(device))
+    trainer.apply(gradients := {"w": np.full(50_000, -1, "f")})
+    for _ in range(10):
+        with pytest.raises(InterruptedError), handling(interrupt):
+            while True:
+                trainer.apply(gradients)
+        assert (trainer.params["w"] == trainer.steps).all()
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(path):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.host import require_memory
 from shoal.ir import Array, DType, Graph, Node
@@ -115,6 +116,9 @@ class Executable(abc.ABC):
     """The graph as it runs, after any passes."""
     arrays: DeviceArrays | None = None
     """Those of its back end."""
+    signal_safe = False
+    """Whether a signal handler may run during a call, and raise or read state. Then `run` lets none run from
+    its first change of state until it has returned. For other executables, callers defer signals."""
 
     @abc.abstractmethod
     def write(self, name: str, array: Array) -> None:
@@ -127,6 +131,16 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         """New arrays for the outputs. Inputs are in the graph's order, aligned and row-major."""
+
+    def prepare(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
+        """Do the slow work that `run` needs for new sizes, such as compiling, while Ctrl-C can stop it."""
+
+    def run_atomically(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+        """`run`, so that no signal can make it raise once it has changed state."""
+        if self.signal_safe:
+            return self.run(inputs, sizes)
+        self.prepare(sizes)
+        return with_signals_deferred(self.run, inputs, sizes)
 
     def repeat(self, inputs: Any) -> list[Array] | None:
         """Run on a user's unchecked dict, if its arrays are just like those of the last run."""

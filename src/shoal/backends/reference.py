@@ -25,6 +25,8 @@ class ReferenceBackend(Backend):
 
 
 class Interpreter(Executable):
+    signal_safe = True
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._held = zero_states(graph)
@@ -39,5 +41,6 @@ class Interpreter(Executable):
         graph, arrays = self.graph, self._held | dict(zip(self.graph.inputs, inputs))
         known = {value: arrays[name] for name, value in graph.sources.items() if name in arrays}
         results = [np.array(x, order="C") for x in evaluate_values(graph.nodes, graph.results, known, sizes)]
-        self._held.update(zip(graph.updates, results[len(graph.outputs) :]))
-        return results[: len(graph.outputs)]
+        outputs, states = results[: len(graph.outputs)], zip(graph.updates, results[len(graph.outputs) :])
+        self._held |= states  # an operator, so that no signal handler runs before the return
+        return outputs

@@ -50,6 +50,7 @@ def _tables(graph: Graph, device: Device) -> dict[Value, None]:
 class _WithTables(Executable):
     def __init__(self, rest: Executable, tables: Sequence[Value]) -> None:
         self.graph, self._rest, self._tables = rest.graph, rest, tables
+        self.signal_safe = rest.signal_safe
         self._nodes = live_nodes(tables[0].graph.nodes, tables)
         self._last: tuple[Mapping[str, int], list[Array]] | None = None
 
@@ -58,6 +59,9 @@ class _WithTables(Executable):
 
     def read_state(self, name: str) -> Array:
         return self._rest.read_state(name)
+
+    def prepare(self, sizes: Mapping[str, int]) -> None:
+        self._rest.prepare(sizes)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         return self._rest.run([*inputs, *self._at(sizes)], sizes)

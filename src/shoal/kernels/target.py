@@ -25,6 +25,8 @@ class Target:
     byte_dot: ByteProducts | None = "pairs"
     register_constraint: str | None = None
     """Inline assembly's name for a vector register. With one, running sums keep the order that they have."""
+    has_signals: bool = True
+    """Whether kernels run in Python's own process, where Ctrl-C can stop them."""
 
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -53,5 +55,6 @@ WASM = Target(
     converts_float16=False,
     byte_dot="quads",
     register_constraint="r",
+    has_signals=False,
 )
 """A browser on x86 keeps a register of its 16 for itself, and without FMA a product needs one too."""

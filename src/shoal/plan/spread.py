@@ -50,7 +50,7 @@ class Spread(Executable):
     """Runs the steps in order. The parts of one step run at the same time, each from a thread of its own."""
 
     def __init__(self, graph: Graph, steps: Sequence[Sequence[Part]]) -> None:
-        self.graph = graph
+        self.graph, self.signal_safe = graph, not graph.states
         self._steps = [[(x.graph, compile_graph(x.backend, x.graph)) for x in step] for step in steps]
         self._parts = [part for step in self._steps for part in step]
 
@@ -66,7 +66,8 @@ class Spread(Executable):
         known = dict(zip(self.graph.inputs, inputs))
 
         def run_part(graph: Graph, executable: Executable) -> dict[str, Array]:
-            return dict(zip(graph.outputs, executable.run([known[name] for name in graph.inputs], sizes)))
+            outputs = executable.run_atomically([known[name] for name in graph.inputs], sizes)
+            return dict(zip(graph.outputs, outputs))
 
         for first, *others in self._steps:
             here, pending = [first], []

@@ -17,6 +17,7 @@ from shoal.ops.creation import Constant
 from shoal.ops.evaluate import carry_out, evaluate_values, sizes_within
 from shoal.ops.views import View
 from shoal.runtime.inputs import clean
+from shoal.runtime.limits import SizeLimits
 
 
 def compile_graph(backend: Backend, graph: Graph) -> Executable:
@@ -68,6 +69,7 @@ class Part:
         part.updates = {name: translation[whole.updates[name]] for name in part.states}
         self.held, self._names = held, list(part.inputs)
         self.executable = compile_graph(backend, part)
+        self._limits = SizeLimits(self.executable.graph)
         self._last_sizes: dict[str, int] | None = None
 
     def run(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
@@ -75,7 +77,8 @@ class Part:
         if sizes == self._last_sizes and (results := self.executable.repeat(named)) is not None:
             return results
         self._last_sizes = None
-        results = self.executable.run([clean(array) for array in arrays], sizes)
+        self._limits.check(sizes)
+        results = self.executable.run_atomically([clean(array) for array in arrays], sizes)
         self._last_sizes = dict(sizes)
         return results
 
@@ -130,6 +133,7 @@ class HostSteps(Executable):
         runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: isinstance(node.op, HostOp))]
         last_read = {value: place for place, run in enumerate(runs) for node in run for value in node.inputs}
         homes = _homes(graph, runs)
+        self.signal_safe = not homes
         self._held = {name: x for name, x in zero_states(graph).items() if graph.states[name] not in homes}
         self._states = {name: graph.states[name] for name in self._held}
         self._updates = {name: x for name, x in graph.updates.items() if name in self._states}
@@ -168,8 +172,10 @@ class HostSteps(Executable):
                 arrays.update(
                     zip(step.outputs, carry_out(step, operands, decided, self._runner(step, decided)))
                 )
-        self._held.update({name: np.array(arrays[value]) for name, value in self._updates.items()})
-        return [np.array(arrays[value], order="C") for value in graph.outputs.values()]
+        outputs = [np.array(arrays[value], order="C") for value in graph.outputs.values()]
+        states = {name: np.array(arrays[value]) for name, value in self._updates.items()}
+        self._held |= states  # an operator, so that no signal handler runs before the return
+        return outputs
 
     def _runner(self, node: Node, sizes: dict[str, int]) -> RunSubgraph:
         return RunSubgraph(

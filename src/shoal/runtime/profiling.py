@@ -45,12 +45,15 @@ def time_run(program: Program, inputs: Mapping[str, Any]) -> float:
 
 def time_kernels(program: Program, inputs: Mapping[str, Any], runs: int) -> list[Timed]:
     """Each of `kernels` with its median time. These are real runs, which update any state."""
-    with program._lock:
+
+    def measure() -> list[Timed]:
         arrays, sizes = program._checked(inputs)
         if not (reports := kernels(program, sizes)):
             return []
         rounds = [program._executable.time_kernels(arrays, sizes) for _ in range(runs)]
-    return list(map(Timed, reports, np.median(rounds, axis=0).tolist()))
+        return list(map(Timed, reports, np.median(rounds, axis=0).tolist()))
+
+    return program._exclusively("timing the kernels", measure)
 
 
 def chrome_trace(profile: Sequence[Timed]) -> dict[str, Any]:

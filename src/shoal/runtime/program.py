@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shoal.backends.base import DeviceArrays, Executable, Stats
+from shoal.backends.signals import QuietLock, with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.graph import snapshot
 from shoal.ir.rewrite import same_sources, use_counts
 from shoal.runtime.inputs import check_inputs, clean, unknown_name
+from shoal.runtime.limits import SizeLimits, allocating, out_of_memory
+
+T = TypeVar("T")
+
+_BUSY = "a signal handler can read a Program that it has interrupted, but cannot run or change it"
+_RUN = "a run with these inputs"
 
 
 class Program:
-    """What `Session.compile` returns. Threads may share one: their calls take turns."""
+    """What `Session.compile` returns. Threads may share one: their calls take turns.
+
+    A run either updates the state and returns, or raises and leaves it as it was, wherever Ctrl-C lands.
+    """
 
     def __init__(self, graph: Graph, executable: Executable) -> None:
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
@@ -30,9 +39,10 @@ class Program:
         self._executable = executable
         self._repeat = executable.repeat
         self._defaults: dict[str, Array] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._sizes: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._last_shapes: tuple[dict[str, tuple[int, ...]], dict[str, int]] = {}, {}
+        """The shapes of the last run's inputs on a GPU, and the sizes that they gave."""
+        self._limits = SizeLimits(executable.graph)
+        self._lock, self._busy = QuietLock(), False
         self._params = {name: array for name, array in graph.arrays.items() if name in graph.params}
         used = use_counts(graph)
         self._unset = [name for name, x in graph.params.items() if x in used and name not in self._params]
@@ -42,16 +52,27 @@ class Program:
 
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Array]:
         """The outputs, in order, as new arrays that the caller owns."""
-        with self._lock:
+        # This is `_exclusively`, written out because a small model takes less time than a Python call.
+        lock = self._lock
+        _ = lock.acquired
+        nested = self._busy
+        try:
+            if nested:
+                raise ShoalError(_BUSY)
+            self._busy = True
             outputs = self._repeat(inputs)
             return self._run_with_checks({} if inputs is None else inputs) if outputs is None else outputs
+        except MemoryError as error:
+            raise out_of_memory(_RUN, error) from None
+        finally:
+            self._busy = nested
+            _ = lock.released
 
     def run_on_device(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """As `run`, but on `cuda` and `rocm` the outputs are CuPy arrays, which stay on the card."""
         if (device := self._executable.arrays) is None:
             return self.run(inputs)
-        with self._lock:
-            return device.run(self._executable, *self._adopted(inputs, device), fetch=False)
+        return self._exclusively(_RUN, lambda: self._run_on(device, inputs, fetch=False))
 
     def set_param(self, name: str, value: Any) -> None:
         """Bind a copy of an array, or of what a weight URI names, to a param."""
@@ -59,53 +80,88 @@ class Program:
             from shoal.formats.weights import resolve
 
             value = resolve(value).array
-        array = snapshot(value, _find("param", name, self._interface.params).type, f"param {name!r}")
-        with self._lock:
+        with allocating(what := f"param {name!r}"):
+            array = snapshot(value, _find("param", name, self._interface.params).type, what)
+
+        def write() -> None:
             self._executable.write(name, array)
             self._params[name] = array
             if name in self._unset:
                 self._unset.remove(name)
+
+        self._exclusively(what, lambda: self._transfer(write))
 
     def get_param(self, name: str) -> Array:
         """A copy of a param."""
         _find("param", name, self._interface.params)
         if name not in self._params:
             raise ShoalError(f"param {name!r} is not set: call set_param")
-        return np.array(self._params[name], order="C")
+        with allocating(f"a copy of param {name!r}"):
+            return np.array(self._params[name], order="C")
 
     def set_state(self, name: str, value: Any) -> None:
-        array = snapshot(value, _find("state", name, self._interface.states).type, f"state {name!r}")
-        with self._lock:
-            self._executable.write(name, array)
+        with allocating(what := f"state {name!r}"):
+            array = snapshot(value, _find("state", name, self._interface.states).type, what)
+        self._exclusively(what, lambda: self._transfer(self._executable.write, name, array))
 
     def get_state(self, name: str) -> Array:
-        """A copy of a state, as the last run left it."""
+        """A copy of a state, as the last run left it. A signal handler may call this during a run."""
         _find("state", name, self._interface.states)
-        with self._lock:
-            return self._executable.read_state(name)
+        with self._lock, allocating(f"a copy of state {name!r}"):
+            return self._transfer(self._executable.read_state, name)
 
     @property
     def stats(self) -> Stats:
         return self._executable.stats()
 
+    def _exclusively(self, purpose: str, work: Callable[[], T]) -> T:
+        """Do work that changes the executable. No signal handler runs between its end and the return."""
+        lock = self._lock
+        _ = lock.acquired
+        nested = self._busy
+        try:
+            if nested:
+                raise ShoalError(_BUSY)
+            self._busy = True
+            return work()
+        except MemoryError as error:
+            raise out_of_memory(purpose, error) from None
+        finally:
+            self._busy = nested
+            _ = lock.released
+
+    def _transfer(self, copy: Callable[..., T], *arguments: Any) -> T:
+        """Copy to or from the device, where no signal handler can find it in use."""
+        if self._executable.signal_safe:
+            return copy(*arguments)
+        return with_signals_deferred(copy, *arguments)
+
     def _run_with_checks(self, inputs: Mapping[str, Any]) -> list[Array]:
         if (device := self._executable.arrays) is not None:
-            return device.run(self._executable, *self._adopted(inputs, device), fetch=True)
+            return self._run_on(device, inputs, fetch=True)
         if type(inputs) is dict and (outputs := self._repeat(self._defaults | inputs)) is not None:
             return outputs
         arrays, sizes = self._checked(inputs)
         self._defaults = {name: array for name, array in zip(self.inputs, arrays) if name not in inputs}
-        return self._executable.run(arrays, sizes)
+        return self._executable.run_atomically(arrays, sizes)
+
+    def _run_on(self, device: DeviceArrays, inputs: Any, *, fetch: bool) -> list[Any]:
+        executable, (arrays, sizes) = self._executable, self._adopted(inputs, device)
+        if executable.signal_safe:
+            return device.run(executable, arrays, sizes, fetch=fetch)
+        executable.prepare(sizes)
+        return with_signals_deferred(lambda: device.run(executable, arrays, sizes, fetch=fetch))
 
     def _adopted(self, inputs: Any, device: DeviceArrays) -> tuple[list[Any], dict[str, int]]:
         """As `_checked`, but inputs in the last run's shapes are known to have its sizes."""
         given = self._defaults | inputs if type(inputs) is dict else {}
-        if not given or {name: getattr(x, "shape", None) for name, x in given.items()} != self._shapes:
-            arrays, self._sizes = self._checked(inputs, device)
-            self._shapes = {name: array.shape for name, array in zip(self.inputs, arrays)}
+        shapes, sizes = self._last_shapes
+        if not given or {name: getattr(x, "shape", None) for name, x in given.items()} != shapes:
+            arrays, sizes = self._checked(inputs, device)
+            self._last_shapes = {name: array.shape for name, array in zip(self.inputs, arrays)}, sizes
             self._defaults = {name: x for name, x in zip(self.inputs, arrays) if name not in (inputs or {})}
-            return arrays, self._sizes
-        return [_placed(name, given[name], x.dtype, device) for name, x in self.inputs.items()], self._sizes
+            return arrays, sizes
+        return [_placed(name, given[name], x.dtype, device) for name, x in self.inputs.items()], sizes
 
     def _checked(
         self, inputs: Mapping[str, Any] | None, device: DeviceArrays | None = None
@@ -113,7 +169,9 @@ class Program:
         if self._unset:
             more = f" and {len(self._unset) - 8} more" if len(self._unset) > 8 else ""
             raise ShoalError(f"param not set: {', '.join(map(repr, self._unset[:8]))}{more}. Call set_param")
-        return check_inputs(self._interface, {} if inputs is None else inputs, device)
+        arrays, sizes = check_inputs(self._interface, {} if inputs is None else inputs, device)
+        self._limits.check(sizes)
+        return arrays, sizes
 
 
 def _placed(name: str, given: Any, dtype: DType, device: DeviceArrays) -> Any:
@@ -130,7 +188,7 @@ def _find(role: str, name: str, table: Mapping[str, Value]) -> Value:
 def _renew_locks() -> None:
     """A fork copies locks but not the threads that hold them."""
     for program in _programs:
-        program._lock = threading.Lock()
+        program._lock, program._busy = QuietLock(), False
 
 
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()

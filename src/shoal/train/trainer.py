@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
 from shoal.ir import Array, Graph, Value
 from shoal.ops.operands import refuse
+from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
@@ -23,12 +25,16 @@ from shoal.train.steps import GRADIENTS, SCALARS, StepGraphs
 Batch: TypeAlias = Mapping[str, Any]
 Metrics: TypeAlias = dict[str, float]
 
+_MUST_BE_FINITE = {"loss": "the loss", "gradient_norm": "the norm of the gradients"}
+
 
 class Trainer:
     """Minimises a graph's first output, a scalar, from the values that its params are bound to.
 
     The graph's other scalar outputs are metrics. `trainable` defaults to every float param. With `clip_norm`,
     gradients are scaled down to that joint norm where they exceed it. `seed` decides the draws of `Random`.
+
+    A step happens whole or not at all, wherever Ctrl-C lands, and a signal handler may call `save`.
     """
 
     def __init__(
@@ -62,105 +68,137 @@ class Trainer:
         self._graphs = StepGraphs(graph, optimizer, trainable, clip_norm)
         self._dtypes = {name: x.dtype for name, x in graph.params.items()}
         self._frozen = {name: graph.arrays[name] for name in graph.params if name not in self._graphs.params}
+        dtype = self._graphs.scalar_dtype.numpy
+        self._scalars = {name: (SCALARS + name, np.zeros((), dtype)) for name in optimizer.scalars(0)}
+        """For each of the optimizer's scalars, its input's name and the array that each step refills."""
         self._takes_key = KEY_INPUT in graph.defaults
         self._programs: dict[Callable[[], Graph], Program] = {}
+        self._model_states = [name for name in self._graphs.model if name not in self._graphs.params]
         # The held tensors live in the last program to update them. Until there is one, all are in `_copies`.
+        # Where both have a model's state, the copy is the one that counts.
         self._holder: Program | None = None
-        self._copies = self._graphs.starting_values(graph)
+        with allocating("the params and the optimizer's state"):
+            self._copies = self._graphs.starting_values(graph)
 
     @property
     def params(self) -> dict[str, Array]:
         """A copy of every param as it is now, for `Program.set_param`."""
-        arrays = self._frozen | self._read(self._graphs.params)
-        return {name: arrays[name].astype(dtype.numpy) for name, dtype in self._dtypes.items()}
+        with allocating("a copy of the params"):
+            arrays = self._frozen | self._read(self._graphs.params)
+            return {name: arrays[name].astype(dtype.numpy) for name, dtype in self._dtypes.items()}
 
     def step(self, batch: Batch, *more: Batch) -> Metrics:
         """Make one update, and return its metrics. One batch takes a single run of a single program.
 
         With more, the update follows the mean of their gradients. A loss that is not finite raises an error.
         """
-        if more:
-            metrics, gradients = self.gradients(batch, *more)
-            metrics |= self.apply(gradients)
-        else:
-            metrics = self._update(self._program(self._graphs.whole), self._keyed(batch))
-            self.batches += 1
-        for name, value in metrics.items():
-            self.history.setdefault(name, []).append(value)
-        return metrics
+        if not more:
+            return self._update(self._graphs.whole, self._keyed(batch, self.batches), {}, {}, 1)
+        metrics, gradients, states = self._mean_gradients([batch, *more])
+        return self._update(self._graphs.update, _as_inputs(gradients), metrics, states, 1 + len(more))
 
     def gradients(self, batch: Batch, *more: Batch) -> tuple[Metrics, dict[str, Array]]:
         """The first half of a step: the metrics and each param's gradient, as means over the batches."""
-        metrics, gradients = self._gradients(batch)
-        for other_metrics, other_gradients in map(self._gradients, more):
-            metrics = {name: value + other_metrics[name] for name, value in metrics.items()}
-            for name, gradient in gradients.items():
-                gradient += other_gradients[name]
-        for gradient in gradients.values() if more else ():
-            gradient /= 1 + len(more)
-        return {name: value / (1 + len(more)) for name, value in metrics.items()}, gradients
+        count = 1 + len(more)
+        metrics, gradients, states = self._mean_gradients([batch, *more])
+        self._copies |= states
+        self.batches += count
+        return metrics, gradients
 
     def apply(self, gradients: Mapping[str, Any]) -> Metrics:
         """The second half of a step: clip the gradients and update the params."""
         if not isinstance(gradients, Mapping):
             raise refuse("apply", f"it takes a dict of gradients by name, and got {type(gradients).__name__}")
-        inputs = {f"{GRADIENTS}{name}": gradient for name, gradient in gradients.items()}
-        return self._update(self._program(self._graphs.update), inputs)
+        return self._update(self._graphs.update, _as_inputs(gradients), {}, {}, 0)
 
     def save(self, path: PathLike) -> None:
-        """Write a checkpoint, from which `restore` goes on with the same bits."""
+        """Write a checkpoint, from which `restore` goes on with the same bits. Signals wait for it."""
+        with allocating("a checkpoint"):
+            with_signals_deferred(self._save, path)
+
+    def restore(self, path: PathLike) -> None:
+        """Go back, or forward, to a checkpoint of the same model and kind of optimizer."""
+        with allocating("a checkpoint"):
+            saved = read_checkpoint(path, type(self._optimizer).__name__, self._graphs.held)
+        self._holder, self._copies, self.history = None, saved.tensors, saved.history
+        self.steps, self.batches, self._seed = saved.steps, saved.batches, saved.seed
+        self.data_order = saved.data_order
+
+    def _save(self, path: PathLike) -> None:
         tensors = {name: self._tensor(name) for name in self._graphs.held}
         require_finite_params({name: tensors[name] for name in self._graphs.params}, self.steps)
         progress = self.steps, self.batches, self._seed, self.data_order
         write_checkpoint(path, Checkpoint(tensors, self.history, type(self._optimizer).__name__, *progress))
 
-    def restore(self, path: PathLike) -> None:
-        """Go back, or forward, to a checkpoint of the same model and kind of optimizer."""
-        saved = read_checkpoint(path, type(self._optimizer).__name__, self._graphs.held)
-        self._holder, self._copies, self.history = None, saved.tensors, saved.history
-        self.steps, self.batches, self._seed = saved.steps, saved.batches, saved.seed
-        self.data_order = saved.data_order
-
     def _program(self, build: Callable[[], Graph]) -> Program:
         if build not in self._programs:
+            self._read(self._graphs.held)  # so that a handler's `save` need not wait for a busy GPU
             self._programs[build] = self._session.compile(build())
         return self._programs[build]
 
-    def _gradients(self, batch: Batch) -> tuple[Metrics, dict[str, Array]]:
+    def _mean_gradients(self, batches: Sequence[Batch]) -> tuple[Metrics, dict[str, Array], dict[str, Array]]:
+        """The mean metrics and gradients, and the model's states after these batches. It changes nothing."""
         program, params, model = self._program(self._graphs.gradient), self._graphs.params, self._graphs.model
-        outputs = program.run(self._keyed(batch) | self._read(model))
-        metrics = self._finite_metrics(list(program.outputs)[len(model) :], outputs[len(model) :])
-        for name, state in list(zip(model, outputs))[len(params) :]:
-            self._copies[name] = state
-            if self._holder:
-                self._holder.set_state(name, state)
-        self.batches += 1
-        return metrics, dict(zip(params, outputs))
+        totals: Metrics = {}
+        gradients: dict[str, Array] = {}
+        states: dict[str, Array] = {}
+        for index, batch in enumerate(batches, self.batches):
+            outputs = program.run(self._keyed(batch, index) | self._read(model) | states)
+            metrics = dict(zip(list(program.outputs)[len(model) :], map(float, outputs[len(model) :])))
+            require_finite(metrics, self.steps + 1)
+            totals = {name: totals[name] + x for name, x in metrics.items()} if totals else metrics
+            states = dict(zip(self._model_states, outputs[len(params) :]))
+            for name, gradient in zip(params, outputs):
+                if gradients.setdefault(name, gradient) is not gradient:
+                    gradients[name] += gradient
+        for gradient in gradients.values() if len(batches) > 1 else ():
+            gradient /= len(batches)
+        return {name: total / len(batches) for name, total in totals.items()}, gradients, states
 
-    def _update(self, program: Program, inputs: dict[str, Any]) -> Metrics:
-        if program is not self._holder:
-            for name in self._graphs.held:
-                program.set_state(name, self._tensor(name))
-        self._holder, self._copies = program, {}
+    def _update(
+        self,
+        build: Callable[[], Graph],
+        inputs: dict[str, Any],
+        metrics: Metrics,
+        states: Mapping[str, Array],
+        batches: int,
+    ) -> Metrics:
+        """Run an update, and count it. `metrics` and `states` came from the `batches` that it uses."""
+        program = self._program(build)
+        if program is not self._holder or self._copies:
+            stale = (
+                self._graphs.held if program is not self._holder else self._copies.keys() & self._model_states
+            )
+            for name in stale:
+                program.set_state(name, states[name] if name in states else self._tensor(name))
         scalars = self._optimizer.scalars(self.steps)
-        inputs |= {
-            SCALARS + name: np.array(x, self._graphs.scalar_dtype.numpy) for name, x in scalars.items()
-        }
-        metrics = self._finite_metrics(program.outputs, program.run(inputs))
+        for name, (key, array) in self._scalars.items():
+            inputs[key], array[()] = array, scalars[name]
+        # Once the run has changed the params, no signal handler may run until the step is counted. One could
+        # run at any call or loop (see `backends.signals`), so lazy iterators hold all that work ready.
+        outputs: list[Array] = []
+        results = zip(program.outputs, map(float, outputs))
+        finite = map(math.isfinite, map(metrics.get, _MUST_BE_FINITE, (0, 0)))
+        names = metrics | program.outputs | {"learning_rate": None} if batches else {}
+        columns = map(self.history.setdefault, names, iter(list, None))
+        record = map(list.append, columns, map(metrics.__getitem__, names))
+        outputs += program.run(inputs)
+        metrics |= results
+        if False in finite:
+            require_finite(metrics, self.steps + 1)
+        metrics["learning_rate"] = scalars["learning_rate"]
+        self._holder, self._copies = program, {}
         self.steps += 1
-        return metrics | {"learning_rate": scalars["learning_rate"]}
-
-    def _finite_metrics(self, names: Iterable[str], outputs: Iterable[Array]) -> Metrics:
-        metrics = dict(zip(names, map(float, outputs)))
-        require_finite(metrics, self.steps + 1)
+        self.batches += batches
+        _ = [*record]
         return metrics
 
-    def _keyed(self, batch: Batch) -> dict[str, Any]:
+    def _keyed(self, batch: Batch, index: int) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise refuse("Trainer", f"a batch is a dict of arrays by name, and it is {type(batch).__name__}")
         if not self._takes_key:
             return dict(batch)
-        return {KEY_INPUT: np.array(derived_key(self._seed, self.batches), np.int64), **batch}
+        return {KEY_INPUT: np.array(derived_key(self._seed, index), np.int64), **batch}
 
     def _tensor(self, name: str) -> Array:
         return (
@@ -174,8 +212,12 @@ class Trainer:
         return arrays
 
 
+def _as_inputs(gradients: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{GRADIENTS}{name}": gradient for name, gradient in gradients.items()}
+
+
 def require_finite(metrics: Metrics, step: int) -> None:
-    for name, what in (("loss", "the loss"), ("gradient_norm", "the norm of the gradients")):
+    for name, what in _MUST_BE_FINITE.items():
         if not math.isfinite(metrics.get(name, 0)):
             raise ShoalError(
                 f"training stopped at step {step}: {what} is {metrics[name]}. "

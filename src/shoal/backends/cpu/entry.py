@@ -11,15 +11,17 @@ import ctypes
 import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from shoal.backends.cpu.pool import Field, PoolCode, nanoseconds, native, worker
 from shoal.ir import Array, DType
-from shoal.kernels.builder import Builder, Memory, Variable, memory_at
+from shoal.kernels.builder import Builder, Memory, Variable, address_of, memory_at
 from shoal.kernels.expr import Expr, as_expr, select
 from shoal.kernels.template import COUNT_TASKS, FAULT_FIELDS
+
+EntryFunction: TypeAlias = Callable[[Any], list[Array] | None]
 
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 100_000_000
 SPARES = 2
@@ -63,6 +65,14 @@ class Call(enum.IntEnum):
     EMPTY = 19
     PATIENCE = 20
     STRETCH_COUNT = 21
+    POLL = 22
+    """The address of `poll`. The words after it are how a run in progress talks to that function."""
+    CALLER = 23
+    THREAD_STATE = 24
+    MAY_STOP = 25
+    """Whether no launch has changed state yet."""
+    LAST_CHECK = 26
+    RAISED = 27
 
 
 class Row(enum.IntEnum):
@@ -107,11 +117,12 @@ class Entry:
             **fields,
             **{field: id(item) for field, item in objects.items()},
             Call.WORKER: native(worker),
+            Call.POLL: native(poll),
         }
         self.call = words([fields.get(field, 0) for field in Call])
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         bind = new(("PyCFunction_NewEx", ctypes.pythonapi))
-        self.function: Callable[[Any], list[Array] | None] = bind(_definition().ctypes.data, self.call, None)
+        self.function: EntryFunction = bind(_definition().ctypes.data, self.call, None)
 
 
 _NAME = ctypes.create_string_buffer(b"run")
@@ -214,6 +225,28 @@ def _take_spare(k: Builder, call: Memory, row: Memory, spares: Expr, array: Vari
                 k.leave()
 
 
+def poll(k: Builder) -> None:
+    """Whether a signal handler has raised, so that the run must stop. Any of the run's threads may ask.
+
+    Now and then, the thread that started the run takes the GIL here to run the pending handlers.
+    """
+    call = memory_at(k.scalar_parameter())
+    raised = k.atomic("load", call, Call.RAISED)
+    with k.when(raised.ne(0) | k.load(call, Call.MAY_STOP).eq(0)):
+        k.finish(raised)
+    with k.when(k.call("pthread_self").eq(k.load(call, Call.CALLER))):
+        now, last = nanoseconds(k), k.load(call, Call.LAST_CHECK)
+        with k.when(last.eq(0)):
+            k.store(call, Call.LAST_CHECK, now)
+        with k.otherwise(), k.when(now - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS):
+            k.call("PyEval_RestoreThread", k.load(call, Call.THREAD_STATE))
+            failed = k.call("PyErr_CheckSignals", returns=DType.int32).ne(0)
+            k.atomic("exchange", call, Call.RAISED, select(failed, 1, 0))
+            k.call("PyEval_SaveThread")
+            k.store(call, Call.LAST_CHECK, 0)
+    k.finish(k.atomic("load", call, Call.RAISED))
+
+
 class Walk:
     """Writes the walk over the launch table."""
 
@@ -221,9 +254,10 @@ class Walk:
         self.k, self.call = k, call
         self.pool = PoolCode(k, k.load(call, Call.POOL))
         self.fault = memory_at(k.load(call, Call.FAULT))
-        self.raised: Variable = k.variable(as_expr(False, DType.bool))
-        self.last_check = k.variable(0)
-        self.thread_state = k.call("PyEval_SaveThread")
+        for field in (Call.MAY_STOP, Call.LAST_CHECK, Call.RAISED):
+            k.store(call, field, 0)
+        k.store(call, Call.CALLER, k.call("pthread_self"))
+        k.store(call, Call.THREAD_STATE, k.call("PyEval_SaveThread"))
         self.threads = k.load(call, Call.THREADS)
         # While another program has the pool, this one runs on the calling thread alone.
         self.has_pool = k.variable(self.threads > 1)
@@ -239,8 +273,11 @@ class Walk:
             self._leave_if_stopped()
         with k.when(self.has_pool.get()):
             k.atomic("exchange", self.pool.words, Field.TAKEN, 0)
-        k.call("PyEval_RestoreThread", self.thread_state)
-        return self.raised.get()
+        k.call("PyEval_RestoreThread", k.load(self.call, Call.THREAD_STATE))
+        return self._raised()
+
+    def _raised(self) -> Expr:
+        return self.k.load(self.call, Call.RAISED).ne(0)
 
     def _take_turns(self, stretch: Memory) -> None:
         k = self.k
@@ -252,11 +289,11 @@ class Walk:
                 with self._timing(as_expr(number)):
                     self._launch(as_expr(number))
                 self._leave_if_stopped()
-            self._check_signals((turns > 1) & (end <= k.load(self.call, Call.INTERRUPTIBLE)))
+            self._check_signals(turns > 1)
             self._leave_if_stopped()
 
     def _leave_if_stopped(self) -> None:
-        with self.k.when(self.raised.get() | self.k.load(self.fault).ne(0)):
+        with self.k.when(self._raised() | self.k.load(self.fault).ne(0)):
             self.k.leave()
 
     def _launch(self, number: Expr) -> None:
@@ -265,11 +302,11 @@ class Walk:
         kernel, slots = k.load(row, 0), k.load(row, 1)
         frame, scratch = k.load(self.call, Call.FRAME), k.load(self.call, Call.SCRATCH)
         tasks = k.call(kernel, COUNT_TASKS, scratch, slots, frame)
-        interruptible = (tasks > 1) & (number < k.load(self.call, Call.INTERRUPTIBLE))
+        k.store(self.call, Call.MAY_STOP, select(number < k.load(self.call, Call.INTERRUPTIBLE), 1, 0))
 
         def between_tasks() -> None:
-            self._check_signals(interruptible)
-            with k.when(self.raised.get()):
+            self._check_signals(tasks > 1)
+            with k.when(self._raised()):
                 k.atomic("exchange", pool.words, Field.CANCELLED, 1)
 
         with k.when(self.has_pool.get() & (tasks > 1)):
@@ -282,21 +319,13 @@ class Walk:
             pool.launch(tasks, between_tasks)
         with k.otherwise(), k.loop(0, tasks) as task:
             k.call(kernel, task, scratch, slots, frame)
-            self._check_signals(interruptible)
-            with k.when(self.raised.get()):
+            self._check_signals(tasks > 1)
+            with k.when(self._raised()):
                 k.leave()
 
-    def _check_signals(self, allowed: Expr) -> None:
-        """Now and then in a long run, take the GIL so that Ctrl-C can stop it."""
-        k = self.k
-        with k.when(allowed & ~self.raised.get()):
-            now = nanoseconds(k)
-            self.last_check.set(select(self.last_check.get().eq(0), now, self.last_check.get()))
-            with k.when(now - self.last_check.get() > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS):
-                k.call("PyEval_RestoreThread", self.thread_state)
-                self.raised.set(k.call("PyErr_CheckSignals", returns=DType.int32).ne(0))
-                k.call("PyEval_SaveThread")
-                self.last_check.set(0)
+    def _check_signals(self, worthwhile: Expr) -> None:
+        with self.k.when(worthwhile):
+            self.k.call(self.k.load(self.call, Call.POLL), address_of(self.call))
 
     @contextlib.contextmanager
     def _timing(self, number: Expr) -> Iterator[None]:

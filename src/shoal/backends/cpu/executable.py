@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from types import MethodType
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
 from shoal.backends.cpu import turns
 from shoal.backends.cpu.bundles import BundledTable
-from shoal.backends.cpu.entry import SPARES, Call, Entry, Row, words
+from shoal.backends.cpu.entry import SPARES, Call, Entry, EntryFunction, Row, words
 from shoal.backends.cpu.frame import Frame
 from shoal.backends.cpu.join import CalledJoin
 from shoal.backends.cpu.linker import link_all, symbol_name
@@ -18,12 +19,14 @@ from shoal.backends.cpu.machine import host_machine
 from shoal.backends.cpu.pool import patience, pool_address
 from shoal.backends.cpu.render import kernel_module
 from shoal.backends.launches import bad_index, report
+from shoal.backends.signals import call_quietly
 from shoal.compiler.pipeline import Plan
 from shoal.compiler.weights import Weights
 from shoal.errors import ShoalError
 from shoal.host import release_library
 from shoal.ir import Array, Value
 from shoal.kernels.render import function_text
+from shoal.kernels.templates.loops import POLL_FUNCTION
 from shoal.ops.control import TakeTurns
 
 _LEAST_REUSED_BYTES = 64 << 10
@@ -31,6 +34,8 @@ _LARGE_MODEL_BYTES = 32 << 20
 
 
 class CpuExecutable(Executable):
+    signal_safe = True
+
     def __init__(self, plan: Plan, threads: int) -> None:
         self.graph, self._plan, self._machine = plan.raised, plan, host_machine()
         self._names = [symbol_name(x.template.name, repr(x.template), self._machine) for x in plan.launches]
@@ -61,9 +66,8 @@ class CpuExecutable(Executable):
             Call.PATIENCE: patience(threads),
         }
         self._entry = Entry(fields)
-        # A repeat that fails is run again for its error, and one rank alone must not repeat its joins.
-        if not any(isinstance(node.op, CalledJoin) for node in plan.graph.nodes):
-            self.repeat = self._entry.function  # type: ignore[method-assign, assignment]
+        frame.fault[POLL_FUNCTION:] = self._entry.call[Call.POLL], self._entry.call.ctypes.data
+        self._enter_through(self._entry.function)
         if frame.held_bytes > _LARGE_MODEL_BYTES:
             release_library("libllvmlite.so")  # its 70 MiB would add to the peak while the weights arrive
         self._weights = Weights(plan.graph, plan.weights, frame.upload)
@@ -91,11 +95,9 @@ class CpuExecutable(Executable):
         call[Call.SCRATCH], call[Call.SCRATCH_BYTES] = frame.arena.ctypes.data, frame.scratch_bytes
         call[Call.READY] = True
         named = zip(self.graph.inputs.items(), inputs)
-        outputs = self._entry.function(
-            {name: array.view(value.dtype.numpy) for (name, value), array in named}
-        )
+        outputs = self._function({name: array.view(value.dtype.numpy) for (name, value), array in named})
         if outputs is None:
-            step, index, size, launch = frame.fault.tolist()
+            step, index, size, launch = frame.fault[:POLL_FUNCTION].tolist()
             node = self._plan.launches[launch].culprits[step - 1]
             if isinstance(node.op, CalledJoin):
                 raise ShoalError(f"a join failed ({node.origin})")
@@ -137,20 +139,30 @@ class CpuExecutable(Executable):
         finish = self._machine.assembly if form == "asm" else str
         return {name: finish(self._source(name)) for name in self._templates}
 
+    def _enter_through(self, function: EntryFunction) -> None:
+        # As a bound Python function, `call_quietly` returns to its caller without running a signal handler.
+        self._function: EntryFunction = MethodType(call_quietly, function) if self._plan.states else function
+        # A repeat that fails is run again for its error, and one rank alone must not repeat its joins.
+        if not any(isinstance(node.op, CalledJoin) for node in self._plan.graph.nodes):
+            self.repeat = self._function  # type: ignore[method-assign, assignment]
+
     def _source(self, name: str) -> str:
         return kernel_module(self._templates[name].build(self._machine.target), name, self._machine.target)
 
     def _launch_table(self) -> Array:
         sources = {name: functools.partial(self._source, name) for name in self._templates}
         with progress.task("compiling", len(sources), "kernels") as advance:
-            kernels = link_all(sources, advance)
+            self._code = kernels = link_all(sources, advance)
         self._compilations = sum(kernel.compiled for kernel in kernels.values())
         self._arguments = [
             self._frame.arguments(launch.buffers, self._templates[name].dimensions)
             for name, launch in zip(self._names, self._plan.launches)
         ]
         return words(
-            [(kernels[name].address, slots.ctypes.data) for name, slots in zip(self._names, self._arguments)]
+            [
+                (kernels[name].code.address, slots.ctypes.data)
+                for name, slots in zip(self._names, self._arguments)
+            ]
         )
 
 

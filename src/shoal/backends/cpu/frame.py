@@ -19,7 +19,7 @@ from shoal.host import format_bytes, require_memory
 from shoal.ir import Array, Size
 from shoal.ir.sizes import evaluate, names_within, product
 from shoal.kernels.target import CACHE_LINE
-from shoal.kernels.template import FAULT_FIELDS
+from shoal.kernels.templates.loops import POLL_ARGUMENT
 
 _HUGE_PAGE = 2 << 20
 
@@ -31,7 +31,7 @@ class Frame:
     def __init__(
         self, plan: Plan, threads: int, dimensions: Sequence[str], scratch: Collection[Size]
     ) -> None:
-        self.fault = words([0] * (FAULT_FIELDS + 1))
+        self.fault = words([0] * (POLL_ARGUMENT + 1))
         dense = [*plan.weights, *(state for state in plan.states.values() if state not in plan.caches)]
         require_memory(
             sum(evaluate(x.nbytes, {}) for x in [*dense, *plan.caches]), "holding the weights and state"

@@ -74,10 +74,9 @@ class _OnTeam(CpuExecutable):
         super().__init__(plan, threads)
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
         self._entry.call[Call.POOL] = team[Team.POOL :].ctypes.data
-        self._entry.function = functools.partial(
-            signature(native(region)), team.ctypes.data, self._entry.function
+        self._enter_through(
+            functools.partial(signature(native(region)), team.ctypes.data, self._entry.function)
         )
-        self.repeat = self._entry.function  # type: ignore[method-assign]
 
 
 @functools.cache

@@ -79,7 +79,7 @@ def patience(threads: int) -> int:
 
 
 def native(write: Callable[[Builder], None]) -> int:
-    """The address of the function that `write` builds."""
+    """The address of the function that `write` builds, which stays loaded for good."""
     machine = host_machine()
     name = symbol_name("runtime", write.__name__, machine)
 
@@ -88,7 +88,7 @@ def native(write: Callable[[Builder], None]) -> int:
         write(k)
         return function_module(k.function, name, machine.target)
 
-    return link(name, source).address
+    return link(name, source)
 
 
 def nanoseconds(k: Builder) -> Expr:
@@ -139,7 +139,7 @@ class PoolCode:
             with k.when(k.atomic("exchange", self.seat(number), Seat.ASLEEP, 0).ne(0)):
                 k.call("PyThread_release_lock", k.load(self.seat(number), Seat.BELL))
         self.work(as_expr(0), between_tasks)
-        self.spin(lambda: k.atomic("load", self.words, Field.UNFINISHED).eq(0), lambda: None)
+        self.spin(lambda: k.atomic("load", self.words, Field.UNFINISHED).eq(0), between_tasks)
 
     def work(self, me: Expr, between_tasks: Callable[[], None]) -> None:
         """Run tasks until none is left. Only a claimed task keeps the launch's fields from changing."""

@@ -42,7 +42,7 @@ class CudaCard(Card):
         super().__init__(f"{installed_family()}:{index}", Gpu(subgroup=properties["warpSize"], has_blas=True))
         self.index, self._tf32 = index, tf32
         self._architecture = properties.get("gcnArchName") or (properties["major"], properties["minor"])
-        self._lock = threading.RLock()
+        self._lock, self.reentrant = threading.RLock(), True
         self._blas: Blas | None = None
         with self.active():
             self.stream = cupy.cuda.Stream(non_blocking=True)

@@ -46,6 +46,9 @@ class Product(NamedTuple):
 class Card(abc.ABC):
     """Calls take effect in the order that they are made, and only `download` need wait for them."""
 
+    reentrant = False
+    """Whether a signal handler may use it in the middle of another call."""
+
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu = name, gpu
         self.kernels: dict[str, Any] = {}

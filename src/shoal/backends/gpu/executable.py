@@ -40,6 +40,7 @@ class _Task(NamedTuple):
 class GpuExecutable(Executable):
     def __init__(self, plan: Plan, card: Card) -> None:
         self.graph, self.card, self._plan = plan.raised, card, plan
+        self.signal_safe = card.reentrant and not plan.states
         self._memory = CardMemory(plan, card)
         self._tasks, fault_rows = _tasks(plan.launches, card)
         self._steps = list(dict.fromkeys(task.steps for task in self._tasks))
@@ -54,7 +55,7 @@ class GpuExecutable(Executable):
         self._recordings: dict[Hashable, Callable[[], None]] = {}
         self._moves = 0
         if not plan.is_dynamic:
-            self._resize({})
+            self.prepare({})
         self._upload = functools.partial(_upload, card, self._memory.held)
         self._weights = Weights(plan.graph, plan.weights, self._upload)
 
@@ -71,7 +72,7 @@ class GpuExecutable(Executable):
         return array
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        self._resize(sizes)
+        self.prepare(sizes)
         require_memory(sum(evaluate(x.nbytes, sizes) for x in self._plan.outputs), "a run with these inputs")
         arrays = [np.empty(x.type.shape_at(sizes), x.dtype.numpy) for x in self.graph.outputs.values()]
         outputs = self._staged_outputs(sizes)
@@ -87,7 +88,7 @@ class GpuExecutable(Executable):
 
     def start(self, inputs: Sequence[Block], outputs: Sequence[Block], sizes: Mapping[str, int]) -> None:
         """Start a run on inputs and outputs that are on the card. `finish` must follow."""
-        self._resize(sizes)
+        self.prepare(sizes)
         if self._moves != self._memory.moves:
             self._recordings, self._moves = {}, self._memory.moves
         key = (self._signature, *(block.key for block in (*inputs, *outputs)))
@@ -125,7 +126,7 @@ class GpuExecutable(Executable):
 
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
         """Each launch is started and waited for alone, less the time that a wait for nothing takes."""
-        self._resize(sizes)
+        self.prepare(sizes)
         staged, seconds = [self.staged(n, array) for n, array in enumerate(inputs)], []
         for commands in [[], [], *self._commands(staged, self._staged_outputs(sizes))]:
             recording = self.card.record(commands, self._memory.working["arguments"])
@@ -148,7 +149,7 @@ class GpuExecutable(Executable):
             texts[steps.name] = "\n".join(parts)
         return texts
 
-    def _resize(self, sizes: Mapping[str, int]) -> None:
+    def prepare(self, sizes: Mapping[str, int]) -> None:
         """A decoder comes here for each token, while the card waits. Usually only a few arguments change."""
         if sizes == self._sizes:
             return

@@ -62,9 +62,13 @@ class MlxExecutable(Executable):
             for node, extremes in zip(self._steps.checks, results[first_check:]):
                 assert isinstance(node.op, indexing.InRange)
                 node.op.at(sizes).require(memory.to_host(extremes).ravel().tolist(), node.origin)
-            self._states.update(zip(self._updated, results[first_state:first_check]))
-            mx.eval(results)
-            return [memory.to_host(result) for result in results[:first_state]]
+            states = dict(zip(self._updated, results[first_state:first_check]))
+            if self._has_cache:
+                self._states |= states
+                mx.eval(results)
+            outputs = [memory.to_host(result) for result in results[:first_state]]
+            self._states |= states
+            return outputs
 
     def stats(self) -> Stats:
         """MLX has its own pool for intermediate results, so there is no arena."""

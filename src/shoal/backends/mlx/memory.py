@@ -6,8 +6,11 @@ import contextlib
 import functools
 import os
 import re
+import resource
+import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -25,9 +28,17 @@ def has_gpu() -> bool:
     return mx.is_available(mx.gpu)
 
 
-@functools.cache
 def capacity() -> int:
-    """The bytes that the device's arrays may take in all."""
+    """The bytes that the device's arrays may take in all, within any `ulimit -v`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY or has_gpu() or sys.platform != "linux":
+        return _total_memory()
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    return min(_total_memory(), limit - mapped + mx.get_active_memory())
+
+
+@functools.cache
+def _total_memory() -> int:
     facts = mx.device_info(mx.gpu) if has_gpu() else {}
     return int(facts.get("total_memory") or usable_memory())
 

@@ -52,6 +52,7 @@ class Steps:
             )
             for node in nodes
         ]
+        self._inputs = {value.type for value in graph.inputs.values()}
         self._dynamic = [bool(op.dimensions) for op in self._ops]
         self.footprint = Footprint(graph, nodes, self.weights)
 
@@ -59,7 +60,8 @@ class Steps:
         """It refuses sizes that MLX could not hold."""
         self.footprint.require_room(sizes)
         shapes = [tensor.shape_at(sizes) for tensor in self._tensors]
-        if (longest := max((max(shape, default=0) for shape in shapes), default=0)) > memory.LONGEST_AXIS:
+        axes = (size for shape in [*shapes, *(x.shape_at(sizes) for x in self._inputs)] for size in shape)
+        if (longest := max(axes, default=0)) > memory.LONGEST_AXIS:
             raise ShoalError(
                 f"device 'mlx' takes at most {memory.LONGEST_AXIS:,} elements on an axis, "
                 f"and one has {longest:,}"

@@ -32,6 +32,7 @@ _WORD = np.dtype("<i8")
 class WasmExecutable(Executable):
     def __init__(self, plan: Plan, host: WasmHost, name: str) -> None:
         self.graph, self._plan = plan.raised, plan
+        self.signal_safe = not plan.states
         self.seconds = 0.0
         """How long the last run took in the host."""
         distinct = {repr(launch.template): launch.template for launch in plan.launches}

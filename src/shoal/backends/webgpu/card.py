@@ -63,7 +63,7 @@ class WebGpuCard(Card):
         )
         self._limits = self._device.limits
         self._uses_host_memory = adapter.info["adapter_type"] != "DiscreteGPU"
-        self._keys, self._lock = itertools.count(), threading.Lock()
+        self._keys, self._lock = itertools.count(), threading.RLock()
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._readable: wgpu.GPUBuffer | None = None
         self._unsent = 0

@@ -15,10 +15,11 @@ from shoal.kernels.builder import Memory, Variable
 from shoal.kernels.expr import INDEX, Expr, Index, any_lane, first_lanes, lane_numbers, least, select, smaller
 from shoal.kernels.target import Target
 from shoal.kernels.template import Access, KernelBuilder, Point, Template
-from shoal.kernels.templates.loops import share_out, vectors
+from shoal.kernels.templates.loops import share_out, stop_if_interrupted, vectors
 
 _PLACES = 2**32 - 1
 _LAST = 2**63 - 1
+_MOST_TASK_ELEMENTS = 1 << 18
 _LEAST_TASK_ELEMENTS = 1 << 11
 
 
@@ -47,7 +48,7 @@ class Sort(Template):
     def write(self, k: KernelBuilder) -> None:
         (rows, length), count = map(k.size, self.rows.layout.shape), k.size(self.places.layout.shape[1])
         room, lanes, (entries,) = k.pin(k.size(self.room)), k.target.lanes(), k.scratch
-        tasks = share_out(k, rows * least(count, 1), length, _LEAST_TASK_ELEMENTS)
+        tasks = share_out(k, rows * least(count, 1), length, _LEAST_TASK_ELEMENTS, _MOST_TASK_ELEMENTS)
         with k.when(length > _PLACES):
             k.report(0, length - 1, _PLACES)
             k.finish()
@@ -102,6 +103,7 @@ def _merge_sort(k: KernelBuilder, entries: Memory, half: Variable, pitch: Index,
     with k.repeat():
         with k.when((width := run.get()) >= count):
             k.leave()
+        stop_if_interrupted(k, count > _MOST_TASK_ELEMENTS)
         source, target = entries + half.get(), entries + (pitch - half.get())
         with k.loop(0, count, 2 * width) as start:
             middle, end = (k.pin(least(start + runs * width, count)) for runs in (1, 2))

@@ -25,13 +25,17 @@ from shoal.kernels.body import (
 )
 from shoal.kernels.builder import Variable
 from shoal.kernels.elementwise import COSTLY, PRIMITIVES, identity
-from shoal.kernels.expr import Expr, Index, fold_lanes, least, literal, pieces, select
+from shoal.kernels.expr import Expr, Index, as_expr, fold_lanes, least, literal, pieces, select
 from shoal.kernels.target import Target
 from shoal.kernels.template import KernelBuilder, Point, Template
-from shoal.kernels.templates.loops import share_out, unravel, vectors
+from shoal.kernels.templates.loops import share_out, stop_if_interrupted, unravel, vectors
 
 SPAN, INNER = 1, 2
 _LEAST_TASK_STEPS = 1 << 16
+_MOST_TASK_STEPS = 1 << 22
+"""Few enough to answer Ctrl-C soon even if each step gathers its operands one by one."""
+_POLL_INTERVAL = 1 << 18
+"""A pass over a longer span checks for Ctrl-C after each stretch of this length."""
 _MAP_BLOCK = 4096
 _SQUARE_COLUMNS, _SQUARE_ROWS = 16, 64
 _ROWS_AHEAD = 12
@@ -83,10 +87,27 @@ class Sweep(Template):
             block, rows = (_SQUARE_COLUMNS, _SQUARE_ROWS) if self._transposes else (_MAP_BLOCK, 1)
         blocks, weight = pieces(inner, block), sum(16 if step.op in COSTLY else 1 for step in self.body)
         cost = (span + 1) * least(inner, block) * rows * weight // 2
-        with k.loop(*share_out(k, pieces(outer, rows) * blocks, cost, _LEAST_TASK_STEPS)) as item:
-            band, piece = unravel(item, [blocks])
-            with k.loop(0, 1 if rows == 1 else least(outer - band * rows, rows)) as row:
-                self._write_piece(k, band * rows + row, piece * block, least((piece + 1) * block, inner))
+        items = pieces(outer, rows) * blocks
+        if Passes(self.body).stores == steps_of(self.body, *WRITES):
+            items = items * least(span, 1)  # an empty span leaves nothing to write, however many there are
+        first, end = share_out(k, items, cost, _LEAST_TASK_STEPS, _MOST_TASK_STEPS)
+
+        def write_items(polls: bool) -> None:
+            with k.loop(first, end) as item:
+                band, piece = unravel(item, [blocks])
+                with k.loop(0, 1 if rows == 1 else least(outer - band * rows, rows)) as row:
+                    columns = piece * block, least((piece + 1) * block, inner)
+                    self._write_piece(k, band * rows + row, *columns, polls)
+
+        # A call among the passes would cost short spans a tenth of their speed, so long ones get a copy.
+        is_long = k.target.has_signals and span > _POLL_INTERVAL
+        if isinstance(is_long, bool):
+            write_items(polls=is_long)
+            return
+        with k.when(is_long):
+            write_items(polls=True)
+        with k.otherwise():
+            write_items(polls=False)
 
     @property
     def _transposes(self) -> bool:
@@ -94,13 +115,13 @@ class Sweep(Template):
         runs = [run for step in self.body if step.layout for run in step.layout.axes[INNER]]
         return any(not isinstance(run.stride, int) or abs(run.stride) >= _SQUARE_COLUMNS for run in runs)
 
-    def _write_piece(self, k: KernelBuilder, row: Index, start: Index, stop: Index) -> None:
+    def _write_piece(self, k: KernelBuilder, row: Index, start: Index, stop: Index, polls: bool) -> None:
         lanes = self.lanes(k.target)
         if self.vector_axis == SPAN:
-            _Span(k, self, Point((row, 0, 0), SPAN, lanes)).write()
+            _Span(k, self, Point((row, 0, 0), SPAN, lanes), polls).write()
             return
         for column, mask in vectors(k, start, stop, lanes, exact_quotient(self.inner, lanes) is not None):
-            _Span(k, self, Point((row, 0, column), INNER, lanes, mask)).write()
+            _Span(k, self, Point((row, 0, column), INNER, lanes, mask), polls).write()
 
 
 class Passes:
@@ -144,8 +165,8 @@ class Passes:
 class _Span:
     """Writes every pass over the span at one place."""
 
-    def __init__(self, k: KernelBuilder, sweep: Sweep, start: Point) -> None:
-        self.k, self.sweep, self.body, self.start = k, sweep, sweep.body, start
+    def __init__(self, k: KernelBuilder, sweep: Sweep, start: Point, polls: bool) -> None:
+        self.k, self.sweep, self.body, self.start, self.polls = k, sweep, sweep.body, start, polls
         self.passes = Passes(sweep.body)
         self.across = start.axis == SPAN
         self.fixed: Known = {}
@@ -190,7 +211,8 @@ class _Span:
                     cell.set(PRIMITIVES[body[number].detail](cell.get(), term))
 
         totals: dict[int, Variable] = {}
-        if not sums or (isinstance(span, int) and span <= block):
+        block = block if sums else _POLL_INTERVAL
+        if not (sums or self.polls) or (isinstance(span, int) and span <= block):
             visit(0, span)
         else:
             totals = {number: k.variable(literal(0, DType.float64, lanes)) for number in sums}
@@ -199,6 +221,8 @@ class _Span:
                 for number, total in totals.items():
                     total.set(total.get() + partial[number].get().to(DType.float64))
                     partial[number].set(0)
+                if self.polls:
+                    stop_if_interrupted(k, as_expr(first % _POLL_INTERVAL).eq(0))
         for number, cell in (partial | totals).items():
             combine: Callable[[Expr, Expr], Expr] = PRIMITIVES[body[number].detail]
             result = fold_lanes(cell.get(), combine) if self.across else cell.get()

@@ -12,10 +12,12 @@ from shoal.ir import Array, Checks, DType, Graph, Op, Sample, Site, TensorType, 
 from shoal.ir.rewrite import as_values, inline
 from shoal.ir.sizes import names_within
 from shoal.ir.tracing import enclosing_graph, tracing
+from shoal.ops.creation import arange
+from shoal.ops.elementwise import stop_gradient
 from shoal.ops.logic import where
 from shoal.ops.operands import Operand, refuse
 from shoal.ops.rules import stacked
-from shoal.ops.views import expand_dims, zeros_like
+from shoal.ops.views import broadcast_to, expand_dims, zeros_like
 
 TakeTurns: TypeAlias = Callable[[Sequence[Array], Sequence[Array], int], int]
 """Runs a subgraph up to so many times, at the sizes of its last run, and says how many turns it finished.
@@ -115,10 +117,22 @@ class Cond(Transformable):
     def batch(self, at: Site, flag: Value, *operands: Value) -> Sequence[Value]:
         if not at.varying[0]:
             return self.transformed(at, at.varying[1:], flag, *operands)
-        branches = [
-            inline(at.transform(body, at.varying[1:]), flag.graph, operands) for body in self.subgraphs
-        ]
-        return _per_example(flag, *branches)
+        if self.decides:
+            raise refuse("vmap", "the branches of a cond could give each example a shape of its own")
+
+        def branch(body: Graph, active: Value) -> tuple[Value, ...]:
+            """The results for the active examples. Without any, the body does not run."""
+            batched = at.transform(body, at.varying[1:])
+
+            def run(active: Value, *inputs: Value) -> list[Value]:
+                return inline(batched, active.graph, _active_only(active, inputs, at.varying[1:]))
+
+            def skip(active: Value, *inputs: Value) -> list[Value]:
+                return [zeros_like(active, x.dtype, x.shape) for x in batched.results]
+
+            return as_values(cond(active.max(), run, skip, active, *operands))
+
+        return _per_example(flag, branch(self.then, flag), branch(self.otherwise, ~flag))
 
 
 @dataclass(frozen=True)
@@ -164,10 +178,12 @@ class While(Transformable):
     def batch(self, at: Site, *operands: Value) -> Sequence[Value]:
         """The loop runs until every example is done, and those that end early keep their values."""
         count = len(at.results)
-        body = at.transform(self.body, (True,) * count + at.varying[1 + count :])
+        mapped = (True,) * count + at.varying[1 + count :]
+        body = at.transform(self.body, mapped)
 
         def step(running: Value, *carried: Value) -> tuple[Value, ...]:
-            going_on, *following = inline(body, running.graph, [*carried, *operands[1 + count :]])
+            inputs = _active_only(running, [*carried, *operands[1 + count :]], mapped)
+            going_on, *following = inline(body, running.graph, inputs)
             return (running & going_on, *_per_example(running, following, carried))
 
         initial = stacked(at, *operands)[: 1 + count]
@@ -176,6 +192,20 @@ class While(Transformable):
 
 def _per_example(flags: Value, chosen: Sequence[Value], otherwise: Sequence[Value]) -> list[Value]:
     return [where(expand_dims(flags, range(1, x.ndim)), x, y) for x, y in zip(chosen, otherwise)]
+
+
+def _active_only(active: Value, operands: Sequence[Value], mapped: Sequence[bool]) -> list[Value]:
+    """The operands, with each inactive example replaced by the first active one, of which there must be one.
+
+    A batched body then sees only values that it would see in a loop over the examples, so it meets no bad
+    index, endless loop or NaN that the loop would not. No gradient flows back through the copies.
+    """
+    size = active.shape[0]
+    first = broadcast_to(where(active, arange(active.graph, size), size).min(), size)
+    return [
+        _per_example(active, [x], [stop_gradient(ops.take(x, first, 0))])[0] if is_mapped else x
+        for x, is_mapped in zip(operands, mapped, strict=True)
+    ]
 
 
 def cond(

@@ -9,10 +9,11 @@ import numpy as np
 from shoal.ir import Array, Checks, Sample, Shape, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_least
+from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, integer, promoted, refuse
 from shoal.ops.rules import Bilinear, stacked, wanted
 from shoal.ops.sliding import Padding, PerAxis, Sliding, cropped, each_image, settings
-from shoal.ops.views import flip, moveaxis, spread, zeros_like
+from shoal.ops.views import broadcast_to, flip, moveaxis, zeros_like
 
 _PRODUCTS_PER_OVERLAY = 200
 """What it costs to add one element of a window into its place."""
@@ -112,36 +113,44 @@ class Conv(Sliding, Bilinear):
         return kernels.reshape(groups, filters, taps, channels).swapaxes(2, 3).reshape(weights.shape)
 
     def by_input(self, d: Value, x: Value, weights: Value) -> Value:
-        """The gradient of `x`, in whichever way takes less work."""
-        if self._wastes_products(d, x):
-            return self._by_overlay(d, x, weights)
+        """The gradient of `x`, in whichever way takes less work.
+
+        `_by_phases` needs windows of whole strides. Filling one out with zero weights would turn an infinity
+        in `d` into NaNs outside its own window.
+        """
+        axes = zip(self.window, self.strides, self.dilations)
+        is_even = all(stride == 1 or (taps % stride, dilation) == (0, 1) for taps, stride, dilation in axes)
+        if not is_even or self._wastes_products(d, x):
+            return self.by_overlay(d, x, weights)
         return self._by_phases(d, x, weights)
 
     def _wastes_products(self, d: Value, x: Value) -> bool:
-        """Phases fill the window out to whole strides, and slide it over the borders of a small image."""
-        needed, spent = product((*d.shape[2:], *self.window)), product(self.strides)
-        for length, before, stride, taps in zip(x.shape[2:], self.before, self.strides, self._phase_taps):
-            spent *= ceil_divide(before % stride + length, stride) * taps
+        """Phases slide the window over the borders of the image, which is costly if that is small."""
+        needed, spent = product((*d.shape[2:], *self.window)), product(self.window)
+        for length, before, stride in zip(x.shape[2:], self.before, self.strides):
+            spent *= ceil_divide(before % stride + length, stride)
         wasted = (spent - needed) * (d.shape[1] // self.groups)
         return needed != 0 and surely_at_least(wasted, _PRODUCTS_PER_OVERLAY * needed)
 
-    def _by_overlay(self, d: Value, x: Value, weights: Value) -> Value:
+    def by_overlay(self, d: Value, x: Value, weights: Value) -> Value:
         """One matmul gives each position's whole window, and those are laid over one another."""
         d, groups, taps = moveaxis(d, 1, -1), self.groups, product(self.window)
         filters, channels, pixels = weights.shape[0] // groups, weights.shape[1], product(d.shape[:-1])
-        kernels = weights.reshape(groups, filters, channels, taps).swapaxes(2, 3)
-        products = d.reshape(pixels, groups, filters).swapaxes(0, 1) @ kernels.reshape(
-            groups, filters, taps * channels
-        )
-        windows = products.reshape(groups, pixels, taps, channels).transpose(1, 2, 0, 3)
         # A transposed convolution may keep any part of the result, whatever the padding after it.
         ends = (
             (n - 1) * stride + reach for n, stride, reach in zip(d.shape[1:], self.strides, self.view.reach)
         )
         after = tuple(maximum(end - before - n, 0) for end, before, n in zip(ends, self.before, x.shape[2:]))
-        return replace(self, after=after).overlaid(
-            windows.reshape(*d.shape[:-1], *self.window, x.shape[1]), x
-        )
+        op, leading = replace(self, after=after), d.shape[:-1]
+        kernels = weights.reshape(groups, filters, channels, taps).swapaxes(2, 3)
+        if filters == 1 and groups > 1:  # depthwise: there is nothing to sum, so the products are not stored
+            rows = broadcast_to(d[..., None], (*d.shape, channels))
+            rows = rows.reshape(*leading, *[1] * len(self.window), x.shape[1])
+            return op.overlaid(rows, x, kernels[:, 0].swapaxes(0, 1).reshape(*self.window, x.shape[1]))
+        rows = d.reshape(pixels, groups, filters).swapaxes(0, 1)
+        products = rows @ kernels.reshape(groups, filters, taps * channels)
+        windows = products.reshape(groups, pixels, taps, channels).transpose(1, 2, 0, 3)
+        return op.overlaid(windows.reshape(*leading, *self.window, x.shape[1]), x)
 
     def _by_phases(self, d: Value, x: Value, weights: Value) -> Value:
         """One convolution at stride 1, with a set of filters for each phase of the strides.
@@ -149,7 +158,7 @@ class Conv(Sliding, Bilinear):
         Interleaving the phases gives the gradient, and no product is spent on the zeros between strides.
         """
         count, channels = len(self.window), weights.shape[1]
-        kernels, dilations = self._phase_kernels(weights)
+        kernels, dilations = self._phase_kernels(weights), self.dilations
         before, after, starts = [], [], []
         for axis, (stride, dilation, padding) in enumerate(zip(self.strides, dilations, self.before), 2):
             overhang = (kernels.shape[axis] - 1) * dilation
@@ -165,30 +174,15 @@ class Conv(Sliding, Bilinear):
         whole = phases.transpose(0, 1, 2 + count, *interleaved).reshape(*x.shape[:2], *lengths)
         return cropped(whole, starts, x)
 
-    @property
-    def _steps(self) -> list[int]:
-        """Along a strided axis, the dilation is written out as zeros between the taps."""
-        return [dilation if stride > 1 else 1 for stride, dilation in zip(self.strides, self.dilations)]
-
-    @property
-    def _phase_taps(self) -> list[int]:
-        return [
-            (n - 1) * step // stride + 1 for n, step, stride in zip(self.window, self._steps, self.strides)
-        ]
-
-    def _phase_kernels(self, weights: Value) -> tuple[Value, list[int]]:
-        """[groups * phases * channels, filters / groups, *taps per phase], flipped, and their dilations."""
+    def _phase_kernels(self, weights: Value) -> Value:
+        """[groups * phases * channels, filters / groups, *taps per phase], flipped."""
         filters, channels = weights.shape[0] // self.groups, weights.shape[1]
-        steps, taps = self._steps, self._phase_taps
-        pairs = list(zip(taps, self.strides))
-        kernels = spread(
-            weights, [0] * weights.ndim, [1, 1, *steps], (*weights.shape[:2], *map(product, pairs))
-        )
-        kernels = kernels.reshape(self.groups, filters, channels, *(size for pair in pairs for size in pair))
+        taps = [size // stride for size, stride in zip(self.window, self.strides)]
+        pairs = zip(taps, self.strides)
+        kernels = weights.reshape(self.groups, filters, channels, *(size for pair in pairs for size in pair))
         tap_axes, phase_axes = range(3, kernels.ndim, 2), range(4, kernels.ndim, 2)
         kernels = flip(kernels, tap_axes).transpose(0, *phase_axes, 2, 1, *tap_axes)
-        kernels = kernels.reshape(self.groups * product(self.strides) * channels, filters, *taps)
-        return kernels, [dilation // step for dilation, step in zip(self.dilations, steps)]
+        return kernels.reshape(self.groups * product(self.strides) * channels, filters, *taps)
 
 
 def conv(
@@ -231,4 +225,12 @@ def conv_transpose(
     if not x.ndim == weights.ndim == len(lengths) + 2 or integer("conv_transpose", "groups", groups) < 1:
         raise refuse("conv_transpose", f"{x.type} does not fit {weights.type} in {groups} groups")
     op = Conv(*settings("conv_transpose", x, weights.shape[2:], stride, dilation, padding), groups)
-    return op.by_input(x, zeros_like(x, shape=(x.shape[0], weights.shape[1] * groups, *lengths)), weights)
+    by_input = op.by_overlay if _known_not_finite(weights) else op.by_input
+    return by_input(x, zeros_like(x, shape=(x.shape[0], weights.shape[1] * groups, *lengths)), weights)
+
+
+def _known_not_finite(weights: Value) -> bool:
+    """Whether stored weights hold an infinity or a NaN, which must not meet the padding that phases add."""
+    op, bound = weights.op, weights.graph.arrays
+    array = op.value.array if isinstance(op, Constant) else bound.get(weights.name)
+    return array is not None and not np.isfinite(array).all()

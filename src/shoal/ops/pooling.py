@@ -16,7 +16,7 @@ from shoal.ops.logic import isnan, where
 from shoal.ops.operands import as_value, promoted
 from shoal.ops.rules import Linear
 from shoal.ops.sliding import Padding, PerAxis, Sliding, each_image, settings
-from shoal.ops.views import broadcast_to, expand_dims, moveaxis, ones_like
+from shoal.ops.views import expand_dims, moveaxis, ones_like
 
 Pool = TypeVar("Pool", bound=Sliding)
 
@@ -48,12 +48,20 @@ class MaxPool(Sliding):
     def batch(self, at: Site, x: Value) -> Value:
         return each_image(self, x)
 
+    def flat_indices(self, x: Value) -> Value:
+        """For each element of each window, its row-major index in an image. Padding has the highest int32."""
+        indices = arange(x.graph, product(x.shape[2:])).astype(DType.int32)
+        return self.windows(indices.reshape(1, 1, *x.shape[2:]), DType.int32.limits[1])
+
     def _chosen(self, at: Site) -> Value:
-        """Marks the first largest element of each window."""
-        (x,), taps = at.operands, product(self.window)
-        windows, order = self.windows(x, x.dtype.limits[0]), arange(x.graph, taps).astype(DType.int32)
-        order = order.reshape(*self.window, 1)
-        largest = where((windows == _per_window(at.result)) | isnan(windows), order, taps)
+        """Marks the first largest element of each window. Padding comes last, so it loses a tie at -inf."""
+        (x,), last = at.operands, DType.int32.limits[1]
+        if all(width == 0 for width in self.before + self.after):
+            order = arange(x.graph, product(self.window)).astype(DType.int32).reshape(*self.window, 1)
+        else:
+            order = self.flat_indices(x)
+        windows = self.windows(x, x.dtype.limits[0])
+        largest = where((windows == _per_window(at.result)) | isnan(windows), order, last)
         return order == largest.min(range(x.ndim - 1, windows.ndim - 1), keepdims=True)
 
 
@@ -75,8 +83,7 @@ class SumPool(Sliding, Linear):
         return moveaxis(windows.sum(range(x.ndim - 1, windows.ndim - 1)), -1, 1)
 
     def vjp(self, at: Site, d: Value) -> list[Value]:
-        windows = broadcast_to(_per_window(d), (d.shape[0], *d.shape[2:], *self.window, d.shape[1]))
-        return [self.overlaid(windows, *at.operands)]
+        return [self.overlaid(_per_window(d), *at.operands)]
 
     def batch(self, at: Site, x: Value) -> Value:
         return each_image(self, x)

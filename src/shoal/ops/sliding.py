@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,11 +14,16 @@ import numpy as np
 from shoal.ir import Array, Checks, Op, Scalar, Shape, Size, TensorType, Value, apply
 from shoal.ir.sizes import as_shape, ceil_divide, maximum, total
 from shoal.ops.assembly import pad
+from shoal.ops.logic import where
 from shoal.ops.operands import integer, refuse
-from shoal.ops.views import Slice, Windows, fixed, moveaxis
+from shoal.ops.rules import added
+from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narrow, ones_like
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[Size | Sequence[Size]]
+
+_MOST_TILES = 16
+"""Each tile of a window is a load in the kernel that overlays them."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +56,75 @@ class Sliding(Op, abstract=True):
         every = apply(self.view, padded)
         return every.transpose(0, *range(2, every.ndim), 1)
 
-    def overlaid(self, windows: Value, x: Value) -> Value:
-        """The transpose of `windows`: each element of `x` gets the sum of all that stand in its place."""
-        padded = self.view.overlaid(windows, 1, tuple(map(total, zip(self.before, x.shape[2:], self.after))))
+    def overlaid(self, windows: Value, x: Value, weights: Value | None = None) -> Value:
+        """The transpose of `windows`: each element of `x` gets the sum of all that stand in its place.
+
+        The windows may broadcast along their taps. `weights`, [*window, channels], multiply each of them.
+        """
+        lengths, rank = tuple(map(total, zip(self.before, x.shape[2:], self.after))), len(self.window)
+        tiles = [-(-taps // stride) for taps, stride in zip(self.window, self.strides)]
+        if max(self.dilations) == 1 and math.prod(tiles) <= _MOST_TILES:
+            padded = self._overlaid_by_tiles(windows, weights, tiles, lengths)
+        else:
+            whole = broadcast_to(windows, (*windows.shape[: 1 + rank], *self.window, windows.shape[-1]))
+            padded = self.view.overlaid(whole if weights is None else whole * weights, 1, lengths)
         return cropped(moveaxis(padded, -1, 1), self.before, x)
+
+    def _overlaid_by_tiles(
+        self, windows: Value, weights: Value | None, tiles: Sequence[int], lengths: Shape
+    ) -> Value:
+        """Overlays small windows in one pass, as [batch, *at least `lengths`, channels].
+
+        A window is cut into tiles that are one stride long. The same tile of every window covers the image
+        without overlap, and the next tile does so one position further on.
+        """
+        rank, batch, channels = len(tiles), windows.shape[0], windows.shape[-1]
+        positions, covering = windows.shape[1 : 1 + rank], list(map(ceil_divide, lengths, self.strides))
+        border = [(n - 1, maximum(wanted - given, 0)) for n, wanted, given in zip(tiles, covering, positions)]
+        widths = [(0, 0), *border, *[(0, 0)] * (rank + 1)]
+        padded = pad(windows, widths)
+        inside = pad(ones_like(windows, "bool", (1, *positions, *[1] * (rank + 1))), widths)
+
+        def moved(x: Value, tile: Sequence[int]) -> Value:
+            for axis, (count, number, size) in enumerate(zip(tiles, tile, covering), 1):
+                x = narrow(x, axis, count - 1 - number, size)
+            return x
+
+        def part(tile: Sequence[int]) -> Value:
+            values = self._tile(moved(padded, tile), tile)
+            return (
+                values
+                if weights is None
+                else where(moved(inside, tile), values * self._tile(weights, tile), 0)
+            )
+
+        # The tiles by how many taps they have along each axis: the last may have fewer than a stride.
+        by_extent = defaultdict(list)
+        for tile in itertools.product(*map(range, tiles)):
+            by_extent[self._extent(tile)].append(part(tile))
+        sums = []
+        for extent, parts in by_extent.items():
+            exists = np.zeros((*self.strides, 1), bool)
+            exists[tuple(map(slice, extent))] = True
+            sums.append(added(parts) if exists.all() else where(exists, added(parts), 0))
+        summed = broadcast_to(added(sums), (batch, *covering, *self.strides, channels))
+        interleaved = summed.transpose(0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), -1)
+        return interleaved.reshape(
+            batch, *(n * stride for n, stride in zip(covering, self.strides)), channels
+        )
+
+    def _extent(self, tile: Sequence[int]) -> tuple[int, ...]:
+        return tuple(min(step, taps - n * step) for n, taps, step in zip(tile, self.window, self.strides))
+
+    def _tile(self, x: Value, tile: Sequence[int]) -> Value:
+        """One tile of [..., *window, channels]. It broadcasts to the strides, whatever its extent."""
+        first = x.ndim - 1 - len(tile)
+        for axis, (number, count, stride) in enumerate(zip(tile, self._extent(tile), self.strides), first):
+            if x.shape[axis] != 1:
+                missing = stride - count if count > 1 else 0
+                x = narrow(x, axis, number * stride, count)
+                x = pad(x, [(0, missing if each == axis else 0) for each in range(x.ndim)])
+        return x
 
     def reference_windows(self, x: Array, fill: Scalar) -> Array:
         """[batch, channels, *positions, *window]."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal import ops
-from shoal.ir import DType, Size, Value
+from shoal.ir import Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.pooling import MaxPool
 from shoal.pytorch.converters.registry import Call, Unsupported, converts, wide
@@ -42,11 +42,18 @@ def _max_pool(
     result = ops.max_pool(x, window, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
     pool = result.op
     assert isinstance(pool, MaxPool)
-    places = ops.arange(x.graph, product(x.shape[2:])).astype(DType.int32).reshape(1, 1, *x.shape[2:])
     windows, taps = pool.windows(x, x.dtype.limits[0]), range(count + 1, 2 * count + 1)
-    largest = (windows == ops.expand_dims(ops.moveaxis(result, 1, -1), taps)) | ops.isnan(windows)
-    first = ops.where(largest, pool.windows(places, _NOWHERE), _NOWHERE).min(taps)
-    return [result, ops.moveaxis(first, -1, 1)]
+    ranks = _ranks(windows, ops.expand_dims(ops.moveaxis(result, 1, -1), taps), pool.flat_indices(x))
+    return [result, ops.moveaxis(_index_of(ranks.min(taps)), -1, 1)]
+
+
+def _ranks(x: Value, largest: Value, indices: Value) -> Value:
+    """Numbers whose minimum is at the element that PyTorch picks: the last NaN, or else the first largest."""
+    return ops.where(ops.isnan(x), ~indices, ops.where(x == largest, indices, _NOWHERE))
+
+
+def _index_of(rank: Value) -> Value:
+    return ops.where(rank < 0, ~rank, rank)
 
 
 def _max_pool_backward(count: int, at: Call, d: Value, x: Value, *rest: Any) -> Value:
@@ -118,8 +125,8 @@ def _adaptive_max_pool(at: Call, x: Value, sizes: Sequence[Size]) -> list[Value]
     for axis, size in enumerate(sizes, first):
         places = _stretches(x, axis, size)[0]
         taken = ops.take(x, places, axis)
-        largest = (taken == taken.max(axis + 1, keepdims=True)) | ops.isnan(taken)
-        indices = ops.where(largest, ops.take(indices, places, axis), _NOWHERE).min(axis + 1)
+        ranks = _ranks(taken, taken.max(axis + 1, keepdims=True), ops.take(indices, places, axis))
+        indices = _index_of(ranks.min(axis + 1))
         x = taken.max(axis + 1)
     return [x, indices]
 

@@ -8,6 +8,7 @@ from support import assert_close, random_array, run, trace
 
 import shoal as sh
 from shoal import ops
+from shoal.ir import DType
 
 
 def gradient(function, *arrays, device, argnums=0):
@@ -147,3 +148,53 @@ def test_an_unknown_kind_of_norm_is_refused():
     x = sh.Graph().input("x", (2, 3))
     with pytest.raises(sh.ShoalError, match=r"kind must be 'layer' or 'rms'.*test_derivatives.py"):
         ops.ada_layer_norm(x, 0, 0, kind="batch")
+
+
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        ops.max,
+        ops.min,
+        ops.mean,
+        lambda x: ops.scatter(ops.zeros_like(x, shape=1), np.zeros(x.shape, "int32"), x, mode="maximum"),
+        lambda x: ops.avg_pool(x.reshape(1, 1, 256, -1), 256),
+    ],
+)
+@pytest.mark.every_device(but=["webgpu"])  # a software adapter stops a loop after 65,535 iterations
+def test_a_16_bit_gradient_is_shared_among_more_elements_than_its_type_can_count(function, dtype, device):
+    found = gradient(function, np.ones(2**16, dtype.numpy), device=device)
+    assert found.dtype == dtype.numpy and (found.astype("d") == 2**-16).all()
+
+
+def test_a_float16_product_differentiates_where_the_whole_product_overflows(device):
+    assert gradient(ops.prod, np.float16([512, 256]), device=device).tolist() == [256, 512]
+
+
+def test_bfloat16_gradients_from_many_uses_all_count(device):
+    def unrolled(w):
+        return ops.stack([w] + [w * 1 for _ in range(299)])
+
+    def looped(w):
+        return ops.while_loop(lambda n, total: n < 300, lambda n, total: (n + 1, total + w), 0, w * 0)[1]
+
+    for function in (unrolled, looped):
+        assert gradient(function, np.zeros((), DType.bfloat16.numpy), device=device) == 300
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"padding": 1, "dilation": 2}, {"ceil_mode": True}])
+@pytest.mark.every_device
+def test_padding_never_wins_a_window(options, device):
+    torch = pytest.importorskip("torch")
+    image = torch.full((1, 2, 5, 5), -np.inf)
+    image[0, 1, 2, 3] = 0
+    torch.nn.functional.max_pool2d(image.requires_grad_(), 2, 2, **options).sum().backward()
+    x, expected = image.detach().numpy(), image.grad.numpy()
+
+    def pooled(x):
+        return ops.max_pool(x, 2, stride=2, **options)
+
+    np.testing.assert_array_equal(gradient(pooled, x, device=device), expected)
+    direction = np.arange(50, dtype="f").reshape(x.shape)
+    tangent = run(lambda x, d: sh.jvp(pooled, [x], [d])[1], x, direction, device=device)
+    assert tangent.sum() == (expected * direction).sum()

@@ -98,7 +98,8 @@ class Loop(Deciding):
         turns, live, walking = history[0].shape[0], sum(floats), sum(walked)
         rows = [*history, *(narrow(x, 0, 0, turns) for x in scanned), *(d for d in d_rows if d is not None)]
         start = [_or_zeros(d, x) for x, d in zip(carried, cotangents) if _is_float(x)]
-        start += map(zeros_like, itertools.compress(rest, shared))
+        summed = list(itertools.compress(rest, shared))
+        start += [zeros_like(x, x.dtype.widened) for x in summed]  # a 16-bit total would soon stop growing
 
         def step(turn: Value, *values: Value) -> list[Value]:
             seeds, totals, given = values[:live], values[live : len(start)], values[len(start) :]
@@ -112,7 +113,8 @@ class Loop(Deciding):
             spread(flip(d, 0), [0] * x.ndim, [1] * x.ndim, x.shape)
             for d, x in zip(results[len(start) :], itertools.compress(scanned, walked))
         ]
-        gradients = iter([*results[:live], *d_scanned, *results[live : len(start)]])
+        d_shared = [total.astype(x.dtype) for total, x in zip(results[live:], summed)]
+        gradients = iter([*results[:live], *d_scanned, *d_shared])
         return [next(gradients) if has else None for has in (False, False, *floats, *walked, *shared)]
 
     def _history(self, at: Site) -> Sequence[Value]:

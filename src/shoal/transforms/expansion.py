@@ -9,6 +9,8 @@ from shoal.ir import Graph, Node, Value
 from shoal.ir.dtypes import HALVES
 from shoal.ir.op import RuleName
 from shoal.ir.rewrite import Translation, as_values, copy_node, live_nodes, same_sources
+from shoal.ops.indexing import Scatter
+from shoal.ops.reductions import Max, Min, Prod
 
 _LACKS = {"vjp": "reverse derivative", "jvp": "forward derivative", "batch": "batching rule"}
 
@@ -40,7 +42,9 @@ def differentiable(graph: Graph, wrt: Collection[str], rule: RuleName) -> tuple[
 
 
 def decomposition(node: Node) -> Graph:
-    """A composite node as a graph of simpler ops."""
+    """A composite node as a graph of simpler ops. One on 16-bit floats first becomes one on float32."""
+    if _has_halves(node):
+        return _in_float32(node)
     body, operands = _with_inputs_of(node)
     with body.building(node.origin):
         body.set_outputs(*as_values(node.op.decompose(*operands)))
@@ -60,11 +64,21 @@ def varying_names(graph: Graph, varying: Sequence[bool]) -> list[str]:
 
 def _stand_in(node: Node, rule: RuleName) -> Graph | None:
     """The graph to differentiate in place of a node, if the node itself will not do."""
-    if not node.op.is_composite or all(value.dtype.kind != "f" for value in node.outputs):
+    if all(value.dtype.kind != "f" for value in node.outputs):
         return None
-    if all(value.dtype not in HALVES for value in node.inputs):
-        return None if node.op.has_rule(rule) else decomposition(node)
-    # A composite computes in float32 and rounds once, so its derivative must not round at every step.
+    if _has_halves(node):
+        # The derivatives of these primitives count ties or multiply many elements, beyond what 16 bits hold.
+        needs_range = isinstance(node.op, Max | Min | Prod | Scatter)
+        return _in_float32(node) if node.op.is_composite or needs_range else None
+    return decomposition(node) if node.op.is_composite and not node.op.has_rule(rule) else None
+
+
+def _has_halves(node: Node) -> bool:
+    return any(value.dtype in HALVES for value in node.inputs)
+
+
+def _in_float32(node: Node) -> Graph:
+    """The node between casts. An op computes in float32 and rounds once, and so must its transforms."""
     body, operands = _with_inputs_of(node)
     with body.building(node.origin):
         results = body.apply(node.op, *(x.astype(x.dtype.widened) for x in operands))

@@ -109,8 +109,11 @@ def _backward_body(body: Graph, varying: Sequence[bool], seeded: Sequence[bool])
 
 
 def _total(parts: Sequence[Value]) -> Value:
-    joined = _rejoined(parts) if len(parts) > 1 else None
-    return added(parts) if joined is None else joined
+    """The sum of a value's gradients from all its uses. A sum of 16-bit floats is rounded only once."""
+    if len(parts) > 1 and (joined := _rejoined(parts)) is not None:
+        return joined
+    dtype = parts[0].dtype
+    return added(x.astype(dtype.widened) for x in parts).astype(dtype) if len(parts) > 2 else added(parts)
 
 
 def _rejoined(parts: Sequence[Value]) -> Value | None:

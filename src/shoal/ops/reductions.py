@@ -13,7 +13,7 @@ from shoal.ir.dtypes import ALL, FLOATS, NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
-from shoal.ops.operands import Axes, as_value, cast, many_axes, promoted, refuse
+from shoal.ops.operands import Axes, as_value, cast, many_axes, promoted, real, refuse
 from shoal.ops.rules import Partial, shifted
 from shoal.ops.views import reshape, squeeze
 
@@ -191,12 +191,16 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return _reduce(Mean, promoted(x, floating=True)[0], axis, keepdims)
 
 
-def var(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The biased variance."""
+def var(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
+    """The sum of squared deviations, over their count less `ddof`. With 1 it is the unbiased variance."""
     (x,) = promoted(x, floating=True)
     wide = cast(x, x.dtype.widened)
     centred = wide - mean(wide, axis, keepdims=True)
-    return cast(mean(centred * centred, axis, keepdims), x.dtype)
+    if real("var", "ddof", ddof) == 0:
+        return cast(mean(centred * centred, axis, keepdims), x.dtype)
+    count = product(x.shape[each] for each in many_axes("var", axis, x.ndim))
+    freedom = promoted(wide, count)[1] - ddof
+    return cast(sum(centred * centred, axis, keepdims) / where(freedom < 0, 0, freedom), x.dtype)
 
 
 def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:

@@ -8,6 +8,8 @@ from support import assert_close, run, trace
 import shoal as sh
 from shoal import ops
 from shoal.ir.dtypes import INTEGERS
+from shoal.ops.convolution import conv_transpose
+from shoal.ops.running import cumsum
 
 pytestmark = pytest.mark.every_device
 
@@ -200,3 +202,117 @@ def test_a_narrowed_last_element_leaves_its_neighbour_alone(wide, narrow):
     first, second = np.arange(1, 67).astype(wide).reshape(2, 33), np.full((2, 5), 7).astype(narrow)
     found = run(lambda x, y: ops.concatenate([y, x.astype(narrow), y], 1)[:, ::-1], first, second)
     np.testing.assert_array_equal(found, np.concatenate([second, first.astype(narrow), second], 1)[:, ::-1])
+
+
+@pytest.mark.parametrize("ddof", [0, 1, 2.5, 9])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_variance_takes_degrees_of_freedom(ddof, dynamic):
+    x, axes = np.random.default_rng(0).normal(size=(3, 5)).astype("f"), (None, 0, -1)
+    found = run(lambda x: [ops.var(x, axis, True, ddof=ddof) for axis in axes], x, dynamic=dynamic)
+    assert_close(found, [np.var(x, axis, keepdims=True, ddof=ddof) for axis in axes])
+
+
+def around_ties(source, narrow):
+    """Numbers at and just beside the midpoints of a narrow float type, and what each must round to."""
+    digits = ml_dtypes.finfo(narrow).nmant + 1
+    if source == "float64":
+        unit, nudge = 2.0**-digits, 2.0**-45
+    else:
+        unit, nudge = 2 ** (np.iinfo(source).max.bit_length() - 1 - digits), 1
+    one = unit * 2**digits
+    pairs = [
+        (one + unit * tie + nudge * side, one + unit * (tie + (side or even)))
+        for tie, even in ((1, -1), (3, 1))
+        for side in (-1, 0, 1)
+    ]
+    if source == "float64":
+        pairs += [(1e300, INF), (1e-300, 0), (INF, INF), (np.nan, np.nan)]
+    else:
+        pairs += [(np.iinfo(source).max, 2 * one), (0, 0)]
+    pairs += [] if source.startswith("u") else [(-given, -wanted) for given, wanted in pairs]
+    return np.array([given for given, _ in pairs], source), np.array([float(wanted) for _, wanted in pairs])
+
+
+NARROWINGS = [
+    *(("float64", narrow) for narrow in ("float16", "bfloat16")),
+    *((source, "bfloat16") for source in ("int32", "uint32", "int64", "uint64")),
+    *((source, "float32") for source in ("int64", "uint64")),
+]
+
+
+@pytest.mark.parametrize(("source", "narrow"), NARROWINGS)
+@pytest.mark.every_device(but=["reference"])
+def test_a_narrowing_cast_rounds_once(device, source, narrow):
+    x, expected = around_ties(source, narrow)
+    np.testing.assert_array_equal(run(lambda x: x.astype(narrow), x, device=device).astype("d"), expected)
+
+
+@pytest.mark.parametrize(("source", "narrow"), NARROWINGS)
+def test_inputs_params_and_constants_are_rounded_once(source, narrow):
+    x, expected = around_ties(source, narrow)
+    graph = sh.Graph()
+    given = graph.input("x", x.shape, narrow), graph.param("w", x.shape, narrow, x), graph.constant(x, narrow)
+    graph.set_outputs(*given, graph.constant(x[2], narrow))
+    *found, scalar = sh.Session("cpu").compile(graph).run({"x": x})
+    np.testing.assert_array_equal(np.float64(found), [expected] * 3)
+    assert float(scalar) == expected[2]
+
+
+@pytest.mark.parametrize(("columns", "index_columns"), [(1, 1), (19, 1), (19, 19)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_scatter_add_does_not_drift(device, columns, index_columns, dynamic):
+    """Half of the updates go to one row, most of the rest to a few, and some to rows that get hardly any."""
+    rng, count = np.random.default_rng(0), 50_000
+    indices = np.minimum(rng.zipf(1.8, (2, count, index_columns)), 300).astype(np.int32) - 2
+    table, updates = rng.normal(size=(2, 299, columns)).astype("f"), np.full((2, count, columns), 0.1, "f")
+    updates[0, 7, 0], updates[1, -7, -1] = INF, -INF
+    expected = table.astype("d")
+    np.add.at(expected, (np.arange(2)[:, None, None], indices, np.arange(columns)), updates.astype("d"))
+    graph, inputs = trace(lambda *xs: ops.scatter(*xs, 1, "add"), table, indices, updates, dynamic=dynamic)
+    results = [sh.Session(device, threads).compile(graph).run(inputs)[0] for threads in (1, 3)]
+    np.testing.assert_allclose(results[0], expected, rtol=1e-5, atol=1e-5)
+    if device != "mlx":  # Metal adds with atomics, in any order
+        np.testing.assert_array_equal(*results)
+
+
+def test_a_long_running_sum_does_not_drift(device):
+    x = np.full(300_000, 0.1, "f")
+    np.testing.assert_allclose(run(lambda x: cumsum(x, 0), x, device=device), x.astype("d").cumsum(), 2e-6)
+
+
+def transposed_by_definition(x, weights, stride, dilation):
+    """Each pixel adds its products with the weights into its own window, and nothing else is multiplied."""
+    ends = [(n - 1) * stride + 1 for n in x.shape[2:]]
+    lengths = [end + (taps - 1) * dilation for end, taps in zip(ends, weights.shape[2:])]
+    result = np.zeros((len(x), weights.shape[1], *lengths), "f")
+    for tap in np.ndindex(weights.shape[2:]):
+        place = (slice(t * dilation, t * dilation + end, stride) for t, end in zip(tap, ends))
+        result[:, :, *place] += np.einsum("bc...,cf->bf...", x, weights[:, :, *tap])
+    return result
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation"),
+    [((3, 3), 2, 1), ((1, 4), 2, 1), ((2, 5), 3, 1), ((2, 3), 2, 2), ((3, 2), 1, 2)],
+)
+def test_a_transposed_convolution_keeps_infinity_and_nan_in_their_windows(device, window, stride, dilation):
+    rng = np.random.default_rng(0)
+    x, weights = rng.uniform(1, 2, (1, 2, 6, 7)).astype("f"), rng.uniform(1, 2, (2, 3, *window)).astype("f")
+    bad_x, bad_weights = x.copy(), weights.copy()
+    bad_x[0, 0, 1, 1], bad_x[0, 1, 4, 6] = INF, np.nan
+    bad_weights[0, 0, 0, 0], bad_weights[1, 2, -1, -1] = INF, np.nan
+    expected = [
+        transposed_by_definition(*pair, stride, dilation) for pair in ((bad_x, weights), (x, bad_weights))
+    ]
+    shape, options = expected[0].shape, {"stride": stride, "dilation": dilation}
+
+    def three_ways(x, bad_x, weights):
+        gradient = sh.grad(lambda image: (ops.conv(image, weights, **options) * bad_x).sum())
+        return [
+            gradient(ops.zeros_like(x, shape=shape)),
+            conv_transpose(bad_x, weights, shape[2:], **options),
+            conv_transpose(x, x.graph.constant(bad_weights), shape[2:], **options),
+        ]
+
+    assert_close(run(three_ways, x, bad_x, weights, device=device), [expected[0], *expected])

@@ -95,6 +95,26 @@ def promote(a: DType, b: DType) -> DType:
     return as_dtype(np.promote_types(a.numpy, b.numpy))
 
 
+def rounds_twice(source: DType, wanted: DType) -> bool:
+    """Whether a cast by way of float32 could round there first, and then to the wrong 16-bit neighbour."""
+    if source is DType.float64:
+        return wanted in HALVES
+    return wanted is DType.bfloat16 and source.kind in "iu" and source.itemsize >= 4
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """`array.astype(dtype, copy=False)`, but rounded once: ml_dtypes reaches bfloat16 by way of float32."""
+    if dtype is not DType.bfloat16 or not rounds_twice(as_dtype(array.dtype), dtype):
+        return array.astype(dtype.numpy, copy=False)
+    nearest = array.astype(np.float32)
+    bits = nearest.view(np.uint32)
+    # Where the first rounding made a tie, one step back toward the exact value breaks it the right way.
+    ties = (bits & 0xFFFF) == 0x8000
+    exact, tied = np.abs(array[ties]), np.abs(nearest[ties]).astype(array.dtype)
+    bits[ties] = bits[ties] + (exact > tied) - (exact < tied)
+    return nearest.astype(dtype.numpy)
+
+
 def as_array(data: Any, dtype: DType | None, what: str) -> Array:
     """User data as an array of `dtype`. Floats may round; integers must keep their exact values.
 
@@ -123,4 +143,4 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
             if not low <= extreme <= high:
                 raise ShoalError(f"{what} must be {dtype}, which cannot hold {extreme}")
     with np.errstate(all="ignore"):
-        return array.astype(dtype.numpy)
+        return converted(array, dtype)

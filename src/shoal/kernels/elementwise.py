@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 
 from shoal.ir import DType, Scalar
+from shoal.ir.dtypes import rounds_twice
 from shoal.kernels import maths
 from shoal.kernels.expr import Expr, as_expr, function, larger, library, select, smaller
 from shoal.kernels.target import Target
@@ -22,13 +23,22 @@ def convert(x: Expr, source: DType, wanted: DType, target: Target) -> Expr:
         x = (x.to(U32) << 16).bits_as(F32)
     elif source is DType.float16:
         x = x.bits_as(DType.float16).to(F32) if target.converts_float16 else _from_float16(x)
-    x = x.to(wanted.widened)
+    x = _rounded_to_odd(x) if rounds_twice(source, wanted) else x.to(wanted.widened)
     if wanted is DType.bfloat16:
         bits = x.bits_as(U32)
         return (select(x.ne(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
     if wanted is DType.float16:
         return x.to(DType.float16).bits_as(U16) if target.converts_float16 else to_float16(x)
     return x
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """`x` truncated to float32, with the last bit set if that lost anything. It can then be a tie between two
+    16-bit floats only if `x` is one, so rounding it again gives what rounding `x` would."""
+    nearest = x.to(F32)
+    back = nearest.to(x.dtype)
+    overshot = (x < 0) & (back < x) | (x > 0) & (back > x)
+    return (nearest.bits_as(U32) - overshot.to(U32) | back.ne(x).to(U32)).bits_as(F32)
 
 
 def identity(combine: str, dtype: DType) -> Scalar:

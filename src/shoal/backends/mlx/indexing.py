@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.errors import ShoalError
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
 from shoal.ir.rewrite import Translation, rewrite
+from shoal.kernels.templates.scatter import LONGEST_PLAIN_SUM
 from shoal.ops.indexing import Gather, Scatter, index_error
 
 
@@ -101,6 +103,8 @@ def _scatter(op: Any, x: mx.array, indices: mx.array, updates: mx.array) -> mx.a
         return x
     if op.mode == "set":
         return mx.put_along_axis(x, indices, updates, op.axis)
+    if op.mode == "add" and dtype_of(x).kind == "f" and indices.shape[op.axis] > LONGEST_PLAIN_SUM:
+        indices, updates = _partial_sums(indices, updates, op.axis)
     places = _places(indices, op.axis, updates)
     result: mx.array = getattr(x.at[places], op.mode)(updates)
     if op.mode in ("maximum", "minimum") and dtype_of(x).kind == "f":
@@ -108,6 +112,20 @@ def _scatter(op: Any, x: mx.array, indices: mx.array, updates: mx.array) -> mx.a
         nans = mx.where(mx.isnan(x), x, 0).at[places].add(mx.where(mx.isnan(updates), updates, 0))
         return mx.where(mx.isnan(nans), nans, result)
     return result
+
+
+def _partial_sums(indices: mx.array, updates: mx.array, axis: int) -> tuple[mx.array, mx.array]:
+    """The same scatter-add as a sum of sums, since one long running float32 total drifts.
+
+    Sorted indices are cut into short runs of equal ones. A run's first update holds its sum, and the rest 0.
+    """
+    count = indices.shape[axis]
+    order, position = mx.argsort(indices, axis), _along(indices.ndim, axis, count)
+    ordered = mx.take_along_axis(indices, order, axis)
+    starts = mx.not_equal(ordered, mx.roll(ordered, 1, axis)) | (position % math.isqrt(count) == 0)
+    firsts = mx.cummax(mx.where(starts, position, 0), axis)
+    slots = mx.put_along_axis(mx.zeros_like(firsts), order, firsts, axis)
+    return ordered, mx.zeros_like(updates).at[_places(slots, axis, updates)].add(updates)
 
 
 def scatter_on_host(*arguments: Any) -> Any:

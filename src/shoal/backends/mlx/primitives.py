@@ -15,6 +15,8 @@ import mlx.core as mx
 
 from shoal.backends.mlx.memory import DTYPES
 from shoal.ir import DType, Op
+from shoal.ir.dtypes import rounds_twice
+from shoal.ops.operands import Cast
 from shoal.ops.views import fixed
 
 Lowering: TypeAlias = Callable[..., Any]
@@ -60,12 +62,22 @@ LOWERINGS.update(
 @lowers("cast")
 def _cast(op: Any, x: mx.array) -> mx.array:
     dtype = DTYPES[op.dtype]
+    if rounds_twice(dtype_of(x), op.dtype):
+        return _rounded_to_odd(x).astype(dtype)
     if dtype_of(x).kind != "f" or op.dtype.kind not in "iu":
         return x.astype(dtype)
     x, (low, high) = x.astype(mx.float32), op.dtype.limits
     inside = mx.where((x > float(low)) & (x < float(high)), x, 0).astype(dtype)
     lowest = mx.array(low, dtype)
     return mx.where(x >= float(high), ~lowest, mx.where(x <= float(low), lowest, inside))
+
+
+def _rounded_to_odd(x: mx.array) -> mx.array:
+    """Integers truncated to float32, with the last bit set if that lost anything, so that no tie is made."""
+    nearest = x.astype(mx.float32)
+    back = _cast(Cast(dtype_of(x)), nearest)
+    overshot = mx.where(x < 0, back < x, back > x).astype(mx.uint32)
+    return ((nearest.view(mx.uint32) - overshot) | mx.not_equal(back, x).astype(mx.uint32)).view(mx.float32)
 
 
 def _magnitude(x: mx.array) -> mx.array:

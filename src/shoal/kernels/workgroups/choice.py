@@ -14,7 +14,7 @@ from shoal.kernels.template import Access, Template
 from shoal.kernels.templates.attention import Attention
 from shoal.kernels.templates.matmul import Matmul
 from shoal.kernels.templates.quantised import QuantisedMatmul
-from shoal.kernels.templates.scatter import Scatter
+from shoal.kernels.templates.scatter import LONGEST_PLAIN_SUM, Scatter
 from shoal.kernels.templates.sweep import Sweep
 from shoal.kernels.workgroups.attention import MergeShares, QueryAttention, Shares, TiledAttention
 from shoal.kernels.workgroups.builder import THREADS, Gpu, Kernel, lanes_for, power_of_two_from
@@ -163,4 +163,7 @@ def _attention(op: Attention, at: Measure, gpu: Gpu) -> Choice:
 
 @choose.register
 def _scatter(op: Scatter, at: Measure, gpu: Gpu) -> Choice:
+    if op.can_drift and at(op.updates.layout.shape[1]) > LONGEST_PLAIN_SUM:
+        kernel, scratch = SharedScatter.compensated(op)
+        return Choice([kernel], [at(scratch)])
     return Choice([SharedScatter(op.buffers, op)])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from shoal.ir import Size
+from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product
 from shoal.kernels.elementwise import PRIMITIVES
-from shoal.kernels.template import Point
+from shoal.kernels.expr import Expr, literal, select, settled
+from shoal.kernels.layout import Layout
+from shoal.kernels.template import Access, Point
 from shoal.kernels.templates.loops import unravel
 from shoal.kernels.templates.scatter import Scatter
 from shoal.kernels.workgroups.builder import THREADS, Kernel, WorkgroupBuilder
@@ -21,8 +24,18 @@ class SharedScatter(Kernel):
     the other shares."""
 
     op: Scatter
+    errors: Access | None = None
+    """For a long sum, [outer, size, inner]: what rounding has lost of each destination, as in Kahan's sum."""
 
     name = "scatter"
+
+    @staticmethod
+    def compensated(op: Scatter) -> tuple[SharedScatter, Size]:
+        """The kernel for a long sum, and the bytes of the extra buffer that it needs."""
+        outer, _, inner = op.updates.layout.shape
+        errors = Access(len(op.buffers), Layout.dense((outer, op.size, inner)))
+        kernel = SharedScatter((*op.buffers, DType.float32), op, errors)
+        return kernel, maximum(outer * op.size * inner, 1) * DType.float32.itemsize
 
     @property
     def grid(self) -> tuple[Size, Size, Size]:
@@ -37,11 +50,25 @@ class SharedScatter(Kernel):
         op, item, (_, shares, inner) = self.op, k.group * THREADS + k.thread, map(k.size, self.grid)
         with k.when(item < k.size(product(self.grid))):
             row, share, column = map(k.pin, unravel(item, [shares, inner]))
+            if self.errors:
+                with k.loop(share, k.size(op.size), shares) as own:
+                    k.write(self.errors, Point((row, own, column)), literal(0, DType.float32))
             with k.loop(0, k.size(op.updates.layout.shape[1])) as update:
                 point = Point((row, update, column))
                 index, bad = k.checked_index(0, k.read(op.indices, point), op.size)
                 with k.when(~bad & (index % shares).eq(share)):
                     shift, value = index * k.size(op.stride), k.read(op.updates, point)
-                    if op.mode != "set":
+                    if self.errors:
+                        total = k.read(op.destination, point, shift)
+                        value = _compensated_add(k, self.errors, Point((row, index, column)), total, value)
+                    elif op.mode != "set":
                         value = PRIMITIVES[op.mode](k.read(op.destination, point, shift), value)
                     k.write(op.destination, point, value, shift)
+
+
+def _compensated_add(k: WorkgroupBuilder, errors: Access, point: Point, total: Expr, value: Expr) -> Expr:
+    term = settled(value + k.read(errors, point))
+    result = k.let(settled(total + term))
+    lost = term - settled(result - total)
+    k.write(errors, point, select(abs(result) < math.inf, lost, 0))
+    return result

@@ -3,13 +3,29 @@
 import random
 
 import numpy as np
+from blocks import exactly_representable, random_blocks
 from support import random_array
 
 import shoal as sh
 from shoal import ops
+from shoal.ir.blocks import BLOCK_FORMATS
 from shoal.ir.sizes import evaluate
+from shoal.ops.integers import integer_conv, integer_matmul
+from shoal.ops.sorting import ArgSort
 
 MOST_ELEMENTS = 60_000
+ARRANGEMENTS = {
+    "uniform": lambda array, declare: declare(np.full_like(array, array.flat[0])),
+    "broadcast scalar": lambda array, declare: ops.broadcast_to(declare(array.flat[0]), array.shape),
+    "broadcast first axis": lambda array, declare: ops.broadcast_to(declare(array[:1]), array.shape),
+    "broadcast last axis": lambda array, declare: ops.broadcast_to(declare(array[..., :1]), array.shape),
+    "transposed": lambda array, declare: declare(array.T).T,
+    "reversed": lambda array, declare: declare(array[..., ::-1])[..., ::-1],
+    "sliced": lambda array, declare: declare(np.concatenate([array[..., :1], array], -1))[..., 1:],
+    "strided": lambda array, declare: declare(array.repeat(2, -1))[..., ::2],
+    "split runs": lambda array, declare: declare(array.reshape(array.shape[::-1]).T).T.reshape(array.shape),
+}
+"""Ways to make a Value of an array's type that is not plain row-major data. `declare` makes a source."""
 
 
 class RandomGraph:
@@ -41,16 +57,27 @@ class RandomGraph:
             self.values.append(x)
 
     def source(self, shape, role=None):
-        name, shape = f"s{len(self.graph.sources)}", sh.Graph().input("x", shape).shape
+        shape = sh.Graph().input("x", shape).shape
         array = random_array(self.rng, [evaluate(size, self.sizes) for size in shape], low=-1, high=1)
         if role is None and all(isinstance(size, int) for size in shape):
-            role = self.pick.choice(["input", "param", "state", "constant"])
+            return self.arranged(array)
+        return self.declare(array, role, shape)
+
+    def arranged(self, array, roles=("input", "param", "state", "constant")):
+        """A source like `array`, half the time uniform or seen through a view."""
+        role = self.pick.choice(roles)
+        if array.ndim == 0 or self.pick.random() < 0.5:
+            return self.declare(array, role)
+        return self.pick.choice([*ARRANGEMENTS.values()])(array, lambda data: self.declare(data, role))
+
+    def declare(self, array, role, shape=None):
+        name, array = f"s{len(self.graph.sources)}", np.array(array, order="C")
         if role == "constant":
             return self.graph.constant(array)
         if role in ("param", "state"):
-            return getattr(self.graph, role)(name, shape, value=array)
+            return getattr(self.graph, role)(name, array.shape, array.dtype, array)
         self.inputs[name] = array
-        return self.graph.input(name, shape)
+        return self.graph.input(name, shape or array.shape, array.dtype)
 
     def axis(self, x):
         return self.pick.randrange(x.ndim)
@@ -127,9 +154,9 @@ class RandomGraph:
         )
 
     def move_index(self, x):
-        axis, name = self.axis(x), f"s{len(self.graph.sources)}"
-        self.inputs[name] = self.rng.integers(-self.length(x, axis), self.length(x, axis), 9)
-        indices = self.graph.input(name, (9,), "int64")
+        axis = self.axis(x)
+        indices = self.rng.integers(-self.length(x, axis), self.length(x, axis), 9)
+        indices = self.arranged(indices, ["input", "constant"])
         taken = ops.take(x, indices, axis)
         return taken if self.pick.random() < 0.6 else ops.scatter(x, indices[::-1], taken * 0.3, axis, "add")
 
@@ -150,3 +177,96 @@ class RandomGraph:
         program = sh.Session(device, threads).compile(self.graph)
         outputs = program.run(self.inputs) + program.run(self.inputs)
         return outputs + [program.get_state(name) for name in self.graph.states]
+
+
+class TemplateGraph(RandomGraph):
+    """One use of a kernel template, on operands that are often uniform, constant, broadcast or transposed."""
+
+    TEMPLATES = (
+        "bytes",
+        "byte_conv",
+        "blocks",
+        "panels",
+        "winograd",
+        "depthwise",
+        "attention",
+        "sort",
+        "scatter",
+        "pieces",
+    )
+    WEIGHTS = ("param", "constant")
+
+    def __init__(self, seed):
+        self.pick, self.rng = random.Random(seed), np.random.default_rng(seed)
+        self.graph, self.inputs = sh.Graph(), {}
+        self.template = self.TEMPLATES[seed % len(self.TEMPLATES)]
+        self.graph.set_outputs(getattr(self, self.template)())
+
+    def sizes(self, *choices):
+        return [self.pick.choice(each) for each in choices]
+
+    def floats(self, *shape, roles=("input", "input", "param", "constant")):
+        return self.arranged(random_array(self.rng, shape, low=-1, high=1), roles)
+
+    def integers(self, shape, roles):
+        dtype = self.pick.choice(["uint8", "int8"])
+        values, zero = (random_array(self.rng, each, dtype, -128, 255) for each in (shape, ()))
+        return self.arranged(values, roles), self.arranged(zero, roles)
+
+    def bytes(self):
+        batch, rows, depth, columns = self.sizes([(), (2,)], [1, 7], [4, 13, 64], [16, 35, 64])
+        x, x_zero = self.integers((*batch, rows, depth), ["input"])
+        y, y_zero = self.integers((*batch[: self.pick.randint(0, 1)], depth, columns), self.WEIGHTS)
+        return integer_matmul(x, y, x_zero, y_zero)
+
+    def byte_conv(self):
+        channels, filters, window = self.sizes([3, 8], [16, 32], [1, 2, 3])
+        x, x_zero = self.integers((1, channels, 5, 6), ["input"])
+        weights, zero = self.integers((filters, channels, window, window), self.WEIGHTS)
+        return integer_conv(x, weights, x_zero, zero, stride=1, dilation=1, padding=0, groups=1)
+
+    def blocks(self):
+        name, rows, columns = self.sizes([*BLOCK_FORMATS], [1, 5], [16, 32, 41])
+        weights = random_blocks(self.rng, name, columns, 256)
+        # Only these keep the blocks' scales sane. The float16 0x1111 is about 0.0006.
+        weights = self.pick.choice([weights, weights[[0] * columns], np.full_like(weights, 0x11)])
+        blocks = self.declare(weights, self.pick.choice(self.WEIGHTS))
+        x = self.arranged(exactly_representable(self.rng, rows, 256), ["input", "constant"])
+        return x @ ops.dequantize(blocks, name).T
+
+    def panels(self):
+        batch, rows, depth, columns = self.sizes([(), (3,)], [1, 4, 24], [1, 7, 48], [5, 16, 64])
+        right = self.floats(*batch[: self.pick.randint(0, 1)], depth, columns)
+        return self.floats(*batch, rows, depth) @ right
+
+    def winograd(self):
+        side, filters = self.sizes([6, 7, 24], [32, 40])
+        return ops.conv(self.floats(1, 32, side, side), self.floats(filters, 32, 3, 3), padding=1) / 16
+
+    def depthwise(self):
+        channels, image = self.sizes([8, 19], [(9,), (5, 6)])
+        filters = self.floats(channels, 1, *[3] * len(image))
+        return ops.conv(self.floats(2, channels, *image), filters, padding=1, groups=channels)
+
+    def attention(self):
+        queries, keys, depth, features = self.sizes([1, 3, 20], [1, 6, 70], [5, 16], [4, 16])
+        q, k, v = self.floats(2, queries, depth), self.floats(2, keys, depth), self.floats(2, keys, features)
+        mask = self.floats(queries, keys) if self.pick.random() < 0.5 else None
+        return ops.attention(q, k, v, mask, causal=self.pick.random() < 0.3)
+
+    def sort(self):
+        x, axis = self.floats(*self.sizes([1, 3, 20], [3, 40])), self.pick.randint(0, 1)
+        count = self.pick.randint(1, x.shape[axis])
+        return self.graph.apply(ArgSort(axis, count, self.pick.random() < 0.5), x)[0]
+
+    def scatter(self):
+        shape, axis = self.sizes([3, 9], [4, 19]), self.pick.randint(0, 1)
+        indices = self.arranged(self.rng.integers(0, shape[axis], shape), ["input", "constant"])
+        mode = self.pick.choice(["set", "add"])
+        return ops.scatter(self.floats(*shape), indices, self.floats(*shape), axis, mode)
+
+    def pieces(self):
+        """Enough for their kernels to be shared, with offsets that are read at run time."""
+        width, axis, right = self.pick.choice([1, 3, 8]), self.pick.randint(0, 1), self.floats(7, 5)
+        change = self.pick.choice([ops.tanh, ops.softmax, lambda piece: piece @ right])
+        return ops.concatenate(map(change, ops.split(self.floats(8 * width, 7), 8)), axis)

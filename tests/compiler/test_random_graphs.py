@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from random_graphs import RandomGraph
+from random_graphs import RandomGraph, TemplateGraph
+from support import assert_close
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -11,3 +12,12 @@ def test_cpu_matches_the_reference_with_the_same_bits_on_any_threads(seed, monke
     for actual, expected in zip(one, case.results("reference"), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
     assert [x.tobytes() for x in one] == [x.tobytes() for x in two] == [x.tobytes() for x in three]
+
+
+@pytest.mark.every_device(but=["reference"])
+@pytest.mark.parametrize("seed", range(60))
+def test_templates_read_operands_in_any_layout(seed, device):
+    case = TemplateGraph(seed)
+    # Activations that a view has rearranged are rounded to int8 on their way to block-quantised weights.
+    tolerance = 2e-2 if case.template == "blocks" else 1e-4
+    assert_close(case.results(device), case.results("reference"), tolerance)

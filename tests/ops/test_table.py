@@ -1,6 +1,8 @@
 """Every op's samples, on every device and dtype, against the reference."""
 
+import numpy as np
 import pytest
+from random_graphs import ARRANGEMENTS
 from support import CHOSEN_DEVICES, SAMPLES, assert_close, trace
 
 import shoal as sh
@@ -49,6 +51,25 @@ def test_device_matches_the_reference(case, device):
     outcomes = op_table.check(open_backend(device, 2), case, dtypes)
     assert [outcome for outcome in outcomes if outcome.verdict == "failed"] == []
     assert {outcome.dtype for outcome in outcomes} == set(dtypes)
+
+
+@pytest.mark.parametrize("number", range(len(SAMPLES)), ids=[each.id for each in SAMPLES])
+def test_operands_may_be_uniform_constant_broadcast_or_transposed(number):
+    """Each sample gets one combination, and the next sample another."""
+    (sample,), graph, inputs = SAMPLES[number].values, sh.Graph(), {}
+    arrangements, arrays = [*ARRANGEMENTS.values()], operands(sample, sample.dtypes[0])
+
+    def as_input(array):
+        inputs[name := f"x{len(inputs)}"] = np.array(array, order="C")
+        return graph.input(name, np.shape(array), array.dtype)
+
+    def arranged(place, array):
+        declare = graph.constant if place and (number + place) % 2 else as_input
+        arrange = arrangements[(number + 4 * place) % len(arrangements)]
+        return arrange(array, declare) if array.ndim and array.size else declare(array)
+
+    graph.set_outputs(*as_values(sample.build(*(arranged(*pair) for pair in enumerate(arrays)))))
+    assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
 
 
 @pytest.mark.every_device(but=["cpu", "reference"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.compiler.groups import Anchor
+from shoal.compiler.layout_rules import dense_rows, whole_buffer
 from shoal.compiler.lowering import Lowering
 from shoal.compiler.passes.depthwise import DepthwiseConv
 from shoal.compiler.passes.winograd import WinogradConv
@@ -20,7 +20,7 @@ from shoal.kernels.templates.winograd import Winograd
 
 def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> Tensor:
     (x, *filters), (dtype, shape) = node.inputs, node.outputs[0].type
-    image, (batch, height, width, _) = to.with_dense_rows(x, node), shape
+    batch, height, width, _ = shape
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         pixels, transformed, direct = accesses
@@ -29,17 +29,15 @@ def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> Tensor:
             dtypes, pixels, transformed.buffer, direct.buffer, (top, left), height, width, op.filters, body
         )
 
-    anchor = Anchor([image, *(to.dense(each, node) for each in filters)], make, to.panel_width(dtype), node)
+    operands = [(to.tensors[x], dense_rows), *((to.tensors[each], whole_buffer) for each in filters)]
+    anchor = to.anchor(node, make, to.panel_width(dtype), *operands)
     return Tensor(
         to.fuser.anchor(anchor, (1, batch * height * width, op.filters), dtype), Layout.dense(shape)
     )
 
 
 def lower_depthwise(op: DepthwiseConv, node: Node, to: Lowering) -> Tensor:
-    (image, filters), (dtype, shape) = (
-        (to.with_dense_rows(x, node) for x in node.inputs),
-        node.outputs[0].type,
-    )
+    (image, filters), (dtype, shape) = (to.tensors[x] for x in node.inputs), node.outputs[0].type
     slides = list(map(Slide, op.conv.window, op.conv.strides, op.conv.dilations, op.conv.before, shape[1:-1]))
     if len(slides) == 1:
         image = Tensor(image.source, regroup(image.layout, [0], [], [1], [2]))
@@ -48,5 +46,5 @@ def lower_depthwise(op: DepthwiseConv, node: Node, to: Lowering) -> Tensor:
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return Depthwise(dtypes, accesses[0], accesses[1], slides[0], slides[1], body)
 
-    anchor = Anchor([image, filters], make, to.panel_width(dtype), node)
+    anchor = to.anchor(node, make, to.panel_width(dtype), (image, dense_rows), (filters, dense_rows))
     return Tensor(to.fuser.anchor(anchor, (1, product(shape[:-1]), shape[-1]), dtype), Layout.dense(shape))

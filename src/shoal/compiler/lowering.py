@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion import Fuser
-from shoal.compiler.groups import Turns
+from shoal.compiler.groups import Anchor, MakeTemplate, Turns
+from shoal.compiler.layout_rules import LayoutRule
 from shoal.compiler.tensors import Buffer, Immediate, Order, Tensor, axis_order, typical
 from shoal.ir import DType, Graph, Node, Scalar, Shape, Size, Value
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import product
-from shoal.kernels.layout import Layout
+from shoal.kernels.layout import Layout, Run, axis_of
 from shoal.ops.indexing import Scatter
 from shoal.ops.views import Windows
 
@@ -84,17 +85,26 @@ class Lowering:
             self.fuser.store(tensor, self._copies[key], node, ahead=self.fuser.schedule.is_steady(tensor))
         return self._copies[key]
 
-    def dense(self, value: Value, node: Node) -> Tensor:
-        """`value` in memory, row-major from the start of its buffer."""
-        tensor = self.tensors[value]
-        is_dense = isinstance(tensor.source, Buffer) and tensor.layout.is_dense()
-        return tensor if is_dense else self.row_major(tensor, node)
+    def anchor(
+        self, node: Node, make: MakeTemplate, lanes: int, *operands: tuple[Tensor, LayoutRule]
+    ) -> Anchor:
+        """A template and its operands. Each comes with the template's rule for its layout, and is made to
+        satisfy that."""
+        return Anchor([self._conforming(tensor, rule, node) for tensor, rule in operands], make, lanes, node)
 
-    def with_dense_rows(self, value: Value, node: Node) -> Tensor:
-        """`value` in memory, with the elements along its last axis side by side."""
-        tensor = self.tensors[value]
-        dense = isinstance(tensor.source, Buffer) and Layout(tensor.layout.axes[-1:]).is_dense()
-        return tensor if dense else self.row_major(tensor, node)
+    def _conforming(self, tensor: Tensor, rule: LayoutRule, node: Node) -> Tensor:
+        if rule(tensor := self.in_memory(tensor, node)):
+            return tensor
+        # A matrix that is broadcast over a batch is copied only once, unless the rule forbids that too.
+        batch, *rest = tensor.layout.axes
+        distinct = Layout((axis_of(run for run in batch if run.stride != 0), *rest), tensor.layout.offset)
+        dense = Layout.dense(distinct.shape)
+        spread = Layout((_with_repeats(batch, product(distinct.shape[1:])), *dense.axes[1:]))
+        if rule(Tensor(tensor.source, spread)):
+            return Tensor(self.row_major(Tensor(tensor.source, distinct), node).source, spread)
+        copy = self.row_major(tensor, node)
+        assert rule(copy), (rule, copy)
+        return copy
 
     def prefer_row_major(self, value: Value, node: Node) -> None:
         """Have `value` written in row-major order from the start, if that takes no extra kernel."""
@@ -105,6 +115,15 @@ class Lowering:
 
 def filled(dtype: DType, number: Scalar, shape: Shape) -> Tensor:
     return Tensor(Immediate(dtype, "literal", number), Layout.dense(shape, 0))
+
+
+def _with_repeats(runs: Sequence[Run], stride: Size) -> tuple[Run, ...]:
+    """An axis whose distinct elements lie `stride` apart, and which repeats them wherever `runs` do."""
+    packed = []
+    for run in reversed(runs):
+        packed.append(Run(run.size, 0 if run.stride == 0 else stride))
+        stride *= 1 if run.stride == 0 else run.size
+    return axis_of(reversed(packed))
 
 
 def _updated_in_place(graph: Graph) -> set[Value]:

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.compiler.groups import Anchor
+from shoal.compiler.layout_rules import (
+    aligned_rows,
+    any_layout,
+    dense_panels,
+    dense_rows,
+    evenly_spaced_rows,
+    word_runs,
+)
 from shoal.compiler.lowering import Lowering, filled
 from shoal.compiler.passes.integers import ByteMatmul
 from shoal.compiler.passes.pack import PackedMatmul
@@ -46,9 +53,8 @@ def lower_matmul(op: Matmul | PackedMatmul, node: Node, to: Lowering) -> Tensor:
         return matmul.Matmul(dtypes, dtype, columns, accesses[0], accesses[1], packed, body, cached=cached)
 
     domain = (*left.layout.shape[:2], columns)
-    return Tensor(
-        to.fuser.anchor(Anchor([left, right], make, width, node), domain, dtype), Layout.dense(shape)
-    )
+    anchor = to.anchor(node, make, width, (left, any_layout), (right, dense_panels if packed else any_layout))
+    return Tensor(to.fuser.anchor(anchor, domain, dtype), Layout.dense(shape))
 
 
 def lower_quantised_matmul(op: QuantisedMatmul, node: Node, to: Lowering) -> Tensor:
@@ -56,7 +62,7 @@ def lower_quantised_matmul(op: QuantisedMatmul, node: Node, to: Lowering) -> Ten
     rows = product(shape[:-1])
 
     def matrix(value: Value) -> Tensor:
-        tensor = to.with_dense_rows(value, node)
+        tensor = to.tensors[value]
         return Tensor(tensor.source, regroup(tensor.layout, [], range(value.ndim - 1), [value.ndim - 1]))
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
@@ -65,16 +71,14 @@ def lower_quantised_matmul(op: QuantisedMatmul, node: Node, to: Lowering) -> Ten
             dtypes, dtype, op.columns, left, right, True, body, op.format, scales, totals
         )
 
-    operands = [matrix(x), _batched(to, panels, [], panels.shape, node), *map(matrix, groups)]
-    anchor = Anchor(operands, make, to.panel_width(dtype), node)
+    operands = [(matrix(x), aligned_rows), (_batched(to, panels, [], panels.shape, node), dense_panels)]
+    operands += [(matrix(each), dense_rows) for each in groups]
+    anchor = to.anchor(node, make, to.panel_width(dtype), *operands)
     return Tensor(to.fuser.anchor(anchor, (1, rows, op.columns), dtype), Layout.dense(shape))
 
 
 def lower_byte_matmul(op: ByteMatmul, node: Node, to: Lowering) -> Tensor:
     (x, panels), (dtype, shape) = node.inputs, node.outputs[0].type
-    run = to.tensors[x].layout.axes[-1][-1]
-    if run.stride != 1 or not isinstance(run.size, int) or run.size * x.dtype.itemsize % dtype.itemsize:
-        to.tensors[x] = to.row_major(to.tensors[x], node)
     left = _batched(to, x, shape[:-2], x.shape[-2:], node)
     left, right = _sharing_rows(left, _batched(to, panels, shape[:-2], panels.shape[-3:], node))
     cached = to.stays_cached(right)
@@ -84,7 +88,7 @@ def lower_byte_matmul(op: ByteMatmul, node: Node, to: Lowering) -> Tensor:
             dtypes, dtype, op.columns, accesses[0], accesses[1], True, body, cached=cached
         )
 
-    anchor = Anchor([left, right], make, to.panel_width(dtype), node)
+    anchor = to.anchor(node, make, to.panel_width(dtype), (left, word_runs), (right, dense_panels))
     return Tensor(to.fuser.anchor(anchor, (*left.layout.shape[:2], op.columns), dtype), Layout.dense(shape))
 
 
@@ -94,8 +98,6 @@ def lower_attention(op: Attention, node: Node, to: Lowering) -> Tensor:
     for value in (k, v):  # each block of queries reads them all, so their rows should lie together
         if not Layout(to.tensors[value].layout.axes[-2:]).is_dense():
             to.prefer_row_major(value, node)
-    if len(to.tensors[v].layout.axes[-2]) > 1:
-        to.tensors[v] = to.row_major(to.tensors[v], node)
     matrices = [(q, (queries, depth)), (k, (keys, depth)), (v, (keys, features))]
     matrices += [(mask, (queries, keys)) for mask in masks]
     operands = [_batched(to, value, batch, matrix, node) for value, matrix in matrices]
@@ -105,7 +107,8 @@ def lower_attention(op: Attention, node: Node, to: Lowering) -> Tensor:
         settings = (op.scale, op.diagonal, op.zero_rows)
         return attention.Attention(dtypes, dtype, q, k, v, mask[0] if mask else None, *settings, body)
 
-    anchor = Anchor(operands, make, to.panel_width(dtype), node)
+    rules = [any_layout, any_layout, evenly_spaced_rows, *[any_layout] * len(masks)]
+    anchor = to.anchor(node, make, to.panel_width(dtype), *zip(operands, rules))
     return Tensor(to.fuser.anchor(anchor, (product(batch), queries, features), dtype), Layout.dense(shape))
 
 

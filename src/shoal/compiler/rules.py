@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from shoal.compiler.convolutions import lower_depthwise, lower_winograd
-from shoal.compiler.groups import Anchor
+from shoal.compiler.layout_rules import any_layout, dense_rows
 from shoal.compiler.lowering import Lowering, filled
 from shoal.compiler.passes.depthwise import DepthwiseConv
 from shoal.compiler.passes.integers import ByteMatmul
@@ -185,7 +185,8 @@ def _scatter(op: Scatter, node: Node, to: Lowering) -> Tensor:
         )
 
     checked = (_unarranged(indices), x.shape[op.axis]) in to.checked_indices
-    to.fuser.schedule.modify(Anchor(operands, make, 1, node), operands[2].layout.shape, can_fail=not checked)
+    anchor = to.anchor(node, make, 1, *((each, any_layout) for each in operands))
+    to.fuser.schedule.modify(anchor, operands[2].layout.shape, can_fail=not checked)
     return result
 
 
@@ -195,13 +196,14 @@ def _sort(op: SortRows, node: Node, to: Lowering) -> Tensor:
     places = Tensor(Buffer(result.dtype, result.size), Layout.dense(result.shape))
     operands = [
         Tensor(each.source, regroup(each.layout, range(x.ndim - 1), [x.ndim - 1]))
-        for each in (places, to.with_dense_rows(x, node))
+        for each in (places, to.tensors[x])
     ]
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return sort.Sort(dtypes, accesses[0], accesses[1], op.descending)
 
-    to.fuser.schedule.modify(Anchor(operands, make, 1, node), operands[1].layout.shape, can_fail=True)
+    anchor = to.anchor(node, make, 1, *zip(operands, (any_layout, dense_rows)))
+    to.fuser.schedule.modify(anchor, operands[1].layout.shape, can_fail=True)
     return places
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.loops import BeginLoop
+from shoal.compiler.passes.pack import Prepared
+from shoal.errors import ShoalError
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.rewrite import Translation, copy_node, rewrite
 from shoal.ir.sizes import evaluate
@@ -46,9 +48,14 @@ class _Simplifier:
             return value
         if evaluate(value.size, {}) > MOST_FOLDED_ELEMENTS or node.op.dimensions:
             return value
-        (array,) = evaluate_node(node, [self._contents[x] for x in node.inputs], {})
+        try:
+            (array,) = evaluate_node(node, [self._contents[x] for x in node.inputs], {})
+        except ShoalError:
+            return value  # it may be in a branch or a loop that never runs, so only a run may raise this
         lazy = isinstance(node.op, Iota) or (isinstance(node.op, View) and array.size > 1)
-        if not lazy and array.size > 1 and array.tobytes() == array.flat[:1].tobytes() * array.size:
+        # Kernels read prepared weights from memory, so a broadcast would be expanded again in every run.
+        may_shrink = not lazy and array.size > 1 and not isinstance(node.op, Prepared)
+        if may_shrink and array.tobytes() == array.flat[:1].tobytes() * array.size:
             value = broadcast_to(constant(value.graph, array.flat[:1].reshape(())), value.shape)
         elif not lazy and not isinstance(node.op, Constant):
             value = constant(value.graph, array)

@@ -1,0 +1,52 @@
+"""A template gets its operands in the layouts that it assumes, however the graph arranges them."""
+
+import numpy as np
+import pytest
+from random_graphs import ARRANGEMENTS
+from support import assert_close, random_array, run, trace
+
+import shoal as sh
+from shoal.backends.cpu import capabilities, machine
+from shoal.compiler.passes.pack import PackedMatmul
+from shoal.compiler.pipeline import make_plan
+from shoal.ir import DType, apply
+from shoal.kernels.target import AVX2
+from shoal.ops.integers import integer_matmul
+
+
+@pytest.mark.every_device
+@pytest.mark.parametrize("weight", [1, 0, -128])
+def test_uniform_byte_weights(weight, device):
+    x, weights = np.uint8([[1, 2, 3, 250]]), np.full((4, 16), weight, np.int8)
+
+    def product(x):
+        return integer_matmul(x, *map(x.graph.constant, (weights, np.uint8(0), np.int8(0))))
+
+    assert_close(run(product, x, device=device), x.astype(np.int32) @ weights)
+
+
+def test_uniform_weights_are_packed_ahead_of_the_runs():
+    def product(x):
+        return integer_matmul(
+            x, *map(x.graph.constant, (np.ones((32, 16), np.int8), np.uint8(0), np.int8(0)))
+        )
+
+    plan = make_plan(trace(product, np.ones((1, 32), np.uint8))[0], capabilities(AVX2))
+    (launch,) = (launch for launch in plan.launches if launch.template.name == "byte_matmul")
+    assert launch.buffers[launch.template.right.buffer].role == "weight"
+
+
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+def test_panels_that_are_not_dense_are_copied(arrange):
+    rng, width = np.random.default_rng(0), machine.host_machine().target.tile_width(DType.float32)
+    x, data = random_array(rng, (3, 5, 7)), random_array(rng, (3, 2, 7, width))
+    graph, inputs = sh.Graph(), {"x": x}
+
+    def declare(array):
+        inputs["panels"] = np.array(array, order="C")
+        return graph.input("panels", np.shape(array))
+
+    panels = arrange(data, declare)
+    graph.set_outputs(apply(PackedMatmul(2 * width), graph.input("x", x.shape), panels), panels)
+    found, given = sh.Session("cpu").compile(graph).run(inputs)
+    assert_close(found, x @ given.swapaxes(1, 2).reshape(3, 7, -1))

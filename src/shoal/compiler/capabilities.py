@@ -19,3 +19,5 @@ class Capabilities:
     """How its integer matmul kernel sums products of bytes, if it has such a kernel."""
     has_convolutions: bool = False
     """Whether it has the Winograd and depthwise kernels, and runs its vectors along any other's filters."""
+    calls_blas: bool = False
+    """Whether a matmul may go to a vendor's library, for which the host must know the operands' offsets."""

@@ -14,6 +14,7 @@ from shoal.compiler.groups import Launch
 from shoal.compiler.loops import lower_loop, turn_dimension
 from shoal.compiler.lowering import Lowering
 from shoal.compiler.memory import Slot, plan_arena
+from shoal.compiler.offsets import share_kernels
 from shoal.compiler.passes.decompose import decompose, reshape_work, widen
 from shoal.compiler.passes.depthwise import depthwise
 from shoal.compiler.passes.few_filters import few_filters
@@ -110,7 +111,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
             lower_node(node, to)
     outputs = [_output(to, value) for value in graph.outputs.values()]
     _update_states(to, graph, states)
-    launches = to.fuser.schedule.launches()
+    launches = share_kernels(to.fuser.schedule.launches(), graph, capabilities)
     caches = [buffer for buffer in states.values() if buffer.value in to.overwritable]
     return Plan(raised, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from shoal.ir import Dim, DType, Size
-from shoal.ir.sizes import interpret, names_within, round_up, total
+from shoal.ir.sizes import Atom, interpret, names_within, round_up, total
 from shoal.kernels.builder import Builder, Function, Memory
 from shoal.kernels.elementwise import PRIMITIVES
 from shoal.kernels.expr import (
@@ -34,6 +34,12 @@ COUNT_TASKS = -1
 """Called with this for a task, a kernel does no work and returns how many tasks it has."""
 FAULT_FIELDS = 3
 """A kernel reports a bad index as int64s: its step counted from 1, the index, and the size of the axis."""
+_STORED = "stored"
+
+
+def stored_number(buffer: int, index: int) -> Dim:
+    """A factor for a layout's offset, which the kernel loads from an element of one of its int32 buffers."""
+    return Dim({(Atom(f"{_STORED}({buffer}, {index})", _STORED, (buffer, index)),): 1})
 
 
 class Access(NamedTuple):
@@ -132,7 +138,19 @@ class LayoutBuilder(Builder, abc.ABC):
         return result
 
     def address(self, layout: Layout, indices: Sequence[Index]) -> Index:
-        return sum(map(self.offset, layout.axes, indices), self.size(layout.offset))
+        return sum(map(self.offset, layout.axes, indices), self._start(layout.offset))
+
+    def _start(self, offset: Size) -> Index:
+        """A layout's offset, with any `stored_number` in it loaded from its buffer."""
+        loaded: list[Index] = []
+        for atoms, scale in offset.terms.items() if isinstance(offset, Dim) else ():
+            if stored := next((atom for atom in atoms if atom.function == _STORED), None):
+                buffer, index = stored.arguments
+                term = Dim({atoms: scale})
+                factor = self.size(term // stored_number(buffer, index))
+                loaded.append(self.load(self.buffers[buffer], index).to(self.index) * factor)
+                offset -= term
+        return sum(loaded, self.size(offset))
 
 
 def from_the_front(given: Expr, size: Index) -> tuple[Expr, Expr]:

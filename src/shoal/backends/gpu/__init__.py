@@ -44,4 +44,4 @@ def _panel_width(dtype: DType) -> int:
     return BLOCK_PANEL if dtype is DType.uint8 else 1
 
 
-CAPABILITIES = Capabilities(_has_kernel, _panel_width, rearranges_operands=False)
+CAPABILITIES = Capabilities(_has_kernel, _panel_width, rearranges_operands=False, calls_blas=True)

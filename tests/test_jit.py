@@ -1,6 +1,8 @@
 """`jit` and the transforms of Python functions."""
 
 import collections
+import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -20,6 +22,10 @@ def counted(function):
 
     wrapper.calls = 0
     return wrapper
+
+
+def product(x, y):
+    return x * y
 
 
 def test_jit_takes_and_returns_trees(device):
@@ -54,6 +60,151 @@ def test_static_arguments_stay_python_values():
     assert_close(jitted(X, (2, 6), "ab"), X.reshape(2, 6) * 2)
     assert_close(jitted(X, (12,), "abc"), X.ravel() * 3)
     assert sh.grad(lambda x, n, mode: x**n if mode == "power" and n > 2 else x)(2.0, 3, "power") == 12
+
+
+def test_jit_makes_a_decorator_when_given_no_function():
+    @sh.jit(static_argnums=1, device="reference")
+    def rows(x, count):
+        return x[:count]
+
+    assert_close(rows(X, 2), X[:2])
+    assert rows.__name__ == "rows"
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64", "float16", "float32"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, n: x + n, lambda x, n: (n * 2 - 1) * x, lambda x, n: x // n, lambda x, n: x < n + 250],
+)
+def test_python_ints_are_weakly_typed(function, dtype, device):
+    traced, x = counted(function), np.array([250, 3], dtype)
+    jitted = sh.jit(traced, device=device)
+    for number in (10, 1, 99):
+        assert_close(jitted(x, number), function(x, number))
+    assert traced.calls == 1
+
+
+@pytest.mark.parametrize(
+    "transform", [sh.jit, lambda f: sh.jit(sh.jit(f)), lambda f: sh.vmap(f, (0, None, None))]
+)
+def test_python_floats_are_weakly_typed(transform):
+    def function(x, wide, rate):
+        return x * (1 - rate / 2), wide * rate
+
+    x = np.float16([1, 3])
+    narrow, wide = transform(function)(x, X[0, 0], 0.1)
+    assert_close(narrow, x * 0.95)
+    assert (wide == X[0, 0] * 0.1).all()
+
+
+@pytest.mark.parametrize("function", [lambda x, n: x * (n / 3), lambda x, n: x * (n * 0.1)])
+def test_floats_made_from_python_ints_keep_double_precision(function):
+    x = np.float64([1, 3])
+    assert sh.jit(function)(x, 7).tolist() == function(x, 7).tolist()
+
+
+def test_numpy_scalars_and_casts_are_not_weak():
+    x = np.uint8([250])
+    assert_close(sh.jit(ops.add)(x, np.int64(10)), np.int64([260]))
+    assert_close(sh.jit(lambda x, n: x + n.astype("int64"))(x, 10), np.int64([260]))
+    assert_close(sh.jit(ops.multiply)(x, 0.5), np.float32([125]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [ops.minimum, lambda x, n: x + (n + 1), lambda x, n: ops.cond(x.sum() > 0, lambda: x + n, lambda: x)],
+)
+def test_a_python_int_that_the_dtype_cannot_hold_is_refused(function):
+    jitted, x = sh.jit(function, device="reference"), np.uint8([1])
+    assert jitted(x, 200).dtype == "uint8"
+    for number in (300, -5):
+        with pytest.raises(sh.ShoalError, match="meets an array of uint8, which cannot hold it"):
+            jitted(x, number)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    factor: object
+
+
+class Boxed:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __eq__(self, other):
+        return self.factor == other.factor
+
+    def __hash__(self):
+        return hash(self.factor)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda k: k, lambda k: k),
+        (lambda k: ("a", (k,)), lambda k: k[1][0]),
+        (lambda k: Pair(k, None), lambda k: k.first),
+        (lambda k: frozenset([k]), lambda k: min(k)),
+        (lambda k: Settings((k,)), lambda k: k.factor[0]),
+        (Boxed, lambda k: k.factor),
+    ],
+)
+def test_static_values_that_are_equal_but_differ_in_type_or_sign_compile_apart(wrap, unwrap):
+    seen, numbers = [], [1, 1.0, True, np.float32(1), 0.0, -0.0, 0, False]
+
+    def by_argument(x, static):
+        seen.append(repr(unwrap(static)))
+        return x
+
+    as_argument = sh.jit(by_argument, 1, device="reference")
+    as_key = sh.jit(lambda tree: by_argument(X, *tree[0]), device="reference")
+    for jitted in (lambda key: as_argument(X, key), lambda key: as_key([{key: X}])):
+        seen.clear()
+        for number in numbers * 2:
+            jitted(wrap(number))
+        assert seen == list(map(repr, numbers))
+
+
+def test_arange_needs_no_graph_in_a_traced_function():
+    add_squares = sh.jit(lambda x: x + ops.arange(4) * ops.arange(size=x.shape[0]))
+    assert add_squares(np.ones(4, "i")).tolist() == [1, 2, 5, 10]
+    with pytest.raises(sh.ShoalError, match=r"write arange\(graph, 6\)"):
+        ops.arange(6)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda x: ops.add(x, x, out=x), r"add: .*'out'.*add\(x, y\)"),
+        (lambda x: ops.softmax(), r"softmax: missing.*softmax\(x, axis=-1\)"),
+        (lambda x: ops.arange(0, 6, 2), r"arange\(graph=None, size=None\)"),
+        (lambda x: ops.arange(2, 6), r"start \+ step \* arange"),
+        (lambda x: x.sum(dtype="float64"), r"sum: .*'dtype'.*sum\(x, axis=None"),
+        (lambda x: x.astype("int8", copy=False), r"astype: .*'copy'.*astype\(x, dtype\)"),
+        (lambda x: x.reshape(-1, order="F"), r"reshape: .*'order'"),
+        (lambda x: x.graph.input("y"), r"input: missing.*'shape'"),
+        (lambda x: sh.jit(ops.sin, donate_argnums=0), r"jit: .*'donate_argnums'.*static_argnums=\(\)"),
+        (lambda x: sh.grad(ops.sin, holomorphic=True), r"grad\(function, argnums=0, has_aux=False\)"),
+        (lambda x: sh.grad_with_loss(), r"grad_with_loss: missing"),
+        (lambda x: sh.jit(product)(X), r"product: missing.*product\(x, y\)"),
+        (lambda x: sh.vmap(product)(X), r"product: missing.*product\(x, y\)"),
+    ],
+)
+def test_wrong_arguments_name_the_function_and_its_signature(mistake, complaint):
+    with pytest.raises(sh.ShoalError, match=rf"{complaint}.*test_jit.py:\d+") as caught:
+        mistake(sh.Graph().input("x", (3,)))
+    assert isinstance(caught.value, TypeError)
+
+
+def test_a_type_error_in_the_users_own_code_is_left_alone():
+    with pytest.raises(TypeError, match="has no len") as caught:
+        sh.jit(lambda x: ops.cond(x > 0, lambda: len(1), lambda: x))(1.0)
+    assert not isinstance(caught.value, sh.ShoalError)
+
+
+def test_public_functions_can_be_pickled():
+    functions = [ops.add, ops.sum, sh.jit, sh.grad_with_loss]
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_grad_follows_argnums_and_aux():

@@ -2,13 +2,16 @@
 
 from shoal import ops
 from shoal.backends import devices
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, checks_arguments
 from shoal.formats import load, load_param, save
 from shoal.ir import Graph, Value
 from shoal.jit import grad, hvp, jit, jvp, value_and_grad, vmap
 from shoal.runtime.program import Program
 from shoal.session import Session
-from shoal.transforms.reverse import grad_with_loss
+from shoal.transforms import reverse
+
+grad_with_loss = checks_arguments(reverse.grad_with_loss)
+grad_with_loss.__module__ = __name__  # pickle looks a function up by its module and name
 
 __all__ = [
     "Graph",

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from support import run
@@ -5,6 +8,7 @@ from support import run
 import shoal as sh
 from shoal import ops
 from shoal.ir import TensorType, verify
+from shoal.ir.graph import MAX_NESTING
 
 
 def test_the_text_form():
@@ -103,3 +107,40 @@ def test_indexing_follows_numpy(key, dynamic, device):
     np.testing.assert_array_equal(
         run(lambda v: v[key], x, device=device, dynamic=dynamic), x[key], strict=True
     )
+
+
+COPIES = [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+
+
+def long_chain(x):
+    for _ in range(1200):
+        x = -x
+    return x + 1
+
+
+@pytest.mark.parametrize("duplicate", COPIES, ids=["copy", "deepcopy", "pickle"])
+def test_a_long_graph_with_subgraphs_can_be_copied_and_the_copy_runs(duplicate, device):
+    graph = sh.Graph()
+    y = long_chain(graph.input("x", ("n",)) * graph.param("w", (), value=2))
+    graph.update(count := graph.state("count", (), value=5), count + 1)
+    graph.set_outputs(ops.cond(y.sum() > 0, lambda: long_chain(y), lambda: y) + count)
+    assert sh.Session(device).compile(duplicate(graph)).run({"x": [1, 2]})[0].tolist() == [9, 11]
+
+
+@pytest.mark.parametrize("duplicate", COPIES[1:], ids=["deepcopy", "pickle"])
+def test_a_value_is_copied_with_its_graph_which_is_then_independent(duplicate):
+    graph = sh.Graph()
+    y, copied = duplicate((long_chain(graph.input("x", ())), graph))
+    copied.set_outputs(y * 3)
+    assert sh.Session("reference").compile(copied).run({"x": 1})[0] == 6
+    assert (len(graph.nodes), graph.outputs) == (len(copied.nodes) - 2, {})
+
+
+@pytest.mark.parametrize("duplicate", COPIES[1:], ids=["deepcopy", "pickle"])
+def test_the_deepest_nesting_can_be_copied(duplicate):
+    def nested(x, depth):
+        return ops.cond(x > 0, lambda: nested(x + 1, depth - 1), lambda: x) if depth else x
+
+    graph = sh.Graph()
+    graph.set_outputs(nested(graph.input("x", ()), MAX_NESTING))
+    assert sh.Session("reference").compile(duplicate(graph)).run({"x": 1})[0] == 1 + MAX_NESTING

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import ShoalError, user_line
+from shoal.errors import ShoalError, checks_arguments, user_line
 from shoal.host import require_memory
-from shoal.ir.dtypes import Array, Scalar, as_array, as_dtype
+from shoal.ir.dtypes import Array, DType, Scalar, as_array, as_dtype
 from shoal.ir.op import Op
 from shoal.ir.sizes import as_shape, evaluate
 from shoal.ir.text import graph_text
@@ -58,6 +58,8 @@ class Graph:
         """The inputs that a run may leave out, each with the number that then fills it."""
         self.requirements: dict[Requirement, str] = {}
         """What the dynamic sizes must satisfy, each with the error to give when they do not."""
+        self.weak: dict[Value, set[DType]] = {}
+        """The values that stand for Python numbers in a trace, each with the dtypes that it has taken on."""
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.captures: dict[Value, Value] = {}
@@ -65,22 +67,27 @@ class Graph:
         if self.depth > MAX_NESTING:
             raise ShoalError(f"graphs nest more than {MAX_NESTING} deep")
 
+    @checks_arguments
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> Value:
         """Declare a tensor that every run supplies. A string in `shape` is a dynamic size."""
         return self._declare(self.inputs, "input", name, shape, dtype)
 
+    @checks_arguments
     def param(self, name: str, shape: Any, dtype: Any = "float32", value: Any = None) -> Value:
         """Declare a weight. Bind a copy of `value` now, or call `Program.set_param` later."""
         return self._declare(self.params, "param", name, shape, dtype, value)
 
+    @checks_arguments
     def state(self, name: str, shape: Any, dtype: Any = "float32", value: Any = None) -> Value:
         """Declare a tensor that lives across runs, starting as `value` or zeros. See `update`."""
         return self._declare(self.states, "state", name, shape, dtype, value)
 
+    @checks_arguments
     def constant(self, value: Any, dtype: Any = None) -> Value:
         """A fixed tensor, which the compiler may fold into its neighbours."""
         return FUNCTIONS["constant"](self, value, dtype)
 
+    @checks_arguments
     def update(self, state: Value, value: Value) -> None:
         """Make `value` the contents of `state` from the end of each run."""
         if not isinstance(state, Value) or self.states.get(state.name) is not state:
@@ -142,6 +149,21 @@ class Graph:
             yield
         finally:
             self._origin = previous
+
+    def __getstate__(self) -> tuple[object, ...]:
+        """Pickle and deepcopy recurse into whatever they have not yet seen. Given inner graphs before outer
+        ones and nodes in order, they have always seen a node's operands and subgraphs, so they stay shallow.
+        """
+        nested, level = list[Graph](), [self]
+        while level:
+            attributes = (x for graph in level for node in graph.nodes for x in node.op.attributes.values())
+            level = list(dict.fromkeys(x for x in attributes if isinstance(x, Graph)))
+            nested += level
+        captured_from = self.parent.nodes if self.parent else None
+        return self.parent, nested[::-1], self.nodes, captured_from, vars(self)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        vars(self).update(state[-1])
 
     def __str__(self) -> str:
         return graph_text(self)

@@ -34,7 +34,12 @@ def enclosing_graph(operands: Sequence[object]) -> Graph:
         if traced:
             return traced
         raise ShoalError(f"an op needs a Value among its operands: see Graph.constant or jit ({user_line()})")
-    innermost, ancestor = max(graphs, key=lambda graph: graph.depth), traced
-    while ancestor and ancestor is not innermost:
+    return traced_within(max(graphs, key=lambda graph: graph.depth))
+
+
+def traced_within(graph: Graph) -> Graph:
+    """The function being traced, if it is nested in `graph`, and otherwise `graph` itself."""
+    traced = ancestor = TRACED.get()
+    while ancestor and ancestor is not graph:
         ancestor = ancestor.parent
-    return traced if traced and ancestor else innermost
+    return traced if traced and ancestor else graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shoal.errors import ShoalError, user_line
+from shoal.errors import ShoalError, checks_arguments, user_line
 from shoal.ir.dtypes import DType
 from shoal.ir.sizes import Shape, Size
 from shoal.ir.types import TensorType
@@ -70,16 +70,23 @@ class Value:
         return self.node.inputs if self.node else ()
 
     @property
+    def is_weak(self) -> bool:
+        """Whether it stands for a Python number, and so takes the dtype of the other operands of an op."""
+        return self in self.graph.weak
+
+    @property
     def T(self) -> Value:
         return self.transpose()
 
+    @checks_arguments
     def reshape(self, *shape: Any) -> Value:
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
+    @checks_arguments
     def transpose(self, *axes: Any) -> Value:
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
-    astype = _method("cast")
+    astype = _method("astype")
     swapaxes = _method("swapaxes")
     sum = _method("sum")
     mean = _method("mean")

@@ -1,5 +1,6 @@
 """Every op, as a function of Values with NumPy's names and broadcasting."""
 
+from shoal.errors import checks_arguments
 from shoal.ir.value import FUNCTIONS
 from shoal.ops import (  # noqa: F401 - importing a file registers its ops
     chance,
@@ -182,6 +183,7 @@ __all__ = [
     "zeros_like",
 ]
 
-FUNCTIONS.update(
-    {name: globals()[name] for name in __all__}, constant=creation.constant, index=indexing.index
-)
+FUNCTIONS.update(astype=checks_arguments(cast, "astype"), constant=creation.constant, index=indexing.index)
+for _name in __all__:
+    globals()[_name] = FUNCTIONS[_name] = checks_arguments(globals()[_name])
+    FUNCTIONS[_name].__module__ = __name__  # pickle looks a function up by its module and name

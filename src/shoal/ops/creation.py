@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import ShoalError, user_line
+from shoal.errors import ArgumentError, ShoalError, user_line
 from shoal.ir import Array, Checks, Dim, DType, Graph, Op, Sample, Scalar, Size, TensorType, Value
 from shoal.ir.dtypes import ALL, NUMBERS, as_array, as_dtype
 from shoal.ir.sizes import as_size
+from shoal.ir.tracing import TRACED, traced_within
 
 
 class Contents:
@@ -92,11 +93,21 @@ def size_of(graph: Graph, size: Size) -> Value:
     return graph.apply(SizeOf(size))[0] if isinstance(size, Dim) else constant(graph, size, DType.int64)
 
 
-def arange(graph: Graph, size: Size | str) -> Value:
-    """The int64 values 0 to size - 1. The size may be dynamic."""
-    if not isinstance(graph, Graph):
-        raise ShoalError(f"arange: it takes a Graph and then a size, and got {graph!r} first ({user_line()})")
-    return graph.apply(Iota(as_size(size)))[0]
+def arange(graph: Graph | Size | str | None = None, size: Size | str | None = None) -> Value:
+    """The int64 values 0 to size - 1. The size may be dynamic. A traced function may omit the graph."""
+    if size is None and not isinstance(graph, Graph):
+        graph, size = None, graph
+    if size is None or not isinstance(graph, Graph | None):
+        raise ArgumentError(
+            "arange: it takes a Graph and then a size, or in a traced function just a size: write "
+            f"start + step * arange(graph, size) for any other range ({user_line()})"
+        )
+    if (graph := graph or TRACED.get()) is None:
+        raise ShoalError(
+            f"arange: no function is being traced, so write arange(graph, {size!r}) ({user_line()})"
+        )
+    # Built in a branch, the check that a dynamic size is not negative waits until that branch is taken.
+    return traced_within(graph).apply(Iota(as_size(size)))[0]
 
 
 def scalar_of(value: Value) -> Scalar | None:

@@ -10,7 +10,7 @@ import numpy as np
 from shoal.ir import Array, Checks, DType, Op, Sample, Site, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, FLOATS
 from shoal.ir.op import RuleName
-from shoal.ops.operands import Operand, promoted
+from shoal.ops.operands import Operand, cast, promoted
 from shoal.ops.rules import Partial, added, aligned
 
 
@@ -61,7 +61,15 @@ class Elementwise(Op, abstract=True):
         return rule == "batch" or type(self).partials is not Elementwise.partials
 
     def __call__(self, *operands: Operand) -> Value:
-        return apply(self, *promoted(*operands, floating=self.dtypes == FLOATS))
+        weak = [isinstance(x, Value) and x.is_weak for x in operands]
+        given: Sequence[Any] = operands
+        if any(weak) and self.result_dtype is DType.bool:
+            # An integer is compared at its full width, since the other operand's dtype may not hold it.
+            given = [cast(x, x.dtype) if w and x.dtype.kind == "i" else x for x, w in zip(given, weak)]
+        result = apply(self, *promoted(*given, floating=self.dtypes == FLOATS))
+        if any(weak) and all(w or type(x) in (bool, int, float) for x, w in zip(operands, weak)):
+            result.graph.weak[result] = set()
+        return result
 
 
 class StopGradient(Elementwise):

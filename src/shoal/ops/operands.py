@@ -53,26 +53,36 @@ class Cast(Linear):
 def cast(x: Value, dtype: Any) -> Value:
     """`x` as another dtype. Floats truncate toward zero and saturate, and NaN becomes 0."""
     x, dtype = as_value(x), as_dtype(dtype)
-    return x if x.dtype is dtype else apply(Cast(dtype), x)
+    return x if x.dtype is dtype and not x.is_weak else apply(Cast(dtype), x)
 
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     """The operands as Values of one dtype, which `floating` makes a float.
 
-    Numbers and arrays take the Values' dtype unless they are of a higher kind: bool, integer, float.
+    Numbers, arrays and weak Values take the other Values' dtype unless they are of a higher kind: bool,
+    integer, float.
     """
     graph = enclosing_graph(operands)
-    typed = [x.dtype for x in operands if isinstance(x, Value)] or [
-        as_dtype(x.dtype) for x in operands if isinstance(x, np.ndarray | np.generic)
-    ]
-    dtype = functools.reduce(promote, typed, DType.bool)
+    weak = [x for x in operands if isinstance(x, Value) and x.is_weak]
+    typed = [x.dtype for x in operands if isinstance(x, Value) and not (weak and x.is_weak)]
+    if not typed:
+        arrays = (as_dtype(x.dtype) for x in operands if isinstance(x, np.ndarray | np.generic))
+        typed = [each for each in arrays if not (weak and each is DType.float64)]
+    dtype, default_float = functools.reduce(promote, typed, DType.bool), DType.float32
+    if weak and not typed and any(x.dtype is DType.float64 for x in weak[0].graph.inputs.values()):
+        default_float = DType.float64  # as for a Python float among the arguments of this trace
+    for number in weak:
+        if _KIND_RANK[number.dtype.kind] > _KIND_RANK[dtype.kind]:
+            dtype = number.dtype
     for x in operands:
         if not isinstance(x, Value):
             kind = "i" if isinstance(x, Dim) else as_dtype(as_array(x, None, "an operand").dtype).kind
             if _KIND_RANK[kind] > _KIND_RANK[dtype.kind]:
-                dtype = DType.float32 if kind == "f" else DType.int64
+                dtype = default_float if kind == "f" else DType.int64
     if floating and dtype.kind != "f":
-        dtype = DType.float32
+        dtype = default_float
+    for number in weak:
+        number.graph.weak[number].add(dtype)
 
     def convert(x: Operand) -> Value:
         if not isinstance(x, Value):

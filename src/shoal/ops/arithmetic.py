@@ -141,7 +141,7 @@ class Power(Elementwise):
         """Cheaper ops for a constant power such as 2 or 0.5."""
         exponent = scalar_of(y)
         if exponent == 0.5:
-            result = where(x == -np.inf, np.inf, sqrt(x))
+            result = where(x == -np.inf, np.inf, sqrt(x) + 0)  # the sum makes the root of -0.0 positive
         elif exponent == -1 and x.dtype.kind == "f":
             result = 1 / x
         elif exponent is not None and exponent in range(1, _MOST_REPEATED_PRODUCTS + 1):

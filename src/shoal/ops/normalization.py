@@ -11,6 +11,7 @@ from shoal.ir import Array, Checks, Op, Sample, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ops import rules
 from shoal.ops.arithmetic import maximum
+from shoal.ops.logic import where
 from shoal.ops.maths import exp, log1p, rsqrt
 from shoal.ops.operands import Axes, Operand, many_axes, promoted, real
 from shoal.ops.reductions import Mean, mean
@@ -106,7 +107,9 @@ class LayerNorm(Symmetric):
         # The second mean is the first one's rounding error. Taking it out makes a constant row exactly zero.
         rough = x - average(x)
         error, squares = average(rough), average(rough * rough)
-        inverse = rsqrt(maximum(squares - error * error, 0) + self.eps)
+        # If the squares overflow, the error's square may too, and their difference would be NaN.
+        variance = where(squares == np.inf, squares, maximum(squares - error * error, 0))
+        inverse = rsqrt(variance + self.eps)
         return (rough - error) * inverse, inverse
 
     def jvp(self, at: Site, d: Value) -> Value:

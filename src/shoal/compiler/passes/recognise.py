@@ -1,4 +1,7 @@
-"""Finding composite ops that a graph spells out in primitives."""
+"""Finding composite ops that a graph spells out in primitives.
+
+A pattern may round differently from its source, but must not overflow or underflow where the source does not.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,8 @@ from shoal.ops.reductions import Mean, Sum
 from shoal.ops.views import BroadcastTo
 
 _DEEPEST_SEARCH = 5
+_GELU_CONSTANTS = (1e-2, 1e1)
+"""The range of the constants in a GELU. Others could cancel, overflow or underflow on the way to its own."""
 _ROUNDING = {DType.float64: 1e-15, DType.float32: 3e-7, DType.float16: 1e-3, DType.bfloat16: 8e-3}
 """How far a constant may be from the true one, and still be that constant rounded to its dtype."""
 
@@ -45,8 +50,8 @@ def recognise(graph: Graph, capabilities: Capabilities) -> Graph:
 
 def _gelu(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
     """0.5 * x * (1 + erf(x / sqrt(2))) or its tanh form, with the factors in any order."""
-    scale, factors = _factors(value, keep_shared=uses)
-    if scale != 0.5 or len(factors) != 2:
+    numbers, factors = _factors(value, keep_shared=uses)
+    if numbers != [0.5] or len(factors) != 2:
         return None
     for x, step in (factors, factors[::-1]):
         offset, curve = _plus_number(step)
@@ -102,12 +107,28 @@ def _attention(value: Value, new: Translation, uses: Counter[Value]) -> Value | 
             and product.type == scores.type
             and uses[product] == uses[scores] == 1
         ):
-            (q_scale, q), (k_scale, k) = map(_scaled, product.operands)
+            q, k, scale = _scaled_operands(product, scale, new)
             hidden = isinstance(scores.op, Where) and scaled is scores.operands[2]
             masks = [~new[mask] if hidden else new[mask] for mask in masks]
-            op = Attention(scale * q_scale * k_scale, None, "undefined" if guarded else "none")
-            return apply(op, new[q], new[k].swapaxes(-1, -2), new[v], *masks)
+            op = Attention(scale, None, "undefined" if guarded else "none")
+            return apply(op, q, k.swapaxes(-1, -2), new[v], *masks)
     return None
+
+
+def _scaled_operands(product: Value, scale: float, new: Translation) -> tuple[Value, Value, float]:
+    """The queries, the keys, and the scale that is left for their product.
+
+    Exporters scale both operands down so that the product cannot overflow, so those factors must stay ahead
+    of it. The keys' factor moves to the queries, which spares a pass over a whole KV cache. If a query then
+    underflows, a term of a score changes by at most a subnormal times the largest key: about an ulp of 1.
+    """
+    queries, keys = product.operands
+    (q_scale, q), (k_scale, k) = map(_scaled, product.operands)
+    if product.dtype is DType.float16:  # it is computed in float32, which has room for any such product
+        return new[q], new[k], scale * q_scale * k_scale
+    if k is keys or max(abs(k_scale), abs(scale)) > 1:
+        return new[queries], new[keys], scale
+    return new[q] * (q_scale * k_scale) if abs(q_scale) <= 1 else new[queries] * k_scale, new[k], scale
 
 
 def _modulation(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
@@ -148,23 +169,24 @@ def _plus_number(value: Value) -> tuple[float, Value]:
 
 def _factors(
     value: Value, keep_shared: Counter[Value], depth: int = _DEEPEST_SEARCH
-) -> tuple[float, list[Value]]:
-    """`value` as a number times other values. A product that has other uses stays whole."""
+) -> tuple[list[float], list[Value]]:
+    """`value` as a product of numbers and other values. A product that has other uses stays whole."""
     if (number := _number(value)) is not None:
-        return number, []
+        return [number], []
     if depth and (depth == _DEEPEST_SEARCH or keep_shared[value] == 1):
         if isinstance(value.op, Multiply):
             (a, left), (b, right) = (_factors(x, keep_shared, depth - 1) for x in value.operands)
-            return a * b, left + right
+            return a + b, left + right
         if isinstance(value.op, Divide) and (divisor := _number(value.operands[1])):
-            number, rest = _factors(value.operands[0], keep_shared, depth - 1)
-            return number / divisor, rest
-    return 1.0, [value]
+            numbers, rest = _factors(value.operands[0], keep_shared, depth - 1)
+            return [*numbers, 1 / divisor], rest
+    return [], [value]
 
 
 def _scaled(value: Value) -> tuple[float, Value]:
     """`value` as an ordinary number times one value of its own type."""
-    scale, factors = _factors(value, Counter())
+    numbers, factors = _factors(value, Counter())
+    scale = math.prod(numbers)
     plain = len(factors) == 1 and factors[0].type == value.type and 1e-9 < abs(scale) < 1e9
     return (scale, factors[0]) if plain else (1.0, value)
 
@@ -174,7 +196,7 @@ def _polynomial(value: Value, x: Value, depth: int) -> list[float] | None:
     if value is x:
         return [0.0, 1.0]
     if (number := _number(value)) is not None:
-        return [number]
+        return [number] if _GELU_CONSTANTS[0] <= number <= _GELU_CONSTANTS[1] else None
     if not depth or not isinstance(value.op, Add | Multiply | Divide):
         return None
     a, b = (_polynomial(operand, x, depth - 1) for operand in value.operands)

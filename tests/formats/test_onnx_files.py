@@ -1,6 +1,7 @@
 """Reading ONNX's bytes: tensors in every encoding, external data, and files that are not what they claim."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import struct
@@ -66,6 +67,46 @@ def test_repeated_fields_may_be_packed_or_not():
     for data in (floats, integers):
         expected = numpy_helper.to_array(onnx.TensorProto.FromString(data))
         np.testing.assert_array_equal(read_tensor(data), expected, strict=True)
+
+
+def embedded(number, *parts):
+    """A short field that holds a message, whose encoding is `parts` end to end."""
+    data = b"".join(part if isinstance(part, bytes) else part.SerializeToString() for part in parts)
+    assert len(data) < 128
+    return bytes([number << 3 | 2, len(data)]) + data
+
+
+def test_a_graph_in_two_parts_is_merged(onnx_file, matches_onnxruntime):
+    path = onnx_file(SUM, **WEIGHTS)
+    first, second = onnx.load(path), onnx.ModelProto()
+    second.graph.name = "second"
+    for name in ("node", "initializer", "output"):
+        getattr(second.graph, name).append(getattr(first.graph, name).pop())
+    path.write_bytes(first.SerializeToString() + second.SerializeToString())
+    graph = matches_onnxruntime(path, {"x": WEIGHTS["w"]})
+    assert graph.name == "second"
+    assert_has_the_weights(graph)
+
+
+def test_a_tensor_in_two_parts_is_merged():
+    first = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT32, int64_data=[1, 2, 3])
+    second = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT64, int64_data=[-4])
+    data = embedded(5, first) + embedded(5, second)
+    found = TensorReader(None).read(wire.decode(schema.Attribute, memoryview(data)).tensor)
+    expected = numpy_helper.to_array(onnx.AttributeProto.FromString(data).t)
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_the_last_member_of_a_oneof_wins():
+    fixed, named = (onnx.TensorShapeProto.Dimension(**x) for x in ({"dim_value": 3}, {"dim_param": "n"}))
+    tensor = embedded(1, b"\x08\x01", embedded(2, embedded(1, fixed, named), embedded(1, named, fixed)))
+    sequence, mapping = embedded(4, embedded(1, tensor)), embedded(5)
+    for data in map(b"".join, itertools.product([tensor, sequence, mapping], repeat=3)):
+        found, expected = wire.decode(schema.Type, memoryview(data)), onnx.TypeProto.FromString(data)
+        assert bool(found.tensor) == expected.HasField("tensor_type")
+        assert bool(found.sequence) == expected.HasField("sequence_type")
+        dims = [x.name or x.value for x in found.tensor.shape.dims] if found.tensor else []
+        assert dims == [x.dim_param or x.dim_value for x in expected.tensor_type.shape.dim]
 
 
 def test_weights_are_views_of_the_file(onnx_file, tmp_path):

@@ -3,6 +3,8 @@
 import re
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 from support import assert_close, random_array
@@ -210,6 +212,18 @@ def test_refusals_name_the_cause(onnx_file, body, message):
 def test_other_opsets_are_refused(onnx_file, opset):
     with pytest.raises(sh.ShoalError, match=f"opset {opset} is not supported"):
         sh.load(onnx_file("g (float[1] x) => (y) { y = Dropout(x) }", opset))
+
+
+@pytest.mark.parametrize("opsets", ['"": 11, "ai.onnx": 13', '"": 13, "ai.onnx": 11', '"": 11, "": 13'])
+@pytest.mark.parametrize("op", ["Softmax", "local.F"])
+def test_the_highest_of_several_standard_opsets_binds(onnx_file, tmp_path, device, opsets, op):
+    graph, x = "g (float[2, 3, 4] x) => (y) {{ y = {}(x) }}".format, floats(2, 3, 4)
+    header = f'opset_import: [{opsets}, "local": 1]'
+    text = f"""<ir_version: 10, {header}> {graph(op)}
+        <domain: "local", {header}> F (x) => (y) {{ y = Softmax(x) }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "several.onnx")
+    expected = onnxruntime.InferenceSession(onnx_file(graph("Softmax"), 13)).run(None, {"x": x})
+    assert_close(sh.Session(device).compile(sh.load(tmp_path / "several.onnx")).run({"x": x}), expected)
 
 
 @pytest.mark.parametrize(("last", "message"), [("Neg", "more than 1000000 nodes"), ("local.F0", "recurse")])

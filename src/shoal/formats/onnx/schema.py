@@ -28,6 +28,8 @@ class Tensor(Message):
 
 
 class Dimension(Message):
+    is_oneof = True
+
     value: int = field(1, "integer", -1)
     name: str = field(2, "text", "")
 
@@ -46,8 +48,13 @@ class Holder(Message):
 
 
 class Type(Message):
+    is_oneof = True
+
     tensor: TensorType | None = field(1, "TensorType")
     sequence: Holder | None = field(4, "Holder")
+    map: memoryview | None = field(5, "bytes")
+    opaque: memoryview | None = field(7, "bytes")
+    sparse_tensor: memoryview | None = field(8, "bytes")
     optional: Holder | None = field(9, "Holder")
 
 

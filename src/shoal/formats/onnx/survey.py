@@ -25,8 +25,8 @@ _CHANGED_BY_OPSET_7 = frozenset(["BatchNormalization", "Concat", "Dropout", "PRe
 
 
 def standard_opset(opsets: Sequence[schema.Opset]) -> int | None:
-    """The version of the standard ops, which must be one that the converters know."""
-    version = next((opset.version for opset in opsets if opset.domain in _STANDARD_DOMAINS), None)
+    """The version of the standard ops, which the converters must know. Of several, the highest binds."""
+    version = max((opset.version for opset in opsets if opset.domain in _STANDARD_DOMAINS), default=None)
     if version is not None and not 1 <= version <= NEWEST_OPSET:
         raise _unsupported(version)
     return version

@@ -42,9 +42,14 @@ def field(number: int, kind: str, default: Any = None) -> Any:
 
 
 class Message:
-    """A subclass declares the fields that it wants, and the reader skips the rest."""
+    """A subclass declares the fields that it wants, and the reader skips the rest.
+
+    Where a field occurs several times, lists are joined, messages are merged, and the last scalar wins.
+    """
 
     fields: ClassVar[dict[int, Field]]
+    is_oneof: ClassVar[bool] = False
+    """Whether the fields are the members of one `oneof`, so that setting one clears the others."""
     by_name: ClassVar[dict[str, type[Message]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -60,7 +65,7 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 def decode(schema: type[AnyMessage], data: memoryview) -> AnyMessage:
     try:
-        return _Reader(data).message(schema, 0, len(data), 0)
+        return _Reader(data).message(schema(), 0, len(data), 0)
     except IndexError:
         raise ShoalError("the file is cut short") from None
     except UnicodeDecodeError:
@@ -87,10 +92,11 @@ class _Reader:
         self.data = data
         self.fields_left = MAX_FIELDS
 
-    def message(self, schema: type[AnyMessage], position: int, end: int, depth: int) -> AnyMessage:
+    def message(self, message: AnyMessage, position: int, end: int, depth: int) -> AnyMessage:
+        """Merge the fields from `position` to `end` into `message`."""
         if depth > MAX_DEPTH:
             raise ShoalError(f"its messages nest more than {MAX_DEPTH} deep")
-        message, data, fields = schema(), self.data, schema.fields
+        data, fields = self.data, message.fields
         while position < end:
             self.spend(1)
             key, start = self.varint(position)
@@ -128,7 +134,10 @@ class _Reader:
             elif kind == "bytes":
                 value = data[start:position]
             else:
-                value = self.message(Message.by_name[kind], start, position, depth + 1)
+                earlier = getattr(message, name) if default is None else None
+                value = self.message(earlier or Message.by_name[kind](), start, position, depth + 1)
+            if message.is_oneof:
+                vars(message).clear()
             if default == ():
                 vars(message).setdefault(name, []).append(value)
             else:

@@ -108,10 +108,8 @@ class Importer:
     def known(self, value: Value) -> list[Any]:
         small = f"an operand that decides a shape must have a fixed size up to {MAX_FOLDED_ELEMENTS}"
         require(is_small(value.type), f"{small}, and it is {value.type}")
-        contents = self.folder.contents.get(value)
-        if contents is None and (contents := self._from_settings(value)) is None:
-            contents = self.folder.in_part(value)
-        return list(contents.ravel().tolist())
+        needs_settings = value not in self.folder.contents and self._fold_with_settings(value)
+        return list((self._settings_folder if needs_settings else self.folder).known(value).flat)
 
     def measured(self, value: Value, op_type: str) -> list[Size]:
         if value not in self._measured:
@@ -147,7 +145,7 @@ class Importer:
             self.root.update(self._runs, self._runs + 1)
         return self._runs
 
-    def _from_settings(self, wanted: Value) -> Array | None:
+    def _fold_with_settings(self, wanted: Value) -> bool:
         """Fold with small params too, since Resize's scales and their like only look like weights."""
         folder = self._settings_folder
         pending = [wanted]
@@ -158,18 +156,19 @@ class Importer:
             if value in folder.contents:
                 pending.pop()
             elif not is_small(value.type):
-                return None
+                return False
             elif missing := [x for x in needed if x not in folder.contents]:
                 pending += missing
             elif value.node:
                 folder.follow([value.node])
                 if value not in folder.contents:
-                    return None
+                    return False
             elif outer is not None:
                 folder.contents[value] = folder.contents[outer]
+                folder.assumptions[value] = folder.assumptions[outer]
             elif self.root.params.get(value.name) is value:
                 self._settings.add(value.name)
                 folder.contents[value] = self.root.arrays[value.name]
             else:
-                return None
-        return folder.contents[wanted]
+                return False
+        return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -96,18 +97,12 @@ class Scope:
                 )
 
     def _look_up(self, name: str) -> Item | None:
-        """A name's value in this graph. Known integers are built afresh, leaving their arithmetic dead."""
         try:
             item = self.values[name] if name else None
         except KeyError:
             raise ShoalError(f"nothing defines {name!r}") from None
-        return None if item is None else items.with_values(item, self._here)
-
-    def _here(self, value: Value) -> Value:
-        folder = self.importer.folder
-        if value in folder.contents and (value.dtype.kind != "f" or value.graph is not self.graph):
-            return folder.build(self.graph, folder.contents[value], value.dtype)
-        return self.graph.adopt(value)
+        within = functools.partial(self.importer.folder.within, self.graph)
+        return None if item is None else items.with_values(item, within)
 
     def _inline(
         self,

@@ -27,7 +27,7 @@ def branch(
 ) -> Sequence[Item]:
     """With a condition that is known at import, only the chosen branch is built, and in line."""
     condition = _flag(condition)
-    if isinstance(known := call.scope.importer.folder.in_part(condition).item(), bool):
+    if isinstance(known := call.scope.importer.folder.known(condition).item(), bool):
         return call.scope.branch(then_branch if known else else_branch, call.graph)
     bodies = [Graph(name, parent=call.graph) for name in ("then", "otherwise")]
     then, otherwise = (

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Dim, DType, Sample, TensorType, Value
-from shoal.ir.dtypes import INTEGERS
+from shoal.ir import Array, Checks, Dim, DType, Sample, Scalar, TensorType, Value
+from shoal.ir.dtypes import INTEGERS, NUMBERS
 from shoal.ir.op import RuleName
 from shoal.ir.sizes import named
 from shoal.ir.types import MAX_ELEMENTS
@@ -62,3 +63,41 @@ def measure(numbers: Value, names: Sequence[str]) -> list[Dim]:
     """The elements of `numbers` as dimensions, which the nodes built from now on may use."""
     numbers.graph.apply(Measure(tuple(names)), numbers.astype(DType.int64).reshape(len(names)))
     return [named(name) for name in names]
+
+
+@dataclass(frozen=True)
+class MeasureRange(Deciding):
+    """The length of the range from `start` to `limit` in steps of `delta` becomes a dimension.
+
+    The host counts, since a device may lack the float64 that it takes. The result is an empty [0, dimension].
+    """
+
+    samples = (
+        Sample(
+            lambda x: arange(x.graph, measure_range(x, x + 9, x, sample_name(x))).sum(), [()], NUMBERS, 1, 9
+        ),
+    )
+
+    def infer(self, check: Checks, start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
+        check.dtype(NUMBERS, start, limit, delta)
+        check.that(start.size == limit.size == delta.size == 1, "the operands must be scalars")
+        return TensorType(DType.bool, (0, self.only_dimension(check)))
+
+    def reference(self, start: Array, limit: Array, delta: Array) -> Array:
+        bounds = start.item(), limit.item(), delta.item()
+        if (length := range_length(*bounds)) is None:
+            raise Objection(f"a range must have at most 2**48 elements, and its operands are {bounds}")
+        return np.empty((0, length), bool)
+
+
+def range_length(start: Scalar, limit: Scalar, delta: Scalar) -> int | None:
+    """None if the range is endless or too long. Integers count exactly, and every float dtype in float64."""
+    if delta == 0:
+        return None
+    steps = (limit - start) / delta if isinstance(delta, float) else -((start - limit) // delta)
+    return math.ceil(max(steps, 0)) if steps <= MAX_ELEMENTS else None
+
+
+def measure_range(start: Value, limit: Value, delta: Value, name: str) -> Dim:
+    start.graph.apply(MeasureRange((name,)), start, limit, delta)
+    return named(name)

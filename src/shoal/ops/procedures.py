@@ -82,8 +82,24 @@ class Fourier(HostOp):
         if self.inverse and self.onesided:
             return np.fft.irfft(signal, self.length)[..., None]
         result = (np.fft.ifft if self.inverse else np.fft.fft)(signal, self.length)
+        if x.shape[-1] == 1 and not self.inverse:
+            _settle_phases(result)
         result = result[..., : self.length // 2 + 1] if self.onesided else result
         return np.stack([result.real, result.imag], -1)
 
     def batch(self, at: Site, x: Value) -> Value:
         return apply(self, x)
+
+
+def _settle_phases(spectrum: Array) -> None:
+    """Move the exact zeros in a real signal's spectrum by far less than a rounding error.
+
+    Exporters write atan2 as `atan(imag / real)`, plus or minus pi. That gives NaN for an empty bin and -pi
+    for a negative real one, where PyTorch gives 0 and +pi. Such models work in ONNX Runtime only because
+    its rounding leaves few exact zeros. It does leave one at DC if the length is a power of two.
+    """
+    length, tiny = spectrum.shape[-1], 2.0**-60
+    real_bins = [0] * (length.bit_count() > 1) + [length // 2] * (length % 2 == 0)
+    spectrum.imag[..., real_bins] = np.clip(-spectrum.real[..., real_bins], 0, 1) * tiny
+    if (is_empty := spectrum == 0).any():
+        np.copyto(spectrum, np.fmin(abs(spectrum).max(-1, keepdims=True), 1) * tiny, where=is_empty)

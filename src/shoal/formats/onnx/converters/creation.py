@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from shoal import ops
+from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.items import Item
 from shoal.formats.onnx.registry import Call, Integers, Reals, Sizes, converts, require
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import Array, Dim, DType, Size, Value, sizes
+from shoal.ops.measuring import measure_range, range_length
 from shoal.ops.operands import one_axis
 
 
@@ -54,28 +54,26 @@ def arange(call: Call, start: Value, limit: Value, delta: Value, *, stash_type: 
     require(start.size == limit.size == delta.size == 1, "the operands must be scalars")
     first, stop, step = (call.known(x)[0] for x in (start, limit, delta))
     require(step != 0, "'delta' must not be 0")
-    if None in (first, stop, step) or isinstance(step, Dim):
-        count = _counted_at_run_time(call, start, limit, delta)
-    elif all(isinstance(number, Dim) or number % 1 == 0 for number in (first, stop, step)):
+    count: Size | None
+    if all(isinstance(number, int | float) for number in (first, stop, step)):
+        if (count := range_length(first, stop, step)) is None:
+            raise ShoalError(f"the range from {first} to {stop} in steps of {step} is too large")
+    elif _is_whole(step) and all(isinstance(x, Dim) or _is_whole(x) for x in (first, stop)):
         first, stop = (x if isinstance(x, Dim) else int(x) for x in (first, stop))
         count = sizes.maximum(
             sizes.ceil_divide(stop - first if step > 0 else first - stop, abs(int(step))), 0
         )
-    elif isinstance(first, Dim) or isinstance(stop, Dim):
-        count = _counted_at_run_time(call, start, limit, delta)
     else:
-        count = max(math.ceil((stop - first) / step), 0)
+        count = measure_range(
+            start, limit.astype(start.dtype), delta.astype(start.dtype), call.new_dimension()
+        )
     result = ops.arange(call.graph, count).astype(start.dtype.widened)
     result = result if step == 1 else result * delta.reshape(())
     return (result if first == 0 else result + start.reshape(())).astype(start.dtype)
 
 
-def _counted_at_run_time(call: Call, *bounds: Value) -> Size:
-    """A step of 0 gives a count that the run refuses."""
-    is_float = bounds[0].dtype.kind == "f"
-    start, limit, delta = (x.astype(x.dtype.widened if is_float else DType.int64).reshape(()) for x in bounds)
-    count = ops.ceil((limit - start) / delta).astype(DType.int64) if is_float else -((start - limit) // delta)
-    return call.sizes(ops.where(delta == 0, -1, ops.maximum(count, 0)))[0]
+def _is_whole(number: object) -> bool:
+    return isinstance(number, int | float) and number % 1 == 0
 
 
 @converts("EyeLike")

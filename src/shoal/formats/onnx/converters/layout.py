@@ -17,6 +17,8 @@ from shoal.ops.views import narrow, slice_axis
 
 _FAR = 2**31 - 1
 """Exporters write a bound of at least this magnitude to mean "all the way"."""
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""In ONNX Runtime these ends mean "all the way" even when the step is negative."""
 
 
 @converts("Reshape")
@@ -153,7 +155,8 @@ def slice_axes(
         if start is None or end is None or not isinstance(step, int):
             late[place] = axis
             continue
-        x = slice_axis(x, axis, _bounds(x.shape[axis], start, end, max(-_FAR, min(step, _FAR))))
+        sliced = _sliced_backwards if step < 0 else _sliced_forwards
+        x = sliced(x, axis, start, end, max(-_FAR, min(step, _FAR)))
     if not late:
         return x
     plain = all(call.known(steps)[place] == 1 for place in late)
@@ -166,6 +169,7 @@ def _sliced_at_run_time(
 ) -> Value:
     """Steps of 1 give a view, and others a gather. A step of 0 gives a count that the run refuses."""
     size = call.vector([x.shape[axis] for axis in axes])
+    is_open = (end == _OPEN_ENDS[0]) | (end == _OPEN_ENDS[1])
     start, end = (ops.where(bound < 0, bound + size, bound) for bound in (start, end))
     if step is None:
         start = ops.clip(start, 0, size)
@@ -174,6 +178,7 @@ def _sliced_at_run_time(
             x = narrow(x, axis, first, count)
         return x
     backwards = (step < 0).astype(DType.int64)
+    end = ops.where((step < 0) & is_open, -1, end)
     start, end = ops.clip(start, 0, size - backwards), ops.clip(end, -backwards, size - backwards)
     counts = call.sizes(ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0)))
     for place, (axis, count) in enumerate(zip(axes, counts)):
@@ -181,18 +186,27 @@ def _sliced_at_run_time(
     return x
 
 
-def _bounds(size: Size, start: Size, end: Size, step: int) -> slice:
-    """Python's slice for ONNX's, with the far bounds left open so that dynamic sizes stay plain."""
-    stop: Size | None = end
-    if isinstance(end, int) and abs(end) >= _FAR:
-        stop = 0 if end < 0 < step else None
-    elif end == size and step > 0:
-        stop = None
-    if isinstance(start, int) and start >= _FAR:
-        return slice(None, stop if step < 0 else 0, step)
-    if isinstance(start, int) and start < (-size if isinstance(size, int) else 1 - _FAR):
-        start = 0  # unlike Python, ONNX keeps the first element even when it steps backwards
-    return slice(start, stop, step)
+def _sliced_forwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    """As Python slices, with the far bounds left open so that dynamic sizes stay plain."""
+    if (isinstance(start, int) and start >= _FAR) or (isinstance(end, int) and end <= -_FAR):
+        return slice_axis(x, axis, slice(0, 0, step))
+    from_first = isinstance(start, int) and start <= -_FAR
+    to_last = end == x.shape[axis] or (isinstance(end, int) and end >= _FAR)
+    return slice_axis(x, axis, slice(0 if from_first else start, None if to_last else end, step))
+
+
+def _sliced_backwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    """A start before the first element is moved to that element, where Python would give nothing."""
+    size = x.shape[axis]
+
+    def clamped(bound: Size, lowest: int) -> Size:
+        if isinstance(bound, int) and abs(bound) >= _FAR:
+            return size - 1 if bound > 0 else sizes.minimum(lowest, size - 1)
+        is_negative = sizes.minimum(sizes.maximum(-bound, 0), 1)
+        return sizes.minimum(sizes.maximum(bound + size * is_negative, lowest), size - 1)
+
+    first, stop = clamped(start, 0), -1 if end in _OPEN_ENDS else clamped(end, -1)
+    return narrow(x, axis, first, sizes.maximum(sizes.ceil_divide(first - stop, -step), 0), step)
 
 
 @converts("Pad")

@@ -13,17 +13,20 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.registry import Call, Integers, Setting, Sizes, choose, converts, require
 from shoal.ir import DType, Size, Value
+from shoal.ir.sizes import maximum, total
 from shoal.ops.creation import size_of
 from shoal.ops.operands import many_axes
 from shoal.ops.resampling import REACH, Mode, interpolate, nearby
 
 _MODES: dict[str, Mode] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda place: ops.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: ops.floor(place + 0.5),
+    "round_prefer_floor": lambda place: ops.floor(place) + (_past_half(place) > _TIE),
+    "round_prefer_ceil": lambda place: ops.floor(place) + (_past_half(place) >= -_TIE),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
+_TIE = 1e-6
+"""ONNX Runtime takes a place that is this near to halfway between two elements for a tie."""
 _CROPPING = "tf_crop_and_resize"
 
 
@@ -71,10 +74,10 @@ def resize(
     )
     result = x if kind == "nearest" else _real(x)
     for position, (axis, change) in enumerate(zip(chosen, changes)):
-        ends = roi.astype(DType.float64)[position :: len(chosen)] if crops and roi is not None else None
+        ends = roi[position :: len(chosen)] if crops and roi is not None else None
         if ends is None and change.target == change.length and change.factor is None:
             continue
-        places = _source_places(call, coordinate_transformation_mode, change, ends)
+        places = _source_places(call, coordinate_transformation_mode, change, ends, kind == "nearest")
         if change.length == 1:
             result = ops.broadcast_to(
                 result, (*result.shape[:axis], change.target, *result.shape[axis + 1 :])
@@ -107,12 +110,16 @@ def upsample(call: Call, x: Value, scales: Setting, *, mode: str = "nearest") ->
     result = x if is_nearest else _real(x)
     for axis, change in enumerate(_scaled(call, x.shape, scales)):
         if change.factor is not None:
-            places = _source_places(call, "asymmetric", change, None)
+            places = _source_places(call, "asymmetric", change, None, is_nearest)
             whole = ops.where(change.factor < 1, ops.ceil(places), ops.floor(places))
             result = (
                 nearby(result, axis, whole) if is_nearest else interpolate(result, axis, places, "linear")
             )
     return result.astype(x.dtype)
+
+
+def _past_half(place: Value) -> Value:
+    return place - ops.floor(place) - 0.5
 
 
 def _real(x: Value) -> Value:
@@ -128,14 +135,19 @@ def _scaled(call: Call, lengths: Sequence[Size], scales: Value) -> list[_Change]
         measured = call.sizes(ops.floor(call.vector(lengths).astype(DType.float32) * scales))
         targets = [late if target is None else target for target, late in zip(targets, measured)]
 
-    def factor(place: int) -> Value | None:
-        if not isinstance(known[place], float):
-            return scales[place].astype(DType.float64)
-        return None if known[place] == 1 else call.graph.constant(known[place], DType.float64)
+    changes = [_Change(length, target or 0, None) for length, target in zip(lengths, targets)]
+    may_keep_shape = all(1 <= factor < 2 for factor in known if isinstance(factor, float))
+    growth = total(maximum(new - old, old - new) for old, new, _ in changes) if may_keep_shape else 1
 
-    return [
-        _Change(length, target or 0, factor(i)) for i, (length, target) in enumerate(zip(lengths, targets))
-    ]
+    def factor(place: int) -> Value | None:
+        if known[place] == 1:
+            return None
+        given = call.graph.constant(known[place]) if isinstance(known[place], float) else scales[place]
+        if may_keep_shape:  # scales that change no length do nothing, in ONNX Runtime as in PyTorch
+            given = ops.where(size_of(call.graph, growth) == 0, 1, given)
+        return given.astype(DType.float64)
+
+    return [change._replace(factor=factor(place)) for place, change in enumerate(changes)]
 
 
 def _times(length: Size, factor: object) -> Size | None:
@@ -146,7 +158,9 @@ def _times(length: Size, factor: object) -> Size | None:
     if isinstance(length, int):
         return int(np.float32(length) * np.float32(factor))  # in float32, 10 * 0.7 is 7
     ratio = Fraction(factor).limit_denominator(1024)
-    return length * ratio.numerator // ratio.denominator if np.float32(ratio) == factor else None
+    # A factor that was rounded further down, as 1.3 is, leaves some products just short of a whole number.
+    is_faithful = np.float32(ratio) == factor and factor >= ratio * (1 - Fraction(1, 2**25))
+    return length * ratio.numerator // ratio.denominator if is_faithful else None
 
 
 def _sized(call: Call, lengths: Sequence[Size], targets: Sizes, policy: str) -> list[_Change]:
@@ -155,9 +169,10 @@ def _sized(call: Call, lengths: Sequence[Size], targets: Sizes, policy: str) -> 
     )
     if pick is None:
         return [_Change(length, target, None) for length, target in zip(lengths, targets)]
-    old, new = (call.vector(sizes).astype(DType.float64) for sizes in (lengths, targets))
-    factor = pick(new / old)
-    return [_Change(*pair, factor) for pair in zip(lengths, call.sizes(ops.floor(old * factor + 0.5)))]
+    old, new = (call.vector(sizes).astype(DType.float32) for sizes in (lengths, targets))
+    factor = pick(_quotient(new, old))
+    rounded = call.sizes(ops.floor((old * factor).astype(DType.float64) + 0.5))
+    return [_Change(*pair, factor.astype(DType.float64)) for pair in zip(lengths, rounded)]
 
 
 def _widening(call: Call, change: _Change, reach: int) -> tuple[Value, Size]:
@@ -166,26 +181,39 @@ def _widening(call: Call, change: _Change, reach: int) -> tuple[Value, Size]:
     return scale, call.sizes(ops.ceil(ops.where(scale > 0, reach / scale, reach)))[0]
 
 
-def _source_places(call: Call, mode: str, change: _Change, ends: Value | None) -> Value:
-    """Where along the input's axis each element of the output lies."""
-    old, new = (size_of(call.graph, size).astype(DType.float64) for size in change[:2])
-    index = ops.arange(call.graph, change.target).astype(DType.float64)
+def _quotient(a: Value, b: Value) -> Value:
+    """Correctly rounded, which a GPU's own float32 division need not be."""
+    return (a.astype(DType.float64) / b.astype(DType.float64)).astype(a.dtype)
 
-    def unscaled(place: Value) -> Value:
-        return place * old / new if change.factor is None else place / change.factor
+
+def _source_places(call: Call, mode: str, change: _Change, ends: Value | None, is_nearest: bool) -> Value:
+    """Where along the input's axis each element of the output lies.
+
+    The last bit decides which element is nearest, so then each step rounds to float32, as in ONNX Runtime and
+    PyTorch. With a scale of 1/3, the place of element 1 is 3 in float32, and just below 3 in float64.
+    """
+    dtype = DType.float32 if is_nearest or ends is not None else DType.float64
+    old, new = (size_of(call.graph, size).astype(dtype) for size in change[:2])
+    index = ops.arange(call.graph, change.target).astype(dtype)
+    scale = _quotient(new, old) if change.factor is None else change.factor.astype(dtype)
+
+    def symmetric() -> Value:
+        offset = old / 2 * (1 - _quotient(new, scale * old))
+        return (offset + (index.astype(DType.float64) + 0.5) / scale - 0.5).astype(dtype)
 
     def cropped() -> Value:
         assert ends is not None
-        span = (ends[1] - ends[0]) * (old - 1)
-        return ops.where(new > 1, index * span / (new - 1), span / 2) + ends[0] * (old - 1)
+        first, last = ends.astype(dtype)
+        spread = first * (old - 1) + _quotient(index * (last - first) * (old - 1), new - 1)
+        return ops.where(new > 1, spread, 0.5 * (first + last) * (old - 1))
 
     formulas: dict[str, Callable[[], Value]] = {
-        "half_pixel": lambda: unscaled(index + 0.5) - 0.5,
-        "half_pixel_symmetric": lambda: unscaled(index + 0.5 - new / 2) + old / 2 - 0.5,
-        "pytorch_half_pixel": lambda: ops.where(new > 1, unscaled(index + 0.5) - 0.5, 0),
-        "tf_half_pixel_for_nn": lambda: unscaled(index + 0.5),
-        "align_corners": lambda: index * (old - 1) / ops.maximum(new - 1, 1),
-        "asymmetric": lambda: unscaled(index),
+        "half_pixel": lambda: _quotient(index + 0.5, scale) - 0.5,
+        "half_pixel_symmetric": symmetric,
+        "pytorch_half_pixel": lambda: ops.where(new > 1, _quotient(index + 0.5, scale) - 0.5, 0),
+        "tf_half_pixel_for_nn": lambda: ops.where(scale == 1, index, _quotient(index + 0.5, scale)),
+        "align_corners": lambda: _quotient(index * (old - 1), ops.maximum(new - 1, 1)),
+        "asymmetric": lambda: _quotient(index, scale),
         _CROPPING: cropped,
     }
     return choose("coordinate_transformation_mode", mode, formulas)()

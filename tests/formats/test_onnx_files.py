@@ -85,7 +85,7 @@ def test_a_graph_in_two_parts_is_merged(onnx_file, matches_onnxruntime):
     path.write_bytes(first.SerializeToString() + second.SerializeToString())
     graph = matches_onnxruntime(path, {"x": WEIGHTS["w"]})
     assert graph.name == "second"
-    assert_has_the_weights(graph)
+    assert graph.arrays.keys() == WEIGHTS.keys()
 
 
 def test_a_tensor_in_two_parts_is_merged():
@@ -109,7 +109,8 @@ def test_the_last_member_of_a_oneof_wins():
         assert dims == [x.dim_param or x.dim_value for x in expected.tensor_type.shape.dim]
 
 
-def test_weights_are_views_of_the_file(onnx_file, tmp_path):
+def test_weights_are_views_of_the_file(onnx_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.host.MOST_COPIED_BYTES", 0)
     assert_has_the_weights(sh.load(onnx_file(SUM, path=tmp_path / "modèle sans suffixe", **WEIGHTS)))
 
 

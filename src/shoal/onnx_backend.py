@@ -15,6 +15,7 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx import interface, schema, survey, wire
 from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.items import Item
+from shoal.formats.onnx.scope import convert_model
 from shoal.runtime.inputs import unknown_name
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -76,7 +77,7 @@ class PreparedModel(base.BackendRep):
         )
         if (variant := self._variants.get(key)) is None:
             importer = Importer(self._model, _no_external_data, given)
-            graph = importer.run()
+            graph = convert_model(importer)
             variant = self._session.compile(graph) if graph.outputs else None, importer.outputs
             self._variants = dict([*self._variants.items(), (key, variant)][-_MOST_VARIANTS:])
         return variant
@@ -98,7 +99,7 @@ class ShoalBackend(base.Backend):
             importer = Importer(_decoded(model), _no_external_data, {})
             survey.check_support(importer.body, importer.functions)
             if all(interface.is_settled(each.type) for each in interface.free_inputs(importer.body)):
-                importer.run()
+                convert_model(importer)
         except ShoalError:
             return False
         return cls.supports_device(device)

@@ -21,6 +21,7 @@ from shoal.formats import stored
 from shoal.formats.onnx import schema, wire
 from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS
+from shoal.formats.onnx.scope import convert_model
 
 FLOOR = 1490
 MANUAL = Path(__file__).parents[2] / "docs/onnx.md"
@@ -98,7 +99,7 @@ def test_the_graph_of_each_op_can_be_stored(cases):
         model = wire.decode(schema.Model, memoryview(case.model.SerializeToString()))
         given = dict(zip((x.name for x in case.model.graph.input), as_arrays(case.data_sets[0][0])))
         try:
-            graph = Importer(model, None, given).run()
+            graph = convert_model(Importer(model, None, given))
         except sh.ShoalError:
             continue
         assert str(stored.assemble(*stored.take_apart(graph))) == str(graph), case.name

@@ -2,6 +2,7 @@
 
 from shoal.formats.onnx import converters, schema, wire
 from shoal.formats.onnx.importer import Importer
+from shoal.formats.onnx.scope import convert_model
 from shoal.formats.onnx.tensors import Locate
 from shoal.ir import Graph
 
@@ -10,4 +11,4 @@ __all__ = ["converters", "read"]
 
 def read(data: memoryview, locate: Locate) -> Graph:
     """The graph of a serialised model. Its weights are views of `data` and of its external data files."""
-    return Importer(wire.decode(schema.Model, data), locate).run()
+    return convert_model(Importer(wire.decode(schema.Model, data), locate))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from shoal import ops
-from shoal.formats.onnx.registry import Call
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Dim, Size, Value, sizes
 from shoal.ops.views import narrow
 

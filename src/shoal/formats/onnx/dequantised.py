@@ -3,9 +3,9 @@ QuantizeLinear, and mean them to run on the bytes."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from shoal.formats.onnx.registry import Call
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import Constant
@@ -27,9 +27,13 @@ class Dequantised(NamedTuple):
         return all(x.shape in ((), wanted) for x in (self.scale, self.zero))
 
 
-def matmul(call: Call, x: Value, y: Value, transposed: bool = False) -> Value:
+Sources: TypeAlias = Mapping[Value, Dequantised]
+"""What each result of DequantizeLinear was made from."""
+
+
+def matmul(sources: Sources, x: Value, y: Value, transposed: bool = False) -> Value:
     """`x @ y`, or `x @ y.T`."""
-    if y.ndim == 2 and (found := _bytes_of(call, x, y, 0 if transposed else 1, y.shape[transposed])):
+    if y.ndim == 2 and (found := _bytes_of(sources, x, y, 0 if transposed else 1, y.shape[transposed])):
         left, right = found
         codes, scale, zero = (each.T if transposed else each for each in right)
         sums = integer_matmul(left.codes, codes, left.zero, zero)
@@ -37,8 +41,8 @@ def matmul(call: Call, x: Value, y: Value, transposed: bool = False) -> Value:
     return x @ (y.T if transposed else y)
 
 
-def conv(call: Call, x: Value, weights: Value, **settings: Any) -> Value | None:
-    if x.ndim != weights.ndim or not (found := _bytes_of(call, x, weights, 0, product(weights.shape[1:]))):
+def conv(sources: Sources, x: Value, weights: Value, **settings: Any) -> Value | None:
+    if x.ndim != weights.ndim or not (found := _bytes_of(sources, x, weights, 0, product(weights.shape[1:]))):
         return None
     left, (codes, scale, zero) = found
     sums = integer_conv(left.codes, codes, left.zero, zero.reshape(zero.shape[:1]), **settings)
@@ -46,9 +50,9 @@ def conv(call: Call, x: Value, weights: Value, **settings: Any) -> Value | None:
 
 
 def _bytes_of(
-    call: Call, x: Value, weights: Value, axis: int, depth: Size
+    sources: Sources, x: Value, weights: Value, axis: int, depth: Size
 ) -> tuple[Dequantised, Dequantised] | None:
-    left, right = map(call.scope.importer.dequantised.get, (x, weights))
+    left, right = map(sources.get, (x, weights))
     if left is None or right is None or not isinstance(depth, int) or depth > _DEEPEST:
         return None
     simple = not left.scale.ndim and not left.zero.ndim and right.varies_only_along(axis)

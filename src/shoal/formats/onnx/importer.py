@@ -12,7 +12,6 @@ from shoal.formats.onnx.dequantised import Dequantised
 from shoal.formats.onnx.folding import MAX_FOLDED_ELEMENTS, Folder, is_small, is_unwieldy
 from shoal.formats.onnx.items import Item, Narrow
 from shoal.formats.onnx.registry import require
-from shoal.formats.onnx.scope import Scope
 from shoal.formats.onnx.tensors import Locate, TensorReader, dtype_name
 from shoal.host import require_memory
 from shoal.ir import Array, Dim, DType, Graph, Size, Value
@@ -51,15 +50,13 @@ class Importer:
         self._runs: Value | None = None
         self._copied_bytes = 0
 
-    def run(self) -> Graph:
-        survey.check_support(self.body, self.functions)
-        standard = any(survey.converter_name(node) == node.op_type for node in self.body.nodes)
-        require(self.opset or self.functions or not standard, "it does not say which standard opset it uses")
-        require(self.body.outputs, "it has no outputs")
-        graph, scope = self.root, Scope(self, self.root, self.opset or survey.NEWEST_OPSET)
-        for each in interface.free_inputs(self.body):
-            scope.define(each.name, self._inputs.declare(each.name, each.type))
-        self.outputs = scope.run(self.body)
+    def declare_inputs(self) -> list[tuple[str, Item]]:
+        free = interface.free_inputs(self.body)
+        return [(each.name, self._inputs.declare(each.name, each.type)) for each in free]
+
+    def finish(self, outputs: list[Item]) -> Graph:
+        """The model's graph, with these outputs and without what they do not need."""
+        graph, self.outputs = self.root, outputs
         if self._takes_apart:
             graph.set_outputs(*(x for item in self.outputs for x in interface.tensors_in(item)))
         else:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx.registry import Call, require
+from shoal.formats.onnx.registry import require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Shape, Size, Value
 from shoal.ops.running import cumsum
 

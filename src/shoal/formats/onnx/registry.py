@@ -20,19 +20,14 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.items import Item
-from shoal.ir import DType, Graph, Size, Value
-from shoal.ir.sizes import surely_at_least
-from shoal.ir.types import Requirement
-
-if TYPE_CHECKING:
-    from shoal.formats.onnx.scope import Scope
+from shoal.ir import Array, DType, Size, Value
 
 Integers: TypeAlias = Sequence[int]
 Reals: TypeAlias = Sequence[float]
@@ -61,57 +56,14 @@ _ATTRIBUTE_TYPES = {
 }
 
 
-class Call(NamedTuple):
-    """The node that is being converted, and its surroundings."""
+class Context(Protocol):
+    """What `convert` needs of a `Call`, to turn tensors into numbers and numbers into tensors."""
 
-    scope: Scope
-    op_type: str
-    output_count: int
-    origin: str
+    def known(self, value: Value) -> list[Any]: ...
 
-    @property
-    def graph(self) -> Graph:
-        return self.scope.graph
+    def sizes(self, value: Value) -> list[Size]: ...
 
-    @property
-    def opset(self) -> int:
-        return self.scope.opset
-
-    def results_of(self, op_type: str, attributes: Attributes, *operands: Value | None) -> list[Value]:
-        """Convert another ONNX op, of which this one is a fused or a quantised form."""
-        found = convert(self._replace(op_type=op_type), operands, attributes)
-        return [items.tensor(x, "a result") for x in (found if isinstance(found, Sequence) else [found])]
-
-    def as_op(self, op_type: str, attributes: Attributes, *operands: Value | None) -> Value:
-        return self.results_of(op_type, attributes, *operands)[0]
-
-    def known(self, value: Value) -> list[Any]:
-        """The elements of a small tensor: numbers, sizes, and None for those known only at run time."""
-        return self.scope.importer.known(value)
-
-    def is_known(self, *values: Value | None) -> bool:
-        return all(value is None or None not in self.known(value) for value in values)
-
-    def sizes(self, value: Value) -> list[Size]:
-        """The elements of a small tensor, which must not be negative. A host step reads those not known."""
-        return self.scope.importer.measured(value, self.op_type)
-
-    def vector(self, listed: Sequence[Size]) -> Value:
-        return self.scope.importer.folder.from_sizes(self.graph, listed)
-
-    def new_dimension(self) -> str:
-        return self.scope.importer.new_dimension(self.op_type)
-
-    def require_zero(self, size: Size, problem: str) -> None:
-        """Checked at each run."""
-        self.graph.requirements.setdefault(Requirement(size, "==", 0), f"{problem} ({self.origin})")
-
-    def require_nonnegative(self, size: Size, problem: str) -> None:
-        """Check now if the size is fixed, and at each run if it is dynamic."""
-        if isinstance(size, int):
-            require(size >= 0, problem)
-        elif not surely_at_least(size, 0):
-            self.graph.requirements.setdefault(Requirement(size, ">=", 0), f"{problem} ({self.origin})")
+    def constant(self, array: Array) -> Value: ...
 
 
 def converts(*op_types: str) -> Callable[[AnyConverter], AnyConverter]:
@@ -132,8 +84,10 @@ def choose(attribute: str, given: object, choices: Mapping[Any, Choice]) -> Choi
     return choices[given]
 
 
-def convert(call: Call, operands: Sequence[Item | None], attributes: Attributes) -> Item | Sequence[Item]:
-    converter = CONVERTERS[call.op_type]
+def convert(
+    call: Context, op_type: str, operands: Sequence[Item | None], attributes: Attributes
+) -> Item | Sequence[Item]:
+    converter = CONVERTERS[op_type]
     positional, rest, named = _parameters(converter)
     arguments: dict[str, Any] = {}
     for parameter, operand in zip(positional, operands):
@@ -172,7 +126,7 @@ def _kind(parameter: Parameter) -> str:
     return str(parameter.annotation).removesuffix(" | None")
 
 
-def _from_operand(call: Call, parameter: Parameter, item: Item) -> Any:
+def _from_operand(call: Context, parameter: Parameter, item: Item) -> Any:
     kind, name = _kind(parameter), parameter.name
     if kind == "Item":
         return item
@@ -188,7 +142,7 @@ def _from_operand(call: Call, parameter: Parameter, item: Item) -> Any:
     return numbers
 
 
-def fixed_numbers(call: Call, operand: Value, name: str) -> list[Any]:
+def fixed_numbers(call: Context, operand: Value, name: str) -> list[Any]:
     numbers = call.known(operand)
     require(None not in numbers, f"{name!r} is known only at run time, which is not supported")
     fixed = all(isinstance(number, int | float) for number in numbers)
@@ -196,7 +150,7 @@ def fixed_numbers(call: Call, operand: Value, name: str) -> list[Any]:
     return numbers
 
 
-def _from_attribute(call: Call, parameter: Parameter, attribute: schema.Attribute) -> Any:
+def _from_attribute(call: Context, parameter: Parameter, attribute: schema.Attribute) -> Any:
     kind = _kind(parameter)
     if is_setting := kind == "Setting":
         kind = {1: "float", 2: "int", 6: "Reals"}.get(attribute.type, "Integers")
@@ -208,7 +162,7 @@ def _from_attribute(call: Call, parameter: Parameter, attribute: schema.Attribut
     )
     if is_setting:
         dtype = DType.float32 if "real" in member else DType.int64
-        return call.scope.importer.constant(np.array(value, dtype.numpy), call.graph)
+        return call.constant(np.array(value, dtype.numpy))
     if member == "texts":
         return [str(text, "utf-8", "replace") for text in value]
     return str(value, "utf-8", "replace") if member == "text" else value

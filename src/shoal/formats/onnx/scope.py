@@ -6,16 +6,29 @@ import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema, survey
+from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.items import Item
-from shoal.formats.onnx.registry import Call, convert, require
-from shoal.ir import Graph, Value
+from shoal.formats.onnx.registry import Attributes, convert, require
+from shoal.ir import Array, Graph, Size, Value
+from shoal.ir.sizes import surely_at_least
+from shoal.ir.types import Requirement
 
-if TYPE_CHECKING:
-    from shoal.formats.onnx.importer import Importer
+
+def convert_model(importer: Importer) -> Graph:
+    body = importer.body
+    survey.check_support(body, importer.functions)
+    standard = any(survey.converter_name(node) == node.op_type for node in body.nodes)
+    has_opset = importer.opset or importer.functions or not standard
+    require(has_opset, "it does not say which standard opset it uses")
+    require(body.outputs, "it has no outputs")
+    scope = Scope(importer, importer.root, importer.opset or survey.NEWEST_OPSET)
+    for name, item in importer.declare_inputs():
+        scope.define(name, item)
+    return importer.finish(scope.run(body))
 
 
 @dataclass
@@ -84,7 +97,7 @@ class Scope:
         else:
             survey.check_opset(node, self.opset)
             call = Call(self, survey.converter_name(node), len(node.outputs), origin)
-            found = convert(call, operands, attributes)
+            found = convert(call, call.op_type, operands, attributes)
             results = found if isinstance(found, Sequence) else [found]
             self.importer.folder.follow(self.graph.nodes[first:])
         for position, name in enumerate(node.outputs):
@@ -121,3 +134,59 @@ class Scope:
         given = defaults | dict(attributes)
         inner = replace(self, opset=opset, values=ChainMap(values), attributes=given, depth=self.depth + 1)
         return inner._run_nodes(function.nodes, function.outputs)
+
+
+class Call(NamedTuple):
+    """The node that is being converted, and its surroundings."""
+
+    scope: Scope
+    op_type: str
+    output_count: int
+    origin: str
+
+    @property
+    def graph(self) -> Graph:
+        return self.scope.graph
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opset
+
+    def results_of(self, op_type: str, attributes: Attributes, *operands: Value | None) -> list[Value]:
+        """Convert another ONNX op, of which this one is a fused or a quantised form."""
+        found = convert(self._replace(op_type=op_type), op_type, operands, attributes)
+        return [items.tensor(x, "a result") for x in (found if isinstance(found, Sequence) else [found])]
+
+    def as_op(self, op_type: str, attributes: Attributes, *operands: Value | None) -> Value:
+        return self.results_of(op_type, attributes, *operands)[0]
+
+    def known(self, value: Value) -> list[Any]:
+        """The elements of a small tensor: numbers, sizes, and None for those known only at run time."""
+        return self.scope.importer.known(value)
+
+    def is_known(self, *values: Value | None) -> bool:
+        return all(value is None or None not in self.known(value) for value in values)
+
+    def sizes(self, value: Value) -> list[Size]:
+        """The elements of a small tensor, which must not be negative. A host step reads those not known."""
+        return self.scope.importer.measured(value, self.op_type)
+
+    def constant(self, array: Array) -> Value:
+        return self.scope.importer.constant(array, self.graph)
+
+    def vector(self, listed: Sequence[Size]) -> Value:
+        return self.scope.importer.folder.from_sizes(self.graph, listed)
+
+    def new_dimension(self) -> str:
+        return self.scope.importer.new_dimension(self.op_type)
+
+    def require_zero(self, size: Size, problem: str) -> None:
+        """Checked at each run."""
+        self.graph.requirements.setdefault(Requirement(size, "==", 0), f"{problem} ({self.origin})")
+
+    def require_nonnegative(self, size: Size, problem: str) -> None:
+        """Check now if the size is fixed, and at each run if it is dynamic."""
+        if isinstance(size, int):
+            require(size >= 0, problem)
+        elif not surely_at_least(size, 0):
+            self.graph.requirements.setdefault(Requirement(size, ">=", 0), f"{problem} ({self.origin})")

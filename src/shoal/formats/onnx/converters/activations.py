@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, converts
+from shoal.formats.onnx.registry import converts
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Value
 from shoal.ops.trigonometry import expm1
 

@@ -7,7 +7,8 @@ import math
 from shoal import ops
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, choose, converts, require
+from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum

@@ -7,7 +7,8 @@ from typing import Literal
 
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, Integers, converts, require
+from shoal.formats.onnx.registry import Integers, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.chance import Draw

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.items import Growing, Item, Stacked, Tensors
-from shoal.formats.onnx.registry import Call, Integers, converts, require
-from shoal.formats.onnx.scope import Scope
+from shoal.formats.onnx.registry import Integers, converts, require
+from shoal.formats.onnx.scope import Call, Scope
 from shoal.ir import DType, Graph, Shape, Size, TensorType, Value, sizes
 from shoal.ir.rewrite import live_nodes
 from shoal.ops import concatenate, flip, moveaxis, stack

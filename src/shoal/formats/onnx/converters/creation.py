@@ -8,7 +8,8 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.items import Item
-from shoal.formats.onnx.registry import Call, Integers, Reals, Sizes, converts, require
+from shoal.formats.onnx.registry import Integers, Reals, Sizes, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import Array, Dim, DType, Size, Value, sizes
 from shoal.ops.measuring import measure_range, range_length

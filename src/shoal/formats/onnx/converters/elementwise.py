@@ -10,7 +10,8 @@ from shoal import ops
 from shoal.formats.onnx import items, narrow
 from shoal.formats.onnx.broadcasting import stretched
 from shoal.formats.onnx.items import Item, Narrow
-from shoal.formats.onnx.registry import Call, Setting, choose, converts, require
+from shoal.formats.onnx.registry import Setting, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
 from shoal.ir import DType, Value, apply
 from shoal.ops import trigonometry

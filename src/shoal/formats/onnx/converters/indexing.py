@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal import ops
-from shoal.formats.onnx.registry import Call, choose, converts, require
+from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Shape, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import scalar_of

@@ -8,7 +8,8 @@ from typing import Any
 from shoal import ops
 from shoal.formats.onnx import late_axes
 from shoal.formats.onnx.broadcasting import stretched_along
-from shoal.formats.onnx.registry import Call, Integers, Setting, Sizes, choose, converts, require
+from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.assembly import folded_back
 from shoal.ops.operands import many_axes, one_axis

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.formats.onnx import dequantised
-from shoal.formats.onnx.registry import Call, converts, require
+from shoal.formats.onnx.registry import converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Value, apply
 from shoal.ops.einsum import einsum
 from shoal.ops.procedures import Determinant
@@ -12,7 +13,7 @@ from shoal.ops.procedures import Determinant
 
 @converts("MatMul")
 def matmul(call: Call, x: Value, y: Value) -> Value:
-    return dequantised.matmul(call, x, y)
+    return dequantised.matmul(call.scope.importer.dequantised, x, y)
 
 
 @converts("Gemm")
@@ -28,7 +29,8 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     require(y.ndim == 2, f"the second operand must be a matrix, and it is {y.type}")
-    result = dequantised.matmul(call, x.swapaxes(-1, -2) if transA and x.ndim > 1 else x, y, bool(transB))
+    left = x.swapaxes(-1, -2) if transA and x.ndim > 1 else x
+    result = dequantised.matmul(call.scope.importer.dequantised, left, y, bool(transB))
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         result = result + (bias if beta == 1 else bias * beta)

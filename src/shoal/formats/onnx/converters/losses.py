@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, choose, converts, require
+from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Value
 
 

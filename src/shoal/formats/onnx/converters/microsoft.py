@@ -8,7 +8,8 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.converters import activations
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Attributes, Call, Reals, choose, converts, require
+from shoal.formats.onnx.registry import Attributes, Reals, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Value
 
 _PLAIN_ACTIVATIONS = ("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")

@@ -9,7 +9,8 @@ from shoal.formats.onnx import items, narrow
 from shoal.formats.onnx.converters import quantisation
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.items import Item, Narrow
-from shoal.formats.onnx.registry import Attributes, Call, choose, converts, require
+from shoal.formats.onnx.registry import Attributes, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import ceil_divide
 from shoal.ops.operands import one_axis

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, Integers, choose, converts, require
+from shoal.formats.onnx.registry import Integers, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Value
 from shoal.ir.sizes import product

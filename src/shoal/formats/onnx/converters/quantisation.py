@@ -11,7 +11,8 @@ from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.converters.sliding import settings, window_of
 from shoal.formats.onnx.dequantised import Dequantised
 from shoal.formats.onnx.items import Item
-from shoal.formats.onnx.registry import Attributes, Call, Integers, choose, converts, require
+from shoal.formats.onnx.registry import Attributes, Integers, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
 from shoal.ir import DType, Value
 from shoal.ir.blocks import BLOCK_FORMATS

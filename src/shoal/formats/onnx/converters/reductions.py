@@ -7,7 +7,8 @@ from collections.abc import Callable
 from shoal import ops
 from shoal.formats.onnx import late_axes
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Call, Setting, converts, require
+from shoal.formats.onnx.registry import Setting, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Value
 from shoal.ops.operands import Axes, many_axes
 from shoal.ops.running import cumprod, cumsum, logcumsumexp, logsumexp

@@ -11,7 +11,8 @@ import numpy as np
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.converters.indexing import along
-from shoal.formats.onnx.registry import Call, Integers, Setting, Sizes, choose, converts, require
+from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum, total
 from shoal.ops.creation import size_of

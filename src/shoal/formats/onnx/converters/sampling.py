@@ -8,7 +8,8 @@ from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.converters.sliding import settings, window_of
-from shoal.formats.onnx.registry import Call, Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import size_of

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from shoal import ops
-from shoal.formats.onnx.registry import Call, choose, converts, require
+from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value, apply
 from shoal.ir.sizes import product
 from shoal.ops.operands import one_axis

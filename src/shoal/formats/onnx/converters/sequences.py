@@ -6,7 +6,8 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx import items, schema
 from shoal.formats.onnx.items import Absent, Growing, Item, Stacked, Tensors
-from shoal.formats.onnx.registry import Call, Setting, converts, fixed_numbers, require
+from shoal.formats.onnx.registry import Setting, converts, fixed_numbers, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import Size, Value
 from shoal.ops.assembly import MAX_PARTS
 from shoal.ops.operands import one_axis

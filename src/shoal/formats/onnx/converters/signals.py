@@ -6,7 +6,8 @@ import math
 
 from shoal import ops
 from shoal.formats.onnx import late_axes
-from shoal.formats.onnx.registry import Call, Setting, converts, require
+from shoal.formats.onnx.registry import Setting, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.operands import one_axis

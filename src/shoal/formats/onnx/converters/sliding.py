@@ -8,7 +8,8 @@ from shoal import ops
 from shoal.formats.onnx import dequantised
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import along
-from shoal.formats.onnx.registry import Call, Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.pooling import MaxPool, sum_pool
@@ -33,7 +34,8 @@ def conv(
     strides: Integers = (),
 ) -> Value:
     given = settings(x, window_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
-    if (result := dequantised.conv(call, x, weights, groups=group, **given)) is not None:
+    result = dequantised.conv(call.scope.importer.dequantised, x, weights, groups=group, **given)
+    if result is not None:
         return result if bias is None else result + bias.reshape(along(1, bias.size, x.ndim))
     return ops.conv(x, weights, bias, groups=group, **given)
 

@@ -219,6 +219,17 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
     return square
 
 
+def transposed_quads(rows: Sequence[Expr]) -> list[Expr]:
+    """The four columns of eight vectors of four lanes. No shuffle crosses the middle of a vector."""
+
+    def mix(x: Expr, y: Expr, choice: Sequence[int]) -> Expr:
+        return shuffle(x, y, [half + (n if n < 4 else n + 4) for half in (0, 4) for n in choice])
+
+    a, b, c, d = (shuffle(low, high, range(8)) for low, high in zip(rows[:4], rows[4:], strict=True))
+    pairs = [(mix(a, b, choice), mix(c, d, choice)) for choice in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(x, y, choice) for x, y in pairs for choice in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
 def lane_sums(rows: Sequence[Expr]) -> Expr:
     """The sum of each row of a square, as one vector: a transposition that adds as it goes."""
     while half := len(rows) // 2:

@@ -3,22 +3,25 @@
 The domain is [batch, rows, columns]. A block of rows meets each panel of columns in turn: the panel stays in
 the core's cache, and the rows stream past it, which takes little bandwidth. A tile runs the whole depth in
 registers and goes straight through the fused steps, so the result is written once and never read back.
+A few rows times a large matrix that is not packed take the schedule in `streamed` instead.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
+from shoal.ir.sizes import maximum
 from shoal.kernels.body import Body, epilogue, prefetch_rows
 from shoal.kernels.builder import Memory
 from shoal.kernels.expr import Expr, Index, as_expr, least, most, pieces
 from shoal.kernels.target import CACHE_LINE, Target
 from shoal.kernels.template import Access, KernelBuilder, Point, Template
-from shoal.kernels.templates import tiles
+from shoal.kernels.templates import streamed, tiles
 from shoal.kernels.templates.loops import share_out, unravel
 
 _LEAST_TASK_PRODUCTS = 1 << 17
@@ -85,9 +88,13 @@ class Matmul(Template):
         return 2 * batch * rows * depth * self.columns
 
     def scratch(self, target: Target) -> list[tuple[DType, Size]]:
-        return (
-            [] if self.packed else [(self.dtype, self.left.layout.shape[2] * target.tile_width(self.dtype))]
-        )
+        if self.packed:
+            return []
+        panel = self.left.layout.shape[2] * target.tile_width(self.dtype)
+        return [(self.dtype, maximum(panel, streamed.ACCUMULATORS) if self._may_stream(target) else panel)]
+
+    def _may_stream(self, target: Target) -> bool:
+        return not (self.packed or self.cached) and streamed.suits(self.left, self.right, self.dtype, target)
 
     def tallest(self, target: Target) -> int:
         return target.tile_height_for(self.widths(target)[0] // target.lanes(self.dtype))
@@ -122,6 +129,16 @@ class Matmul(Template):
         )
 
     def write(self, k: KernelBuilder) -> None:
+        if self._may_stream(k.target):
+            rows = self.left.layout.shape[1]
+            with k.when(k.size(rows) <= streamed.MOST_ROWS):
+                streamed.write(k, self.left, self.right, self.body, k.scratch[0])
+                if isinstance(rows, int):
+                    return
+                k.finish()
+        self._write_by_panels(k)
+
+    def _write_by_panels(self, k: KernelBuilder) -> None:
         batches, rows, depth = map(k.size, self.left.layout.shape)
         width, height = k.target.tile_width(self.dtype), self.tallest(k.target)
         panels, count = pieces(k.size(self.columns), width), pieces(rows, height)
@@ -129,10 +146,9 @@ class Matmul(Template):
         cost = pieces(count, most(blocks, 1)) * height * width * (depth + 16)
         with k.loop(*share_out(k, batches * blocks * panels, cost, _LEAST_TASK_PRODUCTS)) as item:
             batch, block, number = unravel(item, [blocks, panels])
-            panel, upcoming = self._panel(k, batch, number, (number + 1) % panels)
-            self.prepare(k, panel)
             first_tile, end_tile = block * count // blocks, (block + 1) * count // blocks
-            fetcher = Fetcher(k, upcoming, end_tile - first_tile)
+            panel, fetcher = self._panel(k, batch, number, (number + 1) % panels, end_tile - first_tile)
+            self.prepare(k, panel)
             with k.loop(first_tile, end_tile) as tile:
                 widths, is_last = self.widths(k.target), as_expr(number).eq(panels - 1)
                 for each in widths:
@@ -140,23 +156,25 @@ class Matmul(Template):
                         corner = Point((batch, 0, number * width), 2, each)
                         self._tile(k, corner, tiles.tile_rows(rows, count, tile), panel, fetcher)
 
-    def _panel(self, k: KernelBuilder, batch: Index, number: Index, following: Index) -> tuple[Memory, Lines]:
-        """A panel, packed now if need be, and where the next one comes from."""
-        right, layout, width = (
-            k.buffers[self.right.buffer],
-            self.right.layout,
-            k.target.tile_width(self.dtype),
-        )
+    def _panel(
+        self, k: KernelBuilder, batch: Index, number: Index, following: Index, tile_count: Index
+    ) -> tuple[Memory, Fetcher]:
+        """A panel, packed now if need be, and the fetcher of the next one."""
+        right, layout = k.buffers[self.right.buffer], self.right.layout
+        width, lanes = k.target.tile_width(self.dtype), k.target.lanes(self.dtype)
         if self.packed:
-            upcoming = right + k.address(layout, [batch, following])
-            return right + k.address(layout, [batch, number]), Lines.of(
-                upcoming, k.size(layout.shape[2]) * width
-            )
+            lines = Lines.of(right + k.address(layout, [batch, following]), k.size(layout.shape[2]) * width)
+            return right + k.address(layout, [batch, number]), Fetcher(k, lines, tile_count)
         depth, upcoming = k.size(layout.shape[1]), right + k.address(layout, [batch, 0, following * width])
-        tiles.pack_panel(k, self.right, batch, (0, depth), number * width, k.scratch[0])
+        pack = functools.partial(tiles.pack_panel, k, self.right, batch, (0, depth), number * width)
         if layout.is_contiguous(2, width):
-            return k.scratch[0], Lines(upcoming, k.offset(layout.axes[1], 1), depth)
-        return k.scratch[0], Lines.of(upcoming, depth * width)
+            pack(k.scratch[0])
+            return k.scratch[0], Fetcher(k, Lines(upcoming, k.offset(layout.axes[1], 1), depth), tile_count)
+        # Transposing takes about as long as a tile does, so it does a tile's share of the fetching.
+        fetcher = Fetcher(k, Lines.of(upcoming, depth * width), tile_count + 1)
+        fetch = fetcher.during(self.tallest(k.target))
+        pack(k.scratch[0], fetch(depth // lanes * (width // lanes), lanes * lanes * right.dtype.itemsize))
+        return k.scratch[0], fetcher
 
     def _tile(
         self, k: KernelBuilder, corner: Point, rows: tuple[Index, Index], panel: Memory, ahead: Fetcher

@@ -16,12 +16,24 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import exact_quotient
 from shoal.kernels.builder import Memory
 from shoal.kernels.elementwise import convert
-from shoal.kernels.expr import Expr, Index, as_expr, first_lanes, fma, least, literal, transposed
+from shoal.kernels.expr import (
+    Expr,
+    Index,
+    as_expr,
+    first_lanes,
+    fma,
+    least,
+    literal,
+    transposed,
+    transposed_quads,
+)
 from shoal.kernels.layout import Axis
 from shoal.kernels.template import Access, KernelBuilder, Point
 
 UNROLL = 4
 _LONGEST_UNROLLED_RUN = 8
+_BAND = 128
+"""Rows of a panel that are transposed together, so that they stay in the L1 cache until they are full."""
 
 
 def multiply_tile(
@@ -108,11 +120,18 @@ def by_height(k: KernelBuilder, heights: Sequence[int], first: Index, count: Ind
 
 
 def pack_panel(
-    k: KernelBuilder, source: Access, batch: Index, depth: tuple[Index, Index], first: Index, panel: Memory
+    k: KernelBuilder,
+    source: Access,
+    batch: Index,
+    depth: tuple[Index, Index],
+    first: Index,
+    panel: Memory,
+    each_square: Callable[[], None] = lambda: None,
 ) -> None:
     """Copy a range of rows of [batch, depth, columns] into a panel, from column `first` on.
 
-    Columns past the end repeat the last one or are zeros.
+    Columns past the end repeat the last one or are zeros. A transposed source is copied in squares of one
+    vector a side, and `each_square` is called for each.
     """
     width, lanes = k.target.tile_width(panel.dtype), k.target.lanes(panel.dtype)
     dtype, (start, stop) = k.buffers[source.buffer].dtype, depth
@@ -125,15 +144,26 @@ def pack_panel(
         with k.loop(rows_from, stop) as row:
             put(row, 0, k.read(source, Point((batch, row, first), 2, width, mask)).spread(width))
 
+    def transpose_square(row: Index, group: Index) -> None:
+        places = [least(first + group + lane, columns - 1) for lane in range(lanes)]
+        # With eight lanes, loading half vectors moves elements between the halves without a shuffle.
+        height, transpose = (4, transposed_quads) if lanes == 8 else (lanes, transposed)
+        for top in (row + offset for offset in range(0, lanes, height)):
+            lines = transpose([k.read(source, Point((batch, top, place), 1, height)) for place in places])
+            for line, values in enumerate(lines):
+                put(top + line, group, values)
+
     if source.layout.varies(2) and not source.layout.is_contiguous(2, width):
         squares = start
         if source.layout.varies(1) and source.layout.is_contiguous(1, lanes):
             squares = stop - (stop - start) % lanes
-            with k.loop(0, width, lanes) as group, k.loop(start, squares, lanes) as row:
-                places = [least(first + group + lane, columns - 1) for lane in range(lanes)]
-                square = [k.read(source, Point((batch, row, place), 1, lanes)) for place in places]
-                for line, values in enumerate(transposed(square)):
-                    put(row + line, group, values)
+            with (
+                k.loop(start, squares, _BAND) as band,
+                k.loop(0, width, lanes) as group,
+                k.loop(band, least(band + _BAND, squares), lanes) as row,
+            ):
+                each_square()
+                transpose_square(row, group)
         with k.loop(squares, stop) as row, k.loop(0, width) as column:
             put(row, column, k.read(source, Point((batch, row, least(first + column, columns - 1)))))
     elif isinstance(columns, int) and columns % width == 0:

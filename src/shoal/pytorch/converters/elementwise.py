@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from shoal import ops
 from shoal.ir import DType, Value
 from shoal.ops import trigonometry
@@ -78,7 +80,6 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "bitwise_not": ops.invert,
     "bitwise_left_shift __lshift__": ops.left_shift,
     "bitwise_right_shift __rshift__": ops.right_shift,
-    "ldexp": lambda x, y: x * 2**y,
     "prims.fma": lambda x, y, z: x * y + z,
     "exp2": lambda x: 2**x,
     "log2": functools.partial(_logarithm, 2),
@@ -137,6 +138,28 @@ def _add(at: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
 @converts("sub")
 def _subtract(at: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
     return at.value(x) - scaled(at, y, alpha)
+
+
+@converts("addcdiv")
+def _add_quotient(at: Call, x: Value, dividend: Value, divisor: Value, value: Any = 1) -> Value:
+    """Eager mode scales before it divides. PyTorch's decomposition divides first, which may overflow."""
+    return at.value(x) + scaled(at, dividend, value) / at.value(divisor)
+
+
+@converts("ldexp")
+def _ldexp(at: Call, x: Value, exponent: Value) -> Value:
+    """A float times 2 to an integer is exact in eager mode, even where that power is out of range."""
+    result, rest = at.value(x), at.value(exponent)
+    if x.dtype.kind != "f" or exponent.dtype.kind == "f":
+        return result * 2**rest
+    # Three normal powers span the whole range. With the largest last, a subnormal result is rounded once.
+    limit, steps = -np.finfo(result.dtype.numpy).minexp, []
+    for _ in range(3):
+        steps.append(ops.clip(rest, -limit, limit))
+        rest = rest - steps[-1]
+    for step in reversed(steps):
+        result = result * 2**step
+    return result
 
 
 @converts("where.self")

@@ -108,6 +108,14 @@ def _rms_norm(
     return [_affine(ops.rms_norm(x, axis=axes, eps=eps), weight), RmsNorm(axes, eps).statistics(x)[1]]
 
 
+@converts("_weight_norm_interface")
+def _weight_norm(at: Call, direction: Value, length: Value, axis: int = 0) -> list[Value]:
+    """PyTorch's decomposition would round the norms to float16, whose range they may leave."""
+    x = wide(direction)
+    norms = ops.sqrt((x * x).sum([n for n in range(x.ndim) if n != axis % x.ndim], keepdims=True))
+    return [x * (wide(length).reshape(norms.shape) / norms), norms]
+
+
 @converts("_weight_norm_interface_backward")
 def _weight_norm_backward(
     at: Call, d: Value, direction: Value, length: Value, norms: Value, axis: int

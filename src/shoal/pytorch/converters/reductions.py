@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from shoal import ops
-from shoal.ir import Size, Value
+from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import as_list, product
 from shoal.ops import running, sorting
 from shoal.ops.normalization import Softmax
@@ -31,7 +31,6 @@ def _reduce(
 
 for _names, _function in {
     "sum prims.sum": ops.sum,
-    "prod": ops.prod,
     "mean": ops.mean,
     "amax max.default": ops.max,
     "amin min.default": ops.min,
@@ -64,14 +63,37 @@ def _min_and_place(at: Call, x: Value, dim: int, keepdim: bool = False) -> list[
     return [ops.min(x, _axes(x, dim)), _locate(ops.argmin, at, x, dim)]
 
 
+def _accumulated(at: Call, x: Value) -> Value:
+    """`x` as float64, in which eager mode keeps variances and running totals, if the result is a float."""
+    x = at.value(x)
+    return ops.cast(x, DType.float64) if x.dtype.kind == "f" else x
+
+
+@converts("prod")
+def _product(at: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """The factors meet in another order than in eager mode, so a partial product needs more range."""
+    return ops.prod(_accumulated(at, x), _axes(x, dim))
+
+
 @converts("var_mean.correction")
 def _var_mean(
     at: Call, x: Value, dim: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> list[Value]:
-    x, axes = at.value(x), _axes(x, dim)
-    mean, count = ops.mean(x, axes, keepdims=True), at.value(product(x.shape[axis] for axis in axes))
-    freedom = ops.maximum(count - at.value(1 if correction is None else correction), 0)
+    x, axes = _accumulated(at, x), _axes(x, dim)
+    count = at.value(product(x.shape[axis] for axis in axes), x.dtype)
+    mean = ops.mean(x, axes, keepdims=True)
+    if at.dtype is DType.float64:  # eager mode's running mean stays finite where this sum does not
+        rough = ops.sum(x / count, axes, keepdims=True)
+        mean = ops.where(abs(mean) < math.inf, mean, rough + ops.mean(x - rough, axes, keepdims=True))
+    freedom = ops.maximum(count - at.value(1 if correction is None else correction, x.dtype), 0)
     return [ops.sum(ops.square(x - mean), axes) / freedom, mean]
+
+
+@converts("std_mean.correction")
+def _std_mean(at: Call, *arguments: Any, **options: Any) -> list[Value]:
+    """The root comes before the rounding, since the variance may be out of the result's range."""
+    variance, mean = _var_mean(at, *arguments, **options)
+    return [ops.sqrt(variance), mean]
 
 
 @converts("var.correction prims.var")
@@ -79,12 +101,17 @@ def _var(at: Call, *arguments: Any, **options: Any) -> Value:
     return _var_mean(at, *arguments, **options)[0]
 
 
+@converts("std.correction")
+def _std(at: Call, *arguments: Any, **options: Any) -> Value:
+    return _std_mean(at, *arguments, **options)[0]
+
+
 @converts("linalg_vector_norm")
 def _vector_norm(at: Call, x: Value, order: float = 2, dim: Dims = None, keepdim: bool = False) -> Value:
     x, axes = abs(at.value(x)), _axes(x, dim)
     if order in (math.inf, -math.inf):
         return x.max(axes) if order > 0 else x.min(axes)
-    if order in (0, 1):
+    if order in (0, 1) or all(x.shape[axis] == 1 for axis in axes):
         return (x if order else x != 0).sum(axes)
     return ops.sqrt((x * x).sum(axes)) if order == 2 else (x**order).sum(axes) ** (1 / order)
 
@@ -95,11 +122,16 @@ def _distances(at: Call, x: Value, y: Value, order: float, mode: object) -> Valu
 
 
 def _accumulate(function: Callable[..., Value], at: Call, x: Value, dim: int) -> Value:
-    return function(at.value(x), dim) if x.ndim else x
+    return function(_accumulated(at, x), dim) if x.ndim else x
 
 
-for _name in ("cumsum", "cumprod", "logcumsumexp"):
-    converts(_name)(functools.partial(_accumulate, getattr(running, _name)))
+converts("cumsum")(functools.partial(_accumulate, running.cumsum))
+converts("cumprod")(functools.partial(_accumulate, running.cumprod))
+
+
+@converts("logcumsumexp")
+def _logcumsumexp(at: Call, x: Value, dim: int) -> Value:
+    return running.logcumsumexp(at.value(x), dim) if x.ndim else x
 
 
 @converts("topk")

@@ -1,6 +1,5 @@
 """What PyTorch expects of a back end: strides, aliasing, mutation, sizes, dtypes and its own ops."""
 
-import copy
 import importlib.metadata
 import sys
 import warnings
@@ -229,52 +228,102 @@ def test_threads_follow_pytorchs_setting_and_may_share_a_function(programs):
         assert list(results) == list(range(0, 400, 2))
 
 
+def step(optimizer, layer, **options):
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    layer.weight.grad[5, 9] = 1
+    optimizer([layer.weight], lr=1, **options).step()
+
+
 CHANGES = {
     "in place": lambda layer: layer.weight[3, 5].add_(1),
-    "a row through data": lambda layer: layer.weight.data[7].zero_(),
-    "a column through NumPy": lambda layer: layer.weight.detach().numpy()[:, 9].fill(1),
+    "one element through data": lambda layer: layer.weight.data.view(-1)[4321].add_(1),
+    "the last element through NumPy": lambda layer: layer.weight.detach().numpy().put(-1, 2),
+    "a fused optimizer": lambda layer: step(torch.optim.SGD, layer, fused=True),
+    "a foreach optimizer": lambda layer: step(torch.optim.Adam, layer, foreach=True),
     "the bias": lambda layer: layer.bias.data[2].add_(1),
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight * 2),
+    "a swapped storage": lambda layer: layer.weight.set_(layer.weight * -1),
     "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 1)),
-    "loaded": lambda layer: layer.load_state_dict(nn.Linear(256, 160).state_dict()),
+    "loaded": lambda layer: layer.load_state_dict({name: x / 3 for name, x in layer.state_dict().items()}),
 }
 
 
+def convolution():
+    return nn.Conv2d(64, 64, 3), torch.randn(1, 64, 4, 4)
+
+
 @torch.no_grad()
-def test_packed_weights_follow_every_change(programs):
+def test_a_matmul_reads_its_weights_in_place(programs):
     layer, x = nn.Linear(256, 160), torch.randn(3, 256)
     ours = compiled(layer)
-    for name, change in CHANGES.items():
-        for _ in range(PATIENCE + 1):
-            ours(x)
-        count = len(programs)
-        assert programs[-1].packed, name
+    for change in CHANGES.values():
+        ours(x)
         change(layer)
         assert_agree([ours(x)], [layer(x)])
-        assert len(programs) <= count + 1
+    assert [program.packed for program in programs] == [False]
+
+
+@torch.no_grad()
+def test_packed_filters_follow_every_change(programs):
+    layer, x = convolution()
+    ours = compiled(layer)
+    for change in CHANGES.values():
+        for _ in range(PATIENCE + 1):
+            ours(x)
+        change(layer)
+        assert_agree([ours(x)], [layer(x)])
+    assert sum(program.packed for program in programs) == len(CHANGES) - 1  # the bias is not packed
 
 
 @torch.inference_mode()
 def test_modules_that_share_a_graph_are_each_packed_once(programs):
-    first, x = nn.Linear(256, 160), torch.randn(3, 256)
-    layers, apply = (
-        [first, copy.deepcopy(first).apply(nn.Linear.reset_parameters)],
-        compiled(lambda m, x: m(x)),
-    )
-    for layer in layers * (PATIENCE + 2):
+    (first, x), (second, _) = convolution(), convolution()
+    first.weight[0, 0, 0, 0] = torch.nan  # which must not count as a change
+    apply = compiled(lambda m, x: m(x))
+    for layer in [first, second] * (PATIENCE + 2):
         assert_agree([apply(layer, x)], [layer(x)])
-    assert [program.packed for program in programs] == [True, False, True]
     for _ in range(2 * PATIENCE):
-        first.weight += 1
+        first.weight[1, 2, 0, 1] += 1
         assert_agree([apply(first, x)], [first(x)])
-    assert len(programs) == 3
+    assert sum(program.packed for program in programs) == 2
 
 
 @torch.no_grad()
-def test_without_packing_any_write_shows(programs):
-    layer, x = nn.Linear(256, 160), torch.randn(3, 256)
-    ours = compiled(layer, options={"pack_weights": False})
-    ours(x)
-    layer.weight.data[3, 100] = 9
-    assert_agree([ours(x)], [layer(x)])
+def test_packing_can_be_turned_off(programs):
+    layer, x = convolution()
+    assert_agree([compiled(layer, options={"pack_weights": False})(x)], [layer(x)])
     assert [program.packed for program in programs] == [False]
+
+
+def unaligned(x):
+    """A copy at an odd address, as in a safetensors file whose header has an odd length."""
+    return torch.frombuffer(bytearray(x.nbytes + 1), dtype=x.dtype, offset=1).view(x.shape).copy_(x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("rows", [1, 5])
+def test_unaligned_weights_are_not_copied(rows, monkeypatch):
+    def function(x, up, down, bias):
+        return (x @ up + bias).relu() @ down.T
+
+    x, *weights = (torch.randn(shape) for shape in [(rows, 256), (256, 320), (256, 320), (320,)])
+    ours, mapped = compiled(function), [*map(unaligned, weights)]
+    expected, seen, run = ours(x, *weights), [], sh.Program.run
+    assert_agree([expected], [function(x, *weights)])
+    monkeypatch.setattr(
+        sh.Program, "run", lambda self, given: seen.extend(given.values()) or run(self, given)
+    )
+    assert torch.equal(ours(x, *mapped), expected)
+    assert all(array.flags.aligned for array in seen)
+    assert {array.ctypes.data for array in seen} == {each.data_ptr() for each in (x, *mapped)}
+    assert torch.equal(ours(x, *weights), expected)
+
+
+@torch.no_grad()
+def test_unaligned_filters_are_packed_and_followed():
+    layer, x = convolution()
+    layer.weight.data, layer.bias.data = unaligned(layer.weight), unaligned(layer.bias)
+    ours = compiled(layer)
+    for _ in range(3):
+        assert_agree([ours(x)], [layer(x)])
+        layer.weight.data[3, 5, 1, 2] += 1

@@ -1,14 +1,15 @@
-"""Packing a module's weights once, and noticing when they change.
+"""Packing convolutions' filters once, and checking in every call that they have not changed.
 
-PyTorch passes the weights anew with every call. They may have been trained, loaded or replaced since the last
-one, or belong to another module of the same class. So each set of weights gets a packed program of its own
-once it has stayed the same for a while, and until then a program that reads them where they lie. Only the
-first set is packed at once.
+PyTorch does not record every write to a tensor: fused optimizers, `.data` and NumPy all bypass its version
+counter. So a packed weight can be trusted only after all its bits are compared with those that were packed.
+For a matmul that costs more than packing saves, and its weights are always read in place. Filters of more
+than one pixel gain more, since they are reordered or transformed for Winograd's method.
+
+The filters of a call may belong to another module of the same class, so each set of them has its own record.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import weakref
@@ -16,33 +17,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from shoal.ir import Array, Graph
+from shoal.ir import Array, DType, Graph
 from shoal.ir.rewrite import rewrite
-from shoal.ir.sizes import evaluate
+from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
-from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.views import View
-from shoal.runtime.program import Program
+from shoal.pytorch.in_place import InPlaceProgram
 from shoal.session import Session
 
 LEAST_PACKED_ELEMENTS = 1 << 15
 PATIENCE = 16
-"""Packing takes as long as it saves in some tens of calls, so weights that often change are left alone."""
+"""Packing takes as long as it saves in some tens of calls, so filters that often change are left alone."""
 
 
 @dataclass
 class _Packing:
-    """What is known of one set of weights."""
+    """What is known of one set of filters."""
 
-    stamps: object
+    snapshots: dict[str, Array]
+    """Copies of them as they were last seen."""
     wait: int
     """How many more calls must find them unchanged before they are packed."""
     watchers: object
-    """Weak references, which forget the set as soon as the memory of any weight is freed."""
-    program: Program | None = None
+    """Weak references, which forget the set as soon as the memory of any filter is freed."""
+    program: InPlaceProgram | None = None
 
 
 class Programs:
@@ -50,46 +49,49 @@ class Programs:
 
     def __init__(self, session: Session, graph: Graph, weights: Mapping[str, int]) -> None:
         self._session, self._graph = session, graph
-        self._weights = {name: weights[name] for name in _worth_packing(graph) if name in weights}
+        self._filters = {name: weights[name] for name in _worth_packing(graph) if name in weights}
+        self._unpacked = InPlaceProgram(session, graph)
+        self._comparison = InPlaceProgram(session, _comparison(graph, list(self._filters)))
         self._packings: dict[tuple[int, ...], _Packing] = {}
         self._is_new = True
         self._lock = threading.Lock()
 
     def run(self, inputs: dict[str, Array], tensors: Sequence[Any]) -> list[Array]:
-        if self._weights:
+        packed = None
+        if self._filters:
             with self._lock:
-                packed = self._packed(inputs, [tensors[place] for place in self._weights.values()])
-            if packed:
-                return packed.run({name: inputs[name] for name in packed.inputs})
-        return self._unpacked.run(inputs)
+                packed = self._packed(inputs, [tensors[place] for place in self._filters.values()])
+        return (packed or self._unpacked).run(inputs)
 
-    @functools.cached_property
-    def _unpacked(self) -> Program:
-        return self._session.compile(self._graph)
-
-    def _packed(self, inputs: Mapping[str, Array], weights: Sequence[Any]) -> Program | None:
-        stamps = [_stamp(weight, inputs[name]) for name, weight in zip(self._weights, weights)]
-        storages, packings = [weight.untyped_storage() for weight in weights], self._packings
+    def _packed(self, inputs: Mapping[str, Array], filters: Sequence[Any]) -> InPlaceProgram | None:
+        storages, packings = [each.untyped_storage() for each in filters], self._packings
         packing = packings.get(key := tuple(map(id, storages)))
-        if packing is None or packing.stamps != stamps:
+        if packing is None or self._differ(inputs, packing.snapshots):
+            snapshots = {name: inputs[name].copy() for name in self._filters}
             watchers = [weakref.ref(storage, lambda _: packings.pop(key, None)) for storage in storages]
-            packing = packings[key] = _Packing(stamps, 0 if self._is_new else PATIENCE, watchers)
+            packing = packings[key] = _Packing(snapshots, 0 if self._is_new else PATIENCE, watchers)
             self._is_new = False
         if packing.wait:
             packing.wait -= 1
         elif packing.program is None:
             graph = rewrite(self._graph)
-            for name in self._weights:
-                graph.params[name], graph.arrays[name] = graph.inputs.pop(name), inputs[name]
-            packing.program = self._session.compile(graph)
+            for name, snapshot in packing.snapshots.items():
+                graph.params[name], graph.arrays[name] = graph.inputs.pop(name), snapshot
+            packing.program = InPlaceProgram(self._session, graph)
         return packing.program
+
+    def _differ(self, inputs: Mapping[str, Array], snapshots: Mapping[str, Array]) -> bool:
+        pairs = {}
+        for name, snapshot in snapshots.items():
+            pairs[name], pairs[f"{name}_before"] = _bits(inputs[name]), _bits(snapshot)
+        return bool(self._comparison.run(pairs)[0])
 
 
 def _worth_packing(graph: Graph) -> list[str]:
-    """The large inputs that are the weights of a matmul or a convolution."""
+    """The large inputs that are a convolution's filters of more than one pixel."""
     found: dict[str, None] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Matmul | Conv):
+        if isinstance(node.op, Conv) and math.prod(node.op.window) > 1:
             x = node.inputs[1]
             while isinstance(x.op, View | Cast) and x.type.is_static:
                 x = x.operands[0]
@@ -98,15 +100,19 @@ def _worth_packing(graph: Graph) -> list[str]:
     return list(found)
 
 
-def _stamp(weight: Any, array: Array) -> tuple[object, ...]:
-    """PyTorch counts the writes to a tensor, but not those through `.data` or NumPy, so some are sampled."""
-    version = None if weight.is_inference() else weight._version
-    return weight.data_ptr(), version, array.take(_diagonal(array.shape)).tobytes()
+def _bits(array: Array) -> Array:
+    """Rows of integers. As floats, a NaN would differ from itself, and the two zeros would not differ."""
+    return array.reshape(len(array), -1).view(f"u{array.itemsize}")
 
 
-@functools.cache
-def _diagonal(shape: tuple[int, ...]) -> Array:
-    """Where to find an element of every row and of every column."""
-    rows, columns = shape[0], math.prod(shape[1:])
-    steps = np.arange(max(rows, columns))
-    return steps * rows // len(steps) * columns + steps * columns // len(steps)
+def _comparison(graph: Graph, names: Sequence[str]) -> Graph:
+    """A graph that tells whether the `_bits` of any of these inputs differ from those of its snapshot."""
+    comparison = Graph("torch_weights_differ")
+    differ = comparison.constant(False, DType.bool)
+    for name in names:
+        dtype, (rows, *rest) = graph.inputs[name].type
+        bits = (rows, product(rest)), DType(f"uint{8 * dtype.itemsize}")
+        now, before = (comparison.input(each, *bits) for each in (name, f"{name}_before"))
+        differ = differ | ((now ^ before).max(1).max() != 0)
+    comparison.set_outputs(differ)
+    return comparison

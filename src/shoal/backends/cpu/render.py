@@ -242,13 +242,14 @@ class Llvm(Renderer):
         return f"ptr {pointer}" if index.lanes == 1 else f"<{index.lanes} x ptr> {pointer}"
 
     def load(self, value: Expr, typed: Sequence[str]) -> str:
-        kind, index, size = _type(value), value.args[1], value.dtype.itemsize
+        """It assumes no alignment, since weights that are mapped from a file may have none."""
+        kind, index = _type(value), value.args[1]
         place = self.place(value, index, typed)
         if index.lanes == 1 and len(typed) == 2:
-            return self.assign(f"load {kind}, {place}, align {size}")
+            return self.assign(f"load {kind}, {place}, align 1")
         mask = typed[2] if len(typed) > 2 else f"<{value.lanes} x i1> splat (i1 true)"
         intrinsic = "@llvm.masked.load" if index.lanes == 1 else "@llvm.masked.gather"
-        return self.call(kind, intrinsic, _aligned(place, size), mask, f"{kind} zeroinitializer")
+        return self.call(kind, intrinsic, _aligned(place, 1), mask, f"{kind} zeroinitializer")
 
     def store(self, index: Expr, data: Expr, typed: Sequence[str]) -> None:
         place, size = self.place(data, index, typed), data.dtype.itemsize

@@ -1,11 +1,11 @@
-"""`torch.compile` with Shoal against Inductor, each in a process of its own with empty caches."""
+"""`torch.compile` with Shoal against Inductor and eager mode, each in its own process with empty caches."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 
 from benchmarks.processes import fresh_process
@@ -17,11 +17,12 @@ from benchmarks.runtimes import SHOAL
 _EAGER, _INDUCTOR = "Eager", "Inductor"
 _BACKENDS = {_EAGER: None, _INDUCTOR: "inductor", SHOAL: "shoal"}
 _MOST_ROUNDS = 5
+_LEAST_GENERATION_SPEEDUP = 1.2
 
 
-def run(pace: Pace) -> Iterator[Table]:
+def run(pace: Pace, cases: Iterable[str] = tuple(worker.CASES)) -> Iterator[Table]:
     """Inductor takes a minute to compile, so a quick run leaves it out."""
-    rows = [_race(name, pace) for name in worker.CASES]
+    rows = [_race(name, pace) for name in cases]
     yield Table(
         "Through torch.compile",
         "Median milliseconds. A training step is forward, backward and PyTorch's fused AdamW. "
@@ -47,10 +48,11 @@ def _race(case: str, pace: Pace) -> tuple[Row, Row]:
             cold[side], answers[side] = started.result()
             steps[side] = functools.partial(_step, process)
         errors = check_answers(answers, answers[_EAGER])
-        del steps[_EAGER]
         seconds = time_in_turns(steps, pace._replace(rounds=min(pace.rounds, _MOST_ROUNDS)))
     speed: Row = {"Work": case, **milliseconds(seconds), "Error": Figure(errors[SHOAL], ERROR)}
     compiling: Row = {"Work": case, **{side: Figure(cold[side]) for side in sides if side != _EAGER}}
+    least = _LEAST_GENERATION_SPEEDUP if case == worker.GENERATION else None
+    speed["Speed over eager"] = Figure(seconds[_EAGER] / seconds[SHOAL], RATIO, at_least=least)
     if _INDUCTOR in sides:
         ratio = seconds[_INDUCTOR] / seconds[SHOAL]
         speed["Speed over Inductor"] = Figure(ratio, RATIO, at_least=1, headline=f"{case}, over Inductor")

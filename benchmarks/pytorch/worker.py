@@ -81,10 +81,35 @@ def resnet_training(small: bool) -> Work:
     return Work(model.train(), answer, optimizer.step)
 
 
+def gpt2_generation(small: bool) -> Work:
+    """The model as `from_pretrained` leaves it, with its weights mapped from the file."""
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model: Any
+    if small:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1)).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = {name: torch.from_numpy(tokens(1, 12)[name]) for name in ("input_ids", "attention_mask")}
+    settings = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+
+    def answer(forward: Any) -> list[Any]:
+        model.forward = forward
+        result = model.generate(**prompt, **settings, return_dict_in_generate=True, output_logits=True)
+        return [result.sequences, *result.logits]
+
+    return Work(model.forward, answer)
+
+
+GENERATION = "distilgpt2 generation, 32 tokens"
 CASES = {
     "BERT-base inference, 1x128 tokens": bert_inference,
     "DiT-S/2 training step, batch of 4": dit_training,
     "ResNet-18 training step, batch of 8": resnet_training,
+    GENERATION: gpt2_generation,
 }
 
 _work: Work

@@ -69,7 +69,13 @@ def test_operands_may_be_uniform_constant_broadcast_or_transposed(number):
         return arrange(array, declare) if array.ndim and array.size else declare(array)
 
     graph.set_outputs(*as_values(sample.build(*(arranged(*pair) for pair in enumerate(arrays)))))
-    assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
+    results = (sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference"))
+    for actual, expected in zip(*results, strict=True):
+        if expected.dtype.kind == "f" and np.all(abs(expected) < 1e-12):
+            # Uniform operands can cancel exactly, which leaves rounding errors at the operands' scale.
+            np.testing.assert_allclose(actual, expected, atol=2e-6, strict=True)
+        else:
+            assert_close(actual, expected)
 
 
 @pytest.mark.every_device(but=["cpu", "reference"])

@@ -316,3 +316,16 @@ def test_a_transposed_convolution_keeps_infinity_and_nan_in_their_windows(device
         ]
 
     assert_close(run(three_ways, x, bad_x, weights, device=device), [expected[0], *expected])
+
+
+@pytest.mark.parametrize(("window", "stride"), [((5, 5), 2), ((2, 4), 3)])
+def test_a_depthwise_transposed_convolution_keeps_infinity_in_its_window(device, window, stride):
+    rng = np.random.default_rng(0)
+    x, weights = rng.uniform(1, 2, (1, 3, 6, 7)).astype("f"), rng.uniform(1, 2, (3, 1, *window)).astype("f")
+    x[0, 1, 2, 3] = INF
+    channels = [transposed_by_definition(x[:, [c]], weights[[c]], stride, 1) for c in range(3)]
+    expected, options = np.concatenate(channels, 1)[..., 1:-1, 1:-1], {"stride": stride, "padding": 1}
+    found = run(
+        lambda *xs: conv_transpose(*xs, expected.shape[2:], groups=3, **options), x, weights, device=device
+    )
+    assert_close(found, expected)

@@ -9,11 +9,12 @@ import numpy as np
 from shoal.ir import Array, Checks, Sample, Shape, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_least
+from shoal.ops.assembly import stack
 from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, integer, promoted, refuse
 from shoal.ops.rules import Bilinear, stacked, wanted
-from shoal.ops.sliding import Padding, PerAxis, Sliding, cropped, each_image, settings
-from shoal.ops.views import broadcast_to, flip, moveaxis, zeros_like
+from shoal.ops.sliding import Padding, PerAxis, Sliding, cropped, each_image, interleaved, settings
+from shoal.ops.views import fixed, flip, moveaxis, zeros_like
 
 _PRODUCTS_PER_OVERLAY = 200
 """What it costs to add one element of a window into its place."""
@@ -118,11 +119,13 @@ class Conv(Sliding, Bilinear):
         `_by_phases` needs windows of whole strides. Filling one out with zero weights would turn an infinity
         in `d` into NaNs outside its own window.
         """
-        axes = zip(self.window, self.strides, self.dilations)
-        is_even = all(stride == 1 or (taps % stride, dilation) == (0, 1) for taps, stride, dilation in axes)
-        if not is_even or self._wastes_products(d, x):
-            return self.by_overlay(d, x, weights)
-        return self._by_phases(d, x, weights)
+        is_dilated = any(stride > 1 and step > 1 for stride, step in zip(self.strides, self.dilations))
+        if not is_dilated and not self._wastes_products(d, x):
+            if all(taps % stride == 0 for taps, stride in zip(self.window, self.strides)):
+                return self._by_phases(d, x, weights)
+            if weights.shape[0] == self.groups:  # depthwise, where the overlay's matmul has nothing to sum
+                return self._by_separate_phases(d, x, weights)
+        return self.by_overlay(d, x, weights)
 
     def _wastes_products(self, d: Value, x: Value) -> bool:
         """Phases slide the window over the borders of the image, which is costly if that is small."""
@@ -143,10 +146,6 @@ class Conv(Sliding, Bilinear):
         after = tuple(maximum(end - before - n, 0) for end, before, n in zip(ends, self.before, x.shape[2:]))
         op, leading = replace(self, after=after), d.shape[:-1]
         kernels = weights.reshape(groups, filters, channels, taps).swapaxes(2, 3)
-        if filters == 1 and groups > 1:  # depthwise: there is nothing to sum, so the products are not stored
-            rows = broadcast_to(d[..., None], (*d.shape, channels))
-            rows = rows.reshape(*leading, *[1] * len(self.window), x.shape[1])
-            return op.overlaid(rows, x, kernels[:, 0].swapaxes(0, 1).reshape(*self.window, x.shape[1]))
         rows = d.reshape(pixels, groups, filters).swapaxes(0, 1)
         products = rows @ kernels.reshape(groups, filters, taps * channels)
         windows = products.reshape(groups, pixels, taps, channels).transpose(1, 2, 0, 3)
@@ -169,10 +168,24 @@ class Conv(Sliding, Bilinear):
         phases = conv(d, kernels, padding=list(zip(before, after)), dilation=dilations, groups=self.groups)
         batch, _, *positions = phases.shape
         phases = phases.reshape(batch, self.groups, *self.strides, channels, *positions)
-        interleaved = [axis for i in range(count) for axis in (3 + count + i, 2 + i)]
+        order = [axis for i in range(count) for axis in (3 + count + i, 2 + i)]
         lengths = [size * stride for size, stride in zip(positions, self.strides)]
-        whole = phases.transpose(0, 1, 2 + count, *interleaved).reshape(*x.shape[:2], *lengths)
+        whole = phases.transpose(0, 1, 2 + count, *order).reshape(*x.shape[:2], *lengths)
         return cropped(whole, starts, x)
+
+    def _by_separate_phases(self, d: Value, x: Value, weights: Value) -> Value:
+        """A convolution at stride 1 for each phase of the strides, with only the taps of that phase."""
+        rank, strides = len(self.window), self.strides
+        skipped = tuple(before // stride for before, stride in zip(self.before, strides))
+        starts = [before % stride for before, stride in zip(self.before, strides)]
+        lengths = [ceil_divide(start + n, stride) for start, n, stride in zip(starts, x.shape[2:], strides)]
+        zeros, phases = zeros_like(x, shape=(*x.shape[:2], *lengths)), []
+        for phase in np.ndindex(strides):
+            kernels = weights[..., *(slice(first, None, stride) for first, stride in zip(phase, strides))]
+            op = replace(self, window=fixed(kernels.shape[2:]), strides=(1,) * rank, before=skipped)
+            phases.append(moveaxis(zeros if 0 in op.window else op._by_phases(d, zeros, kernels), 1, -1))
+        tiles = stack(phases, -2).reshape(x.shape[0], *lengths, *strides, x.shape[1])
+        return cropped(moveaxis(interleaved(tiles), -1, 1), starts, x)
 
     def _phase_kernels(self, weights: Value) -> Value:
         """[groups * phases * channels, filters / groups, *taps per phase], flipped."""

@@ -17,7 +17,7 @@ from shoal.ops.assembly import pad
 from shoal.ops.logic import where
 from shoal.ops.operands import integer, refuse
 from shoal.ops.rules import added
-from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narrow, ones_like
+from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narrow
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[Size | Sequence[Size]]
@@ -56,23 +56,21 @@ class Sliding(Op, abstract=True):
         every = apply(self.view, padded)
         return every.transpose(0, *range(2, every.ndim), 1)
 
-    def overlaid(self, windows: Value, x: Value, weights: Value | None = None) -> Value:
+    def overlaid(self, windows: Value, x: Value) -> Value:
         """The transpose of `windows`: each element of `x` gets the sum of all that stand in its place.
 
-        The windows may broadcast along their taps. `weights`, [*window, channels], multiply each of them.
+        The windows may broadcast along their taps.
         """
         lengths, rank = tuple(map(total, zip(self.before, x.shape[2:], self.after))), len(self.window)
         tiles = [-(-taps // stride) for taps, stride in zip(self.window, self.strides)]
         if max(self.dilations) == 1 and math.prod(tiles) <= _MOST_TILES:
-            padded = self._overlaid_by_tiles(windows, weights, tiles, lengths)
+            padded = self._overlaid_by_tiles(windows, tiles, lengths)
         else:
             whole = broadcast_to(windows, (*windows.shape[: 1 + rank], *self.window, windows.shape[-1]))
-            padded = self.view.overlaid(whole if weights is None else whole * weights, 1, lengths)
+            padded = self.view.overlaid(whole, 1, lengths)
         return cropped(moveaxis(padded, -1, 1), self.before, x)
 
-    def _overlaid_by_tiles(
-        self, windows: Value, weights: Value | None, tiles: Sequence[int], lengths: Shape
-    ) -> Value:
+    def _overlaid_by_tiles(self, windows: Value, tiles: Sequence[int], lengths: Shape) -> Value:
         """Overlays small windows in one pass, as [batch, *at least `lengths`, channels].
 
         A window is cut into tiles that are one stride long. The same tile of every window covers the image
@@ -81,22 +79,13 @@ class Sliding(Op, abstract=True):
         rank, batch, channels = len(tiles), windows.shape[0], windows.shape[-1]
         positions, covering = windows.shape[1 : 1 + rank], list(map(ceil_divide, lengths, self.strides))
         border = [(n - 1, maximum(wanted - given, 0)) for n, wanted, given in zip(tiles, covering, positions)]
-        widths = [(0, 0), *border, *[(0, 0)] * (rank + 1)]
-        padded = pad(windows, widths)
-        inside = pad(ones_like(windows, "bool", (1, *positions, *[1] * (rank + 1))), widths)
-
-        def moved(x: Value, tile: Sequence[int]) -> Value:
-            for axis, (count, number, size) in enumerate(zip(tiles, tile, covering), 1):
-                x = narrow(x, axis, count - 1 - number, size)
-            return x
+        padded = pad(windows, [(0, 0), *border, *[(0, 0)] * (rank + 1)])
 
         def part(tile: Sequence[int]) -> Value:
-            values = self._tile(moved(padded, tile), tile)
-            return (
-                values
-                if weights is None
-                else where(moved(inside, tile), values * self._tile(weights, tile), 0)
-            )
+            moved = padded
+            for axis, (count, number, size) in enumerate(zip(tiles, tile, covering), 1):
+                moved = narrow(moved, axis, count - 1 - number, size)
+            return self._tile(moved, tile)
 
         # The tiles by how many taps they have along each axis: the last may have fewer than a stride.
         by_extent = defaultdict(list)
@@ -107,11 +96,7 @@ class Sliding(Op, abstract=True):
             exists = np.zeros((*self.strides, 1), bool)
             exists[tuple(map(slice, extent))] = True
             sums.append(added(parts) if exists.all() else where(exists, added(parts), 0))
-        summed = broadcast_to(added(sums), (batch, *covering, *self.strides, channels))
-        interleaved = summed.transpose(0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), -1)
-        return interleaved.reshape(
-            batch, *(n * stride for n, stride in zip(covering, self.strides)), channels
-        )
+        return interleaved(broadcast_to(added(sums), (batch, *covering, *self.strides, channels)))
 
     def _extent(self, tile: Sequence[int]) -> tuple[int, ...]:
         return tuple(min(step, taps - n * step) for n, taps, step in zip(tile, self.window, self.strides))
@@ -130,6 +115,14 @@ class Sliding(Op, abstract=True):
         """[batch, channels, *positions, *window]."""
         widths = [(0, 0), (0, 0), *zip(fixed(self.before), fixed(self.after))]
         return self.view.reference(np.pad(x, widths, constant_values=np.array(fill, x.dtype)))
+
+
+def interleaved(tiles: Value) -> Value:
+    """[batch, *positions, *strides, channels] as the image that they tile: [batch, *spatial, channels]."""
+    rank = tiles.ndim // 2 - 1
+    order = [axis for i in range(1, rank + 1) for axis in (i, rank + i)]
+    lengths = [tiles.shape[i] * tiles.shape[rank + i] for i in range(1, rank + 1)]
+    return tiles.transpose(0, *order, -1).reshape(tiles.shape[0], *lengths, tiles.shape[-1])
 
 
 def cropped(padded: Value, before: Sequence[Size], x: Value) -> Value:

@@ -266,6 +266,8 @@ def test_overlays_and_phases_give_any_part_of_a_transposed_convolution_alike(see
     image, window, stride, dilation, before, lengths = rng.integers(
         1, [[5], [6], [4], [3], [4], [12]], (6, 2)
     )
+    if seed % 4 < 2:  # phases apply only where each strided axis has an undilated window of whole strides
+        window, dilation = window * stride, np.where(stride > 1, 1, dilation)
     x, weights = rng.normal(size=(2, 4, *image)), rng.normal(size=(4, 3, *window))
     options = {"stride": stride.tolist(), "dilation": dilation.tolist(), "groups": 1 + seed % 2}
     whole = torch.conv_transpose2d(torch.tensor(x), torch.tensor(weights), **options).numpy()

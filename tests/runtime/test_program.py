@@ -289,3 +289,14 @@ def test_the_sum_of_a_vast_empty_tensor_is_zero_or_is_refused(device):
     graph.set_outputs(graph.input("x", ("rows", "columns")).sum())
     with contextlib.suppress(sh.ShoalError):
         assert sh.Session(device).compile(graph).run({"x": np.ones((2**40, 0), "f")})[0] == 0
+
+
+@pytest.mark.parametrize("numbers", [[2**64 - 1, 1], [np.uint64(2**53 + 1), 1], [2**63, np.int8(0)]])
+def test_a_list_of_uint64_keeps_every_digit(numbers):
+    graph = sh.Graph()
+    graph.set_outputs(graph.input("x", (2,), "uint64"))
+    program = sh.Session("reference").compile(graph)
+    assert program.run({"x": numbers})[0].tolist() == list(map(int, numbers))
+    for bad, message in (([numbers[0], -1], "cannot hold -1"), ([numbers[0], 1.0], "it is float64")):
+        with pytest.raises(sh.ShoalError, match=message):
+            program.run({"x": bad})

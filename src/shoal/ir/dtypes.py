@@ -135,8 +135,11 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
         dtype = DType.float32 if given is DType.float64 and not typed else given
     if array.dtype == dtype.numpy:
         return array
-    if given.kind == "f" and dtype.kind != "f" and (typed or array.size):
-        raise ShoalError(f"{what} must be {dtype}, and it is {given}")
+    if given.kind == "f" and dtype.kind != "f":
+        # NumPy reads a list that mixes signed and unsigned 64-bit integers as floats, which loses digits.
+        array = array if typed else np.array(data, object)
+        if typed or not all(isinstance(x, int | np.integer) for x in array.flat):
+            raise ShoalError(f"{what} must be {dtype}, and it is {given}")
     if dtype.kind != "f" and array.size:
         low, high = dtype.limits
         for extreme in (int(array.min()), int(array.max())):

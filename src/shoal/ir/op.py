@@ -52,8 +52,10 @@ class Op:
 
     An op that has a `decompose` is a composite; the rest are the primitives that back ends implement.
     A composite that lacks one of the rules `vjp`, `jvp` and `batch` takes it from its decomposition.
-    Subclasses register under their name in snake case, unless declared with `abstract=True`. Those names
-    and the fields are stored in `.shoal` files, so they never change.
+
+    An op that can be saved is declared with `stored_as`, which registers it under that name. `.shoal` files
+    hold that name and the names of the fields, so those never change, whatever the class is called. An op
+    without one, such as a base class or an op internal to the compiler, is named after its class.
     """
 
     name: ClassVar[str]
@@ -65,10 +67,10 @@ class Op:
     excuses: ClassVar[Mapping[RuleName, str]] = {}
     """Why the op lacks a rule, in the words of the error that a user gets."""
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
-        cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        if not abstract:
-            REGISTRY[cls.name] = cls
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
+        cls.name = stored_as or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        if stored_as:
+            REGISTRY[stored_as] = cls
 
     def infer(self, check: Checks, *operands: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
         """The type of each result, given each operand's. It must reject all that a kernel cannot run."""

@@ -79,7 +79,7 @@ class Teammate:
 
 
 @dataclass(frozen=True)
-class _HostedJoin(Join, abstract=True):
+class _HostedJoin(Join):
     """A join between the segments of a device that cannot call out. Other operands must only come first."""
 
     join: Callable[[Array], Array]

@@ -22,7 +22,7 @@ _TANH_CUBIC = GELU_TANH_SCALE * GELU_TANH_CUBIC
 _GELU_LEVELS_OFF = 40.0
 
 
-class Relu(Elementwise):
+class Relu(Elementwise, stored_as="relu"):
     dtypes = NUMBERS
 
     def reference(self, x: Array) -> Array:
@@ -35,7 +35,7 @@ class Relu(Elementwise):
         return [lambda d: where(result <= 0, 0, d)]
 
 
-class Sigmoid(Elementwise):
+class Sigmoid(Elementwise, stored_as="sigmoid"):
     def reference(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
@@ -46,7 +46,7 @@ class Sigmoid(Elementwise):
         return [lambda d: d * (result * (1 - result))]
 
 
-class Softplus(Elementwise):
+class Softplus(Elementwise, stored_as="softplus"):
     """log(1 + exp(x)), without overflow."""
 
     def reference(self, x: Array) -> Array:
@@ -60,7 +60,7 @@ class Softplus(Elementwise):
 
 
 @dataclass(frozen=True)
-class Gelu(Elementwise):
+class Gelu(Elementwise, stored_as="gelu"):
     tanh_form: bool = False
 
     samples = (Sample(lambda x: [gelu(x), gelu(x, approximate="tanh")], [(3, 19)]),)

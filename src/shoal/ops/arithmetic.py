@@ -17,49 +17,49 @@ from shoal.ops.views import broadcast_together, zeros_like
 _MOST_REPEATED_PRODUCTS = 4
 
 
-class Add(Elementwise):
+class Add(Elementwise, stored_as="add"):
     arity, dtypes, numpy = 2, ALL, np.add
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
         return [lambda d: d, lambda d: d]
 
 
-class Subtract(Elementwise):
+class Subtract(Elementwise, stored_as="subtract"):
     arity, dtypes, numpy = 2, NUMBERS, np.subtract
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
         return [lambda d: d, lambda d: -d]
 
 
-class Multiply(Elementwise):
+class Multiply(Elementwise, stored_as="multiply"):
     arity, dtypes, numpy = 2, ALL, np.multiply
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
         return [lambda d: d * y, lambda d: d * x]
 
 
-class Divide(Elementwise):
+class Divide(Elementwise, stored_as="divide"):
     arity, numpy, domain = 2, np.divide, (0.5, 3.0)
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
         return [lambda d: d / y, lambda d: -(d / y) * result]
 
 
-class Negative(Elementwise):
+class Negative(Elementwise, stored_as="negative"):
     dtypes, numpy = NUMBERS, np.negative
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: -d]
 
 
-class Abs(Elementwise):
+class Abs(Elementwise, stored_as="abs"):
     dtypes, numpy = NUMBERS, np.abs
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * sign(x)]
 
 
-class Maximum(Elementwise):
+class Maximum(Elementwise, stored_as="maximum"):
     """The larger operand, or NaN if either is."""
 
     arity, dtypes, numpy = 2, ALL, np.maximum
@@ -68,7 +68,7 @@ class Maximum(Elementwise):
         return [lambda d: _share(d, y, x), lambda d: _share(d, x, y)]
 
 
-class Minimum(Elementwise):
+class Minimum(Elementwise, stored_as="minimum"):
     """The smaller operand, or NaN if either is."""
 
     arity, dtypes, numpy = 2, ALL, np.minimum
@@ -77,7 +77,7 @@ class Minimum(Elementwise):
         return [lambda d: _share(d, x, y), lambda d: _share(d, y, x)]
 
 
-class TruncateDivide(Elementwise):
+class TruncateDivide(Elementwise, stored_as="truncate_divide"):
     """Integer division that rounds toward zero, as in C and ONNX."""
 
     arity, dtypes, domain = 2, INTEGERS, (-9.0, 9.0)
@@ -87,7 +87,7 @@ class TruncateDivide(Elementwise):
         return result
 
 
-class Fmod(Elementwise):
+class Fmod(Elementwise, stored_as="fmod"):
     """The remainder that has the dividend's sign."""
 
     arity, dtypes, numpy, domain = 2, NUMBERS, np.fmod, (-9.0, 9.0)
@@ -96,7 +96,7 @@ class Fmod(Elementwise):
         return [lambda d: d, lambda d: d * round((result - x) / y)]
 
 
-class Remainder(Elementwise):
+class Remainder(Elementwise, stored_as="remainder"):
     """The remainder that has the divisor's sign, as with Python's `%`."""
 
     arity, dtypes, numpy, domain = 2, NUMBERS, np.remainder, (-9.0, 9.0)
@@ -109,7 +109,7 @@ class Remainder(Elementwise):
         return Fmod().partials(result, x, y)
 
 
-class FloorDivide(Elementwise):
+class FloorDivide(Elementwise, stored_as="floor_divide"):
     """Division that rounds down, as with Python's `//`."""
 
     arity, dtypes, numpy, domain = 2, NUMBERS, np.floor_divide, (-9.0, 9.0)
@@ -122,7 +122,7 @@ class FloorDivide(Elementwise):
         return where(y == 0, x / y, floor((x - rest) / y + 0.5) - _overshoots(rest, y))
 
 
-class Power(Elementwise):
+class Power(Elementwise, stored_as="power"):
     """x to the power y. For integers a negative power truncates toward zero."""
 
     arity, dtypes = 2, NUMBERS
@@ -162,7 +162,7 @@ class Power(Elementwise):
         return [by_base, lambda d: d * (result * log(where(x == 0, 1, x)))]
 
 
-class Sign(Elementwise):
+class Sign(Elementwise, stored_as="sign"):
     dtypes, numpy, flat = NUMBERS, np.sign, True
 
     def decompose(self, x: Value) -> Value:

@@ -24,7 +24,7 @@ MAX_PARTS = 65_536
 
 
 @dataclass(frozen=True)
-class Concat(Linear):
+class Concat(Linear, stored_as="concat"):
     axis: int
 
     moves_data = True
@@ -57,7 +57,7 @@ class Concat(Linear):
 
 
 @dataclass(frozen=True)
-class Pad(Linear):
+class Pad(Linear, stored_as="pad"):
     """The first operand with a border of the second, which is a scalar."""
 
     before: Shape

@@ -17,7 +17,7 @@ from shoal.ops.views import fixed
 
 
 @dataclass(frozen=True)
-class Draw(HostOp):
+class Draw(HostOp, stored_as="draw"):
     """float32 from [0, 1), or from the standard normal distribution. The key is a vector of int64."""
 
     distribution: Literal["uniform", "normal"]

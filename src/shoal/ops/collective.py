@@ -12,7 +12,7 @@ JOINED_DTYPES = (DType.float32, DType.float64)
 
 
 @dataclass(frozen=True)
-class Join(HostOp):
+class Join(HostOp, stored_as="join"):
     """The sum of the operand over a team's ranks, in their order. A rank by itself gets its operand back.
 
     The number keeps joins of equal operands apart, since every rank must make every one.

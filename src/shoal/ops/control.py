@@ -39,7 +39,7 @@ class Objection(ShoalError):
     """What a host op finds wrong with its operands' values. The runtime adds where the op came from."""
 
 
-class HostOp(Op, abstract=True):
+class HostOp(Op):
     """An op that Python carries out, on every device. One without subgraphs runs its `reference`."""
 
     moves_data = True
@@ -63,7 +63,7 @@ class HostOp(Op, abstract=True):
         return [value.type for value in body.outputs.values()]
 
 
-class Transformable(HostOp, abstract=True):
+class Transformable(HostOp):
     """Control flow whose only attributes are its subgraphs."""
 
     def transformed(self, at: Site, varying: Sequence[bool], *operands: Value) -> tuple[Value, ...]:
@@ -79,7 +79,7 @@ class Transformable(HostOp, abstract=True):
 
 
 @dataclass(frozen=True)
-class Cond(Transformable):
+class Cond(Transformable, stored_as="cond"):
     """Runs one of two graphs on the operands that follow the condition.
 
     Results whose shapes differ have dimensions that both graphs decide, under the same names.
@@ -136,7 +136,7 @@ class Cond(Transformable):
 
 
 @dataclass(frozen=True)
-class While(Transformable):
+class While(Transformable, stored_as="while"):
     """Runs `body` while a flag holds. It returns the next flag, then new values of its first inputs."""
 
     body: Graph

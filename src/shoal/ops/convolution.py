@@ -24,7 +24,7 @@ _FEW_CHANNELS = 24
 
 
 @dataclass(frozen=True)
-class Conv(Sliding, Bilinear):
+class Conv(Sliding, Bilinear, stored_as="conv"):
     """[batch, channels, *spatial] correlated with [filters, channels / groups, *window]."""
 
     groups: int

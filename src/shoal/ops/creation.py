@@ -37,7 +37,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Constant(Op):
+class Constant(Op, stored_as="constant"):
     value: Contents
 
     moves_data = True
@@ -51,7 +51,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class SizeOf(Op):
+class SizeOf(Op, stored_as="size_of"):
     """A dynamic size as an int64 scalar."""
 
     size: Size
@@ -66,7 +66,7 @@ class SizeOf(Op):
 
 
 @dataclass(frozen=True)
-class Iota(Op):
+class Iota(Op, stored_as="iota"):
     """0, 1, 2... as int64."""
 
     size: Size

@@ -20,7 +20,7 @@ from shoal.ops.views import broadcast_to
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(Op, stored_as="attention"):
     """softmax(scale * q @ k.T + mask) @ v, on [..., length, features] with leading axes that broadcast.
 
     A bool mask keeps the scores where it is true. With a `diagonal`, query i sees keys up to i + diagonal.

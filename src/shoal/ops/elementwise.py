@@ -14,7 +14,7 @@ from shoal.ops.operands import Operand, cast, promoted
 from shoal.ops.rules import Partial, added, aligned
 
 
-class Elementwise(Op, abstract=True):
+class Elementwise(Op):
     """An op on each element of operands that share a dtype and broadcast. Samples come with subclassing."""
 
     arity: ClassVar[int] = 1
@@ -25,8 +25,8 @@ class Elementwise(Op, abstract=True):
     domain: ClassVar[tuple[float, float]] = (-3.0, 3.0)
     """Where the samples draw their operands from."""
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
-        super().__init_subclass__(abstract)
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
+        super().__init_subclass__(stored_as)
         if "samples" not in vars(cls):
             shapes: list[tuple[int, ...]] = [(3, 19), (19,)]
             cls.samples = (
@@ -72,7 +72,7 @@ class Elementwise(Op, abstract=True):
         return result
 
 
-class StopGradient(Elementwise):
+class StopGradient(Elementwise, stored_as="stop_gradient"):
     """`x` itself, which derivatives take to be a constant."""
 
     dtypes, numpy, flat, moves_data = ALL, np.asarray, True, True

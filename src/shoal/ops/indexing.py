@@ -33,7 +33,7 @@ SCATTER_MODES: tuple[ScatterMode, ...] = ("set", "add", "multiply", "maximum", "
 
 
 @dataclass(frozen=True)
-class Gather(Linear):
+class Gather(Linear, stored_as="gather"):
     """NumPy's `take_along_axis`: the operands have as many axes, and broadcast on all but `axis`."""
 
     axis: int
@@ -78,7 +78,7 @@ class Gather(Linear):
 
 
 @dataclass(frozen=True)
-class Scatter(Op):
+class Scatter(Op, stored_as="scatter"):
     """The inverse of `Gather`: operands are the tensor, indices and updates. Updates apply in order."""
 
     axis: int

@@ -28,7 +28,7 @@ def _by_weights(x: Value, zero: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class IntegerMatmul(Op):
+class IntegerMatmul(Op, stored_as="integer_matmul"):
     """(x - x_zero) @ (y - y_zero) in int32, exactly. A zero point broadcasts along the inner axis."""
 
     samples = (
@@ -92,7 +92,7 @@ def integer_conv(
 
 
 @dataclass(frozen=True)
-class Extremes(Op):
+class Extremes(Op, stored_as="extremes"):
     """The smallest and the largest element. As one op, they are found in one pass."""
 
     samples = (Sample(lambda x: x.graph.apply(Extremes(), x), [(3, 19)]),)

@@ -12,7 +12,7 @@ from shoal.ops.rules import Bilinear, aligned, wanted
 from shoal.ops.views import expand_dims, squeeze
 
 
-class Matmul(Bilinear):
+class Matmul(Bilinear, stored_as="matmul"):
     """[..., m, k] by [..., k, n], where the leading axes broadcast."""
 
     samples = (

@@ -17,55 +17,55 @@ from shoal.ops.rules import Partial
 _BITS = (*INTEGERS, DType.bool)
 
 
-class Comparison(Elementwise, abstract=True):
+class Comparison(Elementwise):
     arity, dtypes, result_dtype = 2, ALL, DType.bool
 
 
-class Equal(Comparison):
+class Equal(Comparison, stored_as="equal"):
     numpy = np.equal
 
 
-class NotEqual(Comparison):
+class NotEqual(Comparison, stored_as="not_equal"):
     numpy = np.not_equal
 
 
-class Less(Comparison):
+class Less(Comparison, stored_as="less"):
     numpy = np.less
 
 
-class LessEqual(Comparison):
+class LessEqual(Comparison, stored_as="less_equal"):
     numpy = np.less_equal
 
 
-class BitwiseAnd(Elementwise):
+class BitwiseAnd(Elementwise, stored_as="bitwise_and"):
     arity, dtypes, numpy = 2, _BITS, np.bitwise_and
 
 
-class BitwiseOr(Elementwise):
+class BitwiseOr(Elementwise, stored_as="bitwise_or"):
     arity, dtypes, numpy = 2, _BITS, np.bitwise_or
 
 
-class BitwiseXor(Elementwise):
+class BitwiseXor(Elementwise, stored_as="bitwise_xor"):
     arity, dtypes, numpy = 2, _BITS, np.bitwise_xor
 
 
-class Invert(Elementwise):
+class Invert(Elementwise, stored_as="invert"):
     dtypes, numpy = _BITS, np.invert
 
 
-class LeftShift(Elementwise):
+class LeftShift(Elementwise, stored_as="left_shift"):
     """A shift by a negative count, or by the whole width or more, shifts every bit out."""
 
     arity, dtypes, numpy, domain = 2, INTEGERS, np.left_shift, (-4.0, 70.0)
 
 
-class RightShift(Elementwise):
+class RightShift(Elementwise, stored_as="right_shift"):
     """Signed integers keep their sign."""
 
     arity, dtypes, numpy, domain = 2, INTEGERS, np.right_shift, (-4.0, 70.0)
 
 
-class Where(Elementwise):
+class Where(Elementwise, stored_as="where"):
     arity, dtypes = 3, ALL
     samples = (Sample(lambda c, x, y: where(c > 0, x, y), [(3, 1), (3, 19), (19,)], ALL),)
 

@@ -32,7 +32,7 @@ def _sample(x: Value, rows: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Loop(Deciding):
+class Loop(Deciding, stored_as="loop"):
     """The operands are the most turns, a flag, the `carried` values, the `scanned` tensors, and the rest.
 
     The body takes the turn's number, the carried values, a row of each scanned tensor and the rest. It gives

@@ -17,70 +17,70 @@ from shoal.ops.rules import Partial
 _POSITIVE = (0.1, 9.0)
 
 
-class Sqrt(Elementwise):
+class Sqrt(Elementwise, stored_as="sqrt"):
     numpy, domain = np.sqrt, _POSITIVE
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * (0.5 / result)]
 
 
-class Exp(Elementwise):
+class Exp(Elementwise, stored_as="exp"):
     numpy = np.exp
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * result]
 
 
-class Log(Elementwise):
+class Log(Elementwise, stored_as="log"):
     numpy, domain = np.log, _POSITIVE
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d / x]
 
 
-class Tanh(Elementwise):
+class Tanh(Elementwise, stored_as="tanh"):
     numpy = np.tanh
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * ((1 - result) * (1 + result))]
 
 
-class Erf(Elementwise):
+class Erf(Elementwise, stored_as="erf"):
     numpy = np.vectorize(math.erf, otypes=[np.float64])
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * (2 / math.sqrt(math.pi) * exp(-(x * x)))]
 
 
-class Sin(Elementwise):
+class Sin(Elementwise, stored_as="sin"):
     numpy = np.sin
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * cos(x)]
 
 
-class Cos(Elementwise):
+class Cos(Elementwise, stored_as="cos"):
     numpy = np.cos
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
         return [lambda d: d * -sin(x)]
 
 
-class Floor(Elementwise):
+class Floor(Elementwise, stored_as="floor"):
     numpy, flat = np.floor, True
 
 
-class Ceil(Elementwise):
+class Ceil(Elementwise, stored_as="ceil"):
     numpy, flat = np.ceil, True
 
 
-class Round(Elementwise):
+class Round(Elementwise, stored_as="round"):
     """The nearest whole number, with ties going to the even one."""
 
     numpy, flat = np.rint, True
 
 
-class Log1p(Elementwise):
+class Log1p(Elementwise, stored_as="log1p"):
     """log(1 + x), accurate near zero."""
 
     numpy, domain = np.log1p, (-0.9, 3.0)

@@ -19,7 +19,7 @@ from shoal.ops.creation import arange
 
 
 @dataclass(frozen=True)
-class Deciding(HostOp, abstract=True):
+class Deciding(HostOp):
     """A host op whose results have the new dimensions `names`."""
 
     names: tuple[str, ...]
@@ -41,7 +41,7 @@ def sample_name(x: Value) -> str:
 
 
 @dataclass(frozen=True)
-class Measure(Deciding):
+class Measure(Deciding, stored_as="measure"):
     """Each number of an int64 vector becomes a dimension. Its result is an empty [0, dimension]."""
 
     samples = (
@@ -66,7 +66,7 @@ def measure(numbers: Value, names: Sequence[str]) -> list[Dim]:
 
 
 @dataclass(frozen=True)
-class MeasureRange(Deciding):
+class MeasureRange(Deciding, stored_as="measure_range"):
     """The length of the range from `start` to `limit` in steps of `delta` becomes a dimension.
 
     The host counts, since a device may lack the float64 that it takes. The result is an empty [0, dimension].

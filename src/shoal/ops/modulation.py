@@ -31,7 +31,7 @@ def _backward_samples(*ops: Op) -> tuple[Sample, ...]:
 
 
 @dataclass(frozen=True)
-class Normalizing(Op, abstract=True):
+class Normalizing(Op):
     kind: NormKind
     eps: float
 
@@ -39,7 +39,7 @@ class Normalizing(Op, abstract=True):
         return (LayerNorm if self.kind == "layer" else RmsNorm)((ndim - 1,), self.eps)
 
 
-class AdaLayerNorm(Normalizing):
+class AdaLayerNorm(Normalizing, stored_as="ada_layer_norm"):
     """n * (1 + scale) + shift, where n is x normalised over its last axis."""
 
     samples = tuple(
@@ -65,7 +65,7 @@ class AdaLayerNorm(Normalizing):
         return apply(self, *aligned(at, *operands))
 
 
-class AdaLayerNormBackward(Normalizing):
+class AdaLayerNormBackward(Normalizing, stored_as="ada_layer_norm_backward"):
     """The gradients of x, scale and shift, from the result's gradient and those three."""
 
     def infer(self, check: Checks, d: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
@@ -86,7 +86,7 @@ class AdaLayerNormBackward(Normalizing):
         return d_x, fitted(d * normal, scale.shape), fitted(d, shift.shape)
 
 
-class GatedResidual(Op):
+class GatedResidual(Op, stored_as="gated_residual"):
     """x + gate * y."""
 
     samples = tuple(Sample(lambda x, y, gate: gated_residual(x, y, gate), shapes) for shapes in _SHAPES)
@@ -107,7 +107,7 @@ class GatedResidual(Op):
         return apply(self, *aligned(at, *operands))
 
 
-class GatedResidualBackward(Op):
+class GatedResidualBackward(Op, stored_as="gated_residual_backward"):
     """The gradients of x, y and gate, from the result's gradient and those three."""
 
     def infer(self, check: Checks, d: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:

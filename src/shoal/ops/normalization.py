@@ -18,7 +18,7 @@ from shoal.ops.reductions import Mean, mean
 
 
 @dataclass(frozen=True)
-class AlongAxes(Op, abstract=True):
+class AlongAxes(Op):
     axes: tuple[int, ...]
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
@@ -33,7 +33,7 @@ class AlongAxes(Op, abstract=True):
         return apply(replace(self, axes=rules.shifted(self.axes)), x)
 
 
-class Symmetric(AlongAxes, abstract=True):
+class Symmetric(AlongAxes):
     """An op whose Jacobian is its own transpose, so that one rule serves both modes."""
 
     def vjp(self, at: Site, d: Value) -> list[Value]:
@@ -43,7 +43,7 @@ class Symmetric(AlongAxes, abstract=True):
         raise NotImplementedError
 
 
-class Softmax(Symmetric):
+class Softmax(Symmetric, stored_as="softmax"):
     samples = (Sample(lambda x: [softmax(x), softmax(x, 0), softmax(x, (1, 2))], [(2, 3, 37)]),)
 
     def reference(self, x: Array) -> Array:
@@ -61,7 +61,7 @@ class Softmax(Symmetric):
         return weights * (d - (d * weights).sum(self.axes, keepdims=True))
 
 
-class LogSoftmax(AlongAxes):
+class LogSoftmax(AlongAxes, stored_as="log_softmax"):
     samples = (Sample(lambda x: [log_softmax(x), log_softmax(x, 1)], [(2, 3, 37)]),)
 
     def reference(self, x: Array) -> Array:
@@ -84,7 +84,7 @@ class LogSoftmax(AlongAxes):
 
 
 @dataclass(frozen=True)
-class LayerNorm(Symmetric):
+class LayerNorm(Symmetric, stored_as="layer_norm"):
     """Zero mean and unit biased variance, with no scale or shift."""
 
     eps: float
@@ -122,7 +122,7 @@ class LayerNorm(Symmetric):
 
 
 @dataclass(frozen=True)
-class RmsNorm(Symmetric):
+class RmsNorm(Symmetric, stored_as="rms_norm"):
     """Unit mean square, with no scale."""
 
     eps: float

@@ -26,7 +26,7 @@ _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
 @dataclass(frozen=True)
-class Cast(Linear):
+class Cast(Linear, stored_as="cast"):
     """Floats become integers by truncation, saturating at the limits, with NaN as 0. Integers wrap."""
 
     dtype: DType

@@ -21,7 +21,7 @@ from shoal.ops.views import expand_dims, moveaxis, ones_like
 Pool = TypeVar("Pool", bound=Sliding)
 
 
-class MaxPool(Sliding):
+class MaxPool(Sliding, stored_as="max_pool"):
     samples = (
         Sample(lambda x: max_pool(x, 3, stride=2, padding=1), [(2, 9, 7, 8)], NUMBERS),
         Sample(lambda x: max_pool(x, 2, dilation=2, ceil_mode=True), [(1, 3, 12)]),
@@ -65,7 +65,7 @@ class MaxPool(Sliding):
         return order == largest.min(range(x.ndim - 1, windows.ndim - 1), keepdims=True)
 
 
-class SumPool(Sliding, Linear):
+class SumPool(Sliding, Linear, stored_as="sum_pool"):
     samples = (
         Sample(lambda x: avg_pool(x, 3, stride=2, padding=1, count_padding=False), [(2, 9, 7, 8)]),
         Sample(lambda x: avg_pool(x, 2, padding=1, ceil_mode=True), [(1, 2, 5, 4, 3)]),

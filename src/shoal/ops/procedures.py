@@ -17,7 +17,7 @@ from shoal.ops.control import HostOp
 
 
 @dataclass(frozen=True)
-class Determinant(HostOp):
+class Determinant(HostOp, stored_as="determinant"):
     samples = (Sample(lambda x: apply(Determinant(), x), [(2, 4, 4)], (DType.float32, DType.float16)),)
     excuses: ClassVar[Mapping[RuleName, str]] = dict.fromkeys(("vjp", "jvp"), "it would need an inverse")
 
@@ -34,7 +34,7 @@ class Determinant(HostOp):
 
 
 @dataclass(frozen=True)
-class Reinterpret(HostOp):
+class Reinterpret(HostOp, stored_as="reinterpret"):
     """The same bits, as another dtype of their width."""
 
     dtype: DType
@@ -54,7 +54,7 @@ class Reinterpret(HostOp):
 
 
 @dataclass(frozen=True)
-class Fourier(HostOp):
+class Fourier(HostOp, stored_as="fourier"):
     """The discrete Fourier transform of [..., samples, 1 or 2], real or complex, cut or padded to `length`.
 
     With `onesided` the signal is real, and its spectrum is only the first half.

@@ -21,7 +21,7 @@ def _sample(format: str) -> Sample:
 
 
 @dataclass(frozen=True)
-class Dequantize(Op):
+class Dequantize(Op, stored_as="dequantize"):
     """The bytes of whole blocks, along the last axis, as the float32 elements that they stand for."""
 
     format: str

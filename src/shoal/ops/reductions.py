@@ -19,15 +19,15 @@ from shoal.ops.views import reshape, squeeze
 
 
 @dataclass(frozen=True)
-class Reduction(Op, abstract=True):
+class Reduction(Op):
     axes: tuple[int, ...]
 
     dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
     combine: ClassVar[str]
     """For a primitive, the elementwise op that joins two elements."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
+        super().__init_subclass__(stored_as)
         if "samples" not in vars(cls):
             choices = [(2,), (0,), (1,), (0, 2), (0, 1, 2)]
             sample = Sample(lambda x: [apply(cls(axes), x) for axes in choices], [(2, 3, 19)], cls.dtypes)
@@ -62,7 +62,7 @@ class Reduction(Op, abstract=True):
         return lambda d: where(chosen, d / self.summed(cast(chosen, x.dtype)), 0)
 
 
-class Sum(Reduction):
+class Sum(Reduction, stored_as="sum"):
     combine = "add"
 
     def reference(self, x: Array) -> Array:
@@ -72,7 +72,7 @@ class Sum(Reduction):
         return lambda d: d
 
 
-class Prod(Reduction):
+class Prod(Reduction, stored_as="prod"):
     combine = "multiply"
 
     def reference(self, x: Array) -> Array:
@@ -82,7 +82,7 @@ class Prod(Reduction):
         return lambda d: d * product_of_others(x, self.summed, lambda factors: apply(self, factors))
 
 
-class Max(Reduction):
+class Max(Reduction, stored_as="max"):
     """NaN if any element is. The maximum of nothing is the dtype's lowest value."""
 
     dtypes, combine = ALL, "maximum"
@@ -94,7 +94,7 @@ class Max(Reduction):
         return self.shared_by_ties(result, x)
 
 
-class Min(Reduction):
+class Min(Reduction, stored_as="min"):
     """NaN if any element is. The minimum of nothing is the dtype's highest value."""
 
     dtypes, combine = ALL, "minimum"
@@ -106,7 +106,7 @@ class Min(Reduction):
         return self.shared_by_ties(result, x)
 
 
-class Mean(Reduction):
+class Mean(Reduction, stored_as="mean"):
     dtypes = FLOATS
 
     def reference(self, x: Array) -> Array:
@@ -120,7 +120,7 @@ class Mean(Reduction):
 
 
 @dataclass(frozen=True)
-class ArgExtreme(Op):
+class ArgExtreme(Op, stored_as="arg_extreme"):
     """Where the first largest or smallest element stands. A NaN beats every number."""
 
     axis: int

@@ -14,7 +14,7 @@ Partial: TypeAlias = Callable[[Value], Value]
 """Multiplies a tangent or a cotangent by a partial derivative. As a function it can select, too."""
 
 
-class Linear(Op, abstract=True):
+class Linear(Op):
     """An op that is linear in its float operands together, so that its `vjp` is all that it needs."""
 
     def jvp(self, at: Site, *tangents: Any) -> Value:
@@ -24,7 +24,7 @@ class Linear(Op, abstract=True):
         return apply(self, *map(change, at.operands, tangents))
 
 
-class Bilinear(Op, abstract=True):
+class Bilinear(Op):
     """An op that is linear in each of its two operands."""
 
     def jvp(self, at: Site, dx: Value | None, dy: Value | None) -> Value:

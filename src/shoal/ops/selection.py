@@ -14,7 +14,7 @@ _COMPUTED = tuple(dtype for dtype in ALL if dtype not in HALVES)
 
 
 @dataclass(frozen=True)
-class Nonzero(Deciding):
+class Nonzero(Deciding, stored_as="nonzero"):
     """The coordinates of the true elements, in row-major order, as [axes, count]."""
 
     samples = (Sample(lambda x: nonzero(x > 0, sample_name(x)).sum(1), [(3, 19)], ALL),)
@@ -37,7 +37,7 @@ def _unique_sample(x: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class UniqueRows(Deciding):
+class UniqueRows(Deciding, stored_as="unique_rows"):
     """For a matrix: where each distinct row first stands, which of them each row is, and their counts.
 
     The distinct rows are `sorted`, or else in the order in which they appear.
@@ -71,7 +71,7 @@ def _suppression_sample(corners: Value, scores: Value) -> tuple[Value, ...]:
 
 
 @dataclass(frozen=True)
-class SuppressOverlaps(Deciding):
+class SuppressOverlaps(Deciding, stored_as="suppress_overlaps"):
     """Non-maximum suppression, which gives [count, 3]: the image, the class and the box of each that stays.
 
     The operands are [images, boxes, 4] with two opposite corners each, scores [images, classes, boxes], the

@@ -27,7 +27,7 @@ _MOST_TILES = 16
 
 
 @dataclass(frozen=True)
-class Sliding(Op, abstract=True):
+class Sliding(Op):
     """An op over the windows of [batch, channels, *spatial]."""
 
     window: tuple[int, ...]

@@ -18,7 +18,7 @@ _WORTH_SELECTING = 8
 
 
 @dataclass(frozen=True)
-class ArgSort(HostOp):
+class ArgSort(HostOp, stored_as="arg_sort"):
     """Where the first `count` elements of the sorted axis stand."""
 
     axis: int

@@ -21,7 +21,7 @@ _LARGE = 1e9
 _TAN_OF_AN_EIGHTH = math.sqrt(2) - 1
 
 
-class Arctan2(Elementwise):
+class Arctan2(Elementwise, stored_as="arctan2"):
     """The angle of the point (x, y), from -pi to pi, given y and then x."""
 
     arity, numpy = 2, np.arctan2

@@ -17,12 +17,12 @@ from shoal.ops.operands import Axes, as_value, integer, many_axes, one_axis, pro
 from shoal.ops.rules import Linear, shifted
 
 
-class View(Linear, abstract=True):
+class View(Linear):
     moves_data = True
 
 
 @dataclass(frozen=True)
-class Reshape(View):
+class Reshape(View, stored_as="reshape"):
     shape: Shape
 
     samples = (
@@ -45,7 +45,7 @@ class Reshape(View):
 
 
 @dataclass(frozen=True)
-class Transpose(View):
+class Transpose(View, stored_as="transpose"):
     axes: tuple[int, ...]
 
     samples = (Sample(lambda x: [x.transpose(1, 2, 0), x.transpose(1, 0, 2)], [(17, 3, 9)], ALL),)
@@ -65,7 +65,7 @@ class Transpose(View):
 
 
 @dataclass(frozen=True)
-class BroadcastTo(View):
+class BroadcastTo(View, stored_as="broadcast_to"):
     shape: Shape
 
     samples = (Sample(lambda x: broadcast_to(x, (2, x.shape[0], 9)), [(3, 1)], ALL),)
@@ -86,7 +86,7 @@ class BroadcastTo(View):
 
 
 @dataclass(frozen=True)
-class Slice(View):
+class Slice(View, stored_as="slice"):
     """Along each axis, `shape` elements that begin at `starts` and lie `steps` apart."""
 
     starts: Shape
@@ -125,7 +125,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Windows(View):
+class Windows(View, stored_as="windows"):
     """Sliding windows over the last axes: [..., *lengths] becomes [..., *positions, *window]."""
 
     window: tuple[int, ...]

@@ -49,7 +49,7 @@ class InPlaceProgram:
 
 
 @dataclass(frozen=True)
-class FromBytes(Op, abstract=True):
+class FromBytes(Op):
     """An input of bytes, which nothing else reads, as the tensor that they hold."""
 
     held: TensorType

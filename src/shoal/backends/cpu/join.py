@@ -95,7 +95,7 @@ class Outcome(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class CalledJoin(Op, abstract=True):
+class CalledJoin(Op):
     """A join whose second operand is the address of a control block. Any others only have to come first.
 
     It is not registered, so no graph from a file or a wire can hold one.

@@ -20,7 +20,7 @@ _HUGE_PENALTY = -1e30
 
 
 @dataclass(frozen=True)
-class WeightedNorm(Op, abstract=True):
+class WeightedNorm(Op):
     """A norm over the last axis, times a vector, and for a layer norm perhaps plus another."""
 
     centres: bool

@@ -21,7 +21,7 @@ from shoal.ops.indexing import Gather, Scatter, index_error
 
 
 @dataclass(frozen=True)
-class InRange(Op, abstract=True):
+class InRange(Op):
     """Indices as int32 that are safe on an axis of `size`, and the lowest and highest as they were given."""
 
     size: Size
@@ -40,7 +40,7 @@ class InRange(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class LastWriters(Op, abstract=True):
+class LastWriters(Op):
     """For each index, the place along `axis` of the last one that equals it."""
 
     axis: int

@@ -20,7 +20,7 @@ _BYTE_OFFSET = 128
 
 
 @dataclass(frozen=True)
-class AffinePart(Op, abstract=True):
+class AffinePart(Op):
     """One of MLX's three arrays, from [rows, bytes] of blocks. It is computed when the weights are set."""
 
     format: str
@@ -49,7 +49,7 @@ class AffinePart(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class AffineMatmul(Op, abstract=True):
+class AffineMatmul(Op):
     """`x @ weights.T`, from x and the weights' quants, scales and biases."""
 
     format: str

@@ -16,7 +16,7 @@ _LONGEST_STRIDE, _LONGEST_REACH = 2, 37
 
 
 @dataclass(frozen=True)
-class DepthwiseConv(Op, abstract=True):
+class DepthwiseConv(Op):
     """Channels come last in the image and the result. The filters are [taps, channels]."""
 
     conv: Conv

@@ -30,7 +30,7 @@ _NARROW = 64
 
 
 @dataclass(frozen=True)
-class BytePanels(Op, abstract=True):
+class BytePanels(Op):
     """Weights less `shift`, as int8 [..., panels, depth, width]. Within a panel, each `group` of a column's
     weights lies together, to meet one word of the left operand."""
 
@@ -57,7 +57,7 @@ class BytePanels(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class ColumnSums(Op, abstract=True):
+class ColumnSums(Op):
     """The sum of each column's distances from its zero point."""
 
     moves_data = True
@@ -70,7 +70,7 @@ class ColumnSums(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class ByteMatmul(Op, abstract=True):
+class ByteMatmul(Op):
     """uint8, int8 or int16 by `BytePanels`, in int32."""
 
     columns: int

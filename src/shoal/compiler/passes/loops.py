@@ -22,7 +22,7 @@ from shoal.ops.views import Reshape, View
 
 
 @dataclass(frozen=True)
-class BeginLoop(Op, abstract=True):
+class BeginLoop(Op):
     """From the first carried values and the scanned tensors to a turn's number, its values and its rows."""
 
     number: int
@@ -38,7 +38,7 @@ class BeginLoop(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class EndLoop(Op, abstract=True):
+class EndLoop(Op):
     """From a turn's number, the values that it leaves and its rows, to the last values and all the rows."""
 
     turns: Size

@@ -21,7 +21,7 @@ from shoal.ops.views import BroadcastTo, Transpose, View, Windows
 _LARGEST_FIXED_PRODUCT = 1 << 24
 
 
-class Prepared(Op, abstract=True):
+class Prepared(Op):
     """Its operand, computed ahead of the runs and stored in row-major order."""
 
     moves_data = True
@@ -34,7 +34,7 @@ class Prepared(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class PackedMatmul(Op, abstract=True):
+class PackedMatmul(Op):
     """A matmul whose right operand is cut into panels of columns: [..., panels, depth, width]."""
 
     columns: int

@@ -24,7 +24,7 @@ _LARGEST_QUANT = 127
 
 
 @dataclass(frozen=True)
-class Interleave(Op, abstract=True):
+class Interleave(Op):
     """Rows of blocks as the panels that the kernel reads: [panels, bytes of a row, width]."""
 
     format: str
@@ -49,7 +49,7 @@ class Interleave(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class QuantisedMatmul(Op, abstract=True):
+class QuantisedMatmul(Op):
     """Operands are int8 activations, the interleaved weights, and each activation group's scale and total."""
 
     format: str

@@ -11,7 +11,7 @@ from shoal.ops.views import moveaxis
 
 
 @dataclass(frozen=True)
-class SortRows(Op, abstract=True):
+class SortRows(Op):
     """`ArgSort` along the last axis, of float32 or int32."""
 
     count: Size

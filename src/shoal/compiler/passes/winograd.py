@@ -28,7 +28,7 @@ _TRANSFORM = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 Operand = TypeVar("Operand", Array, Value)
 
 
-class TransformFilters(Op, abstract=True):
+class TransformFilters(Op):
     """From [panels, taps * channels, width] to [panels, points * channels, width]."""
 
     moves_data = True
@@ -46,7 +46,7 @@ def _transformed(transform: Operand, x: Operand) -> Operand:
 
 
 @dataclass(frozen=True)
-class WinogradConv(Op, abstract=True):
+class WinogradConv(Op):
     """Channels come last in the image and the result. The filters come transformed, and then as they were."""
 
     conv: Conv

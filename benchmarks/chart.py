@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from benchmarks.report import Figure, Table
-from shoal.host import atomic_path
+from shoal.system import atomic_path
 
 _BAR, _INK = "#1f77b4", "#7d8590"
 """The grey can be read on a light page and on a dark one."""

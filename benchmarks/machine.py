@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import THREADS
-from shoal.backends.cpu.machine import host_machine
-from shoal.backends.cpu.pool import native
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.backends.cpu.thread_pool import native
 from shoal.ir import DType
-from shoal.kernels.builder import Builder
-from shoal.kernels.expr import fma
+from shoal.kernels.lang.builder import Builder
+from shoal.kernels.lang.expr import fma
 
 _CONTESTANTS = {
     "shoal": "Shoal",

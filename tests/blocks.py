@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.ops.quantization import dequantize
+from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.ops.block_quantization import dequantize
 
 
 def random_blocks(rng, name, rows, depth):

@@ -15,8 +15,8 @@ from support import require_program
 
 from shoal import mesh
 from shoal.backends.wasm import WasmBackend
-from shoal.mesh.browser import site
-from shoal.mesh.browser.tab import Tab
+from shoal.mesh.browser import http_server
+from shoal.mesh.browser.wasm_host import Tab
 
 PLAIN_HOST = "phone.test"
 """A name for loopback under which a page is no secure context, as on a home network."""
@@ -48,13 +48,13 @@ def lone_tab(browser):
     """A tab as a back end, with no mesh around it."""
     lines, done = queue.SimpleQueue(), threading.Event()
     listener = socket.create_server(("127.0.0.1", 0))
-    with site.server(listener, lambda line: (lines.put(line), done.wait()), print) as server:
+    with http_server.server(listener, lambda line: (lines.put(line), done.wait()), print) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             with browser.new_page() as page:
                 page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{TOKEN}")
                 line = lines.get(timeout=PATIENCE)
-                yield WasmBackend(Tab(line, line.greet(TOKEN, site.edition()).memory, print))
+                yield WasmBackend(Tab(line, line.greet(TOKEN, http_server.edition()).memory, print))
         finally:
             done.set()
 

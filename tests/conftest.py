@@ -7,7 +7,7 @@ import pytest
 from support import ACCELERATORS, CHOSEN_DEVICES, require_device
 
 from shoal.backends.base import LacksDtype
-from shoal.backends.cpu import machine
+from shoal.backends.cpu import target_machine
 from shoal.errors import ShoalError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -75,9 +75,9 @@ def schedule_for(monkeypatch):
     def choose(name):
         if name:
             target = dataclasses.replace(
-                machine.GENERIC[name].target, byte_dot=None, register_constraint=None
+                target_machine.GENERIC[name].target, byte_dot=None, register_constraint=None
             )
-            borrowed = dataclasses.replace(machine.host_machine(), target=target)
-            monkeypatch.setattr(machine, "_host_machine", lambda wanted: borrowed)
+            borrowed = dataclasses.replace(target_machine.host_machine(), target=target)
+            monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: borrowed)
 
     return choose

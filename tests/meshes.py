@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from support import require_program
 
-from shoal.mesh import launch
-from shoal.mesh.waiting import deadline_after
+from shoal.mesh.bootstrap import launch
+from shoal.mesh.transport.polling import deadline_after
 
 SHOAL = [sys.executable, "-m", "shoal"]
 TOKEN = "0123456789abcdef" * 2

@@ -4,7 +4,7 @@ import itertools
 
 import shoal as sh
 from shoal import ops
-from shoal.plan.figures import Cluster, DeviceFigures, LinkFigures, Machine
+from shoal.plan.cost.hardware import Cluster, DeviceFigures, LinkFigures, Machine
 
 MIB = 1 << 20
 FAST = LinkFigures(2e-6, 25.0, "measured")

@@ -8,9 +8,9 @@ from support import random_array
 
 import shoal as sh
 from shoal import ops
-from shoal.ir.blocks import BLOCK_FORMATS
+from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.sizes import evaluate
-from shoal.ops.integers import integer_conv, integer_matmul
+from shoal.ops.int8 import integer_conv, integer_matmul
 from shoal.ops.sorting import ArgSort
 
 MOST_ELEMENTS = 60_000

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from playwright.sync_api import Browser, sync_playwright
 
 from shoal.backends.wasm import WasmBackend
-from shoal.mesh import tokens
-from shoal.mesh.browser import site
-from shoal.mesh.browser.line import Line
-from shoal.mesh.browser.tab import Tab
+from shoal.mesh.browser import http_server
+from shoal.mesh.browser.connection import Line
+from shoal.mesh.browser.wasm_host import Tab
+from shoal.mesh.transport import auth
 from shoal.terminal import silently
 
 _FLAGS = [
@@ -45,18 +45,18 @@ def chromium() -> Iterator[Browser]:
 @contextlib.contextmanager
 def shoal_tab(browser: Browser) -> Iterator[WasmBackend]:
     """The page that a coordinator serves, with no mesh around it, so that the tab's own times can be read."""
-    token, lines, done = tokens.new_token(), queue.SimpleQueue[Line](), threading.Event()
+    token, lines, done = auth.new_token(), queue.SimpleQueue[Line](), threading.Event()
 
     def welcome(line: Line) -> None:
         lines.put(line)
         done.wait()
 
     listener = socket.create_server(("127.0.0.1", 0))
-    with site.server(listener, welcome, print) as server, browser.new_page() as page:
+    with http_server.server(listener, welcome, print) as server, browser.new_page() as page:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
             line = lines.get(timeout=60)
-            yield WasmBackend(Tab(line, line.greet(token, site.edition()).memory, silently))
+            yield WasmBackend(Tab(line, line.greet(token, http_server.edition()).memory, silently))
         finally:
             done.set()

@@ -17,7 +17,7 @@ from benchmarks.processes import fresh_process
 from benchmarks.race import Pace, check_answers, time_in_turns
 from benchmarks.report import RATIO, Figure, Row, Table, mebibytes, milliseconds
 from benchmarks.runtimes import SHOAL
-from shoal.formats.arrays import write_arrays
+from shoal.formats.array_files import write_arrays
 from shoal.models import DiT
 
 _PYTORCH = "PyTorch"

@@ -18,7 +18,7 @@ from benchmarks.processes import empty_cache
 from benchmarks.report import Table
 from shoal import ShoalError
 from shoal.backends import find_device
-from shoal.host import format_bytes, usable_cores
+from shoal.system import format_bytes, usable_cores
 
 RACES = {"join": 45, "ops": 120, "step": 150, "llama": 300}
 """Each with the most seconds that it may take, so that one which hangs leaves time for the rest."""

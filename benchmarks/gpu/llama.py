@@ -13,8 +13,8 @@ from benchmarks.gpu import DEVICE, contest, workloads
 from benchmarks.gpu.contest import EAGER, PLACE, SHOAL, torch
 from benchmarks.race import Contestant
 from benchmarks.report import SHARE, Figure, Row, Table
-from shoal.formats.packed import Weight
-from shoal.llm.decoder import Decoder
+from shoal.formats.weight_conversion import Weight
+from shoal.llm.runner import Decoder
 from shoal.models.llama import EMBEDDING, Llama
 
 _STEPS = 16

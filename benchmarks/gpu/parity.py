@@ -18,7 +18,7 @@ from benchmarks.race import relative_error
 from benchmarks.report import Figure, Row, Table
 from shoal import ops
 from shoal.backends import open_backend
-from shoal.llm.decoder import Decoder
+from shoal.llm.runner import Decoder
 from shoal.runtime import op_table
 
 _TABLE_PARTS = 16

@@ -10,7 +10,7 @@ import numpy as np
 
 import shoal as sh
 from shoal import ops
-from shoal.formats.packed import Weight
+from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType
 from shoal.models.llama import Llama
 

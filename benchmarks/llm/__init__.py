@@ -24,8 +24,8 @@ from benchmarks.report import RATIO, SHARE, Figure, Row, Table
 from benchmarks.runtimes import SHOAL
 from shoal import llm
 from shoal.ir import Array
-from shoal.llm import sources
-from shoal.llm.decoder import Decoder
+from shoal.llm import checkpoint
+from shoal.llm.runner import Decoder
 
 _PEER, _READS = "llama.cpp", "reads"
 _TARGETS = {"BF16": 1.2, "Q8_0": 1.2, "Q4_0": 1.2, "Q4_K_M": None}
@@ -150,7 +150,7 @@ def _loss(engine: Decoder | Peer, tokens: list[int]) -> float:
 
 
 def _command(label: str, model: str, pace: Pace) -> Row:
-    source = sources.read(model)
+    source = checkpoint.read(model)
     filled = len(source.read_tokenizer().encode(_COMMAND_PROMPT)) + _COMMAND_TOKENS
     weights = sum(weight.array.nbytes for weight in source.weights.values())
     bound = 1.2 * weights + source.architecture.cache_bytes(filled) + _MEMORY_ALLOWANCE

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import THREADS
-from shoal.backends.cpu.machine import host_machine
-from shoal.backends.cpu.pool import native
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.backends.cpu.thread_pool import native
 from shoal.ir import DType
-from shoal.kernels.builder import Builder
+from shoal.kernels.lang.builder import Builder
 
 _STREAMS = 4
 """A core keeps more reads in flight over several streams than over one."""

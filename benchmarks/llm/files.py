@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.llm import peer
 from benchmarks.models import EXPORTS
 from shoal.formats import hub
-from shoal.host import atomic_path
+from shoal.system import atomic_path
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from benchmarks.race import Pace
-from shoal.mesh.launch import loopback_only, mpiexec
+from shoal.mesh.bootstrap.launch import loopback_only, mpiexec
 
 Team = list[tuple[list[str], Mapping[str, str]]]
 """The command and the environment of each process. The first takes a turn for each line that it reads."""

@@ -13,8 +13,8 @@ from benchmarks.planning.works import language_model, step
 from benchmarks.race import Pace, time_in_turns
 from benchmarks.report import SHARE, Figure, Row, Table
 from benchmarks.runtimes import Inputs
-from shoal.plan.calibration import calibrate
-from shoal.plan.figures import Cluster
+from shoal.plan.cost.calibration import calibrate
+from shoal.plan.cost.hardware import Cluster
 from shoal.plan.planner import plan
 from shoal.runtime.inputs import check_inputs
 

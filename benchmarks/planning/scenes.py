@@ -10,7 +10,7 @@ import sys
 from typing import NamedTuple
 
 from shoal import mesh
-from shoal.mesh.tokens import new_token
+from shoal.mesh.transport.auth import new_token
 from shoal.terminal import silently
 
 

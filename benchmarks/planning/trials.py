@@ -18,7 +18,7 @@ from benchmarks.race import Pace, race
 from benchmarks.runtimes import Inputs
 from shoal import mesh
 from shoal.ir import Array
-from shoal.plan.figures import Cluster, DeviceFigures, LinkFigures, Machine
+from shoal.plan.cost.hardware import Cluster, DeviceFigures, LinkFigures, Machine
 from shoal.plan.placement import Objective
 from shoal.plan.planner import plan
 from shoal.runtime.inputs import check_inputs

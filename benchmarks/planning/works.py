@@ -7,13 +7,13 @@ import numpy as np
 import shoal as sh
 from benchmarks.llm.files import gguf_path
 from benchmarks.runtimes import Inputs
-from shoal.llm import sources
+from shoal.llm import checkpoint
 
 _CONTEXT = 1024
 
 
 def language_model(format: str) -> sh.Graph:
-    source = sources.read(str(gguf_path(format)))
+    source = checkpoint.read(str(gguf_path(format)))
     return source.architecture.graph(source.weights, _CONTEXT)
 
 

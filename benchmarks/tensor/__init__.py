@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.mesh.teams import Team, race_teams, team_of
 from benchmarks.race import Pace
 from benchmarks.report import RATIO, SHARE, Figure, Row, Table
-from shoal.llm import sources
+from shoal.llm import checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, JOINS = 4096, 20_000
@@ -42,7 +42,7 @@ def joining(pace: Pace) -> Table:
 
 
 def decoding(pace: Pace) -> Table:
-    sources.read(MODEL)  # ranks under MPI have no network to fetch it through
+    checkpoint.read(MODEL)  # ranks under MPI have no network to fetch it through
     teams = {
         _TWO_THREADS: _shoal("decode", "2"),
         "One process, one thread": _shoal("decode", "1"),

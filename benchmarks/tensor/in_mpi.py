@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from benchmarks.mesh.turns import take_turns
 from benchmarks.tensor import JOINS, WIDTH
-from shoal.mesh.bench import rows_for
+from shoal.mesh.diagnostics.all_reduce_bench import rows_for
 
 _WARM_UP = 200
 _NAP_SECONDS = 0.02

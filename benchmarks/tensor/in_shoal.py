@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.mesh.turns import take_turns
 from benchmarks.tensor import JOINS, MODEL, NEW_TOKENS, PROMPT_TOKENS, WIDTH
 from shoal import llm, mesh
-from shoal.mesh.bench import bench_join
+from shoal.mesh.diagnostics.all_reduce_bench import bench_join
 
 _TEXT = "The harbour was quiet that morning, and the boats lay still under a low grey sky. " * 4
 

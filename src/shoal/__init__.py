@@ -8,9 +8,9 @@ from shoal.ir import Graph, Value
 from shoal.jit import grad, hvp, jit, jvp, value_and_grad, vmap
 from shoal.runtime.program import Program
 from shoal.session import Session
-from shoal.transforms import reverse
+from shoal.transforms import reverse_mode
 
-grad_with_loss = checks_arguments(reverse.grad_with_loss)
+grad_with_loss = checks_arguments(reverse_mode.grad_with_loss)
 grad_with_loss.__module__ = __name__  # pickle looks a function up by its module and name
 
 __all__ = [

@@ -20,7 +20,7 @@ from shoal.ops.evaluate import evaluate_values
 from shoal.ops.operands import refuse
 from shoal.runtime.program import Program
 from shoal.session import Session
-from shoal.transforms import functions, trees
+from shoal.transforms import functions, pytrees
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -140,7 +140,7 @@ def _spelling(item: Any, seen: set[int]) -> Iterator[Hashable]:
         yield from _spelling(part, seen | {id(item)})
 
 
-def _key_spelling(structure: trees.Structure) -> Iterator[Hashable]:
+def _key_spelling(structure: pytrees.Structure) -> Iterator[Hashable]:
     """The `_spelling` of the keys of a tree's dicts, other than strings."""
     if structure is not None:
         _, keys, children = structure
@@ -160,7 +160,7 @@ class _Compiled(NamedTuple):
     """The input that each leaf goes to, unless it is static."""
     scalars: list[tuple[str, np.dtype[Any]]]
     """The scalar inputs. Made into arrays here, numbers keep a run on its fast path."""
-    structure: trees.Structure
+    structure: pytrees.Structure
     key_spelling: tuple[Hashable, ...]
     range_checks: list[Callable[[Mapping[str, Any]], None]]
 
@@ -179,17 +179,17 @@ def _require_function(op: str, function: object) -> None:
 def _staged(function: Function, compile_graph: Callable[[Graph], Program], trace_integers: bool) -> Function:
     """A function of Values as one that takes arrays too. Within a trace it joins that trace."""
 
-    def call(structure: trees.Structure, kinds: Sequence[_Kind], *values: Value) -> Any:
+    def call(structure: pytrees.Structure, kinds: Sequence[_Kind], *values: Value) -> Any:
         traced = iter(values)
         for value, kind in zip(values, [kind for kind in kinds if not isinstance(kind, _Static)]):
             if kind in (bool, int, float):
                 value.graph.weak[value] = set()
         leaves = [kind.value if isinstance(kind, _Static) else next(traced) for kind in kinds]
-        args, kwargs = trees.unflatten(structure, leaves)
+        args, kwargs = pytrees.unflatten(structure, leaves)
         return function(*args, **kwargs)
 
     @functools.lru_cache(CACHED_PROGRAMS)
-    def compiled(structure: trees.Structure, kinds: tuple[_Kind, ...], *keys: Hashable) -> _Compiled:
+    def compiled(structure: pytrees.Structure, kinds: tuple[_Kind, ...], *keys: Hashable) -> _Compiled:
         types = _types(kinds)
         body, _, results = functions.trace(
             functools.partial(call, structure, kinds), list(types.values()), None
@@ -203,7 +203,7 @@ def _staged(function: Function, compile_graph: Callable[[Graph], Program], trace
         )
 
     def staged(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = trees.flatten((args, kwargs))
+        leaves, structure = pytrees.flatten((args, kwargs))
         kinds = tuple(
             [(x.shape, x.dtype) if type(x) is np.ndarray else _kind(x, trace_integers) for x in leaves]
         )
@@ -223,7 +223,7 @@ def _staged(function: Function, compile_graph: Callable[[Graph], Program], trace
             inputs[name] = np.array(inputs[name], dtype)
         for check in range_checks:
             check(inputs)
-        return trees.unflatten(results, program.run(inputs) if program else ())
+        return pytrees.unflatten(results, program.run(inputs) if program else ())
 
     return staged
 

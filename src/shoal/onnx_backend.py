@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.onnx import interface, schema, survey, wire
+from shoal.formats.onnx import model_io, protobuf, schema, validate
 from shoal.formats.onnx.importer import Importer
-from shoal.formats.onnx.items import Item
 from shoal.formats.onnx.scope import convert_model
+from shoal.formats.onnx.values import Item
 from shoal.runtime.inputs import unknown_name
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -37,10 +37,10 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: schema.Model, session: Session) -> None:
         importer = Importer(model, _no_external_data)
-        survey.check_support(importer.body, importer.functions)
+        validate.check_support(importer.body, importer.functions)
         self._model, self._session = model, session
-        self._inputs = {each.name: each.type for each in interface.free_inputs(importer.body)}
-        self._open = [name for name, declared in self._inputs.items() if not interface.is_settled(declared)]
+        self._inputs = {each.name: each.type for each in model_io.free_inputs(importer.body)}
+        self._open = [name for name, declared in self._inputs.items() if not model_io.is_settled(declared)]
         self._outputs: Any = base.namedtupledict("Outputs", [each.name for each in importer.body.outputs])
         self._variants: dict[object, tuple[Program | None, list[Item]]] = {}
         if not self._open:
@@ -54,7 +54,7 @@ class PreparedModel(base.BackendRep):
         program, outputs = self._variant(given)
         arrays = dict(pair for name in given for pair in self._taken_apart(name, given))
         results = iter(program.run(arrays) if program else ())
-        named: tuple[Any, ...] = self._outputs(*(interface.put_together(item, results) for item in outputs))
+        named: tuple[Any, ...] = self._outputs(*(model_io.put_together(item, results) for item in outputs))
         return named
 
     def _by_name(self, inputs: Any) -> Mapping[str, Any]:
@@ -68,7 +68,7 @@ class PreparedModel(base.BackendRep):
         return dict(zip(self._inputs, listed))
 
     def _taken_apart(self, name: str, given: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        return list(interface.taken_apart(name, self._inputs[name], given.get(name)))
+        return list(model_io.taken_apart(name, self._inputs[name], given.get(name)))
 
     def _variant(self, given: Mapping[str, Any]) -> tuple[Program | None, list[Item]]:
         key = tuple(
@@ -97,8 +97,8 @@ class ShoalBackend(base.Backend):
         """Whether the model can be imported. Nothing is compiled."""
         try:
             importer = Importer(_decoded(model), _no_external_data, {})
-            survey.check_support(importer.body, importer.functions)
-            if all(interface.is_settled(each.type) for each in interface.free_inputs(importer.body)):
+            validate.check_support(importer.body, importer.functions)
+            if all(model_io.is_settled(each.type) for each in model_io.free_inputs(importer.body)):
                 convert_model(importer)
         except ShoalError:
             return False
@@ -118,7 +118,7 @@ class ShoalBackend(base.Backend):
             for name, x in arrays.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        opset = helper.make_opsetid("", options.pop("opset_version", survey.NEWEST_OPSET))
+        opset = helper.make_opsetid("", options.pop("opset_version", validate.NEWEST_OPSET))
         model = helper.make_model(helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
         return cls.prepare(model, device, **options).run(arrays)
 
@@ -142,7 +142,7 @@ def _decoded(model: Any) -> schema.Model:
         data = model.SerializeToString()
     except Exception as error:  # protobuf's own, for a message of over 2 GiB
         raise ShoalError(f"the model cannot be serialised: {error}. shoal.load reads larger ones") from None
-    return wire.decode(schema.Model, memoryview(data))
+    return protobuf.decode(schema.Model, memoryview(data))
 
 
 def _no_external_data(location: str) -> Path:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from shoal.backends import open_backend
 from shoal.backends.base import Backend
 from shoal.errors import ShoalError
-from shoal.host import collector_paused, usable_cores
 from shoal.ir import Graph, verify
 from shoal.plan import accelerator_files, checked_sizes
-from shoal.runtime.host_steps import compile_graph
 from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
+from shoal.runtime.segments import compile_graph
+from shoal.system import collector_paused, usable_cores
 
 if TYPE_CHECKING:
-    from shoal.plan.local import LocalDevices
+    from shoal.plan.auto_device import LocalDevices
     from shoal.plan.placement import Plan
 
 MAX_THREADS = 1024
@@ -42,9 +42,9 @@ class Session:
         self.threads = min(usable_cores(), MAX_THREADS) if threads is None else int(threads)
         self._backend = open_backend(device, self.threads)
         if device == "auto" and accelerator_files():
-            from shoal.plan import local
+            from shoal.plan import auto_device
 
-            self._choices = local.LocalDevices(self._backend)
+            self._choices = auto_device.LocalDevices(self._backend)
 
     @functools.cached_property
     def backend(self) -> Backend:

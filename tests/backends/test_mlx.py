@@ -15,10 +15,10 @@ from shoal import ops
 from shoal.cli import main
 from shoal.formats.quantizer import quantize
 from shoal.ir import REGISTRY, apply
-from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.ops.control import HostOp
+from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant
-from shoal.ops.dot_attention import Attention
+from shoal.ops.dot_product_attention import Attention
 from shoal.runtime import profiling
 
 UNARY = ["sqrt", "exp", "log", "log1p", "tanh", "erf", "sigmoid", "softplus", "round", "ceil", "sin", "cos"]

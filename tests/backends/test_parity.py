@@ -8,11 +8,11 @@ from support import assert_close
 
 import shoal as sh
 from shoal import llm, mesh, ops, train
-from shoal.formats.packed import Weight
 from shoal.formats.quantizer import quantize
+from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
-from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.llm.decoder import Decoder
+from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.llm.runner import Decoder
 from shoal.models import DiT
 from shoal.models.llama import Llama
 

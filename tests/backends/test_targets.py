@@ -13,15 +13,15 @@ from support import SAMPLES, assert_close, random_array, require_program, trace
 
 import shoal as sh
 from shoal import ops
-from shoal.backends.cpu import capabilities, entry, machine, pool
-from shoal.backends.cpu.render import function_module, kernel_module
+from shoal.backends.cpu import capabilities, entry_point, target_machine, thread_pool
+from shoal.backends.cpu.codegen import function_module, kernel_module
 from shoal.compiler.pipeline import make_plan
-from shoal.compiler.weights import Weights
+from shoal.compiler.weight_preparation import Weights
 from shoal.ir.rewrite import as_values
 from shoal.ir.sizes import evaluate
-from shoal.kernels.builder import Builder
-from shoal.ops.control import HostOp
-from shoal.ops.integers import integer_matmul
+from shoal.kernels.lang.builder import Builder
+from shoal.ops.control_flow import HostOp
+from shoal.ops.int8 import integer_matmul
 from shoal.runtime.inputs import check_inputs
 
 
@@ -55,7 +55,7 @@ def transformer_layer(x, mask):
 
 def run_under_qemu(graph, inputs, folder):
     """Link the graph's NEON kernels with a driver in C, which runs them on one block of memory."""
-    neon = machine.GENERIC["neon"]
+    neon = target_machine.GENERIC["neon"]
     plan, (arrays, sizes) = make_plan(graph, capabilities(neon.target)), check_inputs(graph, inputs)
     contents = dict(zip(plan.inputs, arrays)) | {x: graph.arrays[name] for name, x in plan.states.items()}
     weights = Weights(plan.graph, plan.weights, contents.__setitem__)
@@ -112,7 +112,7 @@ def test_neon_kernels_execute_under_qemu(seed, tmp_path):
     [("avx2", r"vfmadd231ps\s.*%ymm"), ("avx512", r"vfmadd231ps\s.*%zmm"), ("neon", r"fmla\s+v\d+\.4s")],
 )
 def test_kernels_compile_to_full_width_fused_multiply_adds(name, instruction):
-    processor = machine.GENERIC[name]
+    processor = target_machine.GENERIC[name]
     graph, _ = trace(transformer_layer, np.ones((2, 45, 64), "f"), np.ones((45, 45), "f"))
     for template, *_ in make_plan(graph, capabilities(processor.target)).launches:
         assembly = processor.assembly(kernel_module(template.build(processor.target), "k", processor.target))
@@ -121,8 +121,8 @@ def test_kernels_compile_to_full_width_fused_multiply_adds(name, instruction):
 
 @pytest.mark.parametrize("name", ["avx512", "neon"])
 def test_the_runtime_compiles_for_other_processors(name):
-    processor = machine.GENERIC[name]
-    for write in (entry.entry, pool.worker):
+    processor = target_machine.GENERIC[name]
+    for write in (entry_point.entry, thread_pool.worker):
         write(k := Builder())
         assert processor.object_code(function_module(k.function, "f", processor.target))
 
@@ -139,7 +139,7 @@ def test_the_runtime_compiles_for_other_processors(name):
 def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
     name, feature, instruction, monkeypatch
 ):
-    rng, generic = np.random.default_rng(0), machine.GENERIC[name]
+    rng, generic = np.random.default_rng(0), target_machine.GENERIC[name]
     target = dataclasses.replace(generic.target, byte_dot="mixed_quads" if "vnni" in feature else "pairs")
     processor = dataclasses.replace(generic, features=f"+{feature}", target=target)
     layers = [linear(kind, random_blocks(rng, kind, 41, 256)) for kind in ("Q8_0", "Q4_K")]
@@ -156,12 +156,12 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
         assembly = processor.assembly(kernel_module(template.build(target), "k", target))
         assert template.name == "sweep" or re.search(instruction, assembly)
     if llvm.get_host_cpu_features().get(feature):
-        monkeypatch.setattr(machine, "_host_machine", lambda wanted: processor)
+        monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: processor)
         assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
 
 
 def test_every_op_compiles_for_avx512():
-    processor = machine.GENERIC["avx512"]
+    processor = target_machine.GENERIC["avx512"]
     for template, *_ in make_plan(every_sample()[0], capabilities(processor.target)).launches:
         assert processor.object_code(kernel_module(template.build(processor.target), "k", processor.target))
 
@@ -171,11 +171,11 @@ def test_other_x86_schedules_execute(name, schedule_for, monkeypatch):
     """In their own instructions where this processor has them, and otherwise in its own."""
     try:
         monkeypatch.setenv("SHOAL_CPU", name)
-        machine.host_machine()
+        target_machine.host_machine()
     except sh.ShoalError:
         monkeypatch.delenv("SHOAL_CPU")
         schedule_for(name)
-    assert machine.host_machine().target.name == name
+    assert target_machine.host_machine().target.name == name
     for graph, inputs in [
         every_sample(),
         *((case.graph, case.inputs) for case in map(RandomGraph, range(1, 12, 2))),

@@ -15,8 +15,8 @@ from shoal.backends.cpu import capabilities
 from shoal.backends.wasm import module
 from shoal.compiler.pipeline import make_plan
 from shoal.formats.quantizer import quantize
-from shoal.kernels.target import WASM
-from shoal.ops.quantization import dequantize
+from shoal.kernels.lang.target import WASM
+from shoal.ops.block_quantization import dequantize
 from shoal.runtime import op_table
 from shoal.session import session_over
 

@@ -14,7 +14,7 @@ from support import assert_close, random_array, require_device, run
 
 import shoal as sh
 from shoal.backends import webgpu
-from shoal.backends.webgpu.card import WebGpuCard
+from shoal.backends.webgpu.driver import WebGpuCard
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from support import assert_close
 import shoal as sh
 from shoal import ops
 from shoal.cli import main
-from shoal.formats.arrays import read_arrays, write_arrays
+from shoal.formats.array_files import read_arrays, write_arrays
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3) / 10
 X = np.arange(40, dtype=np.float32).reshape(2, 5, 4)

@@ -11,7 +11,7 @@ import language_models as tiny
 import pytest
 
 from shoal import llm
-from shoal.cli import language, main, ranks
+from shoal.cli import generation_options, main, mesh_options
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,10 @@ def test_generate_prints_the_text_and_then_its_speed(shoal, path):
 
 
 def test_standard_input_is_utf8_whatever_the_locale(shoal):
-    assert language.typed("café\rau lait".encode().decode("ascii", "surrogateescape")) == "café\nau lait"
+    assert (
+        generation_options.typed("café\rau lait".encode().decode("ascii", "surrogateescape"))
+        == "café\nau lait"
+    )
     assert "not valid Unicode" in shoal("generate", "-", typed="caf\udce9", status=1).err
 
 
@@ -90,7 +93,7 @@ def test_wrong_usage_exits_with_2(shoal, option):
     ],
 )
 def test_a_fault_is_reported_ahead_of_waiting_for_nodes(shoal, path, monkeypatch, arguments, model, message):
-    monkeypatch.setattr(ranks.Ranks, "connect", lambda *_: pytest.fail("it waited for nodes"))
+    monkeypatch.setattr(mesh_options.Ranks, "connect", lambda *_: pytest.fail("it waited for nodes"))
     assert message in shoal(*arguments, "--world=2", model=model or path, status=1).err
 
 
@@ -122,14 +125,14 @@ def test_quantize_says_when_it_is_not_followed(shoal, tmp_path):
 
 @pytest.mark.parametrize("command", [["generate", "-"], ["chat"]])
 def test_standard_input_is_read_only_up_to_a_limit(shoal, monkeypatch, command):
-    monkeypatch.setattr(language, "MAX_INPUT", 10)
+    monkeypatch.setattr(generation_options, "MAX_INPUT", 10)
     assert "the limit of 10 characters" in shoal(*command, typed="x" * 50, status=1).err
     assert sys.stdin.tell() == 11
 
 
 def test_a_models_text_cannot_drive_the_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    language.show_stream(["\x1b[2J\r\x9b", "[bold]\t👩\u200d🔬\n"])
+    generation_options.show_stream(["\x1b[2J\r\x9b", "[bold]\t👩\u200d🔬\n"])
     assert capsys.readouterr().out == "\\x1b[2J\\r\\x9b[bold]\t👩\u200d🔬\n\n"
 
 

@@ -7,7 +7,7 @@ from plans import blocks
 import shoal as sh
 from shoal.backends import find_device
 from shoal.cli import main
-from shoal.plan import calibration, probes
+from shoal.plan.cost import calibration, microbenchmarks
 
 CONFIG = {
     "model_type": "llama",
@@ -24,7 +24,7 @@ WEIGHTS = 2 * 32000 * 4096 + 4 * 4096 * (4 * 4096 + 3 * 11008)
 @pytest.fixture
 def shoal(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shoal.plan.archive.figures_folder", lambda: tmp_path / "figures")
+    monkeypatch.setattr("shoal.plan.cost.calibration_cache.figures_folder", lambda: tmp_path / "figures")
     monkeypatch.setattr("shoal.backends.devices", lambda: [find_device("cpu"), find_device("reference")])
     sh.save(blocks(4), "mlp.shoal")
     Path("llama").mkdir()
@@ -50,7 +50,9 @@ def shoal(capsys, tmp_path, monkeypatch):
 
 def test_calibrate_measures_once_and_plan_then_uses_its_figures(shoal, monkeypatch):
     monkeypatch.setattr(calibration, "_ROUNDS", 1)
-    monkeypatch.setattr(probes, "products", lambda *_, every=probes.products, **__: every(1, 1)[:1])
+    monkeypatch.setattr(
+        microbenchmarks, "products", lambda *_, every=microbenchmarks.products, **__: every(1, 1)[:1]
+    )
     assert "`shoal calibrate` measures this machine" in shoal("plan mlp.shoal")
     first = shoal("calibrate --json")
     assert [(x["device"], x["calibration"]) for x in first["devices"]] == [("cpu", "measured")]

@@ -13,7 +13,7 @@ from shoal import ops
 from shoal.backends.cpu import capabilities
 from shoal.compiler.pipeline import make_plan
 from shoal.ir.sizes import evaluate
-from shoal.kernels.target import AVX2
+from shoal.kernels.lang.target import AVX2
 from shoal.ops.convolution import Conv, conv_transpose
 from shoal.runtime import profiling
 

@@ -6,12 +6,12 @@ from random_graphs import ARRANGEMENTS
 from support import assert_close, random_array, run, trace
 
 import shoal as sh
-from shoal.backends.cpu import capabilities, machine
-from shoal.compiler.passes.pack import PackedMatmul
+from shoal.backends.cpu import capabilities, target_machine
+from shoal.compiler.passes.pack_weights import PackedMatmul
 from shoal.compiler.pipeline import make_plan
 from shoal.ir import DType, apply
-from shoal.kernels.target import AVX2
-from shoal.ops.integers import integer_matmul
+from shoal.kernels.lang.target import AVX2
+from shoal.ops.int8 import integer_matmul
 
 
 @pytest.mark.every_device
@@ -38,7 +38,7 @@ def test_uniform_weights_are_packed_ahead_of_the_runs():
 
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 def test_panels_that_are_not_dense_are_copied(arrange):
-    rng, width = np.random.default_rng(0), machine.host_machine().target.tile_width(DType.float32)
+    rng, width = np.random.default_rng(0), target_machine.host_machine().target.tile_width(DType.float32)
     x, data = random_array(rng, (3, 5, 7)), random_array(rng, (3, 2, 7, width))
     graph, inputs = sh.Graph(), {"x": x}
 

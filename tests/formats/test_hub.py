@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 import shoal as sh
 from shoal import llm, progress
-from shoal.formats.folders import Folder
+from shoal.formats.hf_checkpoint import Folder
 from shoal.formats.hub import canonical, parse, resolve
 
 COMMIT = "c0" * 20
@@ -166,7 +166,8 @@ def test_a_warm_start_does_not_import_the_client(hub):
     assert not Folder(uri).offers("notes.txt")
     sh.load(uri)
     script = (
-        "import sys, shoal; from shoal.formats.folders import Folder; sys.modules['huggingface_hub'] = None\n"
+        "import sys, shoal; from shoal.formats.hf_checkpoint import Folder\n"
+        "sys.modules['huggingface_hub'] = None\n"
         f"print(shoal.load({uri!r}).arrays['w'], Folder({uri!r}).offers('notes.txt'))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.] False\n"

@@ -13,11 +13,11 @@ from onnx import numpy_helper
 from safetensors.numpy import save_file
 
 import shoal as sh
-from shoal import host, ops, train
+from shoal import ops, system, train
 from shoal.formats import gguf
-from shoal.formats.arrays import read_arrays
+from shoal.formats.array_files import read_arrays
 
-W = np.arange(1, host.MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
+W = np.arange(1, system.MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
 CHANGED = "weights was changed in place"
 X = {"x": np.float32(1)}
 

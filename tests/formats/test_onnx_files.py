@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from support import random_array
 
 import shoal as sh
-from shoal.formats.onnx import schema, wire
+from shoal.formats.onnx import protobuf, schema
 from shoal.formats.onnx.tensors import TensorReader
 from shoal.ir import DType
 
@@ -24,7 +24,7 @@ WEIGHTS = {"v": np.arange(3, dtype=np.float32), "w": np.arange(6, dtype=np.float
 
 
 def read_tensor(data):
-    return TensorReader(None).read(wire.decode(schema.Tensor, memoryview(data)))
+    return TensorReader(None).read(protobuf.decode(schema.Tensor, memoryview(data)))
 
 
 def mapping_of(array):
@@ -92,7 +92,7 @@ def test_a_tensor_in_two_parts_is_merged():
     first = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT32, int64_data=[1, 2, 3])
     second = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT64, int64_data=[-4])
     data = embedded(5, first) + embedded(5, second)
-    found = TensorReader(None).read(wire.decode(schema.Attribute, memoryview(data)).tensor)
+    found = TensorReader(None).read(protobuf.decode(schema.Attribute, memoryview(data)).tensor)
     expected = numpy_helper.to_array(onnx.AttributeProto.FromString(data).t)
     np.testing.assert_array_equal(found, expected, strict=True)
 
@@ -102,7 +102,7 @@ def test_the_last_member_of_a_oneof_wins():
     tensor = embedded(1, b"\x08\x01", embedded(2, embedded(1, fixed, named), embedded(1, named, fixed)))
     sequence, mapping = embedded(4, embedded(1, tensor)), embedded(5)
     for data in map(b"".join, itertools.product([tensor, sequence, mapping], repeat=3)):
-        found, expected = wire.decode(schema.Type, memoryview(data)), onnx.TypeProto.FromString(data)
+        found, expected = protobuf.decode(schema.Type, memoryview(data)), onnx.TypeProto.FromString(data)
         assert bool(found.tensor) == expected.HasField("tensor_type")
         assert bool(found.sequence) == expected.HasField("sequence_type")
         dims = [x.name or x.value for x in found.tensor.shape.dims] if found.tensor else []
@@ -110,7 +110,7 @@ def test_the_last_member_of_a_oneof_wins():
 
 
 def test_weights_are_views_of_the_file(onnx_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.host.MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("shoal.system.MOST_COPIED_BYTES", 0)
     assert_has_the_weights(sh.load(onnx_file(SUM, path=tmp_path / "modèle sans suffixe", **WEIGHTS)))
 
 
@@ -205,7 +205,7 @@ def test_nesting_and_field_limits(tmp_path, monkeypatch):
     (tmp_path / "deep").write_bytes(model.SerializeToString())
     with pytest.raises(sh.ShoalError, match="nest more than 100"):
         sh.load(tmp_path / "deep")
-    monkeypatch.setattr(wire, "MAX_FIELDS", 50)
+    monkeypatch.setattr(protobuf, "MAX_FIELDS", 50)
     with pytest.raises(sh.ShoalError, match="more than 50 fields"):
         sh.load(tmp_path / "deep")
 

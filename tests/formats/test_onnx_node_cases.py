@@ -17,8 +17,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import shoal as sh
 from shoal import onnx_backend
-from shoal.formats import stored
-from shoal.formats.onnx import schema, wire
+from shoal.formats import shoal_file
+from shoal.formats.onnx import protobuf, schema
 from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS
 from shoal.formats.onnx.scope import convert_model
@@ -96,13 +96,13 @@ def test_node_cases_pass_or_are_refused_as_the_manual_says(cases):
 
 def test_the_graph_of_each_op_can_be_stored(cases):
     for case in {op_of(case): case for case in cases}.values():
-        model = wire.decode(schema.Model, memoryview(case.model.SerializeToString()))
+        model = protobuf.decode(schema.Model, memoryview(case.model.SerializeToString()))
         given = dict(zip((x.name for x in case.model.graph.input), as_arrays(case.data_sets[0][0])))
         try:
             graph = convert_model(Importer(model, None, given))
         except sh.ShoalError:
             continue
-        assert str(stored.assemble(*stored.take_apart(graph))) == str(graph), case.name
+        assert str(shoal_file.assemble(*shoal_file.take_apart(graph))) == str(graph), case.name
 
 
 def test_every_converter_is_for_an_op_that_exists():

@@ -5,7 +5,7 @@ import pytest
 import shoal as sh
 from shoal.formats.quantizer import fitting_format, quantize
 from shoal.ir import DType
-from shoal.ir.blocks import BLOCK_FORMATS
+from shoal.ir.block_formats import BLOCK_FORMATS
 
 NUMBERS = np.random.default_rng(0).normal(0, 0.05, (40, 512)).astype(np.float32)
 

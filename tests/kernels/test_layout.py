@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 
-from shoal.kernels.layout import Layout
+from shoal.kernels.lang.layout import Layout
 
 
 def addresses(layout):

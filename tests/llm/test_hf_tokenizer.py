@@ -8,9 +8,9 @@ import tokenizers
 import transformers
 
 import shoal as sh
-from shoal.formats.folders import Folder
-from shoal.llm import hf_tokenizer
+from shoal.formats.hf_checkpoint import Folder
 from shoal.llm.chat.template import render
+from shoal.llm.tokenizer import from_hf
 
 NAMES = ["bos", "eos", "unk", "sep", "pad", "cls", "mask", "image"]
 TEMPLATE = "".join(f"{{{{ {name}_token }}}} the " for name in NAMES) + "{{ messages[0].content }}"
@@ -36,8 +36,8 @@ def write(folder, family="llama", tokenizer=None, **files):
 
 def prompt_ids(path):
     folder = Folder(str(path / "config.json"))
-    tokenizer = hf_tokenizer.from_folder(folder, folder.json("config.json"))
-    text = render(hf_tokenizer.chat_template(folder), MESSAGES, tokenizer.named)
+    tokenizer = from_hf.from_folder(folder, folder.json("config.json"))
+    text = render(from_hf.chat_template(folder), MESSAGES, tokenizer.named)
     return tokenizer.encode_prompt(text, 1000, is_chat=True)
 
 

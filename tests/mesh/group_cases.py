@@ -12,8 +12,8 @@ import pytest
 
 from shoal import ShoalError, mesh
 from shoal.ir import DType
-from shoal.mesh import exchange
-from shoal.mesh.joins import GroupJoin
+from shoal.mesh.collectives import all_to_all
+from shoal.mesh.collectives.all_reduce import GroupJoin
 
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 SHAPES = [(), (0,), (2,), (7, 3)]
@@ -160,7 +160,7 @@ def limit_mpi(most):
     """Stand in for an MPI that cannot count beyond so many bytes."""
     from mpi4py import MPI
 
-    from shoal.mesh import mpi
+    from shoal.mesh.collectives import mpi
 
     def checked(name):
         def call(self, *arguments, **options):
@@ -184,7 +184,7 @@ if __name__ == "__main__":
     if most := os.environ.get("MOST_BYTES_IN_A_CALL"):
         limit_mpi(int(most))
     if os.environ.get("LAST_RANK_IS_APART") and json.loads(sys.argv[2])["rank"] == 2:
-        exchange.host_identity = lambda: "elsewhere"
+        all_to_all.host_identity = lambda: "elsewhere"
     with mesh.process_group(**json.loads(sys.argv[2])) as group:
         for name, case in CASES.items():
             try:

@@ -23,8 +23,8 @@ from websockets.sync.client import connect as dial
 import shoal as sh
 from shoal import llm, mesh, ops, train
 from shoal.cli import main
-from shoal.mesh.browser import invitation
-from shoal.mesh.browser.line import LARGEST_FRAME, proof_of
+from shoal.mesh.browser import qr
+from shoal.mesh.browser.connection import LARGEST_FRAME, proof_of
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -337,8 +337,8 @@ def test_options_that_cannot_serve_a_browser_are_wrong_usage(options, problem, c
 
 
 def test_the_code_is_the_same_in_blocks_and_in_ascii(monkeypatch):
-    blocks = invitation.qr_code(meshes.TOKEN).splitlines()
+    blocks = qr.qr_code(meshes.TOKEN).splitlines()
     monkeypatch.setattr("sys.stderr", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    plain = invitation.qr_code(meshes.TOKEN).splitlines()
+    plain = qr.qr_code(meshes.TOKEN).splitlines()
     halves = ["".join("##" if x in ink else "  " for x in line) for line in blocks for ink in ("█▀", "█▄")]
     assert halves[:-1] == plain and plain[2].startswith("####" + " " * 14 + "##")

@@ -12,15 +12,20 @@ import pytest
 
 import shoal as sh
 from shoal import mesh, ops, terminal, train
-from shoal.mesh import equipment, forming, joins, links, node, replica, store, worker
-from shoal.mesh.addresses import parse_peers
-from shoal.mesh.shared import SharedMemory
+from shoal.mesh import node, worker
+from shoal.mesh.bootstrap import endpoints
+from shoal.mesh.collectives import all_reduce
+from shoal.mesh.control import node_resources, weight_cache
+from shoal.mesh.parallel import replica
+from shoal.mesh.transport import zmq_links
+from shoal.mesh.transport.addresses import parse_peers
+from shoal.mesh.transport.shared_memory import SharedMemory
 
 WIDTH = 512
 WEIGHT_BYTES = 4 * WIDTH * WIDTH
 OWNERS = (
-    *(sh.Program, mesh.Pipeline, mesh.ProcessGroup, SharedMemory, joins.PersistentJoin),
-    *(links.Links, replica.Replica, store.Store, worker.Worker),
+    *(sh.Program, mesh.Pipeline, mesh.ProcessGroup, SharedMemory, all_reduce.PersistentJoin),
+    *(zmq_links.Links, replica.Replica, weight_cache.Store, worker.Worker),
 )
 X = np.ones((2, WIDTH), np.float32)
 
@@ -44,8 +49,10 @@ def connected(world):
     (address,) = meshes.free_addresses(1)
 
     def serve():
-        guest = forming.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
-        node.serve(guest.join(meshes.PATIENCE), equipment.Equipment(sh.Session("cpu", 1)), terminal.silently)
+        guest = endpoints.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
+        node.serve(
+            guest.join(meshes.PATIENCE), node_resources.Equipment(sh.Session("cpu", 1)), terminal.silently
+        )
 
     with ThreadPoolExecutor() as threads:
         nodes = [threads.submit(serve) for _ in range(1, world)]
@@ -73,7 +80,7 @@ def infer(ranks, graph, placement):
 @pytest.mark.parametrize("job", ["pipeline", "shared memory", "messages", "training"])
 def test_both_ends_give_a_jobs_memory_back(job, alive, monkeypatch):
     if job == "messages":
-        monkeypatch.setattr(equipment, "host_identity", str)
+        monkeypatch.setattr(node_resources, "host_identity", str)
     graph = network()
 
     def work():

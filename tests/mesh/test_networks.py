@@ -11,8 +11,8 @@ import meshes
 import pytest
 
 from shoal.formats import hub
-from shoal.formats.folders import Folder
-from shoal.llm import sources
+from shoal.formats.hf_checkpoint import Folder
+from shoal.llm import checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_CONNECTIONS = "tcp flags & (syn | ack) == syn"
@@ -20,7 +20,7 @@ STREAMING = """
 import itertools, sys
 import shoal as sh
 from shoal import mesh
-from shoal.mesh.check import check_pipeline
+from shoal.mesh.diagnostics.self_test import check_pipeline
 graph = sh.Graph()
 graph.set_outputs(x=graph.input("x", 4) + 1)
 try:
@@ -62,7 +62,7 @@ def model(request, tmp_path):
     if request.param == "tiny":
         module = tiny.make_module(num_hidden_layers=6, hidden_size=128, intermediate_size=256)
         return tiny.save_folder(module, tmp_path / "model")
-    sources.read(SMOLLM).read_tokenizer()
+    checkpoint.read(SMOLLM).read_tokenizer()
     return hub.resolve(f"hf://{SMOLLM}/config.json").parent
 
 

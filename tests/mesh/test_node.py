@@ -12,12 +12,12 @@ import pytest
 
 import shoal as sh
 from shoal import mesh, terminal, train
-from shoal.mesh import links, messages, tokens
-from shoal.mesh.addresses import parse_address
-from shoal.mesh.check import check_pipeline
-from shoal.mesh.links import Frame, Kind, Links
-from shoal.mesh.waiting import deadline_after
-from shoal.mesh.zeromq import ZmqGroup
+from shoal.mesh.collectives.zeromq import ZmqGroup
+from shoal.mesh.diagnostics.self_test import check_pipeline
+from shoal.mesh.transport import auth, messages, zmq_links
+from shoal.mesh.transport.addresses import parse_address
+from shoal.mesh.transport.polling import deadline_after
+from shoal.mesh.transport.zmq_links import Frame, Kind, Links
 
 
 def scaling(name="scaling", weights=None):
@@ -29,7 +29,7 @@ def scaling(name="scaling", weights=None):
 def test_the_printed_command_joins_and_the_token_is_kept(start, tmp_path):
     def check(address):
         command = [*meshes.SHOAL, "mesh", "check", f"--listen={address}"]
-        return start(command, {"XDG_CONFIG_HOME": tmp_path, tokens.VARIABLE: ""})
+        return start(command, {"XDG_CONFIG_HOME": tmp_path, auth.VARIABLE: ""})
 
     first = check("127.0.0.1:0")
     _, *words = first.expect("shoal node").split()
@@ -72,7 +72,7 @@ def test_a_listener_that_closes_during_the_handshake_is_not_blamed_on_the_token(
 
 
 def test_a_node_that_dials_a_closing_coordinator_waits_for_the_next(node, monkeypatch):
-    worker, parts, shut, callers = node("a"), links._parts, ZmqGroup._shut, set()
+    worker, parts, shut, callers = node("a"), zmq_links._parts, ZmqGroup._shut, set()
 
     def noting_the_caller(listener):
         found = parts(listener)
@@ -83,7 +83,7 @@ def test_a_node_that_dials_a_closing_coordinator_waits_for_the_next(node, monkey
         meshes.eventually(lambda: len(callers) > 1)
         shut(group)
 
-    monkeypatch.setattr(links, "_parts", noting_the_caller)
+    monkeypatch.setattr(zmq_links, "_parts", noting_the_caller)
     monkeypatch.setattr(ZmqGroup, "_shut", once_the_node_has_dialled_again)
     node.connect(2).close()
     worker.expect("The coordinator has finished")
@@ -160,7 +160,7 @@ def test_bad_requests_are_refused_and_the_node_serves_on(node):
             crew.answer(1, messages.Acceptance)
             with pytest.MonkeyPatch.context() as patch:
                 if isinstance(tensors, bytes):
-                    patch.setattr("shoal.mesh.group.pack", lambda record, raw: raw)
+                    patch.setattr("shoal.mesh.collectives.process_group.pack", lambda record, raw: raw)
                 crew.ask(1, request, tensors)
             with pytest.raises(sh.ShoalError, match=f"refuses: .*{complaint}"):
                 crew.answer(1, messages.Done)
@@ -174,7 +174,7 @@ def polled(ends, late):
 
 def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(node):
     def header(version=messages.PROTOCOL, kind=Kind.DATA, size=1):
-        return links._HEADER.pack(version, kind, messages.Channel.REQUEST, 0, 1, 7, size)
+        return zmq_links._HEADER.pack(version, kind, messages.Channel.REQUEST, 0, 1, 7, size)
 
     worker, backlog, late = node("a"), [], deadline_after(meshes.PATIENCE)
     with contextlib.closing(Links(meshes.TOKEN, print)) as ends:
@@ -183,7 +183,7 @@ def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(nod
             ([b"rubbish"], "malformed"),
             ([header(kind=99), b""], "malformed"),
             ([header(version=1), b""], f"protocol version 1 cannot talk to version {messages.PROTOCOL}"),
-            ([header(), bytes(links.PIECE + 1)], "over the limit"),
+            ([header(), bytes(zmq_links.PIECE + 1)], "over the limit"),
             ([header(size=1), b"xx"], "does not fit its message"),
             ([header(size=2**60), b"x"], "too large for this machine's memory"),
         ):
@@ -240,7 +240,7 @@ def test_local_nodes_import_nothing_from_the_users_folder(tmp_path, monkeypatch)
 
 
 def test_more_local_ranks_than_the_memory_holds_are_refused(monkeypatch):
-    monkeypatch.setattr("shoal.host.usable_memory", lambda: 100 << 20)
+    monkeypatch.setattr("shoal.system.usable_memory", lambda: 100 << 20)
     with pytest.raises(sh.ShoalError, match="starting 2 ranks here needs"):
         mesh.connect(2, local=True)
 
@@ -254,7 +254,7 @@ def slowly(self, graph):
     before = time.process_time()
     time.sleep(2)
     print("idle", time.process_time() - before, flush=True)
-    for _ in range({links.SILENCE_SECONDS:.0f}):
+    for _ in range({zmq_links.SILENCE_SECONDS:.0f}):
         ctypes.PyDLL(None).sleep(1)  # this holds the GIL, as LLVM does
     return compile(self, graph)
 Session.compile = slowly

@@ -12,7 +12,8 @@ from support import assert_close
 import shoal as sh
 from shoal import llm, mesh, ops
 from shoal.backends.base import Device
-from shoal.mesh import messages, store
+from shoal.mesh.control import weight_cache
+from shoal.mesh.transport import messages
 
 
 def network(seed=0):
@@ -88,7 +89,7 @@ def test_weights_are_pushed_once_and_again_only_if_their_file_is_damaged(node, t
 
 def stock(shelf, tensors):
     """Offer and push these, and return how many had to be pushed."""
-    tensors = {store.digest_of(x): x for x in tensors}
+    tensors = {weight_cache.digest_of(x): x for x in tensors}
     missing = shelf.prepare(messages.Content(name, sh.ir.DType.uint8, x.shape) for name, x in tensors.items())
     for digest in missing:
         shelf.put(digest, tensors[digest])
@@ -100,17 +101,17 @@ def test_the_weights_that_were_used_longest_ago_make_room(tmp_path, monkeypatch)
         return {path.read_bytes()[0] for path in tmp_path.glob("weights/*")}
 
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(store, "MOST_BYTES", 300)
+    monkeypatch.setattr(weight_cache, "MOST_BYTES", 300)
     tensors = [np.full(100, number, np.uint8) for number in range(8)]
-    stock(store.Store(), tensors[:3])
+    stock(weight_cache.Store(), tensors[:3])
     for number in range(3):
-        os.utime(tmp_path / "weights" / store.digest_of(tensors[number]), (number, number))
-    shelf = store.Store()
+        os.utime(tmp_path / "weights" / weight_cache.digest_of(tensors[number]), (number, number))
+    shelf = weight_cache.Store()
     assert stock(shelf, tensors[:1]) == 0
     assert stock(shelf, tensors[3:4]) == 1 and kept() == {0, 2, 3}
     assert stock(shelf, tensors[3:]) == 4 and kept() == {3, 4, 5, 6, 7}  # what is in use always stays
     with pytest.raises(sh.ShoalError, match="not asked for"):
-        shelf.put(store.digest_of(tensors[0]), tensors[0])
+        shelf.put(weight_cache.digest_of(tensors[0]), tensors[0])
 
 
 def test_a_stage_may_have_more_tensors_than_a_process_may_usually_open(tmp_path, monkeypatch):
@@ -118,8 +119,8 @@ def test_a_stage_may_have_more_tensors_than_a_process_may_usually_open(tmp_path,
     limits, tensors = resource.getrlimit(resource.RLIMIT_NOFILE), [np.full(2, x, np.uint8) for x in range(99)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, limits[1]))
     try:
-        stock(store.Store(), tensors)
-        assert stock(store.Store(), tensors) == 0
+        stock(weight_cache.Store(), tensors)
+        assert stock(weight_cache.Store(), tensors) == 0
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -9,8 +9,8 @@ from support import assert_close
 
 from shoal import llm
 from shoal.formats.quantizer import quantize
-from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.llm import decoder
+from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.llm import runner
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -112,7 +112,7 @@ def test_packed_files_agree_with_their_dequantised_twins(format, device, tmp_pat
 
 
 def test_a_prompt_in_chunks_gives_the_same_and_compiles_nothing_per_token(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "CHUNK", 15)
+    monkeypatch.setattr(runner, "CHUNK", 15)
     module = tiny.make_module()
     model = llm.load(tiny.save_folder(module, tmp_path), device)
     assert_agrees(model, module)

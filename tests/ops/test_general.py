@@ -5,7 +5,7 @@ import pytest
 from support import assert_close, random_array, run, trace
 
 import shoal as sh
-from shoal.ops import running, sorting, trigonometry
+from shoal.ops import cumulative, sorting, trigonometry
 
 INF = np.inf
 
@@ -13,7 +13,7 @@ INF = np.inf
 def test_running_sums_of_any_length(device):
     graph = sh.Graph()
     x = graph.input("x", ("n", 2), "int32")
-    graph.set_outputs(running.cumsum(x, 0))
+    graph.set_outputs(cumulative.cumsum(x, 0))
     program = sh.Session(device).compile(graph)
     for length in (0, 1, 16, 17, 257, 4097, 70_001):
         x = random_array(np.random.default_rng(0), (length, 2), "int32", -99, 99)
@@ -21,14 +21,14 @@ def test_running_sums_of_any_length(device):
 
 
 def test_a_running_sum_takes_linear_work():
-    graph, _ = trace(lambda x: running.cumsum(x, 0), np.zeros(10**6, np.float32))
+    graph, _ = trace(lambda x: cumulative.cumsum(x, 0), np.zeros(10**6, np.float32))
     assert sum(value.size for node in graph.nodes for value in node.outputs) < 30 * 10**6
 
 
 def test_infinities_reach_only_later_totals(device):
     x = np.float32([*range(40), INF, 1, -INF, 1])
     logs = np.float32([-INF, -INF, *range(40), INF, 1])
-    found = run(lambda x, y: [running.cumsum(x, 0), running.logcumsumexp(y, 0)], x, logs, device=device)
+    found = run(lambda x, y: [cumulative.cumsum(x, 0), cumulative.logcumsumexp(y, 0)], x, logs, device=device)
     with np.errstate(invalid="ignore"):
         assert_close(found, [x.cumsum(), np.logaddexp.accumulate(logs)])
 

@@ -9,7 +9,7 @@ import shoal as sh
 from shoal import ops
 from shoal.ir.dtypes import INTEGERS
 from shoal.ops.convolution import conv_transpose
-from shoal.ops.running import cumsum
+from shoal.ops.cumulative import cumsum
 
 pytestmark = pytest.mark.every_device
 

@@ -9,8 +9,9 @@ import shoal as sh
 from shoal.backends.base import Device
 from shoal.backends.reference import Interpreter, ReferenceBackend
 from shoal.ir.sizes import evaluate
-from shoal.plan import archive, calibration, figures_folder
-from shoal.plan.work import Pricer, seconds
+from shoal.plan import figures_folder
+from shoal.plan.cost import calibration, calibration_cache
+from shoal.plan.cost.cost_model import Pricer, seconds
 from shoal.session import session_over
 
 CARD = Device("card", "a card", memory=1 << 30)
@@ -68,29 +69,33 @@ def test_it_recovers_a_device_s_figures_and_saves_them_by_hardware_and_version(c
     assert {x.kind for x in machine.device.samples} == kinds
     took = clock.now
     assert calibration.own_machine(card, "me", measure=True) == machine and clock.now == took < 10
-    assert [x.device for x in archive.accelerators()] == [machine.device]
-    assert archive.find(Device("card", "another card"), 3) is None
-    monkeypatch.setattr(archive.metadata, "version", lambda name: "99")
-    assert archive.find(CARD, 3) is None and archive.accelerators() == []
+    assert [x.device for x in calibration_cache.accelerators()] == [machine.device]
+    assert calibration_cache.find(Device("card", "another card"), 3) is None
+    monkeypatch.setattr(calibration_cache.metadata, "version", lambda name: "99")
+    assert calibration_cache.find(CARD, 3) is None and calibration_cache.accelerators() == []
 
 
 def test_a_cpu_has_a_default_and_is_saved_for_each_number_of_threads():
     session = sh.Session("cpu", 1)
     cpu, machine = session.backend.device(), calibration.own_machine(session, "me")
     assert machine.device.calibration == "default" and not figures_folder().exists()
-    archive.save(cpu, machine)
-    assert (archive.find(cpu, 1), archive.find(cpu, 2), archive.accelerators()) == (machine, None, [])
+    calibration_cache.save(cpu, machine)
+    assert (
+        calibration_cache.find(cpu, 1),
+        calibration_cache.find(cpu, 2),
+        calibration_cache.accelerators(),
+    ) == (machine, None, [])
 
 
 @pytest.mark.parametrize(
     "spoil", [lambda x: "", lambda x: x[:40], lambda x: "[]", lambda x: x.replace("400", "-4")]
 )
 def test_a_spoiled_file_counts_as_none(spoil):
-    archive.save(CARD, calibration.Machine("card", 1, TRUTH))
+    calibration_cache.save(CARD, calibration.Machine("card", 1, TRUTH))
     (path,) = figures_folder().iterdir()
-    assert archive.find(CARD, 1).device == TRUTH
+    assert calibration_cache.find(CARD, 1).device == TRUTH
     path.write_text(spoil(path.read_text()))
-    assert archive.find(CARD, 1) is None
+    assert calibration_cache.find(CARD, 1) is None
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ from support import assert_close
 
 import shoal as sh
 from shoal import ops
-from shoal.formats.packed import Weight
+from shoal.formats.weight_conversion import Weight
 from shoal.models.llama import Llama
-from shoal.ops.selection import nonzero
-from shoal.plan.figures import Cluster, LinkFigures
+from shoal.ops.data_dependent import nonzero
+from shoal.plan.cost.hardware import Cluster, LinkFigures
+from shoal.plan.graph_profile import Profile
+from shoal.plan.partition.pipeline_stages import raised
 from shoal.plan.placement import Team
+from shoal.plan.placement_cost import Predictor
 from shoal.plan.planner import plan
-from shoal.plan.prediction import Predictor
-from shoal.plan.profile import Profile
-from shoal.plan.stages import raised
 
 ONE, MANY = {"batch": 1}, {"batch": 512}
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import shoal as sh
 from shoal.pytorch import backend
-from shoal.pytorch.packing import PATIENCE
+from shoal.pytorch.weight_packing import PATIENCE
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import numpy as np
 
 from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
-from shoal.host import require_memory
 from shoal.ir import Array, DType, Graph, Node
 from shoal.ir.sizes import evaluate
-from shoal.ops.control import HostOp, TakeTurns
+from shoal.ops.control_flow import HostOp, TakeTurns
+from shoal.system import require_memory
 
 
 @dataclass(frozen=True)

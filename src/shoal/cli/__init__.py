@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from shoal.cli import (
-    bars,
     bench,
     calibrate,
     chat,
@@ -22,6 +21,7 @@ from shoal.cli import (
     node,
     options,
     plan,
+    progress_bars,
     run,
 )
 from shoal.errors import ShoalError
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with contextlib.suppress(io.UnsupportedOperation):  # the caller has begun to read it
             sys.stdin.reconfigure(errors="surrogateescape")
     try:
-        with bars.at_a_terminal():
+        with progress_bars.at_a_terminal():
             typer.main.get_command(_app())(words, prog_name="shoal")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -10,8 +10,8 @@ import numpy as np
 import typer
 
 from shoal.cli import options, output
+from shoal.cli.formatting import counted, duration, figure, ops_text, session_text, shape_text
 from shoal.cli.inputs import make_feed, parse_dimensions
-from shoal.cli.wording import counted, duration, figure, ops_text, session_text, shape_text
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.files import writing

@@ -8,9 +8,9 @@ import typer
 from shoal import backends
 from shoal.backends.base import Device
 from shoal.cli import options, output
-from shoal.cli.wording import duration, figure
-from shoal.host import format_bytes
+from shoal.cli.formatting import duration, figure
 from shoal.session import Session
+from shoal.system import format_bytes
 
 Wanted = Annotated[
     str | None,
@@ -28,16 +28,17 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure this machine's devices, and save their figures for the planner."""
-    from shoal.plan import archive, calibration, figures_folder
-    from shoal.plan.described import describe
+    from shoal.plan import figures_folder
+    from shoal.plan.cost import calibration, calibration_cache
+    from shoal.plan.cost.cluster_file import describe
 
     machines, cached, load = [], [], os.getloadavg()[0] if hasattr(os, "getloadavg") else 0
     for name in [x.name for x in real_devices()] if device in (None, "auto") else [str(device)]:
         session = Session(name, threads)
-        saved = None if force else archive.find(session.backend.device(), session.threads)
+        saved = None if force else calibration_cache.find(session.backend.device(), session.threads)
         machines.append(saved or calibration.calibrate(session))
         cached += [session.device] if saved else []
-        if not archive.find(session.backend.device(), session.threads):
+        if not calibration_cache.find(session.backend.device(), session.threads):
             typer.echo(
                 f"warning: the figures of {session.device} cannot be saved in {figures_folder()}", err=True
             )

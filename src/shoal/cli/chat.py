@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import language, options, output, placing, ranks
+from shoal.cli import generation_options, mesh_options, options, output, placement_options
 from shoal.errors import ShoalError
 from shoal.terminal import plain_lines
 
@@ -17,18 +17,18 @@ System = Annotated[str | None, typer.Option(metavar="TEXT", help="Instructions t
 
 
 def chat(
-    name: language.Model,
+    name: generation_options.Model,
     system: System = None,
-    max_tokens: language.MaxTokens = None,
-    context: language.Context = None,
-    quantize: language.Quantize = None,
+    max_tokens: generation_options.MaxTokens = None,
+    context: generation_options.Context = None,
+    quantize: generation_options.Quantize = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
-    placement: placing.Placement = None,
+    placement: placement_options.Placement = None,
     as_json: options.Json = False,
     *,
-    sampling: language.Sampling,
-    wanted: ranks.Ranks,
+    sampling: generation_options.Sampling,
+    wanted: mesh_options.Ranks,
 ) -> None:
     """Talk with a language model. Each line of input is a message."""
     from shoal.llm.prompts import PromptEncoder
@@ -40,7 +40,9 @@ def chat(
         prompts.from_messages([*opening, {"role": "user", "content": ""}])
 
     sampling.check()
-    with language.loaded(name, device, threads, context, quantize, wanted, placement, check_prompt) as model:
+    with generation_options.loaded(
+        name, device, threads, context, quantize, wanted, placement, check_prompt
+    ) as model:
         history, turns, interactive = opening, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
         for line in _typed_lines() if interactive else _piped_lines():
             if (message := line.strip()) == _EXIT:
@@ -51,17 +53,17 @@ def chat(
             asked = [*history, {"role": "user", "content": message}]
             with _carrying_on() if interactive else contextlib.nullcontext():
                 pieces = model.chat(asked, max_tokens=max_tokens, **sampling._asdict())
-                reply = "".join(pieces) if as_json else language.show_stream(pieces)
+                reply = "".join(pieces) if as_json else generation_options.show_stream(pieces)
                 history = [*asked, {"role": "assistant", "content": reply}]
-                turns.append({"message": message, "text": reply} | language.usage_report(model))
+                turns.append({"message": message, "text": reply} | generation_options.usage_report(model))
                 if not as_json:
-                    language.show_speed(model)
+                    generation_options.show_speed(model)
         if as_json:
-            output.print_json(language.model_report(model) | {"turns": turns})
+            output.print_json(generation_options.model_report(model) | {"turns": turns})
 
 
 def _piped_lines() -> Iterator[str]:
-    while line := language.read_input(sys.stdin.readline):
+    while line := generation_options.read_input(sys.stdin.readline):
         yield line
 
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from shoal.cli import options, output
-from shoal.cli.wording import counted, duration
+from shoal.cli.formatting import counted, duration
 from shoal.formats import load, save
-from shoal.host import format_bytes
 from shoal.session import Session
+from shoal.system import format_bytes
 
 Destination = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="The .shoal file to write.")

@@ -10,10 +10,10 @@ import typer
 from shoal import backends, progress
 from shoal.backends.base import Device
 from shoal.cli import options, output
-from shoal.cli.wording import counted
+from shoal.cli.formatting import counted
 from shoal.errors import ShoalError
-from shoal.host import usable_cores
 from shoal.runtime import op_table
+from shoal.system import usable_cores
 
 _MOST_FAILURES_SHOWN = 20
 

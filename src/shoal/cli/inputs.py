@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import typer
 
+from shoal.cli.formatting import array_type, sizes_text
 from shoal.cli.output import print_table
-from shoal.cli.wording import array_type, sizes_text
 from shoal.errors import ShoalError
-from shoal.formats.arrays import read_arrays
-from shoal.host import require_memory
+from shoal.formats.array_files import read_arrays
 from shoal.ir import Array, Dim, DType, Graph
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate, names_in, names_within
 from shoal.ops.evaluate import check_requirements
 from shoal.runtime.inputs import clean, solve_sizes, unknown_name
+from shoal.system import require_memory
 
 DEFAULT_BATCH, DEFAULT_SIZE = 1, 16
 

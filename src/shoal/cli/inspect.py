@@ -10,17 +10,17 @@ from typing import Annotated, Any
 import typer
 
 from shoal.cli import options, output
+from shoal.cli.formatting import counted, ops_text, shape_text
 from shoal.cli.inputs import Sizes, choose_sizes, make_feed, parse_dimensions
-from shoal.cli.wording import counted, ops_text, shape_text
 from shoal.errors import ShoalError
 from shoal.formats import load
-from shoal.host import format_bytes
 from shoal.ir import Graph, Value
 from shoal.ir.sizes import evaluate
-from shoal.ops.control import HostOp
+from shoal.ops.control_flow import HostOp
 from shoal.runtime import profiling
 from shoal.runtime.program import Program
 from shoal.session import Session
+from shoal.system import format_bytes
 
 
 class Form(enum.StrEnum):

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli import options, output, ranks
+from shoal.cli import mesh_options, options, output
+from shoal.cli.formatting import counted, duration
 from shoal.cli.self_test import SelfTest, connect_for_test, require_company
-from shoal.cli.wording import counted, duration
 from shoal.errors import ShoalError
-from shoal.host import format_bytes
+from shoal.system import format_bytes
 
 if TYPE_CHECKING:
-    from shoal.mesh.bench import JoinBench, ProductCheck
+    from shoal.mesh.diagnostics.all_reduce_bench import JoinBench, ProductCheck
 
 Width = Annotated[
     int, typer.Option(min=1, max=1 << 24, metavar="N", help="How many float32 numbers to join.")
@@ -39,11 +39,11 @@ def bench(
     threads: options.Threads = None,
     as_json: options.Json = False,
     *,
-    asked: ranks.Ranks,
+    asked: mesh_options.Ranks,
 ) -> None:
     """Time the join under tensor parallelism, and prove it exact."""
-    from shoal.mesh.bench import bench_join, check_product, require_room
-    from shoal.mesh.card_bench import bench_cards
+    from shoal.mesh.diagnostics.all_reduce_bench import bench_join, check_product, require_room
+    from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_cards
 
     cards: list[str] = []
     if devices is not None:
@@ -77,7 +77,7 @@ def bench(
         raise ShoalError("the ranks did not compute rightly")
 
 
-def _device_names(text: str, asked: ranks.Ranks) -> list[str]:
+def _device_names(text: str, asked: mesh_options.Ranks) -> list[str]:
     """Cards are joined within this process. Any other device is given a local process for each mention."""
     names = [name.strip() for name in text.split(",")]
     if not all(names) or not 2 <= len(names) <= _MOST_DEVICES:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli import options, output, ranks
+from shoal.cli import mesh_options, options, output
+from shoal.cli.formatting import counted, duration
 from shoal.cli.self_test import SelfTest, connect_for_test, require_company
-from shoal.cli.wording import counted, duration
 from shoal.errors import ShoalError
-from shoal.host import format_bytes
+from shoal.system import format_bytes
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -29,7 +29,7 @@ def check(
     threads: options.Threads = None,
     as_json: options.Json = False,
     *,
-    asked: ranks.Ranks,
+    asked: mesh_options.Ranks,
 ) -> None:
     """Prove that a mesh connects, and that it computes rightly."""
     asked = asked.checked()
@@ -52,7 +52,7 @@ def check(
 
 def _examine(mesh: Mesh, steps: int, train: bool, report: dict[str, Any]) -> None:
     """The report is filled as the check goes, so that after an error it says how far that got."""
-    from shoal.mesh.check import check_pipeline, check_training
+    from shoal.mesh.diagnostics.self_test import check_pipeline, check_training
 
     require_company(mesh)
     nodes = [{"rank": rank, **dataclasses.asdict(node)} for rank, node in enumerate(mesh.nodes)]

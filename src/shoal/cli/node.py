@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import options, ranks
+from shoal.cli import mesh_options, options
 from shoal.formats import load
 from shoal.session import Session
 from shoal.terminal import say, without_repeats
@@ -28,10 +28,10 @@ Once = Annotated[bool, typer.Option("--once", help="Serve one coordinator, and e
 
 
 def node(
-    peers: ranks.Peers = None,
-    token: ranks.Token = None,
+    peers: mesh_options.Peers = None,
+    token: mesh_options.Token = None,
     rank: Rank = None,
-    listen: ranks.Listen = None,
+    listen: mesh_options.Listen = None,
     share: Share = None,
     stage: FixedStage = None,
     name: Name = None,
@@ -40,18 +40,19 @@ def node(
     threads: options.Threads = None,
 ) -> None:
     """Lend this machine to a coordinator, and then to the next."""
-    from shoal.mesh import addresses, forming, launch, tokens
-    from shoal.mesh.equipment import Equipment
+    from shoal.mesh.bootstrap import endpoints, launch
+    from shoal.mesh.control.node_resources import Equipment
     from shoal.mesh.node import serve, serve_for_ever
+    from shoal.mesh.transport import addresses, auth
 
     launch.exit_with_parent()
-    with ranks.usage():
-        listed, secret = addresses.parse_peers(peers), tokens.required_token(token)
-        guest = forming.Guest(listed, rank, listen, secret, name or forming.own_name(), say)
+    with mesh_options.usage():
+        listed, secret = addresses.parse_peers(peers), auth.required_token(token)
+        guest = endpoints.Guest(listed, rank, listen, secret, name or endpoints.own_name(), say)
     equipment = Equipment(Session(device, threads), share or (), load(stage) if stage else None)
     say(f"Looking for a coordinator {f'at {listed[0]}' if listed else 'on this network'}")
     if once:
         guest.say = without_repeats(say)
-        serve(guest.join(ranks.WAIT_SECONDS), equipment, say)
+        serve(guest.join(mesh_options.WAIT_SECONDS), equipment, say)
     else:
         serve_for_ever(guest, equipment)

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli import language, options, output
+from shoal.cli import generation_options, options, output
 from shoal.cli.calibrate import real_devices
+from shoal.cli.formatting import duration, figure
 from shoal.cli.inputs import Sizes, choose_sizes, parse_dimensions
-from shoal.cli.ranks import usage
-from shoal.cli.wording import duration, figure
+from shoal.cli.mesh_options import usage
 from shoal.errors import ShoalError
 from shoal.formats import hub, load
-from shoal.host import format_bytes, usable_cores
 from shoal.ir import Graph
 from shoal.ops.evaluate import check_requirements
+from shoal.system import format_bytes, usable_cores
 
 if TYPE_CHECKING:
+    from shoal.plan.partition.shard_decisions import Shards
     from shoal.plan.placement import Plan
-    from shoal.plan.verdicts import Shards
 
 
 class Objective(enum.StrEnum):
@@ -57,14 +57,15 @@ def plan(
     objective: Goal = Objective.latency,
     placement: Placement = "auto",
     dimensions: options.Dimensions = None,
-    context: language.Context = None,
-    quantize: language.Quantize = None,
+    context: generation_options.Context = None,
+    quantize: generation_options.Quantize = None,
     threads: options.Threads = None,
     show_shards: ShowShards = False,
     as_json: options.Json = False,
 ) -> None:
     """Show where a model would run, with its predicted time and memory, and what lost."""
-    from shoal.plan import calibration, described, local, planner
+    from shoal.plan import auto_device, planner
+    from shoal.plan.cost import calibration, cluster_file
     from shoal.plan.placement import check_request
 
     with usage():
@@ -73,14 +74,14 @@ def plan(
             raise ShoalError("--threads is for this machine: give each machine's threads in the file")
     asked, cluster = (
         parse_dimensions(dimensions),
-        None if machines is None else described.read_machines(machines),
+        None if machines is None else cluster_file.read_machines(machines),
     )
     graph, sizes = _read(model, asked, context, quantize)
     if cluster:
         found = planner.plan(graph, cluster, sizes.values, objective.value, placement)
     else:
         here = [calibration.known_machine(device, threads or usable_cores()) for device in real_devices()]
-        found = local.plan_locally(graph, here, sizes.values, objective.value, placement)
+        found = auto_device.plan_locally(graph, here, sizes.values, objective.value, placement)
     shards = found.shards or (found.choose_shards() if show_shards else None)
     if as_json:
         report = {"model": model, "dimensions": sizes.values} | found.report()

@@ -8,12 +8,12 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from shoal.cli import options, output, placing, ranks
+from shoal.cli import mesh_options, options, output, placement_options
+from shoal.cli.formatting import array_type, counted, duration, session_text
 from shoal.cli.inputs import make_feed, parse_dimensions
-from shoal.cli.wording import array_type, counted, duration, session_text
 from shoal.errors import ShoalError
 from shoal.formats import load
-from shoal.formats.arrays import SUFFIXES, write_arrays
+from shoal.formats.array_files import SUFFIXES, write_arrays
 from shoal.formats.files import writing
 from shoal.ir import Array, Graph
 from shoal.ir.verify import verify
@@ -36,15 +36,18 @@ def run(
     seed: options.Seed = 0,
     device: options.Device = "auto",
     threads: options.Threads = None,
-    placement: placing.Placement = None,
+    placement: placement_options.Placement = None,
     as_json: options.Json = False,
     *,
-    wanted: ranks.Ranks,
+    wanted: mesh_options.Ranks,
 ) -> None:
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    placement, wanted = placing.chosen(placement, wanted), wanted.checked() if wanted.wanted else wanted
+    placement, wanted = (
+        placement_options.chosen(placement, wanted),
+        wanted.checked() if wanted.wanted else wanted,
+    )
     asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
     feed = make_feed(graph, inputs, asked, seed)
     sizes = check_inputs(graph, feed.arrays)[1]
@@ -52,7 +55,7 @@ def run(
         _check_before_waiting(graph, destination)
     with wanted.connect_if_wanted(device, threads) as mesh:
         program = mesh.compile(graph, sizes, placement=placement) if mesh else session.compile(graph, sizes)
-        placing.announce(program)
+        placement_options.announce(program)
         started = time.perf_counter()
         results = dict(zip(program.outputs, program.run(feed.arrays)))
         seconds = time.perf_counter() - started
@@ -64,7 +67,7 @@ def run(
             for name, x in results.items()
         }
         where = {"model": model, "device": session.device, "threads": session.threads}
-        where |= placing.report(program)
+        where |= placement_options.report(program)
         output.print_json(
             where | feed.report() | {"seconds": seconds, "outputs": outputs, "file": destination}
         )
@@ -84,7 +87,7 @@ def run(
 
 def _check_before_waiting(graph: Graph, destination: str | None) -> None:
     """Raise the errors that would otherwise come only once all the nodes had joined."""
-    from shoal.mesh.parcels import require_weights
+    from shoal.mesh.control.graph_bundle import require_weights
 
     verify(graph)
     require_weights(graph, {})

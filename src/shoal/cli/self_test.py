@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli import ranks
+from shoal.cli import mesh_options
 from shoal.session import Session
 
 if TYPE_CHECKING:
@@ -17,13 +17,13 @@ SelfTest = Annotated[bool, typer.Option("--self-test", help="Start the workers h
 
 
 def connect_for_test(
-    asked: ranks.Ranks, self_test: bool, device: str, threads: int | None, again: list[str]
+    asked: mesh_options.Ranks, self_test: bool, device: str, threads: int | None, again: list[str]
 ) -> Mesh:
     """A self-test on MPI becomes a launcher, which runs the command `again` on each rank.
 
     The launcher replaces this process, and MPI ends ranks that lose their launcher, so none outlives it.
     """
-    from shoal.mesh import launch
+    from shoal.mesh.bootstrap import launch
 
     if self_test and asked.peers:
         raise typer.BadParameter("--self-test starts its own workers: leave out --peers")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.ir import DType, Node
-from shoal.kernels.target import ByteProducts
+from shoal.kernels.lang.target import ByteProducts
 
 
 @dataclass(frozen=True)

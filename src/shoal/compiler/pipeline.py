@@ -9,27 +9,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from shoal.compiler.buffers import Buffer, Tensor
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.groups import Launch
-from shoal.compiler.loops import lower_loop, turn_dimension
-from shoal.compiler.lowering import Lowering
-from shoal.compiler.memory import Slot, plan_arena
-from shoal.compiler.offsets import share_kernels
+from shoal.compiler.fusion.groups import Launch
+from shoal.compiler.kernel_sharing import share_kernels
+from shoal.compiler.lower.loops import lower_loop, turn_dimension
+from shoal.compiler.lower.lowering import Lowering
+from shoal.compiler.lower.primitives import lower_node
+from shoal.compiler.memory_plan import Slot, plan_arena
+from shoal.compiler.passes.conv_few_filters import few_filters
 from shoal.compiler.passes.decompose import decompose, reshape_work, widen
-from shoal.compiler.passes.depthwise import depthwise
-from shoal.compiler.passes.few_filters import few_filters
+from shoal.compiler.passes.depthwise_conv import depthwise
 from shoal.compiler.passes.group_norm import group_norm
-from shoal.compiler.passes.loops import BeginLoop, hoisted
-from shoal.compiler.passes.pack import Prepared, pack_weights
-from shoal.compiler.passes.quantised import keep_quantised
-from shoal.compiler.passes.recognise import recognise
+from shoal.compiler.passes.inline_loops import BeginLoop, hoisted
+from shoal.compiler.passes.pack_weights import Prepared, pack_weights
+from shoal.compiler.passes.pattern_matching import recognise
+from shoal.compiler.passes.quantized_matmul import keep_quantised
 from shoal.compiler.passes.simplify import simplify
-from shoal.compiler.passes.winograd import winograd
-from shoal.compiler.rules import lower_node
-from shoal.compiler.tensors import Buffer, Tensor
+from shoal.compiler.passes.winograd_conv import winograd
 from shoal.ir import Graph, Node, Value, verify
 from shoal.ir.sizes import names_within
-from shoal.kernels.layout import Layout
+from shoal.kernels.lang.layout import Layout
 
 Pass: TypeAlias = Callable[[Graph, Capabilities], Graph]
 

@@ -32,9 +32,9 @@ def load(source: PathLike) -> Graph:
     with blaming(f"cannot load {source}"):
         data = map_file(path, watch=True)
         if safetensors.recognizes(data):
-            from shoal.formats import stored
+            from shoal.formats import shoal_file
 
-            return stored.read(data)
+            return shoal_file.read(data)
         if data[0] in _ONNX_OPENINGS:
             from shoal.formats import onnx
 
@@ -50,17 +50,17 @@ def load_param(graph: Graph, name: str, uri: str) -> Value:
 
     It keeps its stored type. A quantised param holds bytes, and the Value is the float32 that they stand for.
     """
-    from shoal.formats import weights
+    from shoal.formats import weight_uri
 
     if not isinstance(graph, Graph):
         raise ShoalError(f"load_param takes a Graph, a name and a URI, and got {type(graph).__name__} first")
-    return weights.declare(graph, name, uri)
+    return weight_uri.declare(graph, name, uri)
 
 
 def save(graph: Graph, path: PathLike) -> None:
     """Write a graph and its weights as a `.shoal` file, which appears whole or not at all."""
-    from shoal.formats import stored
+    from shoal.formats import shoal_file
 
     if not isinstance(graph, Graph):
         raise ShoalError(f"save takes a Graph and then a path, and got {type(graph).__name__} first")
-    stored.write(graph, path)
+    shoal_file.write(graph, path)

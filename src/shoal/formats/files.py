@@ -14,9 +14,9 @@ from typing import TypeAlias
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import atomic_path, copy_unchanged, release_pages, watched_contents
 from shoal.ir import Array, DType, TensorType
 from shoal.ir.types import Checks, Mismatch
+from shoal.system import atomic_path, copy_unchanged, release_pages, watched_contents
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

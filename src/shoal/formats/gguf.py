@@ -12,7 +12,7 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.formats import hub
 from shoal.formats.files import blaming, map_file, stored_size, view_array
-from shoal.formats.packed import Weight, block_sizes
+from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import DType
 
 MAGIC = b"GGUF"

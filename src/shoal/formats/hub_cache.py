@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 from shoal.formats.records import decode, encode
-from shoal.host import atomic_path, cache_folder
+from shoal.system import atomic_path, cache_folder
 
 
 class HubFile(NamedTuple):

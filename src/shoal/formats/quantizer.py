@@ -6,8 +6,8 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.ir.blocks import BLOCK_FORMATS, BlockFormat, Field
-from shoal.ops.quantization import field_pieces
+from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat, Field
+from shoal.ops.block_quantization import field_pieces
 
 
 def quantize(numbers: Array, format: str) -> Array:

@@ -12,9 +12,9 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, blaming, view_array, writing
-from shoal.host import require_unchanged
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_dtype
+from shoal.system import require_unchanged
 
 MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError, checks_arguments, user_line
-from shoal.host import require_memory
 from shoal.ir.dtypes import Array, DType, Scalar, as_array, as_dtype
 from shoal.ir.op import Op
+from shoal.ir.printer import graph_text
 from shoal.ir.sizes import as_shape, evaluate
-from shoal.ir.text import graph_text
 from shoal.ir.tracing import enclosing_graph
 from shoal.ir.types import Checks, Mismatch, Requirement, TensorType
 from shoal.ir.value import FUNCTIONS, Value
+from shoal.system import require_memory
 
 MAX_NESTING = 64
 

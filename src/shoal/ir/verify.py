@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from shoal.errors import ShoalError
-from shoal.host import require_unchanged
 from shoal.ir.graph import Graph, Node, infer_types
 from shoal.ir.sizes import names_within
 from shoal.ir.types import Mismatch
+from shoal.system import require_unchanged
 
 _MOST_FAULTS_SHOWN = 20
 

@@ -8,19 +8,19 @@ from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal import progress
-from shoal.backends.cache import DiskCache
+from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, as_text, blaming
-from shoal.formats.packed import Weight
 from shoal.formats.quantizer import bits_per_weight, fitting_format
 from shoal.formats.spill import spilled
-from shoal.host import format_bytes, usable_memory
+from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
-from shoal.ir.blocks import BLOCK_FORMATS
-from shoal.llm import sources
-from shoal.llm.checks import require_count
+from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.llm import checkpoint
 from shoal.llm.model import Model
+from shoal.llm.validation import require_count
 from shoal.session import Session
+from shoal.system import format_bytes, usable_memory
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     """A model that has been read and checked, and is yet to be converted and compiled."""
 
     name: str
-    source: sources.Source
+    source: checkpoint.Source
     capacity: int
     """The tokens that its KV cache is to hold."""
     formats: dict[str, str | None]
@@ -78,7 +78,7 @@ def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, place
         program = session.compile(graph, sizes)
         graph.arrays = {}  # a graph is a reference cycle, so it would hold the weights after `del model`
         return Model(name, source, session, program, capacity)
-    from shoal.mesh.placing import carry_on
+    from shoal.mesh.parallel.placement import carry_on
 
     recover = functools.partial(carry_on, mesh.crew, graph, sizes, placement)
     return Model(name, source, session, mesh.compile(graph, sizes, placement=placement), capacity, recover)
@@ -88,7 +88,7 @@ def outline(model: PathLike, context: int | None = None, quantize: str | None = 
     """The graph that `load` compiles, and its context, for planning. It fetches and converts no weights."""
     _, source, capacity, formats = prepare(as_text(model), context, quantize, outline=True)
     weights = {
-        key: x if x.format == formats[key] else sources.blank(x.shape, DType.float32, formats[key])
+        key: x if x.format == formats[key] else checkpoint.blank(x.shape, DType.float32, formats[key])
         for key, x in source.weights.items()
     }
     return source.architecture.graph(weights, capacity), capacity
@@ -103,7 +103,7 @@ def prepare(name: str, context: int | None, quantize: str | None, *, outline: bo
     format = _format(quantize)
     require_count("context", context, 1)
     with blaming(f"cannot load {name}"):
-        source = sources.read(name, outline=outline)
+        source = checkpoint.read(name, outline=outline)
     capacity = min(int(context or DEFAULT_CONTEXT), source.architecture.context)
     return Prepared(name, source, capacity, _plan_formats(source, format))
 
@@ -114,7 +114,7 @@ def _format(quantize: object) -> str | None:
     return None if quantize is None else str(quantize).upper()
 
 
-def _plan_formats(source: sources.Source, wanted: str | None) -> dict[str, str | None]:
+def _plan_formats(source: checkpoint.Source, wanted: str | None) -> dict[str, str | None]:
     def planned(name: str, weight: Weight) -> str | None:
         if wanted is None or weight.runnable_format or weight.array.ndim < 2:
             return weight.runnable_format

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from shoal.errors import ShoalError
-from shoal.host import require_memory
 from shoal.ir import Array, DType
-from shoal.llm import streaming
-from shoal.llm.checks import require_count
-from shoal.llm.decoder import Decoder, Recover
+from shoal.llm.checkpoint import Source
 from shoal.llm.prompts import PromptEncoder, require_tokens
+from shoal.llm.runner import Decoder, Recover
 from shoal.llm.sampling import Sampler
-from shoal.llm.sources import Source
+from shoal.llm.tokenizer import detokenizer
+from shoal.llm.validation import require_count
 from shoal.models.llama import EMBEDDING
 from shoal.runtime.program import Program
 from shoal.session import Session
+from shoal.system import require_memory
 
 if TYPE_CHECKING:
     from shoal.mesh import Pipeline
@@ -123,13 +123,13 @@ class Model:
     def _text(
         self, prompt: list[int], stop: str | Sequence[str] | None, options: Options, *, is_reply: bool
     ) -> Iterator[str]:
-        tokenizer, stops = self._source.read_tokenizer(), streaming.stop_strings(stop)
+        tokenizer, stops = self._source.read_tokenizer(), detokenizer.stop_strings(stop)
         endings = self._source.stop_ids | tokenizer.ids_named("eos_token")
         tokens, usage = self._start(prompt, endings, options, reuse=is_reply)
 
         def stream() -> Iterator[str]:
             pieces = tokenizer.pieces(tokens, begins_text=is_reply)
-            if (yield from streaming.until_stop(streaming.characters(pieces), stops)):
+            if (yield from detokenizer.until_stop(detokenizer.characters(pieces), stops)):
                 usage.finish = "stop"
 
         return stream()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array
-from shoal.llm.sources import Source
+from shoal.llm.checkpoint import Source
 
 
 class PromptEncoder(NamedTuple):

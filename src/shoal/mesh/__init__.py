@@ -1,11 +1,11 @@
 """Running and training across machines. An engine's library is imported only when that engine starts."""
 
+from shoal.mesh.bootstrap.endpoints import process_group
+from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.coordinator import Mesh, connect
-from shoal.mesh.forming import process_group
-from shoal.mesh.group import ProcessGroup
-from shoal.mesh.pipeline import Pipeline, Stage
-from shoal.mesh.training import Job, TrainingReport
-from shoal.plan.stages import cut
+from shoal.mesh.parallel.data_parallel import Job, TrainingReport
+from shoal.mesh.parallel.pipeline import Pipeline, Stage
+from shoal.plan.partition.pipeline_stages import cut
 
 __all__ = [
     "Job",

@@ -11,24 +11,25 @@ from typing import Any, Self
 from shoal import terminal
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
-from shoal.host import usable_cores
 from shoal.ir import Graph
-from shoal.mesh import forming, tokens
-from shoal.mesh.addresses import parse_peers
-from shoal.mesh.crew import Crew
-from shoal.mesh.equipment import Equipment
-from shoal.mesh.heap import trim_heap
-from shoal.mesh.launch import LocalNodes
-from shoal.mesh.messages import Capabilities
+from shoal.mesh.bootstrap import endpoints
+from shoal.mesh.bootstrap.launch import LocalNodes
+from shoal.mesh.control.node_resources import Equipment
+from shoal.mesh.control.worker_client import Crew
 from shoal.mesh.node import serve
-from shoal.mesh.pipeline import Pipeline, Stage
-from shoal.mesh.placing import place
-from shoal.mesh.training import Job, Training, TrainingReport
+from shoal.mesh.parallel.data_parallel import Job, Training, TrainingReport
+from shoal.mesh.parallel.pipeline import Pipeline, Stage
+from shoal.mesh.parallel.placement import place
+from shoal.mesh.transport import auth
+from shoal.mesh.transport.addresses import parse_peers
+from shoal.mesh.transport.messages import Capabilities
 from shoal.ops.operands import refuse
 from shoal.plan.placement import Objective
 from shoal.session import Session
-from shoal.train.settings import whole
+from shoal.system import usable_cores
+from shoal.system.heap import trim_heap
 from shoal.train.trainer import Metrics
+from shoal.train.validation import whole
 
 
 class Mesh:
@@ -86,12 +87,12 @@ class Mesh:
 def connect(
     world: int | None = None,
     *,
-    engine: forming.Engine | None = None,
+    engine: endpoints.Engine | None = None,
     peers: str | Sequence[str] | None = None,
     listen: str | None = None,
     token: str | None = None,
     local: bool = False,
-    wait: float = forming.WAIT_SECONDS,
+    wait: float = endpoints.WAIT_SECONDS,
     device: str = "auto",
     threads: int | None = None,
     say: terminal.Say | None = None,
@@ -104,17 +105,17 @@ def connect(
     With `browser`, tabs may join as well, and `local` leaves the last rank for one.
     Under MPI only rank 0 returns. The others serve it from within this call, and exit when it closes.
     """
-    on_mpi = forming.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
-    forming.check_wait(wait)
+    on_mpi = endpoints.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
+    endpoints.check_wait(wait)
     if local and (on_mpi or peers):
         raise refuse("connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers")
     check_browser_options(browser, tls_cert, tls_key, star=not on_mpi and len(parse_peers(peers, world)) < 2)
     browsers = None
     if browser:
-        from shoal.mesh.browser import door, site
+        from shoal.mesh.browser import http_server, port_mux
 
-        tls = None if tls_cert is None else site.tls_context(tls_cert, tls_key)
-        browsers = functools.partial(door.Door, tls)
+        tls = None if tls_cert is None else http_server.tls_context(tls_cert, tls_key)
+        browsers = functools.partial(port_mux.Door, tls)
     if local and threads is None:
         threads = max(usable_cores() // whole("connect", "world", world, 1), 1)
     say = say or terminal.say
@@ -122,17 +123,17 @@ def connect(
     with contextlib.ExitStack() as resources:
         resources.callback(trim_heap)
         if on_mpi:
-            group = forming.mpi_group(world)
+            group = endpoints.mpi_group(world)
         elif local:
-            nodes, token = resources.enter_context(contextlib.closing(LocalNodes())), tokens.new_token()
+            nodes, token = resources.enter_context(contextlib.closing(LocalNodes())), auth.new_token()
             options = [f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"]
             invite = say if browser else terminal.silently
-            host = forming.Host(world, (), listen or "127.0.0.1:0", token, wait, invite, browsers)
+            host = endpoints.Host(world, (), listen or "127.0.0.1:0", token, wait, invite, browsers)
             group = host.gather(
                 functools.partial(nodes.start, token=token, options=options), nodes.require_alive
             )
         else:
-            group = forming.Host(
+            group = endpoints.Host(
                 world, parse_peers(peers, world), listen, token, wait, say, browsers
             ).gather()
         if group.rank:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 
 from shoal.errors import ShoalError
-from shoal.formats import stored
-from shoal.host import format_bytes
+from shoal.formats import shoal_file
 from shoal.ir import Graph
-from shoal.mesh import messages as m
-from shoal.mesh.equipment import Equipment
-from shoal.mesh.group import Departure, Lost, ProcessGroup, explanation
-from shoal.mesh.hops import Hop, load_hop
-from shoal.mesh.joins import open_join, time_joins
-from shoal.mesh.parcels import with_weights
-from shoal.mesh.replica import Replica
-from shoal.mesh.shared import SharedMemory
-from shoal.mesh.store import Store
-from shoal.mesh.team import Teammate
+from shoal.mesh.collectives.all_reduce import open_join, time_joins
+from shoal.mesh.collectives.process_group import Departure, Lost, ProcessGroup, explanation
+from shoal.mesh.control.graph_bundle import with_weights
+from shoal.mesh.control.node_resources import Equipment
+from shoal.mesh.control.weight_cache import Store
+from shoal.mesh.parallel.replica import Replica
+from shoal.mesh.parallel.shard_runner import Teammate
+from shoal.mesh.parallel.stage_runner import Hop, load_hop
+from shoal.mesh.transport import messages as m
+from shoal.mesh.transport.shared_memory import SharedMemory
+from shoal.system import format_bytes
 from shoal.terminal import Say
 
 _REQUESTS = (
@@ -117,7 +117,7 @@ class Worker:
 
     def _graph(self, offer: m.Offer, text: str) -> Graph:
         tensors = {name: self._store.get(content) for name, content in offer.contents.items()}
-        graph = stored.assemble(text, tensors)
+        graph = shoal_file.assemble(text, tensors)
         bound = with_weights(graph, self._found)
         graph.arrays.clear()  # its values refer to it, so it lasts until the cycle collector runs
         return bound

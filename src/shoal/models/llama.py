@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal import ops
-from shoal.formats.packed import Weight
+from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType, Graph, Value
 from shoal.ops.views import narrow
 

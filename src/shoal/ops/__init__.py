@@ -2,15 +2,15 @@
 
 from shoal.errors import checks_arguments
 from shoal.ir.value import FUNCTIONS
-from shoal.ops import (  # noqa: F401 - importing a file registers its ops
-    chance,
+from shoal.ops import (  # noqa: F401
     creation,
+    data_dependent,
+    dynamic_shape,
+    host_ops,
     indexing,
-    integers,
+    int8,
     loops,
-    measuring,
-    procedures,
-    selection,
+    random,
     sorting,
     trigonometry,
 )
@@ -33,11 +33,12 @@ from shoal.ops.arithmetic import (
     subtract,
     truncate_divide,
 )
-from shoal.ops.assembly import concatenate, pad, split, stack
-from shoal.ops.control import cond, while_loop
+from shoal.ops.block_quantization import dequantize
+from shoal.ops.concat import concatenate, pad, split, stack
+from shoal.ops.control_flow import cond, while_loop
 from shoal.ops.convolution import conv
 from shoal.ops.creation import arange
-from shoal.ops.dot_attention import attention
+from shoal.ops.dot_product_attention import attention
 from shoal.ops.elementwise import stop_gradient
 from shoal.ops.indexing import scatter, take, take_along_axis
 from shoal.ops.linalg import matmul
@@ -67,7 +68,6 @@ from shoal.ops.modulation import ada_layer_norm, gated_residual
 from shoal.ops.normalization import layer_norm, log_softmax, rms_norm, softmax
 from shoal.ops.operands import cast
 from shoal.ops.pooling import avg_pool, max_pool
-from shoal.ops.quantization import dequantize
 from shoal.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, var
 from shoal.ops.views import (
     broadcast_to,

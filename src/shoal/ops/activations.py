@@ -14,7 +14,7 @@ from shoal.ops.elementwise import Elementwise, unary
 from shoal.ops.logic import where
 from shoal.ops.maths import Erf, erf, exp, log1p
 from shoal.ops.operands import refuse
-from shoal.ops.rules import Partial
+from shoal.ops.rule_helpers import Partial
 
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 GELU_TANH_CUBIC = 0.044715

@@ -11,7 +11,7 @@ from shoal.ops.elementwise import Elementwise, binary, unary
 from shoal.ops.logic import where
 from shoal.ops.maths import floor, log, round, sqrt
 from shoal.ops.operands import Operand, as_value
-from shoal.ops.rules import Partial
+from shoal.ops.rule_helpers import Partial
 from shoal.ops.views import broadcast_together, zeros_like
 
 _MOST_REPEATED_PRODUCTS = 4

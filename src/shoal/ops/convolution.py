@@ -9,12 +9,12 @@ import numpy as np
 from shoal.ir import Array, Checks, Sample, Shape, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_least
-from shoal.ops.assembly import stack
+from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, integer, promoted, refuse
-from shoal.ops.rules import Bilinear, stacked, wanted
-from shoal.ops.sliding import Padding, PerAxis, Sliding, cropped, each_image, interleaved, settings
+from shoal.ops.rule_helpers import Bilinear, stacked, wanted
 from shoal.ops.views import fixed, flip, moveaxis, zeros_like
+from shoal.ops.window import Padding, PerAxis, Sliding, cropped, each_image, interleaved, settings
 
 _PRODUCTS_PER_OVERLAY = 200
 """What it costs to add one element of a window into its place."""

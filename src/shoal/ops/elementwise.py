@@ -11,7 +11,7 @@ from shoal.ir import Array, Checks, DType, Op, Sample, Site, TensorType, Value, 
 from shoal.ir.dtypes import ALL, FLOATS
 from shoal.ir.op import RuleName
 from shoal.ops.operands import Operand, cast, promoted
-from shoal.ops.rules import Partial, added, aligned
+from shoal.ops.rule_helpers import Partial, added, aligned
 
 
 class Elementwise(Op):

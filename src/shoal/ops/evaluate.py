@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import require_memory, require_unchanged
 from shoal.ir import Array, Dim, DType, Graph, Node, Value
 from shoal.ir.rewrite import live_nodes
 from shoal.ir.sizes import evaluate, names_in
-from shoal.ops.control import HostOp, Objection, RunSubgraph
+from shoal.ops.control_flow import HostOp, Objection, RunSubgraph
+from shoal.system import require_memory, require_unchanged
 
 _HOST_BYTES_PER_ELEMENT = 16
 

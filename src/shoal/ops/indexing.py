@@ -15,7 +15,7 @@ from shoal.ops.creation import arange
 from shoal.ops.logic import where
 from shoal.ops.operands import Operand, as_value, beside, cast, one_axis, promoted, refuse
 from shoal.ops.reductions import product_of_others
-from shoal.ops.rules import Linear, Partial, stacked, wanted
+from shoal.ops.rule_helpers import Linear, Partial, stacked, wanted
 from shoal.ops.views import (
     broadcast_to,
     expand_dims,

@@ -8,7 +8,7 @@ from shoal.ir import Array, Checks, Sample, Site, TensorType, Value, apply
 from shoal.ir.dtypes import NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.operands import Operand, promoted
-from shoal.ops.rules import Bilinear, aligned, wanted
+from shoal.ops.rule_helpers import Bilinear, aligned, wanted
 from shoal.ops.views import expand_dims, squeeze
 
 

@@ -12,7 +12,7 @@ from shoal.ir.tracing import enclosing_graph
 from shoal.ops.creation import constant
 from shoal.ops.elementwise import Elementwise, binary, unary
 from shoal.ops.operands import Operand, beside, cast, promoted
-from shoal.ops.rules import Partial
+from shoal.ops.rule_helpers import Partial
 
 _BITS = (*INTEGERS, DType.bool)
 

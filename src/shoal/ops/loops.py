@@ -15,10 +15,10 @@ from shoal.ir.op import RuleName
 from shoal.ir.rewrite import inline, live_nodes, replay, same_sources
 from shoal.ir.sizes import named, names_within
 from shoal.ir.tracing import enclosing_graph, tracing
-from shoal.ops.control import HostOp, RunSubgraph, share_captures
+from shoal.ops.control_flow import HostOp, RunSubgraph, share_captures
 from shoal.ops.creation import size_of
-from shoal.ops.measuring import Deciding
-from shoal.ops.turns import run_loop
+from shoal.ops.dynamic_shape import Deciding
+from shoal.ops.loop_iterations import run_loop
 from shoal.ops.views import flip, narrow, spread, zeros_like
 
 Item = TypeVar("Item")

@@ -12,7 +12,7 @@ from shoal.ir import Value
 from shoal.ops.elementwise import Elementwise, unary
 from shoal.ops.logic import where
 from shoal.ops.operands import as_value
-from shoal.ops.rules import Partial
+from shoal.ops.rule_helpers import Partial
 
 _POSITIVE = (0.1, 9.0)
 

@@ -12,7 +12,7 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Operand, promoted, real
-from shoal.ops.rules import aligned, fitted
+from shoal.ops.rule_helpers import aligned, fitted
 
 NormKind = Literal["layer", "rms"]
 

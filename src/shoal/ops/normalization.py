@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.ir import Array, Checks, Op, Sample, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
-from shoal.ops import rules
+from shoal.ops import rule_helpers
 from shoal.ops.arithmetic import maximum
 from shoal.ops.logic import where
 from shoal.ops.maths import exp, log1p, rsqrt
@@ -30,7 +30,7 @@ class AlongAxes(Op):
         return Mean(self.axes).reference(x)
 
     def batch(self, at: Site, x: Value) -> Value:
-        return apply(replace(self, axes=rules.shifted(self.axes)), x)
+        return apply(replace(self, axes=rule_helpers.shifted(self.axes)), x)
 
 
 class Symmetric(AlongAxes):

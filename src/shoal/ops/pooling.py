@@ -10,13 +10,13 @@ import numpy as np
 from shoal.ir import Array, Checks, DType, Sample, Site, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS, NUMBERS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product
-from shoal.ops.assembly import pad
+from shoal.ops.concat import pad
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.operands import as_value, promoted
-from shoal.ops.rules import Linear
-from shoal.ops.sliding import Padding, PerAxis, Sliding, each_image, settings
+from shoal.ops.rule_helpers import Linear
 from shoal.ops.views import expand_dims, moveaxis, ones_like
+from shoal.ops.window import Padding, PerAxis, Sliding, each_image, settings
 
 Pool = TypeVar("Pool", bound=Sliding)
 

@@ -14,7 +14,7 @@ from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.operands import Axes, as_value, cast, many_axes, promoted, real, refuse
-from shoal.ops.rules import Partial, shifted
+from shoal.ops.rule_helpers import Partial, shifted
 from shoal.ops.views import reshape, squeeze
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.ir import Array, Checks, DType, Sample, Site, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, HALVES
-from shoal.ops.control import HostOp
+from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import take_along_axis
 from shoal.ops.operands import as_value, one_axis
 from shoal.ops.reductions import argmax

@@ -14,7 +14,7 @@ from shoal.ops.elementwise import Elementwise, binary
 from shoal.ops.logic import where
 from shoal.ops.maths import cos, exp, log, log1p, sin, sqrt, tanh
 from shoal.ops.operands import promoted
-from shoal.ops.rules import Partial
+from shoal.ops.rule_helpers import Partial
 
 _LARGE = 1e9
 """From here on, x * x + 1 is x * x even in float64."""

@@ -14,7 +14,7 @@ from shoal.ir.dtypes import ALL, as_dtype
 from shoal.ir.sizes import as_list, as_shape, as_size, ceil_divide, maximum, minimum, product, surely_at_least
 from shoal.ops.creation import constant
 from shoal.ops.operands import Axes, as_value, integer, many_axes, one_axis, promoted, refuse
-from shoal.ops.rules import Linear, shifted
+from shoal.ops.rule_helpers import Linear, shifted
 
 
 class View(Linear):

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from pathlib import Path
 
-from shoal.backends.cache import DiskCache
+from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.ir.types import MAX_ELEMENTS
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shoal.errors import ShoalError
 from shoal.ir import Graph
-from shoal.plan.figures import Cluster
-from shoal.plan.verdicts import Shards
+from shoal.plan.cost.hardware import Cluster
+from shoal.plan.partition.shard_decisions import Shards
 
 Objective: TypeAlias = Literal["latency", "throughput"]
 

@@ -7,17 +7,17 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from shoal.errors import ShoalError
-from shoal.host import format_bytes
 from shoal.ir import Graph
 from shoal.plan import checked_sizes
-from shoal.plan.figures import Cluster
+from shoal.plan.cost.hardware import Cluster
+from shoal.plan.graph_profile import Profile
+from shoal.plan.partition.op_sharding import shard
+from shoal.plan.partition.pipeline_stages import raised
+from shoal.plan.partition.shard_decisions import Shards
 from shoal.plan.placement import STRATEGIES, Objective, Placement, Plan, Team, check_request, parse_layout
-from shoal.plan.prediction import Predictor
-from shoal.plan.profile import Profile
+from shoal.plan.placement_cost import Predictor
 from shoal.plan.search import Search
-from shoal.plan.sharding import shard
-from shoal.plan.stages import raised
-from shoal.plan.verdicts import Shards
+from shoal.system import format_bytes
 
 MARGIN = 0.05
 """Predictions err, so more ranks must promise to save this share of the time."""

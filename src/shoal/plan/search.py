@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from shoal.plan.placement import Objective, Placement, Team
-from shoal.plan.prediction import Predictor
+from shoal.plan.placement_cost import Predictor
 
 _FEW = 3
 """So many machines, besides rank 0, are tried in every order."""

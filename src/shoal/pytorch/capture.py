@@ -13,12 +13,12 @@ from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition
 
-from shoal.host import collector_paused
 from shoal.pytorch.decompositions import decompositions, drop_attention_statistics
+from shoal.pytorch.partitioner import Stages
 from shoal.pytorch.runner import build_runner
-from shoal.pytorch.saved import save_channels_last
-from shoal.pytorch.stages import Stages
+from shoal.pytorch.saved_activations import save_channels_last
 from shoal.pytorch.versions import blaming_a_later_release
+from shoal.system import collector_paused
 
 Function: TypeAlias = Callable[..., Any]
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.compiler.lowering import Lowering
-from shoal.compiler.rules import lower
-from shoal.compiler.tensors import Buffer, Tensor
+from shoal.compiler.buffers import Buffer, Tensor
+from shoal.compiler.lower.lowering import Lowering
+from shoal.compiler.lower.primitives import lower
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.rewrite import Translation, live_nodes, replay, rewrite, same_sources
-from shoal.kernels.layout import Layout
+from shoal.kernels.lang.layout import Layout
 from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.views import Transpose, View

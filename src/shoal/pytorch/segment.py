@@ -13,12 +13,12 @@ from shoal.backends.cpu.openmp import OpenMpBackend
 from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.ir.sizes import named
+from shoal.pytorch.bindings import Outlet
 from shoal.pytorch.converters.indexing import BAD_INDEX
-from shoal.pytorch.packing import Programs
-from shoal.pytorch.stages import dimensions_of
-from shoal.pytorch.symbols import Symbols
-from shoal.pytorch.tensors import Outlet
-from shoal.pytorch.translation import Translation
+from shoal.pytorch.fx_importer import Translation
+from shoal.pytorch.partitioner import dimensions_of
+from shoal.pytorch.symbolic_sizes import Symbols
+from shoal.pytorch.weight_packing import Programs
 from shoal.session import Session, session_over
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from shoal.backends.base import DeviceArrays
 from shoal.errors import ShoalError
-from shoal.host import require_memory
 from shoal.ir import Array, Dim, Graph, Size
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate, names_in, names_within
 from shoal.ops.evaluate import check_requirements
+from shoal.system import require_memory
 
 
 def check_inputs(

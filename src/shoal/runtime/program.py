@@ -77,7 +77,7 @@ class Program:
     def set_param(self, name: str, value: Any) -> None:
         """Bind a copy of an array, or of what a weight URI names, to a param."""
         if isinstance(value, str):
-            from shoal.formats.weights import resolve
+            from shoal.formats.weight_uri import resolve
 
             value = resolve(value).array
         with allocating(what := f"param {name!r}"):

@@ -3,7 +3,7 @@
 from shoal.train.batches import Batches
 from shoal.train.loop import fit
 from shoal.train.optimizers import SGD, AdamW
-from shoal.train.randomness import Random
+from shoal.train.random import Random
 from shoal.train.schedules import cosine_schedule, linear_schedule
 from shoal.train.trainer import Trainer
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shoal.host import require_memory
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array
 from shoal.ops.operands import refuse
-from shoal.train.settings import whole
+from shoal.system import require_memory
+from shoal.train.validation import whole
 
 MAX_EPOCHS_PER_BATCH = 2**16
 """Each epoch is a shuffle of its own, however few rows it has."""

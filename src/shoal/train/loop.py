@@ -12,8 +12,8 @@ from shoal.formats.files import PathLike, as_text
 from shoal.ops.operands import refuse
 from shoal.train.batches import Batches
 from shoal.train.checkpoints import require_same_order
-from shoal.train.settings import whole
 from shoal.train.trainer import Batch, Metrics, Trainer
+from shoal.train.validation import whole
 
 
 def fit(

@@ -9,8 +9,8 @@ from shoal.ir import DType, Graph, Node, TensorType, Value
 from shoal.ir.dtypes import HALVES
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import Translation, live_nodes, replay, same_sources
-from shoal.ops.assembly import Concat
-from shoal.ops.control import HostOp
+from shoal.ops.concat import Concat
+from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import Gather
 from shoal.ops.operands import Cast
 from shoal.ops.views import View

@@ -10,7 +10,7 @@ from typing import Self
 from shoal import ops
 from shoal.ir import Value
 from shoal.train.schedules import Schedule
-from shoal.train.settings import number
+from shoal.train.validation import number
 
 
 class Optimizer(abc.ABC):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from shoal.train.settings import number, whole
+from shoal.train.validation import number, whole
 
 Schedule: TypeAlias = Callable[[int], float]
 

@@ -18,9 +18,9 @@ from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from shoal.train.optimizers import Optimizer
-from shoal.train.randomness import KEY_INPUT, derived_key
-from shoal.train.settings import number, whole
-from shoal.train.steps import GRADIENTS, SCALARS, StepGraphs
+from shoal.train.random import KEY_INPUT, derived_key
+from shoal.train.step_graphs import GRADIENTS, SCALARS, StepGraphs
+from shoal.train.validation import number, whole
 
 Batch: TypeAlias = Mapping[str, Any]
 Metrics: TypeAlias = dict[str, float]

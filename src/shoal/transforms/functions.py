@@ -12,17 +12,17 @@ from shoal.ir.rewrite import inline
 from shoal.ir.tracing import enclosing_graph, tracing
 from shoal.ops.creation import size_of
 from shoal.ops.operands import integer, one_axis, refuse
-from shoal.transforms import trees
+from shoal.transforms import pytrees
 from shoal.transforms.batching import inline_batched
-from shoal.transforms.forward import push_forward
-from shoal.transforms.reverse import pull_back
+from shoal.transforms.forward_mode import push_forward
+from shoal.transforms.reverse_mode import pull_back
 
 
 class Traced(NamedTuple):
     body: Graph
     """Its inputs are the function's arguments, then `captured`."""
     captured: list[Value]
-    structure: trees.Structure
+    structure: pytrees.Structure
     """The tree that the body's outputs are the leaves of."""
 
 
@@ -30,7 +30,7 @@ def trace(function: Callable[..., Any], types: Sequence[TensorType], parent: Gra
     """Call `function` with a Value of each type."""
     with tracing(Graph("traced", parent=parent)) as body:
         arguments = [body.input(f"argument_{i}", x.shape, x.dtype) for i, x in enumerate(types)]
-        leaves, structure = trees.flatten(function(*arguments))
+        leaves, structure = pytrees.flatten(function(*arguments))
         body.set_outputs(*(_as_value(body, leaf) for leaf in leaves))
     return Traced(body, list(body.captures), structure)
 
@@ -39,10 +39,10 @@ def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
     positions = argument_positions("grad", "argnums", argnums, len(args))
-    leaves, structure = trees.flatten(tuple(args[position] for position in positions))
+    leaves, structure = pytrees.flatten(tuple(args[position] for position in positions))
 
     def of_leaves(*values: Value) -> Any:
-        replaced = dict(zip(positions, trees.unflatten(structure, values)))
+        replaced = dict(zip(positions, pytrees.unflatten(structure, values)))
         result = function(*(replaced.get(position, arg) for position, arg in enumerate(args)), **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise refuse("grad", f"with has_aux the function must return (loss, aux), and it gave {result!r}")
@@ -57,24 +57,24 @@ def value_and_grad(
     backward, gradients = pull_back(body, list(body.inputs)[: len(leaves)], {"output_0": "d_output"})
     backward.set_outputs(*backward.outputs.values(), *gradients)
     outputs = iter(inline(backward, graph, [*leaves, *captured, graph.constant(1, body.results[0].dtype)]))
-    value, by_position = trees.unflatten(results, outputs), trees.unflatten(structure, outputs)
+    value, by_position = pytrees.unflatten(results, outputs), pytrees.unflatten(structure, outputs)
     return value, by_position if isinstance(argnums, Sequence) else by_position[0]
 
 
 def jvp(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise refuse("jvp", "primals and tangents must be tuples, with an item for each argument")
-    leaves, structure = trees.flatten(primals)
+    leaves, structure = pytrees.flatten(primals)
     types, graph = _float_types("jvp", leaves), enclosing_graph(leaves)
     operands = []
-    for x, given in zip(leaves, trees.matching_leaves("jvp", "tangents", structure, tangents)):
+    for x, given in zip(leaves, pytrees.matching_leaves("jvp", "tangents", structure, tangents)):
         tangent = _as_value(graph, given)
         if tangent.shape != x.shape:
             raise refuse("jvp", f"a primal is {x.type}, and its tangent is {tangent.type}")
         operands += [x, tangent.astype(x.dtype)]
 
     def of_leaves(*values: Value) -> Any:
-        result = function(*trees.unflatten(structure, values))
+        result = function(*pytrees.unflatten(structure, values))
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise refuse(
                 "jvp", f"with has_aux the function must return (result, aux), and it gave {result!r}"
@@ -85,18 +85,18 @@ def jvp(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool
     forward = push_forward(body, [True] * len(leaves) + [False] * len(captured))
     outputs = iter(inline(forward, graph, [*operands, *captured]))
     pairs = [(y, next(outputs) if y.dtype.kind == "f" else ops.zeros_like(y)) for y in outputs]
-    values, changes = (trees.unflatten(results, [pair[side] for pair in pairs]) for side in (0, 1))
+    values, changes = (pytrees.unflatten(results, [pair[side] for pair in pairs]) for side in (0, 1))
     return (values[0], changes[0], values[1]) if has_aux else (values, changes)
 
 
 def vmap(function: Callable[..., Any], in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
-    leaves, structure = trees.flatten((args, kwargs))
-    axes = trees.matching_leaves("vmap", "in_axes", structure, (in_axes, 0), prefix=True)
+    leaves, structure = pytrees.flatten((args, kwargs))
+    axes = pytrees.matching_leaves("vmap", "in_axes", structure, (in_axes, 0), prefix=True)
     mapped = _examples_first(leaves, axes)
     size = next(iter(mapped.values())).shape[0]
 
     def of_examples(*examples: Value) -> Any:
-        args, kwargs = trees.unflatten(
+        args, kwargs = pytrees.unflatten(
             structure, (dict(enumerate(leaves)) | dict(zip(mapped, examples))).values()
         )
         return function(*args, **kwargs)
@@ -118,8 +118,8 @@ def vmap(function: Callable[..., Any], in_axes: Any, out_axes: Any, /, *args: An
             )
         return output
 
-    axes = trees.matching_leaves("vmap", "out_axes", results, out_axes, prefix=True)
-    return trees.unflatten(results, map(placed, outputs, body.results, axes))
+    axes = pytrees.matching_leaves("vmap", "out_axes", results, out_axes, prefix=True)
+    return pytrees.unflatten(results, map(placed, outputs, body.results, axes))
 
 
 def argument_positions(op: str, what: str, numbers: int | Sequence[int], count: int) -> list[int]:

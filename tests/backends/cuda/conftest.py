@@ -1,4 +1,4 @@
-import cards
+import emulated_gpus
 import pytest
 
 from shoal.backends.gpu import memory
@@ -8,6 +8,6 @@ from shoal.backends.gpu import memory
 def cupy(monkeypatch):
     """Blocks have no room to spare, so an access just past a tensor's end is seen."""
     monkeypatch.setattr(memory, "_grain", lambda nbytes: 1)
-    with cards.stand_in() as module:
+    with emulated_gpus.stand_in() as module:
         module.cuda.streams.counts.clear()
         yield module

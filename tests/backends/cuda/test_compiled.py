@@ -15,12 +15,12 @@ from shoal.runtime import profiling
 
 def compiled(graph):
     """The PTX, ptxas's report, and the assembly for gfx90a and gfx1100."""
-    from shoal.backends.cuda import render
+    from shoal.backends.cuda import codegen
 
     sources = profiling.code(sh.Session("cuda").compile(graph), "asm").values()
-    unit = gpu_compilers.one_unit(render.PRELUDE, sources)
-    ptx, _, log = gpu_compilers.nvrtc(unit, [*render.NVRTC_OPTIONS, "-arch=sm_90", "-Xptxas=-v"])
-    return ptx, log, [gpu_compilers.hip_assembly(unit, render.HIP_OPTIONS, x) for x in gpu_compilers.AMD]
+    unit = gpu_compilers.one_unit(codegen.PRELUDE, sources)
+    ptx, _, log = gpu_compilers.nvrtc(unit, [*codegen.NVRTC_OPTIONS, "-arch=sm_90", "-Xptxas=-v"])
+    return ptx, log, [gpu_compilers.hip_assembly(unit, codegen.HIP_OPTIONS, x) for x in gpu_compilers.AMD]
 
 
 def test_the_dit_ops_move_whole_vectors_and_stay_in_registers(cupy):
@@ -64,10 +64,10 @@ def test_no_compiler_fuses_a_product_with_a_sum_or_flushes_subnormals(cupy):
     ],
 )
 def test_the_stand_in_finds_a_planted_fault(cupy, monkeypatch, pattern, mistake, words):
-    from shoal.backends.cuda import arrays_on, render
+    from shoal.backends.cuda import arrays_on, codegen
 
-    source, x = render.source, random_array(np.random.default_rng(0), (1, 2048))
-    monkeypatch.setattr(render, "source", lambda kernel: re.sub(pattern, mistake, source(kernel)))
+    source, x = codegen.source, random_array(np.random.default_rng(0), (1, 2048))
+    monkeypatch.setattr(codegen, "source", lambda kernel: re.sub(pattern, mistake, source(kernel)))
     monkeypatch.setattr(arrays_on(0, False).card, "kernels", {})
     monkeypatch.setattr(cupy.cuda.compiler, "loaded", [])
     with pytest.raises(sh.ShoalError, match=words):

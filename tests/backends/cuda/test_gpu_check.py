@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cards
+import emulated_gpus
 import pytest
 
-ROOT = Path(cards.__file__).parents[1]
+ROOT = Path(emulated_gpus.__file__).parents[1]
 MISSING = ["gguf", "ifaddr", "platformdirs", "zeroconf", "zmq"]
 """Those of Shoal's dependencies that a machine with only PyTorch's and CuPy's is likely to lack."""
 
@@ -17,7 +17,7 @@ MISSING = ["gguf", "ifaddr", "platformdirs", "zeroconf", "zmq"]
 def gpu_check(folder, *arguments, without):
     for name in without:
         (folder / f"{name}.py").write_text(f"raise ImportError('{name} is missing')")
-    paths = {"PYTHONPATH": os.pathsep.join([str(folder), cards.environment()["PYTHONPATH"]])}
+    paths = {"PYTHONPATH": os.pathsep.join([str(folder), emulated_gpus.environment()["PYTHONPATH"]])}
     command = [sys.executable, "-m", "benchmarks.gpu", *arguments]
     return subprocess.run(command, cwd=ROOT, env=os.environ | paths, capture_output=True, text=True)
 

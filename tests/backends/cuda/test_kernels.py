@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import cards
+import emulated_gpus
 import gpu_compilers
 import numpy as np
 import pytest
@@ -13,14 +13,14 @@ from shoal.backends import open_backend
 from shoal.runtime import op_table
 
 globals().update(
-    cards.borrowed(
+    emulated_gpus.borrowed(
         "backends/test_parity.py",
         "test_dit_ops_and_their_gradients",
         "test_the_six_sublayer_step",
         "test_a_tiny_llama_decodes_as_the_reference_does",
     ),
-    **cards.borrowed(
-        "kernels/test_workgroups.py",
+    **emulated_gpus.borrowed(
+        "kernels/test_gpu_schedules.py",
         "test_a_fused_backward_op_is_one_pass_that_sums_its_columns",
         "test_attention_over_several_blocks_of_keys",
         "test_workgroups_that_share_a_querys_keys_keep_the_edge_cases",
@@ -31,15 +31,15 @@ globals().update(
 
 @pytest.fixture(scope="module", autouse=True)
 def every_kernel_compiles_for_real_cards():
-    with cards.stand_in() as cupy:
-        from shoal.backends.cuda import arrays_on, render
+    with emulated_gpus.stand_in() as cupy:
+        from shoal.backends.cuda import arrays_on, codegen
     arrays_on.cache_clear()
     cupy.cuda.compiler.loaded.clear()
     yield
-    unit = gpu_compilers.one_unit(render.PRELUDE, cupy.cuda.compiler.loaded)
+    unit = gpu_compilers.one_unit(codegen.PRELUDE, cupy.cuda.compiler.loaded)
     with ThreadPoolExecutor(2) as pool:
-        nvidia = pool.submit(gpu_compilers.nvrtc, unit, [*render.NVRTC_OPTIONS, "-arch=sm_90", "-w"])
-        amd = pool.map(lambda x: gpu_compilers.hip_assembly(unit, render.HIP_OPTIONS, x), gpu_compilers.AMD)
+        nvidia = pool.submit(gpu_compilers.nvrtc, unit, [*codegen.NVRTC_OPTIONS, "-arch=sm_90", "-w"])
+        amd = pool.map(lambda x: gpu_compilers.hip_assembly(unit, codegen.HIP_OPTIONS, x), gpu_compilers.AMD)
         counts = [nvidia.result()[0].count(".entry "), *(text.count(".amdhsa_kernel ") for text in amd)]
     assert counts == [unit.count("\nKERNEL(")] * 3
 
@@ -58,7 +58,7 @@ def test_amds_dialect_on_both_widths_of_wave(wave):
 
     rng = np.random.default_rng(0)
     arrays = [random_array(rng, (5, 1300), dtype) for dtype in ("float32", "float64", "int64", "float16")]
-    with cards.stand_in(wave):
+    with emulated_gpus.stand_in(wave):
         assert_close(run(function, *arrays, device="rocm"), run(function, *arrays, device="reference"))
 
 

@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-import cards
+import emulated_gpus
 import meshes
 import numpy as np
 import pytest
@@ -36,7 +36,9 @@ def collectives(group, cupy):
 def pair(card, ending):
     (address,) = meshes.free_addresses(1)
     with meshes.processes() as start:
-        paths = {"PYTHONPATH": f"{cards.environment()['PYTHONPATH']}:{Path(cards.__file__).parent}"}
+        paths = {
+            "PYTHONPATH": f"{emulated_gpus.environment()['PYTHONPATH']}:{Path(emulated_gpus.__file__).parent}"
+        }
         other = start([sys.executable, __file__, address, card, ending], paths)
         with mesh.process_group(2, 0, peers=address, token=meshes.TOKEN) as group:
             yield group
@@ -58,12 +60,12 @@ def test_a_rank_that_dies_within_a_collective_is_an_error(cupy):
 
 
 def test_training_on_two_cards_matches_one_process(cupy, tmp_path):
-    cases = runpy.run_path(str(Path(cards.__file__).with_name("mesh") / "test_training.py"))
+    cases = runpy.run_path(str(Path(emulated_gpus.__file__).with_name("mesh") / "test_data_parallel.py"))
     job = cases["make_job"](steps=4, checkpoint=tmp_path / "checkpoint")
     (address,) = meshes.free_addresses(1)
     with meshes.processes() as start:
         options = [f"--peers={address}", f"--token={meshes.TOKEN}", "--device=cuda:1"]
-        start([*meshes.SHOAL, "node", *options], cards.environment())
+        start([*meshes.SHOAL, "node", *options], emulated_gpus.environment())
         with mesh.connect(2, peers=address, token=meshes.TOKEN, device="cuda:0") as ranks:
             report = ranks.train(job)
     assert report.replicas_agree and cupy.cuda.streams.counts["collectives"] == 2 * job.steps

@@ -1,11 +1,11 @@
 """The numerical edge cases, through the stand-in for CuPy."""
 
-import cards
+import emulated_gpus
 import numpy as np
 import pytest
 from support import run
 
-globals().update(cards.borrowed("ops/test_numbers.py"))
+globals().update(emulated_gpus.borrowed("ops/test_numbers.py"))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((-1,), 0), ((-1, 2), 0)])

@@ -7,16 +7,16 @@ import sys
 
 from shoal.backends.base import Backend, Device, Executable
 from shoal.backends.cpu.executable import CpuExecutable
-from shoal.backends.cpu.machine import host_machine
+from shoal.backends.cpu.target_machine import host_machine
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.loops import inline_loops
+from shoal.compiler.passes.inline_loops import inline_loops
 from shoal.compiler.passes.sorting import sort_in_kernels
 from shoal.compiler.pipeline import make_plan
-from shoal.host import usable_cores
 from shoal.ir import Graph, Node
-from shoal.kernels.target import Target
+from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
-from shoal.ops.dot_attention import Attention
+from shoal.ops.dot_product_attention import Attention
+from shoal.system import usable_cores
 
 
 class CpuBackend(Backend):

@@ -9,25 +9,25 @@ from types import MethodType
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
-from shoal.backends.cpu import turns
-from shoal.backends.cpu.bundles import BundledTable
-from shoal.backends.cpu.entry import SPARES, Call, Entry, EntryFunction, Row, words
+from shoal.backends.cpu import native_loop
+from shoal.backends.cpu.all_reduce import CalledJoin
+from shoal.backends.cpu.codegen import kernel_module
+from shoal.backends.cpu.entry_point import SPARES, Call, Entry, EntryFunction, Row, words
 from shoal.backends.cpu.frame import Frame
-from shoal.backends.cpu.join import CalledJoin
+from shoal.backends.cpu.horizontal_fusion import BundledTable
 from shoal.backends.cpu.linker import link_all, symbol_name
-from shoal.backends.cpu.machine import host_machine
-from shoal.backends.cpu.pool import patience, pool_address
-from shoal.backends.cpu.render import kernel_module
-from shoal.backends.launches import bad_index, report
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.backends.cpu.thread_pool import patience, pool_address
+from shoal.backends.launch_reports import bad_index, report
 from shoal.backends.signals import call_quietly
 from shoal.compiler.pipeline import Plan
-from shoal.compiler.weights import Weights
+from shoal.compiler.weight_preparation import Weights
 from shoal.errors import ShoalError
-from shoal.host import release_library
 from shoal.ir import Array, Value
-from shoal.kernels.render import function_text
-from shoal.kernels.templates.loops import POLL_FUNCTION
-from shoal.ops.control import TakeTurns
+from shoal.kernels.cpu.loops import POLL_FUNCTION
+from shoal.kernels.lang.renderer import function_text
+from shoal.ops.control_flow import TakeTurns
+from shoal.system import release_library
 
 _LEAST_REUSED_BYTES = 64 << 10
 _LARGE_MODEL_BYTES = 32 << 20
@@ -107,7 +107,7 @@ class CpuExecutable(Executable):
     @property
     def take_turns(self) -> TakeTurns:
         places = [self._frame.places[x] for x in (*self._plan.inputs, *self._plan.outputs)]
-        return lambda inputs, outputs, count: turns.take_turns(
+        return lambda inputs, outputs, count: native_loop.take_turns(
             self._entry.call, places, [*inputs, *outputs], places[len(inputs)], count
         )
 

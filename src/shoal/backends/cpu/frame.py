@@ -9,17 +9,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from shoal.backends.cpu.entry import Head, Stretch, words
-from shoal.backends.launches import require_countable
-from shoal.compiler.memory import line_offsets
+from shoal.backends.cpu.entry_point import Head, Stretch, words
+from shoal.backends.launch_reports import require_countable
+from shoal.compiler.buffers import Buffer
+from shoal.compiler.memory_plan import line_offsets
 from shoal.compiler.pipeline import Plan
-from shoal.compiler.tensors import Buffer
 from shoal.errors import ShoalError
-from shoal.host import format_bytes, require_memory
 from shoal.ir import Array, Size
 from shoal.ir.sizes import evaluate, names_within, product
-from shoal.kernels.target import CACHE_LINE
-from shoal.kernels.templates.loops import POLL_ARGUMENT
+from shoal.kernels.cpu.loops import POLL_ARGUMENT
+from shoal.kernels.lang.target import CACHE_LINE
+from shoal.system import format_bytes, require_memory
 
 _HUGE_PAGE = 2 << 20
 

@@ -19,10 +19,10 @@ import llvmlite
 import llvmlite.binding as llvm
 
 import shoal.kernels
-from shoal.backends.cache import DiskCache
-from shoal.backends.cpu.machine import Machine, host_machine, initialise
+from shoal.backends.cpu.target_machine import Machine, host_machine, initialise
+from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
-from shoal.host import usable_cores
+from shoal.system import usable_cores
 
 _MOST_COMPILING_THREADS = 8
 """Python writes the sources one at a time, and could not keep more busy."""

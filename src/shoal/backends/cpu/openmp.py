@@ -16,15 +16,15 @@ import numpy as np
 
 from shoal.backends.base import Executable
 from shoal.backends.cpu import CpuBackend, capabilities
-from shoal.backends.cpu.entry import Call
+from shoal.backends.cpu.entry_point import Call
 from shoal.backends.cpu.executable import CpuExecutable
-from shoal.backends.cpu.machine import host_machine
-from shoal.backends.cpu.pool import LINE, Field, PoolCode, native, patience
-from shoal.backends.launches import report
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.backends.cpu.thread_pool import LINE, Field, PoolCode, native, patience
+from shoal.backends.launch_reports import report
 from shoal.compiler.pipeline import Plan, make_plan
 from shoal.ir import Array, DType, Graph
-from shoal.kernels.builder import Builder, memory_at
-from shoal.kernels.expr import Expr
+from shoal.kernels.lang.builder import Builder, memory_at
+from shoal.kernels.lang.expr import Expr
 
 _LEAST_SHARED_WORK = 1 << 18
 """Operations and bytes. A smaller run takes less time than the threads would to join it and leave."""

@@ -7,7 +7,7 @@ import os
 
 from shoal.backends.base import Device, Executable
 from shoal.backends.cuda.arrays import CardArrays
-from shoal.backends.cuda.card import CudaCard, installed_family, runtime
+from shoal.backends.cuda.driver import CudaCard, installed_family, runtime
 from shoal.backends.gpu import GpuBackend
 from shoal.errors import ShoalError
 from shoal.ir import Graph

@@ -11,14 +11,14 @@ import cupy
 import numpy as np
 
 from shoal.backends.base import DeviceArrays, Executable
-from shoal.backends.cuda.card import CudaCard
+from shoal.backends.cuda.driver import CudaCard
 from shoal.backends.dlpack import card_of
-from shoal.backends.gpu.card import Block
+from shoal.backends.gpu.driver import Block
 from shoal.backends.gpu.executable import GpuExecutable
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array
-from shoal.kernels.workgroups.builder import WIDEST
+from shoal.kernels.gpu.builder import WIDEST
 
 _SMALL_BYTES = 1 << 16
 

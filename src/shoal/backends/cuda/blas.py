@@ -14,7 +14,7 @@ import cupy
 
 from shoal.errors import ShoalError
 from shoal.ir import DType
-from shoal.kernels.workgroups.choice import Gemm, Matrices
+from shoal.kernels.gpu.schedule_selection import Gemm, Matrices
 
 WORKSPACE_BYTES = 32 << 20
 """What NVIDIA advises for its largest cards. Given none, cuBLAS would allocate in every replay of a graph."""

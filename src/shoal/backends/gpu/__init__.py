@@ -5,16 +5,16 @@ from __future__ import annotations
 import abc
 
 from shoal.backends.base import Backend, Executable, require_dtypes
-from shoal.backends.gpu.card import Card
+from shoal.backends.gpu.driver import Card
 from shoal.backends.gpu.executable import GpuExecutable
-from shoal.backends.tables import compile_with_tables
+from shoal.backends.shape_tables import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.pipeline import make_plan
 from shoal.ir import DType, Graph, Node
-from shoal.kernels.workgroups.attention import MOST_FEATURES
-from shoal.kernels.workgroups.products import BLOCK_PANEL
+from shoal.kernels.gpu.attention import MOST_FEATURES
+from shoal.kernels.gpu.gemm import BLOCK_PANEL
 from shoal.ops.activations import Gelu
-from shoal.ops.dot_attention import Attention
+from shoal.ops.dot_product_attention import Attention
 
 
 class GpuBackend(Backend):

@@ -11,21 +11,21 @@ import numpy as np
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
-from shoal.backends.gpu.card import ARGUMENT_ALIGNMENT, Block, Card, Dispatch, Product
+from shoal.backends.gpu.dispatch import Ready, Steps
+from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, Block, Card, Dispatch, Product
 from shoal.backends.gpu.memory import CardMemory
-from shoal.backends.gpu.steps import Ready, Steps
-from shoal.backends.launches import bad_index, report
-from shoal.compiler.groups import Launch
+from shoal.backends.launch_reports import bad_index, report
+from shoal.compiler.buffers import TYPICAL_SIZES, Buffer
+from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import Plan
-from shoal.compiler.tensors import TYPICAL_SIZES, Buffer
-from shoal.compiler.weights import Weights
-from shoal.host import require_memory
+from shoal.compiler.weight_preparation import Weights
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate
-from shoal.kernels.render import function_text
-from shoal.kernels.templates.scatter import Scatter
-from shoal.kernels.workgroups.builder import FAULT_FIELDS, Argument, Kernel
-from shoal.kernels.workgroups.choice import SCRATCH_BUFFERS
+from shoal.kernels.cpu.scatter import Scatter
+from shoal.kernels.gpu.builder import FAULT_FIELDS, Argument, Kernel
+from shoal.kernels.gpu.schedule_selection import SCRATCH_BUFFERS
+from shoal.kernels.lang.renderer import function_text
+from shoal.system import require_memory
 
 _MOST_RECORDINGS = 16
 

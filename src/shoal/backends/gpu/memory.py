@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 
-from shoal.backends.gpu.card import Block, Card
+from shoal.backends.gpu.driver import Block, Card
 from shoal.compiler.pipeline import Plan
 from shoal.errors import ShoalError
 from shoal.ir import Size

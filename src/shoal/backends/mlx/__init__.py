@@ -7,10 +7,10 @@ import mlx.core as mx
 from shoal.backends.base import Backend, Device, Executable, require_dtypes
 from shoal.backends.mlx import fused, indexing, memory, passes
 from shoal.backends.mlx.executable import MlxExecutable
-from shoal.backends.tables import compile_with_tables
+from shoal.backends.shape_tables import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.decompose import decompose, widen
-from shoal.compiler.passes.recognise import recognise
+from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.pipeline import run_passes
 from shoal.ir import DType, Graph

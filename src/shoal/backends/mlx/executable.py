@@ -11,9 +11,9 @@ import mlx.core as mx
 
 from shoal.backends.base import Executable, KernelReport, Stats
 from shoal.backends.mlx import indexing, memory
-from shoal.backends.mlx.steps import Sized, Steps
-from shoal.compiler.tensors import Buffer
-from shoal.compiler.weights import Weights
+from shoal.backends.mlx.interpreter import Sized, Steps
+from shoal.compiler.buffers import Buffer
+from shoal.compiler.weight_preparation import Weights
 from shoal.ir import Array, Graph, Node
 from shoal.ir.sizes import evaluate
 from shoal.ops.indexing import Scatter

@@ -12,7 +12,7 @@ from shoal.backends.mlx.primitives import lowers
 from shoal.ir import Checks, Node, Op, TensorType
 from shoal.ops.activations import Sigmoid
 from shoal.ops.convolution import Conv
-from shoal.ops.dot_attention import Attention
+from shoal.ops.dot_product_attention import Attention
 from shoal.ops.maths import Log1p
 from shoal.ops.normalization import LayerNorm, RmsNorm, Softmax
 

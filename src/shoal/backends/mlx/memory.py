@@ -16,8 +16,8 @@ import mlx.core as mx
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.host import format_bytes, usable_memory
 from shoal.ir import Array, DType
+from shoal.system import format_bytes, usable_memory
 
 LONGEST_AXIS = 2**31 - 1
 DTYPES = {dtype: getattr(mx, "bool_" if dtype is DType.bool else dtype) for dtype in DType}

@@ -6,20 +6,20 @@ import functools
 
 from shoal.backends.mlx import memory
 from shoal.backends.mlx.fused import WeightedNorm
-from shoal.backends.mlx.quantised import AffineMatmul, AffinePart
+from shoal.backends.mlx.quantized_matmul import AffineMatmul, AffinePart
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack import Prepared, fixed_values
-from shoal.compiler.passes.quantised import blocks_of
+from shoal.compiler.passes.pack_weights import Prepared, fixed_values
+from shoal.compiler.passes.quantized_matmul import blocks_of
 from shoal.ir import Graph, Node, Value, apply
 from shoal.ir.dtypes import HALVES
 from shoal.ir.rewrite import Translation, copy_node, rewrite, use_counts
 from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Add, Multiply
+from shoal.ops.block_quantization import Dequantize
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Cast
-from shoal.ops.quantization import Dequantize
 from shoal.ops.views import moveaxis
 
 _SHARE_FOR_WIDENED_WEIGHTS = 0.5

@@ -8,7 +8,7 @@ from shoal.backends.wasm.executable import WasmExecutable
 from shoal.backends.wasm.host import WasmHost
 from shoal.compiler.pipeline import make_plan
 from shoal.ir import Graph
-from shoal.kernels.target import WASM
+from shoal.kernels.lang.target import WASM
 
 
 class WasmBackend(Backend):

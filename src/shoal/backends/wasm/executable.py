@@ -13,18 +13,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shoal.backends.base import Executable, Stats
-from shoal.backends.launches import bad_index, require_countable
+from shoal.backends.launch_reports import bad_index, require_countable
 from shoal.backends.wasm.host import Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP, Word, compile_module
-from shoal.compiler.memory import line_offsets
+from shoal.compiler.buffers import Buffer
+from shoal.compiler.memory_plan import line_offsets
 from shoal.compiler.pipeline import Plan
-from shoal.compiler.tensors import Buffer
-from shoal.compiler.weights import Weights
+from shoal.compiler.weight_preparation import Weights
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate, product
-from shoal.kernels.target import CACHE_LINE, WASM
-from shoal.kernels.template import FAULT_FIELDS
+from shoal.kernels.lang.target import CACHE_LINE, WASM
+from shoal.kernels.specs.template import FAULT_FIELDS
 
 _WORD = np.dtype("<i8")
 

@@ -13,9 +13,9 @@ import math
 from collections.abc import Callable
 
 from shoal.ir import DType
-from shoal.kernels.builder import Builder, Function
-from shoal.kernels.expr import INDEX, Expr, Term, as_expr, function, larger, select, smaller
-from shoal.kernels.maths import polynomial
+from shoal.kernels.lang.builder import Builder, Function
+from shoal.kernels.lang.expr import INDEX, Expr, Term, as_expr, function, larger, select, smaller
+from shoal.kernels.lang.maths import polynomial
 
 F64 = DType.float64
 

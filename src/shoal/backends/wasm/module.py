@@ -9,15 +9,15 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from shoal.backends.cache import DiskCache
 from shoal.backends.cpu.linker import symbol_name
-from shoal.backends.cpu.machine import Machine
+from shoal.backends.cpu.target_machine import Machine
+from shoal.backends.kernel_cache import DiskCache
 from shoal.backends.wasm import libm
-from shoal.backends.wasm.render import WasmLlvm
-from shoal.kernels.builder import Builder, Function, memory_at
-from shoal.kernels.expr import as_expr
-from shoal.kernels.target import WASM
-from shoal.kernels.template import COUNT_TASKS, FAULT_FIELDS, Template
+from shoal.backends.wasm.codegen import WasmLlvm
+from shoal.kernels.lang.builder import Builder, Function, memory_at
+from shoal.kernels.lang.expr import as_expr
+from shoal.kernels.lang.target import WASM
+from shoal.kernels.specs.template import COUNT_TASKS, FAULT_FIELDS, Template
 
 MACHINE = Machine(
     "wasm32-unknown-unknown",

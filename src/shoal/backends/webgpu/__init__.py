@@ -12,10 +12,10 @@ import wgpu
 
 from shoal.backends.base import Device
 from shoal.backends.gpu import GpuBackend
-from shoal.backends.webgpu.card import INT64, WebGpuCard, is_software
+from shoal.backends.webgpu.driver import INT64, WebGpuCard, is_software
 from shoal.errors import ShoalError
 from shoal.ir import DType
-from shoal.kernels.workgroups.builder import THREADS
+from shoal.kernels.gpu.builder import THREADS
 
 _RUNTIME_FOLDER = "XDG_RUNTIME_DIR"
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")

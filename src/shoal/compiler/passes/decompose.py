@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack import fixed_values
+from shoal.compiler.passes.pack_weights import fixed_values
 from shoal.ir import Graph, Node, Value
 from shoal.ir.dtypes import HALVES
 from shoal.ir.rewrite import Translation, as_values, rewrite

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.loops import BeginLoop
-from shoal.compiler.passes.pack import Prepared
+from shoal.compiler.passes.inline_loops import BeginLoop
+from shoal.compiler.passes.pack_weights import Prepared
 from shoal.errors import ShoalError
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.rewrite import Translation, copy_node, rewrite
 from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Divide, Multiply, Power
-from shoal.ops.control import HostOp
+from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant, Iota, constant, scalar_of
 from shoal.ops.evaluate import evaluate_node
 from shoal.ops.operands import Cast

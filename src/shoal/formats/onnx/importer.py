@@ -7,29 +7,29 @@ from typing import Any
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import interface, items, narrow, schema, survey
-from shoal.formats.onnx.dequantised import Dequantised
-from shoal.formats.onnx.folding import MAX_FOLDED_ELEMENTS, Folder, is_small, is_unwieldy
-from shoal.formats.onnx.items import Item, Narrow
+from shoal.formats.onnx import low_precision, model_io, schema, validate, values
+from shoal.formats.onnx.qdq import Dequantised
 from shoal.formats.onnx.registry import require
+from shoal.formats.onnx.shape_folding import MAX_FOLDED_ELEMENTS, Folder, is_small, is_unwieldy
 from shoal.formats.onnx.tensors import Locate, TensorReader, dtype_name
-from shoal.host import require_memory
+from shoal.formats.onnx.values import Item, Narrow
 from shoal.ir import Array, Dim, DType, Graph, Size, Value
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import live_nodes, use_counts
 from shoal.ops.creation import size_of
-from shoal.ops.measuring import measure
+from shoal.ops.dynamic_shape import measure
 from shoal.ops.views import narrow as view_along
+from shoal.system import require_memory
 
 
 class Importer:
-    """What all the scopes of one model share. For `given`, see `interface`."""
+    """What all the scopes of one model share. For `given`, see `model_io`."""
 
     def __init__(self, model: schema.Model, locate: Locate, given: Mapping[str, Any] | None = None) -> None:
         if model.graph is None or not model.opsets:
             raise ShoalError("the file is cut short, or is not a model: it lacks a graph or an opset")
-        self.body, self.opset = model.graph, survey.standard_opset(model.opsets)
+        self.body, self.opset = model.graph, validate.standard_opset(model.opsets)
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.root = Graph(model.graph.name or "graph")
         self.tensors = TensorReader(locate)
@@ -40,7 +40,7 @@ class Importer:
         """The dimensions that depend on values."""
         self.nodes_converted = 0
         self._takes_apart = given is not None
-        self._inputs = interface.Inputs(self.root, interface.free_inputs(self.body), given)
+        self._inputs = model_io.Inputs(self.root, model_io.free_inputs(self.body), given)
         self._params: dict[schema.Tensor, Value] = {}
         self._settings: set[str] = set()
         """The params that decided a shape. They are dropped unless they are used as data too."""
@@ -51,18 +51,18 @@ class Importer:
         self._copied_bytes = 0
 
     def declare_inputs(self) -> list[tuple[str, Item]]:
-        free = interface.free_inputs(self.body)
+        free = model_io.free_inputs(self.body)
         return [(each.name, self._inputs.declare(each.name, each.type)) for each in free]
 
     def finish(self, outputs: list[Item]) -> Graph:
         """The model's graph, with these outputs and without what they do not need."""
         graph, self.outputs = self.root, outputs
         if self._takes_apart:
-            graph.set_outputs(*(x for item in self.outputs for x in interface.tensors_in(item)))
+            graph.set_outputs(*(x for item in self.outputs for x in model_io.tensors_in(item)))
         else:
             names = [output.name for output in self.body.outputs]
             graph.outputs = {
-                name: items.tensor(x, f"output {name!r}") for name, x in zip(names, self.outputs)
+                name: values.tensor(x, f"output {name!r}") for name, x in zip(names, self.outputs)
             }
         graph.nodes = live_nodes(graph.nodes, graph.results)
         used = use_counts(graph) if self._settings else {}
@@ -74,7 +74,7 @@ class Importer:
     def count_node(self) -> None:
         """A loop's body may be converted several times, until the shapes of its values are settled."""
         self.nodes_converted += 1
-        require(self.nodes_converted <= survey.MAX_NODES, f"it takes more than {survey.MAX_NODES} nodes")
+        require(self.nodes_converted <= validate.MAX_NODES, f"it takes more than {validate.MAX_NODES} nodes")
 
     def initializer(self, tensor: schema.Tensor, graph: Graph) -> Item:
         """A param of the whole model if it is a weight, and otherwise a constant of `graph`."""
@@ -93,7 +93,7 @@ class Importer:
     @staticmethod
     def typed(value: Value, data_type: int) -> Value | Narrow:
         """What a tensor of the file stands for, given what was read from it."""
-        return Narrow(value, name) if (name := dtype_name(data_type)) in narrow.FORMATS else value
+        return Narrow(value, name) if (name := dtype_name(data_type)) in low_precision.FORMATS else value
 
     def constant(self, array: Array, graph: Graph) -> Value:
         if array.size <= MAX_FOLDED_ELEMENTS:

@@ -25,8 +25,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.onnx import items, schema
-from shoal.formats.onnx.items import Item
+from shoal.formats.onnx import schema, values
+from shoal.formats.onnx.values import Item
 from shoal.ir import Array, DType, Size, Value
 
 Integers: TypeAlias = Sequence[int]
@@ -130,7 +130,7 @@ def _from_operand(call: Context, parameter: Parameter, item: Item) -> Any:
     kind, name = _kind(parameter), parameter.name
     if kind == "Item":
         return item
-    operand = items.tensor(item, repr(name))
+    operand = values.tensor(item, repr(name))
     if kind in ("Value", "Setting"):
         return operand
     if kind not in ("Reals", "float"):

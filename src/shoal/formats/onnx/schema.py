@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.formats.onnx.wire import Message, field
+from shoal.formats.onnx.protobuf import Message, field
 
 
 class Entry(Message):

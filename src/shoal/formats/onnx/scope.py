@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
-from shoal.formats.onnx import items, schema, survey
+from shoal.formats.onnx import schema, validate
+from shoal.formats.onnx import values as items
 from shoal.formats.onnx.importer import Importer
-from shoal.formats.onnx.items import Item
 from shoal.formats.onnx.registry import Attributes, convert, require
+from shoal.formats.onnx.values import Item
 from shoal.ir import Array, Graph, Size, Value
 from shoal.ir.sizes import surely_at_least
 from shoal.ir.types import Requirement
@@ -20,12 +21,12 @@ from shoal.ir.types import Requirement
 
 def convert_model(importer: Importer) -> Graph:
     body = importer.body
-    survey.check_support(body, importer.functions)
-    standard = any(survey.converter_name(node) == node.op_type for node in body.nodes)
+    validate.check_support(body, importer.functions)
+    standard = any(validate.converter_name(node) == node.op_type for node in body.nodes)
     has_opset = importer.opset or importer.functions or not standard
     require(has_opset, "it does not say which standard opset it uses")
     require(body.outputs, "it has no outputs")
-    scope = Scope(importer, importer.root, importer.opset or survey.NEWEST_OPSET)
+    scope = Scope(importer, importer.root, importer.opset or validate.NEWEST_OPSET)
     for name, item in importer.declare_inputs():
         scope.define(name, item)
     return importer.finish(scope.run(body))
@@ -66,9 +67,9 @@ class Scope:
         self.values[name] = value
 
     def _run_nodes(self, nodes: Sequence[schema.Node], outputs: Sequence[str]) -> list[Item]:
-        survey.check_nesting(self.depth)
-        for node in survey.in_order(nodes):
-            origin = survey.describe(node)
+        validate.check_nesting(self.depth)
+        for node in validate.in_order(nodes):
+            origin = validate.describe(node)
             try:
                 with self.graph.building(origin):
                     self._run_node(node, origin)
@@ -92,11 +93,11 @@ class Scope:
             for each in node.attributes
             if not each.reference or each.reference in self.attributes
         }
-        if function := self.importer.functions.get(survey.function_key(node)):
+        if function := self.importer.functions.get(validate.function_key(node)):
             results: Sequence[Item] = self._inline(function, operands, attributes)
         else:
-            survey.check_opset(node, self.opset)
-            call = Call(self, survey.converter_name(node), len(node.outputs), origin)
+            validate.check_opset(node, self.opset)
+            call = Call(self, validate.converter_name(node), len(node.outputs), origin)
             found = convert(call, call.op_type, operands, attributes)
             results = found if isinstance(found, Sequence) else [found]
             self.importer.folder.follow(self.graph.nodes[first:])
@@ -130,7 +131,7 @@ class Scope:
             require(declared and attribute.graph is None, f"the attribute {name!r} is not supported")
         require(not any(each.graph for each in function.defaults), "a function cannot take a graph")
         values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands))
-        opset = survey.standard_opset(function.opsets) or self.opset
+        opset = validate.standard_opset(function.opsets) or self.opset
         given = defaults | dict(attributes)
         inner = replace(self, opset=opset, values=ChainMap(values), attributes=given, depth=self.depth + 1)
         return inner._run_nodes(function.nodes, function.outputs)

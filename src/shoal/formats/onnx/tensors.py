@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from shoal.errors import ShoalError
 from shoal.formats.files import blaming, map_file, stored_size, view_array
-from shoal.formats.onnx import narrow, schema
-from shoal.formats.onnx.wire import decode_varints
+from shoal.formats.onnx import low_precision, schema
+from shoal.formats.onnx.protobuf import decode_varints
 from shoal.ir import Array, DType
 
 Locate: TypeAlias = Callable[[str], Path]
@@ -45,13 +45,13 @@ class TensorReader:
     def read(self, tensor: schema.Tensor) -> Array:
         """A narrow dtype gives its codes."""
         with blaming(f"tensor {tensor.name!r}"):
-            if (name := dtype_name(tensor.data_type)) not in narrow.FORMATS:
+            if (name := dtype_name(tensor.data_type)) not in low_precision.FORMATS:
                 return self._array(tensor, dtype_of(tensor.data_type), tensor.dims)
-            count, bits = stored_size(DType.uint8, tensor.dims), narrow.FORMATS[name][1]
+            count, bits = stored_size(DType.uint8, tensor.dims), low_precision.FORMATS[name][1]
             if bits == 6 and tensor.int32_data is not None:
                 return self._array(tensor, DType.uint8, tensor.dims)
             data = self._array(tensor, DType.uint8, [-(-count * bits // 8)])
-            return narrow.unpacked(data, name, count).reshape(tensor.dims)
+            return low_precision.unpacked(data, name, count).reshape(tensor.dims)
 
     def _array(self, tensor: schema.Tensor, dtype: DType, shape: Sequence[int]) -> Array:
         if tensor.segment is not None:

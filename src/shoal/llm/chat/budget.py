@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from jinja2.utils import Namespace
 
 from shoal.errors import ShoalError
-from shoal.host import format_bytes
+from shoal.system import format_bytes
 
 T = TypeVar("T")
 

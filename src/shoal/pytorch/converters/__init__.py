@@ -6,9 +6,9 @@ from shoal.pytorch.converters import (
     elementwise,
     indexing,
     layers,
-    layout,
     pooling,
     reductions,
+    shapes,
 )
 from shoal.pytorch.converters.registry import Call, Unsupported, converter_for
 
@@ -21,7 +21,7 @@ __all__ = [
     "elementwise",
     "indexing",
     "layers",
-    "layout",
+    "shapes",
     "pooling",
     "reductions",
 ]

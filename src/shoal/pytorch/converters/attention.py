@@ -7,8 +7,8 @@ from typing import Any
 
 from shoal import ops
 from shoal.ir import Value
-from shoal.pytorch.converters.layout import fixed
 from shoal.pytorch.converters.registry import Call, Unsupported, converts, wide
+from shoal.pytorch.converters.shapes import fixed
 
 _PADDING_MASK = 1
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from shoal import ops
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
+from shoal.ops.cumulative import cumsum
 from shoal.ops.indexing import ScatterMode
-from shoal.ops.running import cumsum
 from shoal.ops.views import narrow
-from shoal.pytorch.converters.layout import pasted
 from shoal.pytorch.converters.registry import Call, Unsupported, converts
+from shoal.pytorch.converters.shapes import pasted
 
 BAD_INDEX = -(2**62)
 """Stands for an index that PyTorch refuses and that Shoal's own check would let through."""

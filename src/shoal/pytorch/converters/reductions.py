@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from shoal import ops
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import as_list, product
-from shoal.ops import running, sorting
+from shoal.ops import cumulative, sorting
 from shoal.ops.normalization import Softmax
 from shoal.pytorch.converters.registry import Call, converts, wide
 
@@ -125,13 +125,13 @@ def _accumulate(function: Callable[..., Value], at: Call, x: Value, dim: int) ->
     return function(_accumulated(at, x), dim) if x.ndim else x
 
 
-converts("cumsum")(functools.partial(_accumulate, running.cumsum))
-converts("cumprod")(functools.partial(_accumulate, running.cumprod))
+converts("cumsum")(functools.partial(_accumulate, cumulative.cumsum))
+converts("cumprod")(functools.partial(_accumulate, cumulative.cumprod))
 
 
 @converts("logcumsumexp")
 def _logcumsumexp(at: Call, x: Value, dim: int) -> Value:
-    return running.logcumsumexp(at.value(x), dim) if x.ndim else x
+    return cumulative.logcumsumexp(at.value(x), dim) if x.ndim else x
 
 
 @converts("topk")

@@ -14,7 +14,7 @@ from shoal.ir import Dim, DType, Graph, Shape, Size, TensorType, Value
 from shoal.ir.rewrite import inline
 from shoal.ir.sizes import evaluate, names_in
 from shoal.ops.views import narrow
-from shoal.transforms.reverse import pull_back
+from shoal.transforms.reverse_mode import pull_back
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 

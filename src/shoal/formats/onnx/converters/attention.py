@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from shoal import ops
-from shoal.formats.onnx import items, schema
+from shoal.formats.onnx import schema, values
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import choose, converts, require
 from shoal.formats.onnx.scope import Call
@@ -95,7 +95,7 @@ def flexible_attention(
     def modified(x: Value, body: schema.Graph | None) -> Value:
         results = call.scope.branch(body, call.graph, [x]) if body else [x]
         require(len(results) == 1, "a modifier must have one output")
-        return items.tensor(results[0], "a modifier's output")
+        return values.tensor(results[0], "a modifier's output")
 
     require(q.ndim == k.ndim == v.ndim == 4, "the queries, keys and values must have four axes")
     dtype = q.dtype.widened if softmax_precision is None else dtype_of(softmax_precision)

@@ -6,13 +6,14 @@ import numpy as np
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import items, schema
-from shoal.formats.onnx.items import Item
+from shoal.formats.onnx import schema
+from shoal.formats.onnx import values as items
 from shoal.formats.onnx.registry import Integers, Reals, Sizes, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
+from shoal.formats.onnx.values import Item
 from shoal.ir import Array, Dim, DType, Size, Value, sizes
-from shoal.ops.measuring import measure_range, range_length
+from shoal.ops.dynamic_shape import measure_range, range_length
 from shoal.ops.operands import one_axis
 
 

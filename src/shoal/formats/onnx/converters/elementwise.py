@@ -7,15 +7,15 @@ import math
 from collections.abc import Callable
 
 from shoal import ops
-from shoal.formats.onnx import items, narrow
+from shoal.formats.onnx import low_precision, values
 from shoal.formats.onnx.broadcasting import stretched
-from shoal.formats.onnx.items import Item, Narrow
 from shoal.formats.onnx.registry import Setting, choose, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
+from shoal.formats.onnx.values import Item, Narrow
 from shoal.ir import DType, Value, apply
 from shoal.ops import trigonometry
-from shoal.ops.procedures import Reinterpret
+from shoal.ops.host_ops import Reinterpret
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.abs,
@@ -159,17 +159,17 @@ def bit_cast(call: Call, x: Value, *, to: int) -> Value:
 
 
 def numbers_of(x: Item) -> Value:
-    return narrow.decode(x) if isinstance(x, Narrow) else items.tensor(x, "the operand")
+    return low_precision.decode(x) if isinstance(x, Narrow) else values.tensor(x, "the operand")
 
 
 def dtype_name_of(x: Item) -> str:
-    return x.dtype if isinstance(x, Narrow) else items.tensor(x, "the operand").dtype
+    return x.dtype if isinstance(x, Narrow) else values.tensor(x, "the operand").dtype
 
 
 def as_dtype(x: Value, name: str, saturate: int = 1, round_mode: str = "up") -> Item:
     """`saturate` and `round_mode` concern only the 8-bit floats."""
     choose("round_mode", round_mode, dict.fromkeys(["up", "down", "nearest"]))
-    if name in narrow.FORMATS:
-        return narrow.encode(x, name, bool(saturate), round_mode)
+    if name in low_precision.FORMATS:
+        return low_precision.encode(x, name, bool(saturate), round_mode)
     require(name in DType.__members__, f"the dtype {name} is not supported")
     return x.astype(name)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from shoal import ops
-from shoal.formats.onnx import dequantised
+from shoal.formats.onnx import qdq
 from shoal.formats.onnx.registry import converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.ir import Value, apply
 from shoal.ops.einsum import einsum
-from shoal.ops.procedures import Determinant
+from shoal.ops.host_ops import Determinant
 
 
 @converts("MatMul")
 def matmul(call: Call, x: Value, y: Value) -> Value:
-    return dequantised.matmul(call.scope.importer.dequantised, x, y)
+    return qdq.matmul(call.scope.importer.dequantised, x, y)
 
 
 @converts("Gemm")
@@ -30,7 +30,7 @@ def gemm(
 ) -> Value:
     require(y.ndim == 2, f"the second operand must be a matrix, and it is {y.type}")
     left = x.swapaxes(-1, -2) if transA and x.ndim > 1 else x
-    result = dequantised.matmul(call.scope.importer.dequantised, left, y, bool(transB))
+    result = qdq.matmul(call.scope.importer.dequantised, left, y, bool(transB))
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         result = result + (bias if beta == 1 else bias * beta)

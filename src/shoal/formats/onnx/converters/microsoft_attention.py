@@ -6,7 +6,7 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.converters import attention as standard
 from shoal.formats.onnx.converters.attention import by_head, heads_merged, narrowed
-from shoal.formats.onnx.converters.microsoft_quantised import dequantised_matmul
+from shoal.formats.onnx.converters.microsoft_quantized import dequantised_matmul
 from shoal.formats.onnx.registry import Attributes, Integers, choose, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value, sizes

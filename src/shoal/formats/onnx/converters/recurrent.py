@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import reverse_sequences
-from shoal.formats.onnx.converters.quantisation import quantised_by_range
+from shoal.formats.onnx.converters.quantization import quantised_by_range
 from shoal.formats.onnx.registry import Reals, Texts, choose, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.ir import Value
-from shoal.ops.integers import integer_matmul
+from shoal.ops.int8 import integer_matmul
 from shoal.ops.loops import scan
 from shoal.ops.trigonometry import expm1
 

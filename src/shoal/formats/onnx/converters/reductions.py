@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shoal import ops
-from shoal.formats.onnx import late_axes
+from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Setting, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Value
+from shoal.ops.cumulative import cumprod, cumsum, logcumsumexp, logsumexp
 from shoal.ops.operands import Axes, many_axes
-from shoal.ops.running import cumprod, cumsum, logcumsumexp, logsumexp
 
 
 def _real(x: Value) -> Value:
@@ -46,9 +46,9 @@ def reduce(
         chosen = many_axes(call.op_type, given if given or noop_with_empty_axes else None, x.ndim)
         return function(x, chosen, bool(keepdims)).astype(x.dtype)
     # Each axis becomes two: one that stays and one that is reduced, of which one has the size 1.
-    shape, reduced = call.vector(x.shape), late_axes.marked(axes, x.ndim)
+    shape, reduced = call.vector(x.shape), dynamic_axes.marked(axes, x.ndim)
     pairs = ops.stack([ops.where(reduced, 1, shape), ops.where(reduced, shape, 1)], 1).reshape(-1)
-    left = late_axes.compacted(shape, ~reduced, 0 if keepdims else x.ndim - late_axes.count(axes))
+    left = dynamic_axes.compacted(shape, ~reduced, 0 if keepdims else x.ndim - dynamic_axes.count(axes))
     measured = call.sizes(ops.concatenate([pairs, left]))
     result = function(x.reshape(measured[: 2 * x.ndim]), range(1, 2 * x.ndim, 2), False).astype(x.dtype)
     return result if keepdims else result.reshape(measured[2 * x.ndim :])
@@ -68,7 +68,7 @@ def running(call: Call, x: Value, axis: Value, *, exclusive: int = 0, reverse: i
     require(axis.size == 1, f"the axis must be one number, and it is {axis.type}")
     (known,), rows = call.known(axis), x
     if known is None and x.ndim > 1:
-        rows, known = x.reshape(late_axes.around(call, x.shape, axis, x.ndim)), 1
+        rows, known = x.reshape(dynamic_axes.around(call, x.shape, axis, x.ndim)), 1
     function, known = cumsum if call.op_type == "CumSum" else cumprod, known or 0
     result = function(ops.flip(rows, known) if reverse else rows, known, exclusive=bool(exclusive))
     return (ops.flip(result, known) if reverse else result).reshape(x.shape)

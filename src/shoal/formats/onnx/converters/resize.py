@@ -16,8 +16,8 @@ from shoal.formats.onnx.scope import Call
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum, total
 from shoal.ops.creation import size_of
+from shoal.ops.interpolation import REACH, Mode, interpolate, nearby
 from shoal.ops.operands import many_axes
-from shoal.ops.resampling import REACH, Mode, interpolate, nearby
 
 _MODES: dict[str, Mode] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import items, schema
-from shoal.formats.onnx.items import Absent, Growing, Item, Stacked, Tensors
+from shoal.formats.onnx import schema, values
 from shoal.formats.onnx.registry import Setting, converts, fixed_numbers, require
 from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.values import Absent, Growing, Item, Stacked, Tensors
 from shoal.ir import Size, Value
-from shoal.ops.assembly import MAX_PARTS
+from shoal.ops.concat import MAX_PARTS
 from shoal.ops.operands import one_axis
 from shoal.ops.views import narrow
 
@@ -102,7 +102,7 @@ def map_over(call: Call, sequence: Item, *others: Item, body: schema.Graph) -> l
     require(all(len(column) == count for column in columns), "the sequences differ in length")
     rows = [call.scope.branch(body, call.graph, arguments) for arguments in zip(*columns)]
     return [
-        Tensors(tuple(items.tensor(row[place], "a result of the body") for row in rows))
+        Tensors(tuple(values.tensor(row[place], "a result of the body") for row in rows))
         for place in range(len(body.outputs))
     ]
 
@@ -125,7 +125,7 @@ def get_element(call: Call, item: Item) -> Item:
 
 def _members(item: Item) -> tuple[Value, ...]:
     if not isinstance(item, Tensors):
-        raise ShoalError(f"it takes a sequence of a fixed length, and its operand is {items.describe(item)}")
+        raise ShoalError(f"it takes a sequence of a fixed length, and its operand is {values.describe(item)}")
     return item.members
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from shoal import ops
-from shoal.formats.onnx import late_axes
+from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.registry import Setting, converts, require
 from shoal.formats.onnx.scope import Call
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
+from shoal.ops.host_ops import Fourier
 from shoal.ops.operands import one_axis
-from shoal.ops.procedures import Fourier
 from shoal.ops.trigonometry import expm1
 
 
@@ -35,8 +35,8 @@ def transform(
     if axis is None or known is not None:
         require((known := one_axis("DFT", known, x.ndim)) < x.ndim - 1, "the last axis is not the signal's")
         return along(x, known)
-    result = along(x.reshape(*late_axes.around(call, x.shape[:-1], axis, x.ndim), x.shape[-1]), 1)
-    shape = ops.where(late_axes.marked(axis, x.ndim)[:-1], result.shape[1], call.vector(x.shape[:-1]))
+    result = along(x.reshape(*dynamic_axes.around(call, x.shape[:-1], axis, x.ndim), x.shape[-1]), 1)
+    shape = ops.where(dynamic_axes.marked(axis, x.ndim)[:-1], result.shape[1], call.vector(x.shape[:-1]))
     return result.reshape(*call.sizes(shape), result.shape[-1])
 
 

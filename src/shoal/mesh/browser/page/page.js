@@ -2,8 +2,8 @@
 // All that it shows is set as text, since names come from models and from other machines.
 
 import { canRun, describe } from "./device.js";
-import { dial } from "./line.js";
-import { forget } from "./shelf.js";
+import { dial } from "./connection.js";
+import { forget } from "./weight_cache.js";
 
 const RETRY_MS = 1500;
 const DRAW_MS = 200;

@@ -1,6 +1,6 @@
 // The device: it holds modules and their memory, and runs them. tab.py is the other end.
 
-import { keep, recall } from "./shelf.js";
+import { keep, recall } from "./weight_cache.js";
 
 const PAGE = 65536;
 const instances = new Map();

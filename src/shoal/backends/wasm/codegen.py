@@ -1,0 +1,70 @@
+"""Where WebAssembly's LLVM IR differs from a processor's. A browser does little to improve the module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shoal.backends.cpu.codegen import Llvm
+from shoal.ir import DType
+from shoal.kernels.lang.builder import Statement
+from shoal.kernels.lang.expr import INDEX, Expr, as_expr
+from shoal.kernels.lang.target import WASM
+
+I16, I32, F64 = DType.int16, DType.int32, DType.float64
+
+LONGEST_OFFSET = 64 << 10
+"""No array lies below this address, so taking such an offset from an element's address never wraps."""
+
+
+class WasmLlvm(Llvm):
+    def __init__(self) -> None:
+        super().__init__(WASM)
+        self.maths: set[str] = set()
+        """The functions of `libm` that it has called."""
+
+    def expression(self, value: Expr, args: Sequence[str]) -> str:
+        match value.op:
+            case "library":
+                self.maths.add(value.detail)
+                bits = [x.to(F64).bits_as(INDEX) for x in value.args]
+                result = Expr("call", INDEX, 1, bits, f"maths.{value.detail}")
+                return self.name(result.bits_as(F64).to(value.dtype))
+            case "byte_quads":
+                return self.name(_byte_quads(*value.args))
+            case "short_pairs":
+                return self.call("<4 x i32>", "@llvm.wasm.dot", *(f"<8 x i16> {name}" for name in args))
+        return super().expression(value, args)
+
+    def statement(self, statement: Statement) -> None:
+        if statement.kind != "prefetch":
+            super().statement(statement)
+
+    def place(self, data: Expr, index: Expr, typed: Sequence[str]) -> str:
+        """A constant offset is free in a load or a store, but only until LLVM rewrites a loop's addresses."""
+        terms, constant = _linear(index) if index.lanes == 1 else ({}, -1)
+        if not 0 <= (offset := constant * data.dtype.itemsize) < LONGEST_OFFSET:
+            return super().place(data, index, typed)
+        moving = as_expr(sum(term * factor for term, factor in terms.items()))
+        base = super().place(data, moving, [typed[0], f"i64 {self.name(moving)}"])
+        hidden = self.assign(f'call ptr asm "", "=r,0"({base}) nounwind willreturn memory(none)')
+        return "ptr " + self.assign(f"getelementptr nuw i8, ptr {hidden}, i32 {offset}")
+
+
+def _byte_quads(total: Expr, *operands: Expr) -> Expr:
+    """The narrowest dot product is of 16-bit numbers, so the even and the odd bytes are widened apart."""
+    for halves in ([x.bits_as(I16) << shift >> 8 for x in operands] for shift in (8, 0)):
+        total = total + Expr("short_pairs", I32, total.lanes, halves)
+    return total
+
+
+def _linear(index: Expr) -> tuple[dict[Expr, int], int]:
+    """An index as terms, each with its factor, and a constant."""
+    if index.op == "literal":
+        return {}, index.detail
+    if index.op in ("add", "mul"):
+        (left, a), (right, b) = map(_linear, index.args)
+        if index.op == "add":
+            return {term: left.get(term, 0) + right.get(term, 0) for term in left | right}, a + b
+        if not (left and right):
+            return {x: n * b for x, n in left.items()} | {x: n * a for x, n in right.items()}, a * b
+    return {index: 1}, 0

@@ -1,0 +1,125 @@
+"""What the commands that coordinate a mesh share: their options, and how they connect."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from shoal.errors import ShoalError
+from shoal.terminal import plain_lines
+
+if TYPE_CHECKING:
+    from shoal.mesh import Mesh
+
+WAIT_SECONDS = 300
+_PANEL = "Across machines"
+
+
+class EngineName(enum.StrEnum):
+    zmq = "zmq"
+    mpi = "mpi"
+
+
+def _option(help: str, metavar: str | None = None, *flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=_PANEL, **settings)
+
+
+World = Annotated[int | None, _option("How many ranks, this one included.", "N", min=2)]
+Peers = Annotated[
+    str | None,
+    _option("The coordinator's address, for a star, or one for each rank, with commas between.", "HOST:PORT"),
+]
+Listen = Annotated[
+    str | None, _option("Where to listen. A loopback address turns discovery off.", "HOST:PORT")
+]
+Token = Annotated[str | None, _option("The secret that all ranks share. SHOAL_TOKEN also sets it.", "TEXT")]
+Engine = Annotated[EngineName | None, _option("By default mpi under mpiexec or srun, and otherwise zmq.")]
+Wait = Annotated[float, _option("How long to wait for the nodes.", "SECONDS", min=0)]
+Browser = Annotated[bool, _option("Let phones and browsers join, by a QR code and a URL.", None, "--browser")]
+TlsCert = Annotated[str | None, _option("Serve browsers over HTTPS, with this PEM certificate.", "FILE")]
+TlsKey = Annotated[str | None, _option("The certificate's key, if it is in a file of its own.", "FILE")]
+
+
+class Ranks(NamedTuple):
+    """A group of options."""
+
+    world: World = None
+    peers: Peers = None
+    listen: Listen = None
+    token: Token = None
+    engine: Engine = None
+    wait: Wait = WAIT_SECONDS
+    browser: Browser = False
+    tls_cert: TlsCert = None
+    tls_key: TlsKey = None
+
+    @property
+    def wanted(self) -> bool:
+        return any(
+            (self.world, self.peers, self.listen, self.engine, self.browser, self.tls_cert, self.tls_key)
+        )
+
+    @property
+    def on_mpi(self) -> bool:
+        from shoal.mesh.bootstrap.endpoints import chosen_engine
+
+        return chosen_engine(self.engine) == "mpi"
+
+    def checked(self) -> Ranks:
+        """With the world filled in, unless MPI decides it."""
+        from shoal.mesh.bootstrap.endpoints import check_wait
+        from shoal.mesh.coordinator import check_browser_options
+        from shoal.mesh.transport.addresses import parse_address, parse_peers
+        from shoal.mesh.transport.auth import given_token
+
+        with usage():
+            peers = parse_peers(self.peers, self.world)
+            given_token(self.token)
+            check_wait(self.wait)
+            if self.listen:
+                parse_address(self.listen)
+            star = not self.on_mpi and len(peers) < 2
+            check_browser_options(self.browser, self.tls_cert, self.tls_key, star=star)
+            if self.on_mpi and (self.peers or self.listen):
+                raise ShoalError("MPI finds its ranks by itself: leave out --peers and --listen")
+        return self if self.on_mpi else self._replace(world=self.world or max(len(peers), 2))
+
+    def connect(self, device: str, threads: int | None, *, local: bool = False) -> Mesh:
+        from shoal.mesh import connect
+        from shoal.mesh.bootstrap.launch import under_mpi
+
+        ranks = self.checked()
+        if ranks.on_mpi and not under_mpi():
+            raise typer.BadParameter(f"MPI starts its ranks itself: put `mpiexec -n {self.world or 2}` first")
+        return connect(
+            ranks.world,
+            engine="mpi" if ranks.on_mpi else "zmq",
+            peers=ranks.peers,
+            listen=ranks.listen,
+            token=ranks.token,
+            local=local,
+            wait=ranks.wait,
+            device=device,
+            threads=threads,
+            browser=ranks.browser,
+            tls_cert=ranks.tls_cert,
+            tls_key=ranks.tls_key,
+        )
+
+    def connect_if_wanted(
+        self, device: str, threads: int | None
+    ) -> contextlib.AbstractContextManager[Mesh | None]:
+        return self.connect(device, threads) if self.wanted else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def usage() -> Iterator[None]:
+    """An error of this block is one in the command line."""
+    try:
+        yield
+    except ShoalError as error:
+        raise typer.BadParameter(plain_lines(str(error))) from None

@@ -1,0 +1,1 @@
+"""Kernel fusion: which operations share a kernel, and the order in which kernels launch."""

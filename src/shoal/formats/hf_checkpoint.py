@@ -1,0 +1,115 @@
+"""A model's folder as transformers saves it, on this machine or on the hub."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import ShoalError
+from shoal.formats import hub, safetensors
+from shoal.formats.files import blaming, map_file
+from shoal.formats.weight_conversion import Weight
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+class Folder:
+    """The files beside `anchor`, a path or a file of the hub, where they all come from its commit."""
+
+    def __init__(self, anchor: str) -> None:
+        anchor = hub.canonical(anchor)
+        self._anchor = anchor if anchor.startswith(hub.SCHEME) else os.path.abspath(anchor)
+        self._local = hub.resolve(self._anchor).parent
+
+    def holds(self, name: str) -> bool:
+        """Whether a file is on this machine already."""
+        return os.path.lexists(self._local / name)
+
+    def offers(self, name: str) -> bool:
+        """Whether an optional file exists, after fetching it if it is on the hub.
+
+        A failed request is an error. Only a model whose weights are cached may do without the hub's answer.
+        """
+        try:
+            return self.holds(name) or hub.fetch_beside_if_any(self._anchor, name)
+        except hub.Unreachable:
+            if not self.holds(WEIGHTS) and not self.holds(INDEX):
+                raise
+        warnings.warn(
+            f"{name} is not cached beside {self._anchor}, and the hub cannot be reached to ask whether "
+            "there is one: the model is loaded without it",
+            stacklevel=1,
+        )
+        return False
+
+    def text(self, name: str) -> str:
+        path = self._path(name)
+        with blaming(name):
+            data = map_file(path)
+            is_utf16 = bytes(data[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            try:
+                return str(data, "utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+            except UnicodeDecodeError:
+                raise ShoalError("it is not UTF-8 text") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            found = json.loads(self.text(name))
+        except (ValueError, RecursionError) as error:
+            raise ShoalError(f"{name}: it is not valid JSON: {error}") from None
+        if not isinstance(found, dict):
+            raise ShoalError(f"{name}: it is not a JSON object")
+        return found
+
+    def weights(self) -> dict[str, Weight]:
+        """Every tensor, mapped. Where there is an index, it decides which files count."""
+        if self.holds(INDEX) or (not self.holds(WEIGHTS) and self.offers(INDEX)):
+            return self._sharded()
+        if not self.holds(WEIGHTS) and not self._anchor.startswith(hub.SCHEME):
+            raise ShoalError(
+                f"it has neither {WEIGHTS} nor {INDEX}. Pickled weights are never loaded: "
+                "save them again with transformers' `save_pretrained`"
+            )
+        tensors = self._tensors(WEIGHTS)
+        with blaming(WEIGHTS):
+            return {name: Weight(array) for name, array in tensors.items()}
+
+    def shards(self, index: str = INDEX) -> dict[str, str]:
+        """The file that holds each tensor."""
+        shards = self.json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise ShoalError(f"{index}: it has no weight_map")
+        for shard in shards.values():
+            if not isinstance(shard, str) or shard != os.path.basename(shard) or not shard.isprintable():
+                raise ShoalError(f"{index}: the shard {shard!r} is not the name of a file beside it")
+        return shards
+
+    def shard(self, name: str) -> safetensors.Tensors:
+        if not os.path.exists(self._path(name)):
+            raise ShoalError(f"the shard {name}, which the index lists, is missing: fetch it again")
+        return self._tensors(name)
+
+    def _sharded(self) -> dict[str, Weight]:
+        shards = self.shards()
+        files = {shard: self.shard(shard) for shard in dict.fromkeys(shards.values())}
+        for name, shard in shards.items():
+            if name not in files[shard]:
+                raise ShoalError(f"the shard {shard} lacks {name!r}, which the index puts there")
+        return {name: Weight(files[shard][name]) for name, shard in shards.items()}
+
+    def _tensors(self, name: str) -> safetensors.Tensors:
+        path = self._path(name)
+        with blaming(name):
+            data = map_file(path, watch=True)
+            if not safetensors.recognizes(data):
+                raise ShoalError("it is not a safetensors file")
+            return safetensors.Tensors(data)
+
+    def _path(self, name: str) -> Path:
+        return hub.resolve_beside(self._anchor, name)

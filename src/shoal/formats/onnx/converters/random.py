@@ -1,0 +1,92 @@
+"""Random numbers. They follow from the node, its seed, and how many runs and turns of loops went before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from shoal import ops
+from shoal.formats.onnx.converters.elementwise import widened
+from shoal.formats.onnx.registry import Integers, converts, require
+from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.tensors import dtype_of
+from shoal.ir import DType, Size, Value, apply
+from shoal.ops.cumulative import cumsum
+from shoal.ops.random import Draw
+
+
+@converts("RandomUniform")
+def uniform(
+    call: Call, *, shape: Integers, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+) -> Value:
+    return (_drawn(call, "uniform", shape, seed) * (high - low) + low).astype(dtype_of(dtype))
+
+
+@converts("RandomUniformLike")
+def uniform_like(
+    call: Call, x: Value, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+) -> Value:
+    return _like(_drawn(call, "uniform", x.shape, seed) * (high - low) + low, x, dtype)
+
+
+@converts("RandomNormal")
+def normal(
+    call: Call, *, shape: Integers, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
+) -> Value:
+    return (_drawn(call, "normal", shape, seed) * scale + mean).astype(dtype_of(dtype))
+
+
+@converts("RandomNormalLike")
+def normal_like(
+    call: Call,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float = 0.0,
+) -> Value:
+    return _like(_drawn(call, "normal", x.shape, seed) * scale + mean, x, dtype)
+
+
+@converts("Bernoulli")
+def bernoulli(call: Call, x: Value, *, dtype: int | None = None, seed: float = 0.0) -> Value:
+    return _like(_drawn(call, "uniform", x.shape, seed) < x, x, dtype)
+
+
+@converts("Multinomial")
+def multinomial(call: Call, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0) -> Value:
+    require(x.ndim == 2, f"it takes [batch, classes], and got {x.type}")
+    totals = cumsum(ops.softmax(widened(x)), 1)[:, None]
+    draws = _drawn(call, "uniform", (x.shape[0], sample_size, 1), seed) * totals.max(-1, keepdims=True)
+    return ops.minimum((totals <= draws).sum(-1), x.shape[1] - 1).astype(dtype_of(dtype))
+
+
+@converts("Dropout")
+def dropout(
+    call: Call,
+    x: Value,
+    rate: Value | None = None,
+    training_mode: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> list[Value]:
+    if training_mode is None or call.known(training_mode) == [False]:
+        return [x, ops.ones_like(x, DType.bool if call.opset >= 10 else x.dtype)]
+    share = ops.where(training_mode.reshape(()), ratio if rate is None else widened(rate).reshape(()), 0)
+    kept = _drawn(call, "uniform", x.shape, seed) >= share
+    return [ops.where(kept, x / (1 - share), 0).astype(x.dtype), kept]
+
+
+def _drawn(
+    call: Call, distribution: Literal["uniform", "normal"], shape: Sequence[Size], seed: float
+) -> Value:
+    importer = call.scope.importer
+    own = call.graph.constant([hash(seed) if seed == seed else 0, importer.nodes_converted])
+    counters = [call.graph.adopt(count).reshape(1) for count in (importer.runs(), *call.scope.turns)]
+    return apply(Draw(distribution, tuple(shape)), ops.concatenate([own, *counters]))
+
+
+def _like(result: Value, x: Value, dtype: int | None) -> Value:
+    return result.astype(x.dtype if dtype is None else dtype_of(dtype))

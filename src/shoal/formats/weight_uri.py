@@ -1,0 +1,142 @@
+"""Weight URIs, which name one tensor of a file, or some of its rows and columns.
+
+    safetensors://path#tensor    gguf://path#tensor    hf://owner/repo/path#tensor
+    file://path.npy              file://path?dtype=float32&shape=4,8&offset=0
+
+A file's URL on the hub's site will do for its `hf://` URI.
+Any of them may end in a range, such as `#tensor[0:64]` or `#[:,128:256]`.
+"""
+
+from __future__ import annotations
+
+import difflib
+import io
+import os
+import re
+import urllib.parse
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from shoal.errors import ShoalError
+from shoal.formats import gguf, hub, safetensors
+from shoal.formats.files import blaming, map_file, stored_size, view_array
+from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.weight_conversion import Weight, block_sizes
+from shoal.ir import Array, Graph, Value
+from shoal.ir.dtypes import as_dtype
+
+T = TypeVar("T")
+
+_URI = re.compile(r"(safetensors|gguf|file|hf|https?)://([^?#]+)(?:\?([^#]*))?(?:#([^\[]*)(?:\[(.*)\])?)?")
+_RANGE = re.compile(r"\s*(\d{0,18}):(\d{0,18})\s*", re.ASCII)
+_NUMBER = re.compile(r"\d{1,18}", re.ASCII)
+_NPY_MAGIC = b"\x93NUMPY"
+_LONGEST_NPY_HEADER = 1 << 16
+
+
+def declare(graph: Graph, name: str, uri: str) -> Value:
+    weight = resolve(uri)
+    with blaming(f"cannot load {uri}"):
+        weight = weight.converted(weight.runnable_format)
+    param = weight.declare(graph, name)
+    return weight.elements(param) if weight.format else param
+
+
+def resolve(uri: str, locate: Callable[[str], str] = str) -> Weight:
+    """A read-only view of the file, of which no page has been read but the header's.
+
+    `locate` gives the file that a path stands for, and may refuse it.
+    """
+    parts = _URI.fullmatch(uri) if isinstance(uri, str) else None
+    if parts is None:
+        raise ShoalError(
+            f"{uri!r} is not a weight URI: write safetensors://path#tensor, gguf://path#tensor, "
+            "hf://owner/repo/path#tensor or file://path"
+        )
+    scheme, path, query, tensor = (urllib.parse.unquote(part or "") for part in parts.groups()[:4])
+    with blaming(f"cannot load {uri}"):
+        if scheme in ("hf", "http", "https"):
+            source = hub.canonical(f"{scheme}://{parts[2]}")
+            query = "&".join(field for field in query.split("&") if not field.startswith("download="))
+        else:
+            source = locate(path)
+        weight = _whole(scheme, source, query, tensor)
+        return weight if parts[5] is None else _section(weight, parts[5].split(","))
+
+
+def _whole(scheme: str, source: str, query: str, tensor: str) -> Weight:
+    """All schemes but `safetensors` and `gguf` leave the format to the content."""
+    if query and (tensor or scheme in ("safetensors", "gguf")):
+        raise ShoalError("only a raw file takes a query: in a path, write ? as %3F")
+    data = map_file(hub.resolve(source), watch=True)
+    if query:
+        return Weight(_raw(data, query))
+    if scheme == "gguf" or (scheme != "safetensors" and gguf.recognizes(data)):
+        return _named(gguf.read_parts(source).tensors, tensor)
+    if source.endswith(".index.json"):
+        folder = Folder(source)
+        shard = _named(folder.shards(os.path.basename(source)), tensor)
+        return Weight(_named(folder.shard(shard), tensor))
+    if safetensors.recognizes(data):
+        return Weight(_named(safetensors.Tensors(data), tensor))
+    if scheme == "safetensors":
+        raise ShoalError("it is not a safetensors file")
+    if data[: len(_NPY_MAGIC)] != _NPY_MAGIC:
+        raise ShoalError("it is not safetensors, GGUF or .npy. For raw data, add ?dtype=float32&shape=4,8")
+    if tensor:
+        raise ShoalError(f"a .npy file holds one unnamed array: leave out {tensor!r}")
+    return Weight(_npy(data))
+
+
+def _named(table: Mapping[str, T], name: str) -> T:
+    if name not in table:
+        problem = f"it has no tensor {name!r}" if name else "name a tensor after a #"
+        similar = difflib.get_close_matches(name, table, 3, 0)
+        raise ShoalError(f"{problem}. It has {len(table)}{', such as ' * bool(table)}{', '.join(similar)}")
+    return table[name]
+
+
+def _raw(data: memoryview, query: str) -> Array:
+    """Little-endian numbers. Without a shape, all that follow the offset."""
+    fields = dict(field.partition("=")[::2] for field in query.split("&"))
+    numbers = [fields.get("offset", "0"), *filter(None, fields.get("shape", "").split(","))]
+    if fields.keys() - {"dtype", "shape", "offset"} or not all(map(_NUMBER.fullmatch, numbers)):
+        raise ShoalError("describe raw data as in ?dtype=float32&shape=4,8&offset=0")
+    dtype, (offset, *shape) = as_dtype(fields.get("dtype", "float32")), map(int, numbers)
+    if "shape" not in fields:
+        return view_array(data[offset:], dtype, [len(data[offset:]) // dtype.itemsize])
+    return view_array(data[offset : offset + stored_size(dtype, shape)], dtype, shape)
+
+
+def _npy(data: memoryview) -> Array:
+    header, npy = io.BytesIO(data[:_LONGEST_NPY_HEADER]), np.lib.format
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
+        shape, by_columns, dtype = read(header)
+    except Exception as error:  # NumPy lets through whatever its parser raises
+        raise ShoalError(f"the file is cut short or corrupt: {error}") from None
+    if not dtype.isnative:
+        raise ShoalError("its numbers are big-endian: save them as little-endian")
+    array = view_array(data[header.tell() :], as_dtype(dtype), shape[::-1] if by_columns else shape)
+    return array.T if by_columns else array
+
+
+def _section(weight: Weight, ranges: list[str]) -> Weight:
+    if len(ranges) > len(weight.shape):
+        raise ShoalError(f"it gives {len(ranges)} ranges for a tensor of shape {weight.shape}")
+    slices = []
+    for axis, (text, length) in enumerate(zip(ranges, weight.shape)):
+        if not (bounds := _RANGE.fullmatch(text)):
+            raise ShoalError(f"{text!r} is not a range such as 0:64, 64: or :")
+        start, stop = int(bounds[1] or 0), int(bounds[2] or length)
+        if not start <= stop <= length:
+            raise ShoalError(f"{start}:{stop} is not within axis {axis} of a tensor of shape {weight.shape}")
+        if weight.format and axis == len(weight.shape) - 1:
+            size, nbytes = block_sizes(weight.format)
+            if start % size or stop % size:
+                raise ShoalError(f"columns of {weight.format} can be cut only at multiples of {size}")
+            start, stop = start // size * nbytes, stop // size * nbytes
+        slices.append(slice(start, stop))
+    return Weight(weight.array[tuple(slices)], weight.format)

@@ -1,0 +1,1 @@
+"""The kernel language: expressions, statements, tensor layouts and its maths library."""

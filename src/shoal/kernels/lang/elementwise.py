@@ -1,0 +1,146 @@
+"""The elementwise primitives in the kernel language, under their ops' names."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+
+from shoal.ir import DType, Scalar
+from shoal.ir.dtypes import rounds_twice
+from shoal.kernels.lang import maths
+from shoal.kernels.lang.expr import Expr, as_expr, function, larger, library, select, smaller
+from shoal.kernels.lang.target import Target
+
+F32, U16, U32 = DType.float32, DType.uint16, DType.uint32
+
+
+def convert(x: Expr, source: DType, wanted: DType, target: Target) -> Expr:
+    """Cast between element types, of which the 16-bit floats are held as their bits."""
+    if source is wanted:
+        return x
+    if source is DType.bfloat16:
+        x = (x.to(U32) << 16).bits_as(F32)
+    elif source is DType.float16:
+        x = x.bits_as(DType.float16).to(F32) if target.converts_float16 else _from_float16(x)
+    x = _rounded_to_odd(x) if rounds_twice(source, wanted) else x.to(wanted.widened)
+    if wanted is DType.bfloat16:
+        bits = x.bits_as(U32)
+        return (select(x.ne(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
+    if wanted is DType.float16:
+        return x.to(DType.float16).bits_as(U16) if target.converts_float16 else to_float16(x)
+    return x
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """`x` truncated to float32, with the last bit set if that lost anything. It can then be a tie between two
+    16-bit floats only if `x` is one, so rounding it again gives what rounding `x` would."""
+    nearest = x.to(F32)
+    back = nearest.to(x.dtype)
+    overshot = (x < 0) & (back < x) | (x > 0) & (back > x)
+    return (nearest.bits_as(U32) - overshot.to(U32) | back.ne(x).to(U32)).bits_as(F32)
+
+
+def identity(combine: str, dtype: DType) -> Scalar:
+    """What a reduction by this primitive starts from."""
+    lowest, highest = dtype.limits
+    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[combine]
+
+
+def _from_float16(x: Expr) -> Expr:
+    bits = x.to(U32)
+    size = (bits & 0x7FFF) << 13
+    finite = (size.bits_as(F32) * 2.0**112).bits_as(U32)
+    return (select(size >= 0x7C00 << 13, size | 0x7F800000, finite) | (bits & 0x8000) << 16).bits_as(F32)
+
+
+def to_float16(x: Expr) -> Expr:
+    size = abs(x)
+    bits = size.bits_as(U32)
+    normal = bits - (112 << 23) + 0xFFF + (bits >> 13 & 1) >> 13
+    subnormal = (size + 0.5).bits_as(U32) & 0xFFFF  # the sum's last place is that of float16's subnormals
+    result = select(size < 2.0**-14, subnormal, select(size >= 65520, 0x7C00, normal))
+    return (select(x.ne(x), 0x7E00, result) | x.bits_as(U32) >> 16 & 0x8000).to(U16)
+
+
+def _extreme(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: select(b.ne(b), b, choose(a, b)) if a.dtype.kind == "f" else choose(a, b)
+
+
+def _safe_divisor(y: Expr) -> Expr:
+    """The processor traps on dividing by 0, and on dividing the lowest integer by -1."""
+    return select(y.eq(0) | y.eq(-1) if y.dtype.kind == "i" else y.eq(0), 1, y)
+
+
+def _truncate_divide(x: Expr, y: Expr) -> Expr:
+    quotient = x / _safe_divisor(y)
+    return select(y.eq(0), 0, select(y.eq(-1), -x, quotient) if y.dtype.kind == "i" else quotient)
+
+
+def _fmod(x: Expr, y: Expr) -> Expr:
+    return library("fmod", x, y) if x.dtype.kind == "f" else function("rem", x, _safe_divisor(y))
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    result, square = as_expr(1, x.dtype), x
+    for bit in range(8 * x.dtype.itemsize):
+        result, square = select((y >> bit & 1).ne(0), result * square, result), square * square
+    return select((y < 0) & abs(x).ne(1), 0, result)
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    return _by_precision("pow", maths.power)(x, y) if x.dtype.kind == "f" else _integer_power(x, y)
+
+
+def _shift(move: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    def shift(x: Expr, count: Expr) -> Expr:
+        last = 8 * x.dtype.itemsize - 1
+        emptied = move(move(x, as_expr(last, x.dtype)), as_expr(1, x.dtype))
+        return select((count >= 0) & (count <= last), move(x, count & last), emptied)
+
+    return shift
+
+
+def _by_precision(name: str, for_float32: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *xs: for_float32(*xs) if xs[0].dtype is F32 else library(name, *xs)
+
+
+def _gelu64(x: Expr) -> Expr:
+    return x * 0.5 * library("erfc", x * -(0.5**0.5))
+
+
+PRIMITIVES: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: a | b if a.dtype is DType.bool else a + b,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "abs": abs,
+    "maximum": _extreme(larger),
+    "minimum": _extreme(smaller),
+    "truncate_divide": _truncate_divide,
+    "fmod": _fmod,
+    "power": _power,
+    "equal": Expr.eq,
+    "not_equal": Expr.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": _shift(operator.lshift),
+    "right_shift": _shift(operator.rshift),
+    "where": select,
+    "gelu": lambda x: maths.gelu(x) if x.dtype is F32 else _gelu64(x),
+    **{name: functools.partial(function, name) for name in ("sqrt", "floor", "ceil", "round")},
+    **{
+        name: _by_precision(name, getattr(maths, name))
+        for name in ("exp", "log", "tanh", "erf", "sin", "cos")
+    },
+}
+
+COSTLY = frozenset(
+    ["divide", "truncate_divide", "fmod", "power", "gelu", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos"]
+)
+"""Primitives whose results are worth keeping rather than computing again."""

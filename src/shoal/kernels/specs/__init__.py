@@ -1,0 +1,1 @@
+"""What each kernel computes, as plain data that every device's schedule reads."""

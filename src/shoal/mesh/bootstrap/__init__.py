@@ -1,0 +1,1 @@
+"""Forming a process group: launching ranks, discovery and rendezvous."""

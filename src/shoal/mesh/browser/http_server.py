@@ -1,0 +1,104 @@
+"""The page over HTTP, and the rule for who may open a WebSocket."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from http import HTTPStatus
+from importlib import resources
+from pathlib import PurePath
+
+from websockets.datastructures import Headers
+from websockets.http11 import Request, Response
+from websockets.sync.server import Server, ServerConnection, serve
+
+from shoal.errors import ShoalError
+from shoal.formats.files import PathLike, as_text
+from shoal.mesh.browser.connection import GREETING_SECONDS, LARGEST_FRAME, Line
+from shoal.terminal import Say
+
+SOCKET_PATH = "/socket"
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+    "Connection": "close",
+}
+_UNHEARD = logging.Logger("shoal.site", logging.CRITICAL)
+"""The library would log a traceback for each stray connection."""
+
+
+@functools.cache
+def files() -> dict[str, bytes]:
+    folder = resources.files(__package__) / "page"
+    return {x.name: x.read_bytes() for x in folder.iterdir() if PurePath(x.name).suffix in _TYPES}
+
+
+@functools.cache
+def edition() -> str:
+    """By this a tab that has stayed open tells that its coordinator has another page now."""
+    return hashlib.sha256(b"".join(data for _, data in sorted(files().items()))).hexdigest()[:16]
+
+
+def tls_context(certificate: PathLike, key: PathLike | None) -> ssl.SSLContext:
+    def no_password() -> str:
+        raise ShoalError("the TLS key has a password: give one that has none")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    paths = [as_text(path) for path in (certificate, key) if path is not None]
+    try:
+        context.load_cert_chain(paths[0], paths[-1], no_password)
+    except ssl.SSLError:
+        raise ShoalError(
+            f"there is no certificate with its key in {' and '.join(paths)}: "
+            "give PEM files, and the key with --tls-key unless it is in the certificate's"
+        ) from None
+    except OSError as error:
+        raise ShoalError(f"cannot read {' or '.join(paths)}: {error.strerror}") from None
+    return context
+
+
+def server(listener: socket.socket, welcome: Callable[[Line], None], say: Say) -> Server:
+    """Serves the page, and hands each WebSocket that the page opens to `welcome`."""
+
+    def route(connection: ServerConnection, request: Request) -> Response | None:
+        path = request.path.partition("?")[0]
+        if path != SOCKET_PATH:
+            return _file(path.removeprefix("/") or "index.html") or connection.respond(404, "Not found\n")
+        scheme = "https" if isinstance(connection.socket, ssl.SSLSocket) else "http"
+        origins, hosts = map(request.headers.get_all, ("Origin", "Host"))
+        if len(hosts) != 1 or origins != [f"{scheme}://{hosts[0]}"]:
+            say("Refused a browser: its page is from another origin")
+            return connection.respond(HTTPStatus.FORBIDDEN, "The page is from another origin\n")
+        return None
+
+    return serve(
+        lambda connection: welcome(Line(connection)),
+        sock=listener,
+        process_request=route,
+        max_size=LARGEST_FRAME,
+        compression=None,
+        open_timeout=GREETING_SECONDS,
+        close_timeout=1,
+        ping_interval=None,
+        server_header=None,
+        logger=_UNHEARD,
+    )
+
+
+def _file(name: str) -> Response | None:
+    if (body := files().get(name)) is None:
+        return None
+    own = {
+        "Content-Type": f"{_TYPES[PurePath(name).suffix]}; charset=utf-8",
+        "Content-Length": str(len(body)),
+    }
+    return Response(HTTPStatus.OK, "OK", Headers(_HEADERS | own), body)

@@ -1,0 +1,1 @@
+"""Process groups and their collectives, on ZeroMQ, MPI and NCCL."""

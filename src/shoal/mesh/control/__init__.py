@@ -1,0 +1,1 @@
+"""The control plane: the coordinator's requests to nodes, and the graphs and weights that it ships."""

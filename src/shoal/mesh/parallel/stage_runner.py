@@ -1,0 +1,42 @@
+"""One rank's part in a pipeline, be it the coordinator or a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shoal.ir import Graph
+from shoal.mesh.collectives.all_reduce import open_join
+from shoal.mesh.collectives.process_group import ProcessGroup
+from shoal.mesh.parallel.shard_runner import Teammate
+from shoal.mesh.transport import messages as m
+from shoal.mesh.transport.shared_memory import SharedMemory
+from shoal.runtime.program import Program
+from shoal.session import Session
+
+
+class Hop(NamedTuple):
+    """A compiled stage in its place in the ring."""
+
+    program: Program | Teammate
+    forward: Sequence[str]
+    successor: int
+    ring: int
+    losses: int
+    """How many ranks were lost before it was loaded."""
+
+    def run(self, arrived: m.Tensors) -> m.Tensors:
+        outputs = self.program.run({name: arrived[name] for name in self.program.inputs if name in arrived})
+        known = arrived | dict(zip(self.program.outputs, outputs))
+        return {name: known[name] for name in self.forward if name in known}
+
+
+def load_hop(
+    group: ProcessGroup, session: Session, graph: Graph, order: m.LoadStage, memory: SharedMemory | None
+) -> Hop:
+    program: Program | Teammate
+    if order.team:
+        program = Teammate(open_join(group, order.team, order.ring, memory), order.ring, session, graph)
+    else:
+        program = session.compile(graph)
+    return Hop(program, order.forward, order.successor, order.ring, len(group.lost))

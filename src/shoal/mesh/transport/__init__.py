@@ -1,0 +1,1 @@
+"""Messages between ranks, and the connections and shared memory that carry them."""

@@ -1,0 +1,101 @@
+"""Weights that are packed in blocks, as GGUF stores them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.ir import Array, Checks, DType, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir.block_formats import BLOCK_FORMATS, Bits, Field
+from shoal.ops.operands import promoted
+
+
+def _sample(format: str) -> Sample:
+    shape = (2, 3, 2 * BLOCK_FORMATS[format].nbytes)
+    return Sample(lambda x: dequantize(x, format), [shape], (DType.uint8,), 0, 255)
+
+
+@dataclass(frozen=True)
+class Dequantize(Op, stored_as="dequantize"):
+    """The bytes of whole blocks, along the last axis, as the float32 elements that they stand for."""
+
+    format: str
+
+    flat = True
+    samples = tuple(map(_sample, BLOCK_FORMATS))
+
+    def infer(self, check: Checks, x: TensorType) -> TensorType:
+        check.that(self.format in BLOCK_FORMATS, f"the format must be one of {', '.join(BLOCK_FORMATS)}")
+        check.dtype([DType.uint8], x)
+        block = BLOCK_FORMATS[self.format]
+        check.that(
+            x.ndim and isinstance(x.shape[-1], int) and x.shape[-1] % block.nbytes == 0,
+            f"the last axis must be a fixed number of blocks of {block.nbytes} bytes",
+        )
+        return TensorType(DType.float32, (*x.shape[:-1], x.shape[-1] // block.nbytes * block.size))
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(self._unpacked(x, _every_float16))
+
+    def decompose(self, x: Value) -> Any:
+        return self._unpacked(x, functools.cache(lambda: x.graph.constant(_every_float16())))
+
+    def batch(self, at: Site, x: Value) -> Value:
+        return apply(self, x)
+
+    def _unpacked(self, x: Any, float16_table: Callable[[], Any]) -> Any:
+        """The format's formula, in the operators that arrays and Values share."""
+        block = BLOCK_FORMATS[self.format]
+        ahead, count, groups = x.shape[:-1], x.shape[-1] // block.nbytes, block.size // block.group
+        blocks = x.reshape(*ahead, count, block.nbytes)
+
+        def factor(byte: int, per_group: Field | None) -> Any:
+            low, high = (blocks[..., at : at + 1].astype("int32") for at in (byte, byte + 1))
+            whole = float16_table()[low + 256 * high]
+            return (whole * _numbers(blocks, per_group, groups) if per_group else whole)[..., None]
+
+        quants = _numbers(blocks, block.quant, block.size).reshape(*ahead, count, groups, block.group)
+        elements = factor(block.scale, block.group_scale) * (quants - block.zero)
+        if block.floor is not None:
+            elements = elements - factor(block.floor, block.group_floor)
+        return elements.reshape(*ahead, count * block.size)
+
+
+def _numbers(blocks: Any, field: Field, count: int) -> Any:
+    """[..., nbytes] to float32 [..., count]."""
+    number, filled = None, np.zeros(count, np.uint8)
+    for byte, shift, width in field_pieces(field, count):
+        if (width == 8).all():
+            return blocks[..., byte].astype("int8").astype("float32")
+        piece = ((blocks[..., byte] >> shift) & ((1 << width) - 1)) << filled
+        number, filled = piece if number is None else number | piece, filled + width
+    assert number is not None
+    return number.astype("float32")
+
+
+@functools.cache
+def field_pieces(field: Field, count: int) -> list[tuple[Array, Array, Array]]:
+    """For each piece of a field, lowest first: its byte, shift and width in each of `count` numbers."""
+    pieces = itertools.zip_longest(*map(field, range(count)), fillvalue=Bits(0, 0, 0))
+    tables = [np.array(piece).T for piece in pieces]
+    return [(byte, shift.astype(np.uint8), width.astype(np.uint8)) for byte, shift, width in tables]
+
+
+@functools.cache
+def _every_float16() -> Array:
+    """Each float16 as a float32, by its bits, since no op reinterprets them."""
+    with np.errstate(invalid="ignore"):
+        return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def dequantize(x: Value, format: str) -> Value:
+    """uint8 [..., blocks * bytes] as float32 [..., blocks * elements], in a GGUF format such as `Q4_0`.
+
+    `y @ dequantize(w, format).T` compiles to a kernel that reads a param `w` as it is packed.
+    """
+    return apply(Dequantize(str(format)), *promoted(x))

@@ -1,0 +1,163 @@
+"""Joining tensors, cutting them up and padding them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.ir import Array, Checks, Sample, Shape, Site, Size, TensorType, Value, apply
+from shoal.ir.dtypes import ALL
+from shoal.ir.sizes import as_list, as_shape, total
+from shoal.ops.arithmetic import clip
+from shoal.ops.creation import arange
+from shoal.ops.indexing import take
+from shoal.ops.logic import where
+from shoal.ops.operands import Operand, as_value, cast, integer, one_axis, promoted, refuse
+from shoal.ops.rule_helpers import Linear, stacked, wanted
+from shoal.ops.views import Slice, expand_dims, fixed, narrow, ones_like, slice_axis
+
+MAX_PARTS = 65_536
+
+
+@dataclass(frozen=True)
+class Concat(Linear, stored_as="concat"):
+    axis: int
+
+    moves_data = True
+    samples = (
+        Sample(lambda x, y: concatenate([x, y, x], axis=1), [(3, 5), (3, 17)], ALL),
+        Sample(lambda x, y, z: concatenate([x, y, z]), [(2, 9), (0, 9), (5, 9)]),
+        Sample(lambda x, y: stack([x * y, x], axis=-1), [(3, 9), (9,)]),
+    )
+
+    def infer(self, check: Checks, *parts: TensorType) -> TensorType:
+        check.that(len({part.ndim for part in parts}) == 1, "the parts must have the same number of axes")
+        check.axes([self.axis], parts[0].ndim)
+        shape = list(parts[0].shape)
+        for part, axis in itertools.product(parts, range(len(shape))):
+            if axis != self.axis:
+                shape[axis] = check.equal(shape[axis], part.shape[axis], f"sizes differ on axis {axis}")
+        shape[self.axis] = total(part.shape[self.axis] for part in parts)
+        return TensorType(check.dtype(ALL, *parts), tuple(shape))
+
+    def reference(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+        sizes = [part.shape[self.axis] for part in at.operands]
+        places = zip(itertools.accumulate(sizes, initial=0), sizes, at.varying)
+        return [narrow(d, self.axis, start, size) if varies else None for start, size, varies in places]
+
+    def batch(self, at: Site, *parts: Value) -> Value:
+        return apply(Concat(self.axis + 1), *stacked(at, *parts))
+
+
+@dataclass(frozen=True)
+class Pad(Linear, stored_as="pad"):
+    """The first operand with a border of the second, which is a scalar."""
+
+    before: Shape
+    after: Shape
+
+    moves_data = True
+    samples = (
+        Sample(lambda x: pad(x, [(1, 0), (2, 3)], constant_values=1), [(3, 9)], ALL),
+        Sample(lambda x, fill: pad(x, 1, constant_values=fill), [(3, 9), ()]),
+        Sample(lambda x: [pad(x, 4, mode) for mode in ("edge", "reflect", "wrap")], [(3, 9)]),
+    )
+
+    def infer(self, check: Checks, x: TensorType, fill: TensorType) -> TensorType:
+        check.dtype(ALL, x, fill)
+        check.that(fill.ndim == 0, "the fill value must be a scalar")
+        check.that(len(self.before) == len(self.after) == x.ndim, "it needs two widths per axis")
+        for width in self.before + self.after:
+            check.at_least(width, 0, "a width is negative")
+        return x.with_shape([total(sizes) for sizes in zip(self.before, x.shape, self.after)])
+
+    def reference(self, x: Array, fill: Array) -> Array:
+        before, after = fixed(self.before), fixed(self.after)
+        padded = np.full([sum(sizes) for sizes in zip(before, x.shape, after)], fill, x.dtype)
+        padded[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
+        return padded
+
+    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+        x, _ = at.operands
+        inner = Slice(self.before, x.shape, (1,) * x.ndim)
+        return wanted(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
+
+    def batch(self, at: Site, x: Value, fill: Value) -> Value:
+        op = Pad((0, *self.before), (0, *self.after))
+        if not at.varying[1]:
+            return apply(op, x, fill)
+        x, fill = stacked(at, x, fill)
+        padded = apply(op, x, x.graph.constant(0, x.dtype))
+        return where(op._inside(x), padded, expand_dims(fill, range(1, x.ndim)))
+
+    def _inside(self, x: Value) -> Value:
+        return apply(self, ones_like(x, "bool"), x.graph.constant(False))
+
+
+def concatenate(values: Sequence[Operand], axis: int = 0) -> Value:
+    parts = _parts("concatenate", values)
+    return apply(Concat(one_axis("concatenate", axis, parts[0].ndim)), *parts)
+
+
+def stack(values: Sequence[Operand], axis: int = 0) -> Value:
+    return concatenate([expand_dims(part, axis) for part in _parts("stack", values)], axis)
+
+
+def _parts(op: str, values: Sequence[Operand]) -> list[Value]:
+    if not (np.iterable(values) and (parts := [*values])):
+        raise refuse(op, f"it takes a list of one or more tensors, and got {values!r}")
+    return promoted(*parts)
+
+
+def split(x: Value, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Value]:
+    """Cut `x` into so many equal parts, or at the given positions."""
+    x = as_value(x)
+    axis = one_axis("split", axis, x.ndim)
+    if np.iterable(indices_or_sections):
+        cuts = [None, *as_list(indices_or_sections), None]
+        return [slice_axis(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    count = integer("split", "the number of parts", indices_or_sections)
+    if count > MAX_PARTS:
+        raise refuse("split", f"it gives at most {MAX_PARTS} parts, and was asked for {count}")
+    if count < 1 or (isinstance(rest := x.shape[axis] % count, int) and rest):
+        raise refuse("split", f"axis {axis} of {x.type} does not divide into {count} equal parts")
+    size = x.shape[axis] // count
+    x = x.reshape(*x.shape[:axis], size * count, *x.shape[axis + 1 :])
+    return [narrow(x, axis, part * size, size) for part in range(count)]
+
+
+def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Value:
+    """Pad by one width, one (before, after) pair or a pair per axis, in NumPy's modes of the same names:
+    `constant`, `edge`, `reflect` and `wrap`."""
+    x = as_value(x)
+    try:
+        pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2)).tolist()
+    except ValueError:
+        raise refuse("pad", f"{pad_width!r} is not a pair of widths for each axis of {x.type}") from None
+    before, after = (as_shape([pair[side] for pair in pairs]) for side in (0, 1))
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise refuse("pad", f"mode must be constant, edge, reflect or wrap, and it is {mode!r}")
+    if all(width == 0 for width in before + after):
+        return x
+    if mode == "constant":
+        return apply(Pad(before, after), x, cast(promoted(x, constant_values)[1], x.dtype))
+    for axis, (front, size, back) in enumerate(zip(before, x.shape, after)):
+        if front != 0 or back != 0:
+            x = take(x, folded_back(arange(x.graph, front + size + back) - front, size, mode), axis)
+    return x
+
+
+def folded_back(position: Value, size: Size | Value, mode: str) -> Value:
+    """The element of an axis that a position outside it repeats."""
+    if mode == "edge":
+        return clip(position, 0, size - 1)
+    if mode == "wrap":
+        return position % size
+    return (size - 1) - abs(position % (2 * size - 2) - (size - 1))

@@ -1,0 +1,105 @@
+"""Reading a tensor between its elements: along one axis at a time to resize it, or at any points."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+from shoal.ir import DType, Size, Value
+from shoal.ir.sizes import product
+from shoal.ops.arithmetic import clip, maximum
+from shoal.ops.creation import arange
+from shoal.ops.indexing import take, take_along_axis
+from shoal.ops.logic import where
+from shoal.ops.maths import floor, round
+from shoal.ops.operands import refuse
+from shoal.ops.rule_helpers import added
+
+Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+Border: TypeAlias = Callable[[Value, Size], Value]
+"""For places outside an axis of some length, the places inside it that stand in."""
+
+MAX_SAMPLED_AXES = 4
+REACH = {"linear": 1, "cubic": 2}
+"""How far from a place its neighbours have any weight."""
+
+
+def weight(distance: Value, mode: Mode, a: float = -0.75) -> Value:
+    """`a` is the cubic's slope at a distance of 1."""
+    if mode == "linear":
+        return maximum(1 - distance, 0)
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def nearby(x: Value, axis: int, places: Value) -> Value:
+    """The slices at whole places along an axis, where those outside it repeat its ends."""
+    return take(x, clip(places.astype(DType.int64), 0, x.shape[axis] - 1), axis)
+
+
+def interpolate(
+    x: Value,
+    axis: int,
+    places: Value,
+    mode: Mode,
+    *,
+    a: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: tuple[Value, Size] | None = None,
+) -> Value:
+    """`x` at a vector of fractional places along an axis, `linear` or `cubic`.
+
+    `antialias` has a scale below 1 that widens the filter, and how far the filter then reaches.
+    """
+    scale, reach = antialias or (1, REACH[mode])
+    neighbours = floor(places) + (arange(x.graph, 2 * reach) + 1 - reach)[:, None]
+    weights = weight(abs(places - neighbours) * scale, mode, a)
+    if exclude_outside:
+        weights = where((neighbours >= 0) & (neighbours < x.shape[axis]), weights, 0)
+    if exclude_outside or antialias:
+        weights = weights / weights.sum(0)
+    weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
+    if antialias:
+        return (nearby(x, axis, neighbours) * weights).sum(axis)
+    return added(nearby(x, axis, at) * factor for at, factor in zip(neighbours, weights))
+
+
+def sample(x: Value, places: Sequence[Value], mode: Mode, border: Border | None = None) -> Value:
+    """[batch, channels, *spatial] at points, as [batch, channels, points].
+
+    `places` has a [batch, points] for each spatial axis. Without a `border`, all that lies outside is zero.
+    """
+    if len(places) > MAX_SAMPLED_AXES:
+        raise refuse("sample", f"it takes at most {MAX_SAMPLED_AXES} spatial axes, and got {x.type}")
+    table = x.reshape(*x.shape[:2], product(x.shape[2:]))
+    terms = []
+    for corner in itertools.product(
+        *(_taps(at, size, mode, border) for at, size in zip(places, x.shape[2:]))
+    ):
+        indices, factors, insides = zip(*corner)
+        flat = added(index * product(x.shape[3 + axis :]) for axis, index in enumerate(indices))
+        found = take_along_axis(table, flat[:, None], 2)
+        if mode != "nearest":
+            found = found * functools.reduce(Value.__mul__, factors)[:, None]
+        inside = functools.reduce(Value.__and__, insides)[:, None]
+        terms.append(found if border else where(inside, found, x.graph.constant(0, x.dtype)))
+    return added(terms)
+
+
+def _taps(places: Value, size: Size, mode: Mode, border: Border | None) -> list[tuple[Value, Value, Value]]:
+    """For each neighbour along one axis: its index, its weight, and whether it lies inside."""
+    if mode == "nearest":
+        neighbours = [round(places)]
+    else:
+        neighbours = [floor(places) + tap for tap in range(1 - REACH[mode], 1 + REACH[mode])]
+    return [
+        (
+            clip((border(at, size) if border else at).astype(DType.int64), 0, size - 1),
+            weight(abs(places - at), mode),
+            (at >= 0) & (at < size),
+        )
+        for at in neighbours
+    ]

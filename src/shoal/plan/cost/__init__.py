@@ -1,0 +1,1 @@
+"""Hardware profiles, the calibration that measures them, and the cost model of an op."""

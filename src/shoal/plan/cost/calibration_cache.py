@@ -1,0 +1,50 @@
+"""Measured figures, kept beside the kernel cache by hardware and version. A bad file counts as none."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from importlib import metadata
+from pathlib import Path
+
+from shoal.backends.base import Device
+from shoal.errors import ShoalError
+from shoal.formats import records
+from shoal.formats.files import map_file
+from shoal.plan import ACCELERATOR, accelerator_files, figures_folder
+from shoal.plan.cost.hardware import Machine, why_unranked
+from shoal.system import atomic_path
+
+
+def save(device: Device, machine: Machine) -> None:
+    with contextlib.suppress(OSError):
+        figures_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with atomic_path(_path(device, machine.device.threads), durable=False) as scratch:
+            scratch.write_text(json.dumps(records.encode(machine, {})))
+
+
+def find(device: Device, threads: int) -> Machine | None:
+    return _read(_path(device, threads))
+
+
+def accelerators() -> list[Machine]:
+    """Those that this version has measured, without opening any. The hardware may since have changed."""
+    saved = ((path, _read(path)) for path in accelerator_files())
+    found = [x for path, x in saved if x and path == _path(Device(x.device.name, x.device.description), 1)]
+    return sorted(found, key=lambda machine: machine.name)
+
+
+def _read(path: Path) -> Machine | None:
+    try:
+        machine: Machine = records.decode(Machine, json.loads(bytes(map_file(path))), {})
+    except (ShoalError, ValueError, RecursionError):
+        return None
+    return None if why_unranked(machine.device) else machine
+
+
+def _path(device: Device, threads: int) -> Path:
+    is_accelerator = device.name != "cpu" and not device.software and not device.alias_of
+    key = [device.name, device.description, 0 if is_accelerator else threads, metadata.version("shoal")]
+    digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=12).hexdigest()
+    return figures_folder() / f"{ACCELERATOR if is_accelerator else 'device'}-{digest}.json"

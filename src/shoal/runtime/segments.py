@@ -1,0 +1,233 @@
+"""Graphs with host ops: native segments, with Python carrying out the host ops between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shoal.backends.base import Backend, Executable, Stats, zero_states
+from shoal.ir import Array, Graph, Node, Value
+from shoal.ir.rewrite import replay, rewrite
+from shoal.ops.all_reduce import Join
+from shoal.ops.control_flow import HostOp, RunSubgraph, TakeTurns
+from shoal.ops.creation import Constant
+from shoal.ops.evaluate import carry_out, evaluate_values, sizes_within
+from shoal.ops.views import View
+from shoal.runtime.inputs import clean
+from shoal.runtime.limits import SizeLimits
+
+
+def compile_graph(backend: Backend, graph: Graph) -> Executable:
+    graph = backend.take_over(_without_arrays(graph))
+    if backend.runs_control_flow or not any(isinstance(node.op, HostOp) for node in graph.nodes):
+        return backend.compile(graph)
+    return HostSteps(backend, rewrite(graph))
+
+
+def _without_arrays(graph: Graph) -> Graph:
+    """A shallow copy with no values bound to its params and states.
+
+    Graphs are reference cycles, so each one that a pass makes would hold the weights until it is collected.
+    """
+    bare = Graph(graph.name)
+    vars(bare).update(vars(graph), arrays={})
+    return bare
+
+
+class Part:
+    """Some nodes as a graph of their own, compiled. It holds the weights that they read, so that it can pack
+    them, and takes the other values that they read as its `inputs`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        weights: Mapping[Value, Value],
+        states: Sequence[Value] = (),
+    ) -> None:
+        """`weights` has the param, the constant or the view of one that a value stands for. The part also
+        holds and updates the `states`."""
+        whole = [*outputs, *states][0].graph
+        part, made = Graph(whole.name), {value for node in nodes for value in node.outputs}
+        part.requirements = dict(whole.requirements)
+        read = dict.fromkeys(
+            x for x in [*(x for node in nodes for x in node.inputs), *outputs] if x not in made
+        )
+        rebuilt: dict[Value, Value] = {}
+        translation = {x: _rebuilt(weights[x], part, rebuilt) for x in read if x in weights}
+        translation |= {x: part.state(x.name, x.shape, x.dtype) for x in states}
+        self.inputs, self.outputs = [x for x in read if x not in translation], outputs
+        held = {*part.params, *part.states}
+        names = (name for number in itertools.count() if (name := f"in{number}") not in held)
+        translation |= {x: part.input(name, x.shape, x.dtype) for x, name in zip(self.inputs, names)}
+        replay(nodes, part, translation)
+        part.set_outputs(*(translation[value] for value in outputs))
+        part.updates = {name: translation[whole.updates[name]] for name in part.states}
+        self.held, self._names = held, list(part.inputs)
+        self.executable = compile_graph(backend, part)
+        self._limits = SizeLimits(self.executable.graph)
+        self._last_sizes: dict[str, int] | None = None
+
+    def run(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+        named = dict(zip(self._names, arrays))
+        if sizes == self._last_sizes and (results := self.executable.repeat(named)) is not None:
+            return results
+        self._last_sizes = None
+        self._limits.check(sizes)
+        results = self.executable.run_atomically([clean(array) for array in arrays], sizes)
+        self._last_sizes = dict(sizes)
+        return results
+
+
+def _rebuilt(weight: Value, part: Graph, rebuilt: dict[Value, Value]) -> Value:
+    chain = [weight]
+    while chain[-1].operands and chain[-1] not in rebuilt:
+        chain.append(chain[-1].operands[0])
+    for value in reversed(chain):
+        if value in rebuilt:
+            continue
+        if value.node:
+            replay([value.node], part, rebuilt)
+        else:
+            rebuilt[value] = part.param(value.name, value.shape, value.dtype)
+    return rebuilt[weight]
+
+
+class Body:
+    """A subgraph of a host op. Its inputs that are always the same weight are compiled into it."""
+
+    def __init__(self, backend: Backend, graph: Graph, node: Node, weights: Mapping[Value, Value]) -> None:
+        assert isinstance(node.op, HostOp)
+        inputs, steady = list(graph.inputs.values()), node.op.steady(len(node.inputs))
+        given = itertools.islice(zip(inputs[::-1], node.inputs[::-1]), steady)
+        self.part = Part(backend, graph.nodes, graph.results, {x: y for x, y in given if y in weights})
+        places = {value: place for place, value in enumerate(inputs)}
+        self._graph, self._places = graph, [places[x] for x in self.part.inputs]
+        self._last_call: object = None
+        self._sizes: dict[str, int] = {}
+
+    def run(self, arguments: Sequence[Array], outer: Mapping[str, int]) -> list[Array]:
+        if (call := ([x.shape for x in arguments], dict(outer))) != self._last_call:
+            self._sizes, self._last_call = sizes_within(self._graph, arguments, outer), call
+        return self.part.run([arguments[place] for place in self._places], self._sizes)
+
+    def in_turns(self) -> TakeTurns | None:
+        if (take := self.part.executable.take_turns) is None:
+            return None
+        return lambda inputs, outputs, count: take(
+            [clean(inputs[place]) for place in self._places], outputs, count
+        )
+
+
+class HostSteps(Executable):
+    def __init__(self, backend: Backend, graph: Graph) -> None:
+        self.graph, self.arrays = graph, backend.arrays
+        self._steps: list[Part | Node] = []
+        self._bodies: dict[tuple[Node, Graph], Body] = {}
+        weights = _weights(graph)
+        nodes = [node for node in graph.nodes if node.outputs[0] not in weights]
+        runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: isinstance(node.op, HostOp))]
+        last_read = {value: place for place, run in enumerate(runs) for node in run for value in node.inputs}
+        homes = _homes(graph, runs)
+        self.signal_safe = not homes
+        self._held = {name: x for name, x in zero_states(graph).items() if graph.states[name] not in homes}
+        self._states = {name: graph.states[name] for name in self._held}
+        self._updates = {name: x for name, x in graph.updates.items() if name in self._states}
+        last_read.update(dict.fromkeys([*graph.outputs.values(), *self._updates.values()], len(runs)))
+        for place, run in enumerate(runs):
+            for node in run:
+                if isinstance(node.op, HostOp):
+                    self._steps.append(node)
+                    self._bodies |= {(node, x): Body(backend, x, node, weights) for x in node.op.subgraphs}
+            if not isinstance(run[0].op, HostOp):
+                kept = [value for node in run for value in node.outputs if last_read.get(value, 0) > place]
+                self._steps.append(Part(backend, run, kept, weights, [x for x in homes if homes[x] == place]))
+        wanted = [*graph.results, *(x for node in nodes if isinstance(node.op, HostOp) for x in node.inputs)]
+        self._host_weights = [value for value in dict.fromkeys(wanted) if value in weights]
+        self._weight_arrays: dict[Value, Array] | None = None
+
+    def write(self, name: str, array: Array) -> None:
+        self._held[name], self._weight_arrays = array, None
+        for part in self._parts():
+            if name in part.held:
+                part.executable.write(name, array)
+
+    def read_state(self, name: str) -> Array:
+        home = next((part for part in self._parts() if name in part.held), None)
+        return home.executable.read_state(name) if home else self._held[name].copy()
+
+    def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+        graph, decided = self.graph, dict(sizes)
+        arrays = self._weights_for_host() | dict(zip(graph.inputs.values(), inputs))
+        arrays |= {value: self._held[name] for name, value in self._states.items()}
+        for step in self._steps:
+            operands = [arrays[value] for value in step.inputs]
+            if isinstance(step, Part):
+                arrays.update(zip(step.outputs, step.run(operands, decided)))
+            else:
+                arrays.update(
+                    zip(step.outputs, carry_out(step, operands, decided, self._runner(step, decided)))
+                )
+        outputs = [np.array(arrays[value], order="C") for value in graph.outputs.values()]
+        states = {name: np.array(arrays[value]) for name, value in self._updates.items()}
+        self._held |= states  # an operator, so that no signal handler runs before the return
+        return outputs
+
+    def _runner(self, node: Node, sizes: dict[str, int]) -> RunSubgraph:
+        return RunSubgraph(
+            lambda body, arguments: self._bodies[node, body].run(arguments, sizes),
+            lambda body: self._bodies[node, body].in_turns(),
+        )
+
+    def _weights_for_host(self) -> dict[Value, Array]:
+        if self._weight_arrays is None:
+            known = {x: self._held[name] for name, x in self.graph.params.items() if name in self._held}
+            nodes = [node for node in self.graph.nodes if not isinstance(node.op, HostOp)]
+            found = evaluate_values(nodes, self._host_weights, known, {})
+            self._weight_arrays = dict(zip(self._host_weights, found))
+        return self._weight_arrays
+
+    def _parts(self) -> list[Part]:
+        return [*(x for x in self._steps if isinstance(x, Part)), *(x.part for x in self._bodies.values())]
+
+    def stats(self) -> Stats:
+        counts = (dataclasses.astuple(part.executable.stats()) for part in self._parts())
+        return Stats(*map(sum, zip(*counts)))
+
+    def host_ops(self) -> list[Node]:
+        return super().host_ops() + [node for part in self._parts() for node in part.executable.host_ops()]
+
+    def code(self, form: str) -> dict[str, str]:
+        return {name: text for part in self._parts() for name, text in part.executable.code(form).items()}
+
+
+def _homes(graph: Graph, runs: Sequence[Sequence[Node]]) -> dict[Value, int]:
+    """In a shard, the states that one segment alone reads and updates, such as a cache, and its place.
+
+    They stay on the device. Another graph's cannot, since a run that fails must leave them as they were.
+    """
+    if not all(isinstance(node.op, Join) for node in graph.nodes if isinstance(node.op, HostOp)):
+        return {}
+    places = {
+        node: place for place, run in enumerate(runs) for node in run if not isinstance(node.op, HostOp)
+    }
+    homes = {
+        graph.states[name]: places[new.node] for name, new in graph.updates.items() if new.node in places
+    }
+    strays = {x for node in graph.nodes for x in node.inputs if x in homes and homes[x] != places.get(node)}
+    strays.update(graph.results)
+    return {state: place for state, place in homes.items() if state not in strays}
+
+
+def _weights(graph: Graph) -> dict[Value, Value]:
+    """The params, the constants and their views of fixed sizes, each standing for itself."""
+    weights = {value: value for value in graph.params.values()}
+    for node in graph.nodes:
+        arranges = isinstance(node.op, Constant | View) and not node.op.dimensions
+        if arranges and all(value in weights for value in node.inputs):
+            weights[node.outputs[0]] = node.outputs[0]
+    return weights

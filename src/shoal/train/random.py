@@ -1,0 +1,80 @@
+"""Random numbers inside a graph. Each is a hash of a key and its own position, in 32-bit integer ops, so a
+draw fuses with its neighbours and has the same bits on every device and at every thread count."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any
+
+from shoal import ops
+from shoal.ir import DType, Graph, Value
+from shoal.ir.sizes import as_shape, product
+from shoal.ops.operands import as_value, refuse
+from shoal.train.validation import number
+
+KEY_INPUT = "random_key"
+_FRACTION_BITS = 24
+
+
+class Random:
+    """A source of draws, each independent of those before it.
+
+    Given a graph, it declares the optional input `random_key`, which a `Trainer` sets afresh for each batch.
+    It may instead be given an integer key: a scalar, or one for each index of the draws' leading axes.
+    """
+
+    def __init__(self, source: Graph | Value) -> None:
+        if isinstance(source, Graph):
+            source = source.input(KEY_INPUT, (), DType.int64)
+            source.graph.defaults[KEY_INPUT] = 0
+        if not isinstance(source, Value) or source.dtype.kind not in "iu":
+            raise refuse("Random", f"it takes a Graph or an integer Value, and got {source!r}")
+        self._key = source.astype(DType.int64)
+        self._draws = 0
+
+    def uniform(self, shape: Any) -> Value:
+        """float32 values from 0 up to, and never reaching, 1."""
+        return self._fractions(shape).astype(DType.float32) * 2.0**-_FRACTION_BITS
+
+    def normal(self, shape: Any) -> Value:
+        """float32 values with mean 0 and variance 1. Devices agree on them as far as on `log` and `cos`."""
+        radius = ops.sqrt(-2 * ops.log(1 - self.uniform(shape)))
+        return radius * ops.cos(2 * math.pi * self.uniform(shape))
+
+    def dropout(self, x: Value, rate: float) -> Value:
+        """`x` with a share `rate` of its elements set to zero, and the rest scaled up to keep the mean."""
+        x = as_value(x)
+        if number("dropout", "rate", rate, below=1) == 0:
+            return x
+        return ops.where(self._fractions(x.shape) >= round(rate * 2**_FRACTION_BITS), x * (1 / (1 - rate)), 0)
+
+    def _fractions(self, shape: Any) -> Value:
+        """int32 values below 2**24, which float32 holds exactly."""
+        sizes, key = as_shape(shape), self._key
+        if sizes[: key.ndim] != key.shape:
+            raise refuse("Random", f"the keys are {key.type}, so a draw cannot have the shape {sizes}")
+        self._draws += 1
+        own = sizes[key.ndim :] or (1,)
+        key = key.reshape(key.shape + (1,) * len(own))
+        low = _mixed(key.astype(DType.uint32) ^ derived_key(self._draws, 0) % 2**32)
+        high = _mixed((key >> 32).astype(DType.uint32) + low)
+        # Rows and columns are hashed apart, which leaves one round for each element.
+        rows = ops.arange(key.graph, product(own[:-1])).astype(DType.uint32).reshape(*own[:-1], 1)
+        columns = ops.arange(key.graph, own[-1]).astype(DType.uint32)
+        bits = _mixed(_mixed(_mixed(rows ^ low) + high) ^ _mixed(columns + high))
+        return (bits >> (32 - _FRACTION_BITS)).astype(DType.int32).reshape(sizes)
+
+
+def derived_key(seed: int, index: int) -> int:
+    """The int64 key at a place in the sequence that a seed stands for."""
+    return int.from_bytes(
+        hashlib.blake2b(b"%d %d" % (seed, index), digest_size=8).digest(), "little", signed=True
+    )
+
+
+def _mixed(x: Value) -> Value:
+    """MurmurHash3's finaliser: a permutation of uint32 in which each bit sways all the others."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)

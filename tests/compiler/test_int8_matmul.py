@@ -1,0 +1,75 @@
+"""Integer matmuls and convolutions are exact, whichever instructions they take."""
+
+import numpy as np
+import pytest
+from support import assert_close, random_array, run, trace
+
+import shoal as sh
+from shoal.backends.cpu import target_machine
+from shoal.ops.int8 import integer_conv, integer_matmul
+from shoal.runtime import profiling
+
+RANGES = {"7 bits": ("int8", -64, 64), "8 bits": ("int8", -128, 127), "unsigned": ("uint8", 0, 255)}
+
+
+def exact(x, y, x_zero, y_zero):
+    return ((x.astype(np.int64) - x_zero) @ (y.astype(np.int64) - y_zero)).astype(np.int32)
+
+
+def has_byte_kernel(program):
+    wanted = target_machine.host_machine().target.byte_dot is not None
+    return any(name.startswith("byte_matmul") for name in profiling.code(program, "kernel")) == wanted
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("weights", [*RANGES.values(), ("int8", -65, 65), ("uint8", 100, 228)])
+def test_the_largest_products_do_not_saturate(dtype, weights):
+    kind, low, high = weights
+    x = np.array([[np.iinfo(dtype).max] * 8, [np.iinfo(dtype).min] * 8], dtype)
+    y, x_zero, y_zero = np.array([[low, high]] * 8, kind), np.array(3, dtype), np.array(low + 64, kind)
+    graph, inputs = trace(
+        lambda x, zero: integer_matmul(x, x.graph.constant(y), zero, x.graph.constant(y_zero)), x, x_zero
+    )
+    program = sh.Session("cpu").compile(graph)
+    assert_close(program.run(inputs), [exact(x, y, x_zero, y_zero)])
+    assert has_byte_kernel(program)
+
+
+@pytest.mark.parametrize("weights", RANGES.values(), ids=RANGES)
+def test_any_number_of_rows_with_a_zero_point_for_each_row_and_column(weights):
+    rng, graph = np.random.default_rng(0), sh.Graph()
+    y, y_zero = random_array(rng, (67, 35), *weights), random_array(rng, (35,), *weights)
+    x, x_zero = graph.input("x", ("n", 67), "uint8"), graph.input("zero", ("n", 1), "uint8")
+    graph.set_outputs(integer_matmul(x, graph.constant(y), x_zero, graph.constant(y_zero)))
+    program = sh.Session("cpu").compile(graph)
+    for rows in (0, 1, 2, 5, 6, 7, 23, 300):
+        x, x_zero = (random_array(rng, (rows, size), "uint8", 0, 255) for size in (67, 1))
+        assert_close(program.run({"x": x, "zero": x_zero}), [exact(x, y, x_zero, y_zero)])
+
+
+def test_a_param_may_be_set_to_any_weights():
+    graph, x = sh.Graph(), np.full((3, 8), 255, np.uint8)
+    weights = graph.param("w", (8, 5), "int8", np.ones((8, 5), np.int8))
+    zeros = graph.constant(0, "uint8"), graph.constant(0, "int8")
+    graph.set_outputs(integer_matmul(graph.input("x", x.shape, x.dtype), weights, *zeros))
+    program = sh.Session("cpu").compile(graph)
+    program.set_param("w", np.full((8, 5), -128, np.int8))
+    assert_close(program.run({"x": x}), [np.full((3, 5), -128 * 255 * 8, np.int32)])
+    assert has_byte_kernel(program)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "bits"), [(16, 1, "7 bits"), (6, 2, "8 bits"), (6, 6, "unsigned")]
+)
+def test_convolutions(channels, groups, bits):
+    rng = np.random.default_rng(0)
+    x, weights = random_array(rng, (2, channels, 7, 6), "uint8", 0, 255), (18, channels // groups, 3, 2)
+    weights, zeros = (random_array(rng, shape, *RANGES[bits]) for shape in (weights, (18,)))
+    sliding = {"stride": (2, 1), "dilation": (1, 2), "padding": 1, "groups": groups}
+
+    def in_integers(x):
+        return integer_conv(x, *map(x.graph.constant, (weights, np.uint8(9), zeros)), **sliding)
+
+    centred = x - 9.0, weights.astype(np.float64) - zeros[:, None, None, None]
+    expected = run(lambda *pair: sh.ops.conv(*pair, **sliding).astype("int32"), *centred, device="reference")
+    assert_close(run(in_integers, x), expected)

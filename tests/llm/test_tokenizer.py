@@ -1,0 +1,126 @@
+"""Tokenizers, and the text that streams out of them."""
+
+import language_models as tiny
+import numpy as np
+import pytest
+
+import shoal as sh
+from shoal.llm.tokenizer import base as tokenizing
+from shoal.llm.tokenizer import from_gguf
+from shoal.llm.tokenizer.detokenizer import characters, until_stop
+
+TEXTS = ["", "the dog's  12345\n\n friends", " naïve € 🐟\t", f"the{tiny.END} other"]
+PIECES = ["▁", "a", "b", "c", "bc", "ab", "▁a", "▁abc"]
+"""Later ones score lower."""
+
+
+def as_read(metadata):
+    numbers = {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}
+    return {key: np.array(value) if key in numbers else value for key, value in metadata.items()}
+
+
+def byte_level(**changes):
+    prefixed = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return from_gguf.from_metadata(as_read(tiny.vocabulary_metadata() | prefixed))
+
+
+@pytest.fixture
+def sentence_piece():
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES]
+    vocabulary = {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * len(PIECES),
+        "scores": -np.arange(len(tokens), dtype=np.float32),
+        "bos_token_id": 1,
+    }
+    metadata = as_read({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    return from_gguf.from_metadata(metadata), tokens, from_gguf.stop_ids(metadata)
+
+
+def test_a_byte_level_vocabulary_encodes_as_its_original():
+    tokenizer, original = byte_level(), tiny.make_tokenizer()
+    for text in TEXTS:
+        ids = tokenizer.encode(text)
+        assert ids == original.encode(text).ids
+        assert b"".join(map(tokenizer.piece, ids)).decode() == text.replace(tiny.END, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", ["I", "'", "M", " camelCase", " 12345", "!", "\n"]),
+        ("smollm", ["I", "'", "M", " camelCase", " ", "1", "2", "3", "4", "5", "!", "\n"]),
+        ("llama-bpe", ["I", "'M", " camelCase", " ", "123", "45", "!\n"]),
+        ("qwen2", ["I", "'M", " camelCase", " ", "1", "2", "3", "4", "5", "!\n"]),
+        ("tekken", ["I", "'M", " camel", "Case", " ", "1", "2", "3", "4", "5", "!\n"]),
+    ],
+)
+def test_the_named_pre_tokenizer_cuts_the_words(name, words):
+    text = "".join(words)
+    cuts = byte_level(pre=name)._inner.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:stop] for _, (start, stop) in cuts] == words
+
+
+def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(sentence_piece):
+    tokenizer, tokens, stop_ids = sentence_piece
+    ids = tokenizer.encode("abc cab€")
+    assert [tokens[each] for each in ids] == ["<s>", "▁abc", "▁", "c", "ab", "<0xE2>", "<0x82>", "<0xAC>"]
+    assert b"".join(tokenizer.pieces(ids, begins_text=False)).decode() == " abc cab€"
+    assert b"".join(tokenizer.pieces(ids, begins_text=True)).decode() == "abc cab€"
+    assert stop_ids == {2}
+
+
+def test_a_text_of_many_windows_encodes_as_it_does_whole(sentence_piece, monkeypatch):
+    monkeypatch.setattr(tokenizing, "WINDOW", 512)
+    monkeypatch.setattr(tokenizing, "_MARGIN", 32)
+    rng = np.random.default_rng(0)
+    parts = [*TEXTS, "abc ", "ab", "1", " ", "\n", "e\u0301"]
+    text = "".join(
+        parts[i] * rng.choice([1, 2, 3, 300], p=[0.6, 0.2, 0.19, 0.01]) for i in rng.integers(10, size=3000)
+    )
+    for tokenizer in (sentence_piece[0], byte_level(), byte_level(pre="llama-bpe"), byte_level(pre="qwen2")):
+        assert tokenizer.encode(text)[1:] == tokenizer._inner.encode(text).ids
+
+
+def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):
+    monkeypatch.setattr(tokenizing, "MAX_WINDOW", tokenizing.WINDOW)
+    vocabulary = {"model": "llama", "tokens": ["▁", "a", "▁a", "aa"], "scores": [0, 0, 2, 1]}
+    metadata = as_read({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    with pytest.raises(sh.ShoalError, match="the limit for such a run is 65536 characters"):
+        from_gguf.from_metadata(metadata).encode("a" * 100_000)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pre": "falcon"}, "pre is 'falcon', and Shoal supports only 'gpt-2'"),
+        ({"model": "bert"}, "model is 'bert'"),
+        ({"tokens": None}, "no vocabulary"),
+        ({"merges": ["no such"]}, "the tokenizer is malformed"),
+        ({"token_type": [1]}, "has 1 entries for 288 tokens"),
+        ({"bos_token_id": 288}, "from 0 to 287"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_honoured_is_refused(changes, message):
+    with pytest.raises(sh.ShoalError, match=message):
+        byte_level(**changes)
+
+
+def test_a_characters_first_bytes_wait_for_its_last():
+    assert list(characters([b"\xe2", b"\x82", b"\xac"])) == ["", "", "€", ""]
+    assert "".join(characters([b"\xff", b"a\xe2"])) == "\ufffda\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("texts", "stops", "expected"),
+    [
+        (["a", "", "b"], [], ["a", "b"]),
+        (["one E", "N", "D two"], ["END"], ["one "]),
+        (["one E", "N", "ough E"], ["END"], ["one ", "ENough ", "E"]),
+        (["aa", "ab"], ["aab"], ["a"]),
+        (["x; y. z"], [".", ";"], ["x"]),
+    ],
+)
+def test_what_may_begin_a_stop_string_waits(texts, stops, expected):
+    assert list(until_stop(texts, stops)) == expected

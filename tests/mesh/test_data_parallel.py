@@ -1,0 +1,159 @@
+import dataclasses
+import os
+import signal
+import sys
+from pathlib import Path
+
+import meshes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support import assert_close
+
+import shoal as sh
+from shoal import mesh, ops, train
+from shoal.mesh.parallel import sampler
+from shoal.mesh.parallel.sampler import Order
+
+ROWS, BATCH = 50, 8
+DIGITS = Path(__file__).parents[2] / "examples" / "digits_on_a_mesh.py"
+
+
+def make_job(**settings):
+    rng, graph = np.random.default_rng(0), sh.Graph()
+    x, y = graph.input("x", ("batch", 5)), graph.input("y", "batch")
+    w, v, frozen = (
+        graph.param(name, shape, value=rng.normal(size=shape))
+        for name, shape in (("w", (5, 7)), ("v", 7), ("frozen", 7))
+    )
+    running = graph.state("running", 5)
+    graph.update(running, 0.9 * running + 0.1 * x.mean(0))
+    misses = ops.tanh(x @ w + frozen) @ v - y
+    graph.set_outputs(loss=ops.square(misses).mean(), miss=abs(misses).mean())
+    data = {"x": rng.standard_normal((ROWS, 5), np.float32), "y": rng.standard_normal(ROWS, np.float32)}
+    optimizer = train.AdamW(train.cosine_schedule(0.05, 20))
+    job = mesh.Job(graph, optimizer, data, BATCH, 20, trainable=["w", "v"], clip_norm=2.0)
+    return dataclasses.replace(job, **settings)
+
+
+def on_one_process(job):
+    trainer = train.Trainer(job.graph, job.optimizer, trainable=job.trainable, clip_norm=job.clip_norm)
+    for rows in map(Order(ROWS, BATCH, job.seed), range(job.steps)):
+        trainer.step({name: column[rows] for name, column in job.data.items()})
+    return trainer
+
+
+def test_an_epoch_has_each_row_once_and_any_range_gets_its_part_of_each_batch():
+    order = Order(1797, 64, seed=1)
+    epochs = [[order(epoch * 29 + step) for step in range(29)] for epoch in range(2)]
+    assert all(sorted(np.concatenate(epoch)) == list(range(1797)) for epoch in epochs)
+    assert all(abs((batch < 599).sum() - 64 / 3) < 1 for batch in epochs[0][:-1])
+    assert not np.array_equal(epochs[0][0], epochs[1][0])
+
+
+@pytest.mark.parametrize("shares", [None, [1, 49, 0], [0, 7, 43]])
+def test_any_shards_match_one_process_and_so_does_the_checkpoint(three, shares, tmp_path):
+    job = make_job(shares=shares, checkpoint=tmp_path / "ours")
+    report, trainer = three.train(job), on_one_process(job)
+    assert report.replicas_agree and report.history.keys() == trainer.history.keys()
+    for name, values in trainer.history.items():
+        np.testing.assert_allclose(report.history[name], values, rtol=1e-4)
+    assert_close(list(report.params.values()), list(trainer.params.values()), 1e-4)
+    assert sum(rank.samples for rank in report.ranks) == 2 * ROWS + 6 * BATCH
+    assert all((rank.first_loss is None) == (rank.samples == 0) for rank in report.ranks)
+    trainer.save(tmp_path / "theirs")
+    ours, theirs = (load_file(tmp_path / name) for name in ("ours", "theirs"))
+    assert_close([ours[name] for name in theirs], list(theirs.values()), 1e-4)
+    trainer.restore(job.checkpoint)
+    assert_close(list(trainer.params.values()), list(report.params.values()), 0)
+
+
+def test_it_resumes_with_the_same_bits_or_in_another_world(three, tmp_path, monkeypatch):
+    whole, job = three.train(make_job()), make_job(checkpoint=tmp_path / "checkpoint")
+    three.train(dataclasses.replace(job, steps=9))
+    halfway = job.checkpoint.read_bytes()
+    resumed = three.train(job)
+    assert (resumed.ranks[0].digest, resumed.history) == (whole.ranks[0].digest, whole.history)
+    with pytest.raises(sh.ShoalError, match="its data came in the order"):
+        three.train(dataclasses.replace(job, batch_size=9))
+    job.checkpoint.write_bytes(halfway)
+    monkeypatch.setattr(sampler, "_LARGEST_BUCKET", 16)
+    with mesh.connect(1) as alone:
+        assert_close(list(alone.train(job).params.values()), list(whole.params.values()), 1e-4)
+
+
+def test_a_model_of_several_buckets_for_each_rank(three):
+    graph, start = sh.Graph(), np.random.default_rng(0).standard_normal(3_200_003, np.float32)
+    graph.set_outputs(
+        graph.input("x", "batch").mean() * ops.square(graph.param("w", len(start), value=start)).sum()
+    )
+    report = three.train(mesh.Job(graph, train.SGD(0.1), {"x": [1.0, 2.0, 3.0]}, 3, 2))
+    assert report.replicas_agree
+    assert_close(report.params["w"], start * np.float32(0.36))
+
+
+def test_data_by_uri_and_a_rate_for_each_epoch_on_unlike_devices(node, tmp_path):
+    job = make_job(learning_rates=[0.05, 0.01])
+    np.save(tmp_path / "x.npy", job.data["x"])
+    node("a", "--device=reference", f"--share={tmp_path}")
+    with node.connect(2) as ranks:
+        report = ranks.train(dataclasses.replace(job, data=job.data | {"x": f"file://{tmp_path}/x.npy"}))
+    assert [rank.device for rank in report.ranks] == ["cpu", "reference"] and report.replicas_agree
+    assert report.history["learning_rate"] == [0.05] * 7 + [0.01] * 13
+    alone = on_one_process(
+        dataclasses.replace(job, optimizer=train.AdamW(lambda step: 0.05 if step < 7 else 0.01))
+    )
+    assert_close(report.params["w"], alone.params["w"], 1e-4)
+
+
+def test_a_loss_that_is_not_finite_or_a_killed_node_is_an_error(node):
+    worker, job = node("a"), make_job()
+    with node.connect(2) as ranks, pytest.raises(sh.ShoalError, match="the loss is nan"):
+        ranks.train(dataclasses.replace(job, data=job.data | {"y": np.append(np.zeros(ROWS - 1), np.nan)}))
+    with node.connect(2) as ranks, pytest.raises(sh.ShoalError, match=r"rank 1 \(a\) is lost"):
+        ranks.train(job, lambda step, metrics: worker.stop())
+
+
+def test_mistakes_are_named_before_any_rank_begins(three):
+    data = make_job().data
+    for settings, complaint in (
+        ({"shares": [25, 25]}, "3 numbers that add up to 50"),
+        ({"data": {"x": data["x"]}}, "no data for the input 'y'"),
+        ({"data": data | {"y": data["y"][1:]}}, "as many rows"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"checkpoint": "/no/such/folder/file"}, "its folder does not exist"),
+    ):
+        with pytest.raises(sh.ShoalError, match=complaint):
+            three.train(make_job(**settings))
+    assert three.train(make_job(steps=1)).replicas_agree
+
+
+def test_the_digits_dit_under_mpi_matches_one_process_and_resumes_after_a_kill(start, tmp_path):
+    def command(folder):
+        sizes = ["--width=32", "--depth=1", "--steps=40", "--checkpoint-every=10"]
+        return [DIGITS, *sizes, f"--output={tmp_path / folder}"]
+
+    dying = f"""
+import os, runpy, sys
+from shoal.mesh.parallel.replica import Replica
+step = Replica._step
+def dying(self, number):
+    if (self._group.rank, number) == (1, 25):
+        os.kill(os.getpid(), {signal.SIGKILL:d})
+    return step(self, number)
+Replica._step = dying
+del sys.argv[0]
+sys.path.insert(0, {os.fspath(DIGITS.parent)!r})
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+    start([sys.executable, *command("alone")]).finish()
+    killed = start(*meshes.under_mpi(2, [sys.executable, "-c", dying, *command("spread")])).finish(
+        status=None
+    )
+    assert "Step 20" in killed and "Step 30" not in killed
+    resumed = start(*meshes.under_mpi(2, [sys.executable, *command("spread")])).finish()
+    assert "Step 20" not in resumed and "Step 30" in resumed
+    alone, spread = (load_file(tmp_path / x / "checkpoint.safetensors") for x in ("alone", "spread"))
+    np.testing.assert_allclose(spread["history/loss"], alone["history/loss"], rtol=1e-5)
+    for name in alone:
+        np.testing.assert_allclose(spread[name], alone[name], atol=1e-4)

@@ -6,7 +6,7 @@ import signal
 import pytest
 from support import ACCELERATORS, CHOSEN_DEVICES, require_device
 
-from shoal.backends.base import LacksDtype
+from shoal.backends.base import UnsupportedDtype
 from shoal.backends.cpu import target_machine
 from shoal.errors import ShoalError
 
@@ -58,7 +58,7 @@ def pytest_runtest_call(item):
     loops on an old lavapipe, but CI brings a new one."""
     try:
         return (yield)
-    except LacksDtype as error:
+    except UnsupportedDtype as error:
         if "device" not in item.fixturenames:
             raise
         pytest.skip(str(error))

@@ -4,16 +4,16 @@ import itertools
 
 import shoal as sh
 from shoal import ops
-from shoal.plan.cost.hardware import Cluster, DeviceFigures, LinkFigures, Machine
+from shoal.plan.cost.hardware import Cluster, DeviceProfile, LinkProfile, Machine
 
 MIB = 1 << 20
-FAST = LinkFigures(2e-6, 25.0, "measured")
-ETHERNET = LinkFigures(2e-4, 0.11, "measured")
-DIAL_UP = LinkFigures(0.05, 1e-5, "measured")
+FAST = LinkProfile(2e-6, 25.0, "measured")
+ETHERNET = LinkProfile(2e-4, 0.11, "measured")
+DIAL_UP = LinkProfile(0.05, 1e-5, "measured")
 
 
 def device(gflops=100.0, bandwidth=20.0, calibration="measured", **figures):
-    return DeviceFigures(figures.pop("name", "cpu"), calibration, gflops, bandwidth, **figures)
+    return DeviceProfile(figures.pop("name", "cpu"), calibration, gflops, bandwidth, **figures)
 
 
 def machine(gflops=100.0, memory=1 << 40, calibration="measured", **fields):

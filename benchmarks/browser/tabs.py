@@ -13,7 +13,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from shoal.backends.wasm import WasmBackend
 from shoal.mesh.browser import http_server
-from shoal.mesh.browser.connection import Line
+from shoal.mesh.browser.connection import TabConnection
 from shoal.mesh.browser.wasm_host import Tab
 from shoal.mesh.transport import auth
 from shoal.terminal import silently
@@ -45,9 +45,9 @@ def chromium() -> Iterator[Browser]:
 @contextlib.contextmanager
 def shoal_tab(browser: Browser) -> Iterator[WasmBackend]:
     """The page that a coordinator serves, with no mesh around it, so that the tab's own times can be read."""
-    token, lines, done = auth.new_token(), queue.SimpleQueue[Line](), threading.Event()
+    token, lines, done = auth.new_token(), queue.SimpleQueue[TabConnection](), threading.Event()
 
-    def welcome(line: Line) -> None:
+    def welcome(line: TabConnection) -> None:
         lines.put(line)
         done.wait()
 

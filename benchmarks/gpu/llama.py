@@ -14,7 +14,7 @@ from benchmarks.gpu.contest import EAGER, PLACE, SHOAL, torch
 from benchmarks.race import Contestant
 from benchmarks.report import SHARE, Figure, Row, Table
 from shoal.formats.weight_conversion import Weight
-from shoal.llm.runner import Decoder
+from shoal.llm.runner import ModelRunner
 from shoal.models.llama import EMBEDDING, Llama
 
 _STEPS = 16
@@ -29,7 +29,7 @@ def table(quick: bool) -> Table:
     peer = _InPyTorch(model, weights, torch.bfloat16)
     expected = _InPyTorch(model, weights, torch.float32).prefill(tokens[: past + 1])
     peer.prefill(tokens)
-    decoder = Decoder(sh.Session(DEVICE).compile(model.graph(weights, model.context)), model.vocabulary)
+    decoder = ModelRunner(sh.Session(DEVICE).compile(model.graph(weights, model.context)), model.vocabulary)
     decoder.next_logits(tokens[:past])
     ends = itertools.cycle(range(past + 1, len(tokens) + 1))
 

@@ -18,7 +18,7 @@ from benchmarks.race import relative_error
 from benchmarks.report import Figure, Row, Table
 from shoal import ops
 from shoal.backends import open_backend
-from shoal.llm.runner import Decoder
+from shoal.llm.runner import ModelRunner
 from shoal.runtime import op_table
 
 _TABLE_PARTS = 16
@@ -131,7 +131,9 @@ def _lone_query(keys: int) -> float:
 def _llama(storage: str | None) -> float:
     model = workloads.TINY_LLAMA
     graph = model.graph(workloads.llama_weights(model, storage), model.context)
-    ours, reference = (Decoder(sh.Session(x).compile(graph), model.vocabulary) for x in (DEVICE, "reference"))
+    ours, reference = (
+        ModelRunner(sh.Session(x).compile(graph), model.vocabulary) for x in (DEVICE, "reference")
+    )
     prompts = [list(range(length)) for length in range(9, 10 + _REPLAYS)]
     return relative_error(*([each.next_logits(x)[0] for x in prompts] for each in (ours, reference)))
 

@@ -25,7 +25,7 @@ from benchmarks.runtimes import SHOAL
 from shoal import llm
 from shoal.ir import Array
 from shoal.llm import checkpoint
-from shoal.llm.runner import Decoder
+from shoal.llm.runner import ModelRunner
 
 _PEER, _READS = "llama.cpp", "reads"
 _TARGETS = {"BF16": 1.2, "Q8_0": 1.2, "Q4_0": 1.2, "Q4_K_M": None}
@@ -67,9 +67,9 @@ def run(pace: Pace) -> Iterator[Table]:
     )
 
 
-def _open(kind: str) -> tuple[llm.Model, Decoder, list[int]]:
+def _open(kind: str) -> tuple[llm.Model, ModelRunner, list[int]]:
     model = llm.load(gguf_path(kind), "cpu", THREADS, context=_CAPACITY)
-    return model, Decoder(model.program, model.vocabulary), model.encode(_TEXT)
+    return model, ModelRunner(model.program, model.vocabulary), model.encode(_TEXT)
 
 
 def _speeds(kind: str, reads: ReadLoop, pace: Pace) -> Iterator[Row]:
@@ -84,7 +84,7 @@ def _speeds(kind: str, reads: ReadLoop, pace: Pace) -> Iterator[Row]:
             str(setting): stack.enter_context(contextlib.closing(Peer(gguf_path(kind), _CAPACITY, setting)))
             for setting in SETTINGS
         }
-        engines: dict[str, Decoder | Peer] = {SHOAL: decoder, **peers}
+        engines: dict[str, ModelRunner | Peer] = {SHOAL: decoder, **peers}
         for label, work, length, target in works[: 2 if pace.quick else None]:
             _check([engine.next_logits(tokens[:length], reuse=False)[0] for engine in engines.values()])
             contestants: dict[str, Contestant] = {
@@ -111,11 +111,11 @@ def _speeds(kind: str, reads: ReadLoop, pace: Pace) -> Iterator[Row]:
             yield row
 
 
-def _prefill(engine: Decoder | Peer, tokens: list[int], length: int) -> None:
+def _prefill(engine: ModelRunner | Peer, tokens: list[int], length: int) -> None:
     engine.next_logits(tokens[:length], reuse=False)[0].argmax()
 
 
-def _decode(engine: Decoder | Peer, tokens: list[int], length: int) -> None:
+def _decode(engine: ModelRunner | Peer, tokens: list[int], length: int) -> None:
     """The cache holds the first `length` tokens. Both are fed the text, so that they do the same work."""
     for end in range(length + 1, length + _STEPS + 1):
         engine.next_logits(tokens[:end])[0].argmax()
@@ -142,7 +142,7 @@ def _perplexities(kind: str, windows: int) -> Row:
     }
 
 
-def _loss(engine: Decoder | Peer, tokens: list[int]) -> float:
+def _loss(engine: ModelRunner | Peer, tokens: list[int]) -> float:
     logits = engine.all_logits(tokens)[:-1]
     logits -= logits.max(-1, keepdims=True)
     totals = np.exp(logits).sum(-1, dtype=np.float64)

@@ -18,7 +18,7 @@ from benchmarks.race import Pace, race
 from benchmarks.runtimes import Inputs
 from shoal import mesh
 from shoal.ir import Array
-from shoal.plan.cost.hardware import Cluster, DeviceFigures, LinkFigures, Machine
+from shoal.plan.cost.hardware import Cluster, DeviceProfile, LinkProfile, Machine
 from shoal.plan.placement import Objective
 from shoal.plan.planner import plan
 from shoal.runtime.inputs import check_inputs
@@ -82,9 +82,9 @@ def compare(work: Work, site: Site, meshes: Callable[[int], mesh.Mesh], pace: Pa
 def _stages(graph: sh.Graph, sizes: dict[str, int], ratio: float) -> list[sh.Graph]:
     """Of which the second has `ratio` times the work of the first."""
     machines = tuple(
-        Machine("", 1 << 50, DeviceFigures("cpu", "default", 50 * x, 10 * x)) for x in (1, ratio)
+        Machine("", 1 << 50, DeviceProfile("cpu", "default", 50 * x, 10 * x)) for x in (1, ratio)
     )
-    cluster = Cluster(machines, {(0, 1): LinkFigures(0, 1, "default")})
+    cluster = Cluster(machines, {(0, 1): LinkProfile(0, 1, "default")})
     return plan(graph, cluster, sizes, placement="pipeline").graphs()
 
 

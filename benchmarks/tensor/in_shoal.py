@@ -8,14 +8,14 @@ from typing import Any
 from benchmarks.mesh.turns import take_turns
 from benchmarks.tensor import JOINS, MODEL, NEW_TOKENS, PROMPT_TOKENS, WIDTH
 from shoal import llm, mesh
-from shoal.mesh.diagnostics.all_reduce_bench import bench_join
+from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce
 
 _TEXT = "The harbour was quiet that morning, and the boats lay still under a low grey sky. " * 4
 
 
 def join(ranks: mesh.Mesh) -> None:
     def turn() -> dict[str, Any]:
-        found = bench_join(ranks, WIDTH, JOINS)
+        found = bench_all_reduce(ranks, WIDTH, JOINS)
         return {"seconds": found.us_per_join * 1e-6, "answer": found.passed}
 
     take_turns(turn)

@@ -17,7 +17,7 @@ from shoal.ir.dtypes import as_dtype
 from shoal.ir.rewrite import live_nodes, rewrite
 from shoal.ir.tracing import TRACED, enclosing_graph, tracing
 from shoal.ops.evaluate import evaluate_values
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.transforms import functions, pytrees
@@ -173,7 +173,7 @@ def _transformed(op: str, function: Function, transformed: Function) -> Function
 
 def _require_function(op: str, function: object) -> None:
     if not callable(function):
-        raise refuse(op, f"it takes a function, and got {type(function).__name__}")
+        raise argument_error(op, f"it takes a function, and got {type(function).__name__}")
 
 
 def _staged(function: Function, compile_graph: Callable[[Graph], Program], trace_integers: bool) -> Function:
@@ -253,7 +253,9 @@ def _require_fit(number: int, dtypes: Sequence[DType]) -> None:
     """As in NumPy, a Python int that an array's dtype cannot hold is an error, and does not wrap."""
     for dtype in dtypes:
         if not dtype.limits[0] <= number <= dtype.limits[1]:
-            raise refuse("jit", f"the Python int {number} meets an array of {dtype}, which cannot hold it")
+            raise argument_error(
+                "jit", f"the Python int {number} meets an array of {dtype}, which cannot hold it"
+            )
 
 
 def _kind(leaf: Any, trace_integers: bool) -> _Kind:
@@ -262,16 +264,20 @@ def _kind(leaf: Any, trace_integers: bool) -> _Kind:
         return kind
     if trace_integers and kind in (int, bool):
         if not -(2**63) <= leaf < 2**63:
-            raise refuse("jit", f"the argument {leaf} does not fit in an int64: see static_argnums")
+            raise argument_error("jit", f"the argument {leaf} does not fit in an int64: see static_argnums")
         return kind
     if hasattr(kind, "__array__"):
         try:
             array = np.asarray(leaf)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise refuse("jit", f"a {kind.__name__} among the arguments gives no array: {error}") from None
+            raise argument_error(
+                "jit", f"a {kind.__name__} among the arguments gives no array: {error}"
+            ) from None
         return array.shape, array.dtype
     if trace_integers and kind is not _Static:
-        raise refuse("jit", f"an argument holds a {kind.__name__}, which is not an array: see static_argnums")
+        raise argument_error(
+            "jit", f"an argument holds a {kind.__name__}, which is not an array: see static_argnums"
+        )
     return leaf if kind is _Static else _static(leaf)
 
 
@@ -279,7 +285,7 @@ def _static(leaf: Any) -> _Static:
     try:
         hash(leaf)
     except TypeError:
-        raise refuse(
+        raise argument_error(
             "jit", f"a static argument must be hashable, and a {type(leaf).__name__} is not"
         ) from None
     return _Static(leaf, tuple(_spelling(leaf, set())))
@@ -300,7 +306,7 @@ def _dtype(given: Any) -> DType:
     try:
         return as_dtype(given)
     except ShoalError as error:
-        raise refuse("jit", str(error)) from None
+        raise argument_error("jit", str(error)) from None
 
 
 def _as_values(graph: Graph, leaves: Sequence[Any], kinds: Sequence[_Kind]) -> dict[int, Value]:

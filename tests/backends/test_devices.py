@@ -10,7 +10,7 @@ import pytest
 
 import shoal as sh
 from shoal import backends, ops
-from shoal.backends.base import Device, LacksDtype, require_dtypes
+from shoal.backends.base import Device, UnsupportedDtype, require_dtypes
 from shoal.backends.reference import Interpreter, ReferenceBackend
 from shoal.cli import main
 from shoal.ir import DType
@@ -127,9 +127,9 @@ assert not {"mlx", "wgpu", "cupy"} & {word for name in sys.modules for word in n
 
 def test_a_dtype_that_the_device_lacks_is_named_with_its_place(install):
     install([Device("card", "", lacks=(DType.float64,))])
-    with pytest.raises(LacksDtype, match=r"'card' has no float64, and '.*' is float64\[2\]"):
+    with pytest.raises(UnsupportedDtype, match=r"'card' has no float64, and '.*' is float64\[2\]"):
         sh.jit(ops.exp, device="card")(np.ones(2))
-    with pytest.raises(LacksDtype, match=r"the result of cast \(test_devices.py:\d+\) is float64\[2\]"):
+    with pytest.raises(UnsupportedDtype, match=r"the result of cast \(test_devices.py:\d+\) is float64\[2\]"):
         sh.jit(lambda x: x.astype("float64").astype("int8"), device="card")(np.ones(2, "f"))
 
 

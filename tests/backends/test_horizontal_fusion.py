@@ -9,7 +9,7 @@ from shoal import ops
 from shoal.backends.cpu import capabilities
 from shoal.backends.cpu.frame import Frame
 from shoal.backends.cpu.horizontal_fusion import find_bundles
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.kernels.lang.target import AVX2
 from shoal.runtime import profiling
 
@@ -28,7 +28,7 @@ def test_only_independent_products_are_bundled(function, bundles, rows):
     rng = np.random.default_rng(0)
     weights = [random_array(rng, (64, 64), "float32", -0.2, 0.2) for _ in range(3)]
     graph, inputs = trace(lambda x: function(x, *weights), random_array(rng, (rows, 64)))
-    plan = make_plan(graph, capabilities(AVX2))
+    plan = make_launch_plan(graph, capabilities(AVX2))
     assert find_bundles(plan.launches, Frame(plan, 1, [], []).places) == bundles
     one, three = (sh.Session("cpu", threads).compile(graph) for threads in (1, 3))
     assert len(profiling.time_kernels(three, inputs, 1)) == three.stats.kernels

@@ -12,7 +12,7 @@ from shoal.formats.quantizer import quantize
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.llm.runner import Decoder
+from shoal.llm.runner import ModelRunner
 from shoal.models import DiT
 from shoal.models.llama import Llama
 
@@ -126,7 +126,7 @@ def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
     graph = model.graph({name: weight(shape) for name, shape in model.shapes()}, 32)
     rounds_activations = storage in BLOCK_FORMATS and device != "mlx"  # to int8, as the CPU does
     oracle = "cpu" if rounds_activations else "reference"
-    ours, reference = (Decoder(sh.Session(each).compile(graph), 96) for each in (device, oracle))
+    ours, reference = (ModelRunner(sh.Session(each).compile(graph), 96) for each in (device, oracle))
     tokens = rng.integers(0, 96, 9).tolist()
     for _ in range(6):
         logits, expected = ours.next_logits(tokens)[0], reference.next_logits(tokens)[0]

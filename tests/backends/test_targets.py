@@ -15,8 +15,8 @@ import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities, entry_point, target_machine, thread_pool
 from shoal.backends.cpu.codegen import function_module, kernel_module
-from shoal.compiler.pipeline import make_plan
-from shoal.compiler.weight_preparation import Weights
+from shoal.compiler.pipeline import make_launch_plan
+from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir.rewrite import as_values
 from shoal.ir.sizes import evaluate
 from shoal.kernels.lang.builder import Builder
@@ -56,9 +56,9 @@ def transformer_layer(x, mask):
 def run_under_qemu(graph, inputs, folder):
     """Link the graph's NEON kernels with a driver in C, which runs them on one block of memory."""
     neon = target_machine.GENERIC["neon"]
-    plan, (arrays, sizes) = make_plan(graph, capabilities(neon.target)), check_inputs(graph, inputs)
+    plan, (arrays, sizes) = make_launch_plan(graph, capabilities(neon.target)), check_inputs(graph, inputs)
     contents = dict(zip(plan.inputs, arrays)) | {x: graph.arrays[name] for name, x in plan.states.items()}
-    weights = Weights(plan.graph, plan.weights, contents.__setitem__)
+    weights = WeightPreparer(plan.graph, plan.weights, contents.__setitem__)
     for name in graph.params:
         weights.set(name, graph.arrays[name])
     memory, places, calls = bytearray(), {}, []
@@ -114,7 +114,7 @@ def test_neon_kernels_execute_under_qemu(seed, tmp_path):
 def test_kernels_compile_to_full_width_fused_multiply_adds(name, instruction):
     processor = target_machine.GENERIC[name]
     graph, _ = trace(transformer_layer, np.ones((2, 45, 64), "f"), np.ones((45, 45), "f"))
-    for template, *_ in make_plan(graph, capabilities(processor.target)).launches:
+    for template, *_ in make_launch_plan(graph, capabilities(processor.target)).launches:
         assembly = processor.assembly(kernel_module(template.build(processor.target), "k", processor.target))
         assert template.name == "sweep" or len(re.findall(instruction, assembly)) >= 24
 
@@ -152,7 +152,7 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
     graph, inputs = trace(
         products, exactly_representable(rng, 9, 256), random_array(rng, (9, 256), "uint8", 0, 255)
     )
-    for template, *_ in make_plan(graph, capabilities(target)).launches:
+    for template, *_ in make_launch_plan(graph, capabilities(target)).launches:
         assembly = processor.assembly(kernel_module(template.build(target), "k", target))
         assert template.name == "sweep" or re.search(instruction, assembly)
     if llvm.get_host_cpu_features().get(feature):
@@ -162,7 +162,7 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
 
 def test_every_op_compiles_for_avx512():
     processor = target_machine.GENERIC["avx512"]
-    for template, *_ in make_plan(every_sample()[0], capabilities(processor.target)).launches:
+    for template, *_ in make_launch_plan(every_sample()[0], capabilities(processor.target)).launches:
         assert processor.object_code(kernel_module(template.build(processor.target), "k", processor.target))
 
 

@@ -13,7 +13,7 @@ import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities
 from shoal.backends.wasm import module
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.formats.quantizer import quantize
 from shoal.kernels.lang.target import WASM
 from shoal.ops.block_quantization import dequantize
@@ -142,7 +142,7 @@ def test_float64_power_and_fmod_follow_c(wasm):
 def test_a_tile_is_in_plain_simd_with_its_sums_in_step_and_its_offsets_in_its_loads():
     graph = sh.Graph()
     graph.set_outputs(graph.input("x", (40, 64)) @ graph.param("w", (64, 64)))
-    (launch,) = make_plan(graph, capabilities(WASM)).launches
+    (launch,) = make_launch_plan(graph, capabilities(WASM)).launches
     assembly = module.MACHINE.assembly(module.module_source([launch.template]))
     steps = re.findall(r"f32x4\.(\w+)", assembly)
     assert steps == ["mul", "add"] * (len(steps) // 2) and len(steps) >= 80

@@ -14,7 +14,7 @@ from support import assert_close, random_array, require_device, run
 
 import shoal as sh
 from shoal.backends import webgpu
-from shoal.backends.webgpu.driver import WebGpuCard
+from shoal.backends.webgpu.driver import WebGpuDriver
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def adapter():
 @pytest.fixture
 def limit(adapter, monkeypatch):
     def lower(name, value):
-        card = WebGpuCard(adapter, {name: value})
+        card = WebGpuDriver(adapter, {name: value})
         monkeypatch.setattr(webgpu, "_card", lambda adapter: card)
 
     return lower

@@ -93,7 +93,7 @@ def test_wrong_usage_exits_with_2(shoal, option):
     ],
 )
 def test_a_fault_is_reported_ahead_of_waiting_for_nodes(shoal, path, monkeypatch, arguments, model, message):
-    monkeypatch.setattr(mesh_options.Ranks, "connect", lambda *_: pytest.fail("it waited for nodes"))
+    monkeypatch.setattr(mesh_options.MeshOptions, "connect", lambda *_: pytest.fail("it waited for nodes"))
     assert message in shoal(*arguments, "--world=2", model=model or path, status=1).err
 
 

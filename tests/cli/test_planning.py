@@ -24,7 +24,7 @@ WEIGHTS = 2 * 32000 * 4096 + 4 * 4096 * (4 * 4096 + 3 * 11008)
 @pytest.fixture
 def shoal(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shoal.plan.cost.calibration_cache.figures_folder", lambda: tmp_path / "figures")
+    monkeypatch.setattr("shoal.plan.cost.calibration_cache.calibration_folder", lambda: tmp_path / "figures")
     monkeypatch.setattr("shoal.backends.devices", lambda: [find_device("cpu"), find_device("reference")])
     sh.save(blocks(4), "mlp.shoal")
     Path("llama").mkdir()

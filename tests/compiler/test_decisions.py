@@ -11,7 +11,7 @@ from support import assert_close, random_array, run, trace
 import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir.sizes import evaluate
 from shoal.kernels.lang.target import AVX2
 from shoal.ops.convolution import Conv, conv_transpose
@@ -25,7 +25,7 @@ def planned(function, *shapes, dynamic=False):
         function, *(random_array(rng, shape, low=-1, high=1) for shape in shapes), dynamic=dynamic
     )
     assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")), 1e-4)
-    return make_plan(graph, capabilities(AVX2))
+    return make_launch_plan(graph, capabilities(AVX2))
 
 
 def kernels(plan):
@@ -130,7 +130,7 @@ def test_all_three_modulation_gradients_take_one_pass(forward):
     backward.set_outputs(*list(backward.outputs.values())[1:])
     inputs = {name: random_array(np.random.default_rng(0), x.shape) for name, x in backward.inputs.items()}
     assert_close(*(sh.Session(device).compile(backward).run(inputs) for device in ("cpu", "reference")))
-    launches = make_plan(backward, capabilities(AVX2)).launches
+    launches = make_launch_plan(backward, capabilities(AVX2)).launches
     computing = [launch for launch in launches if launch.nodes]  # one gradient may be a copy of an input
     assert sum(math.prod(launch.shape) == 4 * 64 * 32 for launch in computing) == 1
 
@@ -173,7 +173,7 @@ def test_attention_over_a_cache_that_is_updated_in_place(mask):
         inputs = {"new": random_array(rng, (2, count, 32)), "past": np.empty((done, 0), "f")}
         assert_close(cpu.run(inputs), reference.run(inputs))
         done += count
-    plan = make_plan(graph, capabilities(AVX2))
+    plan = make_launch_plan(graph, capabilities(AVX2))
     assert all(evaluate(x.size, {"seq": 1, "past": 9}) < 700 for slot in plan.slots for x in slot.tenants)
 
 

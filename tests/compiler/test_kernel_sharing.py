@@ -7,7 +7,7 @@ from support import assert_close, random_array, trace
 import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.kernels.lang.target import AVX2
 
 PIECES = 12
@@ -32,9 +32,11 @@ def test_pieces_share_a_kernel(function, dynamic, device):
     inputs = {f"x{place}": array for place, array in enumerate(arrays)}
     graph.set_outputs(*function(ops, *(graph.input(name, ("n" if dynamic else 5, 8)) for name in inputs)))
     assert_close(sh.Session(device).compile(graph).run(inputs), list(function(np, *arrays)))
-    assert len({repr(launch.template) for launch in make_plan(graph, capabilities(AVX2)).launches}) <= 4
+    assert (
+        len({repr(launch.template) for launch in make_launch_plan(graph, capabilities(AVX2)).launches}) <= 4
+    )
 
 
 def test_a_few_pieces_keep_constant_offsets():
     graph, _ = trace(lambda *xs: ops.concatenate(xs, 1), *np.ones((3, 5, 8), "f"))
-    assert make_plan(graph, capabilities(AVX2)).weights == []
+    assert make_launch_plan(graph, capabilities(AVX2)).weights == []

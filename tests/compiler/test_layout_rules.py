@@ -8,7 +8,7 @@ from support import assert_close, random_array, run, trace
 import shoal as sh
 from shoal.backends.cpu import capabilities, target_machine
 from shoal.compiler.passes.pack_weights import PackedMatmul
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, apply
 from shoal.kernels.lang.target import AVX2
 from shoal.ops.int8 import integer_matmul
@@ -31,7 +31,7 @@ def test_uniform_weights_are_packed_ahead_of_the_runs():
             x, *map(x.graph.constant, (np.ones((32, 16), np.int8), np.uint8(0), np.int8(0)))
         )
 
-    plan = make_plan(trace(product, np.ones((1, 32), np.uint8))[0], capabilities(AVX2))
+    plan = make_launch_plan(trace(product, np.ones((1, 32), np.uint8))[0], capabilities(AVX2))
     (launch,) = (launch for launch in plan.launches if launch.template.name == "byte_matmul")
     assert launch.buffers[launch.template.right.buffer].role == "weight"
 

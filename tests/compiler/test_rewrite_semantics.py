@@ -9,7 +9,7 @@ from support import assert_close, random_array, run, trace
 import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.kernels.lang.target import AVX2
 from shoal.ops.loops import scan
 
@@ -40,7 +40,10 @@ def test_attention_scales_its_operands_before_their_product(query, key, q_scale,
 
     arrays = np.float32([[query]] * 2), np.float32([[key, -key]]), np.float32([[1], [2]])
     agrees_with_its_source(attend, *arrays, device=device)
-    assert make_plan(trace(attend, *arrays)[0], capabilities(AVX2)).raised.results[0].op.name == "attention"
+    assert (
+        make_launch_plan(trace(attend, *arrays)[0], capabilities(AVX2)).raised.results[0].op.name
+        == "attention"
+    )
 
 
 def test_the_scales_that_exporters_write_cost_no_kernel_even_with_a_kv_cache():
@@ -56,7 +59,7 @@ def test_the_scales_that_exporters_write_cost_no_kernel_even_with_a_kv_cache():
             return ops.softmax((q * q_scale) @ (k.swapaxes(1, 2) * k_scale) * scale) @ v
 
         assert_close(run(layer, x, past), run(layer, x, past, device="reference"))
-        plan = make_plan(trace(layer, x, past)[0], capabilities(AVX2))
+        plan = make_launch_plan(trace(layer, x, past)[0], capabilities(AVX2))
         return [(launch.template.name, launch.shape) for launch in plan.launches]
 
     assert launches(0.5, 0.5, 1) == launches(1, 1, 0.25)

@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 import shoal as sh
 from shoal import llm, progress
-from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.hub import canonical, parse, resolve
 
 COMMIT = "c0" * 20
@@ -146,12 +146,12 @@ def test_a_failed_request_does_not_make_an_optional_file_absent(hub, status):
     with pytest.raises(sh.ShoalError, match=rf"generation_config.json .*HTTP {status}"):
         llm.load("owner/repo", "reference")
     hub.failing.clear()
-    assert Folder("hf://owner/repo/config.json").offers("generation_config.json")
+    assert HfCheckpoint("hf://owner/repo/config.json").offers("generation_config.json")
 
 
 def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cached(hub, monkeypatch):
     tiny.save_folder(tiny.make_module(), hub.folder)
-    folder = Folder("hf://owner/repo/config.json")
+    folder = HfCheckpoint("hf://owner/repo/config.json")
     with monkeypatch.context() as offline, pytest.raises(sh.ShoalError, match="cannot be reached"):
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         folder.offers("generation_config.json")
@@ -163,10 +163,10 @@ def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cach
 
 def test_a_warm_start_does_not_import_the_client(hub):
     uri = "hf://owner/repo/onnx/model.onnx"
-    assert not Folder(uri).offers("notes.txt")
+    assert not HfCheckpoint(uri).offers("notes.txt")
     sh.load(uri)
     script = (
-        "import sys, shoal; from shoal.formats.hf_checkpoint import Folder\n"
+        "import sys, shoal; from shoal.formats.hf_checkpoint import HfCheckpoint\n"
         "sys.modules['huggingface_hub'] = None\n"
         f"print(shoal.load({uri!r}).arrays['w'], Folder({uri!r}).offers('notes.txt'))"
     )

@@ -9,7 +9,7 @@ from ulps import EDGES, exactly, numbers, ulps
 import shoal as sh
 from shoal import ops
 from shoal.backends.gpu import CAPABILITIES
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.kernels.gpu.builder import Gpu
 from shoal.kernels.gpu.schedule_selection import choose
@@ -28,7 +28,7 @@ def check(function, *given, device, dynamic=False):
 
 
 def steps(graph, gpu):
-    launches = make_plan(graph, CAPABILITIES).launches
+    launches = make_launch_plan(graph, CAPABILITIES).launches
     return [step for launch in launches for step in choose(launch.template, int, gpu).steps]
 
 

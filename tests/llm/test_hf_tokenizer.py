@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 import shoal as sh
-from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.llm.chat.template import render
 from shoal.llm.tokenizer import from_hf
 
@@ -35,7 +35,7 @@ def write(folder, family="llama", tokenizer=None, **files):
 
 
 def prompt_ids(path):
-    folder = Folder(str(path / "config.json"))
+    folder = HfCheckpoint(str(path / "config.json"))
     tokenizer = from_hf.from_folder(folder, folder.json("config.json"))
     text = render(from_hf.chat_template(folder), MESSAGES, tokenizer.named)
     return tokenizer.encode_prompt(text, 1000, is_chat=True)

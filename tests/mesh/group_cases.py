@@ -13,7 +13,7 @@ import pytest
 from shoal import ShoalError, mesh
 from shoal.ir import DType
 from shoal.mesh.collectives import all_to_all
-from shoal.mesh.collectives.all_reduce import GroupJoin
+from shoal.mesh.collectives.all_reduce import MessageAllReduce
 
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 SHAPES = [(), (0,), (2,), (7, 3)]
@@ -87,7 +87,7 @@ def case_large_arrays_of_growing_sizes_are_added_in_the_order_of_the_ranks(group
 
 
 def case_the_join_over_messages_goes_on_after_a_rank_gives_up(group):
-    join = GroupJoin(group, range(group.world), 1)
+    join = MessageAllReduce(group, range(group.world), 1)
     with pytest.raises(ShoalError, match=r"^(rank 1 .*: )?no more"), join.running(2):
         if group.rank == 1:
             raise ShoalError("no more")

@@ -13,7 +13,7 @@ from support import assert_close
 import shoal as sh
 from shoal import mesh, ops, train
 from shoal.mesh.parallel import sampler
-from shoal.mesh.parallel.sampler import Order
+from shoal.mesh.parallel.sampler import DistributedSampler
 
 ROWS, BATCH = 50, 8
 DIGITS = Path(__file__).parents[2] / "examples" / "digits_on_a_mesh.py"
@@ -38,13 +38,13 @@ def make_job(**settings):
 
 def on_one_process(job):
     trainer = train.Trainer(job.graph, job.optimizer, trainable=job.trainable, clip_norm=job.clip_norm)
-    for rows in map(Order(ROWS, BATCH, job.seed), range(job.steps)):
+    for rows in map(DistributedSampler(ROWS, BATCH, job.seed), range(job.steps)):
         trainer.step({name: column[rows] for name, column in job.data.items()})
     return trainer
 
 
 def test_an_epoch_has_each_row_once_and_any_range_gets_its_part_of_each_batch():
-    order = Order(1797, 64, seed=1)
+    order = DistributedSampler(1797, 64, seed=1)
     epochs = [[order(epoch * 29 + step) for step in range(29)] for epoch in range(2)]
     assert all(sorted(np.concatenate(epoch)) == list(range(1797)) for epoch in epochs)
     assert all(abs((batch < 599).sum() - 64 / 3) < 1 for batch in epochs[0][:-1])

@@ -6,7 +6,7 @@ import sys
 import emulated_gpus
 import pytest
 
-from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_cards
+from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_gpus
 
 BARE = """
 import sys
@@ -19,23 +19,23 @@ main()
 @pytest.mark.parametrize("devices", ["cuda:0,cuda:0", "cuda:1,cuda:0,cuda:1"])
 def test_every_card_has_the_hosts_sums(devices):
     with emulated_gpus.stand_in():
-        join, product = bench_cards(devices.split(","), 1001, 3)
+        join, product = bench_gpus(devices.split(","), 1001, 3)
     assert join.passed and product.passed
 
 
 def test_the_bench_fails_without_the_events(monkeypatch):
     with emulated_gpus.stand_in() as cupy:
         monkeypatch.setattr(cupy.cuda.Stream, "wait_event", lambda stream, event: None)
-        join, product = bench_cards(["cuda:0", "cuda:1"], 1001, 1)
+        join, product = bench_gpus(["cuda:0", "cuda:1"], 1001, 1)
     assert not join.passed and not product.passed
 
 
 def test_a_join_allocates_nothing(monkeypatch):
     with emulated_gpus.stand_in() as cupy:
-        from shoal.backends.cuda.all_reduce import CardJoin
-        from shoal.backends.cuda.driver import CudaCard
+        from shoal.backends.cuda.all_reduce import PeerCopyAllReduce
+        from shoal.backends.cuda.driver import CudaDriver
 
-        join = CardJoin(pair := [CudaCard(0), CudaCard(1)], 1001)
+        join = PeerCopyAllReduce(pair := [CudaDriver(0), CudaDriver(1)], 1001)
         sources, targets = ([card.allocate(join.row_bytes, "a row") for card in pair] for _ in range(2))
         for name in ("alloc", "Event"):
             monkeypatch.setattr(cupy.cuda, name, None)

@@ -24,8 +24,8 @@ from shoal.mesh.transport.shared_memory import SharedMemory
 WIDTH = 512
 WEIGHT_BYTES = 4 * WIDTH * WIDTH
 OWNERS = (
-    *(sh.Program, mesh.Pipeline, mesh.ProcessGroup, SharedMemory, all_reduce.PersistentJoin),
-    *(zmq_links.Links, replica.Replica, weight_cache.Store, worker.Worker),
+    *(sh.Program, mesh.Pipeline, mesh.ProcessGroup, SharedMemory, all_reduce.PersistentAllReduce),
+    *(zmq_links.Links, replica.Replica, weight_cache.WeightCache, worker.Worker),
 )
 X = np.ones((2, WIDTH), np.float32)
 
@@ -51,7 +51,7 @@ def connected(world):
     def serve():
         guest = endpoints.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
         node.serve(
-            guest.join(meshes.PATIENCE), node_resources.Equipment(sh.Session("cpu", 1)), terminal.silently
+            guest.join(meshes.PATIENCE), node_resources.NodeResources(sh.Session("cpu", 1)), terminal.silently
         )
 
     with ThreadPoolExecutor() as threads:

@@ -11,7 +11,7 @@ import meshes
 import pytest
 
 from shoal.formats import hub
-from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.llm import checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,7 +78,7 @@ def test_discovered_nodes_generate_one_machines_text_and_keep_just_their_weights
         on(host, [*meshes.SHOAL, "node", f"--rank={host}", "--threads=1"])
     alone, (first, second) = generate(), (generate("--world=3", "--placement=pipeline") for _ in range(2))
     assert alone["text"] == first["text"] == second["text"] and first["generated_tokens"] == 48
-    total = sum(weight.array.nbytes for weight in Folder(f"{model}/config.json").weights().values())
+    total = sum(weight.array.nbytes for weight in HfCheckpoint(f"{model}/config.json").weights().values())
     for stage in first["stages"][1:]:
         kept = sum(path.stat().st_size for path in tmp_path.glob(f"host{stage['rank']}/weights/*"))
         assert 0.2 * total < kept == stage["pushed_bytes"] < 0.45 * total

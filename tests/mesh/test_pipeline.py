@@ -103,10 +103,10 @@ def test_the_weights_that_were_used_longest_ago_make_room(tmp_path, monkeypatch)
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(weight_cache, "MOST_BYTES", 300)
     tensors = [np.full(100, number, np.uint8) for number in range(8)]
-    stock(weight_cache.Store(), tensors[:3])
+    stock(weight_cache.WeightCache(), tensors[:3])
     for number in range(3):
         os.utime(tmp_path / "weights" / weight_cache.digest_of(tensors[number]), (number, number))
-    shelf = weight_cache.Store()
+    shelf = weight_cache.WeightCache()
     assert stock(shelf, tensors[:1]) == 0
     assert stock(shelf, tensors[3:4]) == 1 and kept() == {0, 2, 3}
     assert stock(shelf, tensors[3:]) == 4 and kept() == {3, 4, 5, 6, 7}  # what is in use always stays
@@ -119,8 +119,8 @@ def test_a_stage_may_have_more_tensors_than_a_process_may_usually_open(tmp_path,
     limits, tensors = resource.getrlimit(resource.RLIMIT_NOFILE), [np.full(2, x, np.uint8) for x in range(99)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, limits[1]))
     try:
-        stock(weight_cache.Store(), tensors)
-        assert stock(weight_cache.Store(), tensors) == 0
+        stock(weight_cache.WeightCache(), tensors)
+        assert stock(weight_cache.WeightCache(), tensors) == 0
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

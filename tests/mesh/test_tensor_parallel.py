@@ -18,9 +18,9 @@ from support import assert_close
 
 import shoal as sh
 from shoal import llm, mesh, ops
-from shoal.backends.cpu.all_reduce import DESK_BYTES, Desk
+from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, Mailbox
 from shoal.formats.weight_conversion import Weight
-from shoal.mesh.collectives.all_reduce import GroupJoin, SharedJoin, time_joins
+from shoal.mesh.collectives.all_reduce import MessageAllReduce, SharedMemoryAllReduce, time_joins
 from shoal.mesh.collectives.all_to_all import LoneGroup
 from shoal.mesh.diagnostics import all_reduce_bench
 from shoal.mesh.transport import messages
@@ -118,14 +118,14 @@ def test_ranks_that_are_bound_to_different_cores_do_not_crowd_each_other(three, 
 
 
 def test_the_bench_finds_exact_sums(three, through):
-    found = all_reduce_bench.bench_join(three, 1001, 3)
-    assert (found.passed, found.through) == (True, through) and all_reduce_bench.check_product(three).passed
+    found = all_reduce_bench.bench_all_reduce(three, 1001, 3)
+    assert (found.passed, found.through) == (True, through) and all_reduce_bench.check_matmul(three).passed
 
 
 def test_a_join_over_messages_allocates_no_rows(three, monkeypatch):
     for node in three.nodes:
         monkeypatch.setattr(node, "figures", dataclasses.replace(node.figures, host=""))
-    joined, width, rows_allocated = GroupJoin._join, 100_000, []
+    joined, width, rows_allocated = MessageAllReduce._join, 100_000, []
 
     def join(self, source, target):
         before = tracemalloc.get_traced_memory()[0]
@@ -133,10 +133,10 @@ def test_a_join_over_messages_allocates_no_rows(three, monkeypatch):
         joined(self, source, target)
         rows_allocated.append((tracemalloc.get_traced_memory()[1] - before) // (2 * width))
 
-    monkeypatch.setattr(GroupJoin, "_join", join)
+    monkeypatch.setattr(MessageAllReduce, "_join", join)
     tracemalloc.start()
     try:
-        assert all_reduce_bench.bench_join(three, width, 20).passed
+        assert all_reduce_bench.bench_all_reduce(three, width, 20).passed
     finally:
         tracemalloc.stop()
     # The stagings are made once, and so is room for the two rows that each other rank can be ahead.
@@ -145,8 +145,8 @@ def test_a_join_over_messages_allocates_no_rows(three, monkeypatch):
 
 def test_the_bench_tells_wrong_answers():
     """Its turns go through the caches, through memory, and the better way."""
-    rows, product = all_reduce_bench.rows_for(3, 64), all_reduce_bench.Product(2)
-    memory = SharedMemory.create(SharedJoin.memory_for(3, 256))
+    rows, product = all_reduce_bench.rows_for(3, 64), all_reduce_bench.ShardedMatmul(2)
+    memory = SharedMemory.create(SharedMemoryAllReduce.memory_for(3, 256))
     with ThreadPoolExecutor(3) as threads:
         times = list(threads.map(lambda x: time_joins(lone_join(x, 3, memory), rows[x], 20), range(3)))
     assert all_reduce_bench.judge_join(rows, times, "").passed
@@ -161,18 +161,18 @@ def lone_join(rank, world, memory, **options):
     with LoneGroup(0, ["here"]) as group:
         pass
     group.rank, group.names = rank, ["here"] * world
-    return SharedJoin(group, range(world), memory, crowded=True, **options)
+    return SharedMemoryAllReduce(group, range(world), memory, crowded=True, **options)
 
 
 def test_a_rank_that_listens_is_cued_through_memory_and_any_other_needs_a_message(monkeypatch):
     monkeypatch.setattr("shoal.mesh.collectives.all_reduce._LISTENING_NANOSECONDS", 60 * 10**9)
-    memory = SharedMemory.create(SharedJoin.memory_for(3))
+    memory = SharedMemory.create(SharedMemoryAllReduce.memory_for(3))
     leader, listener, _ = (lone_join(rank, 3, memory) for rank in range(3))
     with ThreadPoolExecutor(1) as thread:
-        for last, cue, deaf in ((2, b"run", [2]), (4, bytes(DESK_BYTES), [1, 2])):
+        for last, cue, deaf in ((2, b"run", [2]), (4, bytes(MAILBOX_BYTES), [1, 2])):
             with listener.running(last), leader.running(last + 2):
                 heard = thread.submit(listener.listen)
-                while leader._desks[1, Desk.BELL] != last:
+                while leader._desks[1, Mailbox.BELL] != last:
                     os.sched_yield()
                 assert leader.ring_bells(last, cue) == deaf
                 assert heard.result() == (None if 1 in deaf else cue)
@@ -181,7 +181,7 @@ def test_a_rank_that_listens_is_cued_through_memory_and_any_other_needs_a_messag
 
 
 def test_a_join_that_nobody_comes_to_ends_at_its_deadline():
-    join = lone_join(0, 2, SharedMemory.create(SharedJoin.memory_for(2)), deadline=0.05)
+    join = lone_join(0, 2, SharedMemory.create(SharedMemoryAllReduce.memory_for(2)), deadline=0.05)
     with pytest.raises(sh.ShoalError, match=r"rank 1 \(here\) did not come"), join.running(2):
         join(np.ones(3, np.float32))
 

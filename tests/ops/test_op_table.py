@@ -18,7 +18,8 @@ THOROUGH = ["cpu", "mlx"]
 DIFFERENTIABLE = [
     case
     for case in op_table.cases()
-    if DType.float32 in case.sample.dtypes and "vjp" not in REGISTRY[case.name.partition("-")[0]].excuses
+    if DType.float32 in case.sample.dtypes
+    and "vjp" not in REGISTRY[case.name.partition("-")[0]].missing_rules
 ]
 
 

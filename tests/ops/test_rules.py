@@ -17,7 +17,9 @@ DIFFERENTIABLE = [
     for sample in SAMPLES
     if DType.float64 in sample.values[0].dtypes and not sample.id.startswith("stop_gradient")
 ]
-BATCHABLE = [sample for sample in SAMPLES if "batch" not in REGISTRY[sample.id.partition("-")[0]].excuses]
+BATCHABLE = [
+    sample for sample in SAMPLES if "batch" not in REGISTRY[sample.id.partition("-")[0]].missing_rules
+]
 EXAMPLES = 3
 
 
@@ -74,7 +76,7 @@ def test_every_op_has_each_rule_or_a_reason(name):
     for node in (node for graph in graphs for node in graph.nodes if type(node.op) is op and node.inputs):
         floats = all(any(x.dtype.kind == "f" for x in side) for side in (node.inputs, node.outputs))
         for rule in ("batch", "vjp", "jvp") if floats and not op.flat else ("batch",):
-            assert node.op.has_rule(rule) or node.op.is_composite or op.excuses.get(rule), rule
+            assert node.op.has_rule(rule) or node.op.is_composite or op.missing_rules.get(rule), rule
 
 
 @pytest.mark.parametrize(("sample", "dynamic"), static_and_dynamic(DIFFERENTIABLE))

@@ -9,9 +9,9 @@ import shoal as sh
 from shoal.backends.base import Device
 from shoal.backends.reference import Interpreter, ReferenceBackend
 from shoal.ir.sizes import evaluate
-from shoal.plan import figures_folder
+from shoal.plan import calibration_folder
 from shoal.plan.cost import calibration, calibration_cache
-from shoal.plan.cost.cost_model import Pricer, seconds
+from shoal.plan.cost.cost_model import CostModel, seconds
 from shoal.session import session_over
 
 CARD = Device("card", "a card", memory=1 << 30)
@@ -41,7 +41,7 @@ def card(clock):
             self.times = {}
 
         def run(self, inputs, sizes):
-            graph, pricer = self.graph, Pricer(self.graph, sizes)
+            graph, pricer = self.graph, CostModel(self.graph, sizes)
             if sizes["rows"] not in self.times:
                 copied = sum(evaluate(x.type.nbytes, sizes) for x in [*graph.inputs.values(), *graph.results])
                 works = [work for node in graph.nodes for work in pricer.works(node)]
@@ -78,7 +78,7 @@ def test_it_recovers_a_device_s_figures_and_saves_them_by_hardware_and_version(c
 def test_a_cpu_has_a_default_and_is_saved_for_each_number_of_threads():
     session = sh.Session("cpu", 1)
     cpu, machine = session.backend.device(), calibration.own_machine(session, "me")
-    assert machine.device.calibration == "default" and not figures_folder().exists()
+    assert machine.device.calibration == "default" and not calibration_folder().exists()
     calibration_cache.save(cpu, machine)
     assert (
         calibration_cache.find(cpu, 1),
@@ -92,7 +92,7 @@ def test_a_cpu_has_a_default_and_is_saved_for_each_number_of_threads():
 )
 def test_a_spoiled_file_counts_as_none(spoil):
     calibration_cache.save(CARD, calibration.Machine("card", 1, TRUTH))
-    (path,) = figures_folder().iterdir()
+    (path,) = calibration_folder().iterdir()
     assert calibration_cache.find(CARD, 1).device == TRUTH
     path.write_text(spoil(path.read_text()))
     assert calibration_cache.find(CARD, 1) is None

@@ -5,7 +5,7 @@ from plans import device
 
 import shoal as sh
 from shoal.plan.cost.cluster_file import describe, read_machines
-from shoal.plan.cost.hardware import LinkFigures, Machine, Sample
+from shoal.plan.cost.hardware import GemmTiming, LinkProfile, Machine
 
 PLAIN = {"memory": "2 GiB", "gflops": 100, "gigabytes_per_second": 20}
 LINK = {"latency_seconds": 0.001, "gigabytes_per_second": 1}
@@ -28,8 +28,8 @@ def test_counts_and_the_three_ways_to_give_links(read):
     found = read({"machines": machines, "link": LINK, "links": links})
     assert [x.name for x in found.machines] == ["a", "b 1", "b 2", "rank 3"]
     assert found.machines[0] == Machine("a", 2 << 30, device(100, 20, "default"))
-    assert found.link(1, 2) == found.link(0, 1) == LinkFigures(0.001, 1, "default")
-    assert (found.link(0, 2), found.link(3, 1)) == (LinkFigures(0, 9, "default"), LinkFigures(**radio))
+    assert found.link(1, 2) == found.link(0, 1) == LinkProfile(0.001, 1, "default")
+    assert (found.link(0, 2), found.link(3, 1)) == (LinkProfile(0, 9, "default"), LinkProfile(**radio))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -40,7 +40,7 @@ def test_files_as_people_and_windows_write_them(read, encoding):
 
 
 def test_what_calibration_prints_reads_back(read):
-    machine = Machine("gpu", 1 << 33, device(name="cuda:0", samples=(Sample("half", 1, 2, 3, 4.5),)))
+    machine = Machine("gpu", 1 << 33, device(name="cuda:0", samples=(GemmTiming("half", 1, 2, 3, 4.5),)))
     assert read([describe(machine)]).machines == (machine,)
 
 

@@ -6,13 +6,13 @@ from support import SAMPLES, trace
 import shoal as sh
 from shoal import ops
 from shoal.ops.control_flow import HostOp
-from shoal.plan.cost.cost_model import Declined, Pricer, rate, seconds
+from shoal.plan.cost.cost_model import CostModel, UnknownCost, rate, seconds
 
 
 def work_of(build, *shapes, sizes=None):
     graph = sh.Graph()
     result = build(*(graph.input(f"x{n}", shape) for n, shape in enumerate(shapes)))
-    (work,) = Pricer(graph, sizes or {}).works(result.node)
+    (work,) = CostModel(graph, sizes or {}).works(result.node)
     return work
 
 
@@ -48,24 +48,24 @@ def test_weights_are_read_as_they_are_stored(dtype, format, kind, each):
     stored = graph.param("w", (128, int(256 * each) if format else 256), dtype)
     weights = ops.dequantize(stored, format) if format else stored.astype("float32")
     graph.set_outputs(graph.input("x", (1, 256)) @ weights.T)
-    pricer = Pricer(graph, {})
+    pricer = CostModel(graph, {})
     (work,) = [work for node in graph.nodes for work in pricer.works(node)]
     assert (work.kind, work.nbytes) == (kind, 128 * 256 * each + 4 * (256 + 128))
 
 
 def test_what_would_be_a_guess_is_declined():
-    with pytest.raises(Declined, match="the dynamic size 'rows' has no hint"):
+    with pytest.raises(UnknownCost, match="the dynamic size 'rows' has no hint"):
         work_of(ops.matmul, ("rows", 4), (4, 4))
     assert work_of(ops.matmul, ("rows", 4), (4, 4), sizes={"rows": 3}).elements == 12
-    with pytest.raises(Declined, match="cond is a host op"):
+    with pytest.raises(UnknownCost, match="cond is a host op"):
         work_of(lambda x: ops.cond(x.sum() > 0, ops.exp, ops.sin, x), (4,))
-    with pytest.raises(Declined, match="not finite and positive"):
+    with pytest.raises(UnknownCost, match="not finite and positive"):
         rate(work_of(ops.exp, (4,)), device(float("inf")))
 
 
 def test_every_op_has_a_finite_price_or_is_left_to_the_host():
     for (sample,) in (each.values for each in SAMPLES):
         graph, _ = trace(sample.build, *(np.zeros(shape, sample.dtypes[0].numpy) for shape in sample.shapes))
-        pricer = Pricer(graph, {})
+        pricer = CostModel(graph, {})
         if not any(isinstance(node.op, HostOp) for node in graph.nodes):
             assert 0 <= sum(seconds(x, device()) for node in graph.nodes for x in pricer.works(node)) < 1e-2

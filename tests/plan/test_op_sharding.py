@@ -7,7 +7,7 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import verify
 from shoal.ir.sizes import evaluate
-from shoal.plan.multi_device import Spread, sharded_steps
+from shoal.plan.multi_device import MultiDeviceExecutable, sharded_steps
 from shoal.plan.partition.op_sharding import Piece, Sharding, shard, splits
 from shoal.runtime import profiling
 
@@ -40,7 +40,7 @@ def random_sharding(rng, split, sizes):
 
 def spread(graph, shardings, device):
     workers = [sh.Session(device, 1).backend for _ in range(2)]
-    return sh.Program(graph, Spread(graph, sharded_steps(graph, shardings, workers)))
+    return sh.Program(graph, MultiDeviceExecutable(graph, sharded_steps(graph, shardings, workers)))
 
 
 @pytest.mark.parametrize("build", [random_matmul, random_conv])

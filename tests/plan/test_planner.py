@@ -12,10 +12,10 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.models.llama import Llama
 from shoal.ops.data_dependent import nonzero
-from shoal.plan.cost.hardware import Cluster, LinkFigures
-from shoal.plan.graph_profile import Profile
+from shoal.plan.cost.hardware import Cluster, LinkProfile
+from shoal.plan.graph_profile import GraphProfile
 from shoal.plan.partition.pipeline_stages import raised
-from shoal.plan.placement import Team
+from shoal.plan.placement import RankGroup
 from shoal.plan.placement_cost import Predictor
 from shoal.plan.planner import plan
 
@@ -101,7 +101,7 @@ def test_a_product_too_large_for_any_machine_goes_into_shards():
 
 def test_teams_on_two_hosts_make_a_mix():
     hosts = [machine(memory=20 * MIB, host=name, cores=2) for name in "aabb"]
-    found = plan(blocks(8), cluster(*hosts, link=LinkFigures(1e-4, 0.11, "measured")), {"batch": 16})
+    found = plan(blocks(8), cluster(*hosts, link=LinkProfile(1e-4, 0.11, "measured")), {"batch": 16})
     assert (found.chosen.strategy, found.chosen.layout, matrices(found)) == ("mix", "0+1,2+3", [8, 8])
 
 
@@ -121,10 +121,10 @@ def test_many_machines():
 def test_no_cuts_in_any_order_beat_the_plan(seed, objective):
     rng, graph, sizes = np.random.default_rng(seed), blocks(3), {"batch": 64}
     machines = [machine(rng.uniform(20, 200), int(rng.uniform(10, 30) * MIB)) for _ in range(3)]
-    found = cluster(*machines, link=LinkFigures(1e-4, 10 ** rng.uniform(-2, 1), "measured"))
-    predictor = Predictor(Profile(raised(graph), sizes), found)
+    found = cluster(*machines, link=LinkProfile(1e-4, 10 ** rng.uniform(-2, 1), "measured"))
+    predictor = Predictor(GraphProfile(raised(graph), sizes), found)
     tried = [
-        predictor.placement([Team((rank,), (1.0,)) for rank in order], cuts)
+        predictor.placement([RankGroup((rank,), (1.0,)) for rank in order], cuts)
         for count in (1, 2, 3)
         for order in itertools.permutations(range(3), count)
         if 0 not in order[1:]
@@ -147,7 +147,7 @@ def test_a_guess_is_shown_and_never_ranked_however_good():
 def test_absurd_figures_from_a_node_leave_it_out_unless_it_is_asked_for(bad):
     for pair in (
         cluster(machine(), machine(bad)),
-        cluster(machine(), machine(), link=LinkFigures(0, bad, "measured")),
+        cluster(machine(), machine(), link=LinkProfile(0, bad, "measured")),
     ):
         found = plan(blocks(2), pair, MANY)
         assert found.chosen.layout == "0" and "not finite and positive" in found.left_out[1]
@@ -245,7 +245,7 @@ def test_a_size_that_the_data_decides_stays_in_its_stage():
     machines, inputs = cluster(*[machine()] * 5), {"x": [0, 1, 0.2, 3, 4]}
     assert "has no price" in plan(graph, machines).reason
     stages = plan(graph, machines, placement="pipeline").graphs()
-    assert len(stages) > 1 and any(node.op.decides for node in stages[-1].nodes)
+    assert len(stages) > 1 and any(node.op.defined_dims for node in stages[-1].nodes)
     assert_close(run_stages(stages, inputs), run_stages([graph], inputs))
 
 

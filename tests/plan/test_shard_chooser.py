@@ -3,21 +3,21 @@ from plans import DIAL_UP, ETHERNET, FAST, MIB, device
 
 import shoal as sh
 from shoal import ops
-from shoal.plan.cost.cost_model import Pricer
-from shoal.plan.partition.shard_chooser import Worker, choose
+from shoal.plan.cost.cost_model import CostModel
+from shoal.plan.partition.shard_chooser import ShardWorker, choose
 
 
 def worker(gflops=100.0, link=FAST, memory=1 << 40, calibration="measured", **fields):
-    return Worker(device(gflops, gflops / 5, calibration), memory, link, **fields)
+    return ShardWorker(device(gflops, gflops / 5, calibration), memory, link, **fields)
 
 
-HOME = Worker(device(), 1 << 40)
+HOME = ShardWorker(device(), 1 << 40)
 
 
 def choice(x, w, *workers, build=ops.matmul, sizes=None):
     graph = sh.Graph()
     result = build(graph.input("x", x), graph.param("w", w))
-    return choose(result.node, Pricer(graph, sizes or {}), workers)
+    return choose(result.node, CostModel(graph, sizes or {}), workers)
 
 
 @pytest.mark.parametrize(

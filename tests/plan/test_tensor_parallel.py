@@ -13,7 +13,7 @@ from shoal.formats.weight_conversion import Weight
 from shoal.ir import verify
 from shoal.models import DiT
 from shoal.models.llama import Llama
-from shoal.ops.all_reduce import Join
+from shoal.ops.all_reduce import AllReduce
 from shoal.ops.evaluate import evaluate_node
 from shoal.plan.partition.tensor_parallel import deal, regions, shards
 from shoal.runtime.inputs import check_inputs
@@ -46,7 +46,7 @@ class Lockstep:
         arrays = {value: named[name] for name, value in shard.sources.items()}
         for node in shard.nodes:
             results = evaluate_node(node, [arrays[x] for x in node.inputs], sizes)
-            if isinstance(node.op, Join):
+            if isinstance(node.op, AllReduce):
                 results = [(yield node.op, results[0])]
             arrays.update(zip(node.outputs, results))
         held.update({name: arrays[value] for name, value in shard.updates.items()})

@@ -31,7 +31,7 @@ def counting_to(request):
 
 @pytest.fixture(autouse=True)
 def on_the_host(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "take_over", lambda self, graph: graph)
+    monkeypatch.setattr(CpuBackend, "lower_host_ops", lambda self, graph: graph)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ class Device:
         return self.name.partition(":")[0]
 
 
-class LacksDtype(ShoalError):
+class UnsupportedDtype(ShoalError):
     """A graph needs a dtype that its device does not have."""
 
 
@@ -86,7 +86,7 @@ def require_dtypes(graph: Graph, device: Device) -> None:
     if lacking := [value for value in values if value.dtype in device.lacks]:
         value = min(lacking, key=lambda value: value.node is not None)
         what = f"the result of {value.node.op.name} ({value.node.origin})" if value.node else repr(value.name)
-        raise LacksDtype(
+        raise UnsupportedDtype(
             f"device {device.name!r} has no {value.dtype}, and {what} is {value.type}: "
             "use another dtype, or the cpu device"
         )
@@ -194,7 +194,7 @@ class Backend(abc.ABC):
         """The one of `devices` that this back end was opened on."""
         return self._device
 
-    def take_over(self, graph: Graph) -> Graph:
+    def lower_host_ops(self, graph: Graph) -> Graph:
         """The graph, with the host ops that this device can carry out restated as ops for `compile`."""
         return graph
 

@@ -8,7 +8,7 @@ _ON_A_CARD = (2, 10, 13)
 """DLPack's numbers for CUDA, ROCm and CUDA's managed memory."""
 
 
-def card_of(data: Any) -> int | None:
+def gpu_index_of(data: Any) -> int | None:
     """The number of the NVIDIA or AMD card that holds an array, if one does."""
     try:
         kind, index = data.__dlpack_device__()

@@ -28,7 +28,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure this machine's devices, and save their figures for the planner."""
-    from shoal.plan import figures_folder
+    from shoal.plan import calibration_folder
     from shoal.plan.cost import calibration, calibration_cache
     from shoal.plan.cost.cluster_file import describe
 
@@ -40,7 +40,8 @@ def calibrate(
         cached += [session.device] if saved else []
         if not calibration_cache.find(session.backend.device(), session.threads):
             typer.echo(
-                f"warning: the figures of {session.device} cannot be saved in {figures_folder()}", err=True
+                f"warning: the figures of {session.device} cannot be saved in {calibration_folder()}",
+                err=True,
             )
     if len(cached) < len(machines) and load > (os.cpu_count() or 1):
         typer.echo(

@@ -28,7 +28,7 @@ def chat(
     as_json: options.Json = False,
     *,
     sampling: generation_options.Sampling,
-    wanted: mesh_options.Ranks,
+    wanted: mesh_options.MeshOptions,
 ) -> None:
     """Talk with a language model. Each line of input is a message."""
     from shoal.llm.prompts import PromptEncoder

@@ -25,7 +25,7 @@ def generate(
     as_json: options.Json = False,
     *,
     sampling: generation_options.Sampling,
-    wanted: mesh_options.Ranks,
+    wanted: mesh_options.MeshOptions,
 ) -> None:
     """Continue a text with a language model."""
     from shoal.llm.prompts import PromptEncoder, require_tokens

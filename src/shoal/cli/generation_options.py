@@ -92,7 +92,7 @@ def loaded(
     threads: int | None,
     context: int | None,
     quantize: str | None,
-    wanted: mesh_options.Ranks,
+    wanted: mesh_options.MeshOptions,
     placement: str | None,
     check_prompt: Callable[[PromptEncoder], object],
 ) -> Iterator[llm.Model]:

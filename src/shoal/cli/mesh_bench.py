@@ -15,7 +15,7 @@ from shoal.errors import ShoalError
 from shoal.system import format_bytes
 
 if TYPE_CHECKING:
-    from shoal.mesh.diagnostics.all_reduce_bench import JoinBench, ProductCheck
+    from shoal.mesh.diagnostics.all_reduce_bench import AllReduceBench, MatmulCheck
 
 Width = Annotated[
     int, typer.Option(min=1, max=1 << 24, metavar="N", help="How many float32 numbers to join.")
@@ -39,11 +39,11 @@ def bench(
     threads: options.Threads = None,
     as_json: options.Json = False,
     *,
-    asked: mesh_options.Ranks,
+    asked: mesh_options.MeshOptions,
 ) -> None:
     """Time the join under tensor parallelism, and prove it exact."""
-    from shoal.mesh.diagnostics.all_reduce_bench import bench_join, check_product, require_room
-    from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_cards
+    from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce, check_matmul, require_room
+    from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_gpus
 
     cards: list[str] = []
     if devices is not None:
@@ -62,12 +62,12 @@ def bench(
     with contextlib.ExitStack() as stack:
         try:
             if cards:
-                report |= _findings(*bench_cards(cards, width, repetitions))
+                report |= _findings(*bench_gpus(cards, width, repetitions))
             else:
                 require_room(asked.world or 2, width)
                 mesh = stack.enter_context(connect_for_test(asked, self_test, device, threads, again))
                 report["world"] = require_company(mesh)
-                report |= _findings(bench_join(mesh, width, repetitions), check_product(mesh))
+                report |= _findings(bench_all_reduce(mesh, width, repetitions), check_matmul(mesh))
         except ShoalError as error:
             if as_json:
                 output.print_json(report | {"error": str(error)})
@@ -77,7 +77,7 @@ def bench(
         raise ShoalError("the ranks did not compute rightly")
 
 
-def _device_names(text: str, asked: mesh_options.Ranks) -> list[str]:
+def _device_names(text: str, asked: mesh_options.MeshOptions) -> list[str]:
     """Cards are joined within this process. Any other device is given a local process for each mention."""
     names = [name.strip() for name in text.split(",")]
     if not all(names) or not 2 <= len(names) <= _MOST_DEVICES:
@@ -95,7 +95,7 @@ def _are_cards(names: list[str]) -> bool:
     return all(name.partition(":")[0] in _CARDS for name in names)
 
 
-def _findings(join: JoinBench, product: ProductCheck) -> dict[str, Any]:
+def _findings(join: AllReduceBench, product: MatmulCheck) -> dict[str, Any]:
     verdict = {"passed": join.passed and product.passed, "us_per_join": join.us_per_join}
     return verdict | {"join": dataclasses.asdict(join), "product": dataclasses.asdict(product)}
 

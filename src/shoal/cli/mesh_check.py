@@ -29,7 +29,7 @@ def check(
     threads: options.Threads = None,
     as_json: options.Json = False,
     *,
-    asked: mesh_options.Ranks,
+    asked: mesh_options.MeshOptions,
 ) -> None:
     """Prove that a mesh connects, and that it computes rightly."""
     asked = asked.checked()

@@ -44,7 +44,7 @@ TlsCert = Annotated[str | None, _option("Serve browsers over HTTPS, with this PE
 TlsKey = Annotated[str | None, _option("The certificate's key, if it is in a file of its own.", "FILE")]
 
 
-class Ranks(NamedTuple):
+class MeshOptions(NamedTuple):
     """A group of options."""
 
     world: World = None
@@ -69,7 +69,7 @@ class Ranks(NamedTuple):
 
         return chosen_engine(self.engine) == "mpi"
 
-    def checked(self) -> Ranks:
+    def checked(self) -> MeshOptions:
         """With the world filled in, unless MPI decides it."""
         from shoal.mesh.bootstrap.endpoints import check_wait
         from shoal.mesh.coordinator import check_browser_options

@@ -41,7 +41,7 @@ def node(
 ) -> None:
     """Lend this machine to a coordinator, and then to the next."""
     from shoal.mesh.bootstrap import endpoints, launch
-    from shoal.mesh.control.node_resources import Equipment
+    from shoal.mesh.control.node_resources import NodeResources
     from shoal.mesh.node import serve, serve_for_ever
     from shoal.mesh.transport import addresses, auth
 
@@ -49,7 +49,7 @@ def node(
     with mesh_options.usage():
         listed, secret = addresses.parse_peers(peers), auth.required_token(token)
         guest = endpoints.Guest(listed, rank, listen, secret, name or endpoints.own_name(), say)
-    equipment = Equipment(Session(device, threads), share or (), load(stage) if stage else None)
+    equipment = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
     say(f"Looking for a coordinator {f'at {listed[0]}' if listed else 'on this network'}")
     if once:
         guest.say = without_repeats(say)

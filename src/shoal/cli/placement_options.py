@@ -31,7 +31,7 @@ Placement = Annotated[
 ]
 
 
-def chosen(placement: str | None, asked: mesh_options.Ranks) -> str:
+def chosen(placement: str | None, asked: mesh_options.MeshOptions) -> str:
     """A person who joins a tab wants it to take part, whether or not that pays."""
     if placement not in (None, "auto", "single") and not asked.wanted:
         raise typer.BadParameter("it shares the work among ranks: add --world", param_hint="--placement")

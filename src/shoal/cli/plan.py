@@ -21,7 +21,7 @@ from shoal.ops.evaluate import check_requirements
 from shoal.system import format_bytes, usable_cores
 
 if TYPE_CHECKING:
-    from shoal.plan.partition.shard_decisions import Shards
+    from shoal.plan.partition.shard_decisions import ShardDecisions
     from shoal.plan.placement import Plan
 
 
@@ -200,7 +200,7 @@ def _print_machines(found: Plan) -> None:
     )
 
 
-def _print_shards(shards: Shards) -> None:
+def _print_shards(shards: ShardDecisions) -> None:
     rows = Counter(
         (
             f"{x['op']} {' by '.join(x['operands'])}",

@@ -39,7 +39,7 @@ def run(
     placement: placement_options.Placement = None,
     as_json: options.Json = False,
     *,
-    wanted: mesh_options.Ranks,
+    wanted: mesh_options.MeshOptions,
 ) -> None:
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:

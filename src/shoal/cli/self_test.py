@@ -17,7 +17,7 @@ SelfTest = Annotated[bool, typer.Option("--self-test", help="Start the workers h
 
 
 def connect_for_test(
-    asked: mesh_options.Ranks, self_test: bool, device: str, threads: int | None, again: list[str]
+    asked: mesh_options.MeshOptions, self_test: bool, device: str, threads: int | None, again: list[str]
 ) -> Mesh:
     """A self-test on MPI becomes a launcher, which runs the command `again` on each rank.
 

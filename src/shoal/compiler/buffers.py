@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from shoal.ir import DType, Shape, Size, Value
 from shoal.ir.sizes import evaluate
-from shoal.kernels.lang.layout import Layout, axis_of, remembered
+from shoal.kernels.lang.layout import Layout, axis_of, memoized
 
 TYPICAL_SIZES: dict[str, int] = defaultdict(lambda: 60)
 """A stand-in for every dynamic size, in choices that affect speed and never the answer."""
@@ -44,7 +44,7 @@ class Immediate:
     detail: Any = None
 
 
-class Tensor(NamedTuple):
+class TensorView(NamedTuple):
     source: Buffer | Immediate
     layout: Layout
 
@@ -52,11 +52,11 @@ class Tensor(NamedTuple):
     def dtype(self) -> DType:
         return self.source.dtype
 
-    def seen(self, layout: Layout | None) -> Tensor | None:
-        return None if layout is None else Tensor(self.source, layout)
+    def seen(self, layout: Layout | None) -> TensorView | None:
+        return None if layout is None else TensorView(self.source, layout)
 
 
-class Order(NamedTuple):
+class IterationOrder(NamedTuple):
     """An order in which to walk a shape: split into `sizes`, which are then permuted, outermost first."""
 
     shape: Shape
@@ -64,17 +64,17 @@ class Order(NamedTuple):
     permutation: tuple[int, ...]
 
     @staticmethod
-    def row_major(shape: Shape) -> Order:
-        return Order(shape, shape, tuple(range(len(shape))))
+    def row_major(shape: Shape) -> IterationOrder:
+        return IterationOrder(shape, shape, tuple(range(len(shape))))
 
     @staticmethod
-    def by_runs(layout: Layout, shape: Shape) -> Order:
+    def by_runs(layout: Layout, shape: Shape) -> IterationOrder:
         """Row-major, but split wherever the layout is."""
-        return Order(shape, tuple(run.size for run in layout.runs), tuple(range(len(layout.runs))))
+        return IterationOrder(shape, tuple(run.size for run in layout.runs), tuple(range(len(layout.runs))))
 
     @staticmethod
-    @remembered
-    def of(layout: Layout, shape: Shape) -> Order | None:
+    @memoized
+    def of(layout: Layout, shape: Shape) -> IterationOrder | None:
         """The order in which a layout's elements lie in memory, unless it repeats some."""
         runs = layout.runs
         permutation = sorted(range(len(runs)), key=lambda run: -abs(typical(runs[run].stride)))
@@ -83,19 +83,19 @@ class Order(NamedTuple):
             if abs(typical(stride)) < reach:
                 return None
             reach += (typical(size) - 1) * abs(typical(stride))
-        return Order(shape, tuple(run.size for run in runs), tuple(permutation))
+        return IterationOrder(shape, tuple(run.size for run in runs), tuple(permutation))
 
-    @remembered
+    @memoized
     def flatten(self, layout: Layout) -> Layout | None:
         """A layout of this order's shape, as one axis that is walked in this order."""
         split = layout.reshape(self.sizes)
         return None if split is None else split.transpose(self.permutation).flat()
 
-    def flatten_all(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    def flatten_all(self, tensors: Sequence[TensorView]) -> list[TensorView] | None:
         flat = [found for tensor in tensors if (found := tensor.seen(self.flatten(tensor.layout)))]
         return flat if len(flat) == len(tensors) else None
 
-    @remembered
+    @memoized
     def dense(self) -> Layout:
         """The layout of a new buffer whose elements lie in this order."""
         walked = Layout.dense([self.sizes[axis] for axis in self.permutation])

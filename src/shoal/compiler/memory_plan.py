@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shoal.compiler.buffers import Buffer, typical
-from shoal.compiler.fusion.groups import Launch, Turns
+from shoal.compiler.fusion.groups import CountedLoop, Launch
 from shoal.kernels.lang.target import CACHE_LINE
 
 _MOST_WASTE = 1.5
@@ -45,7 +45,7 @@ def plan_arena(launches: Sequence[Launch]) -> list[Slot]:
 
 def _uses(launches: Sequence[Launch]) -> Iterator[list[Buffer]]:
     """Each launch's temporaries. Those that a loop shares with the rest are also used at both its ends."""
-    homes: dict[Buffer, set[Turns | None]] = defaultdict(set)
+    homes: dict[Buffer, set[CountedLoop | None]] = defaultdict(set)
     for launch in launches:
         for buffer in launch.buffers:
             homes[buffer].add(launch.loop)

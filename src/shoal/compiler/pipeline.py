@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from shoal.compiler.buffers import Buffer, Tensor
+from shoal.compiler.buffers import Buffer, TensorView
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.kernel_sharing import share_kernels
@@ -50,7 +50,7 @@ LOWERING: tuple[Pass, ...] = (
 
 
 @dataclass
-class Plan:
+class LaunchPlan:
     raised: Graph
     graph: Graph
     launches: list[Launch]
@@ -94,7 +94,7 @@ def run_passes(graph: Graph, passes: Sequence[Pass], capabilities: Capabilities)
     return graph
 
 
-def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
+def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
     raised = run_passes(graph, RAISING, capabilities)
     graph = run_passes(raised, LOWERING, capabilities)
     to = Lowering(graph, capabilities)
@@ -102,7 +102,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     states = {name: Buffer(x.dtype, x.size, "state", x) for name, x in graph.states.items()}
     params = [Buffer(x.dtype, x.size, "weight", x) for x in graph.params.values()]
     for value, buffer in zip(graph.sources.values(), [*inputs, *params, *states.values()]):
-        to.tensors[value] = Tensor(buffer, Layout.dense(value.shape))
+        to.tensors[value] = TensorView(buffer, Layout.dense(value.shape))
     nodes, turn = iter(hoisted(_run_time_nodes(graph))), functools.cache(lambda: turn_dimension(graph))
     for node in nodes:
         if isinstance(node.op, BeginLoop):
@@ -113,7 +113,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     _update_states(to, graph, states)
     launches = share_kernels(to.fuser.schedule.launches(), graph, capabilities)
     caches = [buffer for buffer in states.values() if buffer.value in to.overwritable]
-    return Plan(raised, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
+    return LaunchPlan(raised, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
 
 
 def _run_time_nodes(graph: Graph) -> list[Node]:
@@ -136,7 +136,7 @@ def _output(to: Lowering, value: Value) -> Buffer:
         source.role = "output"
         return source
     output = Buffer(value.dtype, value.size, "output")
-    to.fuser.store(tensor, Tensor(output, Layout.dense(value.shape)), None)
+    to.fuser.store(tensor, TensorView(output, Layout.dense(value.shape)), None)
     return output
 
 

@@ -11,7 +11,7 @@ from shoal.ops.evaluate import evaluate_values
 from shoal.system import release_pages
 
 
-class Weights:
+class WeightPreparer:
     """Calls `upload` with a weight's contents whenever they are new: at once if it needs no param."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text, blaming, map_file
+from shoal.formats.files import PathLike, as_text, error_context, map_file
 from shoal.ir import Graph, Value
 
 _ONNX_OPENINGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
@@ -29,7 +29,7 @@ def load(source: PathLike) -> Graph:
 
     source = as_text(source)
     path = hub.resolve(source)
-    with blaming(f"cannot load {source}"):
+    with error_context(f"cannot load {source}"):
         data = map_file(path, watch=True)
         if safetensors.recognizes(data):
             from shoal.formats import shoal_file

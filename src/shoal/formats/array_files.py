@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, as_text, blaming, detached, map_file, writing
+from shoal.formats.files import PathLike, as_text, detached, error_context, map_file, writing
 from shoal.ir import Array, DType, Scalar
 from shoal.ir.dtypes import as_array
 from shoal.system import require_memory
@@ -28,7 +28,7 @@ def read_arrays(path: PathLike, wanted: str = "") -> dict[str, Numbers] | Number
 
     If a safetensors file has a tensor named `wanted`, the others are left out, whatever their dtypes.
     """
-    with blaming(f"cannot read {as_text(path)}"):
+    with error_context(f"cannot read {as_text(path)}"):
         data = map_file(path)
         if safetensors.recognizes(data):
             tensors = safetensors.Tensors(data)

@@ -16,7 +16,7 @@ MAX_COUNT = 2**31 - 1
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
-class Settings:
+class ConfigReader:
     """Each method checks one key and notes that it is understood. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:

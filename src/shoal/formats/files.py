@@ -31,7 +31,7 @@ def as_text(path: PathLike) -> str:
 
 
 @contextlib.contextmanager
-def blaming(prefix: str) -> Iterator[None]:
+def error_context(prefix: str) -> Iterator[None]:
     """Begin the message of any ShoalError from this block with `prefix`."""
     try:
         yield
@@ -96,7 +96,7 @@ def detached(array: Array) -> Array:
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[Path]:
     """A scratch file that replaces `path` once it is whole, so mappings of the old file stay valid."""
-    with blaming(f"cannot write {as_text(path)}"):
+    with error_context(f"cannot write {as_text(path)}"):
         try:
             if os.path.isdir(path or "."):
                 raise ShoalError("it is a folder")

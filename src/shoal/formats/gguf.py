@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import hub
-from shoal.formats.files import blaming, map_file, stored_size, view_array
+from shoal.formats.files import error_context, map_file, stored_size, view_array
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import DType
 
@@ -39,7 +39,7 @@ _BLOCK_TYPES = {2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6
 _PART = re.compile(r"([^/\\]*)-00001-of-(\d{5})\.gguf$")
 
 
-class Contents(NamedTuple):
+class GgufFile(NamedTuple):
     metadata: dict[str, Any]
     """Numbers, text, lists of text and arrays of numbers."""
     tensors: dict[str, Weight]
@@ -50,7 +50,7 @@ def recognizes(data: memoryview) -> bool:
     return data[: len(MAGIC)] == MAGIC
 
 
-def read_parts(source: str) -> Contents:
+def read_parts(source: str) -> GgufFile:
     """A file, given by its path or `hf://` URI, with the tensors of its other parts if it is split."""
     first = read(map_file(hub.resolve(source), watch=True))
     count = first.metadata.get("split.count", 1)
@@ -59,12 +59,12 @@ def read_parts(source: str) -> Contents:
         if not name or int(name[2]) != count:
             raise ShoalError(f"it is one of {count} parts: give the one named *-00001-of-{count:05}.gguf")
         for part in (f"{name[1]}-{number:05}-of-{name[2]}.gguf" for number in range(2, count + 1)):
-            with blaming(f"its part {part}"):
+            with error_context(f"its part {part}"):
                 first.tensors.update(read(map_file(hub.resolve_beside(source, part), watch=True)).tensors)
     return first
 
 
-def read(data: memoryview) -> Contents:
+def read(data: memoryview) -> GgufFile:
     if not recognizes(data):
         raise ShoalError("it is not a GGUF file")
     header = _Header(data, len(MAGIC))
@@ -83,11 +83,11 @@ def read(data: memoryview) -> Contents:
     body = header.position + -header.position % alignment
     tensors = {}
     for name, (shape, kind, offset) in entries.items():
-        with blaming(f"tensor {name!r}"):
+        with error_context(f"tensor {name!r}"):
             if offset % alignment:
                 raise _corrupt("the data is not aligned")
             tensors[name] = _weight(data, body + offset, shape, kind)
-    return Contents(metadata, tensors)
+    return GgufFile(metadata, tensors)
 
 
 class _Header:

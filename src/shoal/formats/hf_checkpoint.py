@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.formats import hub, safetensors
-from shoal.formats.files import blaming, map_file
+from shoal.formats.files import error_context, map_file
 from shoal.formats.weight_conversion import Weight
 
 CONFIG = "config.json"
@@ -19,7 +19,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-class Folder:
+class HfCheckpoint:
     """The files beside `anchor`, a path or a file of the hub, where they all come from its commit."""
 
     def __init__(self, anchor: str) -> None:
@@ -50,7 +50,7 @@ class Folder:
 
     def text(self, name: str) -> str:
         path = self._path(name)
-        with blaming(name):
+        with error_context(name):
             data = map_file(path)
             is_utf16 = bytes(data[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             try:
@@ -77,7 +77,7 @@ class Folder:
                 "save them again with transformers' `save_pretrained`"
             )
         tensors = self._tensors(WEIGHTS)
-        with blaming(WEIGHTS):
+        with error_context(WEIGHTS):
             return {name: Weight(array) for name, array in tensors.items()}
 
     def shards(self, index: str = INDEX) -> dict[str, str]:
@@ -105,7 +105,7 @@ class Folder:
 
     def _tensors(self, name: str) -> safetensors.Tensors:
         path = self._path(name)
-        with blaming(name):
+        with error_context(name):
             data = map_file(path, watch=True)
             if not safetensors.recognizes(data):
                 raise ShoalError("it is not a safetensors file")

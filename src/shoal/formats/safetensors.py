@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, blaming, view_array, writing
+from shoal.formats.files import PathLike, error_context, view_array, writing
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_dtype
 from shoal.system import require_unchanged
@@ -57,7 +57,7 @@ class Tensors(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         start, stop, dtype, shape = self._entries[name]
-        with blaming(f"tensor {name!r}"):
+        with error_context(f"tensor {name!r}"):
             if dtype not in _DTYPES:
                 raise ShoalError(f"the dtype {dtype} is not supported")
             return view_array(self._body[start:stop], _DTYPES[dtype], shape)

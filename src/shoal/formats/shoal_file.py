@@ -15,12 +15,12 @@ from typing import Any, Literal
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, blaming, detached
+from shoal.formats.files import PathLike, detached, error_context
 from shoal.formats.records import Hooks, decode, encode
 from shoal.ir import REGISTRY, Array, DType, Graph, Node, Op, Scalar, Shape, Size, Value, verify
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
-from shoal.ops.creation import Contents
+from shoal.ops.creation import ConstantData
 
 VERSION = 1
 VERSION_KEY = "shoal.version"
@@ -85,7 +85,7 @@ def take_apart(graph: Graph) -> tuple[str, dict[str, Array]]:
 
 def assemble(text: str, tensors: dict[str, Array]) -> Graph:
     """The verified graph of these parts, which may have come from anywhere."""
-    with blaming("its graph is malformed"):
+    with error_context("its graph is malformed"):
         try:
             graph = _Reader(tensors).graph(json.loads(text), None)
             verify(graph)
@@ -97,7 +97,7 @@ def assemble(text: str, tensors: dict[str, Array]) -> Graph:
 class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, Array] = {}
-        self._constants: dict[Contents, str] = {}
+        self._constants: dict[ConstantData, str] = {}
 
     def graph(self, graph: Graph) -> Any:
         values = [*graph.sources.values(), *(value for node in graph.nodes for value in node.outputs)]
@@ -115,7 +115,7 @@ class _Writer:
         record = GraphRecord(
             graph.name, inputs, params, states, nodes, outputs, updates, needs, graph.defaults
         )
-        return encode(record, {Graph: self.graph, Contents: self._constant})
+        return encode(record, {Graph: self.graph, ConstantData: self._constant})
 
     def _source(self, name: str, value: Value, array: Array | None) -> SourceRecord:
         return SourceRecord(
@@ -131,7 +131,7 @@ class _Writer:
             node.op.name, node.op.attributes, tuple(numbers[x] for x in node.inputs), node.origin
         )
 
-    def _constant(self, contents: Contents) -> str:
+    def _constant(self, contents: ConstantData) -> str:
         if contents not in self._constants:
             self._constants[contents] = self._keep(f"constant.{len(self._constants)}", contents.array)
         return self._constants[contents]
@@ -147,7 +147,7 @@ class _Reader:
 
     def __init__(self, tensors: dict[str, Array]) -> None:
         self._tensors = tensors
-        self._constants: dict[str, Contents] = {}
+        self._constants: dict[str, ConstantData] = {}
 
     def graph(self, data: Any, parent: Graph | None) -> Graph:
         record: GraphRecord = decode(GraphRecord, data, {})
@@ -171,18 +171,18 @@ class _Reader:
         return graph
 
     def _op(self, node: NodeRecord, graph: Graph) -> Op:
-        with blaming(f"{node.op} ({node.origin})"):
+        with error_context(f"{node.op} ({node.origin})"):
             if node.op not in REGISTRY:
                 raise ShoalError("the op is unknown: a newer Shoal may have written it")
             if not _takes(REGISTRY[node.op].infer, len(node.inputs)):
                 raise ShoalError(f"it cannot take {len(node.inputs)} operands")
-            hooks: Hooks = {Graph: functools.partial(self.graph, parent=graph), Contents: self._constant}
+            hooks: Hooks = {Graph: functools.partial(self.graph, parent=graph), ConstantData: self._constant}
             op: Op = decode(REGISTRY[node.op], node.attributes, hooks)
             return op
 
-    def _constant(self, data: Any) -> Contents:
+    def _constant(self, data: Any) -> ConstantData:
         if (name := decode(str, data, {})) not in self._constants:
-            self._constants[name] = Contents(detached(self._tensor(name)))
+            self._constants[name] = ConstantData(detached(self._tensor(name)))
         return self._constants[name]
 
     def _tensor(self, name: str) -> Array:

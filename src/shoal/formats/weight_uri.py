@@ -21,8 +21,8 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub, safetensors
-from shoal.formats.files import blaming, map_file, stored_size, view_array
-from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.files import error_context, map_file, stored_size, view_array
+from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import Array, Graph, Value
 from shoal.ir.dtypes import as_dtype
@@ -38,7 +38,7 @@ _LONGEST_NPY_HEADER = 1 << 16
 
 def declare(graph: Graph, name: str, uri: str) -> Value:
     weight = resolve(uri)
-    with blaming(f"cannot load {uri}"):
+    with error_context(f"cannot load {uri}"):
         weight = weight.converted(weight.runnable_format)
     param = weight.declare(graph, name)
     return weight.elements(param) if weight.format else param
@@ -56,7 +56,7 @@ def resolve(uri: str, locate: Callable[[str], str] = str) -> Weight:
             "hf://owner/repo/path#tensor or file://path"
         )
     scheme, path, query, tensor = (urllib.parse.unquote(part or "") for part in parts.groups()[:4])
-    with blaming(f"cannot load {uri}"):
+    with error_context(f"cannot load {uri}"):
         if scheme in ("hf", "http", "https"):
             source = hub.canonical(f"{scheme}://{parts[2]}")
             query = "&".join(field for field in query.split("&") if not field.startswith("download="))
@@ -76,7 +76,7 @@ def _whole(scheme: str, source: str, query: str, tensor: str) -> Weight:
     if scheme == "gguf" or (scheme != "safetensors" and gguf.recognizes(data)):
         return _named(gguf.read_parts(source).tensors, tensor)
     if source.endswith(".index.json"):
-        folder = Folder(source)
+        folder = HfCheckpoint(source)
         shard = _named(folder.shards(os.path.basename(source)), tensor)
         return Weight(_named(folder.shard(shard), tensor))
     if safetensors.recognizes(data):

@@ -2,7 +2,7 @@
 
 from shoal.ir.dtypes import Array, DType, Scalar
 from shoal.ir.graph import Graph, Node, apply
-from shoal.ir.op import REGISTRY, Op, Sample, Site
+from shoal.ir.op import REGISTRY, Op, RuleContext, Sample
 from shoal.ir.sizes import Dim, Shape, Size
 from shoal.ir.types import Checks, TensorType
 from shoal.ir.value import Value
@@ -17,10 +17,10 @@ __all__ = [
     "Graph",
     "Node",
     "Op",
+    "RuleContext",
     "Sample",
     "Scalar",
     "Shape",
-    "Site",
     "Size",
     "TensorType",
     "Value",

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     high: float = 3.0
 
 
-class Site(NamedTuple):
+class RuleContext(NamedTuple):
     """The node that a rule is asked to differentiate or batch."""
 
     operands: tuple[Value, ...]
@@ -64,7 +64,7 @@ class Op:
     """Whether the op only rearranges elements, so that its reference needs no extra precision."""
     flat: ClassVar[bool] = False
     """Whether the op's derivative is zero wherever it has one, so that it needs no rule for it."""
-    excuses: ClassVar[Mapping[RuleName, str]] = {}
+    missing_rules: ClassVar[Mapping[RuleName, str]] = {}
     """Why the op lacks a rule, in the words of the error that a user gets."""
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
@@ -84,15 +84,15 @@ class Op:
         """The results as Values, built from simpler ops."""
         raise NotImplementedError
 
-    def vjp(self, at: Site, *cotangents: Any, **_: Any) -> Sequence[Value | None]:
+    def vjp(self, at: RuleContext, *cotangents: Any, **_: Any) -> Sequence[Value | None]:
         """Each operand's gradient, from each result's. None is for zeros. The caller fits it to its shape."""
         raise NotImplementedError
 
-    def jvp(self, at: Site, *tangents: Any, **_: Any) -> Value | Sequence[Value | None]:
+    def jvp(self, at: RuleContext, *tangents: Any, **_: Any) -> Value | Sequence[Value | None]:
         """Each result's tangent, from each operand's, which is None for zeros. The caller stretches it."""
         raise NotImplementedError
 
-    def batch(self, at: Site, *operands: Any, **_: Any) -> Value | Sequence[Value]:
+    def batch(self, at: RuleContext, *operands: Any, **_: Any) -> Value | Sequence[Value]:
         """The results with a first axis of examples, which the varying operands have. `at` is one example."""
         raise NotImplementedError
 
@@ -113,7 +113,7 @@ class Op:
         return names_within(tuple(self.attributes.values()))
 
     @property
-    def decides(self) -> tuple[str, ...]:
+    def defined_dims(self) -> tuple[str, ...]:
         """The dimensions that no input has, and that the shapes of this op's results decide in each run."""
         return ()
 

@@ -80,7 +80,7 @@ def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     """The nodes that `results` depend on, and those that decide a dimension, in their order."""
     needed = {value.node for value in results}
     for node in reversed(nodes):
-        if node in needed or node.op.decides:
+        if node in needed or node.op.defined_dims:
             needed.add(node)
             needed.update(value.node for value in node.inputs)
     return [node for node in nodes if node in needed]

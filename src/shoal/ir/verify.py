@@ -37,7 +37,7 @@ def _faults(graph: Graph, dimensions: set[str]) -> Iterator[str]:
         yield f"{name!r} has a default, and is not an input"
     defined = set(graph.sources.values())
     for node in graph.nodes:
-        dimensions = dimensions.union(node.op.decides) if node.op.decides else dimensions
+        dimensions = dimensions.union(node.op.defined_dims) if node.op.defined_dims else dimensions
         problems = list(_node_faults(graph, node, dimensions))
         if not defined.issuperset(node.inputs):
             problems.append("an operand is used before it is defined")

@@ -12,8 +12,8 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub
-from shoal.formats.files import blaming, map_file
-from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, Folder
+from shoal.formats.files import error_context, map_file
+from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, HfCheckpoint
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import DType
 from shoal.llm.tokenizer import from_gguf, from_hf
@@ -25,7 +25,7 @@ _REPOSITORY = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)/?", re.ASC
 _GENERATION = "generation_config.json"
 
 
-class Source(NamedTuple):
+class ModelCheckpoint(NamedTuple):
     """What only text needs is read once, on demand, so a model that lacks it still gives logits."""
 
     architecture: Llama
@@ -35,18 +35,18 @@ class Source(NamedTuple):
     read_template: Callable[[], object]
 
 
-def read(name: str, *, outline: bool = False) -> Source:
+def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
     """A path that exists is never taken for a hub id. An `outline` does without absent weights."""
     if os.path.isdir(name):
         if not os.path.lexists(config := os.path.join(name, CONFIG)):
             raise ShoalError(f"the folder has no {CONFIG}. For a GGUF model, give the file itself")
-        return _from_folder(Folder(config), outline)
+        return _from_folder(HfCheckpoint(config), outline)
     if os.path.lexists(name) or name.lower().endswith(".gguf"):
         return _from_gguf(name)
     if repository := _REPOSITORY.fullmatch(name):
         return _from_folder(_repository(repository[1]), outline)
     if name.startswith(hub.SCHEME):
-        return _from_folder(Folder(f"{name.rstrip('/')}/{CONFIG}"), outline)
+        return _from_folder(HfCheckpoint(f"{name.rstrip('/')}/{CONFIG}"), outline)
     raise ShoalError("there is no such file or folder, and it is not a hub id such as owner/repo")
 
 
@@ -57,18 +57,18 @@ def blank(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> We
     return Weight(np.broadcast_to(zero, (*shape[:-1], shape[-1] // size * nbytes)), format)
 
 
-def _repository(name: str) -> Folder:
+def _repository(name: str) -> HfCheckpoint:
     try:
-        return Folder(f"{hub.SCHEME}{name}/{CONFIG}")
+        return HfCheckpoint(f"{hub.SCHEME}{name}/{CONFIG}")
     except ShoalError as error:
         raise ShoalError(f"{error}. For a GGUF model, write {hub.SCHEME}{name}/FILE.gguf") from error
 
 
-def _from_gguf(name: str) -> Source:
+def _from_gguf(name: str) -> ModelCheckpoint:
     if not gguf.recognizes(map_file(hub.resolve(name))):
         raise ShoalError(f"it is not a GGUF file. For safetensors, give the folder with {CONFIG} in it")
     metadata, tensors = gguf.read_parts(name)
-    return Source(
+    return ModelCheckpoint(
         *llama_checkpoint.from_gguf(metadata, tensors),
         from_gguf.stop_ids(metadata),
         functools.cache(lambda: from_gguf.from_metadata(metadata)),
@@ -76,9 +76,9 @@ def _from_gguf(name: str) -> Source:
     )
 
 
-def _from_folder(folder: Folder, outline: bool) -> Source:
+def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
     config = folder.json(CONFIG)
-    with blaming(CONFIG):  # ahead of the weights, which may be a long download
+    with error_context(CONFIG):  # ahead of the weights, which may be a long download
         architecture = llama_checkpoint.from_config(config)
     read_tokenizer = functools.cache(lambda: from_hf.from_folder(folder, config))
     if not folder.holds(WEIGHTS) and not folder.holds(INDEX):
@@ -86,11 +86,11 @@ def _from_folder(folder: Folder, outline: bool) -> Source:
             halves = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
             dtype = DType.bfloat16 if halves else DType.float32
             weights = {key: blank(shape, dtype) for key, shape in architecture.shapes()}
-            return Source(architecture, weights, set(), read_tokenizer, lambda: None)
+            return ModelCheckpoint(architecture, weights, set(), read_tokenizer, lambda: None)
         for name in from_hf.FILES:
             folder.offers(name)  # fetched with the weights, so that one load is enough for working offline
     generation = folder.json(_GENERATION) if folder.offers(_GENERATION) else {}
-    return Source(
+    return ModelCheckpoint(
         *llama_checkpoint.with_safetensors(architecture, folder.weights()),
         _end_ids(config) | _end_ids(generation),
         read_tokenizer,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shoal import progress
 from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text, blaming
+from shoal.formats.files import PathLike, as_text, error_context
 from shoal.formats.quantizer import bits_per_weight, fitting_format
 from shoal.formats.spill import spilled
 from shoal.formats.weight_conversion import Weight
@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     """A model that has been read and checked, and is yet to be converted and compiled."""
 
     name: str
-    source: checkpoint.Source
+    source: checkpoint.ModelCheckpoint
     capacity: int
     """The tokens that its KV cache is to hold."""
     formats: dict[str, str | None]
@@ -68,7 +68,7 @@ def load(
 
 def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
     name, source, capacity, formats = prepared
-    with blaming(f"cannot load {name}"):
+    with error_context(f"cannot load {name}"):
         size = sum(weight.nbytes_as(formats[key]) for key, weight in source.weights.items())
         if mesh is None:  # in a mesh, each node answers for its own stage
             _require_room(size, source.architecture.cache_bytes(capacity), capacity)
@@ -102,7 +102,7 @@ def decoding_sizes(capacity: int) -> dict[str, int]:
 def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> Prepared:
     format = _format(quantize)
     require_count("context", context, 1)
-    with blaming(f"cannot load {name}"):
+    with error_context(f"cannot load {name}"):
         source = checkpoint.read(name, outline=outline)
     capacity = min(int(context or DEFAULT_CONTEXT), source.architecture.context)
     return Prepared(name, source, capacity, _plan_formats(source, format))
@@ -114,7 +114,7 @@ def _format(quantize: object) -> str | None:
     return None if quantize is None else str(quantize).upper()
 
 
-def _plan_formats(source: checkpoint.Source, wanted: str | None) -> dict[str, str | None]:
+def _plan_formats(source: checkpoint.ModelCheckpoint, wanted: str | None) -> dict[str, str | None]:
     def planned(name: str, weight: Weight) -> str | None:
         if wanted is None or weight.runnable_format or weight.array.ndim < 2:
             return weight.runnable_format
@@ -146,7 +146,7 @@ def _converted(weights: Mapping[str, Weight], formats: Mapping[str, str | None])
         total = sum(weights[name].array.nbytes for name in changing)
         with progress.task("Converting weights", total, "B") as advance:
             for name in changing:
-                with blaming(f"the weight {name!r}"):
+                with error_context(f"the weight {name!r}"):
                     array = weights[name].converted(formats[name]).array
                 advance(weights[name].array.nbytes)
                 yield array

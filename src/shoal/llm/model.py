@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
-from shoal.llm.checkpoint import Source
+from shoal.llm.checkpoint import ModelCheckpoint
 from shoal.llm.prompts import PromptEncoder, require_tokens
-from shoal.llm.runner import Decoder, Recover
+from shoal.llm.runner import ModelRunner, Recover
 from shoal.llm.sampling import Sampler
 from shoal.llm.tokenizer import detokenizer
 from shoal.llm.validation import require_count
@@ -57,7 +57,7 @@ class Model:
     def __init__(
         self,
         name: str,
-        source: Source,
+        source: ModelCheckpoint,
         session: Session,
         program: Program | Pipeline,
         context: int,
@@ -75,7 +75,7 @@ class Model:
         """The weights that decoding reads for each token."""
         self._source = source
         self._prompts = PromptEncoder(name, source, context)
-        self._decoder = Decoder(program, self.vocabulary, recover)
+        self._decoder = ModelRunner(program, self.vocabulary, recover)
 
     @property
     def program(self) -> Program | Pipeline:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array
-from shoal.llm.checkpoint import Source
+from shoal.llm.checkpoint import ModelCheckpoint
 
 
 class PromptEncoder(NamedTuple):
     name: str
-    source: Source
+    source: ModelCheckpoint
     context: int
 
     def from_text(self, text: str) -> list[int]:

@@ -24,7 +24,7 @@ CHUNK = 512
 """The most tokens in one run, which bounds the memory for intermediate results."""
 
 
-class Decoder:
+class ModelRunner:
     """Each call names its whole sequence, so calls for different sequences may interleave."""
 
     def __init__(self, program: Program | Pipeline, vocabulary: int, recover: Recover | None = None) -> None:

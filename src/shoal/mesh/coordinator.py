@@ -14,8 +14,8 @@ from shoal.formats.files import PathLike
 from shoal.ir import Graph
 from shoal.mesh.bootstrap import endpoints
 from shoal.mesh.bootstrap.launch import LocalNodes
-from shoal.mesh.control.node_resources import Equipment
-from shoal.mesh.control.worker_client import Crew
+from shoal.mesh.control.node_resources import NodeResources
+from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.node import serve
 from shoal.mesh.parallel.data_parallel import Job, Training, TrainingReport
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
@@ -23,19 +23,19 @@ from shoal.mesh.parallel.placement import place
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import parse_peers
 from shoal.mesh.transport.messages import Capabilities
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.plan.placement import Objective
 from shoal.session import Session
 from shoal.system import usable_cores
 from shoal.system.heap import trim_heap
 from shoal.train.trainer import Metrics
-from shoal.train.validation import whole
+from shoal.train.validation import checked_int
 
 
 class Mesh:
     """What `connect` returns. Leaving its `with` block, or `close`, frees the nodes for the next."""
 
-    def __init__(self, crew: Crew, resources: contextlib.ExitStack) -> None:
+    def __init__(self, crew: WorkerClient, resources: contextlib.ExitStack) -> None:
         self.crew, self._resources = crew, resources
         self.engine, self.world, self.session = crew.group.engine, crew.group.world, crew.equipment.session
 
@@ -108,18 +108,20 @@ def connect(
     on_mpi = endpoints.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
     endpoints.check_wait(wait)
     if local and (on_mpi or peers):
-        raise refuse("connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers")
+        raise argument_error(
+            "connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers"
+        )
     check_browser_options(browser, tls_cert, tls_key, star=not on_mpi and len(parse_peers(peers, world)) < 2)
     browsers = None
     if browser:
         from shoal.mesh.browser import http_server, port_mux
 
         tls = None if tls_cert is None else http_server.tls_context(tls_cert, tls_key)
-        browsers = functools.partial(port_mux.Door, tls)
+        browsers = functools.partial(port_mux.PortMux, tls)
     if local and threads is None:
-        threads = max(usable_cores() // whole("connect", "world", world, 1), 1)
+        threads = max(usable_cores() // checked_int("connect", "world", world, 1), 1)
     say = say or terminal.say
-    equipment = Equipment(Session(device, threads), shares=None)
+    equipment = NodeResources(Session(device, threads), shares=None)
     with contextlib.ExitStack() as resources:
         resources.callback(trim_heap)
         if on_mpi:
@@ -139,7 +141,7 @@ def connect(
         if group.rank:
             serve(group, equipment, terminal.silently)
             sys.exit(0)
-        crew = Crew(resources.enter_context(group), equipment, say, local=local)
+        crew = WorkerClient(resources.enter_context(group), equipment, say, local=local)
         return Mesh(crew, resources.pop_all())
 
 

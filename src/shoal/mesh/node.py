@@ -9,7 +9,7 @@ import time
 
 from shoal.mesh.bootstrap.endpoints import Guest
 from shoal.mesh.collectives.process_group import ProcessGroup, explanation
-from shoal.mesh.control.node_resources import Equipment
+from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker
 from shoal.system.heap import trim_heap
 from shoal.terminal import Say, without_repeats
@@ -17,14 +17,14 @@ from shoal.terminal import Say, without_repeats
 _PAUSE_SECONDS = 1.0
 
 
-def serve(group: ProcessGroup, equipment: Equipment, say: Say) -> None:
+def serve(group: ProcessGroup, equipment: NodeResources, say: Say) -> None:
     with group:
         say(f"Joined {group.names[0]} as rank {group.rank} of {group.world}")
         Worker(group, equipment, say).serve()
     say("The coordinator has finished")
 
 
-def serve_for_ever(guest: Guest, equipment: Equipment) -> None:
+def serve_for_ever(guest: Guest, equipment: NodeResources) -> None:
     """Whatever a coordinator or the network does, this says so and goes on."""
     for served in itertools.count():
         # Once it has reached a coordinator, a wait is no sign of a wrong address or a firewall.

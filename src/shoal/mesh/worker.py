@@ -10,11 +10,11 @@ from shoal.ir import Graph
 from shoal.mesh.collectives.all_reduce import open_join, time_joins
 from shoal.mesh.collectives.process_group import Departure, Lost, ProcessGroup, explanation
 from shoal.mesh.control.graph_bundle import with_weights
-from shoal.mesh.control.node_resources import Equipment
-from shoal.mesh.control.weight_cache import Store
+from shoal.mesh.control.node_resources import NodeResources
+from shoal.mesh.control.weight_cache import WeightCache
 from shoal.mesh.parallel.replica import Replica
-from shoal.mesh.parallel.shard_runner import Teammate
-from shoal.mesh.parallel.stage_runner import Hop, load_hop
+from shoal.mesh.parallel.shard_runner import ShardRunner
+from shoal.mesh.parallel.stage_runner import StageRunner, load_hop
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.system import format_bytes
@@ -29,13 +29,13 @@ _REQUESTS = (
 class Worker:
     """Serves one coordinator. A request that fails is refused with the reason, and the worker goes on."""
 
-    def __init__(self, group: ProcessGroup, equipment: Equipment, say: Say) -> None:
+    def __init__(self, group: ProcessGroup, equipment: NodeResources, say: Say) -> None:
         self._group, self._equipment, self._say = group, equipment, say
-        self._store = Store()
+        self._store = WeightCache()
         self._offer: m.Offer | None = None
         self._found: m.Tensors = {}
         self._received = 0
-        self._hop: Hop | None = None
+        self._hop: StageRunner | None = None
         self._memory: SharedMemory | None = None
         self._replica: Replica | None = None
 
@@ -138,15 +138,15 @@ class Worker:
     def _run(self, sender: int, note: m.Activations | m.Cue, tensors: m.Tensors) -> None:
         """A loss ends a ring, though word of it may overtake a run that the coordinator had begun."""
         if self._hop and self._hop.ring < note.ring:  # a later pipeline has no stage for this rank
-            self._hop, self._memory, self._found, self._store = None, None, {}, Store()
+            self._hop, self._memory, self._found, self._store = None, None, {}, WeightCache()
         if not (hop := self._hop) or (hop.ring, hop.losses) != (note.ring, len(self._group.lost)):
             return
         if isinstance(note, m.Activations):
             self._pass_on(hop, note, tensors)
-        elif isinstance(hop.program, Teammate) and sender == hop.program.leader:
+        elif isinstance(hop.program, ShardRunner) and sender == hop.program.leader:
             hop.program.follow(note, tensors)
 
-    def _pass_on(self, hop: Hop, note: m.Activations, tensors: m.Tensors) -> None:
+    def _pass_on(self, hop: StageRunner, note: m.Activations, tensors: m.Tensors) -> None:
         try:
             message = m.pack(note, {} if note.failure else hop.run(tensors))
         except Exception as error:

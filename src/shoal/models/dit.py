@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal import ops
 from shoal.ir import Array, Value
-from shoal.ops.operands import integer, refuse
+from shoal.ops.operands import argument_error, integer
 
 _TIME_SCALE = 1000
 _LONGEST_PERIOD = 10_000
@@ -40,7 +40,7 @@ class DiT:
         """
         self._check_sizes()
         if images.shape[1:] != (self.channels, self.image_size, self.image_size):
-            raise refuse("DiT", f"the images are {images.type}, which does not fit {self}")
+            raise argument_error("DiT", f"the images are {images.type}, which does not fit {self}")
         batch, side, patch = images.shape[0], self.image_size // self.patch, self.patch
 
         def linear(name: str, x: Value) -> Value:
@@ -81,7 +81,7 @@ class DiT:
         """Starting weights. Modulation starts at zero, so each block starts as the identity."""
         self._check_sizes()
         if integer("DiT", "seed", seed) < 0:
-            raise refuse("DiT", f"seed must be at least 0, and it is {seed}")
+            raise argument_error("DiT", f"seed must be at least 0, and it is {seed}")
         rng, width, pixels = np.random.default_rng(seed), self.width, self.patch**2 * self.channels
         params = {"label_embedding": rng.normal(0, 0.02, (self.classes + 1, width))}
 
@@ -105,9 +105,11 @@ class DiT:
 
     def _check_sizes(self) -> None:
         if not all(isinstance(size, int) and size > 0 for size in vars(self).values()):
-            raise refuse("DiT", f"every size must be a positive integer in {self}")
+            raise argument_error("DiT", f"every size must be a positive integer in {self}")
         if self.image_size % self.patch or self.width % self.heads or self.width % 4:
-            raise refuse("DiT", f"patch must divide image_size, and heads and 4 must divide width, in {self}")
+            raise argument_error(
+                "DiT", f"patch must divide image_size, and heads and 4 must divide width, in {self}"
+            )
 
     def _positions(self) -> Array:
         """[S, D]: sines and cosines of each patch's row and column."""

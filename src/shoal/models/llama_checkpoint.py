@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.formats.config import Settings
+from shoal.formats.config import ConfigReader
 from shoal.formats.weight_conversion import Weight
 from shoal.ir.dtypes import FLOATS
 from shoal.models import rope as rotary
@@ -67,7 +67,7 @@ def transformers_name(name: str) -> str:
 def from_config(config: Mapping[str, Any]) -> Llama:
     """The model that a config.json describes."""
     family = _family(config.get("model_type"), list(_TRANSFORMERS_DEFAULTS))
-    settings = Settings({**_TRANSFORMERS_DEFAULTS[family], **config})
+    settings = ConfigReader({**_TRANSFORMERS_DEFAULTS[family], **config})
     if "quantization_config" in settings:
         raise ShoalError("its kind of quantisation is not supported: load the original, or a GGUF file")
     settings.require({"hidden_act": "silu", "partial_rotary_factor": 1, "is_causal": True})
@@ -111,7 +111,7 @@ def with_safetensors(model: Llama, tensors: Mapping[str, Weight]) -> tuple[Llama
 
 def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Weight]) -> tuple[Llama, dict[str, Weight]]:
     family = _family(metadata.get("general.architecture"), ["llama", "qwen2", "qwen3"])
-    settings, learned = Settings(metadata, f"{family}."), dict(tensors)
+    settings, learned = ConfigReader(metadata, f"{family}."), dict(tensors)
     width, heads = settings.count("embedding_length"), settings.count("attention.head_count")
     depth = settings.count("block_count", high=MAX_DEPTH)
     head_size = settings.count("attention.key_length", width // heads, high=MAX_HEAD_SIZE)
@@ -161,7 +161,7 @@ def _checked(model: Llama) -> Llama:
     return model
 
 
-def _windowed_layers(settings: Settings, family: str, depth: int) -> frozenset[int]:
+def _windowed_layers(settings: ConfigReader, family: str, depth: int) -> frozenset[int]:
     if family == "llama":
         return frozenset()
     first = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.config import Settings
+from shoal.formats.config import ConfigReader
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array
 
@@ -16,7 +16,7 @@ _BASE = 1e4
 _FAST_TURNS, _SLOW_TURNS = 32, 1
 
 
-class Rotary(NamedTuple):
+class Rope(NamedTuple):
     frequencies: Array
     context: int
     """The longest sequence that it serves."""
@@ -24,18 +24,18 @@ class Rotary(NamedTuple):
     """What rotated queries and keys are multiplied by."""
 
 
-def from_config(settings: Settings, head_size: int) -> Rotary:
+def from_config(settings: ConfigReader, head_size: int) -> Rope:
     older, newer = (settings.get(key, dict, {}) for key in ("rope_scaling", "rope_parameters"))
-    rope, context = Settings(older or newer), settings.count("max_position_embeddings")
+    rope, context = ConfigReader(older or newer), settings.count("max_position_embeddings")
     rope.require({"partial_rotary_factor": 1})
     base = rope.positive("rope_theta", settings.positive("rope_theta", _BASE))
-    rotary = Rotary(plain := _frequencies(base, head_size), context)
+    rotary = Rope(plain := _frequencies(base, head_size), context)
     kinds = ["default", "linear", "llama3", "yarn"]
     match rope.choice("rope_type", kinds, rope.choice("type", kinds, "default")):
         case "linear":
-            rotary = Rotary(plain / rope.positive("factor"), context)
+            rotary = Rope(plain / rope.positive("factor"), context)
         case "llama3":
-            rotary = Rotary(_llama3(rope, plain), context)
+            rotary = Rope(_llama3(rope, plain), context)
         case "yarn":
             original = rope.count("original_max_position_embeddings", context)
             turns = rope.positive("beta_fast", _FAST_TURNS), rope.positive("beta_slow", _SLOW_TURNS)
@@ -46,14 +46,14 @@ def from_config(settings: Settings, head_size: int) -> Rotary:
     return rotary
 
 
-def from_gguf(settings: Settings, head_size: int, divisors: Weight | None) -> Rotary:
+def from_gguf(settings: ConfigReader, head_size: int, divisors: Weight | None) -> Rope:
     """`divisors` slow each pair of features, which is how the converter writes Llama 3's scaling."""
     base, context = settings.positive("rope.freq_base", _BASE), settings.count("context_length")
     factor = settings.positive("rope.scaling.factor", settings.positive("rope.scale_linear", 1))
-    rotary = Rotary(plain := _frequencies(base, head_size), context)
+    rotary = Rope(plain := _frequencies(base, head_size), context)
     match settings.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear"):
         case "linear":
-            rotary = Rotary(plain / factor, context)
+            rotary = Rope(plain / factor, context)
         case "yarn":
             original = settings.count("rope.scaling.original_context_length", context)
             fast = settings.positive("rope.scaling.yarn_beta_fast", _FAST_TURNS)
@@ -72,7 +72,7 @@ def _frequencies(base: float, head_size: int) -> Array:
     return np.asarray(1 / (base ** exponents.astype(np.float64)).astype(np.float32))
 
 
-def _llama3(rope: Settings, plain: Array) -> Array:
+def _llama3(rope: ConfigReader, plain: Array) -> Array:
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     turns = rope.count("original_max_position_embeddings") / (2 * math.pi / plain)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else (turns >= low).astype(np.float32)
@@ -80,8 +80,8 @@ def _llama3(rope: Settings, plain: Array) -> Array:
 
 
 def _yarn(
-    plain: Rotary, base: float, factor: float, original: int, turns: tuple[float, float], *, rounded: bool
-) -> Rotary:
+    plain: Rope, base: float, factor: float, original: int, turns: tuple[float, float], *, rounded: bool
+) -> Rope:
     """Slowing sets in between the pairs that make so many `turns` in the `original` context."""
     if base <= 1:
         raise ShoalError(f"YaRN needs a rotary base above 1, and it is {base:g}")
@@ -91,7 +91,7 @@ def _yarn(
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     ramp = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
-    return Rotary(
+    return Rope(
         _slowed(plain.frequencies, factor, 1 - np.clip(ramp, 0, 1)),
         max(plain.context, int(factor * original)),  # Qwen's configs go on giving the original
         1 + 0.1 * math.log(max(factor, 1)),

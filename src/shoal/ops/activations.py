@@ -13,7 +13,7 @@ from shoal.ops.arithmetic import clip, maximum
 from shoal.ops.elementwise import Elementwise, unary
 from shoal.ops.logic import where
 from shoal.ops.maths import Erf, erf, exp, log1p
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.ops.rule_helpers import Partial
 
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
@@ -106,5 +106,5 @@ def silu(x: Value) -> Value:
 def gelu(x: Value, approximate: str = "none") -> Value:
     """GELU in its exact form, with erf, or with `approximate="tanh"` in its tanh form."""
     if approximate not in ("none", "tanh"):
-        raise refuse("gelu", f"approximate must be 'none' or 'tanh', and it is {approximate!r}")
+        raise argument_error("gelu", f"approximate must be 'none' or 'tanh', and it is {approximate!r}")
     return Gelu(approximate == "tanh")(x)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.ir import Array, Checks, DType, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, TensorType, Value, apply
 from shoal.ops.control_flow import HostOp, RunSubgraph
 
-JOINED_DTYPES = (DType.float32, DType.float64)
+ALL_REDUCE_DTYPES = (DType.float32, DType.float64)
 
 
 @dataclass(frozen=True)
-class Join(HostOp, stored_as="join"):
+class AllReduce(HostOp, stored_as="join"):
     """The sum of the operand over a team's ranks, in their order. A rank by itself gets its operand back.
 
     The number keeps joins of equal operands apart, since every rank must make every one.
@@ -20,20 +20,20 @@ class Join(HostOp, stored_as="join"):
 
     number: int
 
-    samples = (Sample(lambda x: apply(Join(0), x * x), [(3, 5)], JOINED_DTYPES),)
+    samples = (Sample(lambda x: apply(AllReduce(0), x * x), [(3, 5)], ALL_REDUCE_DTYPES),)
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
-        check.dtype(JOINED_DTYPES, x)
+        check.dtype(ALL_REDUCE_DTYPES, x)
         return x
 
     def execute(self, run: RunSubgraph, x: Array) -> Sequence[Array]:
         return [x]
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [apply(self, d)]
 
-    def jvp(self, at: Site, *tangents: Value | None) -> list[Value | None]:
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
         return [None if d is None else apply(self, d) for d in tangents]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS, Bits, Field
 from shoal.ops.operands import promoted
 
@@ -45,7 +45,7 @@ class Dequantize(Op, stored_as="dequantize"):
     def decompose(self, x: Value) -> Any:
         return self._unpacked(x, functools.cache(lambda: x.graph.constant(_every_float16())))
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
     def _unpacked(self, x: Any, float16_table: Callable[[], Any]) -> Any:

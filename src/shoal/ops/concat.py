@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Sample, Shape, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, RuleContext, Sample, Shape, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL
 from shoal.ir.sizes import as_list, as_shape, total
 from shoal.ops.arithmetic import clip
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, as_value, cast, integer, one_axis, promoted, refuse
+from shoal.ops.operands import Operand, argument_error, as_value, cast, integer, one_axis, promoted
 from shoal.ops.rule_helpers import Linear, stacked, wanted
 from shoal.ops.views import Slice, expand_dims, fixed, narrow, ones_like, slice_axis
 
@@ -47,12 +47,12 @@ class Concat(Linear, stored_as="concat"):
     def reference(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         sizes = [part.shape[self.axis] for part in at.operands]
         places = zip(itertools.accumulate(sizes, initial=0), sizes, at.varying)
         return [narrow(d, self.axis, start, size) if varies else None for start, size, varies in places]
 
-    def batch(self, at: Site, *parts: Value) -> Value:
+    def batch(self, at: RuleContext, *parts: Value) -> Value:
         return apply(Concat(self.axis + 1), *stacked(at, *parts))
 
 
@@ -84,12 +84,12 @@ class Pad(Linear, stored_as="pad"):
         padded[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
         return padded
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, _ = at.operands
         inner = Slice(self.before, x.shape, (1,) * x.ndim)
         return wanted(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
 
-    def batch(self, at: Site, x: Value, fill: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value, fill: Value) -> Value:
         op = Pad((0, *self.before), (0, *self.after))
         if not at.varying[1]:
             return apply(op, x, fill)
@@ -112,7 +112,7 @@ def stack(values: Sequence[Operand], axis: int = 0) -> Value:
 
 def _parts(op: str, values: Sequence[Operand]) -> list[Value]:
     if not (np.iterable(values) and (parts := [*values])):
-        raise refuse(op, f"it takes a list of one or more tensors, and got {values!r}")
+        raise argument_error(op, f"it takes a list of one or more tensors, and got {values!r}")
     return promoted(*parts)
 
 
@@ -125,9 +125,9 @@ def split(x: Value, indices_or_sections: int | Sequence[Size], axis: int = 0) ->
         return [slice_axis(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(cuts)]
     count = integer("split", "the number of parts", indices_or_sections)
     if count > MAX_PARTS:
-        raise refuse("split", f"it gives at most {MAX_PARTS} parts, and was asked for {count}")
+        raise argument_error("split", f"it gives at most {MAX_PARTS} parts, and was asked for {count}")
     if count < 1 or (isinstance(rest := x.shape[axis] % count, int) and rest):
-        raise refuse("split", f"axis {axis} of {x.type} does not divide into {count} equal parts")
+        raise argument_error("split", f"axis {axis} of {x.type} does not divide into {count} equal parts")
     size = x.shape[axis] // count
     x = x.reshape(*x.shape[:axis], size * count, *x.shape[axis + 1 :])
     return [narrow(x, axis, part * size, size) for part in range(count)]
@@ -140,10 +140,12 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
     try:
         pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2)).tolist()
     except ValueError:
-        raise refuse("pad", f"{pad_width!r} is not a pair of widths for each axis of {x.type}") from None
+        raise argument_error(
+            "pad", f"{pad_width!r} is not a pair of widths for each axis of {x.type}"
+        ) from None
     before, after = (as_shape([pair[side] for pair in pairs]) for side in (0, 1))
     if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise refuse("pad", f"mode must be constant, edge, reflect or wrap, and it is {mode!r}")
+        raise argument_error("pad", f"mode must be constant, edge, reflect or wrap, and it is {mode!r}")
     if all(width == 0 for width in before + after):
         return x
     if mode == "constant":

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.ir import Array, Checks, DType, Graph, Op, Sample, Site, TensorType, Value
+from shoal.ir import Array, Checks, DType, Graph, Op, RuleContext, Sample, TensorType, Value
 from shoal.ir.rewrite import as_values, inline
 from shoal.ir.sizes import names_within
 from shoal.ir.tracing import enclosing_graph, tracing
 from shoal.ops.creation import arange
 from shoal.ops.elementwise import stop_gradient
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, refuse
+from shoal.ops.operands import Operand, argument_error
 from shoal.ops.rule_helpers import stacked
 from shoal.ops.views import broadcast_to, expand_dims, zeros_like
 
@@ -35,7 +35,7 @@ class RunSubgraph(NamedTuple):
     in_turns: Callable[[Graph], TakeTurns | None] = lambda body: None
 
 
-class Objection(ShoalError):
+class HostOpError(ShoalError):
     """What a host op finds wrong with its operands' values. The runtime adds where the op came from."""
 
 
@@ -66,12 +66,12 @@ class HostOp(Op):
 class Transformable(HostOp):
     """Control flow whose only attributes are its subgraphs."""
 
-    def transformed(self, at: Site, varying: Sequence[bool], *operands: Value) -> tuple[Value, ...]:
+    def transformed(self, at: RuleContext, varying: Sequence[bool], *operands: Value) -> tuple[Value, ...]:
         """The results of this op with its subgraphs transformed. The first operand is the flag."""
         op = type(self)(*(at.transform(body, varying) for body in self.subgraphs))
         return operands[0].graph.apply(op, *operands)
 
-    def jvp(self, at: Site, *tangents: Value | None) -> list[Value | None]:
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
         """In a transformed subgraph each varying input, and each float output, is followed by its tangent."""
         operands = [x for pair in zip(at.operands, tangents) for x in pair if x is not None]
         results = iter(self.transformed(at, [d is not None for d in tangents[1:]], *operands))
@@ -97,8 +97,8 @@ class Cond(Transformable, stored_as="cond"):
         return tuple(then)
 
     @property
-    def decides(self) -> tuple[str, ...]:
-        within = {name for node in self.then.nodes for name in node.op.decides}
+    def defined_dims(self) -> tuple[str, ...]:
+        within = {name for node in self.then.nodes for name in node.op.defined_dims}
         return tuple(sorted(within & names_within(tuple(x.shape for x in self.then.results))))
 
     def steady(self, operands: int) -> int:
@@ -107,18 +107,18 @@ class Cond(Transformable, stored_as="cond"):
     def execute(self, run: RunSubgraph, flag: Array, *operands: Array) -> Sequence[Array]:
         return run.once(self.then if flag else self.otherwise, operands)
 
-    def vjp(self, at: Site, *cotangents: Value | None) -> list[Value | None]:
+    def vjp(self, at: RuleContext, *cotangents: Value | None) -> list[Value | None]:
         """A transformed branch runs again, with the cotangents last, for its varying inputs' gradients."""
         seeded, seeds = [d is not None for d in cotangents], [d for d in cotangents if d is not None]
         op = Cond(*(at.transform(body, at.varying[1:], seeded) for body in self.subgraphs))
         gradients = iter(at.result.graph.apply(op, *at.operands, *seeds))
         return [next(gradients) if varies else None for varies in at.varying]
 
-    def batch(self, at: Site, flag: Value, *operands: Value) -> Sequence[Value]:
+    def batch(self, at: RuleContext, flag: Value, *operands: Value) -> Sequence[Value]:
         if not at.varying[0]:
             return self.transformed(at, at.varying[1:], flag, *operands)
-        if self.decides:
-            raise refuse("vmap", "the branches of a cond could give each example a shape of its own")
+        if self.defined_dims:
+            raise argument_error("vmap", "the branches of a cond could give each example a shape of its own")
 
         def branch(body: Graph, active: Value) -> tuple[Value, ...]:
             """The results for the active examples. Without any, the body does not run."""
@@ -162,7 +162,7 @@ class While(Transformable, stored_as="while"):
             run, self.body, ops.loops.ENDLESS, bool(flag), carried, [], rest, numbered=False
         )
 
-    def jvp(self, at: Site, *tangents: Value | None) -> list[Value | None]:
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
         # A carried value that starts out constant may come to vary in a later turn.
         filled = [
             zeros_like(x) if d is None and x.dtype.kind == "f" and place <= len(at.results) else d
@@ -170,12 +170,12 @@ class While(Transformable, stored_as="while"):
         ]
         return super().jvp(at, *filled)
 
-    def vjp(self, at: Site, *cotangents: Value | None) -> list[Value | None]:
+    def vjp(self, at: RuleContext, *cotangents: Value | None) -> list[Value | None]:
         most = at.result.graph.constant(ops.loops.ENDLESS)
         site = at._replace(operands=(most, *at.operands), varying=(False, *at.varying))
         return ops.loops.counted(self.body, at.results).vjp(site, *cotangents)[1:]
 
-    def batch(self, at: Site, *operands: Value) -> Sequence[Value]:
+    def batch(self, at: RuleContext, *operands: Value) -> Sequence[Value]:
         """The loop runs until every example is done, and those that end early keep their values."""
         count = len(at.results)
         mapped = (True,) * count + at.varying[1 + count :]
@@ -232,7 +232,9 @@ def while_loop(condition: Callable[..., Value], body: Callable[..., Any], *initi
     def step(*values: Value) -> tuple[Value, ...]:
         following = as_values(body(*values))
         if len(following) != len(values):
-            raise refuse("while_loop", f"the body takes {len(values)} values and returns {len(following)}")
+            raise argument_error(
+                "while_loop", f"the body takes {len(values)} values and returns {len(following)}"
+            )
         return (condition(*following), *following)
 
     (traced,), extra, _ = trace_subgraphs(graph, [step], arguments)
@@ -243,7 +245,7 @@ def while_loop(condition: Callable[..., Value], body: Callable[..., Any], *initi
 def _require_functions(op: str, *functions: object) -> None:
     for function in functions:
         if not callable(function):
-            raise refuse(op, f"it takes two functions, and got {function!r}")
+            raise argument_error(op, f"it takes two functions, and got {function!r}")
 
 
 def _in(graph: Graph, operand: Operand) -> Value:

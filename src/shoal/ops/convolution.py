@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Sample, Shape, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, RuleContext, Sample, Shape, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_least
 from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
-from shoal.ops.operands import Operand, integer, promoted, refuse
+from shoal.ops.operands import Operand, argument_error, integer, promoted
 from shoal.ops.rule_helpers import Bilinear, stacked, wanted
 from shoal.ops.views import fixed, flip, moveaxis, zeros_like
-from shoal.ops.window import Padding, PerAxis, Sliding, cropped, each_image, interleaved, settings
+from shoal.ops.window import Padding, PerAxis, WindowOp, cropped, each_image, interleaved, settings
 
 _PRODUCTS_PER_OVERLAY = 200
 """What it costs to add one element of a window into its place."""
@@ -24,7 +24,7 @@ _FEW_CHANNELS = 24
 
 
 @dataclass(frozen=True)
-class Conv(Sliding, Bilinear, stored_as="conv"):
+class Conv(WindowOp, Bilinear, stored_as="conv"):
     """[batch, channels, *spatial] correlated with [filters, channels / groups, *window]."""
 
     groups: int
@@ -77,16 +77,16 @@ class Conv(Sliding, Bilinear, stored_as="conv"):
             result = (patches @ kernels).transpose(1, 0, 2)
         return moveaxis(result.reshape(*leading, groups * filters), -1, 1)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         return wanted(at, lambda: self.by_input(d, *at.operands), lambda: self._by_weights(d, *at.operands))
 
-    def batch(self, at: Site, x: Value, weights: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value, weights: Value) -> Value:
         if not at.varying[1]:
             return each_image(self, x, weights)
         x, weights = stacked(at, x, weights)
         examples, batch, channels, *spatial = x.shape
         if not isinstance(examples, int) or examples == 0:
-            raise refuse(
+            raise argument_error(
                 "vmap", f"the weights of a convolution need a fixed number of examples, not {examples}"
             )
         x = x.swapaxes(0, 1).reshape(batch, examples * channels, *spatial)
@@ -214,7 +214,7 @@ def conv(
     """
     x, weights = promoted(x, weights, floating=True)
     if weights.ndim != x.ndim:
-        raise refuse(
+        raise argument_error(
             "conv", f"the input is {x.type}, so the weights need {x.ndim} axes, and are {weights.type}"
         )
     fields = settings("conv", x, weights.shape[2:], stride, dilation, padding)
@@ -236,7 +236,7 @@ def conv_transpose(
     channels of the result / groups, *window], and only the padding before each axis matters."""
     x, weights = promoted(x, weights, floating=True)
     if not x.ndim == weights.ndim == len(lengths) + 2 or integer("conv_transpose", "groups", groups) < 1:
-        raise refuse("conv_transpose", f"{x.type} does not fit {weights.type} in {groups} groups")
+        raise argument_error("conv_transpose", f"{x.type} does not fit {weights.type} in {groups} groups")
     op = Conv(*settings("conv_transpose", x, weights.shape[2:], stride, dilation, padding), groups)
     by_input = op.by_overlay if _known_not_finite(weights) else op.by_input
     return by_input(x, zeros_like(x, shape=(x.shape[0], weights.shape[1] * groups, *lengths)), weights)

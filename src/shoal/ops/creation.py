@@ -16,7 +16,7 @@ from shoal.ir.sizes import as_size
 from shoal.ir.tracing import TRACED, traced_within
 
 
-class Contents:
+class ConstantData:
     """An array that nobody changes, compared by its bytes."""
 
     def __init__(self, array: Array) -> None:
@@ -27,7 +27,7 @@ class Contents:
         return self.array.dtype, self.array.shape, hashlib.blake2b(self.array.tobytes()).digest()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Contents) and self._identity == other._identity
+        return isinstance(other, ConstantData) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -38,7 +38,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Constant(Op, stored_as="constant"):
-    value: Contents
+    value: ConstantData
 
     moves_data = True
     samples = (Sample(lambda x: x + x.graph.constant([[1], [0]], x.dtype), [(2, 5)], ALL),)
@@ -86,7 +86,7 @@ def constant(graph: Graph, value: Any, dtype: Any = None) -> Value:
         return size_of(graph, value).astype(DType.int64 if dtype is None else dtype)
     array = np.array(as_array(value, None if dtype is None else as_dtype(dtype), "a constant"), order="C")
     array.flags.writeable = False
-    return graph.apply(Constant(Contents(array)))[0]
+    return graph.apply(Constant(ConstantData(array)))[0]
 
 
 def size_of(graph: Graph, size: Size) -> Value:

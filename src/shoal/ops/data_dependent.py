@@ -8,13 +8,13 @@ import numpy as np
 
 from shoal.ir import Array, Checks, DType, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, HALVES
-from shoal.ops.dynamic_shape import Deciding, sample_name
+from shoal.ops.dynamic_shape import DataDependentShape, sample_name
 
 _COMPUTED = tuple(dtype for dtype in ALL if dtype not in HALVES)
 
 
 @dataclass(frozen=True)
-class Nonzero(Deciding, stored_as="nonzero"):
+class Nonzero(DataDependentShape, stored_as="nonzero"):
     """The coordinates of the true elements, in row-major order, as [axes, count]."""
 
     samples = (Sample(lambda x: nonzero(x > 0, sample_name(x)).sum(1), [(3, 19)], ALL),)
@@ -37,7 +37,7 @@ def _unique_sample(x: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class UniqueRows(Deciding, stored_as="unique_rows"):
+class UniqueRows(DataDependentShape, stored_as="unique_rows"):
     """For a matrix: where each distinct row first stands, which of them each row is, and their counts.
 
     The distinct rows are `sorted`, or else in the order in which they appear.
@@ -67,11 +67,11 @@ def unique_rows(x: Value, name: str, sorted: bool) -> tuple[Value, ...]:
 def _suppression_sample(corners: Value, scores: Value) -> tuple[Value, ...]:
     graph = corners.graph
     settings = graph.constant(4), graph.constant(0.3), graph.constant(-1.0)
-    return graph.apply(SuppressOverlaps((sample_name(corners),)), corners, scores, *settings)
+    return graph.apply(NonMaxSuppression((sample_name(corners),)), corners, scores, *settings)
 
 
 @dataclass(frozen=True)
-class SuppressOverlaps(Deciding, stored_as="suppress_overlaps"):
+class NonMaxSuppression(DataDependentShape, stored_as="suppress_overlaps"):
     """Non-maximum suppression, which gives [count, 3]: the image, the class and the box of each that stays.
 
     The operands are [images, boxes, 4] with two opposite corners each, scores [images, classes, boxes], the

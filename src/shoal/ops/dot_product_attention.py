@@ -8,13 +8,13 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, Sample, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.maths import exp
 from shoal.ops.normalization import Softmax, softmax
-from shoal.ops.operands import Operand, beside, cast, promoted, real, refuse
+from shoal.ops.operands import Operand, argument_error, beside, cast, promoted, real
 from shoal.ops.rule_helpers import aligned, wanted
 from shoal.ops.views import broadcast_to
 
@@ -89,7 +89,7 @@ class Attention(Op, stored_as="attention"):
         weights = weights * (1 / where(empty, 1, weights.sum(-1, keepdims=True)))
         return weights if self.zero_rows == "masked" else where(isnan(weights), 0, weights)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         q, k, v, *mask = at.operands
         # The weights are computed again: keeping them would cost every layer a whole matrix of scores.
         weights = self.weights(q, k, *mask)
@@ -102,7 +102,7 @@ class Attention(Op, stored_as="attention"):
             lambda: d_scores,
         )
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         q, k, v, *mask = aligned(at, *operands)
         if not any(at.varying[:3]):
             q = broadcast_to(q, (mask[0].shape[0], *at.result.shape[:-2], *q.shape[-2:]))
@@ -126,12 +126,12 @@ def attention(
     """
     q, k, v = promoted(q, k, v, floating=True)
     if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise refuse(
+        raise argument_error(
             "attention", f"it takes [..., length, features], and got {q.type}, {k.type} and {v.type}"
         )
     if scale is None:
         if not isinstance(features := q.shape[-1], int):
-            raise refuse("attention", f"the features of {q.type} are dynamic, so it needs a scale")
+            raise argument_error("attention", f"the features of {q.type} are dynamic, so it needs a scale")
         scale = 1 / math.sqrt(max(features, 1))
     op = Attention(real("attention", "scale", scale), k.shape[-2] - q.shape[-2] if causal else None)
     masks = [] if mask is None else [beside(q, mask)]

@@ -14,20 +14,20 @@ from shoal.ir.dtypes import INTEGERS, NUMBERS
 from shoal.ir.op import RuleName
 from shoal.ir.sizes import named
 from shoal.ir.types import MAX_ELEMENTS
-from shoal.ops.control_flow import HostOp, Objection
+from shoal.ops.control_flow import HostOp, HostOpError
 from shoal.ops.creation import arange
 
 
 @dataclass(frozen=True)
-class Deciding(HostOp):
+class DataDependentShape(HostOp):
     """A host op whose results have the new dimensions `names`."""
 
     names: tuple[str, ...]
 
-    excuses: ClassVar[Mapping[RuleName, str]] = {"batch": "each example would have a shape of its own"}
+    missing_rules: ClassVar[Mapping[RuleName, str]] = {"batch": "each example would have a shape of its own"}
 
     @property
-    def decides(self) -> tuple[str, ...]:
+    def defined_dims(self) -> tuple[str, ...]:
         return self.names
 
     def only_dimension(self, check: Checks) -> Dim:
@@ -41,11 +41,17 @@ def sample_name(x: Value) -> str:
 
 
 @dataclass(frozen=True)
-class Measure(Deciding, stored_as="measure"):
+class ValuesToDims(DataDependentShape, stored_as="measure"):
     """Each number of an int64 vector becomes a dimension. Its result is an empty [0, dimension]."""
 
     samples = (
-        Sample(lambda x: arange(x.graph, measure(x, [sample_name(x)])[0] + 3).sum(), [(1,)], INTEGERS, 0, 9),
+        Sample(
+            lambda x: arange(x.graph, values_to_dims(x, [sample_name(x)])[0] + 3).sum(),
+            [(1,)],
+            INTEGERS,
+            0,
+            9,
+        ),
     )
 
     def infer(self, check: Checks, numbers: TensorType) -> tuple[TensorType, ...]:
@@ -55,18 +61,18 @@ class Measure(Deciding, stored_as="measure"):
 
     def reference(self, numbers: Array) -> tuple[Array, ...]:
         if numbers.min() < 0 or numbers.max() > MAX_ELEMENTS:
-            raise Objection(f"sizes must be from 0 to 2**48, and they are {numbers.tolist()}")
+            raise HostOpError(f"sizes must be from 0 to 2**48, and they are {numbers.tolist()}")
         return tuple(np.empty((0, number), bool) for number in numbers.tolist())
 
 
-def measure(numbers: Value, names: Sequence[str]) -> list[Dim]:
+def values_to_dims(numbers: Value, names: Sequence[str]) -> list[Dim]:
     """The elements of `numbers` as dimensions, which the nodes built from now on may use."""
-    numbers.graph.apply(Measure(tuple(names)), numbers.astype(DType.int64).reshape(len(names)))
+    numbers.graph.apply(ValuesToDims(tuple(names)), numbers.astype(DType.int64).reshape(len(names)))
     return [named(name) for name in names]
 
 
 @dataclass(frozen=True)
-class MeasureRange(Deciding, stored_as="measure_range"):
+class MeasureRange(DataDependentShape, stored_as="measure_range"):
     """The length of the range from `start` to `limit` in steps of `delta` becomes a dimension.
 
     The host counts, since a device may lack the float64 that it takes. The result is an empty [0, dimension].
@@ -86,7 +92,7 @@ class MeasureRange(Deciding, stored_as="measure_range"):
     def reference(self, start: Array, limit: Array, delta: Array) -> Array:
         bounds = start.item(), limit.item(), delta.item()
         if (length := range_length(*bounds)) is None:
-            raise Objection(f"a range must have at most 2**48 elements, and its operands are {bounds}")
+            raise HostOpError(f"a range must have at most 2**48 elements, and its operands are {bounds}")
         return np.empty((0, length), bool)
 
 

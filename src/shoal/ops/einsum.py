@@ -9,7 +9,7 @@ from shoal.ir import Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take_along_axis
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.ops.views import squeeze, transpose
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
@@ -29,7 +29,7 @@ def _labels(equation: str, operands: list[Value]) -> tuple[list[str], str]:
     """A letter for every axis of each operand and of the result. Those under an ellipsis get Greek ones."""
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
-    problem = refuse("einsum", f"the equation {equation[:80]!r} does not fit the operands")
+    problem = argument_error("einsum", f"the equation {equation[:80]!r} does not fit the operands")
     if len(terms) != len(operands) or not all(re.fullmatch(_TERM, x) for x in [*terms, right]):
         raise problem
     spans = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, operands)]

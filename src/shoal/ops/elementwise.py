@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, FLOATS
 from shoal.ir.op import RuleName
 from shoal.ops.operands import Operand, cast, promoted
-from shoal.ops.rule_helpers import Partial, added, aligned
+from shoal.ops.rule_helpers import Partial, aligned, sum_of
 
 
 class Elementwise(Op):
@@ -46,15 +46,15 @@ class Elementwise(Op):
         """The derivative by each operand, which serves both modes."""
         raise NotImplementedError
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         partials = self.partials(at.result, *at.operands)
         return [partial(d) if varies else None for partial, varies in zip(partials, at.varying)]
 
-    def jvp(self, at: Site, *tangents: Value | None) -> Value:
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
         partials = self.partials(at.result, *at.operands)
-        return added(partial(d) for partial, d in zip(partials, tangents) if d is not None)
+        return sum_of(partial(d) for partial, d in zip(partials, tangents) if d is not None)
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         return apply(self, *aligned(at, *operands))
 
     def has_rule(self, rule: RuleName) -> bool:

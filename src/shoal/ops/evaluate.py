@@ -11,7 +11,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Dim, DType, Graph, Node, Value
 from shoal.ir.rewrite import live_nodes
 from shoal.ir.sizes import evaluate, names_in
-from shoal.ops.control_flow import HostOp, Objection, RunSubgraph
+from shoal.ops.control_flow import HostOp, HostOpError, RunSubgraph
 from shoal.system import require_memory, require_unchanged
 
 _HOST_BYTES_PER_ELEMENT = 16
@@ -55,9 +55,9 @@ def carry_out(node: Node, operands: Sequence[Array], sizes: dict[str, int], run:
                 array = np.empty(value.type.shape_at(defaultdict(int, sizes)), value.dtype.numpy)
             results.append(np.asarray(array).astype(value.dtype.numpy, copy=False))
             _bind(value, results[-1], sizes)
-    except (Objection, MemoryError) as error:
+    except (HostOpError, MemoryError) as error:
         raise ShoalError(f"{error} ({node.origin})") from None
-    if op.decides:
+    if op.defined_dims:
         check_requirements(node.outputs[0].graph, sizes)
     return results
 
@@ -69,7 +69,7 @@ def _bind(value: Value, array: Array, sizes: dict[str, int]) -> None:
             sizes.setdefault(size.name, actual)
     decided = all(names_in(size) <= sizes.keys() for size in value.shape)
     if not decided or array.shape != value.type.shape_at(sizes):
-        raise Objection(f"a tensor that must be {value.type} has the shape {array.shape}")
+        raise HostOpError(f"a tensor that must be {value.type} has the shape {array.shape}")
 
 
 def evaluate_values(

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Sample, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS, NUMBERS
 from shoal.ir.op import RuleName
 from shoal.ops.control_flow import HostOp
@@ -19,7 +19,9 @@ from shoal.system import require_memory
 @dataclass(frozen=True)
 class Determinant(HostOp, stored_as="determinant"):
     samples = (Sample(lambda x: apply(Determinant(), x), [(2, 4, 4)], (DType.float32, DType.float16)),)
-    excuses: ClassVar[Mapping[RuleName, str]] = dict.fromkeys(("vjp", "jvp"), "it would need an inverse")
+    missing_rules: ClassVar[Mapping[RuleName, str]] = dict.fromkeys(
+        ("vjp", "jvp"), "it would need an inverse"
+    )
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         check.that(x.ndim >= 2, "it takes matrices")
@@ -29,18 +31,18 @@ class Determinant(HostOp, stored_as="determinant"):
     def reference(self, x: Array) -> Array:
         return np.asarray(np.linalg.det(x.astype(np.float64)))
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
 
 @dataclass(frozen=True)
-class Reinterpret(HostOp, stored_as="reinterpret"):
+class Bitcast(HostOp, stored_as="reinterpret"):
     """The same bits, as another dtype of their width."""
 
     dtype: DType
 
     flat = True
-    samples = (Sample(lambda x: apply(Reinterpret(DType.int32), x), [(3, 5)], (DType.float32,)),)
+    samples = (Sample(lambda x: apply(Bitcast(DType.int32), x), [(3, 5)], (DType.float32,)),)
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         check.that(self.dtype in NUMBERS and self.dtype.itemsize == x.dtype.itemsize, "the widths differ")
@@ -49,12 +51,12 @@ class Reinterpret(HostOp, stored_as="reinterpret"):
     def reference(self, x: Array) -> Array:
         return x.view(self.dtype.numpy)
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
 
 @dataclass(frozen=True)
-class Fourier(HostOp, stored_as="fourier"):
+class FFT(HostOp, stored_as="fourier"):
     """The discrete Fourier transform of [..., samples, 1 or 2], real or complex, cut or padded to `length`.
 
     With `onesided` the signal is real, and its spectrum is only the first half.
@@ -64,8 +66,8 @@ class Fourier(HostOp, stored_as="fourier"):
     inverse: bool
     onesided: bool
 
-    samples = (Sample(lambda x: apply(Fourier(8, False, False), x), [(3, 7, 2)], (DType.float32,)),)
-    excuses: ClassVar[Mapping[RuleName, str]] = dict.fromkeys(("vjp", "jvp"), "it is for inference")
+    samples = (Sample(lambda x: apply(FFT(8, False, False), x), [(3, 7, 2)], (DType.float32,)),)
+    missing_rules: ClassVar[Mapping[RuleName, str]] = dict.fromkeys(("vjp", "jvp"), "it is for inference")
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         check.that(x.ndim >= 2 and x.shape[-1] in (1, 2), "the last axis must have the size 1 or 2")
@@ -87,7 +89,7 @@ class Fourier(HostOp, stored_as="fourier"):
         result = result[..., : self.length // 2 + 1] if self.onesided else result
         return np.stack([result.real, result.imag], -1)
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.ir import Array, Checks, Dim, DType, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, Dim, DType, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, INTEGERS, NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, as_value, beside, cast, one_axis, promoted, refuse
+from shoal.ops.operands import Operand, argument_error, as_value, beside, cast, one_axis, promoted
 from shoal.ops.reductions import product_of_others
 from shoal.ops.rule_helpers import Linear, Partial, stacked, wanted
 from shoal.ops.views import (
@@ -58,7 +58,7 @@ class Gather(Linear, stored_as="gather"):
             return np.empty(shape, x.dtype)
         return np.take_along_axis(x, _in_range(indices, x.shape[self.axis]), self.axis)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, indices = at.operands
         # Axes that x was broadcast on join the indexed one, so that all of them add into one tensor.
         joined = [axis for axis, size in enumerate(x.shape) if size == 1 or axis == self.axis]
@@ -71,7 +71,7 @@ class Gather(Linear, stored_as="gather"):
 
         return [apply(Scatter(self.axis, "add"), zeros_like(x), listed(indices), listed(d)), None]
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         return apply(
             Gather(self.axis + 1), *(x if varies else x[None] for x, varies in zip(operands, at.varying))
         )
@@ -141,20 +141,20 @@ class Scatter(Op, stored_as="scatter"):
         ties = onto(cast(kept, x.dtype), "add", cast(landed, x.dtype))
         return lambda d: where(kept, d / ties, 0), lambda d: where(landed, d / read(ties), 0)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         by_x, by_updates = self.partials(at.result, *at.operands)
         return wanted(
             at, lambda: by_x(d), None, lambda: by_updates(take_along_axis(d, at.operands[1], self.axis))
         )
 
-    def jvp(self, at: Site, dx: Value | None, _: None, d_updates: Value | None) -> Value:
+    def jvp(self, at: RuleContext, dx: Value | None, _: None, d_updates: Value | None) -> Value:
         by_x, by_updates = self.partials(at.result, *at.operands)
         start = zeros_like(at.result) if dx is None else by_x(dx)
         if d_updates is None:
             return start
         return apply(Scatter(self.axis, "add"), start, at.operands[1], by_updates(d_updates))
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         return apply(Scatter(self.axis + 1, self.mode), *stacked(at, *operands))
 
 
@@ -214,9 +214,9 @@ def index(x: Value, key: Any) -> Value:
     spanned = [item for item in items if item is not None and item is not ...]
     arrays = [item for item in spanned if not isinstance(item, slice) and not _is_position(item)]
     if len(spanned) > x.ndim or sum(item is ... for item in items) > 1:
-        raise refuse("index", f"too many indices for {x.type}")
+        raise argument_error("index", f"too many indices for {x.type}")
     if len(arrays) > 1 or any(beside(x, array).dtype is DType.bool for array in arrays):
-        raise refuse("index", "only one array of integers may index: see take_along_axis and where")
+        raise argument_error("index", "only one array of integers may index: see take_along_axis and where")
     axis, skipped, picks = 0, x.ndim - len(spanned), []
     for item in items:
         if item is None:
@@ -247,6 +247,6 @@ def _pick(x: Value, axis: int, item: Any) -> Value:
     size = x.shape[axis]
     if not isinstance(item, Dim):
         if isinstance(size, int) and not -size <= item < size:
-            raise refuse("index", index_error(int(item), size))
+            raise argument_error("index", index_error(int(item), size))
         item = size + int(item) if item < 0 else int(item)
     return squeeze(narrow(x, axis, item, 1), axis)

@@ -12,7 +12,7 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import product
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.ops.reductions import Sum
 from shoal.ops.views import broadcast_to, moveaxis, squeeze
 from shoal.ops.window import settings
@@ -75,7 +75,7 @@ def integer_conv(
         *settings("conv", x, window, sliding["stride"], sliding["dilation"], sliding["padding"]), groups
     )
     if groups < 1 or x_zero.ndim:
-        raise refuse("conv", "it needs a positive number of groups, and one zero point for the input")
+        raise argument_error("conv", "it needs a positive number of groups, and one zero point for the input")
     windows, taps = op.windows(x, x_zero), product(window)
     leading, filters, channels = windows.shape[: x.ndim - 1], weights.shape[0] // groups, weights.shape[1]
     patches = windows.reshape(product(leading), taps, groups, channels)
@@ -92,10 +92,10 @@ def integer_conv(
 
 
 @dataclass(frozen=True)
-class Extremes(Op, stored_as="extremes"):
+class MinMax(Op, stored_as="extremes"):
     """The smallest and the largest element. As one op, they are found in one pass."""
 
-    samples = (Sample(lambda x: x.graph.apply(Extremes(), x), [(3, 19)]),)
+    samples = (Sample(lambda x: x.graph.apply(MinMax(), x), [(3, 19)]),)
 
     def infer(self, check: Checks, x: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(check.dtype(FLOATS, x), ()),) * 2

@@ -14,8 +14,8 @@ from shoal.ops.creation import arange
 from shoal.ops.indexing import take, take_along_axis
 from shoal.ops.logic import where
 from shoal.ops.maths import floor, round
-from shoal.ops.operands import refuse
-from shoal.ops.rule_helpers import added
+from shoal.ops.operands import argument_error
+from shoal.ops.rule_helpers import sum_of
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Border: TypeAlias = Callable[[Value, Size], Value]
@@ -64,7 +64,7 @@ def interpolate(
     weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
     if antialias:
         return (nearby(x, axis, neighbours) * weights).sum(axis)
-    return added(nearby(x, axis, at) * factor for at, factor in zip(neighbours, weights))
+    return sum_of(nearby(x, axis, at) * factor for at, factor in zip(neighbours, weights))
 
 
 def sample(x: Value, places: Sequence[Value], mode: Mode, border: Border | None = None) -> Value:
@@ -73,20 +73,20 @@ def sample(x: Value, places: Sequence[Value], mode: Mode, border: Border | None 
     `places` has a [batch, points] for each spatial axis. Without a `border`, all that lies outside is zero.
     """
     if len(places) > MAX_SAMPLED_AXES:
-        raise refuse("sample", f"it takes at most {MAX_SAMPLED_AXES} spatial axes, and got {x.type}")
+        raise argument_error("sample", f"it takes at most {MAX_SAMPLED_AXES} spatial axes, and got {x.type}")
     table = x.reshape(*x.shape[:2], product(x.shape[2:]))
     terms = []
     for corner in itertools.product(
         *(_taps(at, size, mode, border) for at, size in zip(places, x.shape[2:]))
     ):
         indices, factors, insides = zip(*corner)
-        flat = added(index * product(x.shape[3 + axis :]) for axis, index in enumerate(indices))
+        flat = sum_of(index * product(x.shape[3 + axis :]) for axis, index in enumerate(indices))
         found = take_along_axis(table, flat[:, None], 2)
         if mode != "nearest":
             found = found * functools.reduce(Value.__mul__, factors)[:, None]
         inside = functools.reduce(Value.__and__, insides)[:, None]
         terms.append(found if border else where(inside, found, x.graph.constant(0, x.dtype)))
-    return added(terms)
+    return sum_of(terms)
 
 
 def _taps(places: Value, size: Size, mode: Mode, border: Border | None) -> list[tuple[Value, Value, Value]]:

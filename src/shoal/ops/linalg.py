@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.operands import Operand, promoted
@@ -31,7 +31,7 @@ class Matmul(Bilinear, stored_as="matmul"):
     def reference(self, x: Array, y: Array) -> Array:
         return np.asarray(x @ y)
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, y = at.operands
 
         def by_x() -> Value:
@@ -41,7 +41,7 @@ class Matmul(Bilinear, stored_as="matmul"):
 
         return wanted(at, by_x, lambda: _over_rows(x, d, y))
 
-    def batch(self, at: Site, x: Value, y: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value, y: Value) -> Value:
         return apply(self, *aligned(at, x, y))
 
 

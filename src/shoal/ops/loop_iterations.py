@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.ir import Array, Graph
-from shoal.ops.control_flow import Objection, RunSubgraph, TakeTurns
+from shoal.ops.control_flow import HostOpError, RunSubgraph, TakeTurns
 from shoal.system import require_memory
 
 _MOST_TURNS_AT_ONCE = 4096
@@ -81,7 +81,7 @@ class _Rows:
     def add(self, blocks: Sequence[Array]) -> None:
         for earlier, block in zip(self._blocks, blocks):
             if earlier and block.shape[1:] != earlier[0].shape[1:]:
-                raise Objection("the rows that a loop collects differ in shape")
+                raise HostOpError("the rows that a loop collects differ in shape")
             earlier.append(block)
             self._bytes += block.nbytes + _ARRAY_BYTES
         if self._bytes > self._allowed:

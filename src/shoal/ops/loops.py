@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 from shoal.errors import ShoalError
-from shoal.ir import Array, Checks, DType, Graph, Sample, Shape, Site, TensorType, Value
+from shoal.ir import Array, Checks, DType, Graph, RuleContext, Sample, Shape, TensorType, Value
 from shoal.ir.graph import unused_name
 from shoal.ir.op import RuleName
 from shoal.ir.rewrite import inline, live_nodes, replay, same_sources
@@ -17,7 +17,7 @@ from shoal.ir.sizes import named, names_within
 from shoal.ir.tracing import enclosing_graph, tracing
 from shoal.ops.control_flow import HostOp, RunSubgraph, share_captures
 from shoal.ops.creation import size_of
-from shoal.ops.dynamic_shape import Deciding
+from shoal.ops.dynamic_shape import DataDependentShape
 from shoal.ops.loop_iterations import run_loop
 from shoal.ops.views import flip, narrow, spread, zeros_like
 
@@ -32,7 +32,7 @@ def _sample(x: Value, rows: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Loop(Deciding, stored_as="loop"):
+class Loop(DataDependentShape, stored_as="loop"):
     """The operands are the most turns, a flag, the `carried` values, the `scanned` tensors, and the rest.
 
     The body takes the turn's number, the carried values, a row of each scanned tensor and the rest. It gives
@@ -45,7 +45,9 @@ class Loop(Deciding, stored_as="loop"):
     scanned: int
     shapes: tuple[Shape, ...]
 
-    excuses: ClassVar[Mapping[RuleName, str]] = {"batch": "each example could take its own number of turns"}
+    missing_rules: ClassVar[Mapping[RuleName, str]] = {
+        "batch": "each example could take its own number of turns"
+    }
     samples = (Sample(_sample, [(5,), (4, 5)], (DType.float32, DType.float64, DType.int32)),)
 
     def infer(
@@ -77,7 +79,7 @@ class Loop(Deciding, stored_as="loop"):
         split = 2 + self.carried + self.scanned
         return items[2 : 2 + self.carried], items[2 + self.carried : split], items[split:]
 
-    def jvp(self, at: Site, *tangents: Value | None) -> list[Value | None]:
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
         """The same loop, with each value followed by its tangent. This one has decided the dimensions."""
         carried, scanned, rest = self.parts(list(zip(at.operands, tangents)))
         carried = [(x, _or_zeros(d, x) if _is_float(x) else None) for x, d in carried]
@@ -88,7 +90,7 @@ class Loop(Deciding, stored_as="loop"):
         results = iter(at.result.graph.apply(op, *at.operands[:2], *itertools.chain(*groups)))
         return [next(results) if _is_float(result) else None for result in results]
 
-    def vjp(self, at: Site, *cotangents: Value | None) -> list[Value | None]:
+    def vjp(self, at: RuleContext, *cotangents: Value | None) -> list[Value | None]:
         """The loop runs again to record what it carries. Another then takes its turns from last to first."""
         (carried, scanned, rest), (_, walked, shared) = self.parts(at.operands), self.parts(at.varying)
         floats, d_rows = list(map(_is_float, carried)), cotangents[self.carried :]
@@ -117,10 +119,10 @@ class Loop(Deciding, stored_as="loop"):
         gradients = iter([*results[:live], *d_scanned, *d_shared])
         return [next(gradients) if has else None for has in (False, False, *floats, *walked, *shared)]
 
-    def _history(self, at: Site) -> Sequence[Value]:
+    def _history(self, at: RuleContext) -> Sequence[Value]:
         """The number of each turn, and the values that were carried into it."""
         (counter, *inputs), (flag, *results) = self.body.inputs.values(), self.body.results
-        own = {name for node in self.body.nodes for name in node.op.decides}
+        own = {name for node in self.body.nodes for name in node.op.defined_dims}
         grows = any(x.type != y.type for x, y in zip(self.parts(at.operands)[0], inputs))
         if grows or own & names_within(tuple(x.shape for x in results)):
             problem = "a loop whose values change their sizes has no reverse derivative"

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Operand, promoted, real
-from shoal.ops.rule_helpers import aligned, fitted
+from shoal.ops.rule_helpers import aligned, fit_to_shape
 
 NormKind = Literal["layer", "rms"]
 
@@ -58,10 +58,10 @@ class AdaLayerNorm(Normalizing, stored_as="ada_layer_norm"):
     def decompose(self, x: Value, scale: Value, shift: Value) -> Value:
         return apply(self.norm(x.ndim), x) * (1 + scale) + shift
 
-    def vjp(self, at: Site, d: Value) -> tuple[Value, ...]:
+    def vjp(self, at: RuleContext, d: Value) -> tuple[Value, ...]:
         return d.graph.apply(AdaLayerNormBackward(self.kind, self.eps), d, *at.operands)
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         return apply(self, *aligned(at, *operands))
 
 
@@ -82,8 +82,8 @@ class AdaLayerNormBackward(Normalizing, stored_as="ada_layer_norm_backward"):
     def decompose(self, d: Value, x: Value, scale: Value, shift: Value) -> tuple[Value, ...]:
         norm = self.norm(x.ndim)
         normal, inverse = norm.statistics(x)
-        d_x = norm.projected(fitted(d * (1 + scale), x.shape), normal) * inverse
-        return d_x, fitted(d * normal, scale.shape), fitted(d, shift.shape)
+        d_x = norm.projected(fit_to_shape(d * (1 + scale), x.shape), normal) * inverse
+        return d_x, fit_to_shape(d * normal, scale.shape), fit_to_shape(d, shift.shape)
 
 
 class GatedResidual(Op, stored_as="gated_residual"):
@@ -100,10 +100,10 @@ class GatedResidual(Op, stored_as="gated_residual"):
     def decompose(self, x: Value, y: Value, gate: Value) -> Value:
         return x + gate * y
 
-    def vjp(self, at: Site, d: Value) -> tuple[Value, ...]:
+    def vjp(self, at: RuleContext, d: Value) -> tuple[Value, ...]:
         return d.graph.apply(GatedResidualBackward(), d, *at.operands)
 
-    def batch(self, at: Site, *operands: Value) -> Value:
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
         return apply(self, *aligned(at, *operands))
 
 
@@ -117,7 +117,7 @@ class GatedResidualBackward(Op, stored_as="gated_residual_backward"):
         return _summed(d, x), _summed(d * gate, y), _summed(d * y, gate)
 
     def decompose(self, d: Value, x: Value, y: Value, gate: Value) -> tuple[Value, ...]:
-        return fitted(d, x.shape), fitted(d * gate, y.shape), fitted(d * y, gate.shape)
+        return fit_to_shape(d, x.shape), fit_to_shape(d * gate, y.shape), fit_to_shape(d * y, gate.shape)
 
 
 AdaLayerNormBackward.samples = _backward_samples(

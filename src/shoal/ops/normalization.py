@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Op, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ops import rule_helpers
 from shoal.ops.arithmetic import maximum
@@ -29,17 +29,17 @@ class AlongAxes(Op):
     def reference_mean(self, x: Array) -> Array:
         return Mean(self.axes).reference(x)
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(replace(self, axes=rule_helpers.shifted(self.axes)), x)
 
 
 class Symmetric(AlongAxes):
     """An op whose Jacobian is its own transpose, so that one rule serves both modes."""
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [self.jvp(at, d)]
 
-    def jvp(self, at: Site, d: Value) -> Value:
+    def jvp(self, at: RuleContext, d: Value) -> Value:
         raise NotImplementedError
 
 
@@ -54,7 +54,7 @@ class Softmax(Symmetric, stored_as="softmax"):
         weights = exp(x - x.max(self.axes, keepdims=True))
         return weights * (1 / weights.sum(self.axes, keepdims=True))
 
-    def jvp(self, at: Site, d: Value) -> Value:
+    def jvp(self, at: RuleContext, d: Value) -> Value:
         return self.derivative(at.result, d)
 
     def derivative(self, weights: Value, d: Value) -> Value:
@@ -76,10 +76,10 @@ class LogSoftmax(AlongAxes, stored_as="log_softmax"):
         rest = (exp(shifted) - largest).sum(self.axes, keepdims=True)
         return shifted - log1p(rest + (largest.sum(self.axes, keepdims=True) - 1))
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [d - exp(at.result) * d.sum(self.axes, keepdims=True)]
 
-    def jvp(self, at: Site, d: Value) -> Value:
+    def jvp(self, at: RuleContext, d: Value) -> Value:
         return d - (exp(at.result) * d).sum(self.axes, keepdims=True)
 
 
@@ -112,7 +112,7 @@ class LayerNorm(Symmetric, stored_as="layer_norm"):
         inverse = rsqrt(variance + self.eps)
         return (rough - error) * inverse, inverse
 
-    def jvp(self, at: Site, d: Value) -> Value:
+    def jvp(self, at: RuleContext, d: Value) -> Value:
         normal, inverse = self.statistics(*at.operands)
         return self.projected(d, normal) * inverse
 
@@ -140,7 +140,7 @@ class RmsNorm(Symmetric, stored_as="rms_norm"):
         inverse = rsqrt(mean(x * x, self.axes, keepdims=True) + self.eps)
         return x * inverse, inverse
 
-    def jvp(self, at: Site, d: Value) -> Value:
+    def jvp(self, at: RuleContext, d: Value) -> Value:
         normal, inverse = self.statistics(*at.operands)
         return self.projected(d, normal) * inverse
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shoal.errors import ShoalError, user_line
-from shoal.ir import Array, Checks, Dim, DType, Sample, Scalar, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, Dim, DType, RuleContext, Sample, Scalar, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, as_array, as_dtype, promote
 from shoal.ir.sizes import as_list
 from shoal.ir.tracing import enclosing_graph
@@ -43,10 +43,10 @@ class Cast(Linear, stored_as="cast"):
         inside = np.where((x > low) & (x < high), x, 0).astype(self.dtype.numpy)
         return np.where(x >= high, high, np.where(x <= low, low, inside))
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [cast(d, at.operands[0].dtype)]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
 
@@ -106,7 +106,7 @@ def beside(anchor: Value, operand: Operand) -> Value:
     return constant(anchor.graph, operand, DType.int64 if isinstance(operand, list) and not operand else None)
 
 
-def refuse(op: str, problem: str) -> ShoalError:
+def argument_error(op: str, problem: str) -> ShoalError:
     return ShoalError(f"{op}: {problem} ({user_line()})")
 
 
@@ -114,19 +114,19 @@ def integer(op: str, what: str, number: Any) -> int:
     try:
         return operator.index(number)
     except TypeError:
-        raise refuse(op, f"{what} must be an integer, and it is {number!r}") from None
+        raise argument_error(op, f"{what} must be an integer, and it is {number!r}") from None
 
 
 def real(op: str, what: str, number: Any) -> float:
     if not isinstance(number, numbers.Real):
-        raise refuse(op, f"{what} must be a number, and it is {number!r}")
+        raise argument_error(op, f"{what} must be a number, and it is {number!r}")
     return float(number)
 
 
 def one_axis(op: str, axis: int, ndim: int) -> int:
     """An axis counted from the front."""
     if not -ndim <= integer(op, "an axis", axis) < ndim:
-        raise refuse(op, f"axis {axis} is out of range for {ndim} axes")
+        raise argument_error(op, f"axis {axis} is out of range for {ndim} axes")
     return int(axis % ndim)
 
 
@@ -135,5 +135,5 @@ def many_axes(op: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     listed = range(ndim) if axes is None else as_list(axes)
     found = tuple(one_axis(op, axis, ndim) for axis in listed)
     if len(set(found)) != len(found):
-        raise refuse(op, f"axes {axes} repeat")
+        raise argument_error(op, f"axes {axes} repeat")
     return found

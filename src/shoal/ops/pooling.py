@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Sample, Site, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS, NUMBERS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product
 from shoal.ops.concat import pad
@@ -16,12 +16,12 @@ from shoal.ops.logic import isnan, where
 from shoal.ops.operands import as_value, promoted
 from shoal.ops.rule_helpers import Linear
 from shoal.ops.views import expand_dims, moveaxis, ones_like
-from shoal.ops.window import Padding, PerAxis, Sliding, each_image, settings
+from shoal.ops.window import Padding, PerAxis, WindowOp, each_image, settings
 
-Pool = TypeVar("Pool", bound=Sliding)
+Pool = TypeVar("Pool", bound=WindowOp)
 
 
-class MaxPool(Sliding, stored_as="max_pool"):
+class MaxPool(WindowOp, stored_as="max_pool"):
     samples = (
         Sample(lambda x: max_pool(x, 3, stride=2, padding=1), [(2, 9, 7, 8)], NUMBERS),
         Sample(lambda x: max_pool(x, 2, dilation=2, ceil_mode=True), [(1, 3, 12)]),
@@ -38,14 +38,14 @@ class MaxPool(Sliding, stored_as="max_pool"):
         windows = self.windows(x, x.dtype.limits[0])
         return moveaxis(windows.max(range(x.ndim - 1, windows.ndim - 1)), -1, 1)
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [self.overlaid(where(self._chosen(at), _per_window(d), 0), *at.operands)]
 
-    def jvp(self, at: Site, dx: Value) -> Value:
+    def jvp(self, at: RuleContext, dx: Value) -> Value:
         chosen = where(self._chosen(at), self.windows(dx, 0), 0)
         return moveaxis(chosen.sum(range(dx.ndim - 1, chosen.ndim - 1)), -1, 1)
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return each_image(self, x)
 
     def flat_indices(self, x: Value) -> Value:
@@ -53,7 +53,7 @@ class MaxPool(Sliding, stored_as="max_pool"):
         indices = arange(x.graph, product(x.shape[2:])).astype(DType.int32)
         return self.windows(indices.reshape(1, 1, *x.shape[2:]), DType.int32.limits[1])
 
-    def _chosen(self, at: Site) -> Value:
+    def _chosen(self, at: RuleContext) -> Value:
         """Marks the first largest element of each window. Padding comes last, so it loses a tie at -inf."""
         (x,), last = at.operands, DType.int32.limits[1]
         if all(width == 0 for width in self.before + self.after):
@@ -65,7 +65,7 @@ class MaxPool(Sliding, stored_as="max_pool"):
         return order == largest.min(range(x.ndim - 1, windows.ndim - 1), keepdims=True)
 
 
-class SumPool(Sliding, Linear, stored_as="sum_pool"):
+class SumPool(WindowOp, Linear, stored_as="sum_pool"):
     samples = (
         Sample(lambda x: avg_pool(x, 3, stride=2, padding=1, count_padding=False), [(2, 9, 7, 8)]),
         Sample(lambda x: avg_pool(x, 2, padding=1, ceil_mode=True), [(1, 2, 5, 4, 3)]),
@@ -82,10 +82,10 @@ class SumPool(Sliding, Linear, stored_as="sum_pool"):
         windows = self.windows(x, 0)
         return moveaxis(windows.sum(range(x.ndim - 1, windows.ndim - 1)), -1, 1)
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [self.overlaid(_per_window(d), *at.operands)]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return each_image(self, x)
 
 

@@ -24,7 +24,7 @@ class Draw(HostOp, stored_as="draw"):
     shape: Shape
 
     samples = (Sample(lambda key: apply(Draw("normal", (2, 5)), key), [(3,)], (DType.int64,)),)
-    excuses: ClassVar[Mapping[RuleName, str]] = {"batch": "it takes one key"}
+    missing_rules: ClassVar[Mapping[RuleName, str]] = {"batch": "it takes one key"}
 
     def infer(self, check: Checks, key: TensorType) -> TensorType:
         check.that(key.dtype is DType.int64 and key.ndim == 1, "the key must be a vector of int64")

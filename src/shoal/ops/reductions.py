@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, Sample, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, FLOATS, NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
-from shoal.ops.operands import Axes, as_value, cast, many_axes, promoted, real, refuse
+from shoal.ops.operands import Axes, argument_error, as_value, cast, many_axes, promoted, real
 from shoal.ops.rule_helpers import Partial, shifted
 from shoal.ops.views import reshape, squeeze
 
@@ -45,13 +45,13 @@ class Reduction(Op):
         """The derivative of the result by each element, which serves both modes."""
         raise NotImplementedError
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [self.partial(at.result, *at.operands)(d)]
 
-    def jvp(self, at: Site, dx: Value) -> Value:
+    def jvp(self, at: RuleContext, dx: Value) -> Value:
         return self.summed(self.partial(at.result, *at.operands)(dx))
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(replace(self, axes=shifted(self.axes)), x)
 
     def summed(self, x: Value) -> Value:
@@ -142,7 +142,7 @@ class ArgExtreme(Op, stored_as="arg_extreme"):
         position = reshape(arange(x.graph, size), (size, *[1] * (x.ndim - 1 - self.axis)))
         return apply(Min((self.axis,)), where((x == extreme) | isnan(x), position, size))
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(replace(self, axis=self.axis + 1), x)
 
 
@@ -225,6 +225,6 @@ def _locate(name: str, x: Value, axis: int | None, keepdims: bool) -> Value:
         return reshape(_locate(name, reshape(x, -1), 0, False), [1] * x.ndim if keepdims else [])
     axes = many_axes(name, axis, x.ndim)
     if len(axes) != 1:
-        raise refuse(name, f"it takes one axis, and got {axis}")
+        raise argument_error(name, f"it takes one axis, and got {axis}")
     result = apply(ArgExtreme(axes[0], name == "argmax"), x)
     return result if keepdims else squeeze(result, axes)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from shoal import ops  # rules use ops that are defined after their own, so they look them up when they run
-from shoal.ir import Op, Shape, Site, Value, apply
+from shoal.ir import Op, RuleContext, Shape, Value, apply
 
 Partial: TypeAlias = Callable[[Value], Value]
 """Multiplies a tangent or a cotangent by a partial derivative. As a function it can select, too."""
@@ -17,7 +17,7 @@ Partial: TypeAlias = Callable[[Value], Value]
 class Linear(Op):
     """An op that is linear in its float operands together, so that its `vjp` is all that it needs."""
 
-    def jvp(self, at: Site, *tangents: Any) -> Value:
+    def jvp(self, at: RuleContext, *tangents: Any) -> Value:
         def change(x: Value, tangent: Value | None) -> Value:
             return x if x.dtype.kind != "f" else ops.zeros_like(x) if tangent is None else tangent
 
@@ -27,21 +27,21 @@ class Linear(Op):
 class Bilinear(Op):
     """An op that is linear in each of its two operands."""
 
-    def jvp(self, at: Site, dx: Value | None, dy: Value | None) -> Value:
+    def jvp(self, at: RuleContext, dx: Value | None, dy: Value | None) -> Value:
         x, y = at.operands
-        return added(apply(self, a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None)
+        return sum_of(apply(self, a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None)
 
 
-def added(parts: Iterable[Value]) -> Value:
+def sum_of(parts: Iterable[Value]) -> Value:
     return functools.reduce(operator.add, parts)
 
 
-def wanted(at: Site, *gradients: Callable[[], Value] | None) -> list[Value | None]:
+def wanted(at: RuleContext, *gradients: Callable[[], Value] | None) -> list[Value | None]:
     """Build the gradients of only those operands that vary."""
     return [build() if build and varies else None for build, varies in zip(gradients, at.varying)]
 
 
-def fitted(x: Value, shape: Shape) -> Value:
+def fit_to_shape(x: Value, shape: Shape) -> Value:
     """`x` summed along the axes that `shape` broadcasts on, and stretched along those that it does itself."""
     extra = max(x.ndim - len(shape), 0)
     target = ((1,) * extra + shape)[::-1]
@@ -50,7 +50,7 @@ def fitted(x: Value, shape: Shape) -> Value:
     return ops.broadcast_to(x.reshape(x.shape[extra:]), shape)
 
 
-def aligned(at: Site, *operands: Value) -> list[Value]:
+def aligned(at: RuleContext, *operands: Value) -> list[Value]:
     """Operands that broadcast as their examples do, with the batch axis ahead of all others."""
     ndim = max(example.ndim for example in at.operands)
     return [
@@ -59,7 +59,7 @@ def aligned(at: Site, *operands: Value) -> list[Value]:
     ]
 
 
-def stacked(at: Site, *operands: Value) -> list[Value]:
+def stacked(at: RuleContext, *operands: Value) -> list[Value]:
     """The operands, all with the batch axis."""
     size = operands[at.varying.index(True)].shape[0]
     return [

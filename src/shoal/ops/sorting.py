@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Sample, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, HALVES
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import take_along_axis
@@ -64,7 +64,7 @@ class ArgSort(HostOp, stored_as="arg_sort"):
         ranked = place[order[np.argsort(row[order], kind="stable")]]
         return np.asarray(ranked[np.searchsorted(row, np.arange(len(rows)))[:, None] + np.arange(count)])
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(replace(self, axis=self.axis + 1), x)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from shoal import ops
-from shoal.ir import Array, Checks, Dim, Sample, Shape, Site, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, Dim, RuleContext, Sample, Shape, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, as_dtype
 from shoal.ir.sizes import as_list, as_shape, as_size, ceil_divide, maximum, minimum, product, surely_at_least
 from shoal.ops.creation import constant
-from shoal.ops.operands import Axes, as_value, integer, many_axes, one_axis, promoted, refuse
+from shoal.ops.operands import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
 from shoal.ops.rule_helpers import Linear, shifted
 
 
@@ -37,10 +37,10 @@ class Reshape(View, stored_as="reshape"):
     def reference(self, x: Any) -> Any:
         return x.reshape(self.shape)
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [reshape(d, at.operands[0].shape)]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return reshape(x, (x.shape[0], *self.shape))
 
 
@@ -57,10 +57,10 @@ class Transpose(View, stored_as="transpose"):
     def reference(self, x: Array) -> Array:
         return x.transpose(self.axes)
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [transpose(d, [self.axes.index(axis) for axis in range(d.ndim)])]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return transpose(x, (0, *shifted(self.axes)))
 
 
@@ -78,10 +78,10 @@ class BroadcastTo(View, stored_as="broadcast_to"):
     def reference(self, x: Array) -> Array:
         return np.broadcast_to(x, fixed(self.shape))
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [d]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return broadcast_to(expand_dims(x, range(1, len(self.shape) + 2 - x.ndim)), (x.shape[0], *self.shape))
 
 
@@ -111,7 +111,7 @@ class Slice(View, stored_as="slice"):
         ahead = x[tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps))]
         return ahead[tuple(map(slice, self.shape))]
 
-    def vjp(self, at: Site, d: Value) -> list[Value | None]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         if 0 in self.shape:
             return [None]
         starts = list(self.starts)
@@ -120,7 +120,7 @@ class Slice(View, stored_as="slice"):
                 d, starts[axis] = flip(d, axis), starts[axis] + (count - 1) * step
         return [spread(d, starts, [abs(step) for step in self.steps], at.operands[0].shape)]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(Slice((0, *self.starts), (x.shape[0], *self.shape), (1, *self.steps)), x)
 
 
@@ -159,11 +159,11 @@ class Windows(View, stored_as="windows"):
         steps = (1,) * (x.ndim - len(self.window)) + self.strides + self.dilations
         return every[tuple(slice(None, None, step) for step in steps)]
 
-    def vjp(self, at: Site, d: Value) -> list[Value]:
+    def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         (x,) = at.operands
         return [self.overlaid(d, x.ndim - len(self.window), x.shape[x.ndim - len(self.window) :])]
 
-    def batch(self, at: Site, x: Value) -> Value:
+    def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
     def overlaid(self, windows: Value, first: int, lengths: Shape) -> Value:
@@ -219,7 +219,7 @@ def reshape(x: Value, shape: Any) -> Value:
     if -1 in sizes:
         rest = product(size for size in sizes if size != -1)
         if sizes.count(-1) > 1 or rest == 0:
-            raise refuse("reshape", f"the -1 in {sizes} is ambiguous for {x.type}")
+            raise argument_error("reshape", f"the -1 in {sizes} is ambiguous for {x.type}")
         sizes = tuple(x.size // rest if size == -1 else size for size in sizes)
     return x if sizes == x.shape else apply(Reshape(sizes), x)
 
@@ -240,7 +240,7 @@ def moveaxis(x: Value, source: int | Sequence[int], destination: int | Sequence[
     x = as_value(x)
     moved, places = (many_axes("moveaxis", as_list(axes), x.ndim) for axes in (source, destination))
     if len(moved) != len(places):
-        raise refuse("moveaxis", f"{source} and {destination} differ in length")
+        raise argument_error("moveaxis", f"{source} and {destination} differ in length")
     order = [axis for axis in range(x.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved)):
         order.insert(place, axis)
@@ -302,7 +302,7 @@ def slice_axis(x: Value, axis: int, bounds: slice) -> Value:
     """Python's slicing along one axis, where the size and the bounds may be dynamic."""
     size, step = x.shape[axis], 1 if bounds.step is None else integer("slice", "a step", bounds.step)
     if step == 0:
-        raise refuse("slice", "a step cannot be 0")
+        raise argument_error("slice", "a step cannot be 0")
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     first = 0 if bounds.start is None else as_size(bounds.start)

@@ -15,8 +15,8 @@ from shoal.ir import Array, Checks, Op, Scalar, Shape, Size, TensorType, Value, 
 from shoal.ir.sizes import as_shape, ceil_divide, maximum, total
 from shoal.ops.concat import pad
 from shoal.ops.logic import where
-from shoal.ops.operands import integer, refuse
-from shoal.ops.rule_helpers import added
+from shoal.ops.operands import argument_error, integer
+from shoal.ops.rule_helpers import sum_of
 from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narrow
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -27,7 +27,7 @@ _MOST_TILES = 16
 
 
 @dataclass(frozen=True)
-class Sliding(Op):
+class WindowOp(Op):
     """An op over the windows of [batch, channels, *spatial]."""
 
     window: tuple[int, ...]
@@ -95,8 +95,8 @@ class Sliding(Op):
         for extent, parts in by_extent.items():
             exists = np.zeros((*self.strides, 1), bool)
             exists[tuple(map(slice, extent))] = True
-            sums.append(added(parts) if exists.all() else where(exists, added(parts), 0))
-        return interleaved(broadcast_to(added(sums), (batch, *covering, *self.strides, channels)))
+            sums.append(sum_of(parts) if exists.all() else where(exists, sum_of(parts), 0))
+        return interleaved(broadcast_to(sum_of(sums), (batch, *covering, *self.strides, channels)))
 
     def _extent(self, tile: Sequence[int]) -> tuple[int, ...]:
         return tuple(min(step, taps - n * step) for n, taps, step in zip(tile, self.window, self.strides))
@@ -132,7 +132,7 @@ def cropped(padded: Value, before: Sequence[Size], x: Value) -> Value:
     )
 
 
-def each_image(op: Sliding, x: Value, *weights: Value) -> Value:
+def each_image(op: WindowOp, x: Value, *weights: Value) -> Value:
     """`op` on [examples, batch, channels, *spatial]."""
     result = apply(op, x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), *weights)
     return result.reshape(*x.shape[:2], *result.shape[1:])
@@ -141,16 +141,16 @@ def each_image(op: Sliding, x: Value, *weights: Value) -> Value:
 def settings(
     op: str, x: Value, window: Any, stride: PerAxis, dilation: PerAxis, padding: Padding
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], Shape, Shape]:
-    """The fields of a `Sliding`, from the short forms that users write."""
+    """The fields of a `WindowOp`, from the short forms that users write."""
     count = x.ndim - 2
     if count < 1:
-        raise refuse(op, f"the input must be [batch, channels, *spatial], and it is {x.type}")
+        raise argument_error(op, f"the input must be [batch, channels, *spatial], and it is {x.type}")
 
     def per_axis(what: str, given: Any) -> list[Any]:
         given = given.tolist() if isinstance(given, np.ndarray) else given
         items = list(given) if isinstance(given, Sequence) else [given] * count
         if len(items) != count:
-            raise refuse(op, f"{what} {given!r} does not match the {count} spatial axes of {x.type}")
+            raise argument_error(op, f"{what} {given!r} does not match the {count} spatial axes of {x.type}")
         return items
 
     window, strides, dilations = (
@@ -158,17 +158,17 @@ def settings(
         for what, given in (("the window", window), ("the stride", stride), ("the dilation", dilation))
     )
     if min(window + strides + dilations) < 1:
-        raise refuse(op, "window sizes, strides and dilations must be positive")
+        raise argument_error(op, "window sizes, strides and dilations must be positive")
     if isinstance(padding, str) and padding == "same":
         pairs = map(same_padding, x.shape[2:], Windows(window, strides, dilations).reach, strides)
         padding = list(pairs)
     elif isinstance(padding, str):
         if padding != "valid":
-            raise refuse(op, f"padding must be widths, 'same' or 'valid', and it is {padding!r}")
+            raise argument_error(op, f"padding must be widths, 'same' or 'valid', and it is {padding!r}")
         padding = 0
     widths = [as_shape(width) for width in per_axis("the padding", padding)]
     if any(len(width) not in (1, 2) for width in widths):
-        raise refuse(op, f"the padding of an axis is one width or two, and it is {padding!r}")
+        raise argument_error(op, f"the padding of an axis is one width or two, and it is {padding!r}")
     return window, strides, dilations, tuple(w[0] for w in widths), tuple(w[-1] for w in widths)
 
 

@@ -12,13 +12,13 @@ ACCELERATOR = "accelerator"
 """How the names begin of the files of figures for devices that `auto` may choose besides the CPU."""
 
 
-def figures_folder() -> Path:
+def calibration_folder() -> Path:
     return DiskCache().folder / "figures"
 
 
 def accelerator_files() -> list[Path]:
     try:
-        return sorted(figures_folder().glob(f"{ACCELERATOR}-*.json"))
+        return sorted(calibration_folder().glob(f"{ACCELERATOR}-*.json"))
     except OSError:
         return []
 

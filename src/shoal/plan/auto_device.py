@@ -12,13 +12,13 @@ from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan.cost import calibration_cache
 from shoal.plan.cost.calibration import known_machine
-from shoal.plan.cost.hardware import Cluster, LinkFigures, Machine, why_unranked
-from shoal.plan.multi_device import Part, Spread, sharded_steps
+from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine, why_unranked
+from shoal.plan.multi_device import DeviceStep, MultiDeviceExecutable, sharded_steps
 from shoal.plan.placement import Objective, Plan
 from shoal.plan.planner import NoRoom, plan, with_shards
 from shoal.runtime.segments import compile_graph
 
-_BETWEEN_THREADS = LinkFigures(5e-5, 1e6, "default")
+_BETWEEN_THREADS = LinkProfile(5e-5, 1e6, "default")
 """Python hands the arrays on. Each device's own figures count its copies."""
 
 
@@ -82,10 +82,10 @@ class LocalDevices:
             workers = [backends[rank] for rank in found.shards.ranks]
             steps = sharded_steps(found.shards.graph, found.shards.shardings, workers)
         elif len(leaders) > 1:
-            steps = [[Part(*pair)] for pair in zip(found.graphs(), leaders)]
+            steps = [[DeviceStep(*pair)] for pair in zip(found.graphs(), leaders)]
         else:
             return compile_graph(leaders[0], graph), leaders[0]
-        return Spread(graph, steps), leaders[0]
+        return MultiDeviceExecutable(graph, steps), leaders[0]
 
     def _open(self, machine: Machine) -> Backend | None:
         if machine not in self._opened:

@@ -15,9 +15,9 @@ from shoal.kernels.cpu.winograd_conv import POINTS, TAPS
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.views import View
-from shoal.plan.cost.cost_model import Declined, Pricer, Work, is_dense_3x3, rate, stored
-from shoal.plan.cost.hardware import DeviceFigures
-from shoal.plan.partition.pipeline_stages import ASSUMED_SIZE, Line
+from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, is_dense_3x3, rate, stored
+from shoal.plan.cost.hardware import DeviceProfile
+from shoal.plan.partition.pipeline_stages import ASSUMED_SIZE, CutPoints
 from shoal.plan.partition.tensor_parallel import Region, deal, regions
 
 _MOST_PLACES = 256
@@ -33,12 +33,12 @@ class Holding(NamedTuple):
     """The stretch of the use before, or -1."""
 
 
-class Join(NamedTuple):
+class AllReduceCost(NamedTuple):
     node: int
     nbytes: int
 
 
-class Profile:
+class GraphProfile:
     """Stretch s is the nodes between place s and place s + 1. The graph must be `raised`.
 
     What has no price counts as nothing and a size with no hint as `ASSUMED_SIZE`, so that a graph can still
@@ -46,10 +46,10 @@ class Profile:
     """
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self.graph, self.line = graph, Line(graph)
+        self.graph, self.line = graph, CutPoints(graph)
         missing = sorted(input_dimensions(graph) - sizes.keys())
         self.declined = f"the dynamic size {missing[0]!r} has no hint" if missing else None
-        self.pricer = Pricer(graph, dict.fromkeys(self.line.dimensions, ASSUMED_SIZE) | dict(sizes))
+        self.pricer = CostModel(graph, dict.fromkeys(self.line.dimensions, ASSUMED_SIZE) | dict(sizes))
         crossing, splits = self.line.crossing_bytes(self.pricer.sizes), self.line.splits_kernel()
         self.places = _thinned(self.line.places(), crossing * (1 + splits))
         self.crossing, self.splits_kernel = crossing[self.places], splits[self.places]
@@ -64,9 +64,9 @@ class Profile:
             np.array([(x.stretch, x.earlier) for x in self.holdings], int).reshape(-1, 2).T
         )
         self.live_bytes = self._live_bytes()
-        self._seconds: dict[DeviceFigures, Array] = {}
+        self._seconds: dict[DeviceProfile, Array] = {}
 
-    def work_seconds(self, device: DeviceFigures) -> Array:
+    def work_seconds(self, device: DeviceProfile) -> Array:
         """For each node, without the dispatch of its kernels."""
         if device not in self._seconds:
             price = functools.cache(lambda work: work.elements / rate(work, device))
@@ -82,10 +82,12 @@ class Profile:
         return regions(self.graph)
 
     @functools.cached_property
-    def joins(self) -> list[Join]:
+    def joins(self) -> list[AllReduceCost]:
         numbers = {node: number for number, node in enumerate(self.graph.nodes)}
         return [
-            Join(numbers[x.node] if x.node else 0, self.pricer.count(x.size) * x.dtype.widened.itemsize)
+            AllReduceCost(
+                numbers[x.node] if x.node else 0, self.pricer.count(x.size) * x.dtype.widened.itemsize
+            )
             for x in (region.joined for region in self.regions)
         ]
 
@@ -132,10 +134,10 @@ class Profile:
             numbers.get(x.source, -1) for x in self.holdings
         ]
 
-    def _priced(self, node: Node) -> list[Work]:
+    def _priced(self, node: Node) -> list[OpCost]:
         try:
             return self.pricer.works(node)
-        except Declined as reason:
+        except UnknownCost as reason:
             self.declined = self.declined or str(reason)
             return []
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from shoal.backends.base import Backend, Executable, Stats
 from shoal.ir import Array, Graph, Node
 from shoal.plan.partition.op_sharding import Sharding, shard
-from shoal.plan.partition.pipeline_stages import Line
+from shoal.plan.partition.pipeline_stages import CutPoints
 from shoal.runtime.segments import compile_graph
 
 
-class Part(NamedTuple):
+class DeviceStep(NamedTuple):
     """A graph whose inputs are the whole's, or the outputs of the same names from earlier steps."""
 
     graph: Graph
@@ -25,10 +25,10 @@ class Part(NamedTuple):
 
 def sharded_steps(
     graph: Graph, shardings: Mapping[Node, Sharding], workers: Sequence[Backend]
-) -> list[list[Part]]:
+) -> list[list[DeviceStep]]:
     """All that is not a piece runs on the first worker."""
     sharded, owners = shard(graph, shardings)
-    line = Line(sharded)
+    line = CutPoints(sharded)
     places = {node: place for place, node in enumerate(line.nodes)}
     pieces = {
         places[x]: (number, worker)
@@ -37,19 +37,19 @@ def sharded_steps(
         if x in places
     }
     cuts = sorted({*pieces, *(place + 1 for place in pieces)})
-    steps: dict[tuple[str, int], list[Part]] = {}
+    steps: dict[tuple[str, int], list[DeviceStep]] = {}
     for start, stage in zip([0, *cuts], line.split(cuts)):
         number, worker = pieces.get(start, (start, 0))
         steps.setdefault(("pieces" if start in pieces else "home", number), []).append(
-            Part(stage, workers[worker])
+            DeviceStep(stage, workers[worker])
         )
     return list(steps.values())
 
 
-class Spread(Executable):
+class MultiDeviceExecutable(Executable):
     """Runs the steps in order. The parts of one step run at the same time, each from a thread of its own."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Sequence[Part]]) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[Sequence[DeviceStep]]) -> None:
         self.graph, self.signal_safe = graph, not graph.states
         self._steps = [[(x.graph, compile_graph(x.backend, x.graph)) for x in step] for step in steps]
         self._parts = [part for step in self._steps for part in step]

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.partition.shard_decisions import Shards
+from shoal.plan.partition.shard_decisions import ShardDecisions
 
 Objective: TypeAlias = Literal["latency", "throughput"]
 
@@ -21,7 +21,7 @@ STRATEGIES = ("single", "pipeline", "tensor", "mix")
 _MEMBER = re.compile(r"\s*(\d{1,6})\s*(?::\s*(\d{1,9}(?:\.\d{1,9})?)\s*)?", re.ASCII)
 
 
-class Team(NamedTuple):
+class RankGroup(NamedTuple):
     """The ranks that run one stage together. Without shares, they get them by speed."""
 
     ranks: tuple[int, ...]
@@ -89,9 +89,9 @@ class Plan:
     left_out: dict[int, str]
     graphs: Callable[[], list[Graph]] = dataclasses.field(repr=False, compare=False)
     """Builds the graph of each stage."""
-    choose_shards: Callable[[], Shards] = dataclasses.field(repr=False, compare=False)
+    choose_shards: Callable[[], ShardDecisions] = dataclasses.field(repr=False, compare=False)
     """What the shard chooser makes of each product, if the rest of the graph is on the first rank."""
-    shards: Shards | None = None
+    shards: ShardDecisions | None = None
     """Those choices, where they are part of the plan."""
 
     def report(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def check_request(objective: object, placement: object) -> None:
         parse_layout(placement)
 
 
-def parse_layout(text: object) -> list[Team]:
+def parse_layout(text: object) -> list[RankGroup]:
     """Commas part the stages and `+` the ranks of a team, each of which may have a share: `0:2+1:1,2`."""
     teams = []
     for stage in text.split(",") if isinstance(text, str) else [""]:
@@ -137,7 +137,7 @@ def parse_layout(text: object) -> list[Team]:
             raise ShoalError(
                 f"in the placement {text!r}, give each rank of {stage!r} a share above 0, or none"
             )
-        teams.append(Team(tuple(int(found[1]) for found in members), normalised(shares)))
+        teams.append(RankGroup(tuple(int(found[1]) for found in members), normalised(shares)))
     ranks = [rank for team in teams for rank in team.ranks]
     if len(set(ranks)) < len(ranks):
         raise ShoalError(f"the placement {text!r} names a rank twice")

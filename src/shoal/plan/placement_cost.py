@@ -16,21 +16,21 @@ from shoal.plan.cost.hardware import (
     SHARED_MEMORY,
     UNKNOWN_LINK,
     Cluster,
-    DeviceFigures,
-    LinkFigures,
+    DeviceProfile,
+    LinkProfile,
     why_unranked,
     why_unusable,
 )
-from shoal.plan.graph_profile import Profile
+from shoal.plan.graph_profile import GraphProfile
 from shoal.plan.partition.pipeline_stages import cheapest_cuts
-from shoal.plan.placement import Assignment, Objective, Placement, Team, normalised, shares_within
+from shoal.plan.placement import Assignment, Objective, Placement, RankGroup, normalised, shares_within
 from shoal.system import format_bytes
 
-_STAND_IN = DeviceFigures("unknown", "uncalibrated", 50.0, 10.0)
+_STAND_IN = DeviceProfile("unknown", "uncalibrated", 50.0, 10.0)
 """For a rank that must be used although its figures are not numbers to compute with."""
-_HANDLING = LinkFigures(5e-5, 0.6, "default")
+_HANDLING = LinkProfile(5e-5, 0.6, "default")
 """What a message takes of the processor at each end, if the link itself takes as much."""
-_TIE_BREAKER = LinkFigures(0.0, 5.0, "uncalibrated")
+_TIE_BREAKER = LinkProfile(0.0, 5.0, "uncalibrated")
 """For cutting across an unknown link: few bytes should cross, but the balance comes first."""
 _STRAGGLING = 1.05
 """At each join a team waits for whichever rank was slow this time."""
@@ -45,17 +45,17 @@ class _Fault(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, profile: Profile, cluster: Cluster) -> None:
+    def __init__(self, profile: GraphProfile, cluster: Cluster) -> None:
         self.profile, self.cluster = profile, cluster
         self.costs = functools.cache(functools.partial(TeamCosts, self))
         self._devices = [_STAND_IN if why_unusable(x.device) else x.device for x in cluster.machines]
         self._device_fault = functools.cache(self._find_device_fault)
         self._link_fault = functools.cache(self._find_link_fault)
 
-    def device(self, rank: int) -> DeviceFigures:
+    def device(self, rank: int) -> DeviceProfile:
         return self._devices[rank]
 
-    def link(self, a: int, b: int) -> LinkFigures:
+    def link(self, a: int, b: int) -> LinkProfile:
         figures = self.cluster.link(a, b)
         return UNKNOWN_LINK if why_unusable(figures) else figures
 
@@ -73,7 +73,9 @@ class Predictor:
             rank: max(threads[x.host] / x.cores, 1) for rank, x in sharing.items()
         }
 
-    def with_shares(self, team: Team, *, by_memory: bool = False, whole_model: bool = False) -> Team:
+    def with_shares(
+        self, team: RankGroup, *, by_memory: bool = False, whole_model: bool = False
+    ) -> RankGroup:
         """By speed. A team that holds the whole model keeps within the memory of each rank."""
         if team.shares or len(team.ranks) == 1:
             return team._replace(shares=team.shares or (1.0,))
@@ -87,7 +89,7 @@ class Predictor:
         return team._replace(shares=shares_within(speeds, [(x - whole) / (divided + 1) for x in memories]))
 
     def cuts(
-        self, teams: Sequence[Team], objective: Objective, landmarks: Array | None = None
+        self, teams: Sequence[RankGroup], objective: Objective, landmarks: Array | None = None
     ) -> Iterator[list[int] | None]:
         """For the first team, the first two and so on: the best places to cut, within each rank's memory.
 
@@ -102,7 +104,7 @@ class Predictor:
             len(self.profile.places), stages, np.add if objective == "latency" else np.logaddexp
         )
 
-    def placement(self, teams: Sequence[Team], cuts: Sequence[int]) -> Placement:
+    def placement(self, teams: Sequence[RankGroup], cuts: Sequence[int]) -> Placement:
         profile, bounds = self.profile, [0, *cuts, self.profile.stretches]
         ranks, ring = [rank for team in teams for rank in team.ranks], [0, *(x.ranks[0] for x in teams), 0]
         hops = [
@@ -134,7 +136,7 @@ class Predictor:
         )
 
     def _stage_cost(
-        self, team: Team, link: LinkFigures, objective: Objective, landmarks: Array | None
+        self, team: RankGroup, link: LinkProfile, objective: Objective, landmarks: Array | None
     ) -> Callable[[int], Array]:
         costs, crossing = self.costs(team), self.profile.crossing
         passed = np.arange(len(crossing)) if landmarks is None else landmarks
@@ -177,7 +179,7 @@ class Predictor:
 class TeamCosts:
     """What one team would take for any run of stretches."""
 
-    def __init__(self, predictor: Predictor, team: Team) -> None:
+    def __init__(self, predictor: Predictor, team: RankGroup) -> None:
         self._predictor, self._profile, self._team = predictor, predictor.profile, team
         profile, leader = self._profile, predictor.device(team.ranks[0])
         works, holdings = profile.fractions(team.shares)
@@ -254,12 +256,12 @@ class TeamCosts:
         )
 
 
-def _in_turn(links: Sequence[LinkFigures]) -> LinkFigures:
+def _in_turn(links: Sequence[LinkProfile]) -> LinkProfile:
     """Sending the same bytes over each of these, through one port."""
     rate = 1 / sum(1 / link.gigabytes_per_second for link in links)
-    return LinkFigures(max(link.latency_seconds for link in links), rate, links[0].calibration)
+    return LinkProfile(max(link.latency_seconds for link in links), rate, links[0].calibration)
 
 
-def _handling(link: LinkFigures, nbytes: Array) -> Array:
+def _handling(link: LinkProfile, nbytes: Array) -> Array:
     own, whole = (x.latency_seconds + nbytes / (x.gigabytes_per_second * GIGA) for x in (_HANDLING, link))
     return np.minimum(own, whole)

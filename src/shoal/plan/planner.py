@@ -10,11 +10,19 @@ from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan import checked_sizes
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.graph_profile import Profile
+from shoal.plan.graph_profile import GraphProfile
 from shoal.plan.partition.op_sharding import shard
 from shoal.plan.partition.pipeline_stages import raised
-from shoal.plan.partition.shard_decisions import Shards
-from shoal.plan.placement import STRATEGIES, Objective, Placement, Plan, Team, check_request, parse_layout
+from shoal.plan.partition.shard_decisions import ShardDecisions
+from shoal.plan.placement import (
+    STRATEGIES,
+    Objective,
+    Placement,
+    Plan,
+    RankGroup,
+    check_request,
+    parse_layout,
+)
 from shoal.plan.placement_cost import Predictor
 from shoal.plan.search import Search
 from shoal.system import format_bytes
@@ -42,14 +50,14 @@ def plan(
         raise ShoalError(f"a plan takes a Graph, and got {type(graph).__name__}: see shoal.load")
     check_request(objective, placement)
     sizes = checked_sizes(sizes)
-    profile = Profile(raised(graph), sizes)
+    profile = GraphProfile(raised(graph), sizes)
     try:
         return _Planner(profile, cluster, objective, strategies).decide(placement, graph)
     except NoRoom:
-        if not (oversized := Shards.to_fit(profile, cluster).shardings):
+        if not (oversized := ShardDecisions.to_fit(profile, cluster).shardings):
             raise
     graph = shard(profile.graph, oversized, own_params=True)[0]
-    found = _Planner(Profile(graph, sizes), cluster, objective, strategies).decide(placement, graph)
+    found = _Planner(GraphProfile(graph, sizes), cluster, objective, strategies).decide(placement, graph)
     why = f"To fit, {len(oversized)} of its products went into shards."
     return dataclasses.replace(found, reason=f"{found.reason} {why}")
 
@@ -76,7 +84,7 @@ def with_shards(found: Plan) -> Plan:
 
 class _Planner:
     def __init__(
-        self, profile: Profile, cluster: Cluster, objective: Objective, strategies: Collection[str]
+        self, profile: GraphProfile, cluster: Cluster, objective: Objective, strategies: Collection[str]
     ) -> None:
         self._profile, self._cluster, self._objective = profile, cluster, objective
         self._search = search = Search(Predictor(profile, cluster), objective)
@@ -102,7 +110,7 @@ class _Planner:
             tuple((each, self._why_lost(each, chosen)) for each in self._shown(candidates, chosen)),
             {rank: self._why_left_out(rank, request) for rank in self._everyone if rank not in chosen.ranks},
             lambda: line.split(cuts) if cuts else [whole],
-            lambda: Shards.for_speed(self._profile, self._cluster, chosen.ranks[0]),
+            lambda: ShardDecisions.for_speed(self._profile, self._cluster, chosen.ranks[0]),
         )
 
     def _choose(self, candidates: Sequence[Placement]) -> tuple[Placement, str]:
@@ -154,9 +162,9 @@ class _Planner:
             rankable = [each for each in fitting if not each.objection]
             return self._best(rankable) if rankable else fitting[0]
         if request == "pipeline":
-            teams = [Team((rank,)) for rank in everyone[: self._profile.stretches]]
+            teams = [RankGroup((rank,)) for rank in everyone[: self._profile.stretches]]
         else:
-            teams = [Team(everyone)] if request == "tensor" else parse_layout(request)
+            teams = [RankGroup(everyone)] if request == "tensor" else parse_layout(request)
         self._check(teams, request)
         if len(teams) == 1:
             if not (placement := self._search.team(teams[0])).fits:
@@ -166,7 +174,7 @@ class _Planner:
             raise NoRoom(f"the placement {request!r} does not fit, however the model is cut: {self._needs()}")
         return pipeline
 
-    def _check(self, teams: Sequence[Team], request: str) -> None:
+    def _check(self, teams: Sequence[RankGroup], request: str) -> None:
         if len(teams) > self._profile.stretches:
             raise ShoalError(f"the placement {request!r} has more stages than the model can be cut into")
         for team in teams:

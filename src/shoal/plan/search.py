@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from shoal.plan.placement import Objective, Placement, Team
+from shoal.plan.placement import Objective, Placement, RankGroup
 from shoal.plan.placement_cost import Predictor
 
 _FEW = 3
@@ -21,11 +21,11 @@ class Search:
         self._predictor, self._objective, self._machines = predictor, objective, predictor.cluster.machines
 
     def single(self, ranks: Sequence[int]) -> Iterator[Placement]:
-        return (self._predictor.placement([Team((rank,), (1.0,))], []) for rank in ranks)
+        return (self._predictor.placement([RankGroup((rank,), (1.0,))], []) for rank in ranks)
 
     def pipeline(self, ranks: Sequence[int]) -> Iterator[Placement]:
         for order in self._orders(ranks, every=True):
-            yield from self._prefixes([Team((rank,)) for rank in order])
+            yield from self._prefixes([RankGroup((rank,)) for rank in order])
 
     def tensor(self, ranks: Sequence[int]) -> Iterator[Placement]:
         members = {
@@ -34,23 +34,23 @@ class Search:
             for size in _team_sizes(len(order))
         }
         for each in members:
-            yield self.team(Team(each))
+            yield self.team(RankGroup(each))
 
     def mix(self, ranks: Sequence[int]) -> Iterator[Placement]:
         """Teams of each size, and a team on each host."""
-        groupings: dict[tuple[Team, ...], None] = {}
+        groupings: dict[tuple[RankGroup, ...], None] = {}
         for order in self._orders(self._teaming(ranks))[:2]:
             for size in _team_sizes(len(order) - 1):
-                groupings[tuple(Team(order[at : at + size]) for at in range(0, len(order), size))] = None
+                groupings[tuple(RankGroup(order[at : at + size]) for at in range(0, len(order), size))] = None
             hosts: dict[str | int, list[int]] = {}
             for rank in order:
                 hosts.setdefault(self._machines[rank].host or rank, []).append(rank)
-            groupings[tuple(Team(tuple(together[:_LARGEST_TEAM])) for together in hosts.values())] = None
+            groupings[tuple(RankGroup(tuple(together[:_LARGEST_TEAM])) for together in hosts.values())] = None
         for teams in groupings:
             if 1 < len(teams) < sum(len(team.ranks) for team in teams):
                 yield from (x for x in self._prefixes(teams) if x.strategy == "mix")
 
-    def team(self, team: Team) -> Placement:
+    def team(self, team: RankGroup) -> Placement:
         """The whole model on one team."""
         predictor = self._predictor
         placement = predictor.placement([predictor.with_shares(team, whole_model=True)], [])
@@ -58,7 +58,7 @@ class Search:
             return placement
         return predictor.placement([predictor.with_shares(team, by_memory=True)], [])
 
-    def balanced(self, teams: Sequence[Team]) -> Placement | None:
+    def balanced(self, teams: Sequence[RankGroup]) -> Placement | None:
         """A pipeline of all these teams. Each gets a layer with its cache if it can, or else a product."""
         predictor = self._predictor
         for landmarks, shared in itertools.product(
@@ -69,7 +69,7 @@ class Search:
                 return predictor.placement(shared, cuts)
         return None
 
-    def _prefixes(self, teams: Sequence[Team]) -> Iterator[Placement]:
+    def _prefixes(self, teams: Sequence[RankGroup]) -> Iterator[Placement]:
         """Pipelines of the first two teams, the first three and so on, while more might help."""
         predictor = self._predictor
         for shared in self._sharings(teams[: predictor.profile.stretches]):
@@ -83,7 +83,7 @@ class Search:
                 if count > 2 * best_count + _FEW:
                     break
 
-    def _sharings(self, teams: Sequence[Team]) -> list[tuple[Team, ...]]:
+    def _sharings(self, teams: Sequence[RankGroup]) -> list[tuple[RankGroup, ...]]:
         """The teams with shares by speed, and then with shares by memory, if those differ."""
         with_shares = self._predictor.with_shares
         ways = (

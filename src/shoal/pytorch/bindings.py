@@ -55,7 +55,7 @@ def _inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-class Inlet:
+class InputBinding:
     """A program's input for tensors like `fake`. The input is their memory, and `value` is a view of it."""
 
     def __init__(self, graph: Graph, name: str, fake: Any, symbols: Symbols) -> None:
@@ -121,7 +121,7 @@ def _borrowed(tensor: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype.numpy)
 
 
-class Outlet:
+class OutputBinding:
     """A program's output that becomes a tensor with the strides of `fake`."""
 
     def __init__(self, value: Value, fake: Any) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch.fx.node import map_arg
 
 from shoal.ir import DType, Graph, Value
-from shoal.pytorch.bindings import DTYPES, Inlet, fills_its_storage, memory_order, tensor_type
-from shoal.pytorch.converters import Call, Unsupported, converter_for
+from shoal.pytorch.bindings import DTYPES, InputBinding, fills_its_storage, memory_order, tensor_type
+from shoal.pytorch.converters import FxNodeContext, Unsupported, converter_for
 from shoal.pytorch.converters.registry import conformed
 from shoal.pytorch.symbolic_sizes import Symbols
 
@@ -29,7 +29,7 @@ class Translation:
     def __init__(self, symbols: Symbols) -> None:
         self.graph, self.symbols = Graph("torch"), symbols
         self.values: dict[Any, Any] = {}
-        self.tensors: dict[Any, Inlet] = {}
+        self.tensors: dict[Any, InputBinding] = {}
         self.numbers: dict[Any, Value] = {}
         """The inputs for Python's numbers that are not sizes."""
 
@@ -48,7 +48,7 @@ class Translation:
         with self.graph.building(origin := _origin(node)):
             options = {name: x for name, x in node.kwargs.items() if name not in _SHOWN_BY_THE_RESULT}
             arguments, options = map_arg((node.args, options), self._operand)
-            call = Call(self.graph, types, self.symbols.examples, _Operands(node), origin)
+            call = FxNodeContext(self.graph, types, self.symbols.examples, _Operands(node), origin)
             if all(tensor and 0 in tensor.shape for tensor in types):
                 results: Any = [call.filled(0, tensor) for tensor in types]
             else:
@@ -61,7 +61,7 @@ class Translation:
         if node not in self.values:
             fake, name = node.meta.get("val"), f"input_{len(self.graph.inputs)}"
             if isinstance(fake, torch.Tensor):
-                self.tensors[node] = Inlet(self.graph, name, fake, self.symbols)
+                self.tensors[node] = InputBinding(self.graph, name, fake, self.symbols)
                 self.values[node] = self.tensors[node].value
             elif (size := self.symbols.size_of(node)) is not None:
                 self.values[node] = size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.compiler.buffers import Buffer, Tensor
+from shoal.compiler.buffers import Buffer, TensorView
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
@@ -64,11 +64,11 @@ class FromBytes(Op):
 
 
 @lower.register
-def _lower_from_bytes(op: FromBytes, node: Node, to: Lowering) -> Tensor:
+def _lower_from_bytes(op: FromBytes, node: Node, to: Lowering) -> TensorView:
     buffer = to.tensors[node.inputs[0]].source
     assert isinstance(buffer, Buffer)
     buffer.dtype, buffer.size = op.held.dtype, node.outputs[0].size
-    return Tensor(buffer, Layout.dense(op.held.shape))
+    return TensorView(buffer, Layout.dense(op.held.shape))
 
 
 def _taking_bytes(graph: Graph, names: Collection[str]) -> Graph:

@@ -12,7 +12,7 @@ import torch
 from shoal.ir import Size
 from shoal.ir.sizes import evaluate, names_in
 from shoal.pytorch.partitioner import Side, Stages
-from shoal.pytorch.segment import Segment
+from shoal.pytorch.segment import CompiledPartition
 
 
 def build_runner(stages: Stages, weights: Collection[Any]) -> Callable[[list[Any]], Any]:
@@ -81,7 +81,7 @@ class _Builder:
         if not results:
             return
         computed = [node for node in nodes if stages.symbols.size_of(node) is None]
-        segment = Segment(computed, results, stages.symbols, self._weights)
+        segment = CompiledPartition(computed, results, stages.symbols, self._weights)
 
         def run_on_shoal(*arguments: Any) -> list[Any]:
             return segment.run(*arguments)

@@ -13,7 +13,7 @@ from shoal.backends.cpu.openmp import OpenMpBackend
 from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.ir.sizes import named
-from shoal.pytorch.bindings import Outlet
+from shoal.pytorch.bindings import OutputBinding
 from shoal.pytorch.converters.indexing import BAD_INDEX
 from shoal.pytorch.fx_importer import Translation
 from shoal.pytorch.partitioner import dimensions_of
@@ -28,7 +28,7 @@ def open_session() -> Session:
     return session_over(OpenMpBackend(threads, torch._C.__file__))
 
 
-class Segment:
+class CompiledPartition:
     def __init__(
         self, nodes: Sequence[Any], results: Sequence[Any], symbols: Symbols, weights: Collection[Any]
     ) -> None:
@@ -36,7 +36,7 @@ class Segment:
         for node in nodes:
             translation.add(node)
         graph = translation.graph
-        self._outlets = [Outlet(translation.values[node], node.meta["val"]) for node in results]
+        self._outlets = [OutputBinding(translation.values[node], node.meta["val"]) for node in results]
         graph.set_outputs(*(outlet.value for outlet in self._outlets))
         self.tensors, self.numbers = translation.tensors, translation.numbers
         self.dimensions = sorted(dimensions_of(graph))

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.backends.base import Backend, Executable, Stats, zero_states
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.rewrite import replay, rewrite
-from shoal.ops.all_reduce import Join
+from shoal.ops.all_reduce import AllReduce
 from shoal.ops.control_flow import HostOp, RunSubgraph, TakeTurns
 from shoal.ops.creation import Constant
 from shoal.ops.evaluate import carry_out, evaluate_values, sizes_within
@@ -21,10 +21,10 @@ from shoal.runtime.limits import SizeLimits
 
 
 def compile_graph(backend: Backend, graph: Graph) -> Executable:
-    graph = backend.take_over(_without_arrays(graph))
+    graph = backend.lower_host_ops(_without_arrays(graph))
     if backend.runs_control_flow or not any(isinstance(node.op, HostOp) for node in graph.nodes):
         return backend.compile(graph)
-    return HostSteps(backend, rewrite(graph))
+    return SegmentedExecutable(backend, rewrite(graph))
 
 
 def _without_arrays(graph: Graph) -> Graph:
@@ -37,7 +37,7 @@ def _without_arrays(graph: Graph) -> Graph:
     return bare
 
 
-class Part:
+class Segment:
     """Some nodes as a graph of their own, compiled. It holds the weights that they read, so that it can pack
     them, and takes the other values that they read as its `inputs`."""
 
@@ -104,7 +104,7 @@ class Body:
         assert isinstance(node.op, HostOp)
         inputs, steady = list(graph.inputs.values()), node.op.steady(len(node.inputs))
         given = itertools.islice(zip(inputs[::-1], node.inputs[::-1]), steady)
-        self.part = Part(backend, graph.nodes, graph.results, {x: y for x, y in given if y in weights})
+        self.part = Segment(backend, graph.nodes, graph.results, {x: y for x, y in given if y in weights})
         places = {value: place for place, value in enumerate(inputs)}
         self._graph, self._places = graph, [places[x] for x in self.part.inputs]
         self._last_call: object = None
@@ -123,10 +123,10 @@ class Body:
         )
 
 
-class HostSteps(Executable):
+class SegmentedExecutable(Executable):
     def __init__(self, backend: Backend, graph: Graph) -> None:
         self.graph, self.arrays = graph, backend.arrays
-        self._steps: list[Part | Node] = []
+        self._steps: list[Segment | Node] = []
         self._bodies: dict[tuple[Node, Graph], Body] = {}
         weights = _weights(graph)
         nodes = [node for node in graph.nodes if node.outputs[0] not in weights]
@@ -145,7 +145,9 @@ class HostSteps(Executable):
                     self._bodies |= {(node, x): Body(backend, x, node, weights) for x in node.op.subgraphs}
             if not isinstance(run[0].op, HostOp):
                 kept = [value for node in run for value in node.outputs if last_read.get(value, 0) > place]
-                self._steps.append(Part(backend, run, kept, weights, [x for x in homes if homes[x] == place]))
+                self._steps.append(
+                    Segment(backend, run, kept, weights, [x for x in homes if homes[x] == place])
+                )
         wanted = [*graph.results, *(x for node in nodes if isinstance(node.op, HostOp) for x in node.inputs)]
         self._host_weights = [value for value in dict.fromkeys(wanted) if value in weights]
         self._weight_arrays: dict[Value, Array] | None = None
@@ -166,7 +168,7 @@ class HostSteps(Executable):
         arrays |= {value: self._held[name] for name, value in self._states.items()}
         for step in self._steps:
             operands = [arrays[value] for value in step.inputs]
-            if isinstance(step, Part):
+            if isinstance(step, Segment):
                 arrays.update(zip(step.outputs, step.run(operands, decided)))
             else:
                 arrays.update(
@@ -191,8 +193,8 @@ class HostSteps(Executable):
             self._weight_arrays = dict(zip(self._host_weights, found))
         return self._weight_arrays
 
-    def _parts(self) -> list[Part]:
-        return [*(x for x in self._steps if isinstance(x, Part)), *(x.part for x in self._bodies.values())]
+    def _parts(self) -> list[Segment]:
+        return [*(x for x in self._steps if isinstance(x, Segment)), *(x.part for x in self._bodies.values())]
 
     def stats(self) -> Stats:
         counts = (dataclasses.astuple(part.executable.stats()) for part in self._parts())
@@ -210,7 +212,7 @@ def _homes(graph: Graph, runs: Sequence[Sequence[Node]]) -> dict[Value, int]:
 
     They stay on the device. Another graph's cannot, since a run that fails must leave them as they were.
     """
-    if not all(isinstance(node.op, Join) for node in graph.nodes if isinstance(node.op, HostOp)):
+    if not all(isinstance(node.op, AllReduce) for node in graph.nodes if isinstance(node.op, HostOp)):
         return {}
     places = {
         node: place for place, run in enumerate(runs) for node in run if not isinstance(node.op, HostOp)

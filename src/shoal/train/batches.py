@@ -9,9 +9,9 @@ import numpy as np
 
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.system import require_memory
-from shoal.train.validation import whole
+from shoal.train.validation import checked_int
 
 MAX_EPOCHS_PER_BATCH = 2**16
 """Each epoch is a shuffle of its own, however few rows it has."""
@@ -27,18 +27,22 @@ class Batches:
 
     def __init__(self, data: Mapping[str, Any], batch_size: int, seed: int = 0) -> None:
         if not isinstance(data, Mapping):
-            raise refuse("Batches", f"data must be a dict of arrays by name, and it is {type(data).__name__}")
+            raise argument_error(
+                "Batches", f"data must be a dict of arrays by name, and it is {type(data).__name__}"
+            )
         self._data = {name: as_array(column, None, f"data {name!r}") for name, column in data.items()}
         lengths = {name: len(column) if column.ndim else 0 for name, column in self._data.items()}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
-            raise refuse("Batches", f"the arrays need as many rows each, one or more, and have {lengths}")
+            raise argument_error(
+                "Batches", f"the arrays need as many rows each, one or more, and have {lengths}"
+            )
         self._rows = max(lengths.values())
         self._size, self._seed = (
-            whole("Batches", "batch_size", batch_size, least=1),
-            whole("Batches", "seed", seed),
+            checked_int("Batches", "batch_size", batch_size, least=1),
+            checked_int("Batches", "seed", seed),
         )
         if self._size > self._rows * MAX_EPOCHS_PER_BATCH:
-            raise refuse(
+            raise argument_error(
                 "Batches",
                 f"batch_size must be at most {MAX_EPOCHS_PER_BATCH} times the {self._rows} rows of the data, "
                 f"and it is {self._size}",
@@ -54,7 +58,7 @@ class Batches:
         return {"rows": self._rows, "batch_size": self._size, "seed": self._seed}
 
     def __call__(self, index: int) -> dict[str, Array]:
-        start = whole("Batches", "an index", index) * self._size
+        start = checked_int("Batches", "an index", index) * self._size
         epochs = range(start // self._rows, (start + self._size - 1) // self._rows + 1)
         parts = [
             self._shuffled(n)[max(start - n * self._rows, 0) : start + self._size - n * self._rows]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, as_text, blaming, map_file
+from shoal.formats.files import PathLike, as_text, error_context, map_file
 from shoal.ir import Array, TensorType
 
 VERSION = 1
@@ -43,7 +43,7 @@ def read_checkpoint(path: PathLike, optimizer: str, expected: Mapping[str, Tenso
     """The checkpoint at `path`, which must be of this optimizer and hold just these tensors."""
     from safetensors import SafetensorError, safe_open
 
-    with blaming(f"cannot resume from {as_text(path)}"):
+    with error_context(f"cannot resume from {as_text(path)}"):
         map_file(path)
         try:
             with safe_open(as_text(path), "numpy") as file:

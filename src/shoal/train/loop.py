@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 
 from shoal import progress
 from shoal.formats.files import PathLike, as_text
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.train.batches import Batches
 from shoal.train.checkpoints import require_same_order
 from shoal.train.trainer import Batch, Metrics, Trainer
-from shoal.train.validation import whole
+from shoal.train.validation import checked_int
 
 
 def fit(
@@ -31,12 +31,17 @@ def fit(
     `batches` gives the batch of an index, as `Batches` does, and each update takes `accumulate` of them.
     If the file `checkpoint` exists the run goes on from it. It is written every so often, and at the end.
     """
-    steps, accumulate = whole("fit", "steps", steps), whole("fit", "accumulate", accumulate, least=1)
-    checkpoint_every = whole("fit", "checkpoint_every", checkpoint_every, least=1)
+    steps, accumulate = (
+        checked_int("fit", "steps", steps),
+        checked_int("fit", "accumulate", accumulate, least=1),
+    )
+    checkpoint_every = checked_int("fit", "checkpoint_every", checkpoint_every, least=1)
     if not isinstance(trainer, Trainer):
-        raise refuse("fit", f"it takes a Trainer first, and got {type(trainer).__name__}")
+        raise argument_error("fit", f"it takes a Trainer first, and got {type(trainer).__name__}")
     if not callable(batches):
-        raise refuse("fit", f"batches must be a function of an index, and it is {type(batches).__name__}")
+        raise argument_error(
+            "fit", f"batches must be a function of an index, and it is {type(batches).__name__}"
+        )
     order = (batches.order if isinstance(batches, Batches) else {}) | {"accumulate": accumulate}
     if checkpoint is not None and os.path.exists(as_text(checkpoint)):
         trainer.restore(checkpoint)

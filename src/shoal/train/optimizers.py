@@ -10,7 +10,7 @@ from typing import Self
 from shoal import ops
 from shoal.ir import Value
 from shoal.train.schedules import Schedule
-from shoal.train.validation import number
+from shoal.train.validation import checked_number
 
 
 class Optimizer(abc.ABC):
@@ -38,7 +38,7 @@ class Optimizer(abc.ABC):
 
     def _rate(self, step: int) -> float:
         rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
-        return number(type(self).__name__, "the learning rate", rate)
+        return checked_number(type(self).__name__, "the learning rate", rate)
 
 
 class SGD(Optimizer):
@@ -46,7 +46,7 @@ class SGD(Optimizer):
 
     def __init__(self, learning_rate: float | Schedule, momentum: float = 0.0) -> None:
         super().__init__(learning_rate)
-        self._momentum = number("SGD", "momentum", momentum, below=1)
+        self._momentum = checked_number("SGD", "momentum", momentum, below=1)
         self.slots = ("velocity",) if momentum else ()
 
     def update(
@@ -72,10 +72,10 @@ class AdamW(Optimizer):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__(learning_rate)
-        self._beta1 = number("AdamW", "beta1", beta1, below=1)
-        self._beta2 = number("AdamW", "beta2", beta2, below=1)
-        self._eps = number("AdamW", "eps", eps)
-        self._weight_decay = number("AdamW", "weight_decay", weight_decay)
+        self._beta1 = checked_number("AdamW", "beta1", beta1, below=1)
+        self._beta2 = checked_number("AdamW", "beta2", beta2, below=1)
+        self._eps = checked_number("AdamW", "eps", eps)
+        self._weight_decay = checked_number("AdamW", "weight_decay", weight_decay)
 
     def scalars(self, step: int) -> dict[str, float]:
         rate = self._rate(step)

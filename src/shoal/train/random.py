@@ -10,8 +10,8 @@ from typing import Any
 from shoal import ops
 from shoal.ir import DType, Graph, Value
 from shoal.ir.sizes import as_shape, product
-from shoal.ops.operands import as_value, refuse
-from shoal.train.validation import number
+from shoal.ops.operands import argument_error, as_value
+from shoal.train.validation import checked_number
 
 KEY_INPUT = "random_key"
 _FRACTION_BITS = 24
@@ -29,7 +29,7 @@ class Random:
             source = source.input(KEY_INPUT, (), DType.int64)
             source.graph.defaults[KEY_INPUT] = 0
         if not isinstance(source, Value) or source.dtype.kind not in "iu":
-            raise refuse("Random", f"it takes a Graph or an integer Value, and got {source!r}")
+            raise argument_error("Random", f"it takes a Graph or an integer Value, and got {source!r}")
         self._key = source.astype(DType.int64)
         self._draws = 0
 
@@ -45,7 +45,7 @@ class Random:
     def dropout(self, x: Value, rate: float) -> Value:
         """`x` with a share `rate` of its elements set to zero, and the rest scaled up to keep the mean."""
         x = as_value(x)
-        if number("dropout", "rate", rate, below=1) == 0:
+        if checked_number("dropout", "rate", rate, below=1) == 0:
             return x
         return ops.where(self._fractions(x.shape) >= round(rate * 2**_FRACTION_BITS), x * (1 / (1 - rate)), 0)
 
@@ -53,7 +53,9 @@ class Random:
         """int32 values below 2**24, which float32 holds exactly."""
         sizes, key = as_shape(shape), self._key
         if sizes[: key.ndim] != key.shape:
-            raise refuse("Random", f"the keys are {key.type}, so a draw cannot have the shape {sizes}")
+            raise argument_error(
+                "Random", f"the keys are {key.type}, so a draw cannot have the shape {sizes}"
+            )
         self._draws += 1
         own = sizes[key.ndim :] or (1,)
         key = key.reshape(key.shape + (1,) * len(own))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from shoal.train.validation import number, whole
+from shoal.train.validation import checked_int, checked_number
 
 Schedule: TypeAlias = Callable[[int], float]
 
@@ -26,8 +26,8 @@ def linear_schedule(peak: float, steps: int, *, warmup: int = 0, end: float = 0.
 def _schedule(
     name: str, decay: Callable[[float], float], peak: float, steps: int, warmup: int, end: float
 ) -> Schedule:
-    peak, end = number(name, "peak", peak), number(name, "end", end)
-    steps, warmup = whole(name, "steps", steps, least=1), whole(name, "warmup", warmup)
+    peak, end = checked_number(name, "peak", peak), checked_number(name, "end", end)
+    steps, warmup = checked_int(name, "steps", steps, least=1), checked_int(name, "warmup", warmup)
 
     def rate(step: int) -> float:
         if step < warmup:

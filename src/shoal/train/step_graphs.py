@@ -10,8 +10,8 @@ import numpy as np
 from shoal import ops
 from shoal.ir import Array, DType, Graph, TensorType, Value
 from shoal.ir.rewrite import live_nodes, replay
-from shoal.ops.operands import refuse
-from shoal.ops.rule_helpers import added
+from shoal.ops.operands import argument_error
+from shoal.ops.rule_helpers import sum_of
 from shoal.system import copy_unchanged
 from shoal.train.master_weights import with_master_weights
 from shoal.train.optimizers import Optimizer
@@ -49,10 +49,10 @@ class StepGraphs:
         self._optimizer, self._clip_norm = optimizer, clip_norm
         names = [item.name if isinstance(item, Value) else item for item in names]
         if not names or not graph.params.keys() >= set(names):
-            raise refuse("Trainer", f"it trains one or more float params, and was given {names}")
+            raise argument_error("Trainer", f"it trains one or more float params, and was given {names}")
         (_, loss), *others = graph.outputs.items()
         if loss.ndim:
-            raise refuse(
+            raise argument_error(
                 "Trainer", f"the loss is the first output and must be a scalar, and it is {loss.type}"
             )
         self._gradient_outputs = dict(zip(names, list(self._backward.outputs)[len(graph.outputs) :]))
@@ -142,7 +142,7 @@ class StepGraphs:
         }
         watched = [metrics["loss"]] if metrics else []
         if self._clip_norm is not None:
-            norm = metrics["gradient_norm"] = ops.sqrt(added((d * d).sum() for d in gradients.values()))
+            norm = metrics["gradient_norm"] = ops.sqrt(sum_of((d * d).sum() for d in gradients.values()))
             scale = self._clip_norm / ops.maximum(norm, self._clip_norm)
             gradients = {name: d * scale.astype(d.dtype) for name, d in gradients.items()}
             watched.append(norm)
@@ -151,7 +151,7 @@ class StepGraphs:
             narrowed = {key: scalar.astype(param.dtype) for key, scalar in scalars.items()}
             changed = self._optimizer.update(param, gradient, slots, narrowed)
             updates.update(zip([name, *self._slots(name)], changed, strict=True))
-        sound = ops.isfinite(added(x.astype(x.dtype.widened) for x in watched)) if watched else None
+        sound = ops.isfinite(sum_of(x.astype(x.dtype.widened) for x in watched)) if watched else None
         for name, value in updates.items():
             state = graph.states[name]
             graph.update(state, value if sound is None else ops.where(sound, value, state))

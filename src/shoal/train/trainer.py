@@ -12,7 +12,7 @@ from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
 from shoal.ir import Array, Graph, Value
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -20,7 +20,7 @@ from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoin
 from shoal.train.optimizers import Optimizer
 from shoal.train.random import KEY_INPUT, derived_key
 from shoal.train.step_graphs import GRADIENTS, SCALARS, StepGraphs
-from shoal.train.validation import number, whole
+from shoal.train.validation import checked_int, checked_number
 
 Batch: TypeAlias = Mapping[str, Any]
 Metrics: TypeAlias = dict[str, float]
@@ -48,13 +48,17 @@ class Trainer:
         session: Session | None = None,
     ) -> None:
         if not isinstance(graph, Graph) or not isinstance(optimizer, Optimizer):
-            raise refuse("Trainer", f"it takes a Graph and an optimizer, and got {graph!r} and {optimizer!r}")
+            raise argument_error(
+                "Trainer", f"it takes a Graph and an optimizer, and got {graph!r} and {optimizer!r}"
+            )
         if not isinstance(session, Session | None):
-            raise refuse("Trainer", f"session must be a shoal.Session, and it is {session!r}")
+            raise argument_error("Trainer", f"session must be a shoal.Session, and it is {session!r}")
         if unset := [name for name in graph.params if name not in graph.arrays]:
-            raise refuse("Trainer", f"param {unset[0]!r} has no value to start from: declare it with value=")
-        if clip_norm is not None and number("Trainer", "clip_norm", clip_norm) == 0:
-            raise refuse("Trainer", "clip_norm must be above 0, or None for no clipping")
+            raise argument_error(
+                "Trainer", f"param {unset[0]!r} has no value to start from: declare it with value="
+            )
+        if clip_norm is not None and checked_number("Trainer", "clip_norm", clip_norm) == 0:
+            raise argument_error("Trainer", "clip_norm must be above 0, or None for no clipping")
         self.steps = 0
         """Updates made so far."""
         self.batches = 0
@@ -63,7 +67,7 @@ class Trainer:
         """Each metric's value at each call of `step`."""
         self.data_order: dict[str, int] = {}
         """What decides the order of the data. `fit` sets it, and checkpoints keep it."""
-        self._optimizer, self._seed = optimizer, whole("Trainer", "seed", seed)
+        self._optimizer, self._seed = optimizer, checked_int("Trainer", "seed", seed)
         self._session = session or Session()
         self._graphs = StepGraphs(graph, optimizer, trainable, clip_norm)
         self._dtypes = {name: x.dtype for name, x in graph.params.items()}
@@ -108,7 +112,9 @@ class Trainer:
     def apply(self, gradients: Mapping[str, Any]) -> Metrics:
         """The second half of a step: clip the gradients and update the params."""
         if not isinstance(gradients, Mapping):
-            raise refuse("apply", f"it takes a dict of gradients by name, and got {type(gradients).__name__}")
+            raise argument_error(
+                "apply", f"it takes a dict of gradients by name, and got {type(gradients).__name__}"
+            )
         return self._update(self._graphs.update, _as_inputs(gradients), {}, {}, 0)
 
     def save(self, path: PathLike) -> None:
@@ -195,7 +201,9 @@ class Trainer:
 
     def _keyed(self, batch: Batch, index: int) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
-            raise refuse("Trainer", f"a batch is a dict of arrays by name, and it is {type(batch).__name__}")
+            raise argument_error(
+                "Trainer", f"a batch is a dict of arrays by name, and it is {type(batch).__name__}"
+            )
         if not self._takes_key:
             return dict(batch)
         return {KEY_INPUT: np.array(derived_key(self._seed, index), np.int64), **batch}

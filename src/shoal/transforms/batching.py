@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from shoal import ops
-from shoal.ir import Graph, Site, Size, Value
+from shoal.ir import Graph, RuleContext, Size, Value
 from shoal.ir.rewrite import as_values, copy_node, live_nodes, rewrite
 from shoal.transforms.decomposition import decomposition, require_rule
 
@@ -30,7 +30,7 @@ def inline_batched(
         else:
             require_rule(node, "batch")
             with into.building(node.origin):
-                at = Site(node.inputs, node.outputs, flags, functools.partial(_batched_body, size))
+                at = RuleContext(node.inputs, node.outputs, flags, functools.partial(_batched_body, size))
                 results = as_values(node.op.batch(at, *inputs))
         translation.update(zip(node.outputs, results, strict=True))
         batched.update(old for old, new in zip(node.outputs, results) if new.ndim > old.ndim)

@@ -53,7 +53,7 @@ def decomposition(node: Node) -> Graph:
 
 def require_rule(node: Node, rule: RuleName) -> None:
     if not node.op.has_rule(rule):
-        reason = f": {node.op.excuses[rule]}" if rule in node.op.excuses else ""
+        reason = f": {node.op.missing_rules[rule]}" if rule in node.op.missing_rules else ""
         places = ", needed at ".join(dict.fromkeys([node.origin, user_line()]))
         raise ShoalError(f"{node.op.name} has no {_LACKS[rule]}{reason} ({places})")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal import ops
-from shoal.ir import Graph, Site, Value
+from shoal.ir import Graph, RuleContext, Value
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import rewrite
 from shoal.transforms.decomposition import differentiable, require_rule, varying_names
@@ -26,7 +26,7 @@ def push_forward(graph: Graph, varying: Sequence[bool]) -> Graph:
             continue
         require_rule(node, "jvp")
         with new.building(node.origin):
-            at = Site(node.inputs, node.outputs, tuple(d is not None for d in given), push_forward)
+            at = RuleContext(node.inputs, node.outputs, tuple(d is not None for d in given), push_forward)
             found = node.op.jvp(at, *given)
             for value, d in zip(node.outputs, [found] if isinstance(found, Value) else found, strict=True):
                 if d is not None:

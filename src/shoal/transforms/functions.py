@@ -11,7 +11,7 @@ from shoal.ir import Dim, Graph, TensorType, Value
 from shoal.ir.rewrite import inline
 from shoal.ir.tracing import enclosing_graph, tracing
 from shoal.ops.creation import size_of
-from shoal.ops.operands import integer, one_axis, refuse
+from shoal.ops.operands import argument_error, integer, one_axis
 from shoal.transforms import pytrees
 from shoal.transforms.batching import inline_batched
 from shoal.transforms.forward_mode import push_forward
@@ -45,11 +45,13 @@ def value_and_grad(
         replaced = dict(zip(positions, pytrees.unflatten(structure, values)))
         result = function(*(replaced.get(position, arg) for position, arg in enumerate(args)), **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise refuse("grad", f"with has_aux the function must return (loss, aux), and it gave {result!r}")
+            raise argument_error(
+                "grad", f"with has_aux the function must return (loss, aux), and it gave {result!r}"
+            )
         loss = result[0] if has_aux else result
         if not isinstance(loss, float) and not (isinstance(loss, Value) and _is_float_scalar(loss)):
             shown = loss.type if isinstance(loss, Value) else f"a {type(loss).__name__}"
-            raise refuse("grad", f"the function must return a float scalar, and it gave {shown}")
+            raise argument_error("grad", f"the function must return a float scalar, and it gave {shown}")
         return result
 
     graph = enclosing_graph(leaves)
@@ -63,20 +65,20 @@ def value_and_grad(
 
 def jvp(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
-        raise refuse("jvp", "primals and tangents must be tuples, with an item for each argument")
+        raise argument_error("jvp", "primals and tangents must be tuples, with an item for each argument")
     leaves, structure = pytrees.flatten(primals)
     types, graph = _float_types("jvp", leaves), enclosing_graph(leaves)
     operands = []
     for x, given in zip(leaves, pytrees.matching_leaves("jvp", "tangents", structure, tangents)):
         tangent = _as_value(graph, given)
         if tangent.shape != x.shape:
-            raise refuse("jvp", f"a primal is {x.type}, and its tangent is {tangent.type}")
+            raise argument_error("jvp", f"a primal is {x.type}, and its tangent is {tangent.type}")
         operands += [x, tangent.astype(x.dtype)]
 
     def of_leaves(*values: Value) -> Any:
         result = function(*pytrees.unflatten(structure, values))
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise refuse(
+            raise argument_error(
                 "jvp", f"with has_aux the function must return (result, aux), and it gave {result!r}"
             )
         return result
@@ -113,7 +115,7 @@ def vmap(function: Callable[..., Any], in_axes: Any, out_axes: Any, /, *args: An
             axis = one_axis("vmap", axis, example.ndim + 1)
             return ops.moveaxis(ops.broadcast_to(output, (size, *example.shape)), 0, axis)
         if output.ndim > example.ndim:
-            raise refuse(
+            raise argument_error(
                 "vmap", f"out_axes is None for a result, {example.type}, that differs between examples"
             )
         return output
@@ -126,10 +128,10 @@ def argument_positions(op: str, what: str, numbers: int | Sequence[int], count: 
     """Distinct positions among `count` arguments, counted from the front."""
     listed = [integer(op, what, n) for n in (numbers if isinstance(numbers, Sequence) else [numbers])]
     if not all(-count <= number < count for number in listed):
-        raise refuse(op, f"{what} is {numbers}, and the call has {count} positional arguments")
+        raise argument_error(op, f"{what} is {numbers}, and the call has {count} positional arguments")
     positions = [number % count for number in listed]
     if len(set(positions)) != len(positions):
-        raise refuse(op, f"{what} {numbers} repeat")
+        raise argument_error(op, f"{what} {numbers} repeat")
     return positions
 
 
@@ -139,11 +141,13 @@ def _examples_first(leaves: Sequence[Any], axes: Sequence[int | None]) -> Mappin
     for place, (leaf, axis) in enumerate(zip(leaves, axes)):
         if axis is not None:
             if not isinstance(leaf, Value):
-                raise refuse("vmap", f"{leaf!r} has no axis to map over: give None for it in in_axes")
+                raise argument_error("vmap", f"{leaf!r} has no axis to map over: give None for it in in_axes")
             mapped[place] = ops.moveaxis(leaf, one_axis("vmap", axis, leaf.ndim), 0)
     sizes = list(dict.fromkeys(x.shape[0] for x in mapped.values()))
     if len(sizes) != 1:
-        raise refuse("vmap", f"the mapped axes differ in size: {sizes}" if sizes else "no argument is mapped")
+        raise argument_error(
+            "vmap", f"the mapped axes differ in size: {sizes}" if sizes else "no argument is mapped"
+        )
     return mapped
 
 
@@ -151,7 +155,7 @@ def _float_types(op: str, leaves: Sequence[Any]) -> list[TensorType]:
     for leaf in leaves:
         if not isinstance(leaf, Value) or leaf.dtype.kind != "f":
             shown = leaf.type if isinstance(leaf, Value) else f"the {type(leaf).__name__} {leaf!r}"
-            raise refuse(op, f"only floats have derivatives, and an argument is {shown}")
+            raise argument_error(op, f"only floats have derivatives, and an argument is {shown}")
     return [leaf.type for leaf in leaves]
 
 
@@ -165,5 +169,7 @@ def _as_value(graph: Graph, leaf: Any) -> Value:
     if isinstance(leaf, Dim):
         return size_of(graph, leaf)
     if not isinstance(leaf, int | float) and not hasattr(leaf, "__array__"):
-        raise refuse("trace", f"a traced function gives arrays and numbers, and not a {type(leaf).__name__}")
+        raise argument_error(
+            "trace", f"a traced function gives arrays and numbers, and not a {type(leaf).__name__}"
+        )
     return graph.constant(leaf)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 """A tree without its leaves, and hashable: None for a leaf, or a type, a dict's keys and the children."""
@@ -48,7 +48,7 @@ def matching_leaves(op: str, what: str, structure: Structure, tree: Any, prefix:
             items = list(tree) if isinstance(tree, list | tuple) and len(tree) == len(children) else None
         if items is not None:
             return [x for pair in zip(children, items) for x in matching_leaves(op, what, *pair, prefix)]
-    raise refuse(op, f"{what} has {_outline(flatten(tree)[1])} where {_outline(structure)} belongs")
+    raise argument_error(op, f"{what} has {_outline(flatten(tree)[1])} where {_outline(structure)} belongs")
 
 
 def _collect(branch: Any, leaves: list[Any]) -> Structure:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from shoal import ops
 from shoal.errors import user_line
-from shoal.ir import Graph, Node, Site, Size, Value
+from shoal.ir import Graph, Node, RuleContext, Size, Value
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import rewrite
 from shoal.ir.sizes import named, names_in
@@ -16,8 +16,8 @@ from shoal.ir.types import Requirement
 from shoal.ir.verify import input_dimensions
 from shoal.ops.concat import Pad
 from shoal.ops.creation import scalar_of
-from shoal.ops.operands import refuse
-from shoal.ops.rule_helpers import added, fitted
+from shoal.ops.operands import argument_error
+from shoal.ops.rule_helpers import fit_to_shape, sum_of
 from shoal.transforms.decomposition import differentiable, require_rule, varying_names
 
 
@@ -29,12 +29,16 @@ def grad_with_loss(graph: Graph, wrt: Value | str | Iterable[Value | str]) -> Gr
     and defaults to ones.
     """
     if not isinstance(graph, Graph):
-        raise refuse("grad_with_loss", f"it takes a Graph, and got {type(graph).__name__}: see shoal.grad")
+        raise argument_error(
+            "grad_with_loss", f"it takes a Graph, and got {type(graph).__name__}: see shoal.grad"
+        )
     if not graph.outputs:
-        raise refuse("grad_with_loss", "the graph has no outputs: call set_outputs with the loss first")
+        raise argument_error(
+            "grad_with_loss", "the graph has no outputs: call set_outputs with the loss first"
+        )
     loss_name, loss = next(iter(graph.outputs.items()))
     if loss.dtype.kind != "f":
-        raise refuse(
+        raise argument_error(
             "grad_with_loss", f"the loss is the first output and must be a float, and it is {loss.type}"
         )
     sources = graph.sources
@@ -89,7 +93,7 @@ def pull_back(
                 cotangents = [_total(parts.pop(value)) if value in parts else None for value in node.outputs]
                 for operand, gradient in zip(node.inputs, _gradients(node, cotangents, varying)):
                     if gradient is not None and operand in varying:
-                        parts[operand].append(fitted(gradient, operand.shape))
+                        parts[operand].append(fit_to_shape(gradient, operand.shape))
     with new.building(user_line()):
         sources = map(new.sources.__getitem__, wrt)
         return new, [_total(parts[value]) if value in parts else ops.zeros_like(value) for value in sources]
@@ -97,7 +101,9 @@ def pull_back(
 
 def _gradients(node: Node, cotangents: Sequence[Value | None], varying: set[Value]) -> Sequence[Value | None]:
     require_rule(node, "vjp")
-    at = Site(node.inputs, node.outputs, tuple(value in varying for value in node.inputs), _backward_body)
+    at = RuleContext(
+        node.inputs, node.outputs, tuple(value in varying for value in node.inputs), _backward_body
+    )
     return node.op.vjp(at, *cotangents)
 
 
@@ -113,7 +119,7 @@ def _total(parts: Sequence[Value]) -> Value:
     if len(parts) > 1 and (joined := _rejoined(parts)) is not None:
         return joined
     dtype = parts[0].dtype
-    return added(x.astype(dtype.widened) for x in parts).astype(dtype) if len(parts) > 2 else added(parts)
+    return sum_of(x.astype(dtype.widened) for x in parts).astype(dtype) if len(parts) > 2 else sum_of(parts)
 
 
 def _rejoined(parts: Sequence[Value]) -> Value | None:
@@ -136,7 +142,7 @@ def _source_name(sources: Mapping[str, Value], item: object) -> str:
     name = item.name if isinstance(item, Value) else item
     value = sources.get(name) if isinstance(name, str) else None
     if value is None or (isinstance(item, Value) and item is not value):
-        raise refuse("grad_with_loss", f"{item!r} is not a param or an input of the graph")
+        raise argument_error("grad_with_loss", f"{item!r} is not a param or an input of the graph")
     if value.dtype.kind != "f":
-        raise refuse("grad_with_loss", f"only floats have gradients, and {name!r} is {value.type}")
+        raise argument_error("grad_with_loss", f"only floats have gradients, and {name!r} is {value.type}")
     return value.name

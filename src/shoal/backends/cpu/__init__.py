@@ -11,7 +11,7 @@ from shoal.backends.cpu.target_machine import host_machine
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.inline_loops import inline_loops
 from shoal.compiler.passes.sorting import sort_in_kernels
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import Graph, Node
 from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
@@ -28,11 +28,11 @@ class CpuBackend(Backend):
         machine = host_machine()
         return [Device(family, f"{machine.cpu}, {machine.target.name.upper()}, {usable_cores()} cores")]
 
-    def take_over(self, graph: Graph) -> Graph:
+    def lower_host_ops(self, graph: Graph) -> Graph:
         return sort_in_kernels(inline_loops(graph))
 
     def compile(self, graph: Graph) -> Executable:
-        return CpuExecutable(make_plan(graph, capabilities(host_machine().target)), self.threads)
+        return CpuExecutable(make_launch_plan(graph, capabilities(host_machine().target)), self.threads)
 
 
 def capabilities(target: Target) -> Capabilities:

@@ -1,10 +1,10 @@
 """Joins inside a compiled program, and the join through shared memory, written in the kernel language.
 
-A join's kernel calls the function that its control block names. For ranks on one host that is `shared_join`,
-and a run never leaves native code. Each rank copies its row to its own place in the staging, raises its
-counter, waits for the others' counters, and adds all the rows in the order of the ranks. Turns alternate
-between two sets of places: a rank can be only one turn ahead of another, so it never overwrites a row that is
-still being read.
+A join's kernel calls the function that its control block names. For ranks on one host that is
+`shared_memory_all_reduce`, and a run never leaves native code. Each rank copies its row to its own place in
+the staging, raises its counter, waits for the others' counters, and adds all the rows in the order of the
+ranks. Turns alternate between two sets of places: a rank can be only one turn ahead of another, so it never
+overwrites a row that is still being read.
 
 Between cores that share a cache, a row travels fastest through it. Between others, which is what a virtual
 machine may get at any moment, it is twice as fast through memory. So the ranks try both now and then, and
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import nanoseconds
-from shoal.compiler.buffers import Buffer, Tensor
+from shoal.compiler.buffers import Buffer, TensorView
 from shoal.compiler.fusion.groups import Anchor
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower
@@ -31,9 +31,9 @@ from shoal.kernels.lang.layout import Layout
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access, KernelBuilder, Template
-from shoal.ops.all_reduce import JOINED_DTYPES
+from shoal.ops.all_reduce import ALL_REDUCE_DTYPES
 
-DESK_BYTES = 64 << 10
+MAILBOX_BYTES = 64 << 10
 """The shared memory begins with a desk for each rank. The staging follows."""
 
 _NAP_AFTER_NANOSECONDS, _NAP_MICROSECONDS = 5_000_000, 50
@@ -44,11 +44,11 @@ _TRIAL_TURNS, _TURNS_BETWEEN_TRIALS = 8, 1024
 _UNTRIED = 1 << 62
 
 
-class Desk(enum.IntEnum):
+class Mailbox(enum.IntEnum):
     TURN = 0
     """The last turn for which the rank's row is in place."""
     ABANDONED = 16
-    """The `Control.START` of the last run that it gave up."""
+    """The `ControlBlock.START` of the last run that it gave up."""
     REASON = 32
     """Why it did, as text."""
     BELL = 512
@@ -57,7 +57,7 @@ class Desk(enum.IntEnum):
     CUE = 514
 
 
-class Control(enum.IntEnum):
+class ControlBlock(enum.IntEnum):
     """The words of a rank's own control block. No address is ever read from shared memory."""
 
     FUNCTION = 0
@@ -86,7 +86,7 @@ class Control(enum.IntEnum):
     STREAMED_COST = 17
 
 
-class Outcome(enum.IntEnum):
+class AllReduceStatus(enum.IntEnum):
     DONE = 0
     FAILED = 1
     ABANDONED = 2
@@ -95,7 +95,7 @@ class Outcome(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class CalledJoin(Op):
+class NativeAllReduce(Op):
     """A join whose second operand is the address of a control block. Any others only have to come first.
 
     It is not registered, so no graph from a file or a wire can hold one.
@@ -106,7 +106,7 @@ class CalledJoin(Op):
 
 
 @dataclass(frozen=True)
-class JoinKernel(Template):
+class AllReduceKernel(Template):
     """Its buffers are the result, the operand and the address of the control block."""
 
     count: Size
@@ -123,41 +123,41 @@ class JoinKernel(Template):
         target, source, holder = k.buffers
         control = memory_at(address := k.load(holder))
         for field, value in {
-            Control.SOURCE: address_of(source + k.size(self.offset)),
-            Control.TARGET: address_of(target),
-            Control.COUNT: k.size(self.count),
-            Control.ITEM_BYTES: target.dtype.itemsize,
-            Control.OUTCOME: int(Outcome.FAILED),
+            ControlBlock.SOURCE: address_of(source + k.size(self.offset)),
+            ControlBlock.TARGET: address_of(target),
+            ControlBlock.COUNT: k.size(self.count),
+            ControlBlock.ITEM_BYTES: target.dtype.itemsize,
+            ControlBlock.OUTCOME: int(AllReduceStatus.FAILED),
         }.items():
             k.store(control, field, value)
-        k.call(k.load(control, Control.FUNCTION), address)
-        with k.when(k.load(control, Control.OUTCOME).ne(Outcome.DONE)):
+        k.call(k.load(control, ControlBlock.FUNCTION), address)
+        with k.when(k.load(control, ControlBlock.OUTCOME).ne(AllReduceStatus.DONE)):
             k.report(0, 0, 0)
 
 
 @lower.register
-def _lower(op: CalledJoin, node: Node, to: Lowering) -> Tensor:
+def _lower(op: NativeAllReduce, node: Node, to: Lowering) -> TensorView:
     """Like a scatter it takes no fused work, so it never moves, and all ranks join in one order."""
     x, control = (to.tensors[value] for value in node.inputs[:2])
     if not isinstance(x.source, Buffer) or not Layout(x.layout.axes).is_dense():
         x = to.row_major(x, node)
     value = node.outputs[0]
-    result = Tensor(Buffer(value.dtype, value.size), Layout.dense(value.shape))
+    result = TensorView(Buffer(value.dtype, value.size), Layout.dense(value.shape))
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return JoinKernel(dtypes, value.size, x.layout.offset)
+        return AllReduceKernel(dtypes, value.size, x.layout.offset)
 
     to.fuser.schedule.modify(Anchor([result, x, control], make, 1, node), value.shape, can_fail=False)
     return result
 
 
-def shared_join(k: Builder) -> None:
+def shared_memory_all_reduce(k: Builder) -> None:
     """Takes a control block, and returns the outcome that it also leaves there."""
     code = _SharedJoin(k, memory_at(k.scalar_parameter()))
-    for dtype in JOINED_DTYPES:
-        with k.when(code.get(Control.ITEM_BYTES).eq(dtype.itemsize)):
+    for dtype in ALL_REDUCE_DTYPES:
+        with k.when(code.get(ControlBlock.ITEM_BYTES).eq(dtype.itemsize)):
             code.write(dtype)
-    code.end(Outcome.DONE)
+    code.end(AllReduceStatus.DONE)
 
 
 def swap(k: Builder) -> None:
@@ -173,28 +173,30 @@ def swap(k: Builder) -> None:
 class _SharedJoin:
     def __init__(self, k: Builder, control: Memory) -> None:
         self.k, self.control = k, control
-        self.world, self.row_bytes = self.get(Control.WORLD), self.get(Control.ROW_BYTES)
-        self.memory = self.get(Control.MEMORY)
+        self.world, self.row_bytes = self.get(ControlBlock.WORLD), self.get(ControlBlock.ROW_BYTES)
+        self.memory = self.get(ControlBlock.MEMORY)
 
-    def get(self, field: Control) -> Expr:
+    def get(self, field: ControlBlock) -> Expr:
         return self.k.load(self.control, field)
 
-    def end(self, outcome: Outcome) -> None:
-        self.k.store(self.control, Control.OUTCOME, int(outcome))
+    def end(self, outcome: AllReduceStatus) -> None:
+        self.k.store(self.control, ControlBlock.OUTCOME, int(outcome))
         self.k.finish(int(outcome))
 
     def write(self, dtype: DType) -> None:
-        k, total, rank = self.k, self.get(Control.COUNT), self.get(Control.RANK)
-        source, target = (memory_at(self.get(field), dtype) for field in (Control.SOURCE, Control.TARGET))
+        k, total, rank = self.k, self.get(ControlBlock.COUNT), self.get(ControlBlock.RANK)
+        source, target = (
+            memory_at(self.get(field), dtype) for field in (ControlBlock.SOURCE, ControlBlock.TARGET)
+        )
         with k.loop(0, total, most := self.row_bytes // dtype.itemsize) as first:
-            count, turn = k.pin(least(total - first, most)), k.let(self.get(Control.TURN) + 1)
-            k.store(self.control, Control.TURN, turn)
-            staging = k.let(self.memory + self.world * (DESK_BYTES + (turn & 1) * self.row_bytes))
-            trial = _Trial(k, self.control + Control.CACHED_COST, turn)
+            count, turn = k.pin(least(total - first, most)), k.let(self.get(ControlBlock.TURN) + 1)
+            k.store(self.control, ControlBlock.TURN, turn)
+            staging = k.let(self.memory + self.world * (MAILBOX_BYTES + (turn & 1) * self.row_bytes))
+            trial = _Trial(k, self.control + ControlBlock.CACHED_COST, turn)
             with trial.timing():
                 own = memory_at(staging + rank * self.row_bytes, dtype)
                 self._push(source + first, own, count, trial.streams)
-                k.atomic("exchange", self._desk(rank), Desk.TURN, turn)
+                k.atomic("exchange", self._desk(rank), Mailbox.TURN, turn)
             with k.loop(0, self.world) as other:
                 self._await(other, turn)
             with trial.timing():
@@ -210,17 +212,17 @@ class _SharedJoin:
         k.call("memcpy", address_of(place + streamed), address_of(source + streamed), rest)
 
     def _desk(self, rank: Index) -> Memory:
-        return memory_at(self.memory + rank * DESK_BYTES)
+        return memory_at(self.memory + rank * MAILBOX_BYTES)
 
     def _await(self, rank: Index, turn: Expr) -> None:
         """Look often at first, then yield the core between looks, and at last nap between them."""
         k, desk = self.k, self._desk(rank)
         looks, waited, before = k.variable(0), k.variable(0), k.variable(0)
         with k.repeat():
-            with k.when(k.atomic("load", desk, Desk.TURN) >= turn):
+            with k.when(k.atomic("load", desk, Mailbox.TURN) >= turn):
                 k.leave()
             looks.set(looks.get() + 1)
-            with k.when(looks.get() >= self.get(Control.PATIENCE)):
+            with k.when(looks.get() >= self.get(ControlBlock.PATIENCE)):
                 now = k.let(nanoseconds(k))
                 gap = select(before.get().eq(0), 0, now - before.get())
                 waited.set(waited.get() + least(gap, _LONGEST_GAP_NANOSECONDS))
@@ -232,21 +234,21 @@ class _SharedJoin:
                     k.call("sched_yield", returns=DType.int32)
 
     def _give_up_if_hopeless(self, rank: Index, waited: Expr) -> None:
-        k, alarm = self.k, memory_at(self.get(Control.ALARM))
+        k, alarm = self.k, memory_at(self.get(ControlBlock.ALARM))
         for outcome, condition in (
-            (Outcome.ALARMED, k.atomic("load", alarm, 0).ne(k.atomic("load", alarm, 1))),
+            (AllReduceStatus.ALARMED, k.atomic("load", alarm, 0).ne(k.atomic("load", alarm, 1))),
             (
-                Outcome.ABANDONED,
-                k.atomic("load", self._desk(rank), Desk.ABANDONED) >= self.get(Control.START),
+                AllReduceStatus.ABANDONED,
+                k.atomic("load", self._desk(rank), Mailbox.ABANDONED) >= self.get(ControlBlock.START),
             ),
-            (Outcome.LATE, waited > self.get(Control.DEADLINE)),
+            (AllReduceStatus.LATE, waited > self.get(ControlBlock.DEADLINE)),
         ):
             with k.when(condition):
-                k.store(self.control, Control.AWAITED, rank)
+                k.store(self.control, ControlBlock.AWAITED, rank)
                 self.end(outcome)
 
     def _add(self, own: Memory, staging: Expr, target: Memory, count: Index) -> None:
-        k, me = self.k, self.get(Control.RANK)
+        k, me = self.k, self.get(ControlBlock.RANK)
         width = _VECTORS_AT_ONCE * host_machine().target.lanes(own.dtype)
 
         def row(rank: Index) -> Memory:

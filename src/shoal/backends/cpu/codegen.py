@@ -63,7 +63,7 @@ _TARGET_INTRINSICS = {
 
 def function_module(function: Function, name: str, target: Target) -> str:
     """A module that exports the function, with its parameters as they are."""
-    return Llvm(target).module(function, name, "")
+    return LlvmRenderer(target).module(function, name, "")
 
 
 def kernel_module(function: Function, name: str, target: Target) -> str:
@@ -83,10 +83,12 @@ def kernel_module(function: Function, name: str, target: Target) -> str:
         arguments.append(f"{_type(parameter)} %argument{n}")
     lines += [f"%result = call i64 @work({', '.join(arguments)})", "ret i64 %result"]
     heading = f"define i64 @{name}(i64 %task, ptr %scratch, ptr %slots, ptr %frame) #0 {{"
-    return "\n  ".join([heading, *lines]) + "\n}\n" + Llvm(target).module(function, "work", "internal ")
+    return (
+        "\n  ".join([heading, *lines]) + "\n}\n" + LlvmRenderer(target).module(function, "work", "internal ")
+    )
 
 
-class Llvm(Renderer):
+class LlvmRenderer(Renderer):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target

@@ -10,18 +10,18 @@ from types import MethodType
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
 from shoal.backends.cpu import native_loop
-from shoal.backends.cpu.all_reduce import CalledJoin
+from shoal.backends.cpu.all_reduce import NativeAllReduce
 from shoal.backends.cpu.codegen import kernel_module
-from shoal.backends.cpu.entry_point import SPARES, Call, Entry, EntryFunction, Row, words
+from shoal.backends.cpu.entry_point import SPARES, ArrayField, CallField, EntryFunction, EntryPoint, words
 from shoal.backends.cpu.frame import Frame
-from shoal.backends.cpu.horizontal_fusion import BundledTable
+from shoal.backends.cpu.horizontal_fusion import FusedLaunchTable
 from shoal.backends.cpu.linker import link_all, symbol_name
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import patience, pool_address
+from shoal.backends.cpu.thread_pool import pool_address, spin_count
 from shoal.backends.launch_reports import bad_index, report
 from shoal.backends.signals import call_quietly
-from shoal.compiler.pipeline import Plan
-from shoal.compiler.weight_preparation import Weights
+from shoal.compiler.pipeline import LaunchPlan
+from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
 from shoal.ir import Array, Value
 from shoal.kernels.cpu.loops import POLL_FUNCTION
@@ -36,7 +36,7 @@ _LARGE_MODEL_BYTES = 32 << 20
 class CpuExecutable(Executable):
     signal_safe = True
 
-    def __init__(self, plan: Plan, threads: int) -> None:
+    def __init__(self, plan: LaunchPlan, threads: int) -> None:
         self.graph, self._plan, self._machine = plan.raised, plan, host_machine()
         self._names = [symbol_name(x.template.name, repr(x.template), self._machine) for x in plan.launches]
         self._templates = {name: launch.template for name, launch in zip(self._names, plan.launches)}
@@ -49,28 +49,28 @@ class CpuExecutable(Executable):
         self._outputs = _Arrays(self.graph.outputs, [frame.places[x] for x in plan.outputs], outputs=True)
         self._compilations = 0
         self._launches = self._launch_table()
-        self._bundled = BundledTable(self._launches, plan.launches, frame.places)
+        self._bundled = FusedLaunchTable(self._launches, plan.launches, frame.places)
         fields = {
-            Call.FRAME: frame.words.ctypes.data,
-            Call.FAULT: frame.fault.ctypes.data,
-            Call.INPUTS: self._inputs.rows.ctypes.data,
-            Call.INPUT_COUNT: len(plan.inputs),
-            Call.OUTPUTS: self._outputs.rows.ctypes.data,
-            Call.OUTPUT_COUNT: len(plan.outputs),
-            Call.LAUNCHES: self._bundled.rows.ctypes.data,
-            Call.STRETCHES: frame.stretches.ctypes.data,
-            Call.STRETCH_COUNT: len(frame.stretches),
-            Call.INTERRUPTIBLE: plan.launches_before_state_changes,
-            Call.POOL: pool_address(threads),
-            Call.THREADS: threads,
-            Call.PATIENCE: patience(threads),
+            CallField.FRAME: frame.words.ctypes.data,
+            CallField.FAULT: frame.fault.ctypes.data,
+            CallField.INPUTS: self._inputs.rows.ctypes.data,
+            CallField.INPUT_COUNT: len(plan.inputs),
+            CallField.OUTPUTS: self._outputs.rows.ctypes.data,
+            CallField.OUTPUT_COUNT: len(plan.outputs),
+            CallField.LAUNCHES: self._bundled.rows.ctypes.data,
+            CallField.STRETCHES: frame.stretches.ctypes.data,
+            CallField.STRETCH_COUNT: len(frame.stretches),
+            CallField.INTERRUPTIBLE: plan.launches_before_state_changes,
+            CallField.POOL: pool_address(threads),
+            CallField.THREADS: threads,
+            CallField.PATIENCE: spin_count(threads),
         }
-        self._entry = Entry(fields)
-        frame.fault[POLL_FUNCTION:] = self._entry.call[Call.POLL], self._entry.call.ctypes.data
+        self._entry = EntryPoint(fields)
+        frame.fault[POLL_FUNCTION:] = self._entry.call[CallField.POLL], self._entry.call.ctypes.data
         self._enter_through(self._entry.function)
         if frame.held_bytes > _LARGE_MODEL_BYTES:
             release_library("libllvmlite.so")  # its 70 MiB would add to the peak while the weights arrive
-        self._weights = Weights(plan.graph, plan.weights, frame.upload)
+        self._weights = WeightPreparer(plan.graph, plan.weights, frame.upload)
         if not plan.is_dynamic:
             frame.resize({})
 
@@ -89,17 +89,17 @@ class CpuExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         call, frame = self._entry.call, self._frame
-        call[Call.READY] = False
+        call[CallField.READY] = False
         for part in (frame, self._inputs, self._outputs):
             part.resize(sizes)
-        call[Call.SCRATCH], call[Call.SCRATCH_BYTES] = frame.arena.ctypes.data, frame.scratch_bytes
-        call[Call.READY] = True
+        call[CallField.SCRATCH], call[CallField.SCRATCH_BYTES] = frame.arena.ctypes.data, frame.scratch_bytes
+        call[CallField.READY] = True
         named = zip(self.graph.inputs.items(), inputs)
         outputs = self._function({name: array.view(value.dtype.numpy) for (name, value), array in named})
         if outputs is None:
             step, index, size, launch = frame.fault[:POLL_FUNCTION].tolist()
             node = self._plan.launches[launch].culprits[step - 1]
-            if isinstance(node.op, CalledJoin):
+            if isinstance(node.op, NativeAllReduce):
                 raise ShoalError(f"a join failed ({node.origin})")
             raise bad_index(node, index, size)
         return outputs
@@ -124,10 +124,10 @@ class CpuExecutable(Executable):
         clock = words([0] * len(self._plan.launches))
         call = self._entry.call
         try:
-            call[Call.CLOCK], call[Call.LAUNCHES] = clock.ctypes.data, self._launches.ctypes.data
+            call[CallField.CLOCK], call[CallField.LAUNCHES] = clock.ctypes.data, self._launches.ctypes.data
             self.run(inputs, sizes)
         finally:
-            call[Call.CLOCK], call[Call.LAUNCHES] = 0, self._bundled.rows.ctypes.data
+            call[CallField.CLOCK], call[CallField.LAUNCHES] = 0, self._bundled.rows.ctypes.data
         return [float(nanoseconds) * 1e-9 for nanoseconds in clock]
 
     def code(self, form: str) -> dict[str, str]:
@@ -143,7 +143,7 @@ class CpuExecutable(Executable):
         # As a bound Python function, `call_quietly` returns to its caller without running a signal handler.
         self._function: EntryFunction = MethodType(call_quietly, function) if self._plan.states else function
         # A repeat that fails is run again for its error, and one rank alone must not repeat its joins.
-        if not any(isinstance(node.op, CalledJoin) for node in self._plan.graph.nodes):
+        if not any(isinstance(node.op, NativeAllReduce) for node in self._plan.graph.nodes):
             self.repeat = self._function  # type: ignore[method-assign, assignment]
 
     def _source(self, name: str) -> str:
@@ -189,7 +189,7 @@ class _Arrays:
             if self._are_outputs:
                 self._keys[row] = (shape, tensor.dtype.numpy)
                 large = math.prod(shape) * tensor.dtype.itemsize >= _LEAST_REUSED_BYTES
-                self.rows[row, Row.KEY], self.rows[row, Row.SPARES] = (
+                self.rows[row, ArrayField.KEY], self.rows[row, ArrayField.SPARES] = (
                     id(self._keys[row]),
                     id(self._spares[row]) * large,
                 )

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from shoal.backends.cpu.entry_point import Head, Stretch, words
+from shoal.backends.cpu.entry_point import FrameHeader, LaunchRange, words
 from shoal.backends.launch_reports import require_countable
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.memory_plan import line_offsets
-from shoal.compiler.pipeline import Plan
+from shoal.compiler.pipeline import LaunchPlan
 from shoal.errors import ShoalError
 from shoal.ir import Array, Size
 from shoal.ir.sizes import evaluate, names_within, product
@@ -29,7 +29,7 @@ class Frame:
     the dimensions, the arena's slots and the other buffers. New sizes change a few, and nothing else."""
 
     def __init__(
-        self, plan: Plan, threads: int, dimensions: Sequence[str], scratch: Collection[Size]
+        self, plan: LaunchPlan, threads: int, dimensions: Sequence[str], scratch: Collection[Size]
     ) -> None:
         self.fault = words([0] * (POLL_ARGUMENT + 1))
         dense = [*plan.weights, *(state for state in plan.states.values() if state not in plan.caches)]
@@ -43,7 +43,7 @@ class Frame:
         """Each thread's scratch memory, and then the slots."""
         self.scratch_bytes = 0
         self._threads = threads
-        numbers = itertools.count(len(Head))
+        numbers = itertools.count(len(FrameHeader))
         counters = {launch.loop.dimension for launch in plan.launches if launch.loop}
         self._dimensions = dict(zip((name for name in dimensions if name not in counters), numbers))
         runs = [(loop, len(list(run))) for loop, run in itertools.groupby(x.loop for x in plan.launches)]
@@ -53,7 +53,7 @@ class Frame:
         self._slots = [next(numbers) for _ in plan.slots]
         self.places = {x: place for slot, place in zip(plan.slots, self._slots) for x in slot.tenants}
         self.places.update(zip([*self.held, *plan.inputs, *plan.outputs], numbers))
-        self.words = words([self.fault.ctypes.data, threads, 0, *[0] * (next(numbers) - len(Head))])
+        self.words = words([self.fault.ctypes.data, threads, 0, *[0] * (next(numbers) - len(FrameHeader))])
         for buffer, array in self.held.items():
             self.words[self.places[buffer]] = array.ctypes.data
         self._needs = [tuple(scratch), *(tuple({x.nbytes for x in slot.tenants}) for slot in plan.slots)]
@@ -64,8 +64,8 @@ class Frame:
 
     def arguments(self, buffers: Sequence[Buffer], dimensions: Sequence[str]) -> Array:
         """Where in the frame a launch finds its kernel's parameters."""
-        sizes = (self._dimensions.get(name, Head.TURN) for name in dimensions)
-        return words([Head.FAULT, Head.THREADS, *(self.places[x] for x in buffers), *sizes])
+        sizes = (self._dimensions.get(name, FrameHeader.TURN) for name in dimensions)
+        return words([FrameHeader.FAULT, FrameHeader.THREADS, *(self.places[x] for x in buffers), *sizes])
 
     def upload(self, buffer: Buffer, array: Array) -> None:
         np.copyto(self.held[buffer].reshape(array.shape), array)
@@ -79,7 +79,7 @@ class Frame:
         for name, place in self._dimensions.items():
             self.words[place] = sizes[name]
         for row, turns in self._loops.items():
-            self.stretches[row, Stretch.TURNS] = evaluate(turns, sizes)
+            self.stretches[row, LaunchRange.TURNS] = evaluate(turns, sizes)
 
     def _lay_out(self, sizes: Mapping[str, int]) -> None:
         """Place the slots, and grow the arena, after checking that the whole run fits."""

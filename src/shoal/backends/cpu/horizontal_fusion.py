@@ -23,7 +23,7 @@ _KERNEL, _SLOTS, _TASKS = _MEMBER = range(3)
 """A bundle's slots are the number of its members, and then these words for each."""
 
 
-class BundledTable:
+class FusedLaunchTable:
     """A launch table in which a bundle's first row does all its work, and its other rows have no tasks."""
 
     def __init__(self, table: Array, launches: Sequence[Launch], places: Mapping[Buffer, int]) -> None:

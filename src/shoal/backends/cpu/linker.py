@@ -19,7 +19,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 import shoal.kernels
-from shoal.backends.cpu.target_machine import Machine, host_machine, initialise
+from shoal.backends.cpu.target_machine import TargetMachine, host_machine, initialise
 from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.system import usable_cores
@@ -54,7 +54,7 @@ class Linked(NamedTuple):
     """False if a cache had it."""
 
 
-def symbol_name(prefix: str, identity: str, machine: Machine) -> str:
+def symbol_name(prefix: str, identity: str, machine: TargetMachine) -> str:
     """A name that stands for everything that shapes the code. It holds nothing of a user's text."""
     digest = hashlib.blake2b(f"{_toolchain()}{machine}{identity}".encode(), digest_size=16)
     return f"{prefix}_{digest.hexdigest()}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
-from shoal.backends.cpu.entry_point import Call, Walk, words
+from shoal.backends.cpu.entry_point import CallField, LaunchLoop, words
 from shoal.backends.cpu.thread_pool import native
 from shoal.ir import Array, DType
 from shoal.kernels.lang.builder import Builder, memory_at
@@ -25,13 +25,13 @@ def turns(k: Builder) -> None:
     """It stops short of a turn that meets a bad index, or that a signal's handler interrupts."""
     call, table = (memory_at(k.scalar_parameter()) for _ in range(2))
     courses, flag, count = (k.scalar_parameter() for _ in range(3))
-    frame, fault = (memory_at(k.load(call, field)) for field in (Call.FRAME, Call.FAULT))
+    frame, fault = (memory_at(k.load(call, field)) for field in (CallField.FRAME, CallField.FAULT))
     with k.loop(0, count) as turn:
         with k.loop(0, courses) as number:
             row = table + number * _COURSE_WORDS
             place, first, stride, length = (k.load(row, word) for word in range(_COURSE_WORDS))
             k.store(frame, place, first + turn % length * stride)
-        with k.when(Walk(k, call).write() | k.load(fault).ne(0)):
+        with k.when(LaunchLoop(k, call).write() | k.load(fault).ne(0)):
             k.finish(turn)
         with k.when(k.call("PyErr_CheckSignals", returns=DType.int32).ne(0)):
             k.finish(turn)

@@ -16,12 +16,12 @@ import numpy as np
 
 from shoal.backends.base import Executable
 from shoal.backends.cpu import CpuBackend, capabilities
-from shoal.backends.cpu.entry_point import Call
+from shoal.backends.cpu.entry_point import CallField
 from shoal.backends.cpu.executable import CpuExecutable
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import LINE, Field, PoolCode, native, patience
+from shoal.backends.cpu.thread_pool import LINE, PoolCode, PoolField, native, spin_count
 from shoal.backends.launch_reports import report
-from shoal.compiler.pipeline import Plan, make_plan
+from shoal.compiler.pipeline import LaunchPlan, make_launch_plan
 from shoal.ir import Array, DType, Graph
 from shoal.kernels.lang.builder import Builder, memory_at
 from shoal.kernels.lang.expr import Expr
@@ -30,7 +30,7 @@ _LEAST_SHARED_WORK = 1 << 18
 """Operations and bytes. A smaller run takes less time than the threads would to join it and leave."""
 
 
-class Team(enum.IntEnum):
+class OpenMpField(enum.IntEnum):
     """The words that describe the threads. Their pool follows them."""
 
     TAKEN = 0
@@ -44,9 +44,9 @@ class Team(enum.IntEnum):
 
 
 _FUNCTIONS = {
-    Team.START: "GOMP_parallel_start",
-    Team.END: "GOMP_parallel_end",
-    Team.THREAD_NUMBER: "omp_get_thread_num",
+    OpenMpField.START: "GOMP_parallel_start",
+    OpenMpField.END: "GOMP_parallel_end",
+    OpenMpField.THREAD_NUMBER: "omp_get_thread_num",
 }
 
 
@@ -60,20 +60,20 @@ class OpenMpBackend(CpuBackend):
     def compile(self, graph: Graph) -> Executable:
         if self._team is None:
             return super().compile(graph)
-        plan = make_plan(graph, capabilities(host_machine().target))
+        plan = make_launch_plan(graph, capabilities(host_machine().target))
         return CpuExecutable(plan, 1) if _is_small(plan) else _OnTeam(plan, self.threads, self._team)
 
 
-def _is_small(plan: Plan) -> bool:
+def _is_small(plan: LaunchPlan) -> bool:
     reports = (report("", launch, {}) for launch in plan.launches)
     return not plan.is_dynamic and sum(each.flops + each.bytes for each in reports) < _LEAST_SHARED_WORK
 
 
 class _OnTeam(CpuExecutable):
-    def __init__(self, plan: Plan, threads: int, team: Array) -> None:
+    def __init__(self, plan: LaunchPlan, threads: int, team: Array) -> None:
         super().__init__(plan, threads)
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-        self._entry.call[Call.POOL] = team[Team.POOL :].ctypes.data
+        self._entry.call[CallField.POOL] = team[OpenMpField.POOL :].ctypes.data
         self._enter_through(
             functools.partial(signature(native(region)), team.ctypes.data, self._entry.function)
         )
@@ -85,14 +85,18 @@ def _team(library: str, threads: int) -> Array | None:
         functions = {field: getattr(ctypes.CDLL(library), name) for field, name in _FUNCTIONS.items()}
     except (AttributeError, OSError):
         return None
-    block = np.zeros(Team.POOL + Field.SEATS + (threads + 1) * LINE, np.int64)
+    block = np.zeros(OpenMpField.POOL + PoolField.SEATS + (threads + 1) * LINE, np.int64)
     team = block[-block.ctypes.data // 8 % LINE :]
-    team[[Team.THREADS, Team.GUEST]] = threads, native(guest)
+    team[[OpenMpField.THREADS, OpenMpField.GUEST]] = threads, native(guest)
     for field, function in functions.items():
         team[field] = ctypes.cast(function, ctypes.c_void_p).value or 0
-    team[Team.POOL :][[Field.STARTED, Field.THREADS, Field.PATIENCE]] = 1, threads, patience(threads)
+    team[OpenMpField.POOL :][[PoolField.STARTED, PoolField.THREADS, PoolField.PATIENCE]] = (
+        1,
+        threads,
+        spin_count(threads),
+    )
     # A forked child lacks the threads, and OpenMP would wait for them for ever. It runs alone.
-    os.register_at_fork(after_in_child=functools.partial(team.put, Team.TAKEN, 1))
+    os.register_at_fork(after_in_child=functools.partial(team.put, OpenMpField.TAKEN, 1))
     return team
 
 
@@ -100,34 +104,39 @@ def region(k: Builder) -> None:
     """`function(inputs)` with the threads in their seats. In Python, Ctrl-C could leave the region open."""
     address, function, inputs = (k.scalar_parameter() for _ in range(3))
     team = memory_at(address)
-    is_free = k.atomic("exchange", team, Team.TAKEN, 1).eq(0)
+    is_free = k.atomic("exchange", team, OpenMpField.TAKEN, 1).eq(0)
     with k.when(is_free):
-        k.store(team, Team.DONE, 0)
-        k.call(k.load(team, Team.START), k.load(team, Team.GUEST), address, k.load(team, Team.THREADS))
+        k.store(team, OpenMpField.DONE, 0)
+        k.call(
+            k.load(team, OpenMpField.START),
+            k.load(team, OpenMpField.GUEST),
+            address,
+            k.load(team, OpenMpField.THREADS),
+        )
     outputs = k.call("PyObject_CallOneArg", function, inputs)
     with k.when(is_free):
-        k.atomic("exchange", team, Team.DONE, 1)
-        k.call(k.load(team, Team.END))
-        k.atomic("exchange", team, Team.TAKEN, 0)
+        k.atomic("exchange", team, OpenMpField.DONE, 1)
+        k.call(k.load(team, OpenMpField.END))
+        k.atomic("exchange", team, OpenMpField.TAKEN, 0)
     k.finish(outputs)
 
 
 def guest(k: Builder) -> None:
     """An OpenMP thread's part in a run."""
     team = memory_at(address := k.scalar_parameter())
-    pool = PoolCode(k, address + 8 * Team.POOL)
-    seat = k.call(k.load(team, Team.THREAD_NUMBER), returns=DType.int32).to(DType.int64)
+    pool = PoolCode(k, address + 8 * OpenMpField.POOL)
+    seat = k.call(k.load(team, OpenMpField.THREAD_NUMBER), returns=DType.int32).to(DType.int64)
 
     def leave_if_done() -> None:
-        with k.when(k.atomic("load", team, Team.DONE).ne(0)):
+        with k.when(k.atomic("load", team, OpenMpField.DONE).ne(0)):
             k.finish()
 
     with k.repeat():
-        seen = k.atomic("load", pool.words, Field.GENERATION)
+        seen = k.atomic("load", pool.words, PoolField.GENERATION)
         pool.work(seat, lambda: None)
 
         def launched() -> Expr:
             leave_if_done()
-            return k.atomic("load", pool.words, Field.GENERATION).ne(seen)
+            return k.atomic("load", pool.words, PoolField.GENERATION).ne(seen)
 
         pool.spin(launched, lambda: None)

@@ -17,7 +17,7 @@ from shoal.kernels.lang.target import AVX2, AVX512, NEON, SSE2, Target
 
 
 @dataclasses.dataclass(frozen=True)
-class Machine:
+class TargetMachine:
     triple: str
     cpu: str
     features: str
@@ -68,10 +68,10 @@ def _unlocked(name: str) -> Any:
 
 
 GENERIC = {
-    "sse2": Machine("x86_64-unknown-linux-gnu", "x86-64", "", SSE2),
-    "avx2": Machine("x86_64-unknown-linux-gnu", "x86-64-v3", "", AVX2),
-    "avx512": Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "", AVX512),
-    "neon": Machine("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", NEON),
+    "sse2": TargetMachine("x86_64-unknown-linux-gnu", "x86-64", "", SSE2),
+    "avx2": TargetMachine("x86_64-unknown-linux-gnu", "x86-64-v3", "", AVX2),
+    "avx512": TargetMachine("x86_64-unknown-linux-gnu", "x86-64-v4", "", AVX512),
+    "neon": TargetMachine("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", NEON),
 }
 _X86_NEEDS = {"avx512": "avx512f avx512bw avx512dq avx512vl", "avx2": "avx2 fma f16c", "sse2": ""}
 _VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}
@@ -83,13 +83,13 @@ def initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def host_machine() -> Machine:
+def host_machine() -> TargetMachine:
     """This processor. `SHOAL_CPU` may name an older instruction set for it to keep to."""
     return _host_machine(os.environ.get("SHOAL_CPU", ""))
 
 
 @functools.cache
-def _host_machine(wanted: str) -> Machine:
+def _host_machine(wanted: str) -> TargetMachine:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     usable = _instruction_sets(triple, features)
     if wanted:
@@ -101,7 +101,7 @@ def _host_machine(wanted: str) -> Machine:
         target = dataclasses.replace(target, byte_dot=None)
     elif features.get(_VNNI.get(target.name)):
         target = dataclasses.replace(target, byte_dot="mixed_quads")
-    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
+    return TargetMachine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
 
 
 def _instruction_sets(triple: str, features: Mapping[str, bool]) -> list[str]:

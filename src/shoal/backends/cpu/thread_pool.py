@@ -29,8 +29,8 @@ _END = 1 << 32
 """A range is one word, end * _END + next, so that one atomic addition takes a task from either side."""
 
 
-class Field(enum.IntEnum):
-    """The pool's words. Each thread's `Seat` follows them."""
+class PoolField(enum.IntEnum):
+    """The pool's words. Each thread's `WorkerSlot` follows them."""
 
     TAKEN = 0
     STARTED = 1
@@ -48,7 +48,7 @@ class Field(enum.IntEnum):
     SEATS = 4 * LINE
 
 
-class Seat(enum.IntEnum):
+class WorkerSlot(enum.IntEnum):
     RANGE = 0
     ASLEEP = 1
     BELL = 2
@@ -60,7 +60,7 @@ class Seat(enum.IntEnum):
 def pool_address(threads: int) -> int:
     """The pool that all programs with this many threads share. It is never freed."""
     if threads not in _pools:
-        size = 8 * (Field.SEATS + threads * LINE)
+        size = 8 * (PoolField.SEATS + threads * LINE)
         address = ctypes.c_void_p()
         if ctypes.CDLL(None).posix_memalign(ctypes.byref(address), 8 * LINE, size):
             raise MemoryError
@@ -70,7 +70,7 @@ def pool_address(threads: int) -> int:
     return _pools[threads][0]
 
 
-def patience(threads: int) -> int:
+def spin_count(threads: int) -> int:
     """How long a waiting thread spins before it yields its core, which it may then lose for a time slice.
 
     That is some tens of microseconds, unless the threads outnumber the cores and so wait for one another.
@@ -103,83 +103,93 @@ class PoolCode:
     def __init__(self, k: Builder, address: Expr) -> None:
         self.k, self.address, self.words = k, address, memory_at(address)
 
-    def get(self, field: Field) -> Expr:
+    def get(self, field: PoolField) -> Expr:
         return self.k.load(self.words, field)
 
-    def set(self, field: Field, value: Term) -> None:
+    def set(self, field: PoolField, value: Term) -> None:
         self.k.store(self.words, field, value)
 
     def seat(self, number: Index) -> Memory:
-        return self.words + (Field.SEATS + number * LINE)
+        return self.words + (PoolField.SEATS + number * LINE)
 
     def start(self, threads: Expr, spins: Expr, worker: Expr) -> None:
         """Start the threads, once. The others take the share of any that the system refuses."""
         k = self.k
-        with k.when(self.get(Field.STARTED).eq(0)):
-            self.set(Field.STARTED, 1)
-            self.set(Field.THREADS, threads)
-            self.set(Field.PATIENCE, spins)
+        with k.when(self.get(PoolField.STARTED).eq(0)):
+            self.set(PoolField.STARTED, 1)
+            self.set(PoolField.THREADS, threads)
+            self.set(PoolField.PATIENCE, spins)
             with k.loop(1, threads) as number:
                 seat, bell = self.seat(number), k.call("PyThread_allocate_lock")
                 k.call("PyThread_acquire_lock", bell, 1, returns=DType.int32)
-                for field, value in ((Seat.BELL, bell), (Seat.POOL, self.address), (Seat.NUMBER, number)):
+                for field, value in (
+                    (WorkerSlot.BELL, bell),
+                    (WorkerSlot.POOL, self.address),
+                    (WorkerSlot.NUMBER, number),
+                ):
                     k.store(seat, field, value)
-                handle = address_of(seat + Seat.THREAD)
+                handle = address_of(seat + WorkerSlot.THREAD)
                 k.call("pthread_create", handle, 0, worker, address_of(seat), returns=DType.int32)
 
     def launch(self, tasks: Expr, between_tasks: Callable[[], None]) -> None:
         """Run the kernel in the pool's fields, and wait for all its tasks."""
-        k, threads = self.k, self.get(Field.THREADS)
-        self.set(Field.UNFINISHED, tasks)
+        k, threads = self.k, self.get(PoolField.THREADS)
+        self.set(PoolField.UNFINISHED, tasks)
         with k.loop(0, threads) as number:
             first, end = number * tasks // threads, (number + 1) * tasks // threads
-            k.atomic("exchange", self.seat(number), Seat.RANGE, end * _END + first)
-        k.atomic("add", self.words, Field.GENERATION, 1)
-        with k.when(k.atomic("load", self.words, Field.SLEEPERS).ne(0)), k.loop(1, threads) as number:
-            with k.when(k.atomic("exchange", self.seat(number), Seat.ASLEEP, 0).ne(0)):
-                k.call("PyThread_release_lock", k.load(self.seat(number), Seat.BELL))
+            k.atomic("exchange", self.seat(number), WorkerSlot.RANGE, end * _END + first)
+        k.atomic("add", self.words, PoolField.GENERATION, 1)
+        with k.when(k.atomic("load", self.words, PoolField.SLEEPERS).ne(0)), k.loop(1, threads) as number:
+            with k.when(k.atomic("exchange", self.seat(number), WorkerSlot.ASLEEP, 0).ne(0)):
+                k.call("PyThread_release_lock", k.load(self.seat(number), WorkerSlot.BELL))
         self.work(as_expr(0), between_tasks)
-        self.spin(lambda: k.atomic("load", self.words, Field.UNFINISHED).eq(0), between_tasks)
+        self.spin(lambda: k.atomic("load", self.words, PoolField.UNFINISHED).eq(0), between_tasks)
 
     def work(self, me: Expr, between_tasks: Callable[[], None]) -> None:
         """Run tasks until none is left. Only a claimed task keeps the launch's fields from changing."""
-        k, threads, finished = self.k, self.get(Field.THREADS), self.k.variable(0)
+        k, threads, finished = self.k, self.get(PoolField.THREADS), self.k.variable(0)
         with k.loop(0, threads) as distance, k.repeat():
             seat, own = self.seat((me + distance) % threads), as_expr(distance).eq(0)
-            with k.when(_is_empty(k.atomic("load", seat, Seat.RANGE))):
+            with k.when(_is_empty(k.atomic("load", seat, WorkerSlot.RANGE))):
                 k.leave()
-            claimed = k.atomic("add", seat, Seat.RANGE, select(own, 1, -_END))
+            claimed = k.atomic("add", seat, WorkerSlot.RANGE, select(own, 1, -_END))
             with k.when(_is_empty(claimed)):
                 k.leave()
             task = select(own, claimed & _END - 1, (claimed >> 32) - 1)
-            with k.when(k.atomic("load", self.words, Field.CANCELLED).eq(0)):
-                scratch = self.get(Field.SCRATCH) + me * self.get(Field.SCRATCH_BYTES)
-                k.call(self.get(Field.KERNEL), task, scratch, self.get(Field.SLOTS), self.get(Field.FRAME))
+            with k.when(k.atomic("load", self.words, PoolField.CANCELLED).eq(0)):
+                scratch = self.get(PoolField.SCRATCH) + me * self.get(PoolField.SCRATCH_BYTES)
+                k.call(
+                    self.get(PoolField.KERNEL),
+                    task,
+                    scratch,
+                    self.get(PoolField.SLOTS),
+                    self.get(PoolField.FRAME),
+                )
                 between_tasks()
             finished.set(finished.get() + 1)
         with k.when(finished.get().ne(0)):
-            k.atomic("add", self.words, Field.UNFINISHED, -finished.get())
+            k.atomic("add", self.words, PoolField.UNFINISHED, -finished.get())
 
     def await_launch(self, seat: Memory, seen: Expr) -> None:
         k = self.k
         idle_since = k.variable(0)
 
         def launched() -> Expr:
-            return k.atomic("load", self.words, Field.GENERATION).ne(seen)
+            return k.atomic("load", self.words, PoolField.GENERATION).ne(seen)
 
         def sleep_if_idle() -> None:
             now = nanoseconds(k)
             idle_since.set(select(idle_since.get().eq(0), now, idle_since.get()))
             with k.when(now - idle_since.get() > _IDLE_NANOSECONDS):
-                k.atomic("exchange", seat, Seat.ASLEEP, 1)
-                k.atomic("add", self.words, Field.SLEEPERS, 1)
+                k.atomic("exchange", seat, WorkerSlot.ASLEEP, 1)
+                k.atomic("add", self.words, PoolField.SLEEPERS, 1)
                 # Whoever clears the flag decides: if the launcher did, it rings, and the ring must be taken.
                 rung = k.variable(as_expr(True, DType.bool))
                 with k.when(launched()):
-                    rung.set(k.atomic("exchange", seat, Seat.ASLEEP, 0).eq(0))
+                    rung.set(k.atomic("exchange", seat, WorkerSlot.ASLEEP, 0).eq(0))
                 with k.when(rung.get()):
-                    k.call("PyThread_acquire_lock", k.load(seat, Seat.BELL), 1, returns=DType.int32)
-                k.atomic("add", self.words, Field.SLEEPERS, -1)
+                    k.call("PyThread_acquire_lock", k.load(seat, WorkerSlot.BELL), 1, returns=DType.int32)
+                k.atomic("add", self.words, PoolField.SLEEPERS, -1)
 
         self.spin(launched, sleep_if_idle)
 
@@ -189,7 +199,7 @@ class PoolCode:
             with k.when(done()):
                 k.leave()
             spins.set(spins.get() + 1)
-            with k.when(spins.get() >= self.get(Field.PATIENCE)):
+            with k.when(spins.get() >= self.get(PoolField.PATIENCE)):
                 spins.set(0)
                 k.call("sched_yield", returns=DType.int32)
                 now_and_then()
@@ -198,10 +208,10 @@ class PoolCode:
 def worker(k: Builder) -> None:
     """A pool thread's whole life."""
     seat = memory_at(k.scalar_parameter())
-    pool = PoolCode(k, k.load(seat, Seat.POOL))
+    pool = PoolCode(k, k.load(seat, WorkerSlot.POOL))
     with k.repeat():
-        seen = k.atomic("load", pool.words, Field.GENERATION)
-        pool.work(k.load(seat, Seat.NUMBER), lambda: None)
+        seen = k.atomic("load", pool.words, PoolField.GENERATION)
+        pool.work(k.load(seat, WorkerSlot.NUMBER), lambda: None)
         pool.await_launch(seat, seen)
 
 

@@ -6,8 +6,8 @@ import functools
 import os
 
 from shoal.backends.base import Device, Executable
-from shoal.backends.cuda.arrays import CardArrays
-from shoal.backends.cuda.driver import CudaCard, installed_family, runtime
+from shoal.backends.cuda.arrays import CudaArrays
+from shoal.backends.cuda.driver import CudaDriver, installed_family, runtime
 from shoal.backends.gpu import GpuBackend
 from shoal.errors import ShoalError
 from shoal.ir import Graph
@@ -17,7 +17,7 @@ _NO_DRIVER, _NO_DEVICE = 35, 100
 
 
 class CudaBackend(GpuBackend):
-    arrays: CardArrays
+    arrays: CudaArrays
 
     def __init__(self, threads: int, device: Device) -> None:
         super().__init__(threads, device)
@@ -36,7 +36,7 @@ class CudaBackend(GpuBackend):
             )
         ]
 
-    def card(self) -> CudaCard:
+    def card(self) -> CudaDriver:
         return self.arrays.card
 
     def compile(self, graph: Graph) -> Executable:
@@ -46,8 +46,8 @@ class CudaBackend(GpuBackend):
 
 
 @functools.cache
-def arrays_on(index: int, tf32: bool) -> CardArrays:
-    return CardArrays(CudaCard(index, tf32=tf32))
+def arrays_on(index: int, tf32: bool) -> CudaArrays:
+    return CudaArrays(CudaDriver(index, tf32=tf32))
 
 
 def _count_cards(maker: str) -> int:

@@ -12,18 +12,18 @@ from collections.abc import Sequence
 
 import cupy
 
-from shoal.backends.cuda.driver import CudaCard, runtime
+from shoal.backends.cuda.driver import CudaDriver, runtime
 from shoal.backends.gpu import CAPABILITIES
-from shoal.backends.gpu.driver import Block
+from shoal.backends.gpu.driver import DeviceBuffer
 from shoal.backends.gpu.executable import GpuExecutable
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph
 
 _ALREADY_ENABLED = 704
 
 
-def executable_on(card: CudaCard, graph: Graph) -> GpuExecutable:
-    executable = GpuExecutable(make_plan(graph, CAPABILITIES), card)
+def executable_on(card: CudaDriver, graph: Graph) -> GpuExecutable:
+    executable = GpuExecutable(make_launch_plan(graph, CAPABILITIES), card)
     for name, array in graph.arrays.items():
         executable.write(name, array)
     return executable
@@ -32,17 +32,17 @@ def executable_on(card: CudaCard, graph: Graph) -> GpuExecutable:
 class _Seat:
     """All that one rank holds."""
 
-    def __init__(self, card: CudaCard, summing: Graph, world: int, row_bytes: int) -> None:
+    def __init__(self, card: CudaDriver, summing: Graph, world: int, row_bytes: int) -> None:
         self.card, self.sum = card, executable_on(card, summing)
         self.stagings = [card.allocate(world * row_bytes, "the staging of a join") for _ in range(2)]
         with card.active():
             self.pushed = cupy.cuda.Event(disable_timing=True)
 
 
-class CardJoin:
+class PeerCopyAllReduce:
     """Sums rows of `width` float32 numbers, in the order of the cards. Two may be streams of the same one."""
 
-    def __init__(self, cards: Sequence[CudaCard], width: int) -> None:
+    def __init__(self, cards: Sequence[CudaDriver], width: int) -> None:
         summing = Graph("join")
         with summing.building("join"):
             rows = summing.input("rows", (len(cards), width))
@@ -53,7 +53,7 @@ class CardJoin:
             _reach_directly(card, {other.index for other in cards} - {card.index})
         self.wait()  # no card may push before the others have cleared their stagings
 
-    def __call__(self, sources: Sequence[Block], targets: Sequence[Block]) -> None:
+    def __call__(self, sources: Sequence[DeviceBuffer], targets: Sequence[DeviceBuffer]) -> None:
         """Queue the join of each card's source into its target, in order with the card's other work."""
         self._turn = turn = 1 - self._turn
         for rank, (seat, source) in enumerate(zip(self._seats, sources, strict=True)):
@@ -78,7 +78,7 @@ class CardJoin:
                 seat.card.stream.synchronize()
 
 
-def _reach_directly(card: CudaCard, peers: set[int]) -> None:
+def _reach_directly(card: CudaDriver, peers: set[int]) -> None:
     """Without this the driver copies through the host, as it must where no bus joins the cards."""
     with card.active():
         for peer in (peer for peer in peers if runtime.deviceCanAccessPeer(card.index, peer)):

@@ -11,9 +11,9 @@ import cupy
 import numpy as np
 
 from shoal.backends.base import DeviceArrays, Executable
-from shoal.backends.cuda.driver import CudaCard
-from shoal.backends.dlpack import card_of
-from shoal.backends.gpu.driver import Block
+from shoal.backends.cuda.driver import CudaDriver
+from shoal.backends.dlpack import gpu_index_of
+from shoal.backends.gpu.driver import DeviceBuffer
 from shoal.backends.gpu.executable import GpuExecutable
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
@@ -23,10 +23,10 @@ from shoal.kernels.gpu.builder import WIDEST
 _SMALL_BYTES = 1 << 16
 
 
-class CardArrays(DeviceArrays):
+class CudaArrays(DeviceArrays):
     """Work on such arrays takes its place in CuPy's current stream, as a CuPy function's would."""
 
-    def __init__(self, card: CudaCard) -> None:
+    def __init__(self, card: CudaDriver) -> None:
         self.card = card
 
     def adopt(self, data: Any, dtype: DType | None, what: str) -> Any:
@@ -99,7 +99,7 @@ class CardArrays(DeviceArrays):
     def _imported(self, data: Any, what: str) -> Any:
         if isinstance(data, cupy.ndarray):
             return data
-        if type(data) is np.ndarray or card_of(data) is None:
+        if type(data) is np.ndarray or gpu_index_of(data) is None:
             return None
         try:
             with self.card.active():
@@ -115,11 +115,11 @@ class CardArrays(DeviceArrays):
         return outputs if fetch else [self.put(x, "an output") for x in outputs]
 
 
-def block_of(array: Any) -> Block:
-    return Block(array.data, array.nbytes, array.data.ptr)
+def block_of(array: Any) -> DeviceBuffer:
+    return DeviceBuffer(array.data, array.nbytes, array.data.ptr)
 
 
-def _staged(executable: GpuExecutable, position: int, array: Array) -> Block:
+def _staged(executable: GpuExecutable, position: int, array: Array) -> DeviceBuffer:
     """The driver reads pinned memory late, and a copy is never pinned."""
     return executable.staged(position, array.copy() if _can_be_left(array) else array)
 

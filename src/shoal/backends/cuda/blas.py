@@ -14,7 +14,7 @@ import cupy
 
 from shoal.errors import ShoalError
 from shoal.ir import DType
-from shoal.kernels.gpu.schedule_selection import Gemm, Matrices
+from shoal.kernels.gpu.schedule_selection import BlasGemm, Matrices
 
 WORKSPACE_BYTES = 32 << 20
 """What NVIDIA advises for its largest cards. Given none, cuBLAS would allocate in every replay of a graph."""
@@ -37,7 +37,7 @@ class Blas:
         if tf32 and not self._hip:
             self._call("SetMathMode", self._handle, c_int(_TF32_MATH))
 
-    def multiply(self, gemm: Gemm, addresses: list[int], stream: int) -> None:
+    def multiply(self, gemm: BlasGemm, addresses: list[int], stream: int) -> None:
         """The library's matrices are column-major, so it is asked for result.T = right.T @ left.T."""
         self._call(f"SetStream{self._v2}", self._handle, c_void_p(stream))
         if not self._hip:  # setting the stream forgets the workspace
@@ -56,7 +56,7 @@ class Blas:
             *[c_int(gemm.batch)] * batched,
         )
 
-    def _operand(self, gemm: Gemm, matrices: Matrices, shape: tuple[int, int], address: int) -> list[Any]:
+    def _operand(self, gemm: BlasGemm, matrices: Matrices, shape: tuple[int, int], address: int) -> list[Any]:
         """Whether the library is to transpose it, its address, its leading dimension and any batch stride."""
         row_major = matrices.column_stride == 1 and matrices.row_stride >= shape[1]
         return [

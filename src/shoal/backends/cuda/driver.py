@@ -15,12 +15,12 @@ import numpy as np
 
 from shoal.backends.cuda import codegen
 from shoal.backends.cuda.blas import WORKSPACE_BYTES, Blas
-from shoal.backends.gpu.driver import Block, Card, Dispatch, Product
+from shoal.backends.gpu.driver import BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.gpu.builder import THREADS, Built, Gpu
-from shoal.kernels.gpu.schedule_selection import Gemm
+from shoal.kernels.gpu.schedule_selection import BlasGemm
 from shoal.system import format_bytes
 
 runtime = cupy.cuda.runtime
@@ -34,7 +34,7 @@ def installed_family() -> str:
     return "rocm" if runtime.is_hip else "cuda"
 
 
-class CudaCard(Card):
+class CudaDriver(GpuDriver):
     """A block's handle is a CuPy `MemoryPointer`, and its key the address. Threads may share a card."""
 
     def __init__(self, index: int, *, tf32: bool = False) -> None:
@@ -71,7 +71,7 @@ class CudaCard(Card):
                 f"and {free} of its {total} are free"
             ) from None
 
-    def allocate(self, nbytes: int, purpose: str) -> Block:
+    def allocate(self, nbytes: int, purpose: str) -> DeviceBuffer:
         """CuPy's pool reuses memory in the order of the stream that was current when it gave it out."""
         with self.active(), self.needing(nbytes, purpose):
             callers = cupy.cuda.get_current_stream()
@@ -81,15 +81,15 @@ class CudaCard(Card):
             finally:
                 callers.use()
             runtime.memsetAsync(pointer.ptr, 0, size, self.stream.ptr)
-        return Block(pointer, nbytes, pointer.ptr)
+        return DeviceBuffer(pointer, nbytes, pointer.ptr)
 
-    def upload(self, block: Block, array: Array) -> None:
+    def upload(self, block: DeviceBuffer, array: Array) -> None:
         """The driver has read pageable memory by the time that it returns."""
         data = np.ascontiguousarray(array)
         with self.active():
             self._copy(block.handle.ptr, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice)
 
-    def download(self, parts: Sequence[tuple[Block, Array]]) -> None:
+    def download(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
         with self.active():
             for block, array in parts:
                 self._copy(array.ctypes.data, block.handle.ptr, array.nbytes, runtime.memcpyDeviceToHost)
@@ -115,7 +115,7 @@ class CudaCard(Card):
             module.load(binary)
             return module.get_function(codegen.entry_name(kernel))
 
-    def record(self, commands: Sequence[Dispatch | Product], arguments: Block) -> Callable[[], None]:
+    def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:
         """It keeps addresses and no block, so the pool can give an output's memory to a later run."""
         starts: list[Start] = []
         for command in commands:
@@ -160,7 +160,7 @@ class _Recording:
     """The first run is launched piece by piece: it may be the only one, and libraries set themselves up in
     it. The second is captured."""
 
-    def __init__(self, card: CudaCard, starts: list[Start]) -> None:
+    def __init__(self, card: CudaDriver, starts: list[Start]) -> None:
         self._card, self._starts, self._runs = card, starts, 0
 
     def __call__(self) -> None:
@@ -177,5 +177,5 @@ def _launch(function: Any, groups: int, addresses: tuple[np.uint64, ...], stream
     function((groups,), (THREADS,), addresses, stream=stream)
 
 
-def _multiply(blas: Blas, gemm: Gemm, addresses: list[int], stream: Any) -> None:
+def _multiply(blas: Blas, gemm: BlasGemm, addresses: list[int], stream: Any) -> None:
     blas.multiply(gemm, addresses, stream.ptr)

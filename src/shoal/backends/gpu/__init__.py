@@ -1,15 +1,15 @@
-"""What the GPU back ends share. Each adds a renderer and a `Card`."""
+"""What the GPU back ends share. Each adds a renderer and a `GpuDriver`."""
 
 from __future__ import annotations
 
 import abc
 
 from shoal.backends.base import Backend, Executable, require_dtypes
-from shoal.backends.gpu.driver import Card
+from shoal.backends.gpu.driver import GpuDriver
 from shoal.backends.gpu.executable import GpuExecutable
 from shoal.backends.shape_tables import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node
 from shoal.kernels.gpu.attention import MOST_FEATURES
 from shoal.kernels.gpu.gemm import BLOCK_PANEL
@@ -19,14 +19,14 @@ from shoal.ops.dot_product_attention import Attention
 
 class GpuBackend(Backend):
     @abc.abstractmethod
-    def card(self) -> Card:
+    def card(self) -> GpuDriver:
         """The same one for as long as the process lives, since it keeps the compiled kernels."""
 
     def compile(self, graph: Graph) -> Executable:
         return compile_with_tables(graph, self.device(), self._compile)
 
     def _compile(self, graph: Graph) -> Executable:
-        plan = make_plan(graph, CAPABILITIES)
+        plan = make_launch_plan(graph, CAPABILITIES)
         require_dtypes(plan.raised, self.device())
         return GpuExecutable(plan, self.card())
 

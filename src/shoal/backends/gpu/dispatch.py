@@ -8,41 +8,41 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shoal.backends.gpu.driver import Card
+from shoal.backends.gpu.driver import GpuDriver
 from shoal.errors import ShoalError
 from shoal.ir import Size
 from shoal.ir.sizes import evaluate
 from shoal.kernels.gpu.builder import Built, Kernel
-from shoal.kernels.gpu.schedule_selection import Choice, Gemm, choose
+from shoal.kernels.gpu.schedule_selection import BlasGemm, Choice, choose
 from shoal.kernels.specs.template import Template
 
 
-class Compiled(NamedTuple):
+class CompiledKernel(NamedTuple):
     built: Built
     code: Any
 
 
-class Ready(NamedTuple):
+class SizedKernel(NamedTuple):
     """A kernel with its sizes worked out."""
 
-    kernel: Compiled
+    kernel: CompiledKernel
     groups: int
     sizes: list[int]
 
 
-class Steps:
+class DispatchList:
     """`guarded` steps change state, and so must do nothing after a fault."""
 
-    def __init__(self, template: Template, card: Card, *, guarded: bool) -> None:
+    def __init__(self, template: Template, card: GpuDriver, *, guarded: bool) -> None:
         self.template, self._card, self._guarded = template, card, guarded
         self._gpu = card.gpu._replace(has_blas=False) if guarded else card.gpu
         self.name = f"{template.name}_{hashlib.blake2b(repr(template).encode(), digest_size=16).hexdigest()}"
         self.compilations = 0
-        self.ready: list[Ready | Gemm] = []
+        self.ready: list[SizedKernel | BlasGemm] = []
         self.scratch: Sequence[int] = ()
         self.signature: tuple[object, ...] = ()
         """All that a recording of the steps depends on."""
-        self._kernels: dict[Kernel, Compiled] = {}
+        self._kernels: dict[Kernel, CompiledKernel] = {}
         self._groups: Callable[[Kernel], Size] = functools.cache(operator.attrgetter("groups"))
         self._made_for: list[int] | None = None
 
@@ -56,19 +56,19 @@ class Steps:
         if (deciding := [sizes[name] for name in self.template.dimensions]) == self._made_for:
             return
         steps, scratch = self.choice(sizes)
-        ready = (step if isinstance(step, Gemm) else self._ready(step, sizes) for step in steps)
+        ready = (step if isinstance(step, BlasGemm) else self._ready(step, sizes) for step in steps)
         self.ready = [step for step in ready if step is not None]
-        self.signature = tuple(x if isinstance(x, Gemm) else (id(x.kernel), x.groups) for x in self.ready)
+        self.signature = tuple(x if isinstance(x, BlasGemm) else (id(x.kernel), x.groups) for x in self.ready)
         self.scratch, self._made_for = scratch, deciding
 
-    def _ready(self, kernel: Kernel, sizes: Mapping[str, int]) -> Ready | None:
+    def _ready(self, kernel: Kernel, sizes: Mapping[str, int]) -> SizedKernel | None:
         if (groups := evaluate(self._groups(kernel), sizes)) <= 0:
             return None
         if (compiled := self._kernels.get(kernel)) is None:
             key = f"{kernel!r} {self._guarded}"
             if key not in self._card.kernels:
                 built = self.build(kernel)
-                self._card.kernels[key] = Compiled(built, self._card.compile(built))
+                self._card.kernels[key] = CompiledKernel(built, self._card.compile(built))
                 self.compilations += 1
             compiled = self._kernels[kernel] = self._card.kernels[key]
         values = [evaluate(size, sizes) for size in compiled.built.sizes]
@@ -76,4 +76,4 @@ class Steps:
             raise ShoalError(
                 f"with these inputs a size is too large for {self._card.name}: the limit is 2**31"
             )
-        return Ready(compiled, groups, values)
+        return SizedKernel(compiled, groups, values)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.gpu.builder import Built, Gpu
-from shoal.kernels.gpu.schedule_selection import Gemm
+from shoal.kernels.gpu.schedule_selection import BlasGemm
 
 ARGUMENT_ALIGNMENT = 256
 
 
 @dataclass(eq=False)
-class Block:
+class DeviceBuffer:
     """Memory on a card, aligned to 16 bytes. It is freed with its last reference."""
 
     handle: Any
@@ -28,22 +28,22 @@ class Block:
 
 class Dispatch(NamedTuple):
     code: Any
-    """What `Card.compile` returned."""
+    """What `GpuDriver.compile` returned."""
     groups: int
     """At least one."""
-    blocks: Sequence[Block]
+    blocks: Sequence[DeviceBuffer]
     """One for each of the kernel's bindings."""
     arguments: int
     """Where its arguments begin in their block, in bytes."""
 
 
-class Product(NamedTuple):
-    gemm: Gemm
-    blocks: Sequence[Block]
+class BlasCall(NamedTuple):
+    gemm: BlasGemm
+    blocks: Sequence[DeviceBuffer]
     """Those that hold the left operand, the right operand and the result."""
 
 
-class Card(abc.ABC):
+class GpuDriver(abc.ABC):
     """Calls take effect in the order that they are made, and only `download` need wait for them."""
 
     reentrant = False
@@ -60,15 +60,15 @@ class Card(abc.ABC):
             raise ShoalError("a GPU cannot be used after a fork: use multiprocessing's 'spawn'")
 
     @abc.abstractmethod
-    def allocate(self, nbytes: int, purpose: str) -> Block:
+    def allocate(self, nbytes: int, purpose: str) -> DeviceBuffer:
         """Zeros, or a ShoalError that names the purpose and the limit."""
 
     @abc.abstractmethod
-    def upload(self, block: Block, array: Array) -> None:
+    def upload(self, block: DeviceBuffer, array: Array) -> None:
         """Copy an array's elements, in row-major order, to the start of a block."""
 
     @abc.abstractmethod
-    def download(self, parts: Sequence[tuple[Block, Array]]) -> None:
+    def download(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
         """Fill each row-major array from the start of its block."""
 
     @abc.abstractmethod
@@ -78,5 +78,5 @@ class Card(abc.ABC):
     def compile(self, kernel: Built) -> Any: ...
 
     @abc.abstractmethod
-    def record(self, commands: Sequence[Dispatch | Product], arguments: Block) -> Callable[[], None]:
+    def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:
         """What starts the commands in order, as often as it is called. Their arguments may change between."""

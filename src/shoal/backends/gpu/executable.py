@@ -11,14 +11,14 @@ import numpy as np
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
-from shoal.backends.gpu.dispatch import Ready, Steps
-from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, Block, Card, Dispatch, Product
-from shoal.backends.gpu.memory import CardMemory
+from shoal.backends.gpu.dispatch import DispatchList, SizedKernel
+from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
+from shoal.backends.gpu.memory import DeviceMemory
 from shoal.backends.launch_reports import bad_index, report
 from shoal.compiler.buffers import TYPICAL_SIZES, Buffer
 from shoal.compiler.fusion.groups import Launch
-from shoal.compiler.pipeline import Plan
-from shoal.compiler.weight_preparation import Weights
+from shoal.compiler.pipeline import LaunchPlan
+from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate
 from shoal.kernels.cpu.scatter import Scatter
@@ -33,15 +33,15 @@ _MOST_RECORDINGS = 16
 class _Task(NamedTuple):
     """Launches with equal tasks have the same arguments."""
 
-    steps: Steps
+    steps: DispatchList
     first_fault: int
 
 
 class GpuExecutable(Executable):
-    def __init__(self, plan: Plan, card: Card) -> None:
+    def __init__(self, plan: LaunchPlan, card: GpuDriver) -> None:
         self.graph, self.card, self._plan = plan.raised, card, plan
         self.signal_safe = card.reentrant and not plan.states
-        self._memory = CardMemory(plan, card)
+        self._memory = DeviceMemory(plan, card)
         self._tasks, fault_rows = _tasks(plan.launches, card)
         self._steps = list(dict.fromkeys(task.steps for task in self._tasks))
         self._faults = np.zeros((fault_rows, FAULT_FIELDS), np.int32)
@@ -57,7 +57,7 @@ class GpuExecutable(Executable):
         if not plan.is_dynamic:
             self.prepare({})
         self._upload = functools.partial(_upload, card, self._memory.held)
-        self._weights = Weights(plan.graph, plan.weights, self._upload)
+        self._weights = WeightPreparer(plan.graph, plan.weights, self._upload)
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
@@ -80,13 +80,15 @@ class GpuExecutable(Executable):
         self.finish(list(zip(outputs, arrays)))
         return arrays
 
-    def staged(self, position: int, array: Array) -> Block:
+    def staged(self, position: int, array: Array) -> DeviceBuffer:
         """An input, copied to the card."""
         block = self._memory.reserve(self._plan.inputs[position], array.nbytes, "an input")
         self.card.upload(block, array)
         return block
 
-    def start(self, inputs: Sequence[Block], outputs: Sequence[Block], sizes: Mapping[str, int]) -> None:
+    def start(
+        self, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], sizes: Mapping[str, int]
+    ) -> None:
         """Start a run on inputs and outputs that are on the card. `finish` must follow."""
         self.prepare(sizes)
         if self._moves != self._memory.moves:
@@ -100,7 +102,7 @@ class GpuExecutable(Executable):
         self._recordings[key] = recording
         recording()
 
-    def finish(self, downloads: Sequence[tuple[Block, Array]] = ()) -> None:
+    def finish(self, downloads: Sequence[tuple[DeviceBuffer, Array]] = ()) -> None:
         """Fetch results, and raise if the run met a bad index. With neither to do, it does not wait."""
         faults = [(self._fault_block, self._faults)] if len(self._faults) > 1 else []
         if downloads or faults:
@@ -170,7 +172,7 @@ class GpuExecutable(Executable):
             tasks = list(self._arguments)
         for task in tasks:
             for step, place in zip(task.steps.ready, self._arguments[task]):
-                if isinstance(step, Ready):
+                if isinstance(step, SizedKernel):
                     words = [step.groups, task.first_fault, *step.sizes]
                     self._words[place // 4 : place // 4 + len(words)] = words
         self.card.upload(self._memory.working["arguments"], self._words)
@@ -186,19 +188,19 @@ class GpuExecutable(Executable):
             self._arguments[task] = places = []
             for step in task.steps.ready:
                 places.append(end)
-                if isinstance(step, Ready):
+                if isinstance(step, SizedKernel):
                     end += 4 * (len(Argument) + len(step.sizes))
                     end += -end % ARGUMENT_ALIGNMENT
         self._memory.reserve("arguments", end, "the kernels' arguments")
         self._words = np.zeros(end // 4, np.int32)
         self._signature = repr([steps.signature for steps in self._steps])
 
-    def _staged_outputs(self, sizes: Mapping[str, int]) -> list[Block]:
+    def _staged_outputs(self, sizes: Mapping[str, int]) -> list[DeviceBuffer]:
         return [self._memory.reserve(x, evaluate(x.nbytes, sizes), "an output") for x in self._plan.outputs]
 
     def _commands(
-        self, inputs: Sequence[Block], outputs: Sequence[Block]
-    ) -> Iterator[list[Dispatch | Product]]:
+        self, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer]
+    ) -> Iterator[list[Dispatch | BlasCall]]:
         """Those of each launch."""
         memory, plan = self._memory, self._plan
         places = {x: memory.working[slot] for x, slot in memory.homes.items()} | memory.held
@@ -210,25 +212,25 @@ class GpuExecutable(Executable):
                 Dispatch(
                     x.kernel.code, x.groups, [blocks[b.position] for b in x.kernel.built.bindings], place
                 )
-                if isinstance(x, Ready)
-                else Product(x, [blocks[matrices.buffer] for matrices in (x.left, x.right, x.result)])
+                if isinstance(x, SizedKernel)
+                else BlasCall(x, [blocks[matrices.buffer] for matrices in (x.left, x.right, x.result)])
                 for x, place in zip(task.steps.ready, self._arguments[task])
             ]
 
 
-def _upload(card: Card, held: Mapping[Buffer, Block], buffer: Buffer, array: Array) -> None:
+def _upload(card: GpuDriver, held: Mapping[Buffer, DeviceBuffer], buffer: Buffer, array: Array) -> None:
     card.upload(held[buffer], array)
 
 
-def _tasks(launches: Sequence[Launch], card: Card) -> tuple[list[_Task], int]:
+def _tasks(launches: Sequence[Launch], card: GpuDriver) -> tuple[list[_Task], int]:
     """Each launch's task, and how many rows of faults they need."""
-    known: dict[tuple[str, bool], Steps] = {}
+    known: dict[tuple[str, bool], DispatchList] = {}
     tasks, rows = [], 1
     for launch in launches:
         scatters_state = isinstance(launch.template, Scatter) and launch.buffers[0].role == "state"
         key = repr(launch.template), rows > 1 and (launch.changes_state or scatters_state)
         if key not in known:
-            known[key] = Steps(launch.template, card, guarded=key[1])
+            known[key] = DispatchList(launch.template, card, guarded=key[1])
         tasks.append(_Task(known[key], rows if launch.culprits else 0))
         rows += max(launch.culprits, default=-1) + 1
     return tasks, rows

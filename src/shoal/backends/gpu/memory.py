@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 
-from shoal.backends.gpu.driver import Block, Card
-from shoal.compiler.pipeline import Plan
+from shoal.backends.gpu.driver import DeviceBuffer, GpuDriver
+from shoal.compiler.pipeline import LaunchPlan
 from shoal.errors import ShoalError
 from shoal.ir import Size
 from shoal.ir.sizes import evaluate, names_within, product, total
@@ -14,11 +14,11 @@ MOST_ELEMENTS = 2_000_000_000
 """Kernels index with 32 bits, and need a little room to count past the end."""
 
 
-class CardMemory:
+class DeviceMemory:
     """Weights and states have blocks for good. The arena's slots, and any other block that a run needs, grow
     when they must."""
 
-    def __init__(self, plan: Plan, card: Card) -> None:
+    def __init__(self, plan: LaunchPlan, card: GpuDriver) -> None:
         self._card = card
         self._extents = tuple(set(_extents(plan)))
         self._check(tuple(extent for extent in self._extents if isinstance(extent, int)), {})
@@ -28,7 +28,7 @@ class CardMemory:
         }
         self.held_bytes = sum(block.nbytes for block in self.held.values())
         self.homes = {x: slot for slot in plan.slots for x in slot.tenants}
-        self.working: dict[Hashable, Block] = {}
+        self.working: dict[Hashable, DeviceBuffer] = {}
         self.moves = 0
         """How often a block has been replaced. Commands that were recorded before are then stale."""
         self._needs = {slot: tuple({x.nbytes for x in slot.tenants}) for slot in plan.slots}
@@ -44,7 +44,7 @@ class CardMemory:
                 self.reserve(slot, max(evaluate(size, sizes) for size in needs), "an intermediate result")
             self._laid_out_for = deciding
 
-    def reserve(self, user: Hashable, nbytes: int, purpose: str) -> Block:
+    def reserve(self, user: Hashable, nbytes: int, purpose: str) -> DeviceBuffer:
         """The user's block, with up to an eighth to spare, so that a growing size seldom moves it."""
         if user not in self.working or self.working[user].nbytes < nbytes:
             self.moves += self.working.pop(user, None) is not None
@@ -66,7 +66,7 @@ def _grain(nbytes: int) -> int:
     return 1 << max(nbytes.bit_length() - 4, 0)
 
 
-def _extents(plan: Plan) -> Iterator[Size]:
+def _extents(plan: LaunchPlan) -> Iterator[Size]:
     """Every count that a kernel's indices can reach."""
     for launch in plan.launches:
         yield product(launch.shape)

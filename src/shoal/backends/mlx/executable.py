@@ -11,9 +11,9 @@ import mlx.core as mx
 
 from shoal.backends.base import Executable, KernelReport, Stats
 from shoal.backends.mlx import indexing, memory
-from shoal.backends.mlx.interpreter import Sized, Steps
+from shoal.backends.mlx.interpreter import MlxInterpreter, Sized
 from shoal.compiler.buffers import Buffer
-from shoal.compiler.weight_preparation import Weights
+from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir import Array, Graph, Node
 from shoal.ir.sizes import evaluate
 from shoal.ops.indexing import Scatter
@@ -25,7 +25,7 @@ _MOST_FUSED_SIZES = 8
 class MlxExecutable(Executable):
     def __init__(self, raised: Graph, graph: Graph, *, fuses: bool) -> None:
         """With `fuses`, `mx.compile` joins the elementwise ops for sizes that come twice in a row."""
-        self.graph, self._steps, self._fuses = raised, Steps(graph), fuses
+        self.graph, self._steps, self._fuses = raised, MlxInterpreter(graph), fuses
         self._kernels = [step.node for step in self._steps.steps if not isinstance(step.node.op, View)]
         self._updated = list(graph.updates)
         self._has_cache = any(isinstance(x.op, Scatter) for x in graph.updates.values())
@@ -39,7 +39,7 @@ class MlxExecutable(Executable):
             }
             mx.eval(self._states)
             self._held: dict[Buffer, mx.array | None] = dict.fromkeys(buffers)
-            self._weights = Weights(graph, buffers, functools.partial(_upload, self._held))
+            self._weights = WeightPreparer(graph, buffers, functools.partial(_upload, self._held))
 
     def write(self, name: str, array: Array) -> None:
         with memory.on_device():

@@ -16,7 +16,7 @@ from shoal.ir import Graph, Node, Op, TensorType, Value
 from shoal.ops.creation import Constant
 
 
-class Step(NamedTuple):
+class MlxCall(NamedTuple):
     node: Node
     lowering: Lowering
     op: int
@@ -33,7 +33,7 @@ class Sized(NamedTuple):
     shapes: list[tuple[int, ...]]
 
 
-class Steps:
+class MlxInterpreter:
     def __init__(self, graph: Graph) -> None:
         nodes, self.weights = _split(graph)
         self.checks = [node for node in nodes if isinstance(node.op, indexing.InRange)]
@@ -43,7 +43,7 @@ class Steps:
         self._ops: dict[Op, int] = {}
         self._tensors: dict[TensorType, int] = {}
         self.steps = [
-            Step(
+            MlxCall(
                 node,
                 _lowering(node),
                 self._ops.setdefault(node.op, len(self._ops)),

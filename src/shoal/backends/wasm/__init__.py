@@ -6,7 +6,7 @@ from shoal.backends.base import Backend, Device
 from shoal.backends.cpu import capabilities
 from shoal.backends.wasm.executable import WasmExecutable
 from shoal.backends.wasm.host import WasmHost
-from shoal.compiler.pipeline import make_plan
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import Graph
 from shoal.kernels.lang.target import WASM
 
@@ -23,4 +23,4 @@ class WasmBackend(Backend):
         return [Device(family, "WebAssembly with SIMD, in a browser")]
 
     def compile(self, graph: Graph) -> WasmExecutable:
-        return WasmExecutable(make_plan(graph, capabilities(WASM)), self.host, graph.name)
+        return WasmExecutable(make_launch_plan(graph, capabilities(WASM)), self.host, graph.name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.backends.cpu.codegen import Llvm
+from shoal.backends.cpu.codegen import LlvmRenderer
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Statement
 from shoal.kernels.lang.expr import INDEX, Expr, as_expr
@@ -16,7 +16,7 @@ LONGEST_OFFSET = 64 << 10
 """No array lies below this address, so taking such an offset from an element's address never wraps."""
 
 
-class WasmLlvm(Llvm):
+class WasmRenderer(LlvmRenderer):
     def __init__(self) -> None:
         super().__init__(WASM)
         self.maths: set[str] = set()

@@ -15,11 +15,11 @@ import numpy as np
 from shoal.backends.base import Executable, Stats
 from shoal.backends.launch_reports import bad_index, require_countable
 from shoal.backends.wasm.host import Instance, WasmHost
-from shoal.backends.wasm.module import STACK_TOP, Word, compile_module
+from shoal.backends.wasm.module import STACK_TOP, FrameField, compile_module
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.memory_plan import line_offsets
-from shoal.compiler.pipeline import Plan
-from shoal.compiler.weight_preparation import Weights
+from shoal.compiler.pipeline import LaunchPlan
+from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate, product
@@ -30,7 +30,7 @@ _WORD = np.dtype("<i8")
 
 
 class WasmExecutable(Executable):
-    def __init__(self, plan: Plan, host: WasmHost, name: str) -> None:
+    def __init__(self, plan: LaunchPlan, host: WasmHost, name: str) -> None:
         self.graph, self._plan = plan.raised, plan
         self.signal_safe = not plan.states
         self.seconds = 0.0
@@ -47,8 +47,8 @@ class WasmExecutable(Executable):
         held = [*plan.weights, *plan.states.values()]
         alone = [[x] for x in [*self._dimensions, *held, *plan.inputs, *plan.outputs]]
         contents: list[Sequence[object]] = [*alone, *(slot.tenants for slot in plan.slots)]
-        places = {x: place for place, tenants in enumerate(contents, len(Word)) for x in tenants}
-        self._frame_bytes = (len(Word) + len(contents)) * _WORD.itemsize
+        places = {x: place for place, tenants in enumerate(contents, len(FrameField)) for x in tenants}
+        self._frame_bytes = (len(FrameField) + len(contents)) * _WORD.itemsize
         table = []
         for template, buffers, *_ in plan.launches:
             table += [numbers[repr(template)], *(places[x] for x in [*buffers, *template.dimensions])]
@@ -62,7 +62,7 @@ class WasmExecutable(Executable):
         self._instance.write(STACK_TOP, _bytes(np.array(table, _WORD)))
         # With no reference back to this object, the host's memory is freed as soon as the program is dropped.
         upload = functools.partial(_upload, self._instance, self._held)
-        self._weights = Weights(plan.graph, plan.weights, upload)
+        self._weights = WeightPreparer(plan.graph, plan.weights, upload)
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:

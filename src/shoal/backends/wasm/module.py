@@ -10,16 +10,16 @@ import enum
 from collections.abc import Sequence
 
 from shoal.backends.cpu.linker import symbol_name
-from shoal.backends.cpu.target_machine import Machine
+from shoal.backends.cpu.target_machine import TargetMachine
 from shoal.backends.kernel_cache import DiskCache
 from shoal.backends.wasm import libm
-from shoal.backends.wasm.codegen import WasmLlvm
+from shoal.backends.wasm.codegen import WasmRenderer
 from shoal.kernels.lang.builder import Builder, Function, memory_at
 from shoal.kernels.lang.expr import as_expr
 from shoal.kernels.lang.target import WASM
 from shoal.kernels.specs.template import COUNT_TASKS, FAULT_FIELDS, Template
 
-MACHINE = Machine(
+MACHINE = TargetMachine(
     "wasm32-unknown-unknown",
     "mvp",
     "+simd128,+bulk-memory,+mutable-globals,+nontrapping-fptoint,+sign-ext",
@@ -31,7 +31,7 @@ STACK_TOP = 2 << 20
 """The memory below this is the module's own."""
 
 
-class Word(enum.IntEnum):
+class FrameField(enum.IntEnum):
     """`run` takes the address of a frame of int64s, which begins with these. The launch table has, for each
     launch, its kernel's number and then the place in the frame of each of its buffers and dimensions."""
 
@@ -56,23 +56,25 @@ def module_source(templates: Sequence[Template]) -> str:
     functions = {f"kernel{n}": template.build(WASM) for n, template in enumerate(templates)}
     definitions, called = [], set()
     for name, function in functions.items():
-        definitions.append((renderer := WasmLlvm()).definition(function, name, "internal ", "#0 noinline"))
+        definitions.append(
+            (renderer := WasmRenderer()).definition(function, name, "internal ", "#0 noinline")
+        )
         called |= renderer.maths
     for name in sorted(called):
         definitions.append(
-            WasmLlvm().definition(libm.build(name), f"maths.{name}", "internal ", "#0 noinline")
+            WasmRenderer().definition(libm.build(name), f"maths.{name}", "internal ", "#0 noinline")
         )
-    definitions.append(WasmLlvm().definition(_walk(functions), "run", "", '#0 "wasm-export-name"="run"'))
+    definitions.append(WasmRenderer().definition(_walk(functions), "run", "", '#0 "wasm-export-name"="run"'))
     return "\n".join([*definitions, 'attributes #0 = { nounwind "no-builtins" }\n'])
 
 
 def _walk(kernels: dict[str, Function]) -> Function:
     k = Builder()
     frame = memory_at(k.scalar_parameter())
-    scratch, fault = (memory_at(k.load(frame, word)) for word in (Word.SCRATCH, Word.FAULT))
-    table, place = memory_at(k.load(frame, Word.TABLE)), k.variable(0)
+    scratch, fault = (memory_at(k.load(frame, word)) for word in (FrameField.SCRATCH, FrameField.FAULT))
+    table, place = memory_at(k.load(frame, FrameField.TABLE)), k.variable(0)
     k.store(fault, 0, 0)
-    with k.loop(0, k.load(frame, Word.LAUNCHES)) as launch:
+    with k.loop(0, k.load(frame, FrameField.LAUNCHES)) as launch:
         row = table + place.get()
         wanted = k.load(row)
         for number, (name, kernel) in enumerate(kernels.items()):

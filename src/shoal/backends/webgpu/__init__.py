@@ -12,7 +12,7 @@ import wgpu
 
 from shoal.backends.base import Device
 from shoal.backends.gpu import GpuBackend
-from shoal.backends.webgpu.driver import INT64, WebGpuCard, is_software
+from shoal.backends.webgpu.driver import INT64, WebGpuDriver, is_software
 from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.kernels.gpu.builder import THREADS
@@ -38,7 +38,7 @@ class WebGpuBackend(GpuBackend):
             )
         ]
 
-    def card(self) -> WebGpuCard:
+    def card(self) -> WebGpuDriver:
         return _card(_best_adapter(self.device().family))
 
 
@@ -65,8 +65,8 @@ def _runtime_folder() -> Iterator[None]:
 
 
 @functools.cache
-def _card(adapter: wgpu.GPUAdapter) -> WebGpuCard:
-    return WebGpuCard(adapter)
+def _card(adapter: wgpu.GPUAdapter) -> WebGpuDriver:
+    return WebGpuDriver(adapter)
 
 
 def _best_adapter(family: str) -> wgpu.GPUAdapter:

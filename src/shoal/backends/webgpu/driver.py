@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import wgpu
 
-from shoal.backends.gpu.driver import Block, Card, Dispatch, Product
+from shoal.backends.gpu.driver import BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.webgpu.codegen import argument_vectors, own_bindings, wgsl
 from shoal.errors import ShoalError
 from shoal.ir import Array
@@ -53,7 +53,7 @@ def is_software(adapter: wgpu.GPUAdapter) -> bool:
     return bool(adapter.info["adapter_type"] == "CPU")
 
 
-class WebGpuCard(Card):
+class WebGpuDriver(GpuDriver):
     """`limits` may lower some of the adapter's own."""
 
     def __init__(self, adapter: wgpu.GPUAdapter, limits: Mapping[str, int] | None = None) -> None:
@@ -64,14 +64,14 @@ class WebGpuCard(Card):
         self._limits = self._device.limits
         self._uses_host_memory = adapter.info["adapter_type"] != "DiscreteGPU"
         self._keys, self._lock = itertools.count(), threading.RLock()
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._blocks: weakref.WeakSet[DeviceBuffer] = weakref.WeakSet()
         self._readable: wgpu.GPUBuffer | None = None
         self._unsent = 0
         # Before version 24, Mesa's software driver ends a thread's loops after 65,535 turns in all.
         self._alarm = self.allocate(4, "an alarm") if "llvmpipe" in self.name else None
         self._most_buffers = self._limits["max-storage-buffers-per-shader-stage"] - (self._alarm is not None)
 
-    def allocate(self, nbytes: int, purpose: str) -> Block:
+    def allocate(self, nbytes: int, purpose: str) -> DeviceBuffer:
         self.refuse_a_fork()
         limit = min(self._limits["max-storage-buffer-binding-size"], self._limits["max-buffer-size"])
         if (size := _padded(nbytes)) > limit:
@@ -84,10 +84,12 @@ class WebGpuCard(Card):
                 require_memory(
                     size + sum(block.nbytes for block in self._blocks), f"{purpose}, with the rest,"
                 )
-            self._blocks.add(block := Block(self._buffer(size, _USAGE, purpose), size, next(self._keys)))
+            self._blocks.add(
+                block := DeviceBuffer(self._buffer(size, _USAGE, purpose), size, next(self._keys))
+            )
         return block
 
-    def upload(self, block: Block, array: Array) -> None:
+    def upload(self, block: DeviceBuffer, array: Array) -> None:
         self.refuse_a_fork()
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for start in range(0, data.size, _UPLOAD_PIECE):
@@ -98,7 +100,7 @@ class WebGpuCard(Card):
             if self._unsent >= _UPLOAD_PIECE:
                 self._read([(block, np.empty(1, np.uint8))])
 
-    def download(self, parts: Sequence[tuple[Block, Array]]) -> None:
+    def download(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
         self.refuse_a_fork()
         alarm = np.zeros(1, np.uint32)
         self._read([*parts, (self._alarm, alarm)] if self._alarm else parts)
@@ -128,12 +130,12 @@ class WebGpuCard(Card):
         )
         return _Pipeline(kernel, pipeline, layout)
 
-    def record(self, commands: Sequence[Dispatch | Product], arguments: Block) -> Callable[[], None]:
+    def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:
         """A command buffer can be submitted only once, so what is kept is the bind groups."""
         steps = [step for x in commands if isinstance(x, Dispatch) for step in self._steps(x, arguments)]
         return lambda: self._submit(steps)
 
-    def _steps(self, dispatch: Dispatch, arguments: Block) -> list[_Copy | _Launch]:
+    def _steps(self, dispatch: Dispatch, arguments: DeviceBuffer) -> list[_Copy | _Launch]:
         kernel, pipeline, layout = dispatch.code
         own = own_bindings(kernel, self._most_buffers)
         blocks, before, after = list(dispatch.blocks[:own]), [], []
@@ -174,7 +176,7 @@ class WebGpuCard(Card):
                 compute.end()
         self._device.queue.submit([encoder.finish()])
 
-    def _read(self, parts: Sequence[tuple[Block, Array]]) -> None:
+    def _read(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
         starts = [0, *itertools.accumulate(_padded(array.nbytes) for _, array in parts)]
         if starts[-1] > self._limits["max-buffer-size"]:
             for part in parts:

@@ -12,14 +12,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from shoal.compiler.buffers import Buffer, Order, Tensor, typical
-from shoal.compiler.fusion.groups import Anchor, Group, Work
-from shoal.compiler.fusion.launch_order import Schedule
+from shoal.compiler.buffers import Buffer, IterationOrder, TensorView, typical
+from shoal.compiler.fusion.groups import Anchor, FusedOp, FusionGroup
+from shoal.compiler.fusion.launch_order import LaunchOrder
 from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Graph, Node, Shape, Size
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import exact_quotient, product
-from shoal.kernels.lang.layout import Layout, Run, remembered
+from shoal.kernels.lang.layout import Layout, SubAxis, memoized
 from shoal.kernels.specs.body import WRITES
 from shoal.ops.reductions import Reduction
 
@@ -47,41 +47,47 @@ def _reduction_prologues(graph: Graph) -> dict[Node, Size]:
 
 class Fuser:
     def __init__(self, graph: Graph) -> None:
-        self.schedule = Schedule()
+        self.schedule = LaunchOrder()
         self._reduced_over = _reduction_prologues(graph)
-        self._parts: dict[Node, dict[Group, None]] = defaultdict(dict)
+        self._parts: dict[Node, dict[FusionGroup, None]] = defaultdict(dict)
         """The groups that have work from each composite op."""
 
     def elementwise(
-        self, op: str, dtype: DType, operands: Sequence[Tensor], shape: Shape, node: Node
-    ) -> Tensor:
+        self, op: str, dtype: DType, operands: Sequence[TensorView], shape: Shape, node: Node
+    ) -> TensorView:
         """Compute from operands that all have `shape`."""
-        work = Work(op, operands, _flat(Buffer(dtype, product(shape))), node)
+        work = FusedOp(op, operands, _flat(Buffer(dtype, product(shape))), node)
         return self._computed(work, shape, [x.layout for x in operands])
 
-    def gather(self, first: Tensor, indices: Tensor, axis: Run, like: Layout, node: Node) -> Tensor:
+    def gather(
+        self, first: TensorView, indices: TensorView, axis: SubAxis, like: Layout, node: Node
+    ) -> TensorView:
         """Read from `first`, moved along an axis, in the order of the indices or else of `like`."""
         result = _flat(Buffer(first.dtype, product(like.shape)))
-        work = Work("gather", [first, indices], result, node, tuple(axis))
+        work = FusedOp("gather", [first, indices], result, node, tuple(axis))
         return self._computed(work, like.shape, [indices.layout, like])
 
-    def _computed(self, work: Work, shape: Shape, leaders: Sequence[Layout]) -> Tensor:
-        return Tensor(work.target.source, self._place(work, shape, leaders).dense())
+    def _computed(self, work: FusedOp, shape: Shape, leaders: Sequence[Layout]) -> TensorView:
+        return TensorView(work.target.source, self._place(work, shape, leaders).dense())
 
-    def store(self, source: Tensor, target: Tensor, node: Node | None, *, ahead: bool = False) -> None:
+    def store(
+        self, source: TensorView, target: TensorView, node: Node | None, *, ahead: bool = False
+    ) -> None:
         """Copy into part or all of a buffer, if need be `ahead` of the loop that has begun."""
         if 0 not in (shape := target.layout.shape):
-            self._place(Work("store", [source], target, node), shape, [target.layout, source.layout], ahead)
+            self._place(
+                FusedOp("store", [source], target, node), shape, [target.layout, source.layout], ahead
+            )
 
-    def store_if_free(self, source: Tensor, target: Tensor, node: Node) -> bool:
+    def store_if_free(self, source: TensorView, target: TensorView, node: Node) -> bool:
         """Copy, but only if the kernel that computes `source` can write `target` too, in whole vectors."""
-        found = self._find_host(Work("store", [source], target, node), target.layout.shape, [])
+        found = self._find_host(FusedOp("store", [source], target, node), target.layout.shape, [])
         if found is None or not found[2].target.layout.is_contiguous(0, 1):
             return False
         self._join(found[0], found[2])
         return True
 
-    def reduce(self, combine: str, x: Tensor, domain: Shape, node: Node) -> Buffer:
+    def reduce(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
         """Reduce a flat tensor over the middle axis of `domain`."""
         if combine == "add" and (partial := self._sum_rows_in_passing(x, domain, node)):
             x, domain = _flat(partial[0]), partial[1]
@@ -92,7 +98,7 @@ class Fuser:
             x, domain = _flat(banded), (domain[0], domain[1] // bands[1], domain[2])
         return self._reduce(combine, x, domain, node)
 
-    def _best_domain(self, combine: str, x: Tensor, domain: Shape, node: Node) -> Shape:
+    def _best_domain(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Shape:
         """Bands are better than none, but not at the price of storing the operand."""
         if not (choices := [bands for bands in _bands(domain, node) if x.layout.reshape(bands)]):
             return domain
@@ -101,7 +107,7 @@ class Fuser:
         )
         return next(hosted, choices[0])
 
-    def _reduce(self, combine: str, x: Tensor, domain: Shape, node: Node) -> Buffer:
+    def _reduce(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
         work = _reduction(combine, x, domain, node)
         host = self._reducer(work, domain) or self.schedule.new_group(product(domain))
         host.domain = domain
@@ -109,14 +115,14 @@ class Fuser:
         assert isinstance(work.target.source, Buffer)
         return work.target.source
 
-    def _reducer(self, work: Work, domain: Shape) -> Group | None:
+    def _reducer(self, work: FusedOp, domain: Shape) -> FusionGroup | None:
         for host in self._hosts(work):
             alike = host.size == product(domain) and not host.anchor and host.domain in (None, domain)
             if alike and self._takes(host, [work], domain):
                 return host
         return None
 
-    def _sum_rows_in_passing(self, x: Tensor, domain: Shape, node: Node) -> tuple[Buffer, Shape] | None:
+    def _sum_rows_in_passing(self, x: TensorView, domain: Shape, node: Node) -> tuple[Buffer, Shape] | None:
         """A sum down the columns can join a kernel that reduces along the rows, as sums of a few rows.
 
         Returns those, and the domain that is left to reduce.
@@ -126,7 +132,7 @@ class Fuser:
             return None
         rows = next((rows for rows in _ROWS_SUMMED_TOGETHER if span % rows == 0), span)
         partial = Buffer(x.dtype, outer * (span // rows) * inner)
-        work = Work("accumulate", [x], _spread_over(partial, (outer * (span // rows), rows, inner)), node)
+        work = FusedOp("accumulate", [x], _spread_over(partial, (outer * (span // rows), rows, inner)), node)
         along_rows = (outer * span, inner, 1)
         for host in self._hosts(work) if rows <= _MOST_ROWS_SUMMED else ():
             if not host.anchor and host.domain == along_rows and self._takes(host, [work], along_rows):
@@ -138,12 +144,17 @@ class Fuser:
         """Start a group whose template computes a row-major result over `domain`."""
         result = Buffer(dtype, product(domain))
         group = self.schedule.new_anchored(anchor, domain)
-        self._join(group, Work("result", [], _flat(result), None))
+        self._join(group, FusedOp("result", [], _flat(result), None))
         return result
 
-    def _place(self, work: Work, shape: Shape, leaders: Sequence[Layout], ahead: bool = False) -> Order:
+    def _place(
+        self, work: FusedOp, shape: Shape, leaders: Sequence[Layout], ahead: bool = False
+    ) -> IterationOrder:
         """Find the work a group, and return the order in which that walks the work's shape."""
-        orders = [*filter(None, (Order.of(layout, shape) for layout in leaders)), Order.row_major(shape)]
+        orders = [
+            *filter(None, (IterationOrder.of(layout, shape) for layout in leaders)),
+            IterationOrder.row_major(shape),
+        ]
         found = None if ahead else self._find_host(work, shape, orders)
         begin = self.schedule.new_group_ahead if ahead else self.schedule.new_group
         host, order, walked = found or next(
@@ -152,13 +163,15 @@ class Fuser:
         self._join(host, walked)
         return order
 
-    def _find_host(self, work: Work, shape: Shape, orders: list[Order]) -> tuple[Group, Order, Work] | None:
+    def _find_host(
+        self, work: FusedOp, shape: Shape, orders: list[IterationOrder]
+    ) -> tuple[FusionGroup, IterationOrder, FusedOp] | None:
         size = product(shape)
         span = self._reduced_over.get(work.node) if work.node and work.op not in WRITES else None
         for host in self._hosts(work):
             if span is not None and host.domain and (host.anchor or host.domain[1] != span):
                 continue
-            own = [Order.of(x.layout, shape) for x in work.operands if x.source in host.results]
+            own = [IterationOrder.of(x.layout, shape) for x in work.operands if x.source in host.results]
             for order in [*filter(None, own), *orders]:
                 walked = _in_order(work, order)
                 if walked and size != host.size:
@@ -167,13 +180,13 @@ class Fuser:
                     return host, order, walked
         return None
 
-    def _hosts(self, work: Work) -> list[Group]:
+    def _hosts(self, work: FusedOp) -> list[FusionGroup]:
         """The groups worth asking to take the work, best first."""
         related = dict.fromkeys([*self.schedule.producers(work.operands), *self._siblings(work)])
         hosts = self.schedule.open_to(work, related)
         return sorted(hosts, key=lambda group: (group.domain is not None, group.position), reverse=True)
 
-    def _siblings(self, work: Work) -> Iterator[Group]:
+    def _siblings(self, work: FusedOp) -> Iterator[FusionGroup]:
         """Groups with other parts of the same composite op, which read one of the work's operands too."""
         sources = {x.source for x in work.operands if isinstance(x.source, Buffer)}
         for group in self._parts.get(composite_of(work.node), ()) if work.node else ():
@@ -181,7 +194,7 @@ class Fuser:
             if group in self.schedule.groups and not group.anchor and not sources.isdisjoint(reads):
                 yield group
 
-    def _takes(self, host: Group, works: Sequence[Work], domain: Shape | None) -> bool:
+    def _takes(self, host: FusionGroup, works: Sequence[FusedOp], domain: Shape | None) -> bool:
         if len(host.works) + len(works) > MOST_FUSED_STEPS:
             return False
         if not all(self.schedule.in_step(host, work) for work in works):
@@ -189,7 +202,7 @@ class Fuser:
         unchecked = works if host.domain else [*host.works, *works]
         return domain is None or all(_fits(work, domain, host.anchor) for work in unchecked)
 
-    def _join(self, host: Group, work: Work) -> None:
+    def _join(self, host: FusionGroup, work: FusedOp) -> None:
         """Add the work to a group, with any other groups that only lead up to it."""
         for other in self.schedule.producers(work.operands):
             if other is not host and self.schedule.is_open(other) and self._absorbs(host, other, work):
@@ -198,7 +211,7 @@ class Fuser:
         if work.node and (composite := composite_of(work.node)) is not work.node:
             self._parts[composite][host] = None
 
-    def _absorbs(self, host: Group, other: Group, work: Work) -> bool:
+    def _absorbs(self, host: FusionGroup, other: FusionGroup, work: FusedOp) -> bool:
         if other.awaited or other.anchor or other.size != host.size or not self.schedule.in_step(other, work):
             return False
         if other.domain and (host.anchor or other.domain != host.domain):
@@ -207,12 +220,12 @@ class Fuser:
         return not writes and self._takes(host, other.works, host.domain)
 
 
-def _reduction(combine: str, x: Tensor, domain: Shape, node: Node) -> Work:
-    return Work("reduce", [x], _spread_over(Buffer(x.dtype, domain[0] * domain[2]), domain), node, combine)
+def _reduction(combine: str, x: TensorView, domain: Shape, node: Node) -> FusedOp:
+    return FusedOp("reduce", [x], _spread_over(Buffer(x.dtype, domain[0] * domain[2]), domain), node, combine)
 
 
-def _flat(buffer: Buffer) -> Tensor:
-    return Tensor(buffer, Layout.dense([buffer.size]))
+def _flat(buffer: Buffer) -> TensorView:
+    return TensorView(buffer, Layout.dense([buffer.size]))
 
 
 def _bands(domain: Shape, node: Node) -> list[Shape]:
@@ -232,7 +245,7 @@ def _bands(domain: Shape, node: Node) -> list[Shape]:
     return [(outer * count, rows, inner) for rows in heights if (count := exact_quotient(span, rows))]
 
 
-def _in_order(work: Work, order: Order) -> Work | None:
+def _in_order(work: FusedOp, order: IterationOrder) -> FusedOp | None:
     """The work with its layouts flattened. A new result is dense in any order, so it is flat already."""
     flat = order.flatten_all(work.tensors if work.op == "store" else work.operands)
     if flat is None:
@@ -242,22 +255,22 @@ def _in_order(work: Work, order: Order) -> Work | None:
     return work._replace(operands=flat)
 
 
-def _once_per_span(work: Work, size: Size, host: Group) -> Work | None:
+def _once_per_span(work: FusedOp, size: Size, host: FusionGroup) -> FusedOp | None:
     """Work on the results of a group's reduction, restated over the group's whole domain."""
     domain = host.domain
     if host.anchor or not domain or size != domain[0] * domain[2]:
         return None
     if not all(x.layout.reshape(domain[::2]) for x in work.tensors):
         return None
-    *operands, target = (Tensor(x.source, _spread(x.layout, domain)) for x in work.tensors)
+    *operands, target = (TensorView(x.source, _spread(x.layout, domain)) for x in work.tensors)
     return work._replace(operands=operands, target=target)
 
 
-def _spread_over(reduced: Buffer, domain: Shape) -> Tensor:
-    return Tensor(reduced, _spread(Layout.dense([reduced.size]), domain))
+def _spread_over(reduced: Buffer, domain: Shape) -> TensorView:
+    return TensorView(reduced, _spread(Layout.dense([reduced.size]), domain))
 
 
-@remembered
+@memoized
 def _spread(layout: Layout, domain: Shape) -> Layout:
     """A flat layout over the outer and the inner axis, repeated along the reduced one."""
     kept = layout.reshape((domain[0], 1, domain[2]))
@@ -265,7 +278,7 @@ def _spread(layout: Layout, domain: Shape) -> Layout:
     return Layout((kept.axes[0], Layout.dense([domain[1]], 0).axes[0], kept.axes[2]), kept.offset).flat()
 
 
-def _fits(work: Work, domain: Shape, anchor: Anchor | None) -> bool:
+def _fits(work: FusedOp, domain: Shape, anchor: Anchor | None) -> bool:
     """Whether the work can be walked over a domain: after an anchor, only in whole vectors or long pieces."""
     layouts = [layout for x in work.tensors if (layout := x.layout.reshape(domain))]
     if len(layouts) < len(work.tensors) or anchor is None:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from shoal.compiler.buffers import Buffer, Immediate, Tensor
+from shoal.compiler.buffers import Buffer, Immediate, TensorView
 from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Node, Shape, Size
 from shoal.ir.sizes import exact_quotient, minimum
-from shoal.kernels.cpu.map_reduce import Sweep
+from shoal.kernels.cpu.map_reduce import MapReduce
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.body import WRITES, Body, Step
 from shoal.kernels.specs.template import Access, Template
@@ -21,7 +21,7 @@ START = (-1, 0)
 MakeTemplate: TypeAlias = Callable[[tuple[DType, ...], Sequence[Access], Body], Template]
 
 
-class Work(NamedTuple):
+class FusedOp(NamedTuple):
     """One step of a kernel's body. In a group, every layout is one axis, walked in the group's order.
 
     A `store` or an `accumulate` takes its operand to `target`. Any other step fills a new buffer, in the
@@ -29,13 +29,13 @@ class Work(NamedTuple):
     """
 
     op: str
-    operands: Sequence[Tensor]
-    target: Tensor
+    operands: Sequence[TensorView]
+    target: TensorView
     node: Node | None
     detail: Any = None
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TensorView]:
         return [*self.operands, self.target]
 
     @property
@@ -46,14 +46,14 @@ class Work(NamedTuple):
 class Anchor(NamedTuple):
     """The heavy op at the head of a group. It reads its operands from memory, in its own way."""
 
-    operands: Sequence[Tensor]
+    operands: Sequence[TensorView]
     make: MakeTemplate
     lanes: int
     """How many consecutive results it hands to the fused steps at a time."""
     node: Node
 
 
-class Turns(NamedTuple):
+class CountedLoop(NamedTuple):
     """A loop, whose launches run so many `times`, with the `dimension` counting up from 0."""
 
     number: int
@@ -72,19 +72,19 @@ class Launch(NamedTuple):
     traffic: list[Size]
     """The bytes that it reads or writes in each buffer."""
     changes_state: bool
-    loop: Turns | None
+    loop: CountedLoop | None
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     size: Size
     position: tuple[int, int]
     """Kernels run in the order of their positions."""
-    loop: Turns | None
+    loop: CountedLoop | None
     domain: Shape | None = None
     """The template's three axes, once an anchor or a reduction has decided them."""
     anchor: Anchor | None = None
-    works: list[Work] = field(default_factory=list)
+    works: list[FusedOp] = field(default_factory=list)
     results: dict[Buffer, Layout] = field(default_factory=dict)
     """The buffers that the works fill, each with the layout through which it is read in step."""
     after: tuple[int, int] = START
@@ -92,7 +92,7 @@ class Group:
     awaited: bool = False
     """Whether another group must run after this one, which can then no longer move."""
 
-    def reads_only_in_place(self, target: Tensor) -> bool:
+    def reads_only_in_place(self, target: TensorView) -> bool:
         """Whether the group reads the target's buffer only at the element that it would be writing."""
         indirect = [*(self.anchor.operands if self.anchor else ())]
         indirect += [work.operands[0] for work in self.works if work.op == "gather"]
@@ -112,7 +112,7 @@ class Group:
         if self.anchor:
             template, nodes = self.anchor.make(dtypes, accesses, body), [self.anchor.node, *nodes]
         else:
-            template = Sweep(dtypes, domain[0], domain[1], domain[2], body)
+            template = MapReduce(dtypes, domain[0], domain[1], domain[2], body)
         whole = {x.source for x in operands}
         touched = [x.size if x in whole else minimum(x.size, self.size) for x in builder.buffers]
         return Launch(
@@ -147,11 +147,11 @@ class _BodyBuilder:
         self._results: dict[Buffer | Immediate, int] = {}
         self._leaves: dict[str, int] = {}
 
-    def slot(self, tensor: Tensor) -> int:
+    def slot(self, tensor: TensorView) -> int:
         assert isinstance(tensor.source, Buffer)
         return self.buffers.setdefault(tensor.source, len(self.buffers))
 
-    def add(self, work: Work, results: Collection[Buffer], needed: Collection[Buffer]) -> None:
+    def add(self, work: FusedOp, results: Collection[Buffer], needed: Collection[Buffer]) -> None:
         if work.op == "gather":
             table, indices = work.operands
             detail = (self.slot(table), *work.detail)
@@ -171,7 +171,7 @@ class _BodyBuilder:
             target, op = work.target, work.op if work.op in WRITES else "store"
             self._step(Step(op, target.dtype, (number,), self._layout(target), self.slot(target)))
 
-    def _read(self, tensor: Tensor) -> int:
+    def _read(self, tensor: TensorView) -> int:
         source = tensor.source
         if source in self._results:
             return self._results[source]
@@ -185,7 +185,7 @@ class _BodyBuilder:
             self._leaves[key] = self._step(step)
         return self._leaves[key]
 
-    def _layout(self, tensor: Tensor) -> Layout:
+    def _layout(self, tensor: TensorView) -> Layout:
         layout = tensor.layout.reshape(self.domain)
         assert layout is not None
         return layout

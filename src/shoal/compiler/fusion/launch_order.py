@@ -10,8 +10,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shoal.compiler.buffers import Buffer, Immediate, Tensor, typical
-from shoal.compiler.fusion.groups import START, Anchor, Group, Launch, Turns, Work
+from shoal.compiler.buffers import Buffer, Immediate, TensorView, typical
+from shoal.compiler.fusion.groups import START, Anchor, CountedLoop, FusedOp, FusionGroup, Launch
 from shoal.ir import Shape, Size
 from shoal.ir.sizes import names_within, product
 from shoal.kernels.specs.body import WRITES
@@ -20,39 +20,39 @@ _FEW = 16
 """Work on no more numbers than this runs as early as it can, so that nothing which needs it is held back."""
 
 
-class Schedule:
+class LaunchOrder:
     def __init__(self) -> None:
-        self.groups: dict[Group, None] = {}
-        self.loop: Turns | None = None
+        self.groups: dict[FusionGroup, None] = {}
+        self.loop: CountedLoop | None = None
         """That of the groups which are begun now."""
-        self._writers: dict[Buffer | Immediate, list[Group]] = defaultdict(list)
-        self._state_readers: dict[Buffer | Immediate, dict[Group, None]] = defaultdict(dict)
-        self._fallible: dict[Group, None] = {}
+        self._writers: dict[Buffer | Immediate, list[FusionGroup]] = defaultdict(list)
+        self._state_readers: dict[Buffer | Immediate, dict[FusionGroup, None]] = defaultdict(dict)
+        self._fallible: dict[FusionGroup, None] = {}
         self._clock = itertools.count()
         self._fence = START
 
-    def fence(self, loop: Turns | None) -> None:
+    def fence(self, loop: CountedLoop | None) -> None:
         """Begin or end a loop. The groups so far take no more work, and run before all that follow."""
         now = next(self._clock)
         self._fence, self.loop = (now, now), loop
 
-    def is_open(self, group: Group) -> bool:
+    def is_open(self, group: FusionGroup) -> bool:
         return group.position > self._fence
 
-    def new_group(self, size: Size) -> Group:
+    def new_group(self, size: Size) -> FusionGroup:
         now = next(self._clock)
-        group = Group(size, (now, now), self.loop, after=self._fence)
+        group = FusionGroup(size, (now, now), self.loop, after=self._fence)
         self.groups[group] = None
         return group
 
-    def new_group_ahead(self, size: Size) -> Group:
+    def new_group_ahead(self, size: Size) -> FusionGroup:
         """One that runs just before the loop which has begun."""
         position = (self._fence[0] - 1, next(self._clock))
-        group = Group(size, position, None, after=position)
+        group = FusionGroup(size, position, None, after=position)
         self.groups[group] = None
         return group
 
-    def is_steady(self, tensor: Tensor) -> bool:
+    def is_steady(self, tensor: TensorView) -> bool:
         """Whether a loop has begun, in every turn of which the tensor is the same."""
         source, layout = tensor
         if self.loop is None or any(map(self.is_open, self.producers([tensor]))):
@@ -60,7 +60,7 @@ class Schedule:
         detail = source.detail if isinstance(source, Immediate) else None
         return self.loop.dimension not in names_within((layout.offset, detail))
 
-    def new_anchored(self, anchor: Anchor, domain: Shape) -> Group:
+    def new_anchored(self, anchor: Anchor, domain: Shape) -> FusionGroup:
         group = self.new_group(product(domain))
         group.anchor, group.domain = anchor, domain
         self._follow(group, self.producers(anchor.operands))
@@ -74,15 +74,15 @@ class Schedule:
         if can_fail:
             self._fallible[group] = None
 
-    def producers(self, tensors: Iterable[Tensor]) -> list[Group]:
+    def producers(self, tensors: Iterable[TensorView]) -> list[FusionGroup]:
         return list(dict.fromkeys(group for x in tensors for group in self._writers.get(x.source, ())))
 
-    def open_to(self, work: Work, groups: Iterable[Group]) -> list[Group]:
+    def open_to(self, work: FusedOp, groups: Iterable[FusionGroup]) -> list[FusionGroup]:
         """Those of the groups that could take the work without breaking the order."""
         last = max((group.position for group in self._before(work)), default=START)
         return [x for x in filter(self.is_open, groups) if not x.awaited or x.position >= last]
 
-    def in_step(self, group: Group, work: Work) -> bool:
+    def in_step(self, group: FusionGroup, work: FusedOp) -> bool:
         """Whether the work and the group only ever touch the same element of a buffer that either writes."""
         for position, (source, layout) in enumerate(work.operands):
             if group in self._writers.get(source, ()):
@@ -93,14 +93,14 @@ class Schedule:
             return group not in self._fallible and group.reads_only_in_place(work.target)
         return True
 
-    def add(self, host: Group, work: Work) -> None:
+    def add(self, host: FusionGroup, work: FusedOp) -> None:
         self._follow(host, self._before(work))
         few = not host.works and not host.anchor and typical(host.size) <= _FEW
         if host.after > host.position or few:
             host.position = (host.after[0], next(self._clock))
         self._record(host, work)
 
-    def merge(self, host: Group, other: Group) -> None:
+    def merge(self, host: FusionGroup, other: FusionGroup) -> None:
         """Move all the work of a group that nothing waits for. `add` must follow, to place the host."""
         del self.groups[other]
         host.after = max(host.after, other.after)
@@ -121,7 +121,7 @@ class Schedule:
                 needed.update(launches[-1].buffers)
         return launches[::-1]
 
-    def _before(self, work: Work) -> list[Group]:
+    def _before(self, work: FusedOp) -> list[FusionGroup]:
         """What must have run first: the operands' writers, and before a state changes, its readers and every
         kernel that can fail."""
         earlier = self.producers(work.operands)
@@ -129,12 +129,12 @@ class Schedule:
             earlier += [*self._state_readers.get(work.target.source, ()), *self._fallible]
         return earlier
 
-    def _follow(self, group: Group, earlier: Iterable[Group]) -> None:
+    def _follow(self, group: FusionGroup, earlier: Iterable[FusionGroup]) -> None:
         for other in earlier:
             if other is not group:
                 other.awaited, group.after = True, max(group.after, other.position)
 
-    def _record(self, group: Group, work: Work) -> None:
+    def _record(self, group: FusionGroup, work: FusedOp) -> None:
         group.works.append(work)
         self._writers[work.target.source].append(group)
         if work.op not in WRITES:
@@ -144,7 +144,7 @@ class Schedule:
             self._fallible[group] = None
         self._note_reads(group, work.operands)
 
-    def _note_reads(self, group: Group, tensors: Iterable[Tensor]) -> None:
+    def _note_reads(self, group: FusionGroup, tensors: Iterable[TensorView]) -> None:
         for source, _ in tensors:
             if isinstance(source, Buffer) and source.role == "state":
                 self._state_readers[source][group] = None

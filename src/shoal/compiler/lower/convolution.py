@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.compiler.buffers import Tensor, regroup
+from shoal.compiler.buffers import TensorView, regroup
 from shoal.compiler.lower.layout_rules import dense_rows, whole_buffer
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
@@ -18,7 +18,7 @@ from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access, Template
 
 
-def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> Tensor:
+def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> TensorView:
     (x, *filters), (dtype, shape) = node.inputs, node.outputs[0].type
     batch, height, width, _ = shape
 
@@ -31,20 +31,22 @@ def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> Tensor:
 
     operands = [(to.tensors[x], dense_rows), *((to.tensors[each], whole_buffer) for each in filters)]
     anchor = to.anchor(node, make, to.panel_width(dtype), *operands)
-    return Tensor(
+    return TensorView(
         to.fuser.anchor(anchor, (1, batch * height * width, op.filters), dtype), Layout.dense(shape)
     )
 
 
-def lower_depthwise(op: DepthwiseConv, node: Node, to: Lowering) -> Tensor:
+def lower_depthwise(op: DepthwiseConv, node: Node, to: Lowering) -> TensorView:
     (image, filters), (dtype, shape) = (to.tensors[x] for x in node.inputs), node.outputs[0].type
     slides = list(map(Slide, op.conv.window, op.conv.strides, op.conv.dilations, op.conv.before, shape[1:-1]))
     if len(slides) == 1:
-        image = Tensor(image.source, regroup(image.layout, [0], [], [1], [2]))
+        image = TensorView(image.source, regroup(image.layout, [0], [], [1], [2]))
         slides.insert(0, Slide(1, 1, 1, 0, 1))
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return Depthwise(dtypes, accesses[0], accesses[1], slides[0], slides[1], body)
 
     anchor = to.anchor(node, make, to.panel_width(dtype), (image, dense_rows), (filters, dense_rows))
-    return Tensor(to.fuser.anchor(anchor, (1, product(shape[:-1]), shape[-1]), dtype), Layout.dense(shape))
+    return TensorView(
+        to.fuser.anchor(anchor, (1, product(shape[:-1]), shape[-1]), dtype), Layout.dense(shape)
+    )

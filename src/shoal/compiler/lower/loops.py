@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shoal.compiler.buffers import Buffer, Immediate, Tensor
-from shoal.compiler.fusion.groups import Turns
+from shoal.compiler.buffers import Buffer, Immediate, TensorView
+from shoal.compiler.fusion.groups import CountedLoop
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower_node
 from shoal.compiler.passes.inline_loops import BeginLoop, EndLoop
@@ -33,11 +33,11 @@ def lower_loop(begin: Node, following: Iterator[Node], to: Lowering, dimension: 
     for x, pair in zip(carried, pairs):
         to.fuser.store(to.tensors[x], _piece(pair, x, 0), begin)
     given = [
-        Tensor(Immediate(DType.int64, "size", turn), Layout(())),
+        TensorView(Immediate(DType.int64, "size", turn), Layout(())),
         *(_piece(pair, x, turn % 2) for x, pair in zip(carried, pairs)),
         *(_row(to, x, turn) for x in begin.inputs[op.carried :]),
     ]
-    with to.looping(Turns(op.number, dimension, op.turns)):
+    with to.looping(CountedLoop(op.number, dimension, op.turns)):
         to.tensors.update(zip(begin.outputs, given))
         while not isinstance((node := next(following)).op, EndLoop):
             lower_node(node, to)
@@ -50,11 +50,11 @@ def lower_loop(begin: Node, following: Iterator[Node], to: Lowering, dimension: 
         to.tensors[x] = _piece(buffer, x, place)
 
 
-def _piece(buffer: Buffer, like: Value, place: Size) -> Tensor:
-    return Tensor(buffer, Layout.dense(like.shape, offset=place * like.size))
+def _piece(buffer: Buffer, like: Value, place: Size) -> TensorView:
+    return TensorView(buffer, Layout.dense(like.shape, offset=place * like.size))
 
 
-def _row(to: Lowering, x: Value, turn: Size) -> Tensor:
+def _row(to: Lowering, x: Value, turn: Size) -> TensorView:
     starts, shape = (turn, *[0] * (x.ndim - 1)), (1, *x.shape[1:])
     source, layout = to.view(x, lambda layout: layout.slice(starts, shape, [1] * x.ndim))
-    return Tensor(source, Layout(layout.axes[1:], layout.offset))
+    return TensorView(source, Layout(layout.axes[1:], layout.offset))

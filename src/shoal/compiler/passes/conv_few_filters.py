@@ -14,7 +14,7 @@ from shoal.ir import Graph, Node, Value, apply
 from shoal.ir.rewrite import Translation, rewrite
 from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
-from shoal.ops.rule_helpers import added
+from shoal.ops.rule_helpers import sum_of
 from shoal.ops.views import moveaxis, narrow
 
 _LEAST_DEPTH = 32
@@ -38,7 +38,7 @@ def few_filters(graph: Graph, capabilities: Capabilities) -> Graph:
         filters, taps, length = evaluate(weights.shape[0], {}), op.window[-1], node.outputs[0].shape[-1]
         apart = moveaxis(weights, -1, 0).reshape(taps * filters, *weights.shape[1:-1], 1)
         parts = apply(replace(op, window=(*op.window[:-1], 1)), x, apart)
-        return added(
+        return sum_of(
             narrow(narrow(parts, 1, tap * filters, filters), x.ndim - 1, tap * op.dilations[-1], length)
             for tap in range(taps)
         )

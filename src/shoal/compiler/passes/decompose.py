@@ -20,7 +20,7 @@ _LONGEST_SERIAL_REDUCTION = 1 << 16
 _REDUCTION_PIECE = 1 << 12
 
 
-class Within(str):
+class CompositeOrigin(str):
     """The origin of the nodes that one composite op became. It reads as the composite's own."""
 
     composite: Node
@@ -28,7 +28,7 @@ class Within(str):
 
 def composite_of(node: Node) -> Node:
     """The node as the user knows it: the composite that it is part of, or else itself."""
-    return node.origin.composite if isinstance(node.origin, Within) else node
+    return node.origin.composite if isinstance(node.origin, CompositeOrigin) else node
 
 
 def widen(graph: Graph, capabilities: Capabilities) -> Graph:
@@ -54,8 +54,8 @@ def decompose(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(new: Graph, node: Node, translation: Translation) -> Sequence[Value] | None:
         if not unclaimed(node):
             return None
-        if not isinstance(origin := node.origin, Within):
-            origin = Within(origin)
+        if not isinstance(origin := node.origin, CompositeOrigin):
+            origin = CompositeOrigin(origin)
             origin.composite = node
         with new.building(origin):
             return as_values(node.op.decompose(*(translation[x] for x in node.inputs)))

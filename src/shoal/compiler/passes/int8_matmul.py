@@ -30,7 +30,7 @@ _NARROW = 64
 
 
 @dataclass(frozen=True)
-class BytePanels(Op):
+class Int8Panels(Op):
     """Weights less `shift`, as int8 [..., panels, depth, width]. Within a panel, each `group` of a column's
     weights lies together, to meet one word of the left operand."""
 
@@ -70,8 +70,8 @@ class ColumnSums(Op):
 
 
 @dataclass(frozen=True)
-class ByteMatmul(Op):
-    """uint8, int8 or int16 by `BytePanels`, in int32."""
+class Int8Matmul(Op):
+    """uint8, int8 or int16 by `Int8Panels`, in int32."""
 
     columns: int
 
@@ -94,9 +94,9 @@ def keep_integers(graph: Graph, capabilities: Capabilities) -> Graph:
         dtype = DType.int8 if capabilities.byte_dot == "quads" else DType.int16 if saturates else DType.uint8
         left, left_zero = _as_left(x, x_zero, dtype)
         group = I32.itemsize // dtype.itemsize
-        panels = apply(Prepared(), apply(BytePanels(shift, group, capabilities.panel_width(I32)), y))
+        panels = apply(Prepared(), apply(Int8Panels(shift, group, capabilities.panel_width(I32)), y))
         padded = pad(left, [*[(0, 0)] * (x.ndim - 1), (0, -y.shape[-2] % group)])
-        result = apply(ByteMatmul(evaluate(y.shape[-1], {})), padded, panels)
+        result = apply(Int8Matmul(evaluate(y.shape[-1], {})), padded, panels)
         if left_zero is not None:
             result = result - left_zero * apply(Prepared(), apply(ColumnSums(), y, y_zero))
         if not is_centred:

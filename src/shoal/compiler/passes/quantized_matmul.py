@@ -49,7 +49,7 @@ class Interleave(Op):
 
 
 @dataclass(frozen=True)
-class QuantisedMatmul(Op):
+class QuantizedMatmul(Op):
     """Operands are int8 activations, the interleaved weights, and each activation group's scale and total."""
 
     format: str
@@ -74,7 +74,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
         (format, blocks), x = found, translation[node.inputs[0]]
         panels = apply(Prepared(), apply(Interleave(format, width), translation[blocks]))
         quants, scales, totals = quantised(x, BLOCK_FORMATS[format].group)
-        return apply(QuantisedMatmul(format, evaluate(blocks.shape[0], {})), quants, panels, scales, totals)
+        return apply(QuantizedMatmul(format, evaluate(blocks.shape[0], {})), quants, panels, scales, totals)
 
     return rewrite(graph, rule, Matmul)
 

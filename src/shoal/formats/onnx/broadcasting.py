@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 
 from shoal import ops
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Dim, Size, Value, sizes
 from shoal.ops.views import narrow
 
 
-def stretched(call: Call, *values: Value) -> tuple[Value, ...]:
+def stretched(call: NodeContext, *values: Value) -> tuple[Value, ...]:
     """The operands, where a computed size that may be 1, or can be no more, broadcasts when it is 1."""
     for axis in range(-max(x.ndim for x in values), 0):
         found = dict.fromkeys(x.shape[axis] for x in values if x.ndim >= -axis and x.shape[axis] != 1)
@@ -22,7 +22,7 @@ def stretched(call: Call, *values: Value) -> tuple[Value, ...]:
     return values
 
 
-def stretched_along(call: Call, x: Value, axis: int, target: Size) -> Value:
+def stretched_along(call: NodeContext, x: Value, axis: int, target: Size) -> Value:
     if (size := x.shape[axis]) == target:
         return x
     if _is_at_most_one(size) and not _is_at_most_one(target):
@@ -38,5 +38,5 @@ def _is_at_most_one(size: Size) -> bool:
     return isinstance(size, Dim) and sizes.surely_at_least(1, size)
 
 
-def _is_decided(call: Call, size: Size) -> bool:
+def _is_decided(call: NodeContext, size: Size) -> bool:
     return isinstance(size, Dim) and size.name in call.scope.importer.decided

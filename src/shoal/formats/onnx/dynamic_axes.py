@@ -5,7 +5,7 @@ from __future__ import annotations
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.registry import require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Shape, Size, Value
 from shoal.ops.cumulative import cumsum
 
@@ -39,7 +39,7 @@ def spread(numbers: Value, axes: Value, ndim: int, others: int) -> Value:
     )
 
 
-def around(call: Call, shape: Shape, axis: Value, ndim: int) -> list[Size]:
+def around(call: NodeContext, shape: Shape, axis: Value, ndim: int) -> list[Size]:
     """Three sizes for a shape: of all that lies before one of `ndim` axes, of that axis, and of the rest."""
     require(axis.size == 1, f"the axis must be one number, and it is {axis.type}")
     side = ops.sign(ops.arange(call.graph, len(shape)) - from_the_front(axis, ndim))

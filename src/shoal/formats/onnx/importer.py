@@ -8,17 +8,17 @@ from typing import Any
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx import low_precision, model_io, schema, validate, values
-from shoal.formats.onnx.qdq import Dequantised
+from shoal.formats.onnx.qdq import Dequantized
 from shoal.formats.onnx.registry import require
-from shoal.formats.onnx.shape_folding import MAX_FOLDED_ELEMENTS, Folder, is_small, is_unwieldy
+from shoal.formats.onnx.shape_folding import MAX_FOLDED_ELEMENTS, ShapeFolder, is_small, is_unwieldy
 from shoal.formats.onnx.tensors import Locate, TensorReader, dtype_name
-from shoal.formats.onnx.values import Item, Narrow
+from shoal.formats.onnx.values import Item, LowPrecision
 from shoal.ir import Array, Dim, DType, Graph, Size, Value
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import live_nodes, use_counts
 from shoal.ops.creation import size_of
-from shoal.ops.dynamic_shape import measure
+from shoal.ops.dynamic_shape import values_to_dims
 from shoal.ops.views import narrow as view_along
 from shoal.system import require_memory
 
@@ -33,9 +33,9 @@ class Importer:
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.root = Graph(model.graph.name or "graph")
         self.tensors = TensorReader(locate)
-        self.folder = Folder()
+        self.folder = ShapeFolder()
         self.outputs: list[Item] = []
-        self.dequantised: dict[Value, Dequantised] = {}
+        self.dequantised: dict[Value, Dequantized] = {}
         self.decided: set[str] = set()
         """The dimensions that depend on values."""
         self.nodes_converted = 0
@@ -44,7 +44,7 @@ class Importer:
         self._params: dict[schema.Tensor, Value] = {}
         self._settings: set[str] = set()
         """The params that decided a shape. They are dropped unless they are used as data too."""
-        self._settings_folder = Folder()
+        self._settings_folder = ShapeFolder()
         self._measured: dict[Value, list[Size]] = {}
         self._renamed: dict[tuple[Graph, Size], Dim] = {}
         self._runs: Value | None = None
@@ -91,9 +91,11 @@ class Importer:
         return self._params[tensor]
 
     @staticmethod
-    def typed(value: Value, data_type: int) -> Value | Narrow:
+    def typed(value: Value, data_type: int) -> Value | LowPrecision:
         """What a tensor of the file stands for, given what was read from it."""
-        return Narrow(value, name) if (name := dtype_name(data_type)) in low_precision.FORMATS else value
+        return (
+            LowPrecision(value, name) if (name := dtype_name(data_type)) in low_precision.FORMATS else value
+        )
 
     def constant(self, array: Array, graph: Graph) -> Value:
         if array.size <= MAX_FOLDED_ELEMENTS:
@@ -115,7 +117,7 @@ class Importer:
                 flat = value.reshape(len(numbers))
                 wanted = flat if len(places) == len(numbers) else ops.take(flat, places, 0)
                 for place, size in zip(
-                    places, measure(wanted, [self.new_dimension(op_type) for _ in places])
+                    places, values_to_dims(wanted, [self.new_dimension(op_type) for _ in places])
                 ):
                     numbers[place] = size
             self._measured[value] = [x if isinstance(x, Dim) else int(x) for x in numbers]
@@ -131,7 +133,7 @@ class Importer:
             if is_unwieldy(size):
                 if (key := (x.graph, size)) not in self._renamed:
                     name = self._inputs.new_dimension(op_type)
-                    (self._renamed[key],) = measure(size_of(x.graph, size), [name])
+                    (self._renamed[key],) = values_to_dims(size_of(x.graph, size), [name])
                 x = view_along(x, axis, 0, self._renamed[key])
         return x
 

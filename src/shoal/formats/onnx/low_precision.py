@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shoal import ops
-from shoal.formats.onnx.values import Narrow
+from shoal.formats.onnx.values import LowPrecision
 from shoal.ir import Array, DType, Value
 from shoal.ops.creation import Constant
 
@@ -55,7 +55,7 @@ def unpacked(data: Array, name: str, count: int) -> Array:
     return np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
 
 
-def decode(x: Narrow) -> Value:
+def decode(x: LowPrecision) -> Value:
     """As int8 or float32."""
     table = meanings(x.dtype)
     if isinstance(x.codes.op, Constant):
@@ -63,13 +63,13 @@ def decode(x: Narrow) -> Value:
     return ops.take(x.codes.graph.constant(table), x.codes, 0)
 
 
-def encode(x: Value, name: str, saturate: bool = True, round_mode: str = "up") -> Narrow:
+def encode(x: Value, name: str, saturate: bool = True, round_mode: str = "up") -> LowPrecision:
     """Integers wrap. Floats go to the nearest, with ties to the even code, but see `_encode_power`."""
     if "int" in name:
-        return Narrow(x.astype(DType.int32).astype(DType.uint8) & (2 ** FORMATS[name][1] - 1), name)
+        return LowPrecision(x.astype(DType.int32).astype(DType.uint8) & (2 ** FORMATS[name][1] - 1), name)
     x = x.astype(DType.float64 if x.dtype is DType.float64 else DType.float32)
     if name == _POWERS:
-        return Narrow(_encode_power(x, saturate, round_mode), name)
+        return LowPrecision(_encode_power(x, saturate, round_mode), name)
     steps = meanings(name)[: 2 ** (FORMATS[name][1] - 1)]
     steps = steps[np.isfinite(steps)].astype(x.dtype.numpy)
     above = np.append(steps[1:], 2 * steps[-1] - steps[-2])
@@ -78,7 +78,9 @@ def encode(x: Value, name: str, saturate: bool = True, round_mode: str = "up") -
     sizes = np.append(steps, [steps[-1] if saturate else np.inf, np.nan])
     codes = np.concatenate([sizes, -sizes]).astype(np.float32).astype(numpy_dtype(name)).view(np.uint8)
     place = ops.where(ops.isnan(x), len(sizes) - 1, _passed(abs(x), thresholds))
-    return Narrow(ops.take(x.graph.constant(codes), place + ((x < 0) | (1 / x < 0)) * len(sizes), 0), name)
+    return LowPrecision(
+        ops.take(x.graph.constant(codes), place + ((x < 0) | (1 / x < 0)) * len(sizes), 0), name
+    )
 
 
 def _encode_power(x: Value, saturate: bool, round_mode: str) -> Value:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.formats.onnx import low_precision, schema, values
 from shoal.formats.onnx.registry import require
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
-from shoal.formats.onnx.values import Absent, Item, Narrow, Stacked, Tensors
+from shoal.formats.onnx.values import Absent, Item, LowPrecision, Stacked, Tensors
 from shoal.ir import Array, DType, Graph, Size, Value, sizes
 from shoal.ir.graph import unused_name
 
@@ -43,7 +43,7 @@ class Inputs:
         self.dimensions = {dimension.name for shape in shapes if shape for dimension in shape.dims}
 
     def declare(self, name: str, declared: schema.Type | None) -> Item:
-        with blaming(f"input {name!r}"):
+        with error_context(f"input {name!r}"):
             require(declared, "it has no type")
             return self._item(name, declared, (self._given or {}).get(name))
 
@@ -76,7 +76,7 @@ class Inputs:
             require(given is not None, "it has no shape: its number of axes must be known")
             shape = list(np.shape(given))
         if self._given is not None and (dtype := dtype_name(declared.data_type)) in low_precision.FORMATS:
-            return Narrow(self._graph.input(name, shape, DType.uint8), dtype)
+            return LowPrecision(self._graph.input(name, shape, DType.uint8), dtype)
         return self._graph.input(name, shape, dtype_of(declared.data_type))
 
     def _size(self, dimension: schema.Dimension, suggestion: str) -> Size:
@@ -117,7 +117,7 @@ def tensors_in(item: Item) -> Sequence[Value]:
         return item.members if isinstance(item, Tensors) else ()
     if isinstance(item, Stacked):
         return [item.members]
-    return [item.codes if isinstance(item, Narrow) else values.tensor(item, "an output")]
+    return [item.codes if isinstance(item, LowPrecision) else values.tensor(item, "an output")]
 
 
 def put_together(item: Item, arrays: Iterator[Array]) -> Array | list[Array] | None:
@@ -127,5 +127,7 @@ def put_together(item: Item, arrays: Iterator[Array]) -> Array | list[Array] | N
     if isinstance(item, Stacked):
         return list(map(np.asarray, next(arrays)))
     return (
-        next(arrays).view(low_precision.numpy_dtype(item.dtype)) if isinstance(item, Narrow) else next(arrays)
+        next(arrays).view(low_precision.numpy_dtype(item.dtype))
+        if isinstance(item, LowPrecision)
+        else next(arrays)
     )

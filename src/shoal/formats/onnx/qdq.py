@@ -15,7 +15,7 @@ _DEEPEST = 2**31 // 255**2
 """No sum of so many products leaves int32."""
 
 
-class Dequantised(NamedTuple):
+class Dequantized(NamedTuple):
     """(codes - zero) * scale, where the last two broadcast against the first."""
 
     codes: Value
@@ -27,7 +27,7 @@ class Dequantised(NamedTuple):
         return all(x.shape in ((), wanted) for x in (self.scale, self.zero))
 
 
-Sources: TypeAlias = Mapping[Value, Dequantised]
+Sources: TypeAlias = Mapping[Value, Dequantized]
 """What each result of DequantizeLinear was made from."""
 
 
@@ -51,7 +51,7 @@ def conv(sources: Sources, x: Value, weights: Value, **settings: Any) -> Value |
 
 def _bytes_of(
     sources: Sources, x: Value, weights: Value, axis: int, depth: Size
-) -> tuple[Dequantised, Dequantised] | None:
+) -> tuple[Dequantized, Dequantized] | None:
     left, right = map(sources.get, (x, weights))
     if left is None or right is None or not isinstance(depth, int) or depth > _DEEPEST:
         return None

@@ -97,7 +97,7 @@ class Scope:
             results: Sequence[Item] = self._inline(function, operands, attributes)
         else:
             validate.check_opset(node, self.opset)
-            call = Call(self, validate.converter_name(node), len(node.outputs), origin)
+            call = NodeContext(self, validate.converter_name(node), len(node.outputs), origin)
             found = convert(call, call.op_type, operands, attributes)
             results = found if isinstance(found, Sequence) else [found]
             self.importer.folder.follow(self.graph.nodes[first:])
@@ -137,7 +137,7 @@ class Scope:
         return inner._run_nodes(function.nodes, function.outputs)
 
 
-class Call(NamedTuple):
+class NodeContext(NamedTuple):
     """The node that is being converted, and its surroundings."""
 
     scope: Scope

@@ -40,7 +40,7 @@ _MOST_SIZE_BULK = 2500
 """Characters times terms, which is about what a size adds to the length of a product of two."""
 
 
-class Folder:
+class ShapeFolder:
     """The contents of those values that are small, and known before any input is."""
 
     def __init__(self) -> None:
@@ -142,7 +142,7 @@ def _fold(node: Node, operands: Sequence[Array]) -> Array | None:
         return op.value.array
     if isinstance(op, SizeOf):
         return _settled(np.array(op.size, object), dtype)
-    if op.decides or not all(map(_is_fixed, op.attributes.values())):
+    if op.defined_dims or not all(map(_is_fixed, op.attributes.values())):
         return None
     if all(operand.dtype != object for operand in operands):
         return evaluate_node(node, operands, {})[0]

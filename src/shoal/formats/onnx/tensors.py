@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming, map_file, stored_size, view_array
+from shoal.formats.files import error_context, map_file, stored_size, view_array
 from shoal.formats.onnx import low_precision, schema
 from shoal.formats.onnx.protobuf import decode_varints
 from shoal.ir import Array, DType
@@ -44,7 +44,7 @@ class TensorReader:
 
     def read(self, tensor: schema.Tensor) -> Array:
         """A narrow dtype gives its codes."""
-        with blaming(f"tensor {tensor.name!r}"):
+        with error_context(f"tensor {tensor.name!r}"):
             if (name := dtype_name(tensor.data_type)) not in low_precision.FORMATS:
                 return self._array(tensor, dtype_of(tensor.data_type), tensor.dims)
             count, bits = stored_size(DType.uint8, tensor.dims), low_precision.FORMATS[name][1]
@@ -63,7 +63,7 @@ class TensorReader:
     def _external(self, tensor: schema.Tensor, size: int) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        with blaming(f"external data {location!r}"):
+        with error_context(f"external data {location!r}"):
             offset, length = _count(entries, "offset", 0), _count(entries, "length", size)
             path = PureWindowsPath(location)  # it knows both separators, and drives
             if path.anchor:

@@ -11,7 +11,7 @@ from shoal.ir import Value
 
 
 @dataclass(frozen=True, eq=False)
-class Narrow:
+class LowPrecision:
     """A tensor of a dtype such as int4 or float8e5m2, as the bits of each element in a uint8."""
 
     codes: Value
@@ -44,14 +44,14 @@ class Absent:
     """An optional that holds nothing. One that holds something is just that."""
 
 
-Item: TypeAlias = Value | Narrow | Tensors | Stacked | Growing | Absent
+Item: TypeAlias = Value | LowPrecision | Tensors | Stacked | Growing | Absent
 
 
 def describe(item: Item) -> str:
     match item:
         case Value():
             return str(item.type)
-        case Narrow():
+        case LowPrecision():
             return f"a tensor of the dtype {item.dtype}"
         case Tensors():
             return "a sequence"
@@ -66,8 +66,8 @@ def with_values(item: Item, change: Callable[[Value], Value]) -> Item:
     match item:
         case Value():
             return change(item)
-        case Narrow():
-            return Narrow(change(item.codes), item.dtype)
+        case LowPrecision():
+            return LowPrecision(change(item.codes), item.dtype)
         case Tensors():
             return Tensors(tuple(map(change, item.members)))
         case Stacked():

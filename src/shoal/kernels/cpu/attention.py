@@ -92,7 +92,7 @@ class Attention(Template):
                     *share_out(k, batches // heads * queries, 4 * heads * cost, _LEAST_TASK_PRODUCTS)
                 ) as item:
                     run, query = unravel(item, [queries])
-                    decode_attention.LoneQuery(k, self, run * heads, heads, query).write()
+                    decode_attention.DecodeAttention(k, self, run * heads, heads, query).write()
                 k.finish()
         if lone is not True:
             blocks = pieces(queries, width)

@@ -27,7 +27,7 @@ from shoal.kernels.lang.expr import (
     literal,
     select,
 )
-from shoal.kernels.lang.layout import Run
+from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.body import epilogue
 from shoal.kernels.specs.template import Access, KernelBuilder, Point
@@ -55,12 +55,12 @@ def sharing(op: Attention) -> int:
     """How many consecutive heads have the same keys and values."""
     last = {access.layout.axes[0][-1:] for access in (op.keys, op.values)}
     match list(last):
-        case [(Run(int(heads), 0),)] if heads <= _MOST_SHARING:
+        case [(SubAxis(int(heads), 0),)] if heads <= _MOST_SHARING:
             return heads
     return 1
 
 
-class LoneQuery:
+class DecodeAttention:
     """Writes the work for one query in a run of heads. They take each block of keys in turn while it is in
     cache, and fetch the next block between them."""
 

@@ -45,7 +45,7 @@ _SUM_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Sweep(Template):
+class MapReduce(Template):
     outer: Size
     span: Size
     inner: Size
@@ -165,7 +165,7 @@ class Passes:
 class _Span:
     """Writes every pass over the span at one place."""
 
-    def __init__(self, k: KernelBuilder, sweep: Sweep, start: Point, polls: bool) -> None:
+    def __init__(self, k: KernelBuilder, sweep: MapReduce, start: Point, polls: bool) -> None:
         self.k, self.sweep, self.body, self.start, self.polls = k, sweep, sweep.body, start, polls
         self.passes = Passes(sweep.body)
         self.across = start.axis == SPAN

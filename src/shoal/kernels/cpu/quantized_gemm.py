@@ -19,7 +19,7 @@ from shoal.kernels.cpu.gemm import FetchAhead, Matmul, Tile
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, fma, literal, shuffle
-from shoal.kernels.lang.int8_dot import ByteDot
+from shoal.kernels.lang.int8_dot import Int8Dot
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.template import Access, KernelBuilder, LayoutBuilder
 
@@ -71,7 +71,7 @@ class QuantisedMatmul(Matmul):
         for group, parts in (
             self._stored_groups(k, panel, fetch) if direct else self._unpacked_groups(k, fetch)
         ):
-            dots = [[ByteDot(k.target, 255 if lifted else block.highest) for _ in parts] for _ in rows]
+            dots = [[Int8Dot(k.target, 255 if lifted else block.highest) for _ in parts] for _ in rows]
             for word in range(block.group // 4):
                 weights = [k.let(part.quants(word)) for part in parts]
                 for row, row_dots in zip(quants, dots):

@@ -88,7 +88,7 @@ class TiledAttention(Kernel):
                 tile.multiply(part)
 
 
-class Shares(NamedTuple):
+class SplitKV(NamedTuple):
     """What each of a query's workgroups finds in its share of the keys. The first axis counts the queries."""
 
     sums: Access
@@ -97,7 +97,7 @@ class Shares(NamedTuple):
     """[queries, shares, 2]: the highest score, and the total of the weights."""
 
     @classmethod
-    def of(cls, op: Attention, count: int) -> Shares:
+    def of(cls, op: Attention, count: int) -> SplitKV:
         """In the two buffers that follow the template's own."""
         batch, queries, _ = op.queries.layout.shape
         widths = enumerate((op.values.layout.shape[2], 2), len(op.buffers))
@@ -113,7 +113,7 @@ class QueryAttention(Kernel):
     """Each thread scores a key of a block. Then each takes some features of some of its values."""
 
     op: Attention
-    shares: Shares | None = None
+    shares: SplitKV | None = None
     """With these, a query's workgroups take its blocks in turn, so their number does not follow the keys'."""
 
     name = "query_attention"
@@ -170,11 +170,11 @@ class QueryAttention(Kernel):
 
 
 @dataclass(frozen=True)
-class MergeShares(Kernel):
+class MergeSplitKV(Kernel):
     """A thread to a few features of a query. It weighs each share as if that were one key."""
 
     op: Attention
-    shares: Shares
+    shares: SplitKV
 
     name = "merge_attention"
 

@@ -19,7 +19,7 @@ from shoal.ir.sizes import exact_quotient
 from shoal.kernels.gpu.maths import PRIMITIVES
 from shoal.kernels.lang.builder import Function, Memory, carrier
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, least, literal, select, vector
-from shoal.kernels.lang.layout import Layout, Run
+from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.template import Access, LayoutBuilder, Point, from_the_front
 
@@ -225,7 +225,7 @@ class WorkgroupBuilder(LayoutBuilder):
                 part = vector([value.lane(number * piece + n) for n in range(piece)])
                 self.store(self.buffers[access.buffer], place, part)
 
-    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: Run) -> Expr:
+    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: SubAxis) -> Expr:
         index, _ = self.checked_index(step, given, axis.size)
         result = self.variable(literal(0, carrier(self.buffers[access.buffer].dtype), point.lanes))
         with self.when(self.size(axis.size) > 0):

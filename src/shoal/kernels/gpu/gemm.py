@@ -41,7 +41,7 @@ def right_matrix(product: Matmul) -> Access:
 
 
 @dataclass(frozen=True)
-class TiledProduct(Kernel):
+class Gemm(Kernel):
     product: Matmul
     width: int
 
@@ -67,7 +67,7 @@ class TiledProduct(Kernel):
 
 
 @dataclass(frozen=True)
-class RowProduct(Kernel):
+class Gemv(Kernel):
     """Its speed is that of reading the right operand, so neighbouring threads read neighbours in it."""
 
     product: Matmul
@@ -113,7 +113,7 @@ class RowProduct(Kernel):
 
 
 @dataclass(frozen=True)
-class BlockProduct(Kernel):
+class QuantizedGemv(Kernel):
     """Quantised weights. A team shares the blocks of four columns of a panel, for `height` rows."""
 
     product: QuantisedMatmul

@@ -10,12 +10,12 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, product
 from shoal.kernels.cpu.attention import Attention
 from shoal.kernels.cpu.gemm import Matmul
-from shoal.kernels.cpu.map_reduce import Sweep
+from shoal.kernels.cpu.map_reduce import MapReduce
 from shoal.kernels.cpu.quantized_gemm import QuantisedMatmul
 from shoal.kernels.cpu.scatter import LONGEST_PLAIN_SUM, Scatter
-from shoal.kernels.gpu.attention import MergeShares, QueryAttention, Shares, TiledAttention
+from shoal.kernels.gpu.attention import MergeSplitKV, QueryAttention, SplitKV, TiledAttention
 from shoal.kernels.gpu.builder import THREADS, Gpu, Kernel, lanes_for, power_of_two_from
-from shoal.kernels.gpu.gemm import BlockProduct, RowProduct, TiledProduct, right_matrix
+from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.map_reduce import Map, Reduce
 from shoal.kernels.gpu.scatter import SharedScatter
 from shoal.kernels.gpu.tiles import SQUARE
@@ -44,7 +44,7 @@ class Matrices(NamedTuple):
     column_stride: int
 
 
-class Gemm(NamedTuple):
+class BlasGemm(NamedTuple):
     """A product for the vendor's library. Each matrix has a stride of 1 one way, and the other way a stride
     no less than its length. The result is row-major."""
 
@@ -59,7 +59,7 @@ class Gemm(NamedTuple):
 
 
 class Choice(NamedTuple):
-    steps: Sequence[Kernel | Gemm]
+    steps: Sequence[Kernel | BlasGemm]
     scratch: Sequence[int] = ()
     """The bytes in each of up to `SCRATCH_BUFFERS` buffers, whose positions follow the template's own."""
 
@@ -70,7 +70,7 @@ def choose(template: Template, at: Measure, gpu: Gpu) -> Choice:
 
 
 @choose.register
-def _sweep(sweep: Sweep, at: Measure, gpu: Gpu) -> Choice:
+def _sweep(sweep: MapReduce, at: Measure, gpu: Gpu) -> Choice:
     domain = outer, span, inner = sweep.outer, sweep.span, sweep.inner
     if not steps_of(sweep.body, "reduce"):
         return Choice([Map(sweep.buffers, domain, sweep.body)])
@@ -95,15 +95,15 @@ def _team_for(vectors: int) -> int:
 def _matmul(op: Matmul, at: Measure, gpu: Gpu) -> Choice:
     batch, rows, depth = op.left.layout.shape
     if at(rows) <= _FEW_ROWS:
-        trial = RowProduct(op.buffers, op, 32)
+        trial = Gemv(op.buffers, op, 32)
         fitted = trial.along_depth and isinstance(depth, int)
         team = _team_for(at(depth) // trial.lanes) if fitted else trial.team
-        return Choice([RowProduct(op.buffers, op, team)])
+        return Choice([Gemv(op.buffers, op, team)])
     if gpu.has_blas and at(op.flops) >= 2 * _LEAST_BLAS_PRODUCTS and (choice := _through_blas(op, at)):
         return choice
     large = min(at(rows), at(op.columns)) >= 2 * SQUARE and op.dtype.itemsize <= 4
     tiles = at(batch * ceil_divide(rows, 2 * SQUARE) * ceil_divide(op.columns, 2 * SQUARE))
-    return Choice([TiledProduct(op.buffers, op, 2 * SQUARE if large and tiles >= _ENOUGH_GROUPS else SQUARE)])
+    return Choice([Gemm(op.buffers, op, 2 * SQUARE if large and tiles >= _ENOUGH_GROUPS else SQUARE)])
 
 
 def _through_blas(op: Matmul, at: Measure) -> Choice | None:
@@ -130,7 +130,7 @@ def _through_blas(op: Matmul, at: Measure) -> Choice | None:
     matrices = [found for access in (op.left, right, target) if (found := _matrices(access, at))]
     if op.dtype.kind != "f" or len(matrices) < 3:
         return None
-    gemm = Gemm(op.dtype, at(batch), at(rows), at(depth), at(op.columns), *matrices)
+    gemm = BlasGemm(op.dtype, at(batch), at(rows), at(depth), at(op.columns), *matrices)
     counts = [product(domain) if after else 0, product(right.layout.shape) if before else 0]
     return Choice([*before, gemm, *after], [at(count) * op.dtype.itemsize for count in counts])
 
@@ -146,7 +146,7 @@ def _matrices(access: Access, at: Measure) -> Matrices | None:
 
 @choose.register
 def _quantised(op: QuantisedMatmul, at: Measure, gpu: Gpu) -> Choice:
-    return Choice([BlockProduct(op.buffers, op, 1 if at(op.left.layout.shape[1]) <= 2 else _FEW_ROWS)])
+    return Choice([QuantizedGemv(op.buffers, op, 1 if at(op.left.layout.shape[1]) <= 2 else _FEW_ROWS)])
 
 
 @choose.register
@@ -156,9 +156,9 @@ def _attention(op: Attention, at: Measure, gpu: Gpu) -> Choice:
         return Choice([TiledAttention(op.buffers, op)])
     if batch * queries >= _ENOUGH_GROUPS or at(op.keys.layout.shape[1]) <= _MOST_UNSHARED_KEYS:
         return Choice([QueryAttention(op.buffers, op)])
-    buffers, shares = (*op.buffers, op.dtype, op.dtype), Shares.of(op, _SHARES_OF_KEYS)
+    buffers, shares = (*op.buffers, op.dtype, op.dtype), SplitKV.of(op, _SHARES_OF_KEYS)
     scratch = [at(product(access.layout.shape)) * op.dtype.itemsize for access in shares]
-    return Choice([QueryAttention(buffers, op, shares), MergeShares(buffers, op, shares)], scratch)
+    return Choice([QueryAttention(buffers, op, shares), MergeSplitKV(buffers, op, shares)], scratch)
 
 
 @choose.register

@@ -9,7 +9,7 @@ from shoal.kernels.lang.target import Target
 I8, I16, I32 = DType.int8, DType.int16, DType.int32
 
 
-class ByteDot:
+class Int8Dot:
     """A running sum of products in each lane, for weights from 0 to `highest`, or signed if that is None."""
 
     def __init__(self, target: Target, highest: int | None) -> None:

@@ -14,7 +14,7 @@ from shoal.ir import Shape, Size
 from shoal.ir.sizes import exact_quotient, product
 
 
-class Run(NamedTuple):
+class SubAxis(NamedTuple):
     size: Size
     stride: Size
 
@@ -22,17 +22,17 @@ class Run(NamedTuple):
         return f"{self.size}:{self.stride}"
 
 
-Axis: TypeAlias = tuple[Run, ...]
+Axis: TypeAlias = tuple[SubAxis, ...]
 
 
-def axis_of(runs: Iterable[Run]) -> Axis:
+def axis_of(runs: Iterable[SubAxis]) -> Axis:
     """Runs in their one canonical form: none of size 1, and neighbours joined wherever they can be."""
-    joined: list[Run] = []
+    joined: list[SubAxis] = []
     for run in runs:
         if run.size == 1:
             continue
         if joined and joined[-1].stride == run.size * run.stride:
-            run = Run(joined.pop().size * run.size, run.stride)
+            run = SubAxis(joined.pop().size * run.size, run.stride)
         joined.append(run)
     return tuple(joined)
 
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
         return tuple(product(run.size for run in axis) for axis in self.axes)
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SubAxis]:
         return [run for axis in self.axes for run in axis]
 
     def flat(self) -> Layout:
@@ -95,7 +95,7 @@ class Layout(NamedTuple):
         axes = [()] * (len(shape) - len(self.axes)) + list(self.axes)
         for position, (axis, size) in enumerate(zip(axes, shape)):
             if len(axis) < 2:
-                axes[position] = axis_of([Run(size, axis[0].stride if axis else 0)])
+                axes[position] = axis_of([SubAxis(size, axis[0].stride if axis else 0)])
             elif product(run.size for run in axis) != size:
                 return None
         return Layout(tuple(axes), self.offset)
@@ -107,7 +107,7 @@ class Layout(NamedTuple):
                 if len(axes[position]) > 1:
                     return None
                 stride = self._stride(position)
-                axes[position], offset = axis_of([Run(size, stride * step)]), offset + start * stride
+                axes[position], offset = axis_of([SubAxis(size, stride * step)]), offset + start * stride
         return Layout(tuple(axes), offset)
 
     def windows(self, shape: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Layout | None:
@@ -117,34 +117,34 @@ class Layout(NamedTuple):
             return None
         old = [self._stride(axis) for axis in range(first, len(self.axes))] * 2
         new = zip(shape[first:], old, [*strides, *dilations])
-        slid = tuple(axis_of([Run(size, stride * step)]) for size, stride, step in new)
+        slid = tuple(axis_of([SubAxis(size, stride * step)]) for size, stride, step in new)
         return Layout(self.axes[:first] + slid, self.offset)
 
     def _stride(self, axis: int) -> Size:
         return self.axes[axis][0].stride if self.axes[axis] else 0
 
 
-remembered = functools.lru_cache(maxsize=4096)
+memoized = functools.lru_cache(maxsize=4096)
 """A model's layers ask the same questions of the same layouts again and again."""
 
 
-@remembered
+@memoized
 def _dense(shape: Shape, stride: Size, offset: Size) -> Layout:
     axes: list[Axis] = []
     for size in reversed(shape):
-        axes.append(() if size == 1 else (Run(size, stride),))
+        axes.append(() if size == 1 else (SubAxis(size, stride),))
         stride = stride * size
     return Layout(tuple(reversed(axes)), offset)
 
 
-@remembered
+@memoized
 def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
     runs = list(axis_of(layout.runs))
     if len(runs) < 2:
         return Layout.dense(shape, runs[0].stride if runs else 0, layout.offset)
     axes: list[Axis] = []
     for size in reversed(shape):
-        taken: list[Run] = []
+        taken: list[SubAxis] = []
         while size != 1:
             if not runs:
                 return None
@@ -153,8 +153,8 @@ def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
                 taken.append(run)
                 size = rest
             elif (rest := exact_quotient(run.size, size)) is not None:
-                taken.append(Run(size, run.stride))
-                runs.append(Run(rest, run.stride * size))
+                taken.append(SubAxis(size, run.stride))
+                runs.append(SubAxis(rest, run.stride * size))
                 size = 1
             else:
                 return None

@@ -10,7 +10,7 @@ from shoal.ir.sizes import evaluate as evaluate_size
 from shoal.kernels.lang.builder import carrier
 from shoal.kernels.lang.elementwise import PRIMITIVES, convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
-from shoal.kernels.lang.layout import Layout, Run
+from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.template import Access, LayoutBuilder, Point
 
@@ -114,7 +114,7 @@ def _value(k: LayoutBuilder, body: Body, number: int, point: Point, args: Sequen
         case "load":
             return k.read(step.access, point)
         case "gather":
-            return k.gather(number, step.access, point, args[0], Run(*step.detail[1:]))
+            return k.gather(number, step.access, point, args[0], SubAxis(*step.detail[1:]))
         case "cast":
             return convert(args[0], body[step.args[0]].dtype, step.dtype, k.target)
     result = k.primitives[step.op](*args)

@@ -27,7 +27,7 @@ from shoal.kernels.lang.expr import (
     smaller,
     vector,
 )
-from shoal.kernels.lang.layout import Axis, Layout, Run
+from shoal.kernels.lang.layout import Axis, Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
 
 COUNT_TASKS = -1
@@ -120,7 +120,7 @@ class LayoutBuilder(Builder, abc.ABC):
     def write(self, access: Access, point: Point, value: Expr, shift: Index = 0) -> None: ...
 
     @abc.abstractmethod
-    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: Run) -> Expr:
+    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: SubAxis) -> Expr:
         """A read that is moved along an axis by indices from a user's data. One out of range is reported."""
 
     def size_as_number(self, size: Size) -> Expr:
@@ -232,7 +232,7 @@ class KernelBuilder(LayoutBuilder):
         else:
             self.store(memory, self.addresses(layout, point) + shift, value.spread(point.lanes), point.mask)
 
-    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: Run) -> Expr:
+    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: SubAxis) -> Expr:
         index = self.checked_index(step, given, axis.size, point.mask)
         return self.read(access, point, index * self.size(axis.stride))
 

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from shoal.errors import ShoalError
-from shoal.formats.config import Settings
+from shoal.formats.config import ConfigReader
 from shoal.ir import Array
 from shoal.llm.tokenizer.base import QWEN2_WORDS, SPACE, Tokenizer, library_errors
 
@@ -53,7 +53,7 @@ _SPLITTINGS = {
 
 
 def from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
-    settings = Settings(metadata, _PREFIX)
+    settings = ConfigReader(metadata, _PREFIX)
     if "tokens" not in settings:
         raise ShoalError("the file has no vocabulary, which text needs: pass token ids to generate_ids")
     tokens = settings.get("tokens", list)
@@ -80,7 +80,7 @@ def from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
 
 
 def stop_ids(metadata: Mapping[str, Any]) -> set[int]:
-    settings = Settings(metadata, _PREFIX)
+    settings = ConfigReader(metadata, _PREFIX)
     keys = [key for name in ("eos", "eot", "eom") if (key := f"{name}_token_id") in settings]
     tokens = settings.get("tokens", list, [])
     controls = np.flatnonzero(_per_token(settings, "token_type", np.full(len(tokens), _NORMAL)) == _CONTROL)
@@ -88,7 +88,7 @@ def stop_ids(metadata: Mapping[str, Any]) -> set[int]:
     return endings | {settings.count(key, low=0) for key in keys}
 
 
-def _per_token(settings: Settings, key: str, default: Array) -> Array:
+def _per_token(settings: ConfigReader, key: str, default: Array) -> Array:
     numbers = settings.get(key, np.ndarray, default)
     if len(numbers) != len(default):
         raise ShoalError(f"{_PREFIX}{key} has {len(numbers)} entries for {len(default)} tokens")
@@ -112,7 +112,7 @@ def _byte_level(tokens: list[str], merges: list[str], splitting: _Splitting) -> 
     return inner
 
 
-def _sentence_piece(tokens: list[str], kinds: Array, settings: Settings) -> tokenizers.Tokenizer:
+def _sentence_piece(tokens: list[str], kinds: Array, settings: ConfigReader) -> tokenizers.Tokenizer:
     """SentencePiece joins the neighbours whose union scores highest, which is a list of merges by score."""
     vocabulary, scores = _numbered(tokens), _per_token(settings, "scores", np.zeros(len(tokens)))
     ranked = [tokens[token] for token in np.argsort(-scores, kind="stable") if kinds[token] == _NORMAL]

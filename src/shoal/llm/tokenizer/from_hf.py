@@ -10,8 +10,8 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
-from shoal.formats.hf_checkpoint import Folder
+from shoal.formats.files import error_context
+from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.llm.tokenizer.base import QWEN2_WORDS, SPACE, Tokenizer, library_errors
 
 _VOCABULARY = "tokenizer.json"
@@ -33,14 +33,14 @@ _CLASS_DEFAULTS = {
 """The classes that take only the vocabulary and the merges from tokenizer.json, and their default tokens."""
 
 
-def from_folder(folder: Folder, model_config: Mapping[str, Any]) -> Tokenizer:
+def from_folder(folder: HfCheckpoint, model_config: Mapping[str, Any]) -> Tokenizer:
     if not folder.offers(_VOCABULARY):
         raise ShoalError(
             f"the model has no {_VOCABULARY}, which text needs: save one with transformers' "
             "`AutoTokenizer.save_pretrained`, or pass token ids to generate_ids"
         )
     config, text = _optional(folder, _CONFIG), folder.text(_VOCABULARY)
-    with blaming(_VOCABULARY), library_errors():
+    with error_context(_VOCABULARY), library_errors():
         stored = tokenizers.Tokenizer.from_str(text)
         defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
         stored.no_padding()
@@ -62,7 +62,7 @@ def from_folder(folder: Folder, model_config: Mapping[str, Any]) -> Tokenizer:
     return Tokenizer(inner, start, spellings, starts_chats=False)
 
 
-def chat_template(folder: Folder) -> object:
+def chat_template(folder: HfCheckpoint) -> object:
     """A template in a file of its own overrides the config's. Of several, it is the one named `default`."""
     if folder.holds(_NAMED_TEMPLATE):
         return folder.text(_NAMED_TEMPLATE)
@@ -74,7 +74,7 @@ def chat_template(folder: Folder) -> object:
     return inline.get("default") if isinstance(inline, dict) else inline
 
 
-def _optional(folder: Folder, name: str) -> dict[str, Any]:
+def _optional(folder: HfCheckpoint, name: str) -> dict[str, Any]:
     return folder.json(name) if folder.offers(name) else {}
 
 
@@ -161,7 +161,7 @@ def _custom_names(source: Mapping[str, Any], kind: Any) -> dict[str, Any]:
 
 
 def _added_tokens(
-    folder: Folder, config: Mapping[str, Any], stored: tokenizers.Tokenizer, special: set[str]
+    folder: HfCheckpoint, config: Mapping[str, Any], stored: tokenizers.Tokenizer, special: set[str]
 ) -> list[AddedToken]:
     """In the order of their ids. The config's list, if it has one, replaces those of the other files."""
     by_id: dict[Any, AddedToken]

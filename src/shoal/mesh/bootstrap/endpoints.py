@@ -17,9 +17,9 @@ from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import EVERYWHERE, Address, parse_address, parse_peers
 from shoal.mesh.transport.messages import LONGEST_NAME, MAX_WORLD, Hello, require_name
 from shoal.mesh.transport.polling import deadline_after
-from shoal.ops.operands import real, refuse
+from shoal.ops.operands import argument_error, real
 from shoal.terminal import Say, without_repeats
-from shoal.train.validation import whole
+from shoal.train.validation import checked_int
 
 if TYPE_CHECKING:
     from shoal.mesh.transport.zmq_links import Links
@@ -48,7 +48,7 @@ def chosen_engine(engine: str | None) -> Engine:
 
 def check_wait(wait: float | None) -> None:
     if wait is not None and not real("a mesh", "wait", wait) >= 0:
-        raise refuse("a mesh", f"wait must be 0 seconds or more, and it is {wait}")
+        raise argument_error("a mesh", f"wait must be 0 seconds or more, and it is {wait}")
 
 
 def process_group(
@@ -66,7 +66,7 @@ def process_group(
         return mpi_group(world)
     check_wait(wait)
     addresses = parse_peers(peers, world)
-    if whole("process_group", "rank", rank) == 0:
+    if checked_int("process_group", "rank", rank) == 0:
         return Host(world, addresses, listen, token, wait, terminal.say).gather()
     return Guest(addresses, rank, listen, auth.required_token(token), own_name(), terminal.say).join(wait)
 
@@ -113,7 +113,9 @@ class Host:
 
         `start` is given the number of ranks that are not left for a browser.
         """
-        world = whole("a mesh", "world", max(len(self.peers), 1) if self.world is None else self.world, 1)
+        world = checked_int(
+            "a mesh", "world", max(len(self.peers), 1) if self.world is None else self.world, 1
+        )
         if world > MAX_WORLD:
             raise ShoalError(f"ZeroMQ joins at most {MAX_WORLD} ranks: use MPI for {world}")
         if world == 1:

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.transport.addresses import Address, parse_address
 from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, is_name, pack, require_name, unpack
@@ -95,7 +95,7 @@ def _vetted(frame: Frame, others: Sequence[Hello], world: int) -> Hello:
 
 
 def _welcomed(links: Links, coordinator: Link, frame: Frame, early: list[Event]) -> ZmqGroup:
-    with blaming("cannot join the coordinator"):
+    with error_context("cannot join the coordinator"):
         welcome, _ = unpack(frame.payload, Welcome)
         sound = 0 < welcome.rank < len(welcome.names) == len(welcome.addresses) <= MAX_WORLD
         if not sound or welcome.session >> 32 or not all(map(is_name, welcome.names)):

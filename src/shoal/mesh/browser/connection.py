@@ -24,7 +24,7 @@ from websockets.sync.connection import Connection
 
 from shoal.errors import ShoalError
 from shoal.formats import records
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.mesh.transport import auth, zmq_links
 from shoal.mesh.transport.messages import Record
 from shoal.terminal import plain
@@ -50,7 +50,7 @@ def proof_of(token: str, challenge: str) -> str:
 
 
 def parse(kind: type[Record], text: str | bytes | bytearray) -> Record:
-    with blaming("the browser's message is malformed"):
+    with error_context("the browser's message is malformed"):
         if len(text) > _LONGEST_TEXT:
             raise ShoalError(f"its record has {len(text)} bytes, and the limit is {_LONGEST_TEXT}")
         try:
@@ -60,7 +60,7 @@ def parse(kind: type[Record], text: str | bytes | bytearray) -> Record:
     return record
 
 
-class Line:
+class TabConnection:
     """One thread at a time may call `send` and `exchange`. Any may call the rest."""
 
     def __init__(self, connection: Connection) -> None:

@@ -18,7 +18,7 @@ from websockets.sync.server import Server, ServerConnection, serve
 
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, as_text
-from shoal.mesh.browser.connection import GREETING_SECONDS, LARGEST_FRAME, Line
+from shoal.mesh.browser.connection import GREETING_SECONDS, LARGEST_FRAME, TabConnection
 from shoal.terminal import Say
 
 SOCKET_PATH = "/socket"
@@ -66,7 +66,7 @@ def tls_context(certificate: PathLike, key: PathLike | None) -> ssl.SSLContext:
     return context
 
 
-def server(listener: socket.socket, welcome: Callable[[Line], None], say: Say) -> Server:
+def server(listener: socket.socket, welcome: Callable[[TabConnection], None], say: Say) -> Server:
     """Serves the page, and hands each WebSocket that the page opens to `welcome`."""
 
     def route(connection: ServerConnection, request: Request) -> Response | None:
@@ -81,7 +81,7 @@ def server(listener: socket.socket, welcome: Callable[[Line], None], say: Say) -
         return None
 
     return serve(
-        lambda connection: welcome(Line(connection)),
+        lambda connection: welcome(TabConnection(connection)),
         sock=listener,
         process_request=route,
         max_size=LARGEST_FRAME,

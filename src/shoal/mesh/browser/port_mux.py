@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 
 from shoal.mesh.browser import http_server, tab_node
-from shoal.mesh.browser.connection import GREETING_SECONDS, Line
+from shoal.mesh.browser.connection import GREETING_SECONDS, TabConnection
 from shoal.mesh.browser.qr import invitation
 from shoal.mesh.transport.addresses import Address, cannot_listen
 from shoal.mesh.transport.zmq_links import PIECE, Links
@@ -26,7 +26,7 @@ _SPARE_CONNECTIONS = 64
 _PARTING_SECONDS = 2.0
 
 
-class Door:
+class PortMux:
     """It closes with the links."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Door:
         self._clients.discard(client)
         self._ranks.discard(threading.current_thread())
 
-    def _welcome(self, line: Line) -> None:
+    def _welcome(self, line: TabConnection) -> None:
         self._ranks.add(threading.current_thread())
         tab_node.stand_in(
             line, self._inner if self._gathering else None, self._token, self._say, self._refused

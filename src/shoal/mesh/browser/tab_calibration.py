@@ -13,7 +13,7 @@ from shoal.backends.wasm import WasmBackend
 from shoal.ir import Graph
 from shoal.mesh.browser.wasm_host import Tab
 from shoal.plan.cost.calibration import measure_link
-from shoal.plan.cost.hardware import GIGA, DeviceFigures
+from shoal.plan.cost.hardware import GIGA, DeviceProfile
 
 _SIDE = 240
 _STREAMED_BYTES = 32 << 20
@@ -24,7 +24,7 @@ _TICK = 1e-4
 """Browsers coarsen their clocks to this, or further."""
 
 
-def measure(tab: Tab) -> DeviceFigures:
+def measure(tab: Tab) -> DeviceProfile:
     backend, rows = WasmBackend(tab), min(_STREAMED_BYTES, tab.memory // 4) // (4 * _SIDE) + 1
     products, stream = Graph("products"), Graph("stream")
     x = (square := products.state("x", (_SIDE, _SIDE))) + products.input("step", ())
@@ -34,7 +34,7 @@ def measure(tab: Tab) -> DeviceFigures:
     gflops = 8 * _SIDE**3 / GIGA / _seconds(backend, products)
     bandwidth = 4 * _SIDE * rows / GIGA / _seconds(backend, stream)
     link = measure_link(lambda size: tab.ask("ping", None, bytes(size)))
-    return DeviceFigures(
+    return DeviceProfile(
         backend.device().name,
         "measured",
         gflops,

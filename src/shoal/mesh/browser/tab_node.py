@@ -12,10 +12,10 @@ from shoal.backends.wasm import WasmBackend
 from shoal.errors import ShoalError
 from shoal.mesh.bootstrap import rendezvous
 from shoal.mesh.browser import http_server, tab_calibration
-from shoal.mesh.browser.connection import Greeting, Line
+from shoal.mesh.browser.connection import Greeting, TabConnection
 from shoal.mesh.browser.wasm_host import Tab
 from shoal.mesh.collectives.process_group import ProcessGroup, explanation
-from shoal.mesh.control.node_resources import Equipment
+from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.node import serve
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.addresses import Address
@@ -24,7 +24,7 @@ from shoal.session import Session, session_over
 from shoal.terminal import Say, plain, silently
 
 
-def stand_in(line: Line, coordinator: Address | None, token: str, say: Say, refused: Say) -> None:
+def stand_in(line: TabConnection, coordinator: Address | None, token: str, say: Say, refused: Say) -> None:
     """Be the tab's rank, until the coordinator or the tab has gone. With no coordinator there is no room."""
     try:
         greeting = line.greet(token, http_server.edition())
@@ -49,7 +49,7 @@ def stand_in(line: Line, coordinator: Address | None, token: str, say: Say, refu
         line.close("lost", explanation(error))
 
 
-def _join(line: Line, hello: m.Hello, coordinator: Address, token: str) -> ProcessGroup:
+def _join(line: TabConnection, hello: m.Hello, coordinator: Address, token: str) -> ProcessGroup:
     with rendezvous.opening(token, silently) as links:
         line.on_loss = links.sever
         if line.lost:
@@ -58,8 +58,8 @@ def _join(line: Line, hello: m.Hello, coordinator: Address, token: str) -> Proce
         return rendezvous.join(links, hello, [coordinator], lambda answered: None)
 
 
-class TabEquipment(Equipment):
-    def __init__(self, line: Line, greeting: Greeting, say: Say) -> None:
+class TabEquipment(NodeResources):
+    def __init__(self, line: TabConnection, greeting: Greeting, say: Say) -> None:
         self._line, self._platform = line, plain(greeting.platform)
         self._tab = Tab(line, greeting.memory, lambda text: say(f"{greeting.name} {text}"))
         super().__init__(session_over(WasmBackend(self._tab)), shares=None)

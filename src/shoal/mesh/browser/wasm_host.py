@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from shoal.backends.wasm.host import MOST_MEMORY, Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP
 from shoal.errors import ShoalError
-from shoal.mesh.browser.connection import Line, parse
+from shoal.mesh.browser.connection import TabConnection, parse
 from shoal.system import format_bytes
 from shoal.terminal import Say, plain
 
@@ -35,7 +35,7 @@ class Reply:
 
 
 class Tab(WasmHost):
-    def __init__(self, line: Line, memory: int, say: Say) -> None:
+    def __init__(self, line: TabConnection, memory: int, say: Say) -> None:
         self._line, self.memory, self.say = line, max(min(memory, MOST_MEMORY), 0), say
         self._numbers = itertools.count()
         self._sizes: dict[int, int] = {}

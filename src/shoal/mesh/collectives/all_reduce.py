@@ -14,7 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shoal.backends.cpu.all_reduce import DESK_BYTES, Control, Desk, Outcome, shared_join
+from shoal.backends.cpu.all_reduce import (
+    MAILBOX_BYTES,
+    AllReduceStatus,
+    ControlBlock,
+    Mailbox,
+    shared_memory_all_reduce,
+)
 from shoal.backends.cpu.entry_point import words
 from shoal.backends.cpu.thread_pool import native
 from shoal.errors import ShoalError
@@ -45,32 +51,32 @@ class Abandoned(ShoalError):
     """Another rank of the team gave the run up. The message names it, and its reason."""
 
 
-class PersistentJoin(abc.ABC):
+class PersistentAllReduce(abc.ABC):
     """One rank's end of it. Compiled programs reach it through `control`, and Python through `bound`."""
 
     def __init__(self, group: ProcessGroup, ranks: Sequence[int], function: int) -> None:
         self.group, self.ranks, self.place = group, list(ranks), list(ranks).index(group.rank)
-        self.control = words([0] * len(Control))
-        self.control[Control.FUNCTION] = function
+        self.control = words([0] * len(ControlBlock))
+        self.control[ControlBlock.FUNCTION] = function
 
     @property
     def turn(self) -> int:
-        return int(self.control[Control.TURN])
+        return int(self.control[ControlBlock.TURN])
 
     @property
     def start(self) -> int:
-        return int(self.control[Control.START])
+        return int(self.control[ControlBlock.START])
 
     @contextlib.contextmanager
     def running(self, turn: int) -> Iterator[None]:
         """A run, whose error reaches the other ranks too. All give one turn, above any that they took."""
-        self.control[Control.TURN] = self.control[Control.START] = turn
-        self.control[Control.OUTCOME] = Outcome.DONE
+        self.control[ControlBlock.TURN] = self.control[ControlBlock.START] = turn
+        self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
         try:
             try:
                 yield
             except ShoalError:
-                if self.control[Control.OUTCOME] != Outcome.DONE:
+                if self.control[ControlBlock.OUTCOME] != AllReduceStatus.DONE:
                     self._raise_failure()  # a compiled program knows only that a join failed
                 raise
         except BaseException as error:
@@ -81,8 +87,8 @@ class PersistentJoin(abc.ABC):
 
     def bound(self, source: Array, target: Array) -> Callable[[], None]:
         """A function that joins one row-major array into another, in a run, until this is called again."""
-        control, function = self.control, _FUNCTION(int(self.control[Control.FUNCTION]))
-        control[Control.SOURCE : Control.OUTCOME] = (
+        control, function = self.control, _FUNCTION(int(self.control[ControlBlock.FUNCTION]))
+        control[ControlBlock.SOURCE : ControlBlock.OUTCOME] = (
             *(source.ctypes.data, target.ctypes.data),
             *(source.size, source.itemsize),
         )
@@ -116,7 +122,7 @@ class PersistentJoin(abc.ABC):
         """Make the other ranks' joins of this run fail, rather than wait for this one."""
 
 
-class SharedJoin(PersistentJoin):
+class SharedMemoryAllReduce(PersistentAllReduce):
     """For ranks on one host. With `crowded` there are too few cores for all, so a rank that waits yields."""
 
     def __init__(
@@ -128,70 +134,70 @@ class SharedJoin(PersistentJoin):
         crowded: bool,
         deadline: float = DEADLINE_SECONDS,
     ) -> None:
-        super().__init__(group, ranks, native(shared_join))
+        super().__init__(group, ranks, native(shared_memory_all_reduce))
         self._memory, self._deadline, world = memory, deadline, len(ranks)
-        row_bytes = (memory.bytes.size // world - DESK_BYTES) // (2 * CACHE_LINE) * CACHE_LINE
+        row_bytes = (memory.bytes.size // world - MAILBOX_BYTES) // (2 * CACHE_LINE) * CACHE_LINE
         if row_bytes <= 0:
             raise ShoalError(f"the shared memory is too small for a team of {world}")
         self._swap = swap_function()
-        self._desks = memory.bytes[: world * DESK_BYTES].view(np.int64).reshape(world, -1)
+        self._desks = memory.bytes[: world * MAILBOX_BYTES].view(np.int64).reshape(world, -1)
         for field, value in {
-            Control.RANK: self.place,
-            Control.WORLD: world,
-            Control.MEMORY: memory.bytes.ctypes.data,
-            Control.ROW_BYTES: row_bytes,
-            Control.ALARM: group.alarm.ctypes.data,
-            Control.PATIENCE: _LOOKS_WITHOUT if crowded else _LOOKS_WITH_A_CORE,
-            Control.DEADLINE: int(deadline * 1e9),
+            ControlBlock.RANK: self.place,
+            ControlBlock.WORLD: world,
+            ControlBlock.MEMORY: memory.bytes.ctypes.data,
+            ControlBlock.ROW_BYTES: row_bytes,
+            ControlBlock.ALARM: group.alarm.ctypes.data,
+            ControlBlock.PATIENCE: _LOOKS_WITHOUT if crowded else _LOOKS_WITH_A_CORE,
+            ControlBlock.DEADLINE: int(deadline * 1e9),
         }.items():
             self.control[field] = value
 
     @staticmethod
     def memory_for(world: int, row_bytes: int = LONGEST_ROW_BYTES) -> int:
         row_bytes = min(max(row_bytes, 1), LONGEST_ROW_BYTES)
-        return world * (DESK_BYTES + 2 * (row_bytes + -row_bytes % CACHE_LINE))
+        return world * (MAILBOX_BYTES + 2 * (row_bytes + -row_bytes % CACHE_LINE))
 
     def ring_bells(self, last: int, cue: bytes | None) -> list[int]:
         """A message wakes three threads, which can take a tenth of a token's time."""
         deaf = []
         for rank, desk in zip(self.ranks[1:], self._desks[1:]):
-            room, ring = desk[Desk.CUE :].data.cast("B"), -self.start
-            if cue and 0 < last == desk[Desk.BELL] and len(cue) <= len(room):
-                desk[Desk.CUE_BYTES], room[: len(cue)], ring = len(cue), cue, _RUNG
-            if self._swap(desk[Desk.BELL :].ctypes.data, ring, 0) != last or ring != _RUNG:
+            room, ring = desk[Mailbox.CUE :].data.cast("B"), -self.start
+            if cue and 0 < last == desk[Mailbox.BELL] and len(cue) <= len(room):
+                desk[Mailbox.CUE_BYTES], room[: len(cue)], ring = len(cue), cue, _RUNG
+            if self._swap(desk[Mailbox.BELL :].ctypes.data, ring, 0) != last or ring != _RUNG:
                 deaf.append(rank)
         return deaf
 
     def listen(self) -> bytes | None:
         desk, last = self._desks[self.place], self.start
-        bell = desk[Desk.BELL :].ctypes.data
+        bell = desk[Mailbox.BELL :].ctypes.data
         posted = self._swap(bell, last, 0) < -last
         if self._swap(bell, 0, 0 if posted else _LISTENING_NANOSECONDS) != _RUNG:
             return None
-        return bytes(desk[Desk.CUE :].data.cast("B")[: desk[Desk.CUE_BYTES]])
+        return bytes(desk[Mailbox.CUE :].data.cast("B")[: desk[Mailbox.CUE_BYTES]])
 
     def _raise_failure(self) -> None:
-        awaited = int(self.control[Control.AWAITED])
-        match self.control[Control.OUTCOME]:
-            case Outcome.ALARMED:
+        awaited = int(self.control[ControlBlock.AWAITED])
+        match self.control[ControlBlock.OUTCOME]:
+            case AllReduceStatus.ALARMED:
                 self.group.heed_alarm()
-            case Outcome.ABANDONED:
-                text = self._desks[awaited, Desk.REASON : Desk.BELL].tobytes().rstrip(b"\0")
+            case AllReduceStatus.ABANDONED:
+                text = self._desks[awaited, Mailbox.REASON : Mailbox.BELL].tobytes().rstrip(b"\0")
                 raise Abandoned(text.decode(errors="replace"))
-            case Outcome.LATE:
+            case AllReduceStatus.LATE:
                 late = self.group.name_of(self.ranks[awaited])
                 raise ShoalError(f"{late} did not come to a join within {self._deadline:g} s")
 
     def _abandon(self, reason: str) -> None:
         desk = self._desks[self.place]
-        text = desk[Desk.REASON : Desk.BELL].view(np.uint8)
+        text = desk[Mailbox.REASON : Mailbox.BELL].view(np.uint8)
         text[:] = np.frombuffer(
             reason.encode(errors="replace")[: text.size].ljust(text.size, b"\0"), np.uint8
         )
-        desk[Desk.ABANDONED] = self.start
+        desk[Mailbox.ABANDONED] = self.start
 
 
-class GroupJoin(PersistentJoin):
+class MessageAllReduce(PersistentAllReduce):
     """For ranks on several hosts. Rows are messages, and those of an earlier `ring` or run are skipped.
 
     They leave from two stagings that take turns, and arrive in recycled memory, so only a row longer than any
@@ -221,21 +227,21 @@ class GroupJoin(PersistentJoin):
     def _called(self) -> int:
         """No exception can pass through native code, so it is kept for later."""
         try:
-            self._join(self._array_at(Control.SOURCE), self._array_at(Control.TARGET))
+            self._join(self._array_at(ControlBlock.SOURCE), self._array_at(ControlBlock.TARGET))
         except BaseException as error:
-            self._error, self.control[Control.OUTCOME] = error, Outcome.FAILED
-            return Outcome.FAILED
-        self.control[Control.OUTCOME] = Outcome.DONE
-        return Outcome.DONE
+            self._error, self.control[ControlBlock.OUTCOME] = error, AllReduceStatus.FAILED
+            return AllReduceStatus.FAILED
+        self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
+        return AllReduceStatus.DONE
 
-    def _array_at(self, field: Control) -> Array:
-        address, count, size = self.control[[field, Control.COUNT, Control.ITEM_BYTES]].tolist()
+    def _array_at(self, field: ControlBlock) -> Array:
+        address, count, size = self.control[[field, ControlBlock.COUNT, ControlBlock.ITEM_BYTES]].tolist()
         return np.frombuffer((ctypes.c_char * (count * size)).from_address(address), f"f{size}")
 
     def _join(self, source: Array, target: Array) -> None:
         if not source.size:
             return
-        self.control[Control.TURN] += 1
+        self.control[ControlBlock.TURN] += 1
         self.group.post_bytes(self._others, m.Channel.JOIN, self._staged(source))
         with np.errstate(all="ignore"):
             for place, rank in enumerate(self.ranks):
@@ -273,17 +279,19 @@ class GroupJoin(PersistentJoin):
         raise ShoalError(f"{self.group.name_of(rank)} made another join than this rank did")
 
 
-def open_join(group: ProcessGroup, team: m.Team, ring: int, memory: SharedMemory | None) -> PersistentJoin:
+def open_join(
+    group: ProcessGroup, team: m.Team, ring: int, memory: SharedMemory | None
+) -> PersistentAllReduce:
     if group.rank not in team.ranks or len(set(team.ranks) & set(range(group.world))) < len(team.ranks):
         raise ShoalError(f"rank {group.rank} cannot be in a team of the ranks {list(team.ranks)}")
     if not team.shares_memory:
-        return GroupJoin(group, team.ranks, ring)
+        return MessageAllReduce(group, team.ranks, ring)
     if memory is None:
         raise ShoalError("the team's memory was never shared")
-    return SharedJoin(group, team.ranks, memory, crowded=team.crowded)
+    return SharedMemoryAllReduce(group, team.ranks, memory, crowded=team.crowded)
 
 
-def time_joins(join: PersistentJoin, rows: Array, repetitions: int) -> m.JoinTime:
+def time_joins(join: PersistentAllReduce, rows: Array, repetitions: int) -> m.JoinTime:
     """Join each row in turn, warm up, and then time the join of the last row."""
     if rows.ndim != 2 or rows.dtype != np.float32 or not len(rows) or repetitions < 1:
         raise ShoalError("a join is timed on rows of float32, once or more")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
@@ -140,7 +140,7 @@ class ExchangeGroup(ProcessGroup):
 
     def _message_from(self, rank: int, kind: type[m.Record]) -> tuple[m.Record, m.Tensors]:
         message = self.next_message(m.Channel.COLLECTIVE, rank)[1]
-        with blaming(self.name_of(rank)):
+        with error_context(self.name_of(rank)):
             return m.unpack(message, kind)
 
 

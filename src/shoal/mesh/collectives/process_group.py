@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from shoal.backends.dlpack import card_of
+from shoal.backends.dlpack import gpu_index_of
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array, as_dtype
 from shoal.mesh.transport.messages import Channel, Leave, Loss, Payload, only_array, pack, unpack
@@ -71,7 +71,7 @@ class ProcessGroup(abc.ABC):
     def recv(self, rank: int) -> Array:
         """The next array that `rank` sent."""
         message = self.next_message(Channel.DIRECT, self._other(rank))[1]
-        with blaming(self.name_of(rank)):
+        with error_context(self.name_of(rank)):
             return only_array(unpack(message, Payload)[1]).copy()
 
     def broadcast(self, array: Any = None, root: int = 0) -> Array:
@@ -272,7 +272,7 @@ class ProcessGroup(abc.ABC):
 
     def _cards_for(self, array: Any) -> CardCollectives | None:
         """What combines an array that is on a card, and leaves the result there."""
-        if type(array) is np.ndarray or (index := card_of(array)) is None:
+        if type(array) is np.ndarray or (index := gpu_index_of(array)) is None:
             return None
         if self._cards is None:
             try:

@@ -22,7 +22,7 @@ from shoal.system import release_pages
 _BYTES_PER_PUSH = 16 << 20
 
 
-class Parcel:
+class GraphBundle:
     def __init__(self, graph: Graph, weights: Mapping[str, str] | None = None) -> None:
         self._weights = dict(weights or {})
         require_weights(graph, self._weights)

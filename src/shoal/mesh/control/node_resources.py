@@ -12,8 +12,8 @@ from shoal import backends
 from shoal.formats.files import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
-from shoal.mesh.control.graph_bundle import Parcel
-from shoal.mesh.control.weight_cache import Shares
+from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.control.weight_cache import SharedFolders
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.shared_memory import host_identity
 from shoal.plan.cost.calibration import own_machine
@@ -22,16 +22,16 @@ from shoal.session import Session
 from shoal.system import require_memory, usable_cores, usable_memory
 
 
-class Equipment:
+class NodeResources:
     """With a `stage` it serves that and nothing else."""
 
     def __init__(
         self, session: Session, shares: Sequence[PathLike] | None = (), stage: Graph | None = None
     ) -> None:
-        self.session, self.shares, self.stage = session, Shares(shares), stage
+        self.session, self.shares, self.stage = session, SharedFolders(shares), stage
         self.device = session.device
         """It is settled now, since that of an `auto` session moves with each graph."""
-        self.fingerprint = None if stage is None else Parcel(stage).fingerprint
+        self.fingerprint = None if stage is None else GraphBundle(stage).fingerprint
         self._measured: Machine | None = None
 
     def capabilities(self, group: ProcessGroup) -> m.Capabilities:

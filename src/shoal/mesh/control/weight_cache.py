@@ -39,7 +39,7 @@ def digest_of(array: Array) -> str:
     return digest
 
 
-class Store:
+class WeightCache:
     """A file for each tensor, named by its digest. Where none can be written, the tensor stays in memory.
 
     It holds those of one offer at a time. Their files are mapped, so another process may delete them.
@@ -116,7 +116,7 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
-class Shares:
+class SharedFolders:
     """The folders in which a coordinator may name files. With None it may name any, as the same user can."""
 
     def __init__(self, folders: Sequence[PathLike] | None) -> None:

@@ -12,20 +12,20 @@ import numpy as np
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
-from shoal.mesh.collectives.all_reduce import LONGEST_ROW_BYTES, SharedJoin
+from shoal.formats.files import error_context
+from shoal.mesh.collectives.all_reduce import LONGEST_ROW_BYTES, SharedMemoryAllReduce
 from shoal.mesh.collectives.process_group import Lost, ProcessGroup
-from shoal.mesh.control.graph_bundle import Parcel
-from shoal.mesh.control.node_resources import Equipment
+from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.plan.cost.calibration import measure_link
-from shoal.plan.cost.hardware import Cluster, LinkFigures, Machine
+from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine
 from shoal.terminal import Say, plain_lines
 
 
-class Crew:
-    def __init__(self, group: ProcessGroup, equipment: Equipment, say: Say, *, local: bool) -> None:
+class WorkerClient:
+    def __init__(self, group: ProcessGroup, equipment: NodeResources, say: Say, *, local: bool) -> None:
         """With `local`, the nodes are the coordinator's own children, or else tabs, which name no host."""
         self.group, self.equipment, self.say = group, equipment, say
         self.workers = range(1, group.world)
@@ -42,7 +42,7 @@ class Crew:
         """Whether the workers are in the middle of a job, and so answer no requests."""
         self._local, self._unlisted = local, set(range(group.world))
         self._unanswered = [0] * group.world
-        self._links: dict[int, LinkFigures] = {}
+        self._links: dict[int, LinkProfile] = {}
         for rank in self.workers:
             self.ask(rank, m.Describe())
         own = equipment.capabilities(group)
@@ -83,7 +83,7 @@ class Crew:
         shared = bool(machines[0].host) and all(x.host == machines[0].host for x in machines)
         try:
             if shared:
-                self._share_memory(ranks, SharedJoin.memory_for(len(ranks), row_bytes))
+                self._share_memory(ranks, SharedMemoryAllReduce.memory_for(len(ranks), row_bytes))
         except Lost:
             raise
         except ShoalError:
@@ -111,13 +111,13 @@ class Crew:
         while self._unanswered[rank]:
             message = self.group.next_message(m.Channel.REPLY, rank)[1]
             self._unanswered[rank] -= 1
-        with blaming(self.group.name_of(rank)):
+        with error_context(self.group.name_of(rank)):
             reply: m.Record | m.Refusal = m.unpack(message, kind, m.Refusal)[0]  # type: ignore[assignment]
         if isinstance(reply, m.Refusal):
             raise ShoalError(f"{self.group.name_of(rank)} refuses: {plain_lines(reply.reason)}")
         return reply
 
-    def deliver(self, offers: Mapping[int, tuple[Parcel, m.Offer]]) -> None:
+    def deliver(self, offers: Mapping[int, tuple[GraphBundle, m.Offer]]) -> None:
         """Once every rank has accepted its offer, push each the tensors that it lacks."""
         for rank, (_, offer) in offers.items():
             self.ask(rank, offer)

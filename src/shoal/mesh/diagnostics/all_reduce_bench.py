@@ -16,9 +16,9 @@ from shoal.mesh.collectives.all_reduce import open_join, time_joins
 from shoal.mesh.coordinator import Mesh
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
 from shoal.mesh.transport import messages as m
-from shoal.ops.all_reduce import Join
+from shoal.ops.all_reduce import AllReduce
 from shoal.plan.partition.tensor_parallel import deal
-from shoal.plan.placement import Team
+from shoal.plan.placement import RankGroup
 from shoal.system import require_memory
 
 OUTPUTS, INPUTS = 4096, 1536
@@ -31,7 +31,7 @@ _ROWS = 4
 
 
 @dataclass(frozen=True)
-class JoinBench:
+class AllReduceBench:
     passed: bool
     """Whether every rank's sums have the very bits of the host's."""
     us_per_join: float
@@ -41,7 +41,7 @@ class JoinBench:
 
 
 @dataclass(frozen=True)
-class ProductCheck:
+class MatmulCheck:
     passed: bool
     ranges: list[tuple[int, int]]
     ranks_identical: bool
@@ -51,7 +51,7 @@ class ProductCheck:
     """The largest difference from the unsplit product."""
 
 
-def bench_join(mesh: Mesh, width: int, repetitions: int) -> JoinBench:
+def bench_all_reduce(mesh: Mesh, width: int, repetitions: int) -> AllReduceBench:
     crew, rows = mesh.crew, rows_for(mesh.world, width)
     team = crew.form_team(range(mesh.world), rows[0, 0].nbytes)
     crew.ring += 1
@@ -73,14 +73,14 @@ def rows_for(world: int, width: int) -> Array:
     return np.exp(4 * rng.standard_normal((world, _ROWS, width), np.float32)) - 1
 
 
-def judge_join(rows: Array, times: Sequence[m.JoinTime], through: str) -> JoinBench:
+def judge_join(rows: Array, times: Sequence[m.JoinTime], through: str) -> AllReduceBench:
     sums = functools.reduce(np.add, rows)
     expected = hashlib.sha256(sums.tobytes() + sums[-1].tobytes()).hexdigest()
     wrong = [rank for rank, each in enumerate(times) if each.digest != expected]
-    return JoinBench(not wrong, 1e6 * max(each.seconds for each in times), through, wrong)
+    return AllReduceBench(not wrong, 1e6 * max(each.seconds for each in times), through, wrong)
 
 
-class Product:
+class ShardedMatmul:
     """A bfloat16 matrix by a vector, with a range of the inputs for each rank."""
 
     def __init__(self, world: int) -> None:
@@ -100,7 +100,7 @@ class Product:
             )
             return x.astype(DType.float32) @ matrix.astype(DType.float32).T
 
-    def judge(self, results: Array) -> ProductCheck:
+    def judge(self, results: Array) -> MatmulCheck:
         """`results` has a row for each rank. The unsplit product is the host's, in float64."""
         reference = self._matrix.astype(np.float64) @ self.inputs["x"].astype(np.float64)
         errors = np.abs(results - reference)
@@ -109,19 +109,19 @@ class Product:
             bool((errors <= TOLERANCE + TOLERANCE * np.abs(reference)).all()),
             bool((results.argmax(1) == reference.argmax()).all()),
         )
-        return ProductCheck(all(verdicts), self.ranges, *verdicts, float(errors.max()))
+        return MatmulCheck(all(verdicts), self.ranges, *verdicts, float(errors.max()))
 
 
-def check_product(mesh: Mesh) -> ProductCheck:
-    product, ranks = Product(mesh.world), range(mesh.world)
+def check_matmul(mesh: Mesh) -> MatmulCheck:
+    product, ranks = ShardedMatmul(mesh.world), range(mesh.world)
 
     def shard(rank: int) -> Graph:
         """A second join, to which each rank gives only its own row, brings all their results to the first."""
-        own = apply(Join(0), product.term(rank))
+        own = apply(AllReduce(0), product.term(rank))
         row = ops.pad(own[None], [(rank, mesh.world - 1 - rank), (0, 0)], constant_values=-0.0)
-        own.graph.set_outputs(results=apply(Join(1), row))
+        own.graph.set_outputs(results=apply(AllReduce(1), row))
         return own.graph
 
-    shards, team = [shard(rank) for rank in ranks], Team(tuple(ranks))
+    shards, team = [shard(rank) for rank in ranks], RankGroup(tuple(ranks))
     pipeline = Pipeline(mesh.crew, [Stage(shards[0])], None, [team], divide=lambda graph, shares: shards)
     return product.judge(pipeline.run(product.inputs)[0])

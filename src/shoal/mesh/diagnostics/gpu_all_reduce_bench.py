@@ -14,33 +14,33 @@ from shoal.ir import Array
 from shoal.mesh.collectives.all_reduce import WARM_UP
 from shoal.mesh.diagnostics.all_reduce_bench import (
     OUTPUTS,
-    JoinBench,
-    Product,
-    ProductCheck,
+    AllReduceBench,
+    MatmulCheck,
+    ShardedMatmul,
     judge_join,
     rows_for,
 )
 from shoal.mesh.transport.messages import JoinTime
 
 if TYPE_CHECKING:
-    from shoal.backends.cuda.driver import CudaCard
-    from shoal.backends.gpu.driver import Block
+    from shoal.backends.cuda.driver import CudaDriver
+    from shoal.backends.gpu.driver import DeviceBuffer
 
 
-def bench_cards(devices: Sequence[str], width: int, repetitions: int) -> tuple[JoinBench, ProductCheck]:
+def bench_gpus(devices: Sequence[str], width: int, repetitions: int) -> tuple[AllReduceBench, MatmulCheck]:
     """A card that is named twice takes part through two streams."""
     indices = [int(find_device(name).name.partition(":")[2]) for name in devices]
-    from shoal.backends.cuda.driver import CudaCard
+    from shoal.backends.cuda.driver import CudaDriver
 
-    cards = [CudaCard(index) for index in indices]
+    cards = [CudaDriver(index) for index in indices]
     return _bench_join(cards, width, repetitions), _check_product(cards)
 
 
-def _bench_join(cards: Sequence[CudaCard], width: int, repetitions: int) -> JoinBench:
+def _bench_join(cards: Sequence[CudaDriver], width: int, repetitions: int) -> AllReduceBench:
     """The first joins are queued with no wait between them, so that only their own order protects them."""
-    from shoal.backends.cuda.all_reduce import CardJoin
+    from shoal.backends.cuda.all_reduce import PeerCopyAllReduce
 
-    rows, join = rows_for(len(cards), width), CardJoin(cards, width)
+    rows, join = rows_for(len(cards), width), PeerCopyAllReduce(cards, width)
     turns = [[_holding(card, row) for card, row in zip(cards, turn)] for turn in rows.swapaxes(0, 1)]
     sums = [_blocks(cards, join.row_bytes) for _ in range(len(turns) + 1)]
     for sources, targets in zip(turns, sums):
@@ -58,10 +58,10 @@ def _bench_join(cards: Sequence[CudaCard], width: int, repetitions: int) -> Join
     )
 
 
-def _check_product(cards: Sequence[CudaCard]) -> ProductCheck:
-    from shoal.backends.cuda.all_reduce import CardJoin, executable_on
+def _check_product(cards: Sequence[CudaDriver]) -> MatmulCheck:
+    from shoal.backends.cuda.all_reduce import PeerCopyAllReduce, executable_on
 
-    product, join = Product(len(cards)), CardJoin(cards, OUTPUTS)
+    product, join = ShardedMatmul(len(cards)), PeerCopyAllReduce(cards, OUTPUTS)
     terms, sums = _blocks(cards, join.row_bytes), _blocks(cards, join.row_bytes)
     shards = []
     for rank, card in enumerate(cards):
@@ -73,16 +73,16 @@ def _check_product(cards: Sequence[CudaCard]) -> ProductCheck:
     return product.judge(_fetched(cards, sums, OUTPUTS))
 
 
-def _blocks(cards: Sequence[CudaCard], nbytes: int) -> list[Block]:
+def _blocks(cards: Sequence[CudaDriver], nbytes: int) -> list[DeviceBuffer]:
     return [card.allocate(nbytes, "a row of a join") for card in cards]
 
 
-def _holding(card: CudaCard, row: Array) -> Block:
+def _holding(card: CudaDriver, row: Array) -> DeviceBuffer:
     card.upload(block := card.allocate(row.nbytes, "a row of a join"), row)
     return block
 
 
-def _fetched(cards: Sequence[CudaCard], blocks: Sequence[Block], width: int) -> Array:
+def _fetched(cards: Sequence[CudaDriver], blocks: Sequence[DeviceBuffer], width: int) -> Array:
     rows = np.empty((len(cards), width), np.float32)
     for card, block, row in zip(cards, blocks, rows):
         card.download([(block, row)])

@@ -18,12 +18,12 @@ from shoal.ir import Array, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate
 from shoal.mesh.collectives.process_group import explanation
-from shoal.mesh.control.graph_bundle import Parcel
-from shoal.mesh.control.worker_client import Crew
+from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel import replica
-from shoal.mesh.parallel.sampler import Buckets, Order
+from shoal.mesh.parallel.sampler import DistributedSampler, GradientBuckets
 from shoal.mesh.transport import messages as m
-from shoal.ops.operands import refuse
+from shoal.ops.operands import argument_error
 from shoal.runtime.inputs import unknown_name
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, require_same_order, write_checkpoint
 from shoal.train.loop import progress_bar
@@ -31,7 +31,7 @@ from shoal.train.optimizers import Optimizer
 from shoal.train.random import KEY_INPUT
 from shoal.train.step_graphs import StepGraphs, slot_name
 from shoal.train.trainer import Metrics, require_finite_params
-from shoal.train.validation import number, whole
+from shoal.train.validation import checked_int, checked_number
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class TrainingReport:
 
 
 class Training:
-    def __init__(self, crew: Crew, job: Job) -> None:
+    def __init__(self, crew: WorkerClient, job: Job) -> None:
         _check(job)
         self._crew, self._job = crew, job
         self._graphs = StepGraphs(job.graph, job.optimizer, job.trainable, None)
-        self._buckets = Buckets(self._graphs.params, crew.group.world)
+        self._buckets = GradientBuckets(self._graphs.params, crew.group.world)
         self._gradient = _gradient_graph(self._graphs, self._buckets)
         self._uris = {name: column for name, column in job.data.items() if isinstance(column, str)}
         self._pushed = {
@@ -133,7 +133,7 @@ class Training:
         """Make every rank ready, so that none begins unless all can."""
         crew, job, graphs, held = self._crew, self._job, self._graphs, self._state.tensors
         steps = self._state.steps, max(int(job.steps), self._state.steps)
-        optimizer, parcel = self._optimizer(), Parcel(self._gradient)
+        optimizer, parcel = self._optimizer(), GraphBundle(self._gradient)
         update, constants = shoal_file.take_apart(_update_graph(optimizer, self._buckets))
         common = (
             {replica.SCALARS: np.array([list(optimizer.scalars(step).values()) for step in range(*steps)])}
@@ -181,7 +181,10 @@ class Training:
         job = self._job
         if job.learning_rates is None:
             return job.optimizer
-        rates, epoch = list(job.learning_rates), Order(self._rows, job.batch_size, job.seed).steps_per_epoch
+        rates, epoch = (
+            list(job.learning_rates),
+            DistributedSampler(self._rows, job.batch_size, job.seed).steps_per_epoch,
+        )
         return job.optimizer.with_rate(lambda step: rates[min(step // epoch, len(rates) - 1)])
 
     def _save(self, step: int, model: m.Tensors, slots: Mapping[str, m.Tensors]) -> None:
@@ -196,26 +199,26 @@ class Training:
 
 def _check(job: Job) -> None:
     if not (isinstance(job, Job) and isinstance(job.graph, Graph) and isinstance(job.optimizer, Optimizer)):
-        raise refuse("train", "it takes a Job of a Graph and an optimizer")
+        raise argument_error("train", "it takes a Job of a Graph and an optimizer")
     for name, least in {"batch_size": 1, "steps": 0, "seed": 0, "checkpoint_every": 1}.items():
-        whole("Job", name, getattr(job, name), least)
-    if job.clip_norm is not None and number("Job", "clip_norm", job.clip_norm) == 0:
-        raise refuse("Job", "clip_norm must be above 0, or None for no clipping")
+        checked_int("Job", name, getattr(job, name), least)
+    if job.clip_norm is not None and checked_number("Job", "clip_norm", job.clip_norm) == 0:
+        raise argument_error("Job", "clip_norm must be above 0, or None for no clipping")
     if job.learning_rates is not None and not len(job.learning_rates):
-        raise refuse("Job", "learning_rates is empty: give one for each epoch")
+        raise argument_error("Job", "learning_rates is empty: give one for each epoch")
     if unset := [name for name in job.graph.params if name not in job.graph.arrays]:
-        raise refuse("Job", f"param {unset[0]!r} has no value to start from: declare it with value=")
+        raise argument_error("Job", f"param {unset[0]!r} has no value to start from: declare it with value=")
     if not isinstance(job.data, Mapping):
-        raise refuse(
+        raise argument_error(
             "Job", f"data must be a dict of arrays or URIs by name, and it is {type(job.data).__name__}"
         )
     if absent := job.graph.inputs.keys() - {KEY_INPUT, *job.data, *job.graph.defaults}:
-        raise refuse("Job", f"there is no data for the input {min(absent)!r}")
+        raise argument_error("Job", f"there is no data for the input {min(absent)!r}")
     for name in job.data:
         if (value := job.graph.inputs.get(name)) is None:
             raise unknown_name("input", name, job.graph.inputs)
         if not value.ndim or isinstance(value.shape[0], int):
-            raise refuse(
+            raise argument_error(
                 "Job", f"ranks get unlike parts of a batch, so make the first axis of {name!r} dynamic"
             )
 
@@ -223,20 +226,24 @@ def _check(job: Job) -> None:
 def _row_count(columns: Mapping[str, Array]) -> int:
     lengths = {name: len(column) if column.ndim else 0 for name, column in columns.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
-        raise refuse("Job", f"the data needs as many rows in each array, one or more, and has {lengths}")
+        raise argument_error(
+            "Job", f"the data needs as many rows in each array, one or more, and has {lengths}"
+        )
     return max(lengths.values())
 
 
 def _ranges(shares: Sequence[int] | None, rows: int, world: int) -> list[tuple[int, int]]:
     if shares is None:
         return list(itertools.pairwise(rank * rows // world for rank in range(world + 1)))
-    counts = [whole("Job", "a share", share) for share in shares]
+    counts = [checked_int("Job", "a share", share) for share in shares]
     if len(counts) != world or sum(counts) != rows:
-        raise refuse("Job", f"shares must be {world} numbers that add up to {rows}, and they are {counts}")
+        raise argument_error(
+            "Job", f"shares must be {world} numbers that add up to {rows}, and they are {counts}"
+        )
     return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
-def _gradient_graph(graphs: StepGraphs, buckets: Buckets) -> Graph:
+def _gradient_graph(graphs: StepGraphs, buckets: GradientBuckets) -> Graph:
     """Its first output is all the gradients, weighted and end to end, so the host has nothing to copy."""
     graph, count = graphs.gradient(), len(graphs.params)
     outputs, weight = list(graph.outputs.items()), graph.input(replica.WEIGHT, (), buckets.dtype)
@@ -247,7 +254,7 @@ def _gradient_graph(graphs: StepGraphs, buckets: Buckets) -> Graph:
     return graph
 
 
-def _update_graph(optimizer: Optimizer, buckets: Buckets) -> Graph:
+def _update_graph(optimizer: Optimizer, buckets: GradientBuckets) -> Graph:
     """From the gradient of one rank's buckets to their new params."""
     graph, shape, dtype = Graph("update"), buckets.shape[::2], buckets.dtype
     states = [graph.state(name, shape, dtype) for name in (replica.PARAMS, *optimizer.slots)]

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from shoal.errors import ShoalError
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.ir import Array, Graph, TensorType
 from shoal.ir.sizes import evaluate
 from shoal.mesh.collectives.process_group import Lost
-from shoal.mesh.control.graph_bundle import Parcel, require_weights, with_weights
-from shoal.mesh.control.worker_client import Crew
-from shoal.mesh.parallel.stage_runner import Hop, load_hop
+from shoal.mesh.control.graph_bundle import GraphBundle, require_weights, with_weights
+from shoal.mesh.control.worker_client import WorkerClient
+from shoal.mesh.parallel.stage_runner import StageRunner, load_hop
 from shoal.mesh.transport import messages as m
 from shoal.plan.partition.tensor_parallel import shards
-from shoal.plan.placement import Plan, Team
+from shoal.plan.placement import Plan, RankGroup
 from shoal.runtime.inputs import check_inputs, unknown_name
 from shoal.terminal import plain_lines
-from shoal.train.validation import whole
+from shoal.train.validation import checked_int
 
 Divide: TypeAlias = Callable[[Graph, Sequence[float]], Sequence[Graph]]
 
@@ -37,7 +37,7 @@ class Stage:
     """By default, the node's own choice."""
 
 
-class Placement(NamedTuple):
+class RankPlacement(NamedTuple):
     rank: int
     node: str
     weight_bytes: int
@@ -49,7 +49,7 @@ class _Post(NamedTuple):
 
     rank: int
     stage: Stage
-    parcel: Parcel | None
+    parcel: GraphBundle | None
     order: m.LoadStage
 
 
@@ -61,10 +61,10 @@ class Pipeline:
 
     def __init__(
         self,
-        crew: Crew,
+        crew: WorkerClient,
         stages: Sequence[Stage],
         outputs: Sequence[str] | None,
-        teams: Sequence[Team] = (),
+        teams: Sequence[RankGroup] = (),
         divide: Divide = shards,
     ) -> None:
         """Without `teams`, each stage has one rank. `divide` makes the graphs of a team's ranks."""
@@ -78,7 +78,7 @@ class Pipeline:
             raise unknown_name("output", min(strays), made)
         self.outputs = {name: made[name] for name in names}
 
-        parcels: Mapping[int, Parcel] = {}
+        parcels: Mapping[int, GraphBundle] = {}
         if not teams:
             teams, parcels = _one_rank_each(stages, {rank: crew.nodes[rank] for rank in present[1:]})
         self._number, self._ring = crew.ring + 1, [team.ranks[0] for team in teams if team.ranks[0]]
@@ -86,7 +86,7 @@ class Pipeline:
         posts = list(self._posts(stages, teams, parcels, divide))
         self._hop = self._load(posts)
         self.placement = [
-            Placement(
+            RankPlacement(
                 rank, crew.group.names[rank], _weight_bytes(stage.graph), crew.pushed[rank] - pushed[rank]
             )
             for rank, stage, *_ in posts
@@ -103,7 +103,7 @@ class Pipeline:
         """The outputs for each of `inputs`, in order, with two runs for each stage under way at once."""
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
             raise ShoalError(f"stream takes an iterable of dicts of inputs, and got {type(inputs).__name__}")
-        most = 2 * self._stages if in_flight is None else whole("stream", "in_flight", in_flight, 1)
+        most = 2 * self._stages if in_flight is None else checked_int("stream", "in_flight", in_flight, 1)
         pending: deque[int | m.Tensors] = deque()
         for each in inputs:
             pending.append(self._begin(each))
@@ -113,7 +113,11 @@ class Pipeline:
             yield self._finish(pending.popleft())
 
     def _posts(
-        self, stages: Sequence[Stage], teams: Sequence[Team], parcels: Mapping[int, Parcel], divide: Divide
+        self,
+        stages: Sequence[Stage],
+        teams: Sequence[RankGroup],
+        parcels: Mapping[int, GraphBundle],
+        divide: Divide,
     ) -> Iterator[_Post]:
         successors = [*(team.ranks[0] for team in teams[1:]), 0]
         for stage, team, forward, successor in zip(
@@ -125,11 +129,11 @@ class Pipeline:
                 parts = [Stage(shard, device=stage.device) for shard in divide(stage.graph, team.shares)]
                 together = self._crew.form_team(team.ranks)
             for rank, part in zip(team.ranks, parts):
-                parcel = parcels.get(rank) or Parcel(part.graph, part.weights) if rank else None
+                parcel = parcels.get(rank) or GraphBundle(part.graph, part.weights) if rank else None
                 order = m.LoadStage(parcel.text if parcel else "", forward, successor, self._number, together)
                 yield _Post(rank, part, parcel, order)
 
-    def _load(self, posts: Sequence[_Post]) -> Hop | None:
+    def _load(self, posts: Sequence[_Post]) -> StageRunner | None:
         """All ranks compile at once. Returns the coordinator's own part, if it has one."""
         crew = self._crew
         offers = {x.rank: (x.parcel, x.parcel.offer("stage", x.stage.device)) for x in posts if x.parcel}
@@ -145,7 +149,7 @@ class Pipeline:
     def _unload(self) -> None:
         self._hop = None
 
-    def _compile(self, post: _Post) -> Hop:
+    def _compile(self, post: _Post) -> StageRunner:
         crew, stage = self._crew, post.stage
         require_weights(stage.graph, stage.weights)
         found = {name: crew.equipment.shares.resolve(uri) for name, uri in stage.weights.items()}
@@ -188,7 +192,7 @@ class Pipeline:
         while crew.collected < ticket:
             self._require_whole()
             message = crew.group.next_message(m.Channel.RESULT, last)[1]
-            with blaming(crew.group.name_of(last)):
+            with error_context(crew.group.name_of(last)):
                 note, tensors = m.unpack(message, m.Activations)
             crew.collected = note.ticket
         if note.failure:
@@ -238,17 +242,17 @@ def _forwards(stages: Sequence[Stage], outputs: Iterable[str]) -> list[tuple[str
 
 def _one_rank_each(
     stages: Sequence[Stage], workers: Mapping[int, m.Capabilities]
-) -> tuple[list[Team], dict[int, Parcel]]:
+) -> tuple[list[RankGroup], dict[int, GraphBundle]]:
     """A fixed node gets the stage that it serves. The other stages go to the other workers, in order."""
     local = len(stages) > len(workers)
-    parcels = [Parcel(stage.graph, stage.weights) for stage in stages[local:]]
+    parcels = [GraphBundle(stage.graph, stage.weights) for stage in stages[local:]]
     free = sorted(workers, key=lambda rank: workers[rank].role == "fixed")
     fixed: list[int | None] = []
     for parcel in parcels:
         fixed.append(next((rank for rank in free if workers[rank].stage == parcel.fingerprint), None))
         free = [rank for rank in free if rank != fixed[-1]]
     ranks = [rank or free.pop(0) for rank in fixed]
-    return [Team((rank,)) for rank in [0] * local + ranks], dict(zip(ranks, parcels))
+    return [RankGroup((rank,)) for rank in [0] * local + ranks], dict(zip(ranks, parcels))
 
 
 def _weight_bytes(graph: Graph) -> int:

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import Lost
-from shoal.mesh.control.worker_client import Crew
+from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
 from shoal.plan.partition.pipeline_stages import cut
-from shoal.plan.placement import Objective, Team, check_request
+from shoal.plan.placement import Objective, RankGroup, check_request
 from shoal.plan.planner import plan
 
 
 def place(
-    crew: Crew,
+    crew: WorkerClient,
     graph: Graph,
     sizes: Mapping[str, int] | None,
     placement: str | None,
@@ -30,7 +30,7 @@ def place(
 
 
 def carry_on(
-    crew: Crew, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
+    crew: WorkerClient, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
 ) -> Pipeline:
     """What to run in place of a pipeline that raised this error. Any but a loss is raised again."""
     if not isinstance(error, Lost):
@@ -43,7 +43,11 @@ def carry_on(
 
 
 def _attempt(
-    crew: Crew, graph: Graph, sizes: Mapping[str, int] | None, placement: str | None, objective: Objective
+    crew: WorkerClient,
+    graph: Graph,
+    sizes: Mapping[str, int] | None,
+    placement: str | None,
+    objective: Objective,
 ) -> Pipeline:
     ranks = crew.present
     if crew.group.lost and placement not in (None, "single", "pipeline", "tensor"):
@@ -54,7 +58,9 @@ def _attempt(
         return Pipeline(crew, [Stage(part) for part in cut(graph, len(ranks), sizes)], None)
     cluster = crew.cluster(measure=placement in ("auto", "single", "tensor", "mix"))
     decision = plan(graph, cluster, sizes, objective, placement)
-    teams = [Team(tuple(ranks[x] for x in stage.ranks), stage.shares) for stage in decision.chosen.stages]
+    teams = [
+        RankGroup(tuple(ranks[x] for x in stage.ranks), stage.shares) for stage in decision.chosen.stages
+    ]
     pipeline = Pipeline(crew, [Stage(part) for part in decision.graphs()], None, teams)
     pipeline.plan = decision
     return pipeline

@@ -19,8 +19,8 @@ from shoal.errors import ShoalError
 from shoal.formats import shoal_file
 from shoal.ir import Array, Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
-from shoal.mesh.control.weight_cache import Shares, bytes_of
-from shoal.mesh.parallel.sampler import Buckets, Order
+from shoal.mesh.control.weight_cache import SharedFolders, bytes_of
+from shoal.mesh.parallel.sampler import DistributedSampler, GradientBuckets
 from shoal.mesh.transport.messages import LoadJob, RankReport, Tensors
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -41,19 +41,19 @@ class Replica:
         self,
         group: ProcessGroup,
         session: Session,
-        shares: Shares,
+        shares: SharedFolders,
         graph: Graph,
         job: LoadJob,
         tensors: Tensors,
     ) -> None:
         self._group, self._job, self._device = group, job, session.device
-        self._scalars, self._order = tensors[SCALARS], Order(job.rows, job.batch_size, job.seed)
+        self._scalars, self._order = tensors[SCALARS], DistributedSampler(job.rows, job.batch_size, job.seed)
         self._data = _section(tensors, DATA)
         for name, uri in job.data.items():
             if len(column := shares.resolve(uri)) != job.rows:
                 raise ShoalError(f"{uri} has {len(column)} rows here, and {job.rows} at the coordinator")
             self._data[name] = column[slice(*job.share)]
-        self._buckets = Buckets({name: graph.inputs[name].type for name in job.trained}, group.world)
+        self._buckets = GradientBuckets({name: graph.inputs[name].type for name in job.trained}, group.world)
         model = _section(tensors, MODEL)
         self._params = self._buckets.packed(model)
         self._model = self._buckets.views(self._params) | {name: model[name] for name in job.states}

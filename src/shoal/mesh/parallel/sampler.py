@@ -13,7 +13,7 @@ from shoal.ir.sizes import evaluate
 _LARGEST_BUCKET = 1 << 20
 
 
-class Order:
+class DistributedSampler:
     """Which rows each step takes. It does not depend on the ranks, so any world sees the same batches.
 
     The rows fall into `batch_size` runs of neighbours, each shuffled afresh in every epoch, and a batch takes
@@ -39,7 +39,7 @@ class Order:
         return self._latest[epoch]
 
 
-class Buckets:
+class GradientBuckets:
     """Tensors end to end in an array of [rounds, world, bucket], of which rank r owns `[:, r]`."""
 
     def __init__(self, types: Mapping[str, TensorType], world: int) -> None:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal import ops
-from shoal.backends.cpu.all_reduce import DESK_BYTES, CalledJoin
+from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, NativeAllReduce
 from shoal.ir import Array, Checks, DType, Graph, Node, TensorType, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import Translation, replay, same_sources
-from shoal.mesh.collectives.all_reduce import PersistentJoin
+from shoal.mesh.collectives.all_reduce import PersistentAllReduce
 from shoal.mesh.transport import messages as m
-from shoal.ops.all_reduce import Join
+from shoal.ops.all_reduce import AllReduce
 from shoal.ops.control_flow import RunSubgraph
 from shoal.ops.views import narrow
 from shoal.runtime.program import Program
@@ -26,10 +26,10 @@ _AFTER_A_RUN, _AFTER_A_FAILURE = 2, 1 << 32
 """How far the turns jump. Both are even, to keep the staging's alternation. No rank can reach the second."""
 
 
-class Teammate:
+class ShardRunner:
     """The first rank leads: it is given a run's inputs, cues the others with them, and has the outputs."""
 
-    def __init__(self, join: PersistentJoin, ring: int, session: Session, shard: Graph) -> None:
+    def __init__(self, join: PersistentAllReduce, ring: int, session: Session, shard: Graph) -> None:
         self._join, self._ring, self._jump = join, ring, _AFTER_A_RUN
         self._program = compile_shard(session, shard, join)
         self.leader, self.inputs, self.outputs = join.ranks[0], self._program.inputs, list(shard.outputs)
@@ -63,7 +63,7 @@ class Teammate:
             for name, tensor in self.inputs.items()
             if (x := inputs.get(name)) is not None and (x.dtype, x.ndim) == (tensor.dtype.numpy, tensor.ndim)
         ]
-        if len(arrays) < len(self.inputs) or sum(x.nbytes for x in arrays) > DESK_BYTES:
+        if len(arrays) < len(self.inputs) or sum(x.nbytes for x in arrays) > MAILBOX_BYTES:
             return None
         numbers = np.array([turn, *(size for x in arrays for size in x.shape)], np.int64)
         return b"".join(x.tobytes() for x in (numbers, *arrays))
@@ -79,7 +79,7 @@ class Teammate:
 
 
 @dataclass(frozen=True)
-class _HostedJoin(Join):
+class _HostedJoin(AllReduce):
     """A join between the segments of a device that cannot call out. Other operands must only come first."""
 
     join: Callable[[Array], Array]
@@ -91,7 +91,7 @@ class _HostedJoin(Join):
         return [self.join(np.require(x, requirements=["C", "A"]))]
 
 
-def compile_shard(session: Session, shard: Graph, join: PersistentJoin) -> Program:
+def compile_shard(session: Session, shard: Graph, join: PersistentAllReduce) -> Program:
     """The program has one more output than the shard, last and empty.
 
     That output and each join depend on the join before, so the compiler can neither drop nor reorder any.
@@ -104,10 +104,12 @@ def compile_shard(session: Session, shard: Graph, join: PersistentJoin) -> Progr
 
     def rule(new: Graph, node: Node, translation: Translation) -> Value:
         x = translation[node.inputs[0]]
-        last[:] = [apply(CalledJoin() if inside else _HostedJoin(len(new.nodes), join), x, *control, *last)]
+        last[:] = [
+            apply(NativeAllReduce() if inside else _HostedJoin(len(new.nodes), join), x, *control, *last)
+        ]
         return last[0]
 
-    replay(shard.nodes, graph, translation, rule, Join)
+    replay(shard.nodes, graph, translation, rule, AllReduce)
     graph.outputs = {name: translation[value] for name, value in shard.outputs.items()}
     graph.updates = {name: translation[value] for name, value in shard.updates.items()}
     with graph.building("join"):

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from shoal.ir import Graph
 from shoal.mesh.collectives.all_reduce import open_join
 from shoal.mesh.collectives.process_group import ProcessGroup
-from shoal.mesh.parallel.shard_runner import Teammate
+from shoal.mesh.parallel.shard_runner import ShardRunner
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.runtime.program import Program
 from shoal.session import Session
 
 
-class Hop(NamedTuple):
+class StageRunner(NamedTuple):
     """A compiled stage in its place in the ring."""
 
-    program: Program | Teammate
+    program: Program | ShardRunner
     forward: Sequence[str]
     successor: int
     ring: int
@@ -33,10 +33,10 @@ class Hop(NamedTuple):
 
 def load_hop(
     group: ProcessGroup, session: Session, graph: Graph, order: m.LoadStage, memory: SharedMemory | None
-) -> Hop:
-    program: Program | Teammate
+) -> StageRunner:
+    program: Program | ShardRunner
     if order.team:
-        program = Teammate(open_join(group, order.team, order.ring, memory), order.ring, session, graph)
+        program = ShardRunner(open_join(group, order.team, order.ring, memory), order.ring, session, graph)
     else:
         program = session.compile(graph)
-    return Hop(program, order.forward, order.successor, order.ring, len(group.lost))
+    return StageRunner(program, order.forward, order.successor, order.ring, len(group.lost))

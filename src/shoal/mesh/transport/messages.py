@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from shoal.errors import ShoalError
 from shoal.formats import records, safetensors
-from shoal.formats.files import blaming
+from shoal.formats.files import error_context
 from shoal.ir import Array, DType
 from shoal.plan.cost.hardware import Machine
 
@@ -58,7 +58,7 @@ def pack(record: object, tensors: Mapping[str, Array] | None = None) -> bytes:
 
 def unpack(data: bytes | memoryview, *kinds: type[Record]) -> tuple[Record, Tensors]:
     """The record, which must be of one of these kinds, and the tensors as read-only views of `data`."""
-    with blaming("a message is malformed"):
+    with error_context("a message is malformed"):
         if not safetensors.recognizes(view := memoryview(data)):
             raise ShoalError("it is not safetensors")
         tensors, metadata = safetensors.read(view)

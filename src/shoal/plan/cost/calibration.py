@@ -16,8 +16,8 @@ from shoal.backends.base import Backend, Device
 from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan.cost import calibration_cache, microbenchmarks
-from shoal.plan.cost.cost_model import Pricer, Work, seconds
-from shoal.plan.cost.hardware import GIGA, DeviceFigures, LinkFigures, Machine, Sample
+from shoal.plan.cost.cost_model import CostModel, OpCost, seconds
+from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmTiming, LinkProfile, Machine
 from shoal.runtime.program import Program
 from shoal.runtime.segments import compile_graph
 from shoal.system import usable_cores, usable_memory
@@ -60,15 +60,15 @@ def known_machine(device: Device, threads: int) -> Machine:
     return _machine(device, saved.device if saved else assumed(device, threads))
 
 
-def assumed(device: Device, threads: int) -> DeviceFigures:
+def assumed(device: Device, threads: int) -> DeviceProfile:
     """The default for a CPU's instruction set. Of any other device there is only a guess."""
     if device.name != "cpu":
-        return DeviceFigures(device.name, "uncalibrated", 1e3, 100.0, threads, description=device.description)
+        return DeviceProfile(device.name, "uncalibrated", 1e3, 100.0, threads, description=device.description)
     from shoal.backends.cpu.target_machine import host_machine
 
     cores = min(threads, usable_cores())
     gflops, bandwidth = _CORE_GFLOPS[host_machine().target.name], _CORE_GIGABYTES_PER_SECOND
-    return DeviceFigures(
+    return DeviceProfile(
         "cpu", "default", gflops * cores, bandwidth * cores**0.6, threads, description=device.description
     )
 
@@ -81,7 +81,7 @@ def calibrate(session: Session) -> Machine:
     return machine
 
 
-def measure_device(session: Session, streamed_bytes: int = _STREAMED_BYTES) -> DeviceFigures:
+def measure_device(session: Session, streamed_bytes: int = _STREAMED_BYTES) -> DeviceProfile:
     """All the trials take turns, so that a burst of other work spoils no one figure.
 
     A slow device gets fewer layers, rows and turns, so that it too is done in seconds.
@@ -106,7 +106,7 @@ def measure_device(session: Session, streamed_bytes: int = _STREAMED_BYTES) -> D
             advance(1)
     dispatch = max(chain.seconds - one.seconds, 0) / (_CHAIN - 1)
     round_trip = max(one.seconds - 2 * dispatch, 0)
-    figures = DeviceFigures(device.name, "measured", GIGA, GIGA, backend.threads, dispatch, round_trip)
+    figures = DeviceProfile(device.name, "measured", GIGA, GIGA, backend.threads, dispatch, round_trip)
     stream = sum(work.nbytes for work in products[0].works) / GIGA / products[0].net_seconds(figures)
     figures = dataclasses.replace(
         figures,
@@ -121,7 +121,7 @@ def measure_device(session: Session, streamed_bytes: int = _STREAMED_BYTES) -> D
     return dataclasses.replace(figures, gflops=peak, samples=samples, description=device.description)
 
 
-def measure_link(exchange: Callable[[int], object]) -> LinkFigures:
+def measure_link(exchange: Callable[[int], object]) -> LinkProfile:
     """`exchange` sends so many bytes and waits for a short reply. Messages grow while they are quick."""
 
     def typical(nbytes: int, most: int) -> float:
@@ -135,14 +135,14 @@ def measure_link(exchange: Callable[[int], object]) -> LinkFigures:
     empty, nbytes = typical(0, 25), 16 << 10
     while (full := typical(nbytes, 3)) < empty + _LINK_SECONDS and nbytes < _LARGEST_MESSAGE:
         nbytes *= 4
-    return LinkFigures(empty / 2, nbytes / GIGA / max(full - empty, full / 4), "measured")
+    return LinkProfile(empty / 2, nbytes / GIGA / max(full - empty, full / 4), "measured")
 
 
 class _Trial:
     """A probe at one number of rows."""
 
     def __init__(self, graph: Graph, program: Program, rows: int) -> None:
-        pricer = Pricer(graph, {"rows": rows})
+        pricer = CostModel(graph, {"rows": rows})
         self.works = [work for node in graph.nodes for work in pricer.works(node)]
         self._program, self._inputs = program, {"x": np.ones((rows, 1), np.float32)}
         self._times: list[float] = []
@@ -165,17 +165,17 @@ class _Trial:
             times.append(self.run())
         self._times.append(statistics.median(times[1:] or times))
 
-    def net_seconds(self, figures: DeviceFigures, besides: float = 0) -> float:
+    def net_seconds(self, figures: DeviceProfile, besides: float = 0) -> float:
         """Without the overheads, which noise must not let swallow the whole."""
         launches = sum(work.launches for work in self.works) * figures.dispatch_seconds
         return max(self.seconds - figures.round_trip_seconds - launches - besides, self.seconds / 10)
 
-    def samples(self, figures: DeviceFigures) -> list[Sample]:
+    def samples(self, figures: DeviceProfile) -> list[GemmTiming]:
         products = [work for work in self.works if work.kind]
         others = sum(seconds(work._replace(launches=0), figures) for work in self.works if not work.kind)
         gflops = _gigaflop(products) / self.net_seconds(figures, others)
         shapes = dict.fromkeys((work.kind, work.shape) for work in products)
-        return [Sample(kind, *shape, gflops) for kind, shape in shapes if kind]
+        return [GemmTiming(kind, *shape, gflops) for kind, shape in shapes if kind]
 
 
 def _trials(backend: Backend, graph: Graph, rows: tuple[int, ...]) -> list[_Trial]:
@@ -187,11 +187,11 @@ def _trials(backend: Backend, graph: Graph, rows: tuple[int, ...]) -> list[_Tria
     return trials
 
 
-def _gigaflop(works: list[Work]) -> float:
+def _gigaflop(works: list[OpCost]) -> float:
     return sum(work.elements * work.flops_each for work in works) / GIGA
 
 
-def _machine(device: Device, figures: DeviceFigures) -> Machine:
+def _machine(device: Device, figures: DeviceProfile) -> Machine:
     return Machine(device.name, _memory(device), figures, cores=usable_cores())
 
 

@@ -12,14 +12,14 @@ from shoal.backends.base import Device
 from shoal.errors import ShoalError
 from shoal.formats import records
 from shoal.formats.files import map_file
-from shoal.plan import ACCELERATOR, accelerator_files, figures_folder
+from shoal.plan import ACCELERATOR, accelerator_files, calibration_folder
 from shoal.plan.cost.hardware import Machine, why_unranked
 from shoal.system import atomic_path
 
 
 def save(device: Device, machine: Machine) -> None:
     with contextlib.suppress(OSError):
-        figures_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        calibration_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_path(_path(device, machine.device.threads), durable=False) as scratch:
             scratch.write_text(json.dumps(records.encode(machine, {})))
 
@@ -47,4 +47,4 @@ def _path(device: Device, threads: int) -> Path:
     is_accelerator = device.name != "cpu" and not device.software and not device.alias_of
     key = [device.name, device.description, 0 if is_accelerator else threads, metadata.version("shoal")]
     digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=12).hexdigest()
-    return figures_folder() / f"{ACCELERATOR if is_accelerator else 'device'}-{digest}.json"
+    return calibration_folder() / f"{ACCELERATOR if is_accelerator else 'device'}-{digest}.json"

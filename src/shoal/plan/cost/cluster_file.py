@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from shoal.errors import ShoalError
 from shoal.formats import records
-from shoal.formats.files import PathLike, as_text, blaming, map_file
-from shoal.plan.cost.hardware import MAX_MACHINES, Cluster, DeviceFigures, LinkFigures, Machine
+from shoal.formats.files import PathLike, as_text, error_context, map_file
+from shoal.plan.cost.hardware import MAX_MACHINES, Cluster, DeviceProfile, LinkProfile, Machine
 
 Record = TypeVar("Record")
 
@@ -29,7 +29,7 @@ _MACHINE_KEYS = ("name", "memory", "device", "host", "cores", "teams", "count", 
 
 
 def read_machines(path: PathLike) -> Cluster:
-    with blaming(f"cannot read the machines in {as_text(path)}"):
+    with error_context(f"cannot read the machines in {as_text(path)}"):
         if len(data := map_file(path)) > MAX_FILE_BYTES:
             raise ShoalError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         try:
@@ -49,14 +49,14 @@ def _cluster(document: Any) -> Cluster:
     _check_keys(document, ("machines", "link", "links"))
     if not isinstance(entries := document.get("machines"), list) or not entries:
         raise ShoalError("it needs a list of one or more machines, under the key 'machines'")
-    with blaming("link"):
+    with error_context("link"):
         usual = _link(document["link"]) if "link" in document else None
     machines: list[Machine] = []
-    ports: list[LinkFigures | None] = []
+    ports: list[LinkProfile | None] = []
     for number, entry in enumerate(entries, 1):
-        with blaming(f"machine {number}"):
+        with error_context(f"machine {number}"):
             machines += (copies := _machines(entry, len(machines)))
-            with blaming("link"):
+            with error_context("link"):
                 ports += [_link(entry["link"]) if "link" in entry else usual] * len(copies)
     ranks = {machine.name: rank for rank, machine in enumerate(machines)}
     if repeated := [x.name for rank, x in enumerate(machines) if ranks[x.name] != rank]:
@@ -70,11 +70,11 @@ def _cluster(document: Any) -> Cluster:
 
 
 def _machines(entry: Any, first_rank: int) -> list[Machine]:
-    _check_keys(entry, [*_MACHINE_KEYS, *(field.name for field in dataclasses.fields(DeviceFigures))])
+    _check_keys(entry, [*_MACHINE_KEYS, *(field.name for field in dataclasses.fields(DeviceProfile))])
     figures = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
-    with blaming("device"):
+    with error_context("device"):
         device_name = _decoded(str, entry.get("device", "cpu"))
-    device = _decoded(DeviceFigures, {"name": device_name, "calibration": "default"} | figures)
+    device = _decoded(DeviceProfile, {"name": device_name, "calibration": "default"} | figures)
     own = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
     given = {"name": f"rank {first_rank}", "memory": _bytes(entry.get("memory"))} | own
     machine = _decoded(Machine, given | {"device": records.encode(device, {})})
@@ -86,12 +86,12 @@ def _machines(entry: Any, first_rank: int) -> list[Machine]:
     return [dataclasses.replace(machine, name=name) for name in names]
 
 
-def _named_links(entries: Any, ranks: dict[str, int]) -> dict[tuple[int, int], LinkFigures]:
+def _named_links(entries: Any, ranks: dict[str, int]) -> dict[tuple[int, int], LinkProfile]:
     if not isinstance(entries, list):
         raise ShoalError(f"links must be a list, and it is {reprlib.repr(entries)}")
     links = {}
     for number, entry in enumerate(entries, 1):
-        with blaming(f"link {number}"):
+        with error_context(f"link {number}"):
             link, ends = _link(entry, "between"), entry.get("between")
             if not (isinstance(ends, list) and len(ends) == 2 and ends[0] != ends[1]):
                 raise ShoalError(f"between must name two machines, and it is {reprlib.repr(ends)}")
@@ -108,14 +108,14 @@ def _rank_of(name: Any, ranks: dict[str, int]) -> int:
     return ranks[name.strip()]
 
 
-def _link(entry: Any, *others: str) -> LinkFigures:
-    _check_keys(entry, [*others, *(field.name for field in dataclasses.fields(LinkFigures))])
+def _link(entry: Any, *others: str) -> LinkProfile:
+    _check_keys(entry, [*others, *(field.name for field in dataclasses.fields(LinkProfile))])
     return _decoded(
-        LinkFigures, {"calibration": "default"} | {k: x for k, x in entry.items() if k not in others}
+        LinkProfile, {"calibration": "default"} | {k: x for k, x in entry.items() if k not in others}
     )
 
 
-def _between(a: LinkFigures | None, b: LinkFigures | None) -> LinkFigures | None:
+def _between(a: LinkProfile | None, b: LinkProfile | None) -> LinkProfile | None:
     """The worse of what each machine's own link gives."""
     if not a or not b or a is b:
         return a or b

@@ -24,8 +24,8 @@ from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import View
-from shoal.ops.window import Sliding
-from shoal.plan.cost.hardware import GIGA, DeviceFigures, Kind, why_unusable
+from shoal.ops.window import WindowOp
+from shoal.plan.cost.hardware import GIGA, DeviceProfile, Kind, why_unusable
 
 _STEPS = {"divide": 4, "sqrt": 4, "layer_norm": 12, "rms_norm": 8, "softmax": 32, "log_softmax": 32} | (
     dict.fromkeys(["exp", "log", "log1p", "tanh", "sigmoid", "erf", "gelu", "sin", "cos"], 24)
@@ -37,11 +37,11 @@ _STORAGE: tuple[tuple[Kind, float], ...] = (("int4", 0.6), ("int6", 0.9), ("int8
 """By the most bytes that a weight takes."""
 
 
-class Declined(ShoalError):
+class UnknownCost(ShoalError):
     """Something has no price. The message says why."""
 
 
-class Work(NamedTuple):
+class OpCost(NamedTuple):
     elements: int
     flops_each: float
     nbytes: float
@@ -52,10 +52,10 @@ class Work(NamedTuple):
     shape: tuple[int, int, int] = (1, 1, 1)
 
 
-def rate(work: Work, device: DeviceFigures) -> float:
+def rate(work: OpCost, device: DeviceProfile) -> float:
     """Elements a second: what the device computes at this shape, or what its memory feeds, if less."""
     if reason := why_unusable(device):
-        raise Declined(f"{device.name} {reason}")
+        raise UnknownCost(f"{device.name} {reason}")
     if work.kind:
         gflops = device.gflops_at(*work.shape, work.kind)
     else:
@@ -66,7 +66,7 @@ def rate(work: Work, device: DeviceFigures) -> float:
     return GIGA / seconds_each if seconds_each else math.inf
 
 
-def seconds(work: Work, device: DeviceFigures) -> float:
+def seconds(work: OpCost, device: DeviceProfile) -> float:
     return work.launches * device.dispatch_seconds + work.elements / rate(work, device)
 
 
@@ -101,7 +101,7 @@ def stored(value: Value) -> Value:
     return value
 
 
-class Pricer:
+class CostModel:
     """The work of a graph's nodes at some sizes."""
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
@@ -116,7 +116,7 @@ class Pricer:
             return evaluate(size, self.sizes)
         except KeyError:
             missing = min(names_within(size) - self.sizes.keys())
-            raise Declined(f"the dynamic size {missing!r} has no hint") from None
+            raise UnknownCost(f"the dynamic size {missing!r} has no hint") from None
 
     def is_weight(self, value: Value) -> bool:
         """Whether it is ready before any run."""
@@ -130,11 +130,11 @@ class Pricer:
             return min(elements * self._bytes_each(value), self.count(source.type.nbytes))
         return min(elements, self.count(source.size)) * value.dtype.itemsize
 
-    def works(self, node: Node) -> list[Work]:
-        """Raises `Declined` rather than guess."""
+    def works(self, node: Node) -> list[OpCost]:
+        """Raises `UnknownCost` rather than guess."""
         op = node.op
         if isinstance(op, HostOp):
-            raise Declined(f"{op.name} is a host op, which has no price ({node.origin})")
+            raise UnknownCost(f"{op.name} is a host op, which has no price ({node.origin})")
         elements = sum(self.count(value.size) for value in node.outputs)
         if isinstance(op, View) or not elements or all(map(self.is_weight, node.outputs)):
             return []
@@ -143,12 +143,12 @@ class Pricer:
         if (
             op.is_composite
             and op.name not in _STEPS
-            and not isinstance(op, Elementwise | Sliding | Dequantize)
+            and not isinstance(op, Elementwise | WindowOp | Dequantize)
         ):
             return self._decomposed(node)
         return [self._sweep(node, elements)]
 
-    def _product(self, node: Node, elements: int) -> Work:
+    def _product(self, node: Node, elements: int) -> OpCost:
         op, (x, y, *_), (result,) = node.op, node.inputs, node.outputs
         each: float = self.count(flops_per_element(node))
         nbytes = sum(map(self.stored_bytes, node.inputs)) + self.count(result.type.nbytes)
@@ -161,35 +161,35 @@ class Pricer:
             k, n = int(each) // 2, self.count(y.shape[0]) // op.groups
             kind, m = "convolution" if is_dense_3x3(node) else "float32", elements // (n * op.groups)
             if y.shape[1] == 1 and op.groups > 1:
-                return Work(elements, each, nbytes)  # a depthwise convolution is no matmul
+                return OpCost(elements, each, nbytes)  # a depthwise convolution is no matmul
         else:
             kind = "integer" if isinstance(op, IntegerMatmul) else self._storage(y)
             k, n = map(self.count, y.shape[-2:])
             m = elements // (n * self.count(product(y.shape[:-2])))
         launches = 2 if kind in ("int8", "int6", "int4") else 1  # the activations are quantised first
-        return Work(elements, each, nbytes, launches, kind, (max(m, 1), max(k, 1), max(n, 1)))
+        return OpCost(elements, each, nbytes, launches, kind, (max(m, 1), max(k, 1), max(n, 1)))
 
-    def _sweep(self, node: Node, elements: int) -> Work:
+    def _sweep(self, node: Node, elements: int) -> OpCost:
         op, written = node.op, sum(self.count(value.type.nbytes) for value in node.outputs)
         steps = _STEPS.get(op.name, 2)
         if isinstance(op, Elementwise | Cast | Concat | Pad) and any(map(self._is_computed, node.inputs)):
             # It joins the kernel that computes an operand, and reads only the others.
             others = sum(self.stored_bytes(x) for x in node.inputs if not self._is_computed(x))
-            return Work(elements, steps, others, launches=0)
+            return OpCost(elements, steps, others, launches=0)
         if isinstance(op, Scatter):
             changed = node.inputs[-1]
             in_place = node.inputs[0].name in node.inputs[0].graph.states
-            return Work(
+            return OpCost(
                 self.count(changed.size), steps, 2 * (self.stored_bytes(changed) if in_place else written)
             )
         read = written if isinstance(op, Gather) else sum(map(self.stored_bytes, node.inputs))
-        if isinstance(op, Sliding):
+        if isinstance(op, WindowOp):
             steps *= math.prod(op.window)
         elif isinstance(op, Reduction):
             elements = self.count(node.inputs[0].size)
-        return Work(elements, steps, max(read, written), launches=1 if node.inputs else 0)
+        return OpCost(elements, steps, max(read, written), launches=1 if node.inputs else 0)
 
-    def _decomposed(self, node: Node) -> list[Work]:
+    def _decomposed(self, node: Node) -> list[OpCost]:
         parts = Graph()
         operands = [
             (parts.param if self.is_weight(x) else parts.input)(f"x{position}", x.shape, x.dtype)
@@ -197,7 +197,7 @@ class Pricer:
         ]
         with parts.building(node.origin):
             node.op.decompose(*operands)
-        pricer = Pricer(parts, self.sizes)
+        pricer = CostModel(parts, self.sizes)
         return [work for part in parts.nodes for work in pricer.works(part)]
 
     def _is_computed(self, value: Value) -> bool:

@@ -31,7 +31,7 @@ _AXIS_WEIGHTS = (1, 0.5, 0.25)
 
 
 @dataclass(frozen=True)
-class Sample:
+class GemmTiming:
     """The speed of [m, k] by [k, n]. For attention those are the queries, the features and the keys."""
 
     kind: Kind
@@ -42,7 +42,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class DeviceFigures:
+class DeviceProfile:
     name: str
     calibration: Calibration
     gflops: float
@@ -58,7 +58,7 @@ class DeviceFigures:
     """Of inputs and outputs, for a device that does not work in the host's memory."""
     elementwise_gflops: float | None = None
     """Of all work that is not a product. By default, half of `gflops`."""
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[GemmTiming, ...] = ()
     description: str = ""
 
     def gflops_at(self, m: int, k: int, n: int, kind: Kind = "float32") -> float:
@@ -85,7 +85,7 @@ class DeviceFigures:
 
 
 @dataclass(frozen=True)
-class LinkFigures:
+class LinkProfile:
     latency_seconds: float
     """Of a small message, one way."""
     gigabytes_per_second: float
@@ -94,21 +94,21 @@ class LinkFigures:
     def seconds(self, nbytes: float) -> float:
         return self.latency_seconds + nbytes / (self.gigabytes_per_second * GIGA)
 
-    def then(self, onward: LinkFigures) -> LinkFigures:
+    def then(self, onward: LinkProfile) -> LinkProfile:
         """This link and another, with a relay between them."""
         if broken := [x for x in (self, onward) if why_unusable(x)]:
             return broken[0]
-        return LinkFigures(
+        return LinkProfile(
             self.latency_seconds + onward.latency_seconds,
             min(self.gigabytes_per_second, onward.gigabytes_per_second),
             max(self.calibration, onward.calibration, key=_CALIBRATIONS.index),
         )
 
 
-IN_PLACE = LinkFigures(0.0, _HIGHEST_RATE, "default")
+IN_PLACE = LinkProfile(0.0, _HIGHEST_RATE, "default")
 """From a rank to itself, or between the devices of one process, whose own figures count their copies."""
-SHARED_MEMORY = LinkFigures(1e-6, 10.0, "default")
-UNKNOWN_LINK = LinkFigures(5e-4, 0.1, "uncalibrated")
+SHARED_MEMORY = LinkProfile(1e-6, 10.0, "default")
+UNKNOWN_LINK = LinkProfile(5e-4, 0.1, "uncalibrated")
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Machine:
 
     name: str
     memory: int
-    device: DeviceFigures
+    device: DeviceProfile
     host: str = ""
     """Ranks that name the same host join through shared memory, and share its `cores`."""
     cores: int = 0
@@ -130,14 +130,14 @@ class Cluster:
     """Machines by rank. Inputs begin on rank 0, and outputs end there."""
 
     machines: tuple[Machine, ...]
-    links: Mapping[tuple[int, int], LinkFigures] = field(default_factory=dict)
+    links: Mapping[tuple[int, int], LinkProfile] = field(default_factory=dict)
     """Each serves both ways. Two ranks that have none reach each other through rank 0."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.machines) <= MAX_MACHINES:
             raise ShoalError(f"a plan takes from 1 to {MAX_MACHINES} machines, not {len(self.machines)}")
 
-    def link(self, a: int, b: int) -> LinkFigures:
+    def link(self, a: int, b: int) -> LinkProfile:
         if a == b:
             return IN_PLACE
         if given := self.links.get((a, b)) or self.links.get((b, a)):
@@ -148,24 +148,24 @@ class Cluster:
         return why_left_out(self.machines[rank].device, self.link(0, rank))
 
 
-def why_left_out(device: DeviceFigures, link: LinkFigures) -> str | None:
+def why_left_out(device: DeviceProfile, link: LinkProfile) -> str | None:
     """Why a device at the end of a link cannot be ranked."""
     if reason := why_unranked(device):
         return f"its device {reason}"
     return (reason := why_unranked(link)) and f"its link {reason}"
 
 
-def why_unranked(figures: DeviceFigures | LinkFigures) -> str | None:
+def why_unranked(figures: DeviceProfile | LinkProfile) -> str | None:
     """The ranking rule: measured and default figures may be compared, and a guess never, however good."""
     if figures.calibration not in ("measured", "default"):
         return why_unusable(figures) or "is uncalibrated"
     return why_unusable(figures)
 
 
-def why_unusable(figures: DeviceFigures | LinkFigures) -> str | None:
+def why_unusable(figures: DeviceProfile | LinkProfile) -> str | None:
     """What is wrong with the numbers themselves, as the end of a sentence."""
     rates: list[float | None] = [figures.gigabytes_per_second]
-    if isinstance(figures, LinkFigures):
+    if isinstance(figures, LinkProfile):
         delays = [figures.latency_seconds]
     else:
         if len(figures.samples) > MAX_SAMPLES:

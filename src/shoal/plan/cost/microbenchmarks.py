@@ -19,14 +19,14 @@ _STORAGES = ("float32", "bfloat16", "Q8_0", "Q5_0", "Q4_0", "int8")
 _FEW_LAYERS, _MANY_LAYERS = 4, 40
 
 
-class Probe(NamedTuple):
+class Microbenchmark(NamedTuple):
     """A graph whose input `x` is [rows, 1], and the numbers of rows to try while runs stay short."""
 
     build: Callable[[], Graph]
     rows: tuple[int, ...]
 
 
-def products(weight_bytes: int, most_layers: int) -> list[Probe]:
+def products(weight_bytes: int, most_layers: int) -> list[Microbenchmark]:
     """The first is of float32 matmuls by one row.
 
     With few rows, reading the weights takes the time, so they outgrow the caches as those of a real model do.
@@ -34,14 +34,14 @@ def products(weight_bytes: int, most_layers: int) -> list[Probe]:
     depths = {_FEW_ROWS: min(most_layers, _MANY_LAYERS), _MANY_ROWS: min(most_layers, _FEW_LAYERS)}
     return [
         *(
-            Probe(functools.partial(stream, storage, weight_bytes, layers), rows)
+            Microbenchmark(functools.partial(stream, storage, weight_bytes, layers), rows)
             for storage in _STORAGES
             for rows, layers in depths.items()
         ),
-        Probe(_shallow, (2048, 16384)),
-        Probe(functools.partial(_convolutions, 28, 128), (1, 8)),
-        Probe(functools.partial(_convolutions, 7, 512), (1,)),
-        Probe(_attention, (1, 16, 128, 1024)),
+        Microbenchmark(_shallow, (2048, 16384)),
+        Microbenchmark(functools.partial(_convolutions, 28, 128), (1, 8)),
+        Microbenchmark(functools.partial(_convolutions, 7, 512), (1,)),
+        Microbenchmark(_attention, (1, 16, 128, 1024)),
     ]
 
 

@@ -18,7 +18,7 @@ from shoal.ir.rewrite import Translation, replay
 from shoal.ir.sizes import evaluate, named, names_within
 from shoal.ir.verify import input_dimensions
 from shoal.ops.elementwise import Elementwise
-from shoal.ops.operands import Cast, integer, refuse
+from shoal.ops.operands import Cast, argument_error, integer
 from shoal.ops.views import View
 from shoal.plan import checked_sizes
 from shoal.plan.cost.cost_model import flops
@@ -39,10 +39,10 @@ def cut(graph: Graph, count: int, sizes: Mapping[str, int] | None = None) -> lis
     The stages are for equal machines, and so the same everywhere. The planner cuts for unequal ones.
     """
     if not isinstance(graph, Graph):
-        raise refuse("cut", f"it takes a Graph, and got {type(graph).__name__}: see shoal.load")
+        raise argument_error("cut", f"it takes a Graph, and got {type(graph).__name__}: see shoal.load")
     if integer("cut", "count", count) < 1:
-        raise refuse("cut", f"it takes a count of 1 or more, and got {count}")
-    line = Line(raised(graph))
+        raise argument_error("cut", f"it takes a count of 1 or more, and got {count}")
+    line = CutPoints(raised(graph))
     assumed = dict.fromkeys(line.dimensions, ASSUMED_SIZE) | checked_sizes(sizes)
     places = line.places()
     work = np.cumsum([0.0, *(flops(node, assumed) for node in line.nodes)])[places]
@@ -86,7 +86,7 @@ def cheapest_cuts(
         yield chosen[:0:-1] if least[-1] < np.inf else None
 
 
-class Line:
+class CutPoints:
     """The nodes that depend on inputs or state. A cut at place p comes just before the p-th of them.
 
     The other nodes depend only on weights and sizes, and every stage that needs one has a copy of it.
@@ -103,7 +103,7 @@ class Line:
                 for value in node.inputs:
                     self.read[value].append(len(self.nodes))
                 self.nodes.append(node)
-        self._decided = {name for node in graph.nodes for name in node.op.decides}
+        self._decided = {name for node in graph.nodes for name in node.op.defined_dims}
         self.dimensions = input_dimensions(graph) | self._decided
         self.spans = {name: self._span(name) for name in graph.states}
         self.born.update({graph.states[name]: first for name, (first, _) in self.spans.items()})
@@ -113,7 +113,7 @@ class Line:
         allowed = np.ones(len(self.nodes), bool)
         for first, last in self.spans.values():
             allowed[first + 1 : last + 1] = False
-        for place in (place for place, node in enumerate(self.nodes) if node.op.decides):
+        for place in (place for place, node in enumerate(self.nodes) if node.op.defined_dims):
             allowed[place + 1 :] = False  # a size that the data decides stays in its stage
         return np.concatenate([[0], np.flatnonzero(allowed[1:]) + 1, [len(self.nodes)]])
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shoal.ir import Node
-from shoal.plan.cost.cost_model import Declined, Pricer, Work, seconds
-from shoal.plan.cost.hardware import GIGA, IN_PLACE, DeviceFigures, LinkFigures, why_left_out
+from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, seconds
+from shoal.plan.cost.hardware import GIGA, IN_PLACE, DeviceProfile, LinkProfile, why_left_out
 from shoal.plan.partition.op_sharding import Piece, Sharding, Split, splits
 from shoal.system import format_bytes
 
@@ -23,18 +23,18 @@ _MOST_STEPS = 1 << 14
 _HALVINGS = 48
 
 
-class Worker(NamedTuple):
+class ShardWorker(NamedTuple):
     """The first worker is the home, where the operands are and where the result must end."""
 
-    device: DeviceFigures
+    device: DeviceProfile
     memory: int
-    link: LinkFigures = IN_PLACE
+    link: LinkProfile = IN_PLACE
     holds_weights: bool = True
     """Whether its weights are in place before the run. If not, sending them counts."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class ShardDecision:
     sharding: Sharding | None
     """None keeps the op whole, at home."""
     reason: str
@@ -54,17 +54,17 @@ class Choice:
         }
 
 
-def choose(node: Node, pricer: Pricer, workers: Sequence[Worker]) -> Choice:
+def choose(node: Node, pricer: CostModel, workers: Sequence[ShardWorker]) -> ShardDecision:
     """It splits only if that is strictly faster than the home alone, or the home lacks the memory."""
     objections = {number: why_left_out(worker.device, worker.link) for number, worker in enumerate(workers)}
     left_out = {number: reason for number, reason in objections.items() if reason}
     try:
         if not splits(node) or not (works := pricer.works(node)):
-            raise Declined(f"{node.op.name} is not a matmul or a convolution with work to do")
+            raise UnknownCost(f"{node.op.name} is not a matmul or a convolution with work to do")
         if 0 in left_out:
-            raise Declined(f"nothing can be ranked against the home, as {left_out[0]}")
-    except Declined as reason:
-        return Choice(None, f"It stays local: {reason}.", left_out=left_out)
+            raise UnknownCost(f"nothing can be ranked against the home, as {left_out[0]}")
+    except UnknownCost as reason:
+        return ShardDecision(None, f"It stays local: {reason}.", left_out=left_out)
     ranked = {number: worker for number, worker in enumerate(workers) if number not in left_out}
     home_seconds = seconds(works[0], workers[0].device)
     offers = [_Ways(node, works[0], pricer, split, workers[0]).best(ranked) for split in splits(node)]
@@ -75,19 +75,19 @@ def choose(node: Node, pricer: Pricer, workers: Sequence[Worker]) -> Choice:
         why = "no split is faster" if len(ranked) > 1 else "no other worker can be ranked"
         why = why if fits else f"{needs}, but no split fits either"
         left_out |= {number: "it would not pay to use it" for number in ranked if number}
-        return Choice(None, f"It stays local: {why}.", home_seconds, home_seconds, left_out)
+        return ShardDecision(None, f"It stays local: {why}.", home_seconds, home_seconds, left_out)
     took, sharding = best
     used = {piece.worker for piece in sharding.pieces}
     left_out |= dict.fromkeys(ranked.keys() - used, "the others finish before its piece would")
     why = f"that is {home_seconds / took:.2f} times as fast" if fits else needs
     action = f"is split by {sharding.split.way}" if len(used) > 1 else "moves whole to another worker"
-    return Choice(sharding, f"It {action}: {why}.", took, home_seconds, left_out)
+    return ShardDecision(sharding, f"It {action}: {why}.", took, home_seconds, left_out)
 
 
 class _Ways:
     """The ways to deal out the units of one split."""
 
-    def __init__(self, node: Node, work: Work, pricer: Pricer, split: Split, home: Worker) -> None:
+    def __init__(self, node: Node, work: OpCost, pricer: CostModel, split: Split, home: ShardWorker) -> None:
         self._work, self._split, self._home, self._units = work, split, home, pricer.count(split.units)
         self._operands = [
             (pricer.stored_bytes(x), axis is not None, pricer.is_weight(x))
@@ -95,7 +95,7 @@ class _Ways:
         ]
         self._result = pricer.count(node.outputs[0].type.nbytes)
 
-    def best(self, workers: dict[int, Worker]) -> tuple[float, Sharding] | None:
+    def best(self, workers: dict[int, ShardWorker]) -> tuple[float, Sharding] | None:
         """The shortest deadline by which the workers' pieces add up to the whole, found by halving."""
         step = _STEP if self._units >= _STEP * _LEAST_STEPS * len(workers) else 1
         step *= self._units // (step * _MOST_STEPS) + 1
@@ -138,7 +138,7 @@ class _Ways:
     def _bytes(self, units: int) -> float:
         return sum(self._sizes(units))
 
-    def _seconds(self, worker: Worker, units: int) -> float:
+    def _seconds(self, worker: ShardWorker, units: int) -> float:
         work, part, (weights, moving) = self._work, units / self._units, self._sizes(units)
         m, k, n = (
             max(round(size * part), 1) if axis == _SHAPE_AXES[self._split.way] else size

@@ -7,24 +7,24 @@ from typing import Any
 
 from shoal.ir import Graph, Node
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.graph_profile import Profile
+from shoal.plan.graph_profile import GraphProfile
 from shoal.plan.partition.op_sharding import Sharding, splits
-from shoal.plan.partition.shard_chooser import Choice, Worker, choose
+from shoal.plan.partition.shard_chooser import ShardDecision, ShardWorker, choose
 
 
 @dataclass(frozen=True)
-class Shards:
+class ShardDecisions:
     graph: Graph
     ranks: list[int]
     """Of the workers. The home comes first."""
-    choices: dict[Node, Choice]
+    choices: dict[Node, ShardDecision]
 
     @staticmethod
-    def for_speed(profile: Profile, cluster: Cluster, home: int) -> Shards:
+    def for_speed(profile: GraphProfile, cluster: Cluster, home: int) -> ShardDecisions:
         return _chosen(profile, cluster, home)
 
     @staticmethod
-    def to_fit(profile: Profile, cluster: Cluster) -> Shards:
+    def to_fit(profile: GraphProfile, cluster: Cluster) -> ShardDecisions:
         """Of only those products that are too large for any one machine."""
         largest = max(machine.memory for machine in cluster.machines)
         return _chosen(profile, cluster, 0, largest)
@@ -45,7 +45,9 @@ class Shards:
         ]
 
 
-def _chosen(profile: Profile, cluster: Cluster, home: int, larger_than: int | None = None) -> Shards:
+def _chosen(
+    profile: GraphProfile, cluster: Cluster, home: int, larger_than: int | None = None
+) -> ShardDecisions:
     """Each product may take of a worker's memory the part that it is of the model, so that all fit."""
     to_fit = larger_than is not None
     ranks = [home, *(rank for rank in range(len(cluster.machines)) if rank != home)]
@@ -62,13 +64,13 @@ def _chosen(profile: Profile, cluster: Cluster, home: int, larger_than: int | No
             for rank in ranks:
                 machine, is_settled = cluster.machines[rank], rank == home and not to_fit
                 memory = machine.memory if is_settled else int(machine.memory * nbytes / whole)
-                workers.append(Worker(machine.device, memory, cluster.link(home, rank)))
+                workers.append(ShardWorker(machine.device, memory, cluster.link(home, rank)))
             alike[key] = choose(node, profile.pricer, workers)
         choices[node] = alike[key]
     if profile.declined and not to_fit:
-        choices = dict.fromkeys(choices, Choice(None, f"It stays local: {profile.declined}."))
-    return Shards(profile.graph, ranks, choices)
+        choices = dict.fromkeys(choices, ShardDecision(None, f"It stays local: {profile.declined}."))
+    return ShardDecisions(profile.graph, ranks, choices)
 
 
-def _bytes(profile: Profile, node: Node) -> float:
+def _bytes(profile: GraphProfile, node: Node) -> float:
     return sum(work.nbytes for work in profile.pricer.works(node))

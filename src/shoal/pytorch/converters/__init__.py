@@ -10,10 +10,10 @@ from shoal.pytorch.converters import (
     reductions,
     shapes,
 )
-from shoal.pytorch.converters.registry import Call, Unsupported, converter_for
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converter_for
 
 __all__ = [
-    "Call",
+    "FxNodeContext",
     "Unsupported",
     "attention",
     "converter_for",
@@ -21,7 +21,7 @@ __all__ = [
     "elementwise",
     "indexing",
     "layers",
-    "shapes",
     "pooling",
     "reductions",
+    "shapes",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal import ops
 from shoal.ir import Value
-from shoal.pytorch.converters.registry import Call, Unsupported, converts, wide
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
 from shoal.pytorch.converters.shapes import fixed
 
 _PADDING_MASK = 1
@@ -46,7 +46,7 @@ def _attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scal
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    at: Call,
+    at: FxNodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -71,7 +71,7 @@ def _attention(
 
 @converts("attention_backward")
 def _attention_backward(
-    at: Call,
+    at: FxNodeContext,
     d: Value,
     q: Value,
     k: Value,
@@ -93,7 +93,7 @@ def _linear(x: Value, weight: Value, bias: Value) -> Value:
 
 @converts("_native_multi_head_attention")
 def _multi_head_attention(
-    at: Call,
+    at: FxNodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -123,7 +123,7 @@ def _multi_head_attention(
 
 
 @converts("_transformer_encoder_layer_fwd")
-def _encoder_layer(at: Call, x: Value, *rest: Any) -> Value:
+def _encoder_layer(at: FxNodeContext, x: Value, *rest: Any) -> Value:
     attention, (use_gelu, norm_first, eps), norms, linears, masking = (
         rest[start:end] for start, end in ((0, 6), (6, 9), (9, 13), (13, 17), (17, 19))
     )

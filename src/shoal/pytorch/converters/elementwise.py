@@ -15,7 +15,7 @@ from shoal.ops import trigonometry
 from shoal.ops.activations import Gelu
 from shoal.ops.creation import scalar_of
 from shoal.ops.operands import Operand
-from shoal.pytorch.converters.registry import Call, converts
+from shoal.pytorch.converters.registry import FxNodeContext, converts
 
 
 def _truncate(x: Value) -> Value:
@@ -111,11 +111,11 @@ _LOGIC: dict[str, Callable[..., Value]] = {
 }
 
 
-def _compute(function: Callable[..., Value], at: Call, *operands: Any, **options: Any) -> Value:
+def _compute(function: Callable[..., Value], at: FxNodeContext, *operands: Any, **options: Any) -> Value:
     return function(*(x if x is None else at.value(x) for x in operands), **options)
 
 
-def _compare(function: Callable[..., Value], at: Call, x: Any, y: Any) -> Value:
+def _compare(function: Callable[..., Value], at: FxNodeContext, x: Any, y: Any) -> Value:
     dtype = at.operands.common_dtype()
     return function(at.value(x, dtype), at.value(y, dtype))
 
@@ -126,28 +126,28 @@ for _names, _function in _COMPARISONS.items():
     converts(_names)(functools.partial(_compare, _function))
 
 
-def scaled(at: Call, x: Any, factor: Any) -> Value:
+def scaled(at: FxNodeContext, x: Any, factor: Any) -> Value:
     return at.value(x) if isinstance(factor, int | float) and factor == 1 else at.value(x) * at.value(factor)
 
 
 @converts("add")
-def _add(at: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+def _add(at: FxNodeContext, x: Any, y: Any, alpha: Any = 1) -> Value:
     return at.value(x) + scaled(at, y, alpha)
 
 
 @converts("sub")
-def _subtract(at: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+def _subtract(at: FxNodeContext, x: Any, y: Any, alpha: Any = 1) -> Value:
     return at.value(x) - scaled(at, y, alpha)
 
 
 @converts("addcdiv")
-def _add_quotient(at: Call, x: Value, dividend: Value, divisor: Value, value: Any = 1) -> Value:
+def _add_quotient(at: FxNodeContext, x: Value, dividend: Value, divisor: Value, value: Any = 1) -> Value:
     """Eager mode scales before it divides. PyTorch's decomposition divides first, which may overflow."""
     return at.value(x) + scaled(at, dividend, value) / at.value(divisor)
 
 
 @converts("ldexp")
-def _ldexp(at: Call, x: Value, exponent: Value) -> Value:
+def _ldexp(at: FxNodeContext, x: Value, exponent: Value) -> Value:
     """A float times 2 to an integer is exact in eager mode, even where that power is out of range."""
     result, rest = at.value(x), at.value(exponent)
     if x.dtype.kind != "f" or exponent.dtype.kind == "f":
@@ -163,15 +163,15 @@ def _ldexp(at: Call, x: Value, exponent: Value) -> Value:
 
 
 @converts("where.self")
-def _where(at: Call, condition: Value, x: Value, y: Value) -> Value:
+def _where(at: FxNodeContext, condition: Value, x: Value, y: Value) -> Value:
     return ops.where(condition, at.value(x, at.dtype), at.value(y, at.dtype))
 
 
 @converts("isnan")
-def _isnan(at: Call, x: Value) -> Value:
+def _isnan(at: FxNodeContext, x: Value) -> Value:
     return ops.isnan(x)
 
 
 @converts("isinf")
-def _isinf(at: Call, x: Value) -> Value:
+def _isinf(at: FxNodeContext, x: Value) -> Value:
     return ops.isinf(x)

@@ -13,7 +13,7 @@ from shoal.ir.sizes import product
 from shoal.ops.cumulative import cumsum
 from shoal.ops.indexing import ScatterMode
 from shoal.ops.views import narrow
-from shoal.pytorch.converters.registry import Call, Unsupported, converts
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts
 from shoal.pytorch.converters.shapes import pasted
 
 BAD_INDEX = -(2**62)
@@ -47,24 +47,24 @@ def _cut_like(x: Value, indices: Value, but: int | None = None) -> Value:
 
 
 @converts("embedding")
-def _embedding(at: Call, table: Value, indices: Value, *_: object) -> Value:
+def _embedding(at: FxNodeContext, table: Value, indices: Value, *_: object) -> Value:
     return ops.take(table, _from_the_front(indices), 0)
 
 
 @converts("index_select")
-def _index_select(at: Call, x: Value, axis: int, indices: Value) -> Value:
+def _index_select(at: FxNodeContext, x: Value, axis: int, indices: Value) -> Value:
     return ops.take(_with_an_axis(x), _from_the_front(indices), axis)
 
 
 @converts("gather")
-def _gather(at: Call, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Value:
+def _gather(at: FxNodeContext, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Value:
     x, indices = _with_an_axis(x), _with_an_axis(indices)
     return ops.take_along_axis(_cut_like(x, indices, axis % x.ndim), _from_the_front(indices), axis)
 
 
 @converts("scatter scatter_reduce")
 def _scatter(
-    at: Call,
+    at: FxNodeContext,
     x: Value,
     axis: int,
     indices: Value,
@@ -95,12 +95,12 @@ def _scatter(
 
 
 @converts("scatter_add")
-def _scatter_add(at: Call, x: Value, axis: int, indices: Value, new: Value) -> Value:
+def _scatter_add(at: FxNodeContext, x: Value, axis: int, indices: Value, new: Value) -> Value:
     return _scatter(at, x, axis, indices, new, "add")
 
 
 @converts("masked_scatter")
-def _masked_scatter(at: Call, x: Value, mask: Value, source: Value) -> Value:
+def _masked_scatter(at: FxNodeContext, x: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:
         raise Unsupported("from an empty tensor")
     mask = ops.broadcast_to(mask, at.shape)
@@ -109,7 +109,7 @@ def _masked_scatter(at: Call, x: Value, mask: Value, source: Value) -> Value:
 
 
 @converts("histc")
-def _histogram(at: Call, x: Value, bins: int = 100, min: Any = 0, max: Any = 0) -> Value:
+def _histogram(at: FxNodeContext, x: Value, bins: int = 100, min: Any = 0, max: Any = 0) -> Value:
     """Mixtures of experts count their tokens with it."""
     if not isinstance(min, int | float) or not isinstance(max, int | float) or not min < max:
         raise Unsupported("without a fixed range")
@@ -156,14 +156,14 @@ def _flat_index(indices: Sequence[Value], sizes: Sequence[Size]) -> Value:
 
 
 @converts("index.Tensor _unsafe_index")
-def _index(at: Call, x: Value, given: Sequence[Value | None]) -> Value:
+def _index(at: FxNodeContext, x: Value, given: Sequence[Value | None]) -> Value:
     _, joined, axis, indices = _subscript(x, given)
     return ops.take(joined, indices, axis)
 
 
 @converts("index_put _unsafe_index_put")
 def _index_put(
-    at: Call, x: Value, given: Sequence[Value | None], new: Value, accumulate: bool = False
+    at: FxNodeContext, x: Value, given: Sequence[Value | None], new: Value, accumulate: bool = False
 ) -> Value:
     x, new = (at.value(each, None if accumulate else at.dtype) for each in (x, new))
     *skipped, mask = given

@@ -13,22 +13,22 @@ from shoal.ir.sizes import product
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.pytorch.converters.elementwise import scaled
-from shoal.pytorch.converters.registry import Call, Unsupported, converts, wide
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
 
 
 @converts("mm.default bmm.default mv dot")
-def _matmul(at: Call, x: Value, y: Value) -> Value:
+def _matmul(at: FxNodeContext, x: Value, y: Value) -> Value:
     return wide(x) @ wide(y)
 
 
 @converts("addmm.default baddbmm.default addmv")
-def _add_matmul(at: Call, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+def _add_matmul(at: FxNodeContext, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     result = scaled(at, _matmul(at, x, y), alpha)
     return result if isinstance(beta, int | float) and beta == 0 else result + scaled(at, bias, beta)
 
 
 @converts("_trilinear")
-def _trilinear(at: Call, *arguments: Any) -> Value:
+def _trilinear(at: FxNodeContext, *arguments: Any) -> Value:
     """Three tensors, the axes to add to each, and the axes along which to sum their product."""
     x, y, z = (ops.expand_dims(wide(each), axes) for each, axes in zip(arguments[:3], arguments[3:6]))
     return (x * y * z).sum(arguments[6])
@@ -51,7 +51,7 @@ def _convolve(x: Value, weights: Value, shape: Shape, *settings: Any) -> Value:
 
 
 @converts("convolution")
-def _convolution(at: Call, x: Value, weights: Value, bias: Value | None, *settings: Any) -> Value:
+def _convolution(at: FxNodeContext, x: Value, weights: Value, bias: Value | None, *settings: Any) -> Value:
     if x.dtype.kind != "f":
         raise Unsupported("on integers")
     result = _convolve(wide(x), wide(weights), at.shape, *settings)
@@ -59,7 +59,7 @@ def _convolution(at: Call, x: Value, weights: Value, bias: Value | None, *settin
 
 
 @converts("convolution_backward")
-def _convolution_backward(at: Call, d: Value, x: Value, weights: Value, *rest: Any) -> list[Value]:
+def _convolution_backward(at: FxNodeContext, d: Value, x: Value, weights: Value, *rest: Any) -> list[Value]:
     _bias_shape, *settings, _wanted = rest
     found = at.gradients(lambda x, weights: _convolve(x, weights, d.shape, *settings), [x, weights], d)
     return [*found, wide(d).sum(_all_but_channels(d))]
@@ -76,7 +76,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None = None) -> Value:
 
 @converts("native_layer_norm")
 def _layer_norm(
-    at: Call, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
+    at: FxNodeContext, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
     x, axes = wide(x), _last_axes(x, shape)
     result = _affine(ops.layer_norm(x, axis=axes, eps=eps), weight, bias)
@@ -85,7 +85,7 @@ def _layer_norm(
 
 @converts("native_layer_norm_backward")
 def _layer_norm_backward(
-    at: Call,
+    at: FxNodeContext,
     d: Value,
     x: Value,
     shape: Sequence[Size],
@@ -101,7 +101,7 @@ def _layer_norm_backward(
 
 @converts("_fused_rms_norm")
 def _rms_norm(
-    at: Call, x: Value, shape: Sequence[Size], weight: Value | None, eps: float | None
+    at: FxNodeContext, x: Value, shape: Sequence[Size], weight: Value | None, eps: float | None
 ) -> list[Value]:
     x, axes = wide(x), _last_axes(x, shape)
     eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
@@ -109,7 +109,7 @@ def _rms_norm(
 
 
 @converts("_weight_norm_interface")
-def _weight_norm(at: Call, direction: Value, length: Value, axis: int = 0) -> list[Value]:
+def _weight_norm(at: FxNodeContext, direction: Value, length: Value, axis: int = 0) -> list[Value]:
     """PyTorch's decomposition would round the norms to float16, whose range they may leave."""
     x = wide(direction)
     norms = ops.sqrt((x * x).sum([n for n in range(x.ndim) if n != axis % x.ndim], keepdims=True))
@@ -118,7 +118,7 @@ def _weight_norm(at: Call, direction: Value, length: Value, axis: int = 0) -> li
 
 @converts("_weight_norm_interface_backward")
 def _weight_norm_backward(
-    at: Call, d: Value, direction: Value, length: Value, norms: Value, axis: int
+    at: FxNodeContext, d: Value, direction: Value, length: Value, norms: Value, axis: int
 ) -> list[Value]:
     d, direction = wide(d), wide(direction)
     along = (d * direction).sum([n for n in range(d.ndim) if n != axis % d.ndim], keepdims=True)
@@ -131,7 +131,9 @@ def _channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value
 
 
 @converts("native_group_norm")
-def _group_norm(at: Call, x: Value, weight: Value | None, bias: Value | None, *settings: Any) -> list[Value]:
+def _group_norm(
+    at: FxNodeContext, x: Value, weight: Value | None, bias: Value | None, *settings: Any
+) -> list[Value]:
     *_, groups, eps = settings
     grouped = wide(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     axes = tuple(range(2, grouped.ndim))
@@ -146,7 +148,7 @@ def _normalised(x: Value, mean: Value, inverse: Value, weight: Value | None, bia
 
 @converts("_native_batch_norm_legit_no_training")
 def _frozen_batch_norm(
-    at: Call,
+    at: FxNodeContext,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -160,7 +162,9 @@ def _frozen_batch_norm(
 
 
 @converts("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
-def _batch_norm(at: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> list[Value]:
+def _batch_norm(
+    at: FxNodeContext, x: Value, weight: Value | None, bias: Value | None, *rest: Any
+) -> list[Value]:
     """The results end with the new running statistics, if there are any."""
     *running, training, momentum, eps = rest
     if not training:

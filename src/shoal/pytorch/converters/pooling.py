@@ -12,7 +12,7 @@ from shoal import ops
 from shoal.ir import Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.pooling import MaxPool
-from shoal.pytorch.converters.registry import Call, Unsupported, converts, wide
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
 
 _NOWHERE = np.iinfo(np.int32).max
 
@@ -29,7 +29,7 @@ def _per_axis(count: int, window: Any, stride: Any, *others: Any) -> list[list[i
 
 def _max_pool(
     count: int,
-    at: Call,
+    at: FxNodeContext,
     x: Value,
     window: Any,
     stride: Any = (),
@@ -56,7 +56,7 @@ def _index_of(rank: Value) -> Value:
     return ops.where(rank < 0, ~rank, rank)
 
 
-def _max_pool_backward(count: int, at: Call, d: Value, x: Value, *rest: Any) -> Value:
+def _max_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value, *rest: Any) -> Value:
     def flat(each: Value) -> Value:
         """[batch, places, channels], which is how they lie."""
         each = _batched(each, count)
@@ -68,7 +68,7 @@ def _max_pool_backward(count: int, at: Call, d: Value, x: Value, *rest: Any) -> 
 
 def _avg_pool(
     count: int,
-    at: Call,
+    at: FxNodeContext,
     x: Value,
     window: Any,
     stride: Any = (),
@@ -90,11 +90,11 @@ def _avg_pool(
     )
 
 
-def _avg_pool_backward(count: int, at: Call, d: Value, x: Value, *settings: Any) -> list[Value]:
+def _avg_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value, *settings: Any) -> list[Value]:
     return at.gradients(lambda x: _avg_pool(count, at, x, *settings), [x], d)
 
 
-def _adaptive_avg_pool(at: Call, x: Value, sizes: Sequence[Size]) -> Value:
+def _adaptive_avg_pool(at: FxNodeContext, x: Value, sizes: Sequence[Size]) -> Value:
     x = wide(x)
     for axis, size in enumerate(sizes, x.ndim - len(sizes)):
         x = _adaptive_mean(x, axis, size)
@@ -117,7 +117,7 @@ def _adaptive_mean(x: Value, axis: int, size: Size) -> Value:
     return ops.where(counted, ops.take(x, places, axis), 0).sum(axis + 1) / counted.sum(1)
 
 
-def _adaptive_max_pool(at: Call, x: Value, sizes: Sequence[Size]) -> list[Value]:
+def _adaptive_max_pool(at: FxNodeContext, x: Value, sizes: Sequence[Size]) -> list[Value]:
     first = x.ndim - len(sizes)
     indices = ops.broadcast_to(
         ops.arange(x.graph, product(x.shape[first:])).reshape(x.shape[first:]), x.shape
@@ -131,7 +131,7 @@ def _adaptive_max_pool(at: Call, x: Value, sizes: Sequence[Size]) -> list[Value]
     return [x, indices]
 
 
-def _adaptive_avg_pool_backward(count: int, at: Call, d: Value, x: Value) -> list[Value]:
+def _adaptive_avg_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value) -> list[Value]:
     return at.gradients(lambda x: _adaptive_avg_pool(at, x, d.shape[-count:]), [x], d)
 
 

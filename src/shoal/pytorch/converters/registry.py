@@ -1,7 +1,8 @@
 """The table of converters, and what each is told about its node.
 
-A converter takes a `Call` and then the op's own arguments, with Values for tensors and sizes for symbolic
-integers. Its results are given PyTorch's dtypes and axes of size 1 afterwards, so it need not mind those.
+A converter takes a `FxNodeContext` and then the op's own arguments, with Values for tensors and sizes for
+symbolic integers. Its results are given PyTorch's dtypes and axes of size 1 afterwards, so it need not mind
+those.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Operands(Protocol):
         """The axes of the first as they lie in its storage, which it must fill."""
 
 
-class Call(NamedTuple):
+class FxNodeContext(NamedTuple):
     graph: Graph
     types: Sequence[Any]
     """Each result's type, or None for one that is not wanted."""

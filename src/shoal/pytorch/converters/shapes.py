@@ -10,40 +10,40 @@ from shoal import ops
 from shoal.ir import DType, Size, Value, apply
 from shoal.ir.sizes import maximum, minimum
 from shoal.ops.views import Windows, narrow, spread
-from shoal.pytorch.converters.registry import Call, Unsupported, converts
+from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts
 
 
 @converts("view.default _unsafe_view squeeze unsqueeze")
-def _reshape(at: Call, x: Value, *_: object) -> Value:
+def _reshape(at: FxNodeContext, x: Value, *_: object) -> Value:
     return x.reshape(at.shape)
 
 
 @converts("expand")
-def _expand(at: Call, x: Value, *_: object, implicit: bool = False) -> Value:
+def _expand(at: FxNodeContext, x: Value, *_: object, implicit: bool = False) -> Value:
     return ops.broadcast_to(x, at.shape)
 
 
 @converts("prims.broadcast_in_dim")
-def _broadcast_in_dim(at: Call, x: Value, shape: object, kept: Sequence[int]) -> Value:
+def _broadcast_in_dim(at: FxNodeContext, x: Value, shape: object, kept: Sequence[int]) -> Value:
     return _expand(at, ops.expand_dims(x, [axis for axis in range(len(at.shape)) if axis not in kept]))
 
 
 @converts("permute")
-def _permute(at: Call, x: Value, axes: Sequence[int]) -> Value:
+def _permute(at: FxNodeContext, x: Value, axes: Sequence[int]) -> Value:
     return ops.transpose(x, axes)
 
 
 @converts("t transpose.int")
-def _transpose(at: Call, x: Value, first: int = 0, second: int = -1) -> Value:
+def _transpose(at: FxNodeContext, x: Value, first: int = 0, second: int = -1) -> Value:
     return x.swapaxes(first, second) if x.ndim else x
 
 
 @converts("flip prims.rev")
-def _flip(at: Call, x: Value, axes: Sequence[int]) -> Value:
+def _flip(at: FxNodeContext, x: Value, axes: Sequence[int]) -> Value:
     return ops.flip(x, axes) if x.ndim else x
 
 
-def _position(at: Call, size: Size, given: Size | None) -> Size:
+def _position(at: FxNodeContext, size: Size, given: Size | None) -> Size:
     """Where a slice starts."""
     if given is None:
         return 0
@@ -52,26 +52,26 @@ def _position(at: Call, size: Size, given: Size | None) -> Size:
 
 @converts("slice.Tensor")
 def _slice(
-    at: Call, x: Value, axis: int = 0, start: Size | None = None, end: Any = None, step: Any = 1
+    at: FxNodeContext, x: Value, axis: int = 0, start: Size | None = None, end: Any = None, step: Any = 1
 ) -> Value:
     axis %= x.ndim
     return narrow(x, axis, _position(at, x.shape[axis], start), at.shape[axis], fixed(step))
 
 
 @converts("select.int")
-def _select(at: Call, x: Value, axis: int, index: Size) -> Value:
+def _select(at: FxNodeContext, x: Value, axis: int, index: Size) -> Value:
     return narrow(x, axis % x.ndim, index + x.shape[axis] if at.is_negative(index) else index, 1)
 
 
 @converts("split.Tensor split_with_sizes")
-def _split(at: Call, x: Value, sizes: object, axis: int = 0) -> list[Value]:
+def _split(at: FxNodeContext, x: Value, sizes: object, axis: int = 0) -> list[Value]:
     counts = [part.shape[axis] for part in at.types]
     starts = itertools.accumulate(counts, initial=0)
     return [narrow(x, axis % x.ndim, start, count) for start, count in zip(starts, counts)]
 
 
 @converts("unfold")
-def _unfold(at: Call, x: Value, axis: int, size: Size, step: Size) -> Value:
+def _unfold(at: FxNodeContext, x: Value, axis: int, size: Size, step: Size) -> Value:
     if x.ndim == 0:
         return x
     windows = apply(Windows((fixed(size),), (fixed(step),), (1,)), ops.moveaxis(x, axis, -1))
@@ -79,7 +79,7 @@ def _unfold(at: Call, x: Value, axis: int, size: Size, step: Size) -> Value:
 
 
 @converts("diagonal")
-def _diagonal(at: Call, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+def _diagonal(at: FxNodeContext, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     x = ops.moveaxis(x, (first, second), (-2, -1))
     places = ops.arange(x.graph, at.shape[-1]) * (x.shape[-1] + 1)
     start = offset if offset >= 0 else -offset * x.shape[-1]
@@ -88,7 +88,7 @@ def _diagonal(at: Call, x: Value, offset: int = 0, first: int = 0, second: int =
 
 @converts("diagonal_scatter")
 def _diagonal_scatter(
-    at: Call, x: Value, new: Value, offset: int = 0, first: int = 0, second: int = 1
+    at: FxNodeContext, x: Value, new: Value, offset: int = 0, first: int = 0, second: int = 1
 ) -> Value:
     x = ops.moveaxis(x, (first, second), (-2, -1))
     start = offset if offset >= 0 else -offset * x.shape[-1]
@@ -98,7 +98,7 @@ def _diagonal_scatter(
 
 
 @converts("as_strided")
-def _as_strided(at: Call, x: Value, shape: Any, strides: Any, offset: Size | None = None) -> Value:
+def _as_strided(at: FxNodeContext, x: Value, shape: Any, strides: Any, offset: Size | None = None) -> Value:
     memory = ops.transpose(x, at.operands.storage_order()).reshape(x.size)
     shape, strides = [*map(fixed, shape)], [*map(fixed, strides)]
     return strided(narrow(memory, 0, offset or 0, span_of(shape, strides)), shape, strides)
@@ -106,7 +106,7 @@ def _as_strided(at: Call, x: Value, shape: Any, strides: Any, offset: Size | Non
 
 @converts("as_strided_scatter")
 def _as_strided_scatter(
-    at: Call, x: Value, new: Value, shape: Any, strides: Any, offset: Size | None = None
+    at: FxNodeContext, x: Value, new: Value, shape: Any, strides: Any, offset: Size | None = None
 ) -> Value:
     order = at.operands.storage_order()
     stored, places = ops.transpose(x, order), at.value(offset or 0, DType.int64)
@@ -142,12 +142,12 @@ def fixed(number: object) -> int:
 
 
 @converts("cat")
-def _concatenate(at: Call, parts: Sequence[Value], axis: int = 0) -> Value:
+def _concatenate(at: FxNodeContext, parts: Sequence[Value], axis: int = 0) -> Value:
     return ops.concatenate([at.value(part, at.dtype) for part in parts if 0 not in part.shape], axis)
 
 
 @converts("repeat")
-def _repeat(at: Call, x: Value, repeats: Sequence[Size]) -> Value:
+def _repeat(at: FxNodeContext, x: Value, repeats: Sequence[Size]) -> Value:
     shape = (1,) * (len(repeats) - x.ndim) + x.shape
     spaced = x.reshape([size for length in shape for size in (1, length)])
     return ops.broadcast_to(spaced, [size for pair in zip(repeats, shape) for size in pair]).reshape(at.shape)
@@ -160,7 +160,7 @@ def _widths(x: Value, widths: Sequence[Size]) -> list[tuple[Size, Size]]:
 
 
 @converts("constant_pad_nd")
-def _pad(at: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
+def _pad(at: FxNodeContext, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
     """A negative width cuts."""
     pairs = _widths(x, widths)
     x = ops.pad(x, [[maximum(n, 0) for n in pair] for pair in pairs], "constant", at.value(fill, x.dtype))
@@ -170,13 +170,19 @@ def _pad(at: Call, x: Value, widths: Sequence[Size], fill: Any = 0) -> Value:
 
 
 @converts("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def _edge_pad_backward(at: Call, d: Value, x: Value, widths: Sequence[Size]) -> list[Value]:
+def _edge_pad_backward(at: FxNodeContext, d: Value, x: Value, widths: Sequence[Size]) -> list[Value]:
     return at.gradients(lambda x: ops.pad(x, _widths(x, widths), "edge"), [x], d)
 
 
 @converts("slice_scatter")
 def _slice_scatter(
-    at: Call, x: Value, new: Value, axis: int = 0, start: Size | None = None, end: Any = None, step: Any = 1
+    at: FxNodeContext,
+    x: Value,
+    new: Value,
+    axis: int = 0,
+    start: Size | None = None,
+    end: Any = None,
+    step: Any = 1,
 ) -> Value:
     axis %= x.ndim
     return pasted(x, ops.cast(new, x.dtype), axis, _position(at, x.shape[axis], start), fixed(step))

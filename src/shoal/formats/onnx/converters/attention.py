@@ -8,7 +8,7 @@ from shoal import ops
 from shoal.formats.onnx import schema, values
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum
@@ -18,7 +18,7 @@ from shoal.ops.loops import scan
 
 @converts("Attention")
 def attention(
-    call: Call,
+    call: NodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -82,7 +82,7 @@ def attention(
 
 @converts("ai.onnx.preview.FlexAttention")
 def flexible_attention(
-    call: Call,
+    call: NodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -120,7 +120,7 @@ def _shared(x: Value, heads: Size) -> Value:
 
 @converts("LinearAttention")
 def linear_attention(
-    call: Call,
+    call: NodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -172,7 +172,7 @@ def _default_scale(q: Value) -> Value:
 
 @converts("RotaryEmbedding")
 def rotary_embedding(
-    call: Call,
+    call: NodeContext,
     x: Value,
     cosines: Value,
     sines: Value,

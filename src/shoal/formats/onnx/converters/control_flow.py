@@ -9,14 +9,14 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx import schema
 from shoal.formats.onnx import values as items
 from shoal.formats.onnx.registry import Integers, converts, require
-from shoal.formats.onnx.scope import Call, Scope
+from shoal.formats.onnx.scope import NodeContext, Scope
 from shoal.formats.onnx.values import Growing, Item, Stacked, Tensors
 from shoal.ir import DType, Graph, Shape, Size, TensorType, Value, sizes
 from shoal.ir.rewrite import live_nodes
 from shoal.ops import concatenate, flip, moveaxis, stack
 from shoal.ops.control_flow import Cond, share_captures
 from shoal.ops.creation import size_of
-from shoal.ops.dynamic_shape import measure
+from shoal.ops.dynamic_shape import values_to_dims
 from shoal.ops.logic import Equal
 from shoal.ops.loops import ENDLESS, Loop
 from shoal.ops.views import Reshape
@@ -24,7 +24,7 @@ from shoal.ops.views import Reshape
 
 @converts("If")
 def branch(
-    call: Call, condition: Value, *, then_branch: schema.Graph, else_branch: schema.Graph
+    call: NodeContext, condition: Value, *, then_branch: schema.Graph, else_branch: schema.Graph
 ) -> Sequence[Item]:
     """With a condition that is known at import, only the chosen branch is built, and in line."""
     condition = _flag(condition)
@@ -51,13 +51,15 @@ def branch(
     }
     for body, results in zip(bodies, (then, otherwise)):
         if names:
-            measure(stack([size_of(body, results[i].shape[axis]) for i, axis in names]), [*names.values()])
+            values_to_dims(
+                stack([size_of(body, results[i].shape[axis]) for i, axis in names]), [*names.values()]
+            )
         body.set_outputs(*(x.reshape(_renamed(x.shape, place, names)) for place, x in enumerate(results)))
         body.nodes = live_nodes(body.nodes, body.results)
     return call.graph.apply(Cond(*bodies), condition, *share_captures(bodies))
 
 
-def _compared_sizes(call: Call, condition: Value) -> Size | None:
+def _compared_sizes(call: NodeContext, condition: Value) -> Size | None:
     """The difference between two sizes, if the condition is that they are equal."""
     while isinstance(condition.op, Reshape):
         (condition,) = condition.operands
@@ -69,7 +71,11 @@ def _compared_sizes(call: Call, condition: Value) -> Size | None:
 
 @converts("Loop")
 def loop(
-    call: Call, most: Value | None = None, condition: Value | None = None, *carried: Item, body: schema.Graph
+    call: NodeContext,
+    most: Value | None = None,
+    condition: Value | None = None,
+    *carried: Item,
+    body: schema.Graph,
 ) -> Sequence[Item]:
     """With a count and no condition, the body's own condition is ignored, as the standard says.
 
@@ -103,7 +109,7 @@ def loop(
     return results
 
 
-def _number_of_turns(call: Call, count: Value, *flags: Value) -> Size | None:
+def _number_of_turns(call: NodeContext, count: Value, *flags: Value) -> Size | None:
     if any(call.known(flag) != [True] for flag in flags) or (known := call.known(count)[0]) is None:
         return None
     require(known != ENDLESS, "the loop never ends")
@@ -125,7 +131,7 @@ def _extended(before: Tensors | Stacked, rows: Value) -> Stacked:
 
 @converts("Scan")
 def scan(
-    call: Call,
+    call: NodeContext,
     first: Value | None = None,
     *rest: Value,
     body: schema.Graph,
@@ -153,7 +159,7 @@ def scan(
 
 
 def _scan(
-    call: Call, operands: Sequence[Value], body: schema.Graph, count: int, *settings: Integers
+    call: NodeContext, operands: Sequence[Value], body: schema.Graph, count: int, *settings: Integers
 ) -> list[Value]:
     input_axes, input_directions, output_axes, output_directions = settings
     carried, given = operands[:-count], operands[-count:]
@@ -169,7 +175,7 @@ def _scan(
 
 
 def _walk(
-    call: Call, turn: Callable[..., list[Value]], carried: Sequence[Value], scanned: Sequence[Value]
+    call: NodeContext, turn: Callable[..., list[Value]], carried: Sequence[Value], scanned: Sequence[Value]
 ) -> Sequence[Value]:
     length = scanned[0].shape[0]
     scanned = [x.reshape(length, *x.shape[1:]) for x in scanned]
@@ -178,7 +184,7 @@ def _walk(
 
 
 def _settled_body(
-    call: Call, turn: Callable[..., list[Value]], carried: Sequence[Value], scanned: Sequence[Value]
+    call: NodeContext, turn: Callable[..., list[Value]], carried: Sequence[Value], scanned: Sequence[Value]
 ) -> Graph:
     """The body of a loop. An axis of a carried value that it changes becomes a dimension of its own."""
     names: dict[tuple[int, int], str] = {}
@@ -204,12 +210,12 @@ def _settled_body(
 
 
 def _apply_loop(
-    call: Call, body: Graph, operands: Sequence[Value], scanned: int, turns: Size | None
+    call: NodeContext, body: Graph, operands: Sequence[Value], scanned: int, turns: Size | None
 ) -> Sequence[Value]:
     carried, inputs = len(operands) - 2 - scanned, list(body.inputs.values())
     outer = sizes.names_within(tuple(x.shape for x in operands))
     own = sizes.names_within(tuple(x.shape for x in inputs[1 : 1 + carried])) - outer
-    own.update(name for node in body.nodes for name in node.op.decides)
+    own.update(name for node in body.nodes for name in node.op.defined_dims)
     names: list[str] = []
 
     def outside(size: Size | None) -> Size:

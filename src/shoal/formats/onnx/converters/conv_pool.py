@@ -9,7 +9,7 @@ from shoal.formats.onnx import qdq
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.pooling import MaxPool, sum_pool
@@ -21,7 +21,7 @@ _DIRECTIONS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": -1}
 
 @converts("Conv")
 def conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -42,7 +42,7 @@ def conv(
 
 @converts("ConvTranspose")
 def transposed_conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -78,7 +78,7 @@ def transposed_conv(
 
 @converts("CausalConvWithState")
 def causal_conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -102,7 +102,7 @@ def causal_conv(
 
 @converts("Col2Im")
 def overlay(
-    call: Call,
+    call: NodeContext,
     x: Value,
     image_shape: Sizes,
     block_shape: Sizes,
@@ -132,7 +132,7 @@ def overlay(
 
 @converts("MaxPool")
 def max_pool(
-    call: Call,
+    call: NodeContext,
     x: Value,
     *,
     kernel_shape: Integers,
@@ -163,7 +163,7 @@ def max_pool(
 
 @converts("MaxUnpool")
 def unpool(
-    call: Call,
+    call: NodeContext,
     x: Value,
     indices: Value,
     output_shape: Sizes = (),
@@ -184,7 +184,7 @@ def unpool(
 
 @converts("LpPool")
 def norm_pool(
-    call: Call,
+    call: NodeContext,
     x: Value,
     *,
     kernel_shape: Integers,
@@ -205,7 +205,7 @@ def norm_pool(
 
 @converts("AveragePool")
 def average_pool(
-    call: Call,
+    call: NodeContext,
     x: Value,
     *,
     kernel_shape: Integers,
@@ -225,17 +225,17 @@ def average_pool(
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(call: Call, x: Value) -> Value:
+def global_average_pool(call: NodeContext, x: Value) -> Value:
     return ops.mean(x, range(2, x.ndim), keepdims=True)
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(call: Call, x: Value) -> Value:
+def global_max_pool(call: NodeContext, x: Value) -> Value:
     return ops.max(x, range(2, x.ndim), keepdims=True)
 
 
 @converts("GlobalLpPool")
-def global_norm_pool(call: Call, x: Value, *, p: int = 2) -> Value:
+def global_norm_pool(call: NodeContext, x: Value, *, p: int = 2) -> Value:
     require(p > 0, f"p must be positive, and it is {p}")
     return (ops.sum(abs(widened(x)) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
 

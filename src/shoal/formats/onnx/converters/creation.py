@@ -9,7 +9,7 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx import schema
 from shoal.formats.onnx import values as items
 from shoal.formats.onnx.registry import Integers, Reals, Sizes, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.formats.onnx.values import Item
 from shoal.ir import Array, Dim, DType, Size, Value, sizes
@@ -19,7 +19,7 @@ from shoal.ops.operands import one_axis
 
 @converts("Constant")
 def constant(
-    call: Call,
+    call: NodeContext,
     *,
     value: schema.Tensor | None = None,
     value_float: float | None = None,
@@ -36,23 +36,23 @@ def constant(
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Sizes, *, value: schema.Tensor | None = None) -> Value:
+def constant_of_shape(call: NodeContext, shape: Sizes, *, value: schema.Tensor | None = None) -> Value:
     fill = constant(call, value=value) if value else constant(call, value_float=0.0)
     return ops.broadcast_to(items.tensor(fill, "the value").reshape(()), shape)
 
 
 @converts("Shape")
-def shape_of(call: Call, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(call: NodeContext, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return call.scope.importer.folder.from_sizes(call.graph, x.shape[start:end])
 
 
 @converts("Size")
-def size_of(call: Call, x: Value) -> Value:
+def size_of(call: NodeContext, x: Value) -> Value:
     return call.scope.importer.folder.from_sizes(call.graph, x.size)
 
 
 @converts("Range")
-def arange(call: Call, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def arange(call: NodeContext, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     require(start.size == limit.size == delta.size == 1, "the operands must be scalars")
     first, stop, step = (call.known(x)[0] for x in (start, limit, delta))
     require(step != 0, "'delta' must not be 0")
@@ -79,13 +79,13 @@ def _is_whole(number: object) -> bool:
 
 
 @converts("EyeLike")
-def eye_like(call: Call, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(call: NodeContext, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     require(x.ndim == 2, f"it takes a matrix, and got {x.type}")
     return ops.equal(_diagonals(call, x), k).astype(x.dtype if dtype is None else dtype_of(dtype))
 
 
 @converts("Trilu")
-def triangle(call: Call, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def triangle(call: NodeContext, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     require(x.ndim >= 2, f"it takes matrices, and got {x.type}")
     compare = ops.greater_equal if upper else ops.less_equal
     kept = compare(_diagonals(call, x), 0 if k is None else k.reshape(()))
@@ -93,7 +93,7 @@ def triangle(call: Call, x: Value, k: Value | None = None, *, upper: int = 1) ->
 
 
 @converts("OneHot")
-def one_hot(call: Call, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(call: NodeContext, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     require(depth.size == 1, f"the depth must be one number, and it is {depth.type}")
     (count,) = call.sizes(depth)
     axis = one_axis("OneHot", axis, indices.ndim + 1)
@@ -103,6 +103,6 @@ def one_hot(call: Call, indices: Value, depth: Value, values: Value, *, axis: in
     return ops.where(ops.equal(chosen, classes), values[1], values[0])
 
 
-def _diagonals(call: Call, x: Value) -> Value:
+def _diagonals(call: NodeContext, x: Value) -> Value:
     """For each element of a matrix, how far it lies above the main diagonal."""
     return ops.arange(call.graph, x.shape[-1]) - ops.arange(call.graph, x.shape[-2])[:, None]

@@ -6,35 +6,35 @@ import math
 
 from shoal import ops
 from shoal.formats.onnx.registry import choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, apply
 from shoal.ir.sizes import product
-from shoal.ops.data_dependent import SuppressOverlaps, nonzero, unique_rows
+from shoal.ops.data_dependent import NonMaxSuppression, nonzero, unique_rows
 from shoal.ops.operands import one_axis
 from shoal.ops.sorting import top_k
 
 
 @converts("TopK")
 def top(
-    call: Call, x: Value, k: Size, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    call: NodeContext, x: Value, k: Size, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, ...]:
     """Without `sorted` any order will do."""
     return top_k(x, k, axis, bool(largest))
 
 
 @converts("NonZero")
-def places(call: Call, x: Value) -> Value:
+def places(call: NodeContext, x: Value) -> Value:
     return nonzero(x, call.new_dimension())
 
 
 @converts("Compress")
-def compress(call: Call, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+def compress(call: NodeContext, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     require(condition.ndim == 1, f"the condition must be a vector, and it is {condition.type}")
     return ops.take(x, nonzero(condition, call.new_dimension())[0], axis)
 
 
 @converts("Unique")
-def unique(call: Call, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+def unique(call: NodeContext, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, one_axis("Unique", axis, x.ndim))
     rows = ops.moveaxis(x, axis, 0)
     width = product(rows.shape[1:])
@@ -46,7 +46,7 @@ def unique(call: Call, x: Value, *, axis: int | None = None, sorted: int = 1) ->
 
 @converts("NonMaxSuppression")
 def suppress(
-    call: Call,
+    call: NodeContext,
     boxes: Value,
     scores: Value,
     most: Value | None = None,
@@ -63,4 +63,4 @@ def suppress(
         for given, usual in ((most, 0), (overlap, 0.0), (least, -math.inf))
     ]
     boxes, scores = boxes.astype(DType.float32), scores.astype(DType.float32)
-    return apply(SuppressOverlaps((call.new_dimension(),)), boxes, scores, *settings)
+    return apply(NonMaxSuppression((call.new_dimension(),)), boxes, scores, *settings)

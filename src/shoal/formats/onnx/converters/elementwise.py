@@ -10,12 +10,12 @@ from shoal import ops
 from shoal.formats.onnx import low_precision, values
 from shoal.formats.onnx.broadcasting import stretched
 from shoal.formats.onnx.registry import Setting, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
-from shoal.formats.onnx.values import Item, Narrow
+from shoal.formats.onnx.values import Item, LowPrecision
 from shoal.ir import DType, Value, apply
 from shoal.ops import trigonometry
-from shoal.ops.host_ops import Reinterpret
+from shoal.ops.host_ops import Bitcast
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.abs,
@@ -75,24 +75,24 @@ def widened(x: Value) -> Value:
 
 
 @converts(*_UNARY)
-def unary(call: Call, x: Value) -> Value:
+def unary(call: NodeContext, x: Value) -> Value:
     return ops.cast(_UNARY[call.op_type](x), x.dtype)
 
 
 @converts(*_BINARY)
-def binary(call: Call, x: Value, y: Value) -> Value:
+def binary(call: NodeContext, x: Value, y: Value) -> Value:
     require(x.dtype is y.dtype, f"the operands' dtypes differ: {x.type} and {y.type}")
     return _BINARY[call.op_type](*stretched(call, x, y))
 
 
 @converts(*_VARIADIC)
-def variadic(call: Call, first: Value, *rest: Value) -> Value:
+def variadic(call: NodeContext, first: Value, *rest: Value) -> Value:
     result = functools.reduce(_VARIADIC[call.op_type], stretched(call, first, *rest))
     return result / (1 + len(rest)) if call.op_type == "Mean" else result
 
 
 @converts("Pow")
-def power(call: Call, x: Value, exponent: Value) -> Value:
+def power(call: NodeContext, x: Value, exponent: Value) -> Value:
     x, exponent = stretched(call, x, exponent)
     if x.dtype.kind == "f":
         dtype = x.dtype if exponent.dtype is x.dtype else x.dtype.widened
@@ -102,32 +102,32 @@ def power(call: Call, x: Value, exponent: Value) -> Value:
 
 
 @converts("Mod")
-def modulo(call: Call, x: Value, y: Value, *, fmod: int = 0) -> Value:
+def modulo(call: NodeContext, x: Value, y: Value, *, fmod: int = 0) -> Value:
     return choose("fmod", fmod, {0: ops.remainder, 1: ops.fmod})(*stretched(call, x, y))
 
 
 @converts("BitShift")
-def bit_shift(call: Call, x: Value, count: Value, *, direction: str) -> Value:
+def bit_shift(call: NodeContext, x: Value, count: Value, *, direction: str) -> Value:
     return choose("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})(x, count)
 
 
 @converts("Clip")
-def clip(call: Call, x: Value, min: Setting | None = None, max: Setting | None = None) -> Value:
+def clip(call: NodeContext, x: Value, min: Setting | None = None, max: Setting | None = None) -> Value:
     return ops.clip(x, *(None if bound is None else bound.astype(x.dtype) for bound in (min, max)))
 
 
 @converts("Where")
-def where(call: Call, condition: Value, x: Value, y: Value) -> Value:
+def where(call: NodeContext, condition: Value, x: Value, y: Value) -> Value:
     return ops.where(*stretched(call, condition, x, y))
 
 
 @converts("IsNaN")
-def is_nan(call: Call, x: Value) -> Value:
+def is_nan(call: NodeContext, x: Value) -> Value:
     return ops.isnan(x)
 
 
 @converts("IsInf")
-def is_infinite(call: Call, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_infinite(call: NodeContext, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
         return ops.isinf(x)
     if detect_negative or detect_positive:
@@ -136,34 +136,34 @@ def is_infinite(call: Call, x: Value, *, detect_negative: int = 1, detect_positi
 
 
 @converts("Identity")
-def identity(call: Call, item: Item) -> Item:
+def identity(call: NodeContext, item: Item) -> Item:
     return item
 
 
 @converts("Cast")
-def cast(call: Call, x: Item, *, to: int, saturate: int = 1, round_mode: str = "up") -> Item:
+def cast(call: NodeContext, x: Item, *, to: int, saturate: int = 1, round_mode: str = "up") -> Item:
     return as_dtype(numbers_of(x), dtype_name(to), saturate, round_mode)
 
 
 @converts("CastLike")
-def cast_like(call: Call, x: Item, target: Item, *, saturate: int = 1, round_mode: str = "up") -> Item:
+def cast_like(call: NodeContext, x: Item, target: Item, *, saturate: int = 1, round_mode: str = "up") -> Item:
     return as_dtype(numbers_of(x), dtype_name_of(target), saturate, round_mode)
 
 
 @converts("BitCast")
-def bit_cast(call: Call, x: Value, *, to: int) -> Value:
+def bit_cast(call: NodeContext, x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
     if "f" not in (dtype.kind, x.dtype.kind) and dtype.itemsize == x.dtype.itemsize:
         return x.astype(dtype)
-    return apply(Reinterpret(dtype), x)
+    return apply(Bitcast(dtype), x)
 
 
 def numbers_of(x: Item) -> Value:
-    return low_precision.decode(x) if isinstance(x, Narrow) else values.tensor(x, "the operand")
+    return low_precision.decode(x) if isinstance(x, LowPrecision) else values.tensor(x, "the operand")
 
 
 def dtype_name_of(x: Item) -> str:
-    return x.dtype if isinstance(x, Narrow) else values.tensor(x, "the operand").dtype
+    return x.dtype if isinstance(x, LowPrecision) else values.tensor(x, "the operand").dtype
 
 
 def as_dtype(x: Value, name: str, saturate: int = 1, round_mode: str = "up") -> Item:

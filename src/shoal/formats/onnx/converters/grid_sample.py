@@ -9,7 +9,7 @@ from shoal.formats.onnx.converters.conv_pool import settings, window_of
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import size_of
@@ -26,7 +26,7 @@ _MODES: dict[str, Mode] = {
 
 @converts("GridSample")
 def grid_sample(
-    call: Call,
+    call: NodeContext,
     x: Value,
     grid: Value,
     *,
@@ -61,7 +61,7 @@ def _reflected(margin: float, places: Value, size: Size) -> Value:
 
 
 @converts("AffineGrid")
-def affine_grid(call: Call, theta: Value, size: Sizes, *, align_corners: int = 0) -> Value:
+def affine_grid(call: NodeContext, theta: Value, size: Sizes, *, align_corners: int = 0) -> Value:
     spatial = size[2:]
     require(theta.shape[1:] == (len(spatial), len(spatial) + 1), f"{theta.type} does not fit the size {size}")
     matrices = ops.expand_dims(widened(theta), range(1, 1 + len(spatial)))
@@ -79,7 +79,7 @@ def affine_grid(call: Call, theta: Value, size: Sizes, *, align_corners: int = 0
 
 @converts("RoiAlign")
 def align_regions(
-    call: Call,
+    call: NodeContext,
     x: Value,
     regions: Value,
     images: Value,
@@ -141,7 +141,7 @@ def _neighbours(at: Value, size: Size, counts: Value) -> list[tuple[Value, Value
 
 @converts("DeformConv")
 def deformable_conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     offsets: Value,

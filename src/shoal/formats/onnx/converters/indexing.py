@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shoal import ops
 from shoal.formats.onnx.registry import choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Shape, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import scalar_of
@@ -25,7 +25,7 @@ _REDUCTIONS: dict[str, ScatterMode] = {
 
 
 @converts("Gather")
-def gather(call: Call, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(call: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = one_axis("Gather", axis, x.ndim)
     if indices.ndim == 0 and type(index := scalar_of(indices)) is int:
         return x[(*[slice(None)] * axis, index)]  # a view, where `take` would copy
@@ -33,7 +33,7 @@ def gather(call: Call, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @converts("GatherElements")
-def gather_elements(call: Call, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(call: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = one_axis("GatherElements", axis, x.ndim)
     require(indices.ndim == x.ndim, f"the indices need as many axes as {x.type}, and are {indices.type}")
     for other, size in enumerate(indices.shape):
@@ -43,7 +43,7 @@ def gather_elements(call: Call, x: Value, indices: Value, *, axis: int = 0) -> V
 
 
 @converts("GatherND")
-def gather_slices(call: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_slices(call: NodeContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     require(0 <= batch_dims < indices.ndim, f"batch_dims={batch_dims} does not fit {indices.type}")
     coordinates = _coordinates(indices, x.ndim - batch_dims)
     split = batch_dims + len(coordinates)
@@ -55,7 +55,7 @@ def gather_slices(call: Call, x: Value, indices: Value, *, batch_dims: int = 0) 
 
 @converts("Scatter", "ScatterElements")
 def scatter_elements(
-    call: Call, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    call: NodeContext, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     axis = one_axis(call.op_type, axis, x.ndim)
     require(indices.ndim == x.ndim, f"the indices need as many axes as {x.type}, and are {indices.type}")
@@ -70,7 +70,9 @@ def scatter_elements(
 
 
 @converts("ScatterND")
-def scatter_slices(call: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_slices(
+    call: NodeContext, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
     coordinates = _coordinates(indices, x.ndim)
     indexed, width = x.shape[: len(coordinates)], product(x.shape[len(coordinates) :])
     rows = _flat_index(coordinates, indexed)
@@ -80,7 +82,7 @@ def scatter_slices(call: Call, x: Value, indices: Value, updates: Value, *, redu
 
 @converts("TensorScatter")
 def write_cache(
-    call: Call,
+    call: NodeContext,
     cache: Value,
     update: Value,
     starts: Value | None = None,
@@ -98,7 +100,7 @@ def write_cache(
 
 @converts("ReverseSequence")
 def reverse_sequences(
-    call: Call, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+    call: NodeContext, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.ndim >= 2, "the batch and the time must be axes 0 and 1")
     time = ops.arange(call.graph, x.shape[time_axis]).reshape(along(time_axis, x.shape[time_axis], x.ndim))

@@ -5,20 +5,20 @@ from __future__ import annotations
 from shoal import ops
 from shoal.formats.onnx import qdq
 from shoal.formats.onnx.registry import converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Value, apply
 from shoal.ops.einsum import einsum
 from shoal.ops.host_ops import Determinant
 
 
 @converts("MatMul")
-def matmul(call: Call, x: Value, y: Value) -> Value:
+def matmul(call: NodeContext, x: Value, y: Value) -> Value:
     return qdq.matmul(call.scope.importer.dequantised, x, y)
 
 
 @converts("Gemm")
 def gemm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     y: Value,
     bias: Value | None = None,
@@ -38,13 +38,13 @@ def gemm(
 
 
 @converts("Einsum")
-def einstein_sum(call: Call, first: Value, *rest: Value, equation: str) -> Value:
+def einstein_sum(call: NodeContext, first: Value, *rest: Value, equation: str) -> Value:
     return einsum(equation, first, *rest)
 
 
 @converts("GroupedMatMul")
 def grouped_matmul(
-    call: Call, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+    call: NodeContext, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
     """Each row of `x` by each of the matrices that its row of `groups` names."""
     require((x.ndim, weights.ndim, groups.ndim) == (2, 3, 2), "the operands must have 2, 3 and 2 axes")
@@ -54,5 +54,5 @@ def grouped_matmul(
 
 
 @converts("Det")
-def determinant(call: Call, x: Value) -> Value:
+def determinant(call: NodeContext, x: Value) -> Value:
     return apply(Determinant(), x)

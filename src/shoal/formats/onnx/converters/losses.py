@@ -5,13 +5,13 @@ from __future__ import annotations
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Value
 
 
 @converts("NegativeLogLikelihoodLoss")
 def likelihood_loss(
-    call: Call,
+    call: NodeContext,
     x: Value,
     labels: Value,
     weights: Value | None = None,
@@ -33,7 +33,7 @@ def likelihood_loss(
 
 @converts("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(
-    call: Call,
+    call: NodeContext,
     x: Value,
     labels: Value,
     weights: Value | None = None,

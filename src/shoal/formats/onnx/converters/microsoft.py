@@ -9,25 +9,25 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx.converters import activations
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Attributes, Reals, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Value
 
 _PLAIN_ACTIVATIONS = ("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 
 
 @converts("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
-def gelu(call: Call, x: Value, bias: Value | None = None) -> Value:
+def gelu(call: NodeContext, x: Value, bias: Value | None = None) -> Value:
     return ops.gelu(x if bias is None else x + bias, "tanh" if "Fast" in call.op_type else "none")
 
 
 @converts("com.microsoft.QuickGelu")
-def quick_gelu(call: Call, x: Value, *, alpha: float = 1.702) -> Value:
+def quick_gelu(call: NodeContext, x: Value, *, alpha: float = 1.702) -> Value:
     return (x * ops.sigmoid(widened(x) * alpha)).astype(x.dtype)
 
 
 @converts("com.microsoft.FusedMatMul")
 def scaled_matmul(
-    call: Call,
+    call: NodeContext,
     x: Value,
     y: Value,
     *,
@@ -47,7 +47,7 @@ def scaled_matmul(
 
 @converts("com.microsoft.FusedConv")
 def activated_conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -63,7 +63,7 @@ def activated_conv(
 
 @converts("com.microsoft.FusedGemm")
 def activated_gemm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     y: Value,
     bias: Value | None = None,
@@ -77,7 +77,7 @@ def activated_gemm(
     return _activated(call, call.as_op("Gemm", others, x, y, bias), activation, settings)
 
 
-def _activated(call: Call, x: Value, name: str, settings: Reals) -> Value:
+def _activated(call: NodeContext, x: Value, name: str, settings: Reals) -> Value:
     functions: dict[str, tuple[int, Callable[..., Value]]] = {
         "": (0, lambda: x),
         **{each: (0, lambda: call.as_op(name, {}, x)) for each in _PLAIN_ACTIVATIONS},
@@ -93,7 +93,7 @@ def _activated(call: Call, x: Value, name: str, settings: Reals) -> Value:
 
 @converts("com.microsoft.SkipLayerNormalization")
 def residual_norm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     skip: Value,
     scale: Value,
@@ -110,7 +110,13 @@ def residual_norm(
 
 @converts("com.microsoft.SkipSimplifiedLayerNormalization")
 def residual_rms_norm(
-    call: Call, x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+    call: NodeContext,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> list[Value]:
     total = _total(x, skip, bias)
     factor = ops.rsqrt(ops.mean(ops.square(total), -1, True) + epsilon)
@@ -119,14 +125,14 @@ def residual_rms_norm(
 
 
 @converts("SimplifiedLayerNormalization")
-def rms_norm(call: Call, x: Value, scale: Value, *, others: Attributes) -> Value:
+def rms_norm(call: NodeContext, x: Value, scale: Value, *, others: Attributes) -> Value:
     """ONNX Runtime puts this one in the standard domain."""
     return call.as_op("RMSNormalization", others, x, scale)
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
 def embedding_norm(
-    call: Call,
+    call: NodeContext,
     ids: Value,
     segments: Value | None = None,
     word_table: Value | None = None,

@@ -8,7 +8,7 @@ from shoal.formats.onnx.converters import attention as standard
 from shoal.formats.onnx.converters.attention import by_head, heads_merged, narrowed
 from shoal.formats.onnx.converters.microsoft_quantized import dequantised_matmul
 from shoal.formats.onnx.registry import Attributes, Integers, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.views import narrow
 
@@ -18,7 +18,7 @@ _MASKED = -10000.0
 
 @converts("com.microsoft.Attention")
 def projected_attention(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -35,7 +35,7 @@ def projected_attention(
 
 @converts("com.microsoft.QAttention")
 def quantised_attention(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     bias: Value,
@@ -53,7 +53,7 @@ def quantised_attention(
 
 
 def _self_attention(
-    call: Call,
+    call: NodeContext,
     projected: Value,
     widths: Integers,
     mask: Value | None,
@@ -71,7 +71,7 @@ def _self_attention(
 
 @converts("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
-    call: Call,
+    call: NodeContext,
     q: Value,
     k: Value,
     v: Value,
@@ -105,7 +105,7 @@ def multi_head_attention(
     return [heads_merged(result), k, v]
 
 
-def _kept_keys(call: Call, mask: Value, batch: Size, keys: Size) -> Value:
+def _kept_keys(call: NodeContext, mask: Value, batch: Size, keys: Size) -> Value:
     """A mask has a flag for each key, or each example's number of keys, or the ends and then the starts."""
     require(1 <= mask.ndim <= 3, f"the mask must have one to three axes, and it is {mask.type}")
     if mask.ndim > 1:
@@ -118,7 +118,7 @@ def _kept_keys(call: Call, mask: Value, batch: Size, keys: Size) -> Value:
 
 @converts("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
-    call: Call,
+    call: NodeContext,
     x: Value,
     positions: Value,
     cosines: Value,
@@ -148,7 +148,7 @@ def rotary_embedding(
 
 @converts("com.microsoft.GroupQueryAttention")
 def group_query_attention(
-    call: Call,
+    call: NodeContext,
     q: Value,
     k: Value | None = None,
     v: Value | None = None,

@@ -9,8 +9,8 @@ from shoal.formats.onnx import low_precision, values
 from shoal.formats.onnx.converters import quantization
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Attributes, choose, converts, require
-from shoal.formats.onnx.scope import Call
-from shoal.formats.onnx.values import Item, Narrow
+from shoal.formats.onnx.scope import NodeContext
+from shoal.formats.onnx.values import Item, LowPrecision
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import ceil_divide
 from shoal.ops.operands import one_axis
@@ -23,7 +23,7 @@ converts("com.microsoft.DequantizeLinear")(quantization.dequantize)
 
 @converts("com.microsoft.MatMulIntegerToFloat")
 def dequantised_matmul(
-    call: Call,
+    call: NodeContext,
     x: Value,
     y: Value,
     x_scale: Value,
@@ -39,7 +39,12 @@ def dequantised_matmul(
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
 def matmul_by_range(
-    call: Call, x: Value, y: Value, y_scale: Value, y_zero: Value | None = None, bias: Value | None = None
+    call: NodeContext,
+    x: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    bias: Value | None = None,
 ) -> Value:
     codes, scale, zero = quantization.quantised_by_range(x)
     return dequantised_matmul(call, codes, y, scale, y_scale, zero, y_zero, bias)
@@ -47,7 +52,7 @@ def matmul_by_range(
 
 @converts("com.microsoft.QGemm")
 def gemm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -68,7 +73,7 @@ def gemm(
 
 
 @converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
-def binary(call: Call, *operands: Value) -> Item:
+def binary(call: NodeContext, *operands: Value) -> Item:
     require(len(operands) == 8, _TRIPLES)
     result = call.as_op(_standard_name(call), {}, *_dequantised(call, operands[:6]))
     return quantization.quantize(call, result, *operands[6:])
@@ -78,7 +83,7 @@ def binary(call: Call, *operands: Value) -> Item:
     *(f"com.microsoft.QLinear{name}" for name in ("LeakyRelu", "Sigmoid", "AveragePool", "GlobalAveragePool"))
 )
 def unary(
-    call: Call,
+    call: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -95,7 +100,7 @@ def unary(
 
 @converts("com.microsoft.QLinearSoftmax")
 def softmax(
-    call: Call,
+    call: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -111,30 +116,30 @@ def softmax(
 
 
 @converts("com.microsoft.QLinearConcat")
-def concatenate(call: Call, scale: Value, zero: Value, *rest: Value, axis: int) -> Item:
+def concatenate(call: NodeContext, scale: Value, zero: Value, *rest: Value, axis: int) -> Item:
     return quantization.quantize(call, ops.concatenate(_dequantised(call, rest), axis), scale, zero)
 
 
 @converts("com.microsoft.QLinearWhere")
-def where(call: Call, condition: Value, *rest: Value) -> Item:
+def where(call: NodeContext, condition: Value, *rest: Value) -> Item:
     require(len(rest) == 8, _TRIPLES)
     return quantization.quantize(
         call, call.as_op("Where", {}, condition, *_dequantised(call, rest[:6])), *rest[6:]
     )
 
 
-def _dequantised(call: Call, triples: Sequence[Value]) -> list[Value]:
+def _dequantised(call: NodeContext, triples: Sequence[Value]) -> list[Value]:
     require(triples and len(triples) % 3 == 0, _TRIPLES)
     return [quantization.dequantize(call, *triples[first : first + 3]) for first in range(0, len(triples), 3)]
 
 
-def _standard_name(call: Call) -> str:
+def _standard_name(call: NodeContext) -> str:
     return call.op_type.removeprefix("com.microsoft.QLinear")
 
 
 @converts("com.microsoft.MatMulNBits")
 def matmul_by_blocks(
-    call: Call,
+    call: NodeContext,
     x: Value,
     packed: Value,
     scales: Value,
@@ -162,7 +167,7 @@ def matmul_by_blocks(
 
 @converts("com.microsoft.GatherBlockQuantized")
 def gather_blocks(
-    call: Call,
+    call: NodeContext,
     table: Item,
     indices: Value,
     scales: Value,
@@ -181,13 +186,13 @@ def gather_blocks(
     )
 
     def chosen(item: Item, count: Size | None = None) -> Value:
-        if isinstance(item, Narrow):
-            return low_precision.decode(Narrow(ops.take(item.codes, indices, 0), item.dtype))
+        if isinstance(item, LowPrecision):
+            return low_precision.decode(LowPrecision(ops.take(item.codes, indices, 0), item.dtype))
         return _unpacked(ops.take(values.tensor(item, "the table"), indices, 0), bits, count)
 
     codes = chosen(table)
     steps = ops.take(scales, indices, 0)
-    middle = 0 if isinstance(table, Narrow) else 2 ** (bits - 1)
+    middle = 0 if isinstance(table, LowPrecision) else 2 ** (bits - 1)
     offsets = ops.full_like(steps, middle) if zeros is None else chosen(zeros, steps.shape[-1])
     return quantization.dequantize(call, codes, steps, offsets, axis=-1, block_size=block_size)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Integers, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Value
 from shoal.ir.sizes import product
@@ -13,7 +13,7 @@ from shoal.ops.operands import one_axis
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Value, *, axis: int | None = None) -> Value:
+def softmax(call: NodeContext, x: Value, *, axis: int | None = None) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
     function = ops.softmax if call.op_type == "Softmax" else ops.log_softmax
     if call.opset < 13:
@@ -22,7 +22,7 @@ def softmax(call: Call, x: Value, *, axis: int | None = None) -> Value:
 
 
 @converts("Hardmax")
-def hardmax(call: Call, x: Value, *, axis: int | None = None) -> Value:
+def hardmax(call: NodeContext, x: Value, *, axis: int | None = None) -> Value:
     first = one_axis("Hardmax", (1 if call.opset < 13 else -1) if axis is None else axis, x.ndim)
     rows = x.reshape((*x.shape[:first], product(x.shape[first:]))) if call.opset < 13 else x
     position = ops.arange(call.graph, rows.shape[first]).reshape(-1, *[1] * (rows.ndim - 1 - first))
@@ -31,7 +31,7 @@ def hardmax(call: Call, x: Value, *, axis: int | None = None) -> Value:
 
 @converts("LayerNormalization")
 def layer_norm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -51,7 +51,7 @@ def layer_norm(
 
 @converts("RMSNormalization")
 def rms_norm(
-    call: Call, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    call: NodeContext, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     result = ops.rms_norm(_stashed(x, stash_type), axis=_axes_from(call, x, axis), eps=epsilon)
     return result.astype(scale.dtype) * scale
@@ -59,7 +59,7 @@ def rms_norm(
 
 @converts("BatchNormalization")
 def batch_norm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -85,14 +85,14 @@ def batch_norm(
 
 
 @converts("InstanceNormalization")
-def instance_norm(call: Call, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(call: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     axes = _axes_from(call, x, 2)
     return ops.layer_norm(x, _per_channel(scale, x), _per_channel(bias, x), axis=axes, eps=epsilon)
 
 
 @converts("GroupNormalization")
 def group_norm(
-    call: Call,
+    call: NodeContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -110,13 +110,13 @@ def group_norm(
 
 
 @converts("LpNormalization")
-def unit_norm(call: Call, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def unit_norm(call: NodeContext, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = ops.sum(choose("p", p, {1: ops.abs, 2: ops.square})(widened(x)), axis, keepdims=True)
     return ops.where(norm == 0, 0, x / (norm if p == 1 else ops.sqrt(norm))).astype(x.dtype)
 
 
 @converts("MeanVarianceNormalization")
-def standardize(call: Call, x: Value, *, axes: Integers = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+def standardize(call: NodeContext, x: Value, *, axes: Integers = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     wide = widened(x)
     return ((wide - ops.mean(wide, axes, True)) / (ops.sqrt(ops.var(wide, axes, True)) + epsilon)).astype(
         x.dtype
@@ -125,7 +125,7 @@ def standardize(call: Call, x: Value, *, axes: Integers = (0, 2, 3), epsilon: fl
 
 @converts("LRN")
 def local_response_norm(
-    call: Call, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    call: NodeContext, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     require(x.ndim >= 2, f"the input must be [batch, channels, ...], and it is {x.type}")
     squares = ops.square(widened(x)).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
@@ -133,7 +133,7 @@ def local_response_norm(
     return (x / (bias + alpha * means.reshape(x.shape)) ** beta).astype(x.dtype)
 
 
-def _axes_from(call: Call, x: Value, axis: int) -> range:
+def _axes_from(call: NodeContext, x: Value, axis: int) -> range:
     return range(one_axis(call.op_type, axis, x.ndim), x.ndim)
 
 

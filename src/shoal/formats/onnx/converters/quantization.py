@@ -9,21 +9,21 @@ from shoal.formats.onnx import low_precision
 from shoal.formats.onnx.converters.conv_pool import settings, window_of
 from shoal.formats.onnx.converters.elementwise import as_dtype, dtype_name_of, numbers_of, widened
 from shoal.formats.onnx.converters.indexing import along
-from shoal.formats.onnx.qdq import Dequantised
+from shoal.formats.onnx.qdq import Dequantized
 from shoal.formats.onnx.registry import Attributes, Integers, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
 from shoal.formats.onnx.values import Item
 from shoal.ir import DType, Value
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.ops.int8 import Extremes, integer_conv, integer_matmul
+from shoal.ops.int8 import MinMax, integer_conv, integer_matmul
 from shoal.ops.operands import one_axis
 from shoal.ops.views import narrow as view_along
 
 
 @converts("QuantizeLinear")
 def quantize(
-    call: Call,
+    call: NodeContext,
     x: Value,
     scale: Item,
     zero: Item | None = None,
@@ -55,7 +55,7 @@ def quantize(
 
 @converts("DequantizeLinear")
 def dequantize(
-    call: Call,
+    call: NodeContext,
     x: Item,
     scale: Item,
     zero: Item | None = None,
@@ -72,7 +72,7 @@ def dequantize(
     numbers, steps, offset = _aligned(numbers, [steps, offset], axis, block_size)
     result = numbers.astype(dtype.widened)
     result = ((result if zero is None else result - offset.astype(result.dtype)) * steps).astype(dtype)
-    call.scope.importer.dequantised[result] = Dequantised(numbers, steps, offset)
+    call.scope.importer.dequantised[result] = Dequantized(numbers, steps, offset)
     return result.reshape(shape)
 
 
@@ -106,13 +106,13 @@ def _spread(setting: Value, x: Value, axis: int, block_size: int) -> Value:
 
 
 @converts("DynamicQuantizeLinear")
-def quantize_by_range(call: Call, x: Value) -> list[Value]:
+def quantize_by_range(call: NodeContext, x: Value) -> list[Value]:
     return quantised_by_range(x)
 
 
 def quantised_by_range(x: Value) -> list[Value]:
     """`x` as uint8, with its scale and its zero point."""
-    least, most = x.graph.apply(Extremes(), x)
+    least, most = x.graph.apply(MinMax(), x)
     least, most = ops.minimum(least, 0), ops.maximum(most, 0)
     scale = ops.where(most == least, 1, (most - least) / 255)
     zero = ops.round(ops.clip(-least / scale, 0, 255))
@@ -120,7 +120,9 @@ def quantised_by_range(x: Value) -> list[Value]:
 
 
 @converts("DequantizePacked")
-def dequantize_blocks(call: Call, x: Value, *, format: str, shape: Integers, output_dtype: int = 1) -> Value:
+def dequantize_blocks(
+    call: NodeContext, x: Value, *, format: str, shape: Integers, output_dtype: int = 1
+) -> Value:
     name = choose("format", format, {f"gguf:{name.lower()}": name for name in BLOCK_FORMATS})
     require(shape, "the shape needs an axis")
     width = shape[-1] // BLOCK_FORMATS[name].size * BLOCK_FORMATS[name].nbytes
@@ -128,13 +130,15 @@ def dequantize_blocks(call: Call, x: Value, *, format: str, shape: Integers, out
 
 
 @converts("MatMulInteger")
-def matmul(call: Call, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None) -> Value:
+def matmul(
+    call: NodeContext, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
+) -> Value:
     return integer_matmul(x, y, _per_row(_or_zero(x_zero, x)), _or_zero(y_zero, y))
 
 
 @converts("QLinearMatMul")
 def scaled_matmul(
-    call: Call,
+    call: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -150,7 +154,7 @@ def scaled_matmul(
 
 @converts("ConvInteger")
 def conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
@@ -171,7 +175,7 @@ def conv(
 
 @converts("QLinearConv")
 def scaled_conv(
-    call: Call,
+    call: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,

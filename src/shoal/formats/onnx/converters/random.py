@@ -8,7 +8,7 @@ from typing import Literal
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Integers, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.cumulative import cumsum
@@ -17,28 +17,46 @@ from shoal.ops.random import Draw
 
 @converts("RandomUniform")
 def uniform(
-    call: Call, *, shape: Integers, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+    call: NodeContext,
+    *,
+    shape: Integers,
+    dtype: int = 1,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float = 0.0,
 ) -> Value:
     return (_drawn(call, "uniform", shape, seed) * (high - low) + low).astype(dtype_of(dtype))
 
 
 @converts("RandomUniformLike")
 def uniform_like(
-    call: Call, x: Value, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+    call: NodeContext,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float = 0.0,
 ) -> Value:
     return _like(_drawn(call, "uniform", x.shape, seed) * (high - low) + low, x, dtype)
 
 
 @converts("RandomNormal")
 def normal(
-    call: Call, *, shape: Integers, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
+    call: NodeContext,
+    *,
+    shape: Integers,
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float = 0.0,
 ) -> Value:
     return (_drawn(call, "normal", shape, seed) * scale + mean).astype(dtype_of(dtype))
 
 
 @converts("RandomNormalLike")
 def normal_like(
-    call: Call,
+    call: NodeContext,
     x: Value,
     *,
     dtype: int | None = None,
@@ -50,12 +68,14 @@ def normal_like(
 
 
 @converts("Bernoulli")
-def bernoulli(call: Call, x: Value, *, dtype: int | None = None, seed: float = 0.0) -> Value:
+def bernoulli(call: NodeContext, x: Value, *, dtype: int | None = None, seed: float = 0.0) -> Value:
     return _like(_drawn(call, "uniform", x.shape, seed) < x, x, dtype)
 
 
 @converts("Multinomial")
-def multinomial(call: Call, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0) -> Value:
+def multinomial(
+    call: NodeContext, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0
+) -> Value:
     require(x.ndim == 2, f"it takes [batch, classes], and got {x.type}")
     totals = cumsum(ops.softmax(widened(x)), 1)[:, None]
     draws = _drawn(call, "uniform", (x.shape[0], sample_size, 1), seed) * totals.max(-1, keepdims=True)
@@ -64,7 +84,7 @@ def multinomial(call: Call, x: Value, *, dtype: int = 6, sample_size: int = 1, s
 
 @converts("Dropout")
 def dropout(
-    call: Call,
+    call: NodeContext,
     x: Value,
     rate: Value | None = None,
     training_mode: Value | None = None,
@@ -80,7 +100,7 @@ def dropout(
 
 
 def _drawn(
-    call: Call, distribution: Literal["uniform", "normal"], shape: Sequence[Size], seed: float
+    call: NodeContext, distribution: Literal["uniform", "normal"], shape: Sequence[Size], seed: float
 ) -> Value:
     importer = call.scope.importer
     own = call.graph.constant([hash(seed) if seed == seed else 0, importer.nodes_converted])

@@ -11,7 +11,7 @@ from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.converters.indexing import reverse_sequences
 from shoal.formats.onnx.converters.quantization import quantised_by_range
 from shoal.formats.onnx.registry import Reals, Texts, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Value
 from shoal.ops.int8 import integer_matmul
 from shoal.ops.loops import scan
@@ -94,7 +94,7 @@ class _Cell(NamedTuple):
 
 @converts(*_GATES, _QUANTISED)
 def recurrent(
-    call: Call,
+    call: NodeContext,
     x: Value,
     input_weights: Value,
     own_weights: Value,
@@ -157,7 +157,7 @@ def recurrent(
 
 
 def _walk(
-    call: Call,
+    call: NodeContext,
     cell: Callable[..., list[Value]],
     given: Value,
     start: list[Value],

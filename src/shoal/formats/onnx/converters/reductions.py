@@ -8,7 +8,7 @@ from shoal import ops
 from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.converters.elementwise import widened
 from shoal.formats.onnx.registry import Setting, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Value
 from shoal.ops.cumulative import cumprod, cumsum, logcumsumexp, logsumexp
 from shoal.ops.operands import Axes, many_axes
@@ -38,7 +38,12 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
 
 @converts(*_REDUCTIONS)
 def reduce(
-    call: Call, x: Value, axes: Setting | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    call: NodeContext,
+    x: Value,
+    axes: Setting | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
 ) -> Value:
     function = _REDUCTIONS[call.op_type]
     if axes is None or call.is_known(axes) or axes.size == x.ndim:
@@ -55,7 +60,9 @@ def reduce(
 
 
 @converts("ArgMax", "ArgMin")
-def locate(call: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+def locate(
+    call: NodeContext, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
     function = ops.argmax if call.op_type == "ArgMax" else ops.argmin
     if not select_last_index:
         return function(x, axis, bool(keepdims))
@@ -64,7 +71,7 @@ def locate(call: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_las
 
 
 @converts("CumSum", "CumProd")
-def running(call: Call, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+def running(call: NodeContext, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     require(axis.size == 1, f"the axis must be one number, and it is {axis.type}")
     (known,), rows = call.known(axis), x
     if known is None and x.ndim > 1:
@@ -75,5 +82,5 @@ def running(call: Call, x: Value, axis: Value, *, exclusive: int = 0, reverse: i
 
 
 @converts("LogCumSumExp")
-def running_log_sum(call: Call, x: Value, *, axis: int = 0) -> Value:
+def running_log_sum(call: NodeContext, x: Value, *, axis: int = 0) -> Value:
     return logcumsumexp(x, axis)

@@ -12,7 +12,7 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum, total
 from shoal.ops.creation import size_of
@@ -41,7 +41,7 @@ class _Change(NamedTuple):
 
 @converts("Resize")
 def resize(
-    call: Call,
+    call: NodeContext,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -105,7 +105,7 @@ def resize(
 
 
 @converts("Upsample")
-def upsample(call: Call, x: Value, scales: Setting, *, mode: str = "nearest") -> Value:
+def upsample(call: NodeContext, x: Value, scales: Setting, *, mode: str = "nearest") -> Value:
     require(scales.size == x.ndim, f"it needs a scale for each axis of {x.type}")
     is_nearest = choose("mode", mode, {"nearest": True, "linear": False, "bilinear": False})
     result = x if is_nearest else _real(x)
@@ -129,7 +129,7 @@ def _real(x: Value) -> Value:
     )
 
 
-def _scaled(call: Call, lengths: Sequence[Size], scales: Value) -> list[_Change]:
+def _scaled(call: NodeContext, lengths: Sequence[Size], scales: Value) -> list[_Change]:
     known = call.known(scales)
     targets = [_times(length, factor) for length, factor in zip(lengths, known)]
     if None in targets:
@@ -164,7 +164,7 @@ def _times(length: Size, factor: object) -> Size | None:
     return length * ratio.numerator // ratio.denominator if is_faithful else None
 
 
-def _sized(call: Call, lengths: Sequence[Size], targets: Sizes, policy: str) -> list[_Change]:
+def _sized(call: NodeContext, lengths: Sequence[Size], targets: Sizes, policy: str) -> list[_Change]:
     pick = choose(
         "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": ops.min, "not_smaller": ops.max}
     )
@@ -176,7 +176,7 @@ def _sized(call: Call, lengths: Sequence[Size], targets: Sizes, policy: str) -> 
     return [_Change(*pair, factor.astype(DType.float64)) for pair in zip(lengths, rounded)]
 
 
-def _widening(call: Call, change: _Change, reach: int) -> tuple[Value, Size]:
+def _widening(call: NodeContext, change: _Change, reach: int) -> tuple[Value, Size]:
     old, new = (size_of(call.graph, size).astype(DType.float64) for size in change[:2])
     scale = ops.minimum(new / old if change.factor is None else change.factor, 1)
     return scale, call.sizes(ops.ceil(ops.where(scale > 0, reach / scale, reach)))[0]
@@ -187,7 +187,9 @@ def _quotient(a: Value, b: Value) -> Value:
     return (a.astype(DType.float64) / b.astype(DType.float64)).astype(a.dtype)
 
 
-def _source_places(call: Call, mode: str, change: _Change, ends: Value | None, is_nearest: bool) -> Value:
+def _source_places(
+    call: NodeContext, mode: str, change: _Change, ends: Value | None, is_nearest: bool
+) -> Value:
     """Where along the input's axis each element of the output lies.
 
     The last bit decides which element is nearest, so then each step rounds to float32, as in ONNX Runtime and

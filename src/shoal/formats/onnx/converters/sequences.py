@@ -6,7 +6,7 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx import schema, values
 from shoal.formats.onnx.registry import Setting, converts, fixed_numbers, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.values import Absent, Growing, Item, Stacked, Tensors
 from shoal.ir import Size, Value
 from shoal.ops.concat import MAX_PARTS
@@ -15,23 +15,23 @@ from shoal.ops.views import narrow
 
 
 @converts("SequenceConstruct")
-def construct(call: Call, *members: Value) -> Item:
+def construct(call: NodeContext, *members: Value) -> Item:
     return Tensors(members)
 
 
 @converts("SequenceEmpty")
-def empty(call: Call, *, dtype: int = 1) -> Item:
+def empty(call: NodeContext, *, dtype: int = 1) -> Item:
     return Tensors(())
 
 
 @converts("SequenceLength")
-def length(call: Call, sequence: Item) -> Value:
+def length(call: NodeContext, sequence: Item) -> Value:
     count = sequence.members.shape[0] if isinstance(sequence, Stacked) else len(_members(sequence))
     return call.vector([count]).reshape(())
 
 
 @converts("SequenceAt")
-def member_at(call: Call, sequence: Item, position: Value) -> Value:
+def member_at(call: NodeContext, sequence: Item, position: Value) -> Value:
     """A position that is known only at run time needs members of one type."""
     if isinstance(sequence, Stacked):
         return ops.take(sequence.members, position.reshape(()), 0)
@@ -45,7 +45,7 @@ def member_at(call: Call, sequence: Item, position: Value) -> Value:
 
 
 @converts("SequenceInsert")
-def insert(call: Call, sequence: Item, member: Value, position: int | None = None) -> Item:
+def insert(call: NodeContext, sequence: Item, member: Value, position: int | None = None) -> Item:
     if isinstance(sequence, Growing) and position is None:
         return Growing(sequence.place, (*sequence.added, member))
     if isinstance(sequence, Stacked) and position is None:
@@ -56,14 +56,16 @@ def insert(call: Call, sequence: Item, member: Value, position: int | None = Non
 
 
 @converts("SequenceErase")
-def erase(call: Call, sequence: Item, position: int = -1) -> Item:
+def erase(call: NodeContext, sequence: Item, position: int = -1) -> Item:
     members = _members(sequence)
     place = _place(position, len(members), len(members) - 1)
     return Tensors((*members[:place], *members[place + 1 :]))
 
 
 @converts("SplitToSequence")
-def split_up(call: Call, x: Value, split: Setting | None = None, *, axis: int = 0, keepdims: int = 1) -> Item:
+def split_up(
+    call: NodeContext, x: Value, split: Setting | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Item:
     axis = one_axis("SplitToSequence", axis, x.ndim)
     if split is not None and split.ndim:
         lengths: list[Size] = call.sizes(split)
@@ -86,7 +88,7 @@ def split_up(call: Call, x: Value, split: Setting | None = None, *, axis: int = 
 
 
 @converts("ConcatFromSequence")
-def join(call: Call, sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
+def join(call: NodeContext, sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
     if not isinstance(sequence, Stacked):
         return (ops.stack if new_axis else ops.concatenate)(_members(sequence), axis)
     count, *shape = sequence.members.shape
@@ -96,7 +98,7 @@ def join(call: Call, sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
 
 
 @converts("SequenceMap")
-def map_over(call: Call, sequence: Item, *others: Item, body: schema.Graph) -> list[Item]:
+def map_over(call: NodeContext, sequence: Item, *others: Item, body: schema.Graph) -> list[Item]:
     count = len(_members(sequence))
     columns = [x.members if isinstance(x, Tensors) else [x] * count for x in (sequence, *others)]
     require(all(len(column) == count for column in columns), "the sequences differ in length")
@@ -108,17 +110,17 @@ def map_over(call: Call, sequence: Item, *others: Item, body: schema.Graph) -> l
 
 
 @converts("Optional")
-def optional(call: Call, item: Item | None = None, *, type: schema.Type | None = None) -> Item:
+def optional(call: NodeContext, item: Item | None = None, *, type: schema.Type | None = None) -> Item:
     return Absent() if item is None else item
 
 
 @converts("OptionalHasElement")
-def has_element(call: Call, item: Item | None = None) -> Value:
+def has_element(call: NodeContext, item: Item | None = None) -> Value:
     return call.graph.constant(not (item is None or isinstance(item, Absent)))
 
 
 @converts("OptionalGetElement")
-def get_element(call: Call, item: Item) -> Item:
+def get_element(call: NodeContext, item: Item) -> Item:
     require(not isinstance(item, Absent), "the optional is empty")
     return item
 

@@ -9,7 +9,7 @@ from shoal import ops
 from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.broadcasting import stretched_along
 from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.concat import folded_back
 from shoal.ops.cumulative import cumsum
@@ -23,7 +23,7 @@ _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 @converts("Reshape")
-def reshape(call: Call, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
+def reshape(call: NodeContext, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
     wanted = _integers(call, shape, "shape")
     if not allowzero:
         require(0 not in wanted[x.ndim :], f"a 0 in {wanted} has no size of {x.type} to copy")
@@ -36,12 +36,12 @@ def reshape(call: Call, x: Value, shape: Setting, *, allowzero: int = 0) -> Valu
     return ops.reshape(x, wanted)
 
 
-def _integers(call: Call, operand: Value, name: str) -> list[Any]:
+def _integers(call: NodeContext, operand: Value, name: str) -> list[Any]:
     require(operand.dtype.kind in "iu", f"{name!r} must hold integers, and it is {operand.type}")
     return call.known(operand)
 
 
-def _filled_in(call: Call, known: Sequence[Size | None], computed: Value) -> list[Size]:
+def _filled_in(call: NodeContext, known: Sequence[Size | None], computed: Value) -> list[Size]:
     """The sizes that are known, with a run's for the rest."""
     places = [place for place, size in enumerate(known) if size is None]
     measured = iter(call.sizes(ops.take(computed, places)))
@@ -49,13 +49,13 @@ def _filled_in(call: Call, known: Sequence[Size | None], computed: Value) -> lis
 
 
 @converts("Flatten")
-def flatten(call: Call, x: Value, *, axis: int = 1) -> Value:
+def flatten(call: NodeContext, x: Value, *, axis: int = 1) -> Value:
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of range for {x.type}")
     return x.reshape(sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:]))
 
 
 @converts("Squeeze")
-def squeeze(call: Call, x: Value, axes: Setting | None = None) -> Value:
+def squeeze(call: NodeContext, x: Value, axes: Setting | None = None) -> Value:
     if axes is None or call.is_known(axes):
         return ops.squeeze(x, None if axes is None else call.known(axes) or None)
     kept = ~dynamic_axes.marked(axes, x.ndim)
@@ -65,7 +65,7 @@ def squeeze(call: Call, x: Value, axes: Setting | None = None) -> Value:
 
 
 @converts("Unsqueeze")
-def unsqueeze(call: Call, x: Value, axes: Setting) -> Value:
+def unsqueeze(call: NodeContext, x: Value, axes: Setting) -> Value:
     if call.is_known(axes):
         return ops.expand_dims(x, call.known(axes))
     added = dynamic_axes.marked(axes, x.ndim + dynamic_axes.count(axes))
@@ -74,12 +74,12 @@ def unsqueeze(call: Call, x: Value, axes: Setting) -> Value:
 
 
 @converts("Transpose")
-def transpose(call: Call, x: Value, *, perm: Integers | None = None) -> Value:
+def transpose(call: NodeContext, x: Value, *, perm: Integers | None = None) -> Value:
     return ops.transpose(x, perm)
 
 
 @converts("Expand")
-def expand(call: Call, x: Value, shape: Value) -> Value:
+def expand(call: NodeContext, x: Value, shape: Value) -> Value:
     """Both ways: a 1 in `shape` keeps the operand's size."""
     wanted = _integers(call, shape, "shape")
     own = (1,) * (len(wanted) - x.ndim) + x.shape
@@ -99,7 +99,7 @@ def expand(call: Call, x: Value, shape: Value) -> Value:
 
 
 @converts("Tile")
-def tile(call: Call, x: Value, repeats: Sizes) -> Value:
+def tile(call: NodeContext, x: Value, repeats: Sizes) -> Value:
     require(len(repeats) == x.ndim, f"{x.type} needs a number of repeats per axis, and got {repeats}")
     for axis, count in enumerate(repeats):
         if count != 1:
@@ -110,13 +110,13 @@ def tile(call: Call, x: Value, repeats: Sizes) -> Value:
 
 
 @converts("Concat")
-def concatenate(call: Call, first: Value, *rest: Value, axis: int) -> Value:
+def concatenate(call: NodeContext, first: Value, *rest: Value, axis: int) -> Value:
     return ops.concatenate([first, *rest], axis) if rest else first
 
 
 @converts("Split")
 def split_up(
-    call: Call, x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None
+    call: NodeContext, x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
     axis, count = one_axis("Split", axis, x.ndim), call.output_count
     require(count and num_outputs in (None, count), f"num_outputs is {num_outputs}, with {count} outputs")
@@ -134,7 +134,7 @@ def split_up(
 
 @converts("Slice")
 def slice_axes(
-    call: Call,
+    call: NodeContext,
     x: Value,
     starts: Setting,
     ends: Setting,
@@ -166,7 +166,7 @@ def slice_axes(
 
 
 def _sliced_at_run_time(
-    call: Call, x: Value, axes: Sequence[int], start: Value, end: Value, step: Value | None
+    call: NodeContext, x: Value, axes: Sequence[int], start: Value, end: Value, step: Value | None
 ) -> Value:
     """Steps of 1 give a view, and others a gather. A step of 0 gives a count that the run refuses."""
     size = call.vector([x.shape[axis] for axis in axes])
@@ -212,7 +212,7 @@ def _sliced_backwards(x: Value, axis: int, start: Size, end: Size, step: int) ->
 
 @converts("Pad")
 def pad(
-    call: Call,
+    call: NodeContext,
     x: Value,
     pads: Setting,
     value: Setting | None = None,
@@ -271,7 +271,7 @@ def _padded_at_run_time(
 
 
 @converts("CenterCropPad")
-def crop_or_pad(call: Call, x: Value, shape: Sizes, *, axes: Integers | None = None) -> Value:
+def crop_or_pad(call: NodeContext, x: Value, shape: Sizes, *, axes: Integers | None = None) -> Value:
     chosen = many_axes("CenterCropPad", axes, x.ndim)
     require(len(shape) == len(chosen), f"it needs a size for each of {len(chosen)} axes, and got {shape}")
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
@@ -283,7 +283,7 @@ def crop_or_pad(call: Call, x: Value, shape: Sizes, *, axes: Integers | None = N
 
 
 @converts("DepthToSpace")
-def depth_to_space(call: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(call: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     require(x.ndim == 4 and blocksize > 0, f"it takes images and a positive blocksize, and got {x.type}")
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
@@ -295,7 +295,7 @@ def depth_to_space(call: Call, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 
 @converts("SpaceToDepth")
-def space_to_depth(call: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(call: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     require(x.ndim == 4 and blocksize > 0, f"it takes images and a positive blocksize, and got {x.type}")
     batch, channels, rows, columns = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})

@@ -7,17 +7,17 @@ import math
 from shoal import ops
 from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.registry import Setting, converts, require
-from shoal.formats.onnx.scope import Call
+from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
-from shoal.ops.host_ops import Fourier
+from shoal.ops.host_ops import FFT
 from shoal.ops.operands import one_axis
 from shoal.ops.trigonometry import expm1
 
 
 @converts("DFT")
 def transform(
-    call: Call,
+    call: NodeContext,
     x: Value,
     length: Size | None = None,
     axis: Setting | None = None,
@@ -28,7 +28,7 @@ def transform(
     def along(signal: Value, place: int) -> Value:
         size = signal.shape[place]
         usual = 2 * (size - 1) if inverse and onesided else size
-        op = Fourier(usual if length is None else length, bool(inverse), bool(onesided))
+        op = FFT(usual if length is None else length, bool(inverse), bool(onesided))
         return ops.moveaxis(apply(op, ops.moveaxis(signal, place, -2)), -2, place)
 
     known = (1 if call.opset < 20 else -2) if axis is None else call.known(axis)[0]
@@ -42,7 +42,7 @@ def transform(
 
 @converts("STFT")
 def short_transforms(
-    call: Call,
+    call: NodeContext,
     x: Value,
     step: Size,
     window: Value | None = None,
@@ -57,11 +57,11 @@ def short_transforms(
     starts = ops.arange(call.graph, (x.shape[1] - length) // step + 1) * step
     frames = ops.take(x, starts[:, None] + ops.arange(call.graph, length), 1)
     frames = frames if window is None else frames * window[:, None]
-    return apply(Fourier(length, False, bool(onesided)), frames)
+    return apply(FFT(length, False, bool(onesided)), frames)
 
 
 @converts("HannWindow", "BlackmanWindow")
-def cosine_window(call: Call, size: Size, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+def cosine_window(call: NodeContext, size: Size, *, output_datatype: int = 1, periodic: int = 1) -> Value:
     angles = _angles(call, size, periodic)
     hann = 0.5 - 0.5 * ops.cos(angles)
     result = hann if call.op_type == "HannWindow" else hann - 0.08 + 0.08 * ops.cos(2 * angles)
@@ -70,7 +70,7 @@ def cosine_window(call: Call, size: Size, *, output_datatype: int = 1, periodic:
 
 @converts("HammingWindow")
 def hamming_window(
-    call: Call,
+    call: NodeContext,
     size: Size,
     *,
     alpha: float = 0.54,
@@ -82,13 +82,13 @@ def hamming_window(
     return (alpha - beta * ops.cos(_angles(call, size, periodic))).astype(dtype_of(output_datatype))
 
 
-def _angles(call: Call, size: Size, periodic: int) -> Value:
+def _angles(call: NodeContext, size: Size, periodic: int) -> Value:
     return ops.arange(call.graph, size).astype(DType.float64) * math.tau / (size if periodic else size - 1)
 
 
 @converts("MelWeightMatrix")
 def mel_filters(
-    call: Call,
+    call: NodeContext,
     bands: Size,
     length: Size,
     rate: Value,

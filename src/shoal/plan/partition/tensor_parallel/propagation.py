@@ -21,7 +21,7 @@ from shoal.ops.control_flow import HostOp
 from shoal.ops.convolution import Conv
 from shoal.ops.creation import Constant
 from shoal.ops.indexing import Gather
-from shoal.plan.partition.tensor_parallel.shard_spec import Cut, Cuts, finest, inner_cuts, operand_cuts
+from shoal.plan.partition.tensor_parallel.shard_spec import Cuts, ShardSpec, finest, inner_cuts, operand_cuts
 
 _DEEPEST_WEIGHT = 16
 """What is more ops than this away from the params counts as computed, which bounds every recursion here."""
@@ -61,7 +61,7 @@ class Deal:
 
 
 class Part(NamedTuple):
-    cut: Cut
+    cut: ShardSpec
     deal: Deal
 
 
@@ -87,7 +87,7 @@ class Region:
     """The params and states of which each rank has only a part."""
 
 
-class Division:
+class ShardingPropagation:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, live_nodes(graph.nodes, graph.results)
         self.weights = _weights(graph, self.nodes)
@@ -153,7 +153,7 @@ class Division:
             return None
         side = 1 if weight is node.inputs[1] else 0
         axis = 1 if isinstance(node.op, Conv) and side else result.ndim - 2 + side
-        inner, outer = inner_cuts(node) or [], operand_cuts(node, Cut(axis)) or []
+        inner, outer = inner_cuts(node) or [], operand_cuts(node, ShardSpec(axis)) or []
         terms = Joining("terms", inner, Deal(math.gcd(*self._limits(node, inner))))
         columns = Joining("columns", outer, Deal(math.gcd(*self._limits(node, outer))), axis)
         follows = self._follows_a_product(node.inputs[1 - side], inner[1 - side], terms.deal.units)
@@ -168,10 +168,10 @@ class Division:
             return None
         if not 0 < self._least_table <= evaluate(table.size, {}) or table.size == table.shape[axis]:
             return None
-        units = self._limit(table, Cut(axis))
-        return Joining("lookup", [Cut(axis), None], Deal(units)) if units > 1 else None
+        units = self._limit(table, ShardSpec(axis))
+        return Joining("lookup", [ShardSpec(axis), None], Deal(units)) if units > 1 else None
 
-    def _follows_a_product(self, value: Value, cut: Cut | None, units: int) -> bool:
+    def _follows_a_product(self, value: Value, cut: ShardSpec | None, units: int) -> bool:
         """Whether a request for a part of this value would reach the weights of an earlier product."""
         pending, seen = [(value, cut, units)], set()
         while pending:
@@ -194,7 +194,7 @@ class Division:
     def _limits(self, node: Node, cuts: Cuts) -> list[int]:
         return [self._limit(x, cut) for x, cut in zip(node.inputs, cuts) if cut]
 
-    def _limit(self, value: Value, cut: Cut) -> int:
+    def _limit(self, value: Value, cut: ShardSpec) -> int:
         """Weights are cut where they are stored, so their limits are those of every op on the way there."""
         limits = [finest(value, cut)]
         if value.node and value in self.weights and limits[0] > 1:
@@ -204,7 +204,7 @@ class Division:
 
 def regions(graph: Graph) -> list[Region]:
     """A region for each join of a run, in order."""
-    division, found = Division(graph), []
+    division, found = ShardingPropagation(graph), []
     latest: dict[Deal, Region] = {}
     for node in reversed(division.nodes):
         if not (divided := division.cuts_of(node)):
@@ -220,14 +220,14 @@ def regions(graph: Graph) -> list[Region]:
     return found[::-1]
 
 
-def _held_in_parts(division: Division, value: Value, cut: Cut | None) -> list[Value]:
+def _held_in_parts(division: ShardingPropagation, value: Value, cut: ShardSpec | None) -> list[Value]:
     if not cut or not value.node:
         return [value] if cut and (value in division.weights or value in division.parts) else []
     cuts = operand_cuts(value.node, cut) if value in division.weights else None
     return [x for pair in zip(value.operands, cuts or []) for x in _held_in_parts(division, *pair)]
 
 
-def _agreed(requests: list[Part | None]) -> Cut | None:
+def _agreed(requests: list[Part | None]) -> ShardSpec | None:
     cuts = {request and request.cut for request in requests}
     return cuts.pop() if len(cuts) == 1 else None
 

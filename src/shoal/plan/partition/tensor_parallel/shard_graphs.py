@@ -15,12 +15,18 @@ from shoal.ir import Array, DType, Graph, Node, Shape, Size, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import Translation, copy_node, live_nodes
 from shoal.ir.sizes import evaluate
-from shoal.ops.all_reduce import Join
+from shoal.ops.all_reduce import AllReduce
 from shoal.ops.creation import Constant, constant
 from shoal.ops.indexing import Gather
 from shoal.ops.views import narrow
-from shoal.plan.partition.tensor_parallel.propagation import Deal, Division, Joining
-from shoal.plan.partition.tensor_parallel.shard_spec import Cut, Cuts, op_for_part, operand_cuts, resized
+from shoal.plan.partition.tensor_parallel.propagation import Deal, Joining, ShardingPropagation
+from shoal.plan.partition.tensor_parallel.shard_spec import (
+    Cuts,
+    ShardSpec,
+    op_for_part,
+    operand_cuts,
+    resized,
+)
 
 _WIDEST_STEP = 32
 """Many units are dealt this many at a time, so that a rank's columns fill whole panels and vectors."""
@@ -49,7 +55,7 @@ def shards(graph: Graph, shares: Sequence[float]) -> list[Graph]:
 
     A shard's params are views of its own slices of the graph's, and it has only its own part of a state.
     """
-    division = Division(graph)
+    division = ShardingPropagation(graph)
     return [_Shard(division, shares, rank).build() for rank in range(len(shares))]
 
 
@@ -59,35 +65,35 @@ class _Stretch(NamedTuple):
     start: Fraction
     length: Fraction
 
-    def within(self, size: Size, cut: Cut) -> tuple[int, int, int]:
+    def within(self, size: Size, cut: ShardSpec) -> tuple[int, int, int]:
         """On an axis of this size: a run's length, and the first and the count of the rank's elements."""
         run = evaluate(size // cut.runs, {})
         return run, int(run * self.start), int(run * self.length)
 
-    def shape_of(self, value: Value, cut: Cut) -> Shape:
+    def shape_of(self, value: Value, cut: ShardSpec) -> Shape:
         return resized(value.shape, cut.axis, cut.runs * self.within(value.shape[cut.axis], cut)[2])
 
-    def of_array(self, array: Array, cut: Cut) -> Array:
+    def of_array(self, array: Array, cut: ShardSpec) -> Array:
         """A view, which has an axis for the runs if there are several."""
         run, first, count = self.within(array.shape[cut.axis], cut)
         if cut.runs != 1:
             array = array.reshape(*array.shape[: cut.axis], -1, run, *array.shape[cut.axis + 1 :])
         return array[(slice(None),) * (cut.axis + (cut.runs != 1)) + (slice(first, first + count),)]
 
-    def of_value(self, value: Value, cut: Cut) -> Value:
+    def of_value(self, value: Value, cut: ShardSpec) -> Value:
         run, first, count = self.within(value.shape[cut.axis], cut)
         runs = value.reshape(resized(value.shape, cut.axis, cut.runs, run))
         return narrow(runs, cut.axis + 1, first, count).reshape(self.shape_of(value, cut))
 
 
 class _Shard:
-    def __init__(self, division: Division, shares: Sequence[float], rank: int) -> None:
+    def __init__(self, division: ShardingPropagation, shares: Sequence[float], rank: int) -> None:
         self._division, self._source, self._rank = division, division.graph, rank
         self._graph = Graph(f"{division.graph.name}, shard {rank}")
         self._counts = functools.cache(lambda units: deal(units, shares))
         self._numbers = itertools.count()
         self._whole: Translation = {}
-        self._parts: dict[tuple[Value, Cut, _Stretch], Value] = {}
+        self._parts: dict[tuple[Value, ShardSpec, _Stretch], Value] = {}
 
     def build(self) -> Graph:
         source, graph = self._source, self._graph
@@ -101,7 +107,7 @@ class _Shard:
                     self._compute(node)
         with graph.building("tensor parallelism"):
             self._finish()
-        joined = [node.outputs[0] for node in graph.nodes if isinstance(node.op, Join)]
+        joined = [node.outputs[0] for node in graph.nodes if isinstance(node.op, AllReduce)]
         graph.nodes = live_nodes(graph.nodes, [*graph.results, *joined])
         used = {*graph.results, *(x for node in graph.nodes for x in node.inputs)}
         graph.params = {name: x for name, x in graph.params.items() if x in used}
@@ -165,7 +171,7 @@ class _Shard:
                     self._graph.arrays[value.name] = self._source.arrays[value.name]
         return self._whole[value]
 
-    def _part(self, value: Value, cut: Cut, stretch: _Stretch) -> Value:
+    def _part(self, value: Value, cut: ShardSpec, stretch: _Stretch) -> Value:
         if (key := (value, cut, stretch)) not in self._parts:
             weight, shape = value in self._division.weights, stretch.shape_of(value, cut)
             if weight and not value.node:
@@ -180,7 +186,7 @@ class _Shard:
                 self._parts[key] = stretch.of_value(self._entire(value), cut)
         return self._parts[key]
 
-    def _sliced_param(self, param: Value, cut: Cut, stretch: _Stretch) -> Value:
+    def _sliced_param(self, param: Value, cut: ShardSpec, stretch: _Stretch) -> Value:
         _, first, count = stretch.within(param.shape[cut.axis], cut)
         runs = [cut.runs] * (cut.runs != 1)
         ranges = ":," * (cut.axis + len(runs)) + f"{first}:{first + count}"
@@ -192,7 +198,7 @@ class _Shard:
     def _operands(self, node: Node, cuts: Cuts, stretch: _Stretch) -> list[Value]:
         return [self._part(x, cut, stretch) if cut else self._entire(x) for x, cut in zip(node.inputs, cuts)]
 
-    def _in_part(self, node: Node, cut: Cut, stretch: _Stretch) -> Value:
+    def _in_part(self, node: Node, cut: ShardSpec, stretch: _Stretch) -> Value:
         op = op_for_part(node, cut, stretch.shape_of(node.outputs[0], cut)[cut.axis])
         return self._graph.apply(op, *self._operands(node, operand_cuts(node, cut) or [], stretch))[0]
 
@@ -207,15 +213,15 @@ class _Shard:
         else:
             own = apply(node.op, *(x.astype(dtype) for x in self._operands(node, joining.cuts, stretch)))
         if stretch.length and joining.kind == "columns":
-            run, first, count = stretch.within(result.shape[joining.axis], Cut(joining.axis))
+            run, first, count = stretch.within(result.shape[joining.axis], ShardSpec(joining.axis))
             widths = [(first, run - first - count) if x == joining.axis else (0, 0) for x in range(own.ndim)]
             own = ops.pad(own, widths, constant_values=_NOTHING)
-        return apply(Join(next(self._numbers)), own).astype(result.dtype)
+        return apply(AllReduce(next(self._numbers)), own).astype(result.dtype)
 
     def _looked_up(self, node: Node, axis: int, stretch: _Stretch, dtype: DType) -> Value:
         """The rows that this rank has. A bad index is still an error, which names the whole table's size."""
-        table, given = self._operands(node, [Cut(axis), None], stretch)
-        rows, first, count = stretch.within(node.inputs[0].shape[axis], Cut(axis))
+        table, given = self._operands(node, [ShardSpec(axis), None], stretch)
+        rows, first, count = stretch.within(node.inputs[0].shape[axis], ShardSpec(axis))
         zeros = ops.broadcast_to(self._graph.constant(0, DType.int64), resized((1,) * table.ndim, axis, rows))
         indices = apply(node.op, zeros, given) + given.astype(DType.int64)
         places = ops.where(indices < 0, indices + rows, indices) - first

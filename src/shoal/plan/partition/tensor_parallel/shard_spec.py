@@ -22,7 +22,7 @@ from shoal.ops.reductions import ArgExtreme, Reduction
 from shoal.ops.views import BroadcastTo, Reshape, Slice, Transpose
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """An axis, seen as `runs` equal runs, of each of which a rank has the same stretch.
 
     A matrix that holds queries, keys and values side by side is cut in three runs.
@@ -32,11 +32,11 @@ class Cut(NamedTuple):
     runs: Size = 1
 
 
-Cuts: TypeAlias = list[Cut | None]
+Cuts: TypeAlias = list[ShardSpec | None]
 """A cut for each operand, or None for one that is needed whole."""
 
 
-def finest(value: Value, cut: Cut) -> int:
+def finest(value: Value, cut: ShardSpec) -> int:
     """The most equal stretches that a run of this value can be cut into. With 1 it cannot be cut."""
     length = exact_quotient(value.shape[cut.axis], cut.runs)
     if isinstance(length, int) and isinstance(value.op, Dequantize) and cut.axis == value.ndim - 1:
@@ -44,7 +44,7 @@ def finest(value: Value, cut: Cut) -> int:
     return length if isinstance(length, int) and length else 1
 
 
-def operand_cuts(node: Node, cut: Cut) -> Cuts | None:
+def operand_cuts(node: Node, cut: ShardSpec) -> Cuts | None:
     """None if each part of the result needs more than a part of the operands."""
     (axis, runs), ndim = cut, node.outputs[0].ndim
     match node.op:
@@ -53,14 +53,18 @@ def operand_cuts(node: Node, cut: Cut) -> Cuts | None:
         case Reshape():
             return _through_reshape(node.inputs[0].shape, product(node.outputs[0].shape[:axis]) * runs)
         case Transpose(axes):
-            return [Cut(axes[axis], runs)]
+            return [ShardSpec(axes[axis], runs)]
         case Slice() as op:
             return _through_slice(op, node.inputs[0].shape[axis], cut)
         case Matmul() if axis >= ndim - 2:
             x, y = node.inputs
-            return [None, Cut(y.ndim - 1, runs)] if axis == ndim - 1 else [Cut(x.ndim - 2, runs), None]
+            return (
+                [None, ShardSpec(y.ndim - 1, runs)]
+                if axis == ndim - 1
+                else [ShardSpec(x.ndim - 2, runs), None]
+            )
         case Conv(groups=1) if axis == 1:
-            return [None, Cut(0, runs)]
+            return [None, ShardSpec(0, runs)]
         case Matmul() | Attention():
             apart = axis < ndim - 2
         case MaxPool() | SumPool():
@@ -82,13 +86,13 @@ def inner_cuts(node: Node) -> Cuts | None:
     """For a product, the cuts along what it sums over. Each rank then has a term of the whole result."""
     match node.op:
         case Matmul():
-            return [Cut(node.inputs[0].ndim - 1), Cut(node.inputs[1].ndim - 2)]
+            return [ShardSpec(node.inputs[0].ndim - 1), ShardSpec(node.inputs[1].ndim - 2)]
         case Conv(groups=1):
-            return [Cut(1), Cut(1)]
+            return [ShardSpec(1), ShardSpec(1)]
     return None
 
 
-def op_for_part(node: Node, cut: Cut, size: Size) -> Op:
+def op_for_part(node: Node, cut: ShardSpec, size: Size) -> Op:
     """The node's op for a part of its result, which has this size along the cut."""
     shape = resized(node.outputs[0].shape, cut.axis, size)
     match node.op:
@@ -104,9 +108,9 @@ def resized(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _broadcast(x: Value, axis_from_end: int, runs: Size) -> Cut | None:
+def _broadcast(x: Value, axis_from_end: int, runs: Size) -> ShardSpec | None:
     return (
-        Cut(x.ndim + axis_from_end, runs)
+        ShardSpec(x.ndim + axis_from_end, runs)
         if -axis_from_end <= x.ndim and x.shape[axis_from_end] != 1
         else None
     )
@@ -117,11 +121,11 @@ def _through_reshape(shape: Shape, count: Size) -> Cuts | None:
     for axis, size in enumerate(shape):
         runs = exact_quotient(count, product(shape[:axis]))
         if runs is not None and isinstance(length := exact_quotient(size, runs), int) and length > 1:
-            return [Cut(axis, runs)]
+            return [ShardSpec(axis, runs)]
     return None
 
 
-def _through_slice(op: Slice, size: Size, cut: Cut) -> Cuts | None:
+def _through_slice(op: Slice, size: Size, cut: ShardSpec) -> Cuts | None:
     """A slice may take some whole runs of the axis."""
     start, count, step = (each[cut.axis] for each in (op.starts, op.shape, op.steps))
     if (start, count, step) == (0, size, 1):
@@ -129,4 +133,4 @@ def _through_slice(op: Slice, size: Size, cut: Cut) -> Cuts | None:
     length = exact_quotient(count, cut.runs)
     if not (step == 1 and isinstance(length, int) and isinstance(start, int) and isinstance(size, int)):
         return None
-    return [Cut(cut.axis, size // length)] if length and start % length == size % length == 0 else None
+    return [ShardSpec(cut.axis, size // length)] if length and start % length == size % length == 0 else None

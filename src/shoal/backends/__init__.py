@@ -10,6 +10,19 @@ from shoal.backends.base import Backend, Device
 from shoal.errors import ShoalError
 
 
+class DeviceTraits(NamedTuple):
+    """What a kind of device can do. Code outside `backends` asks this, and never tests a device's name."""
+
+    is_host: bool = False
+    """Its kernels run on the host's cores and in the host's memory, so inputs and outputs are not copied."""
+    is_reference: bool = False
+    """The other devices' answers are checked against its own."""
+    native_all_reduce: bool = False
+    """It runs an all-reduce as one of its kernels, without returning to Python."""
+    gpu_collectives: bool = False
+    """Its arrays can go from GPU to GPU, by NCCL or by peer copies."""
+
+
 class _Family(NamedTuple):
     """The devices that share a name, such as `cuda:0` and `cuda:1`."""
 
@@ -19,17 +32,18 @@ class _Family(NamedTuple):
     """The optional package that the back end imports."""
     extra: str = ""
     """The extra of Shoal's that installs it."""
+    traits: DeviceTraits = DeviceTraits()
 
 
 _FAMILIES = {
-    "cuda": _Family("cuda", "CudaBackend", "cupy", "cuda"),
-    "rocm": _Family("cuda", "CudaBackend", "cupy", "rocm"),
+    "cuda": _Family("cuda", "CudaBackend", "cupy", "cuda", DeviceTraits(gpu_collectives=True)),
+    "rocm": _Family("cuda", "CudaBackend", "cupy", "rocm", DeviceTraits(gpu_collectives=True)),
     "mlx": _Family("mlx", "MlxBackend", "mlx", "mlx"),
     "webgpu": _Family("webgpu", "WebGpuBackend", "wgpu", "webgpu"),
     "metal": _Family("webgpu", "WebGpuBackend", "wgpu", "webgpu"),
     "vulkan": _Family("webgpu", "WebGpuBackend", "wgpu", "webgpu"),
-    "cpu": _Family("cpu", "CpuBackend"),
-    "reference": _Family("reference", "ReferenceBackend"),
+    "cpu": _Family("cpu", "CpuBackend", traits=DeviceTraits(is_host=True, native_all_reduce=True)),
+    "reference": _Family("reference", "ReferenceBackend", traits=DeviceTraits(is_reference=True)),
 }
 
 
@@ -57,6 +71,12 @@ def find_device(name: str) -> Device:
         names = ", ".join(member.name for member in members)
         raise ShoalError(f"device {name!r} is not available: this machine has {names}")
     return device
+
+
+def device_traits(name: str) -> DeviceTraits:
+    """It opens nothing, so it also answers for another machine's device. An unknown device has no traits."""
+    family = _FAMILIES.get(name.partition(":")[0])
+    return family.traits if family else DeviceTraits()
 
 
 def open_backend(name: str, threads: int) -> Backend:

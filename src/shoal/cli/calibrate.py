@@ -70,4 +70,5 @@ def calibrate(
 def real_devices() -> list[Device]:
     """The hardware that is there, each once, with the CPU first."""
     found = [x for x in backends.devices() if x.available and not x.software and not x.alias_of]
-    return sorted(found, key=lambda device: device.name != "cpu") or [backends.find_device("reference")]
+    found.sort(key=lambda device: not backends.device_traits(device.name).is_host)
+    return found or [backends.find_device("reference")]

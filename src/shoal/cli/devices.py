@@ -29,7 +29,8 @@ def devices(
 ) -> None:
     """List the devices, best first, or check their answers."""
     found = backends.devices() if device is None else [backends.find_device(device)]
-    checked = [x for x in found if x.available and x.name != "reference" and (device or not x.alias_of)]
+    distinct = [x for x in found if x.available and (device or not x.alias_of)]
+    checked = [x for x in distinct if not backends.device_traits(x.name).is_reference]
     checks = [_check(x, all_dtypes) for x in checked] if check or all_dtypes else []
     if as_json:
         listed = {"devices": list(map(dataclasses.asdict, found))}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shoal.backends import device_traits
 from shoal.cli import mesh_options, options, output
 from shoal.cli.formatting import counted, duration
 from shoal.cli.self_test import SelfTest, connect_for_test, require_company
@@ -26,7 +27,6 @@ Devices = Annotated[
     typer.Option(metavar="LIST", help="Join these devices of this machine, such as cuda:0,cuda:1."),
 ]
 
-_CARDS = ("cuda", "rocm")
 _MOST_DEVICES = 64
 
 
@@ -92,7 +92,7 @@ def _device_names(text: str, asked: mesh_options.MeshOptions) -> list[str]:
 
 
 def _are_cards(names: list[str]) -> bool:
-    return all(name.partition(":")[0] in _CARDS for name in names)
+    return all(device_traits(name).gpu_collectives for name in names)
 
 
 def _findings(join: AllReduceBench, product: MatmulCheck) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoal.backends import device_traits
 from shoal.ir import Array
 from shoal.plan.cost.hardware import (
     GIGA,
@@ -65,7 +66,9 @@ class Predictor:
     def crowding(self, busy: Sequence[int]) -> dict[int, float]:
         """How much slower each is while they all work, if its host has fewer cores than they want."""
         machines = ((rank, self.cluster.machines[rank]) for rank in busy)
-        sharing = {rank: x for rank, x in machines if x.host and x.cores > 0 and x.device.name == "cpu"}
+        sharing = {
+            rank: x for rank, x in machines if x.host and x.cores > 0 and device_traits(x.device.name).is_host
+        }
         threads: Counter[str] = Counter()
         for machine in sharing.values():
             threads[machine.host] += min(machine.device.threads, machine.cores)
@@ -244,14 +247,15 @@ class TeamCosts:
                 _in_turn(
                     [SHARED_MEMORY if is_shared else predictor.link(rank, x) for x in ranks if x != rank]
                 ),
+                not device_traits(predictor.device(rank).name).native_all_reduce,
             )
             for rank in ranks
         ]
         return lambda nbytes: (
             handling
             + max(
-                link.seconds(nbytes) + device.run_seconds(2 * nbytes) * (device.name != "cpu")
-                for device, link in senders
+                link.seconds(nbytes) + device.run_seconds(2 * nbytes) * leaves_device
+                for device, link, leaves_device in senders
             )
         )
 

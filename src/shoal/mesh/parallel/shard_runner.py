@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal import ops
+from shoal.backends import device_traits
 from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, NativeAllReduce
 from shoal.ir import Array, Checks, DType, Graph, Node, TensorType, Value, apply
 from shoal.ir.graph import unused_name
@@ -97,7 +98,7 @@ def compile_shard(session: Session, shard: Graph, join: PersistentAllReduce) -> 
     That output and each join depend on the join before, so the compiler can neither drop nor reorder any.
     """
     graph, translation = same_sources(shard)
-    inside = session.device == "cpu"
+    inside = device_traits(session.device).native_all_reduce
     address = [join.control.ctypes.data]
     control = [graph.param(unused_name("join", graph.sources), 1, DType.int64, address)] if inside else []
     last: list[Value] = []

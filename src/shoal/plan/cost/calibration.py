@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from shoal import progress
+from shoal.backends import device_traits
 from shoal.backends.base import Backend, Device
 from shoal.errors import ShoalError
 from shoal.ir import Graph
@@ -62,15 +63,14 @@ def known_machine(device: Device, threads: int) -> Machine:
 
 def assumed(device: Device, threads: int) -> DeviceProfile:
     """The default for a CPU's instruction set. Of any other device there is only a guess."""
-    if device.name != "cpu":
+    if not device_traits(device.name).is_host:
         return DeviceProfile(device.name, "uncalibrated", 1e3, 100.0, threads, description=device.description)
     from shoal.backends.cpu.target_machine import host_machine
 
     cores = min(threads, usable_cores())
-    gflops, bandwidth = _CORE_GFLOPS[host_machine().target.name], _CORE_GIGABYTES_PER_SECOND
-    return DeviceProfile(
-        "cpu", "default", gflops * cores, bandwidth * cores**0.6, threads, description=device.description
-    )
+    gflops = _CORE_GFLOPS[host_machine().target.name] * cores
+    bandwidth = _CORE_GIGABYTES_PER_SECOND * cores**0.6
+    return DeviceProfile(device.name, "default", gflops, bandwidth, threads, description=device.description)
 
 
 def calibrate(session: Session) -> Machine:
@@ -93,7 +93,8 @@ def measure_device(session: Session, streamed_bytes: int = _STREAMED_BYTES) -> D
     wanted = microbenchmarks.products(streamed_bytes, most_layers=int(_STREAM_SECONDS / each))
     with progress.task(f"Calibrating {device.name}", len(wanted) + _ROUNDS, "steps") as advance:
         sweep = _trials(backend, microbenchmarks.elementwise(), (128, 4096))[-1]
-        copies = [] if device.name == "cpu" else _trials(backend, microbenchmarks.copies(), (_COPIED_ROWS,))
+        is_host = device_traits(device.name).is_host
+        copies = [] if is_host else _trials(backend, microbenchmarks.copies(), (_COPIED_ROWS,))
         products = _trials(backend, wanted[0].build(), wanted[0].rows)
         for probe in wanted[1:]:
             advance(1)

@@ -8,6 +8,7 @@ import json
 from importlib import metadata
 from pathlib import Path
 
+from shoal.backends import device_traits
 from shoal.backends.base import Device
 from shoal.errors import ShoalError
 from shoal.formats import records
@@ -44,7 +45,7 @@ def _read(path: Path) -> Machine | None:
 
 
 def _path(device: Device, threads: int) -> Path:
-    is_accelerator = device.name != "cpu" and not device.software and not device.alias_of
+    is_accelerator = not (device_traits(device.name).is_host or device.software or device.alias_of)
     key = [device.name, device.description, 0 if is_accelerator else threads, metadata.version("shoal")]
     digest = hashlib.blake2b(json.dumps(key).encode(), digest_size=12).hexdigest()
     return calibration_folder() / f"{ACCELERATOR if is_accelerator else 'device'}-{digest}.json"

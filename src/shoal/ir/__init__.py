@@ -1,9 +1,10 @@
 """The graph IR: dtypes, sizes, tensor types, ops, values and graphs."""
 
 from shoal.ir.dtypes import Array, DType, Scalar
-from shoal.ir.graph import Graph, Node, apply
+from shoal.ir.graph import Graph, Node
 from shoal.ir.op import REGISTRY, Op, RuleContext, Sample
 from shoal.ir.sizes import Dim, Shape, Size
+from shoal.ir.tracing import apply
 from shoal.ir.types import Checks, TensorType
 from shoal.ir.value import Value
 from shoal.ir.verify import verify

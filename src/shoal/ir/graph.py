@@ -11,9 +11,7 @@ import numpy as np
 from shoal.errors import ShoalError, checks_arguments, user_line
 from shoal.ir.dtypes import Array, DType, Scalar, as_array, as_dtype
 from shoal.ir.op import Op
-from shoal.ir.printer import graph_text
 from shoal.ir.sizes import as_shape, evaluate
-from shoal.ir.tracing import enclosing_graph
 from shoal.ir.types import Checks, Mismatch, Requirement, TensorType
 from shoal.ir.value import FUNCTIONS, Value
 from shoal.system import require_memory
@@ -166,7 +164,7 @@ class Graph:
         vars(self).update(state[-1])
 
     def __str__(self) -> str:
-        return graph_text(self)
+        return _text(self)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self.nodes)} nodes>"
@@ -189,11 +187,6 @@ class Graph:
             self.arrays[name] = snapshot(data, tensor, f"{role} {name!r}")
         table[name] = Value(self, tensor, name=name)
         return table[name]
-
-
-def apply(op: Op, *operands: Value) -> Value:
-    """Apply an op that has one result, in the graph that encloses its operands."""
-    return enclosing_graph(operands).apply(op, *operands)[0]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
@@ -229,3 +222,32 @@ def snapshot(data: Any, tensor: TensorType, what: str) -> Array:
 def _complaint(op: Op, problem: str, inputs: Sequence[Value], origin: str) -> str:
     operands = [f"{value.name or f'operand {i + 1}'} is {value.type}" for i, value in enumerate(inputs[:8])]
     return ": ".join(filter(None, [op.name, problem, ", ".join(operands)])) + f" ({origin})"
+
+
+def _text(graph: Graph) -> str:
+    """One line per declaration, node and result, with subgraphs indented under their node."""
+    names: dict[Value, str] = {value: _quoted(name) for name, value in graph.sources.items()}
+    lines = [
+        f"{role} {names[value]}: {value.type}"
+        + (f" = {graph.defaults[name]}" if name in graph.defaults else "")
+        for role, table in (("input", graph.inputs), ("param", graph.params), ("state", graph.states))
+        for name, value in table.items()
+    ]
+    lines += [f"require {requirement}" for requirement in graph.requirements]
+    declared = len(names)
+    for node in graph.nodes:
+        for value in node.outputs:
+            names[value] = f"%{len(names) - declared}"
+        bodies = {key: body for key, body in node.op.attributes.items() if isinstance(body, Graph)}
+        arguments = [names.get(value, "?") for value in node.inputs]
+        arguments += [f"{key}={item!r}" for key, item in node.op.attributes.items() if key not in bodies]
+        results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
+        lines.append(f"{results} = {node.op.name}({', '.join(arguments)})")
+        lines += [f"  {line}" for key, body in bodies.items() for line in f"{key} = {body}".splitlines()]
+    for role, table in (("update", graph.updates), ("output", graph.outputs)):
+        lines += [f"{role} {_quoted(name)} = {names.get(value, '?')}" for name, value in table.items()]
+    return "\n".join([f"graph {_quoted(graph.name)} {{", *(f"  {line}" for line in lines), "}"])
+
+
+def _quoted(name: str) -> str:
+    return name if name.replace(".", "_").isidentifier() else repr(name)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from shoal.errors import ShoalError, user_line
+from shoal.ir.graph import Graph
+from shoal.ir.op import Op
 from shoal.ir.value import Value
-
-if TYPE_CHECKING:
-    from shoal.ir.graph import Graph
 
 TRACED: ContextVar[Graph | None] = ContextVar("traced", default=None)
 
@@ -23,6 +21,11 @@ def tracing(graph: Graph) -> Iterator[Graph]:
         yield graph
     finally:
         TRACED.reset(token)
+
+
+def apply(op: Op, *operands: Value) -> Value:
+    """Apply an op that has one result, in the graph that encloses its operands."""
+    return enclosing_graph(operands).apply(op, *operands)[0]
 
 
 def enclosing_graph(operands: Sequence[object]) -> Graph:

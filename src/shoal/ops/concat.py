@@ -9,22 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, RuleContext, Sample, Shape, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, Op, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL
 from shoal.ir.sizes import as_list, as_shape, total
 from shoal.ops.arithmetic import clip
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take
-from shoal.ops.logic import where
 from shoal.ops.operands import Operand, argument_error, as_value, cast, integer, one_axis, promoted
-from shoal.ops.rule_helpers import Linear, stacked, wanted
-from shoal.ops.views import Slice, expand_dims, fixed, narrow, ones_like, slice_axis
+from shoal.ops.views import Pad, expand_dims, narrow, or_zeros, slice_axis, stacked
 
 MAX_PARTS = 65_536
 
 
 @dataclass(frozen=True)
-class Concat(Linear, stored_as="concat"):
+class Concat(Op, stored_as="concat"):
     axis: int
 
     moves_data = True
@@ -32,6 +30,7 @@ class Concat(Linear, stored_as="concat"):
         Sample(lambda x, y: concatenate([x, y, x], axis=1), [(3, 5), (3, 17)], ALL),
         Sample(lambda x, y, z: concatenate([x, y, z]), [(2, 9), (0, 9), (5, 9)]),
         Sample(lambda x, y: stack([x * y, x], axis=-1), [(3, 9), (9,)]),
+        Sample(lambda x: concatenate([pad(x, 4, mode) for mode in ("edge", "reflect", "wrap")]), [(3, 9)]),
     )
 
     def infer(self, check: Checks, *parts: TensorType) -> TensorType:
@@ -52,53 +51,11 @@ class Concat(Linear, stored_as="concat"):
         places = zip(itertools.accumulate(sizes, initial=0), sizes, at.varying)
         return [narrow(d, self.axis, start, size) if varies else None for start, size, varies in places]
 
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
+        return apply(self, *map(or_zeros, tangents, at.operands))
+
     def batch(self, at: RuleContext, *parts: Value) -> Value:
         return apply(Concat(self.axis + 1), *stacked(at, *parts))
-
-
-@dataclass(frozen=True)
-class Pad(Linear, stored_as="pad"):
-    """The first operand with a border of the second, which is a scalar."""
-
-    before: Shape
-    after: Shape
-
-    moves_data = True
-    samples = (
-        Sample(lambda x: pad(x, [(1, 0), (2, 3)], constant_values=1), [(3, 9)], ALL),
-        Sample(lambda x, fill: pad(x, 1, constant_values=fill), [(3, 9), ()]),
-        Sample(lambda x: [pad(x, 4, mode) for mode in ("edge", "reflect", "wrap")], [(3, 9)]),
-    )
-
-    def infer(self, check: Checks, x: TensorType, fill: TensorType) -> TensorType:
-        check.dtype(ALL, x, fill)
-        check.that(fill.ndim == 0, "the fill value must be a scalar")
-        check.that(len(self.before) == len(self.after) == x.ndim, "it needs two widths per axis")
-        for width in self.before + self.after:
-            check.at_least(width, 0, "a width is negative")
-        return x.with_shape([total(sizes) for sizes in zip(self.before, x.shape, self.after)])
-
-    def reference(self, x: Array, fill: Array) -> Array:
-        before, after = fixed(self.before), fixed(self.after)
-        padded = np.full([sum(sizes) for sizes in zip(before, x.shape, after)], fill, x.dtype)
-        padded[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
-        return padded
-
-    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
-        x, _ = at.operands
-        inner = Slice(self.before, x.shape, (1,) * x.ndim)
-        return wanted(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
-
-    def batch(self, at: RuleContext, x: Value, fill: Value) -> Value:
-        op = Pad((0, *self.before), (0, *self.after))
-        if not at.varying[1]:
-            return apply(op, x, fill)
-        x, fill = stacked(at, x, fill)
-        padded = apply(op, x, x.graph.constant(0, x.dtype))
-        return where(op._inside(x), padded, expand_dims(fill, range(1, x.ndim)))
-
-    def _inside(self, x: Value) -> Value:
-        return apply(self, ones_like(x, "bool"), x.graph.constant(False))
 
 
 def concatenate(values: Sequence[Operand], axis: int = 0) -> Value:

@@ -16,8 +16,7 @@ from shoal.ops.creation import arange
 from shoal.ops.elementwise import stop_gradient
 from shoal.ops.logic import where
 from shoal.ops.operands import Operand, argument_error
-from shoal.ops.rule_helpers import stacked
-from shoal.ops.views import broadcast_to, expand_dims, zeros_like
+from shoal.ops.views import broadcast_to, expand_dims, stacked, zeros_like
 
 TakeTurns: TypeAlias = Callable[[Sequence[Array], Sequence[Array], int], int]
 """Runs a subgraph up to so many times, at the sizes of its last run, and says how many turns it finished.

@@ -12,8 +12,8 @@ from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_lea
 from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, argument_error, integer, promoted
-from shoal.ops.rule_helpers import Bilinear, stacked, wanted
-from shoal.ops.views import fixed, flip, moveaxis, zeros_like
+from shoal.ops.rule_helpers import Bilinear, wanted
+from shoal.ops.views import fixed, flip, moveaxis, stacked, zeros_like
 from shoal.ops.window import Padding, PerAxis, WindowOp, cropped, each_image, interleaved, settings
 
 _PRODUCTS_PER_OVERLAY = 200

@@ -15,7 +15,7 @@ from shoal.ops.creation import arange
 from shoal.ops.logic import where
 from shoal.ops.operands import Operand, argument_error, as_value, beside, cast, one_axis, promoted
 from shoal.ops.reductions import product_of_others
-from shoal.ops.rule_helpers import Linear, Partial, stacked, wanted
+from shoal.ops.rule_helpers import Linear, Partial, wanted
 from shoal.ops.views import (
     broadcast_to,
     expand_dims,
@@ -25,6 +25,7 @@ from shoal.ops.views import (
     reshape,
     slice_axis,
     squeeze,
+    stacked,
     zeros_like,
 )
 

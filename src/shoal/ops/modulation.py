@@ -12,7 +12,8 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Operand, promoted, real
-from shoal.ops.rule_helpers import aligned, fit_to_shape
+from shoal.ops.rule_helpers import aligned
+from shoal.ops.views import fit_to_shape
 
 NormKind = Literal["layer", "rms"]
 

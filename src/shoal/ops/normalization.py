@@ -9,12 +9,12 @@ import numpy as np
 
 from shoal.ir import Array, Checks, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
-from shoal.ops import rule_helpers
 from shoal.ops.arithmetic import maximum
 from shoal.ops.logic import where
 from shoal.ops.maths import exp, log1p, rsqrt
 from shoal.ops.operands import Axes, Operand, many_axes, promoted, real
 from shoal.ops.reductions import Mean, mean
+from shoal.ops.rule_helpers import shifted
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class AlongAxes(Op):
         return Mean(self.axes).reference(x)
 
     def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(replace(self, axes=rule_helpers.shifted(self.axes)), x)
+        return apply(replace(self, axes=shifted(self.axes)), x)
 
 
 class Symmetric(AlongAxes):
@@ -65,16 +65,16 @@ class LogSoftmax(AlongAxes, stored_as="log_softmax"):
     samples = (Sample(lambda x: [log_softmax(x), log_softmax(x, 1)], [(2, 3, 37)]),)
 
     def reference(self, x: Array) -> Array:
-        shifted = x - x.max(self.axes, keepdims=True, initial=-np.inf)
-        rest = np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axes, keepdims=True)
-        return np.asarray(shifted - np.log1p(rest + ((shifted == 0).sum(self.axes, keepdims=True) - 1)))
+        centered = x - x.max(self.axes, keepdims=True, initial=-np.inf)
+        rest = np.where(centered == 0, 0, np.exp(centered)).sum(self.axes, keepdims=True)
+        return np.asarray(centered - np.log1p(rest + ((centered == 0).sum(self.axes, keepdims=True) - 1)))
 
     def decompose(self, x: Value) -> Value:
         """The largest element's weight of 1 is kept apart, or it would swamp a sum of tiny ones."""
-        shifted = x - x.max(self.axes, keepdims=True)
-        largest = (shifted == 0).astype(x.dtype)
-        rest = (exp(shifted) - largest).sum(self.axes, keepdims=True)
-        return shifted - log1p(rest + (largest.sum(self.axes, keepdims=True) - 1))
+        centered = x - x.max(self.axes, keepdims=True)
+        largest = (centered == 0).astype(x.dtype)
+        rest = (exp(centered) - largest).sum(self.axes, keepdims=True)
+        return centered - log1p(rest + (largest.sum(self.axes, keepdims=True) - 1))
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [d - exp(at.result) * d.sum(self.axes, keepdims=True)]

@@ -8,13 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from shoal import ops
-from shoal.ir import Array, Checks, Dim, RuleContext, Sample, Shape, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, Dim, Op, RuleContext, Sample, Shape, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, as_dtype
-from shoal.ir.sizes import as_list, as_shape, as_size, ceil_divide, maximum, minimum, product, surely_at_least
+from shoal.ir.sizes import (
+    as_list,
+    as_shape,
+    as_size,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    surely_at_least,
+    total,
+)
 from shoal.ops.creation import constant
+from shoal.ops.logic import where
 from shoal.ops.operands import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
-from shoal.ops.rule_helpers import Linear, shifted
+from shoal.ops.rule_helpers import Linear, shifted, wanted
 
 
 class View(Linear):
@@ -125,6 +135,53 @@ class Slice(View, stored_as="slice"):
 
 
 @dataclass(frozen=True)
+class Pad(Op, stored_as="pad"):
+    """The first operand with a border of the second, which is a scalar. It is the transpose of `Slice`."""
+
+    before: Shape
+    after: Shape
+
+    moves_data = True
+    samples = (
+        Sample(lambda x: apply(Pad((1, 2), (0, 3)), x, x.graph.constant(1, x.dtype)), [(3, 9)], ALL),
+        Sample(lambda x, fill: apply(Pad((1, 1), (1, 1)), x, fill), [(3, 9), ()]),
+    )
+
+    def infer(self, check: Checks, x: TensorType, fill: TensorType) -> TensorType:
+        check.dtype(ALL, x, fill)
+        check.that(fill.ndim == 0, "the fill value must be a scalar")
+        check.that(len(self.before) == len(self.after) == x.ndim, "it needs two widths per axis")
+        for width in self.before + self.after:
+            check.at_least(width, 0, "a width is negative")
+        return x.with_shape([total(sizes) for sizes in zip(self.before, x.shape, self.after)])
+
+    def reference(self, x: Array, fill: Array) -> Array:
+        before, after = fixed(self.before), fixed(self.after)
+        padded = np.full([sum(sizes) for sizes in zip(before, x.shape, after)], fill, x.dtype)
+        padded[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
+        return padded
+
+    def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
+        x, _ = at.operands
+        inner = Slice(self.before, x.shape, (1,) * x.ndim)
+        return wanted(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
+
+    def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
+        return apply(self, *map(or_zeros, tangents, at.operands))
+
+    def batch(self, at: RuleContext, x: Value, fill: Value) -> Value:
+        op = Pad((0, *self.before), (0, *self.after))
+        if not at.varying[1]:
+            return apply(op, x, fill)
+        x, fill = stacked(at, x, fill)
+        padded = apply(op, x, x.graph.constant(0, x.dtype))
+        return where(op._inside(x), padded, expand_dims(fill, range(1, x.ndim)))
+
+    def _inside(self, x: Value) -> Value:
+        return apply(self, ones_like(x, "bool"), x.graph.constant(False))
+
+
+@dataclass(frozen=True)
 class Windows(View, stored_as="windows"):
     """Sliding windows over the last axes: [..., *lengths] becomes [..., *positions, *window]."""
 
@@ -191,14 +248,20 @@ def spread(x: Value, starts: Sequence[Size], steps: Sequence[int], shape: Shape)
     steps = [1 if count == 1 else step for count, step in zip(x.shape, steps)]
     for axis, step in enumerate(steps):
         if step > 1:
-            gaps = [(0, step - 1 if position == axis + 1 else 0) for position in range(x.ndim + 1)]
+            gaps = [step - 1 if position == axis + 1 else 0 for position in range(x.ndim + 1)]
             sizes = (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :])
-            x = reshape(ops.pad(expand_dims(x, axis + 1), gaps), sizes)
+            x = reshape(_zero_padded(expand_dims(x, axis + 1), [0] * len(gaps), gaps), sizes)
     room = [size - start - count for size, start, count in zip(shape, starts, x.shape)]
     # The gap that follows the last element may reach past the end.
     after = [left if step == 1 else maximum(left, 0) for left, step in zip(room, steps)]
-    x = ops.pad(x, list(zip(starts, after)))
+    x = _zero_padded(x, starts, after)
     return x if x.shape == shape else apply(Slice((0,) * x.ndim, shape, (1,) * x.ndim), x)
+
+
+def _zero_padded(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
+    if all(width == 0 for width in (*before, *after)):
+        return x
+    return apply(Pad(as_shape(before), as_shape(after)), *promoted(x, np.zeros((), x.dtype.numpy)))
 
 
 def _spread_along(x: Value, axis: int, step: int, size: Size) -> Value:
@@ -284,6 +347,26 @@ def zeros_like(x: Value, dtype: Any = None, shape: Any = None) -> Value:
 
 def ones_like(x: Value, dtype: Any = None, shape: Any = None) -> Value:
     return full_like(x, 1, dtype, shape)
+
+
+def fit_to_shape(x: Value, shape: Shape) -> Value:
+    """`x` summed along the axes that `shape` broadcasts on, and stretched along those that it does itself."""
+    extra = max(x.ndim - len(shape), 0)
+    target = ((1,) * extra + shape)[::-1]
+    if axes := [-1 - back for back, size in enumerate(x.shape[::-1]) if target[back] == 1 and size != 1]:
+        x = x.sum(axes, keepdims=True)
+    return broadcast_to(x.reshape(x.shape[extra:]), shape)
+
+
+def stacked(at: RuleContext, *operands: Value) -> list[Value]:
+    """The operands, all with the batch axis."""
+    size = operands[at.varying.index(True)].shape[0]
+    return [x if batched else broadcast_to(x, (size, *x.shape)) for x, batched in zip(operands, at.varying)]
+
+
+def or_zeros(derivative: Value | None, x: Value) -> Value:
+    """A tangent or a cotangent of `x`, with zeros in place of None."""
+    return zeros_like(x) if derivative is None else derivative
 
 
 def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:

@@ -14,10 +14,10 @@ from shoal.ir.rewrite import rewrite
 from shoal.ir.sizes import named, names_in
 from shoal.ir.types import Requirement
 from shoal.ir.verify import input_dimensions
-from shoal.ops.concat import Pad
 from shoal.ops.creation import scalar_of
 from shoal.ops.operands import argument_error
-from shoal.ops.rule_helpers import fit_to_shape, sum_of
+from shoal.ops.rule_helpers import sum_of
+from shoal.ops.views import Pad, fit_to_shape
 from shoal.transforms.decomposition import differentiable, require_rule, varying_names
 
 

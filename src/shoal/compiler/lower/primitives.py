@@ -30,7 +30,7 @@ from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access, Template
-from shoal.ops.concat import Concat, Pad
+from shoal.ops.concat import Concat
 from shoal.ops.creation import Constant, Iota, SizeOf, scalar_of
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
@@ -38,7 +38,7 @@ from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
-from shoal.ops.views import BroadcastTo, Reshape, Slice, Transpose, Windows
+from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose, Windows
 
 
 def lower_node(node: Node, to: Lowering) -> None:

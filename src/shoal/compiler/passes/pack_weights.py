@@ -10,13 +10,13 @@ from shoal.ir import Array, Checks, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.dtypes import HALVES
 from shoal.ir.rewrite import Translation, copy_node, rewrite
 from shoal.ir.sizes import evaluate
-from shoal.ops.concat import Concat, Pad, pad
+from shoal.ops.concat import Concat, pad
 from shoal.ops.creation import Constant
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
-from shoal.ops.views import BroadcastTo, Transpose, View, Windows
+from shoal.ops.views import BroadcastTo, Pad, Transpose, View, Windows
 
 _LARGEST_FIXED_PRODUCT = 1 << 24
 

@@ -13,7 +13,7 @@ from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.dtypes import HALVES
 from shoal.ir.sizes import evaluate, names_within, product, total
 from shoal.ops.block_quantization import Dequantize
-from shoal.ops.concat import Concat, Pad
+from shoal.ops.concat import Concat
 from shoal.ops.control_flow import HostOp
 from shoal.ops.convolution import Conv
 from shoal.ops.dot_product_attention import Attention
@@ -23,7 +23,7 @@ from shoal.ops.int8 import IntegerMatmul
 from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
-from shoal.ops.views import View
+from shoal.ops.views import Pad, View
 from shoal.ops.window import WindowOp
 from shoal.plan.cost.hardware import GIGA, DeviceProfile, Kind, why_unusable
 

@@ -8,7 +8,7 @@ from shoal.ir import Node, Op, Shape, Size, Value
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.sizes import exact_quotient, product
 from shoal.ops.block_quantization import Dequantize
-from shoal.ops.concat import Concat, Pad
+from shoal.ops.concat import Concat
 from shoal.ops.convolution import Conv
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
@@ -19,7 +19,7 @@ from shoal.ops.normalization import AlongAxes
 from shoal.ops.operands import Cast
 from shoal.ops.pooling import MaxPool, SumPool
 from shoal.ops.reductions import ArgExtreme, Reduction
-from shoal.ops.views import BroadcastTo, Reshape, Slice, Transpose
+from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose
 
 
 class ShardSpec(NamedTuple):

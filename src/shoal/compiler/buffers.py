@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shoal.ir import DType, Shape, Size, Value
+from shoal.ir import Array, DType, Shape, Size, Value
 from shoal.ir.sizes import evaluate
 from shoal.kernels.lang.layout import Layout, axis_of, memoized
 
@@ -25,7 +25,7 @@ class Buffer:
 
     dtype: DType
     size: Size
-    role: Literal["input", "output", "weight", "state", "temporary", "carried"] = "temporary"
+    role: Literal["input", "output", "weight", "state", "temporary", "carried", "external"] = "temporary"
     """One that is `carried` is a temporary that a turn of a loop writes for the next."""
     value: Value | None = None
     """What a weight holds, or which input or state this is."""
@@ -33,6 +33,14 @@ class Buffer:
     @property
     def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
+
+
+class ExternalBuffer(Buffer):
+    """A host array that belongs to an op. The executable binds it in place, and never copies it."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(DType(array.dtype.name), array.size, "external")
+        self.array = array
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from shoal.compiler.buffers import Buffer, TensorView
+from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.kernel_sharing import share_kernels
@@ -27,7 +27,7 @@ from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.quantized_matmul import keep_quantised
 from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.passes.winograd_conv import winograd
-from shoal.ir import Graph, Node, Value, verify
+from shoal.ir import Array, Graph, Node, Value, verify
 from shoal.ir.sizes import names_within
 from shoal.kernels.lang.layout import Layout
 
@@ -66,6 +66,11 @@ class LaunchPlan:
         return list(
             dict.fromkeys(x for launch in self.launches for x in launch.buffers if x.role == "weight")
         )
+
+    @property
+    def external_arrays(self) -> dict[Buffer, Array]:
+        buffers = (x for launch in self.launches for x in launch.buffers)
+        return {x: x.array for x in buffers if isinstance(x, ExternalBuffer)}
 
     @property
     def is_dynamic(self) -> bool:

@@ -39,6 +39,7 @@ class Frame:
         # A cache fills a little at a time, and huge pages would make all of it resident at once.
         self.held = _allocate(dense, huge_pages=True) | _allocate(plan.caches, huge_pages=False)
         self.held_bytes = sum(array.nbytes for array in self.held.values())
+        self.held |= plan.external_arrays
         self.arena = _zeros(0)
         """Each thread's scratch memory, and then the slots."""
         self.scratch_bytes = 0

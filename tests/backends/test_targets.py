@@ -19,6 +19,7 @@ from shoal.compiler.pipeline import make_launch_plan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir.rewrite import as_values
 from shoal.ir.sizes import evaluate
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Builder
 from shoal.ops.control_flow import HostOp
 from shoal.ops.int8 import integer_matmul
@@ -69,7 +70,7 @@ def run_under_qemu(graph, inputs, folder):
         )
         memory += bytes(-len(memory) % 64)
     for number, (template, buffers, *_) in enumerate(plan.launches):
-        source = kernel_module(template.build(neon.target), f"k{number}", neon.target)
+        source = kernel_module(cpu_schedule(template, neon.target).build(), f"k{number}", neon.target)
         (folder / f"k{number}.o").write_bytes(neon.object_code(source))
         frame = [f"(long)memory + {places[x]}" for x in buffers] + [
             str(sizes[name]) for name in template.dimensions
@@ -115,7 +116,9 @@ def test_kernels_compile_to_full_width_fused_multiply_adds(name, instruction):
     processor = target_machine.GENERIC[name]
     graph, _ = trace(transformer_layer, np.ones((2, 45, 64), "f"), np.ones((45, 45), "f"))
     for template, *_ in make_launch_plan(graph, capabilities(processor.target)).launches:
-        assembly = processor.assembly(kernel_module(template.build(processor.target), "k", processor.target))
+        assembly = processor.assembly(
+            kernel_module(cpu_schedule(template, processor.target).build(), "k", processor.target)
+        )
         assert template.name == "sweep" or len(re.findall(instruction, assembly)) >= 24
 
 
@@ -153,7 +156,7 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
         products, exactly_representable(rng, 9, 256), random_array(rng, (9, 256), "uint8", 0, 255)
     )
     for template, *_ in make_launch_plan(graph, capabilities(target)).launches:
-        assembly = processor.assembly(kernel_module(template.build(target), "k", target))
+        assembly = processor.assembly(kernel_module(cpu_schedule(template, target).build(), "k", target))
         assert template.name == "sweep" or re.search(instruction, assembly)
     if llvm.get_host_cpu_features().get(feature):
         monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: processor)
@@ -163,7 +166,9 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
 def test_every_op_compiles_for_avx512():
     processor = target_machine.GENERIC["avx512"]
     for template, *_ in make_launch_plan(every_sample()[0], capabilities(processor.target)).launches:
-        assert processor.object_code(kernel_module(template.build(processor.target), "k", processor.target))
+        assert processor.object_code(
+            kernel_module(cpu_schedule(template, processor.target).build(), "k", processor.target)
+        )
 
 
 @pytest.mark.parametrize("name", ["avx512", "sse2"])

@@ -19,8 +19,8 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Dim, DType, Graph, Size
 from shoal.ir.sizes import Monomial, total
-from shoal.kernels.cpu.gemm import Matmul
 from shoal.kernels.specs.body import Step
+from shoal.kernels.specs.matmul import MatmulSpec
 from shoal.kernels.specs.template import Access, Template, stored_number
 
 _MOST_SPECIALISED = 4
@@ -32,7 +32,7 @@ def share_kernels(launches: Sequence[Launch], graph: Graph, capabilities: Capabi
     families: dict[object, dict[int, tuple[Size, ...]]] = defaultdict(dict)
     for number, launch in enumerate(launches):
         offsets = _offsets(launch.template)
-        through_blas = capabilities.calls_blas and type(launch.template) is Matmul
+        through_blas = capabilities.calls_blas and type(launch.template) is MatmulSpec
         if any(x != 0 for x in offsets) and not through_blas:
             dimensions = tuple(frozenset(_terms(x).keys() - {()}) for x in offsets)
             families[repr(_with_offsets(launch.template, itertools.repeat(0))), dimensions][number] = offsets

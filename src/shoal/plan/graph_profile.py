@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.verify import input_dimensions
-from shoal.kernels.cpu.winograd_conv import POINTS, TAPS
+from shoal.kernels.specs.convolution import POINTS, TAPS
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.views import View

@@ -25,12 +25,14 @@ from shoal.compiler.fusion.groups import Anchor
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower
 from shoal.ir import Checks, DType, Node, Op, Size, TensorType
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Builder, Memory, address_of, memory_at
 from shoal.kernels.lang.expr import Expr, Index, as_expr, least, select
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access, KernelBuilder, Template
+from shoal.kernels.specs.template import Access, Template
 from shoal.ops.all_reduce import ALL_REDUCE_DTYPES
 
 MAILBOX_BYTES = 64 << 10
@@ -118,14 +120,17 @@ class AllReduceKernel(Template):
     def flops(self) -> Size:
         return self.count
 
+
+@cpu_schedule.register(AllReduceKernel)
+class _AllReduceSchedule(Schedule[AllReduceKernel]):
     def write(self, k: KernelBuilder) -> None:
         k.task(1)
         target, source, holder = k.buffers
         control = memory_at(address := k.load(holder))
         for field, value in {
-            ControlBlock.SOURCE: address_of(source + k.size(self.offset)),
+            ControlBlock.SOURCE: address_of(source + k.size(self.op.offset)),
             ControlBlock.TARGET: address_of(target),
-            ControlBlock.COUNT: k.size(self.count),
+            ControlBlock.COUNT: k.size(self.op.count),
             ControlBlock.ITEM_BYTES: target.dtype.itemsize,
             ControlBlock.OUTCOME: int(AllReduceStatus.FAILED),
         }.items():

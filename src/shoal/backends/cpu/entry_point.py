@@ -17,9 +17,9 @@ import numpy as np
 
 from shoal.backends.cpu.thread_pool import PoolCode, PoolField, nanoseconds, native, worker
 from shoal.ir import Array, DType
+from shoal.kernels.cpu.builder import COUNT_TASKS, FAULT_FIELDS
 from shoal.kernels.lang.builder import Builder, Memory, Variable, address_of, memory_at
 from shoal.kernels.lang.expr import Expr, as_expr, select
-from shoal.kernels.specs.template import COUNT_TASKS, FAULT_FIELDS
 
 EntryFunction: TypeAlias = Callable[[Any], list[Array] | None]
 

@@ -25,6 +25,7 @@ from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
 from shoal.ir import Array, Value
 from shoal.kernels.cpu.loops import POLL_FUNCTION
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.renderer import function_text
 from shoal.ops.control_flow import TakeTurns
 from shoal.system import release_library
@@ -42,7 +43,8 @@ class CpuExecutable(Executable):
         self._templates = {name: launch.template for name, launch in zip(self._names, plan.launches)}
         dimensions = sorted({name for template in self._templates.values() for name in template.dimensions})
         scratch = {
-            template.scratch_offsets(self._machine.target)[-1] for template in self._templates.values()
+            cpu_schedule(template, self._machine.target).scratch_offsets()[-1]
+            for template in self._templates.values()
         }
         self._frame = frame = Frame(plan, threads, dimensions, scratch)
         self._inputs = _Arrays(self.graph.inputs, [frame.places[x] for x in plan.inputs], outputs=False)
@@ -133,7 +135,7 @@ class CpuExecutable(Executable):
     def code(self, form: str) -> dict[str, str]:
         if form == "kernel":
             return {
-                name: function_text(x.build(self._machine.target), name)
+                name: function_text(cpu_schedule(x, self._machine.target).build(), name)
                 for name, x in self._templates.items()
             }
         finish = self._machine.assembly if form == "asm" else str
@@ -147,7 +149,9 @@ class CpuExecutable(Executable):
             self.repeat = self._function  # type: ignore[method-assign, assignment]
 
     def _source(self, name: str) -> str:
-        return kernel_module(self._templates[name].build(self._machine.target), name, self._machine.target)
+        return kernel_module(
+            cpu_schedule(self._templates[name], self._machine.target).build(), name, self._machine.target
+        )
 
     def _launch_table(self) -> Array:
         sources = {name: functools.partial(self._source, name) for name in self._templates}

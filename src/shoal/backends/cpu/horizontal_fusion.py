@@ -13,10 +13,10 @@ from shoal.backends.cpu.thread_pool import native
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Array
-from shoal.kernels.cpu.gemm import Matmul
+from shoal.kernels.cpu.builder import COUNT_TASKS
 from shoal.kernels.lang.builder import Builder, memory_at
 from shoal.kernels.specs.body import steps_of
-from shoal.kernels.specs.template import COUNT_TASKS
+from shoal.kernels.specs.matmul import MatmulSpec
 
 _MOST_MEMBERS = 8
 _KERNEL, _SLOTS, _TASKS = _MEMBER = range(3)
@@ -46,7 +46,7 @@ def find_bundles(launches: Sequence[Launch], places: Mapping[Buffer, int]) -> li
         x, y = a.template, b.template
         if a.loop != b.loop:
             return False
-        if not (isinstance(x, Matmul) and isinstance(y, Matmul)) or a.buffers[0] is not b.buffers[0]:
+        if not (isinstance(x, MatmulSpec) and isinstance(y, MatmulSpec)) or a.buffers[0] is not b.buffers[0]:
             return False
         for writer, body, other in ((a, x.body, b), (b, y.body, a)):
             written = {places[writer.buffers[body[step].access.buffer]] for step in steps_of(body, "store")}

@@ -21,10 +21,10 @@ from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate
-from shoal.kernels.cpu.scatter import Scatter
 from shoal.kernels.gpu.builder import FAULT_FIELDS, Argument, Kernel
 from shoal.kernels.gpu.schedule_selection import SCRATCH_BUFFERS
 from shoal.kernels.lang.renderer import function_text
+from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.system import require_memory
 
 _MOST_RECORDINGS = 16
@@ -227,7 +227,7 @@ def _tasks(launches: Sequence[Launch], card: GpuDriver) -> tuple[list[_Task], in
     known: dict[tuple[str, bool], DispatchList] = {}
     tasks, rows = [], 1
     for launch in launches:
-        scatters_state = isinstance(launch.template, Scatter) and launch.buffers[0].role == "state"
+        scatters_state = isinstance(launch.template, ScatterSpec) and launch.buffers[0].role == "state"
         key = repr(launch.template), rows > 1 and (launch.changes_state or scatters_state)
         if key not in known:
             known[key] = DispatchList(launch.template, card, guarded=key[1])

@@ -16,7 +16,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.errors import ShoalError
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
 from shoal.ir.rewrite import Translation, rewrite
-from shoal.kernels.cpu.scatter import LONGEST_PLAIN_SUM
+from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM
 from shoal.ops.indexing import Gather, Scatter, index_error
 
 

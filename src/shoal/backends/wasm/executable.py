@@ -23,8 +23,9 @@ from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.ir.sizes import evaluate, product
+from shoal.kernels.cpu.builder import FAULT_FIELDS
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.target import CACHE_LINE, WASM
-from shoal.kernels.specs.template import FAULT_FIELDS
 
 _WORD = np.dtype("<i8")
 
@@ -39,7 +40,7 @@ class WasmExecutable(Executable):
         numbers = {text: number for number, text in enumerate(distinct)}
         self._dimensions = sorted({name for template in distinct.values() for name in template.dimensions})
         self._needs = [
-            {template.scratch_offsets(WASM)[-1] for template in distinct.values()},
+            {cpu_schedule(template, WASM).scratch_offsets()[-1] for template in distinct.values()},
             *({x.nbytes for x in slot.tenants} for slot in plan.slots),
         ]
         self._domains = {product(launch.shape) for launch in plan.launches}

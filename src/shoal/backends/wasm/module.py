@@ -14,10 +14,12 @@ from shoal.backends.cpu.target_machine import TargetMachine
 from shoal.backends.kernel_cache import DiskCache
 from shoal.backends.wasm import libm
 from shoal.backends.wasm.codegen import WasmRenderer
+from shoal.kernels.cpu.builder import COUNT_TASKS, FAULT_FIELDS
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Builder, Function, memory_at
 from shoal.kernels.lang.expr import as_expr
 from shoal.kernels.lang.target import WASM
-from shoal.kernels.specs.template import COUNT_TASKS, FAULT_FIELDS, Template
+from shoal.kernels.specs.template import Template
 
 MACHINE = TargetMachine(
     "wasm32-unknown-unknown",
@@ -53,7 +55,7 @@ def compile_module(templates: Sequence[Template]) -> tuple[bytes, bool]:
 
 def module_source(templates: Sequence[Template]) -> str:
     # A browser optimises a function between its calls, so each task of a kernel stays a call.
-    functions = {f"kernel{n}": template.build(WASM) for n, template in enumerate(templates)}
+    functions = {f"kernel{n}": cpu_schedule(template, WASM).build() for n, template in enumerate(templates)}
     definitions, called = [], set()
     for name, function in functions.items():
         definitions.append(

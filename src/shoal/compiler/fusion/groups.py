@@ -11,9 +11,9 @@ from shoal.compiler.buffers import Buffer, Immediate, TensorView
 from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Node, Shape, Size
 from shoal.ir.sizes import exact_quotient, minimum
-from shoal.kernels.cpu.map_reduce import MapReduce
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.body import WRITES, Body, Step
+from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.template import Access, Template
 
 START = (-1, 0)
@@ -112,7 +112,7 @@ class FusionGroup:
         if self.anchor:
             template, nodes = self.anchor.make(dtypes, accesses, body), [self.anchor.node, *nodes]
         else:
-            template = MapReduce(dtypes, domain[0], domain[1], domain[2], body)
+            template = MapReduceSpec(dtypes, domain[0], domain[1], domain[2], body)
         whole = {x.source for x in operands}
         touched = [x.size if x in whole else minimum(x.size, self.size) for x in builder.buffers]
         return Launch(

@@ -11,10 +11,9 @@ from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.winograd_conv import WinogradConv
 from shoal.ir import DType, Node
 from shoal.ir.sizes import product
-from shoal.kernels.cpu.depthwise_conv import Depthwise, Slide
-from shoal.kernels.cpu.winograd_conv import Winograd
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.convolution import DepthwiseSpec, Slide, WinogradSpec
 from shoal.kernels.specs.template import Access, Template
 
 
@@ -25,7 +24,7 @@ def lower_winograd(op: WinogradConv, node: Node, to: Lowering) -> TensorView:
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         pixels, transformed, direct = accesses
         top, left = op.conv.before
-        return Winograd(
+        return WinogradSpec(
             dtypes, pixels, transformed.buffer, direct.buffer, (top, left), height, width, op.filters, body
         )
 
@@ -44,7 +43,7 @@ def lower_depthwise(op: DepthwiseConv, node: Node, to: Lowering) -> TensorView:
         slides.insert(0, Slide(1, 1, 1, 0, 1))
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return Depthwise(dtypes, accesses[0], accesses[1], slides[0], slides[1], body)
+        return DepthwiseSpec(dtypes, accesses[0], accesses[1], slides[0], slides[1], body)
 
     anchor = to.anchor(node, make, to.panel_width(dtype), (image, dense_rows), (filters, dense_rows))
     return TensorView(

@@ -19,10 +19,11 @@ from shoal.compiler.passes.pack_weights import PackedMatmul
 from shoal.compiler.passes.quantized_matmul import QuantizedMatmul
 from shoal.ir import DType, Node, Shape, Size, Value
 from shoal.ir.sizes import product
-from shoal.kernels.cpu import attention, gemm, int8_gemm, quantized_gemm
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
+from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.template import Access, Template
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.linalg import Matmul
@@ -50,7 +51,7 @@ def lower_matmul(op: Matmul | PackedMatmul, node: Node, to: Lowering) -> TensorV
     cached = to.stays_cached(right)
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return gemm.Matmul(dtypes, dtype, columns, accesses[0], accesses[1], packed, body, cached=cached)
+        return MatmulSpec(dtypes, dtype, columns, accesses[0], accesses[1], packed, body, cached=cached)
 
     domain = (*left.layout.shape[:2], columns)
     anchor = to.anchor(node, make, width, (left, any_layout), (right, dense_panels if packed else any_layout))
@@ -67,7 +68,7 @@ def lower_quantised_matmul(op: QuantizedMatmul, node: Node, to: Lowering) -> Ten
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         left, right, scales, totals = accesses
-        return quantized_gemm.QuantisedMatmul(
+        return QuantizedMatmulSpec(
             dtypes, dtype, op.columns, left, right, True, body, op.format, scales, totals
         )
 
@@ -84,9 +85,7 @@ def lower_byte_matmul(op: Int8Matmul, node: Node, to: Lowering) -> TensorView:
     cached = to.stays_cached(right)
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return int8_gemm.ByteMatmul(
-            dtypes, dtype, op.columns, accesses[0], accesses[1], True, body, cached=cached
-        )
+        return Int8MatmulSpec(dtypes, dtype, op.columns, accesses[0], accesses[1], True, body, cached=cached)
 
     anchor = to.anchor(node, make, to.panel_width(dtype), (left, word_runs), (right, dense_panels))
     return TensorView(
@@ -107,7 +106,7 @@ def lower_attention(op: Attention, node: Node, to: Lowering) -> TensorView:
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         q, k, v, *mask = accesses
         settings = (op.scale, op.diagonal, op.zero_rows)
-        return attention.Attention(dtypes, dtype, q, k, v, mask[0] if mask else None, *settings, body)
+        return AttentionSpec(dtypes, dtype, q, k, v, mask[0] if mask else None, *settings, body)
 
     rules = [any_layout, any_layout, evenly_spaced_rows, *[any_layout] * len(masks)]
     anchor = to.anchor(node, make, to.panel_width(dtype), *zip(operands, rules))

@@ -25,10 +25,11 @@ from shoal.compiler.passes.winograd_conv import WinogradConv
 from shoal.errors import ShoalError
 from shoal.ir import DType, Node, Op, Shape, Size, Value
 from shoal.ir.sizes import product
-from shoal.kernels.cpu import scatter, sort
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.scatter import ScatterSpec
+from shoal.kernels.specs.sort import SortSpec
 from shoal.kernels.specs.template import Access, Template
 from shoal.ops.concat import Concat
 from shoal.ops.creation import Constant, Iota, SizeOf, scalar_of
@@ -185,9 +186,7 @@ def _scatter(op: Scatter, node: Node, to: Lowering) -> TensorView:
     operands = [TensorView(each.source, regroup(each.layout, *axes)) for each in (first, *given)]
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return scatter.Scatter(
-            dtypes, accesses[0], x.shape[op.axis], stride, accesses[1], accesses[2], op.mode
-        )
+        return ScatterSpec(dtypes, accesses[0], x.shape[op.axis], stride, accesses[1], accesses[2], op.mode)
 
     checked = (_unarranged(indices), x.shape[op.axis]) in to.checked_indices
     anchor = to.anchor(node, make, 1, *((each, any_layout) for each in operands))
@@ -205,7 +204,7 @@ def _sort(op: SortRows, node: Node, to: Lowering) -> TensorView:
     ]
 
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return sort.Sort(dtypes, accesses[0], accesses[1], op.descending)
+        return SortSpec(dtypes, accesses[0], accesses[1], op.descending)
 
     anchor = to.anchor(node, make, 1, *zip(operands, (any_layout, dense_rows)))
     to.fuser.schedule.modify(anchor, operands[1].layout.shape, can_fail=True)

@@ -13,7 +13,7 @@ from shoal.compiler.passes.pack_weights import Prepared, fixed_values, panels_of
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.rewrite import Translation, rewrite
 from shoal.ir.sizes import evaluate, product
-from shoal.kernels.cpu.winograd_conv import FILTER_TRANSFORM, POINTS, TAPS
+from shoal.kernels.specs.convolution import FILTER_TRANSFORM, POINTS, TAPS
 from shoal.ops.convolution import Conv
 from shoal.ops.views import moveaxis
 

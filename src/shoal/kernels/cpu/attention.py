@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import round_up
+from shoal.kernels.common import softmax
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.cpu import decode_attention
-from shoal.kernels.cpu.loops import share_out, unravel
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
+from shoal.kernels.cpu.loops import share_out
 from shoal.kernels.cpu.microkernel import (
     by_height,
     multiply_tile,
@@ -24,9 +27,7 @@ from shoal.kernels.cpu.microkernel import (
     tile_rows,
     zeros,
 )
-from shoal.kernels.lang import maths
 from shoal.kernels.lang.builder import Memory
-from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import (
     Expr,
     Index,
@@ -41,92 +42,51 @@ from shoal.kernels.lang.expr import (
     shuffle,
     transposed,
 )
-from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.body import Body, epilogue
-from shoal.kernels.specs.template import Access, KernelBuilder, LayoutBuilder, Point, Template
+from shoal.kernels.specs.attention import AttentionSpec
 
 KEY_BLOCK = 256
 _LEAST_TASK_PRODUCTS = 1 << 17
 
 
-@dataclass(frozen=True)
-class Attention(Template):
-    """Operands are [batch, length, features], and the mask [batch, queries, keys]. Keys and values have at
-    most one run along their length. The domain is [batch, queries, the values' features]."""
-
-    dtype: DType
-    queries: Access
-    keys: Access
-    values: Access
-    mask: Access | None
-    scale: float
-    diagonal: Size | None
-    zero_rows: str
-    body: Body
-
-    name = "attention"
-
-    @property
-    def flops(self) -> Size:
-        batch, queries, depth = self.queries.layout.shape
-        _, keys, features = self.values.layout.shape
-        return 2 * batch * queries * keys * (depth + features)
-
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
-        depth, features = self.queries.layout.shape[2], self.values.layout.shape[2]
-        rows = (depth, KEY_BLOCK + 1, KEY_BLOCK, round_up(features, target.lanes(self.dtype)))
-        return [(self.dtype, count * target.tile_width(self.dtype)) for count in rows]
+class AttentionSchedule(Schedule[AttentionSpec]):
+    def scratch(self) -> list[tuple[DType, Size]]:
+        depth, features = self.op.queries.layout.shape[2], self.op.values.layout.shape[2]
+        rows = (depth, KEY_BLOCK + 1, KEY_BLOCK, round_up(features, self.target.lanes(self.op.dtype)))
+        return [(self.op.dtype, count * self.target.tile_width(self.op.dtype)) for count in rows]
 
     def write(self, k: KernelBuilder) -> None:
-        batches, queries, depth = map(k.size, self.queries.layout.shape)
-        _, keys, features = map(k.size, self.values.layout.shape)
-        width = k.target.tile_width(self.dtype)
-        lone = decode_attention.suits(self, k.target) and queries <= decode_attention.MOST_QUERIES
+        batches, queries, depth = map(k.size, self.op.queries.layout.shape)
+        _, keys, features = map(k.size, self.op.values.layout.shape)
+        width = k.target.tile_width(self.op.dtype)
+        lone = decode_attention.suits(self.op, k.target) and queries <= decode_attention.MOST_QUERIES
         cost = keys * (depth + features + 16)
         if lone is not False:
             with k.when(lone):
                 # Heads that share their keys stay together, unless that would leave threads idle.
-                shared = decode_attention.sharing(self)
+                shared = decode_attention.sharing(self.op)
                 heads = select(batches * queries >= k.threads * shared, shared, 1) if shared > 1 else 1
                 with k.loop(
                     *share_out(k, batches // heads * queries, 4 * heads * cost, _LEAST_TASK_PRODUCTS)
                 ) as item:
                     run, query = unravel(item, [queries])
-                    decode_attention.DecodeAttention(k, self, run * heads, heads, query).write()
+                    decode_attention.DecodeAttention(k, self.op, run * heads, heads, query).write()
                 k.finish()
         if lone is not True:
             blocks = pieces(queries, width)
             with k.loop(*share_out(k, batches * blocks, width * cost, _LEAST_TASK_PRODUCTS)) as item:
                 batch, block = unravel(item, [blocks])
-                _QueryBlock(k, self, batch, block * width).write()
-
-    def masked(self, scores: Expr, mask: Expr) -> Expr:
-        assert self.mask is not None
-        keeps = self.buffers[self.mask.buffer] is DType.bool
-        return select(mask.to(DType.bool), scores, -math.inf) if keeps else scores + mask
-
-    def guarded(self, x: Expr) -> Expr:
-        """Where undefined rows become zeros, NaN is kept to the total, and away from the values."""
-        return select(x.eq(x), x, 0) if self.zero_rows == "undefined" else x
-
-    def normaliser(self, k: LayoutBuilder, total: Expr) -> Expr:
-        """What a row's weighted sum is multiplied by, given the total of its weights."""
-        empty = as_expr(k.size(self.values.layout.shape[1])).eq(0)
-        if self.zero_rows != "none":
-            empty = total.eq(0) if self.zero_rows == "masked" else ~(total > 0)
-        return select(empty, 0, 1 / total)
+                _QueryBlock(k, self.op, batch, block * width).write()
 
 
 class _QueryBlock:
     """Writes the work for one vector of queries."""
 
-    def __init__(self, k: KernelBuilder, op: Attention, batch: Index, first: Index) -> None:
+    def __init__(self, k: KernelBuilder, op: AttentionSpec, batch: Index, first: Index) -> None:
         self.k, self.op, self.batch, self.first = k, op, batch, first
         self.width = k.target.tile_width(op.dtype)
         self.packed_queries, self.scores, self.packed_mask, self.sums = k.scratch
         self.highest = k.variable(literal(-math.inf, op.dtype, self.width))
         self.total = k.variable(literal(0, op.dtype, self.width))
-        self.exp = maths.softmax_weight if op.dtype is DType.float32 else PRIMITIVES["exp"]
 
     def write(self) -> None:
         k, op = self.k, self.op
@@ -184,20 +144,20 @@ class _QueryBlock:
             k.store(self.scores, key * width, scores)
             self.highest.set(larger(self.highest.get(), scores))
         highest = self.highest.get()
-        shift = k.let(select(highest.eq(-math.inf), 0, highest))
-        rescale = k.let(self.exp(before - shift))
+        shift = k.let(softmax.shift_for(highest))
+        rescale = k.let(softmax.exp(before - shift))
         # Two keys at a time keep the processor busy while each waits for its polynomial.
         k.store(self.scores, count * width, literal(-math.inf, op.dtype, width))
         total = k.variable(literal(0, op.dtype, width))
         with k.loop(0, count, 2) as key:
-            weights = self.exp(
+            weights = softmax.exp(
                 k.load(self.scores, key * width, 2 * width) - shuffle(shift, shift, range(2 * width))
             )
             first, second = (shuffle(weights, weights, range(half, half + width)) for half in (0, width))
             total.set(total.get() + (first + second))
-            k.store(self.scores, key * width, op.guarded(weights))
+            k.store(self.scores, key * width, softmax.guarded(op, weights))
         self.total.set(self.total.get() * rescale + total.get())
-        return k.let(op.guarded(rescale))
+        return k.let(softmax.guarded(op, rescale))
 
     def _masked(self, scores: Expr, start: Index, key: Index) -> Expr:
         k, op = self.k, self.op
@@ -206,7 +166,7 @@ class _QueryBlock:
                 mask = k.load(self.packed_mask, key * self.width, self.width)
             else:
                 mask = k.read(op.mask, Point((self.batch, 0, start + key)))
-            scores = op.masked(scores, mask)
+            scores = softmax.masked(op, scores, mask)
         if op.diagonal is not None:
             too_early = least(most(start + key - self.first - k.size(op.diagonal), 0), self.width)
             scores = select(first_lanes(too_early, self.width), -math.inf, scores)
@@ -229,7 +189,7 @@ class _QueryBlock:
         k, op, width = self.k, self.op, self.width
         lanes, features = k.target.lanes(op.dtype), op.values.layout.shape[2]
         factors, rows = k.local_array(op.dtype, width), k.local_array(op.dtype, width * lanes)
-        k.store(factors, 0, op.normaliser(k, self.total.get()))
+        k.store(factors, 0, softmax.normaliser(op, k, self.total.get()))
         count = least(as_expr(k.size(op.queries.layout.shape[1])) - self.first, width)
         with k.loop(0, k.size(features), lanes) as feature:
             with k.loop(0, width, lanes) as group:

@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from shoal.ir import DType
 from shoal.ir.sizes import evaluate
-from shoal.kernels.lang import maths
+from shoal.kernels.common import softmax
+from shoal.kernels.common.builder import Point
+from shoal.kernels.common.epilogue import epilogue
+from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.expr import (
     Expr,
     Index,
@@ -29,11 +31,8 @@ from shoal.kernels.lang.expr import (
 )
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.body import epilogue
-from shoal.kernels.specs.template import Access, KernelBuilder, Point
-
-if TYPE_CHECKING:
-    from shoal.kernels.cpu.attention import Attention
+from shoal.kernels.specs.attention import AttentionSpec
+from shoal.kernels.specs.template import Access
 
 MOST_QUERIES = 3
 KEY_BLOCK = 64
@@ -43,7 +42,7 @@ _MOST_SHARING = 16
 F32 = DType.float32
 
 
-def suits(op: Attention, target: Target) -> bool:
+def suits(op: AttentionSpec, target: Target) -> bool:
     lanes = target.lanes()
     sizes = [access.layout.shape[2] for access in (op.keys, op.values)]
     whole = all(isinstance(size, int) and size % lanes == 0 and size <= _MOST_FEATURES for size in sizes)
@@ -51,7 +50,7 @@ def suits(op: Attention, target: Target) -> bool:
     return op.dtype is F32 and whole and rows
 
 
-def sharing(op: Attention) -> int:
+def sharing(op: AttentionSpec) -> int:
     """How many consecutive heads have the same keys and values."""
     last = {access.layout.axes[0][-1:] for access in (op.keys, op.values)}
     match list(last):
@@ -65,7 +64,7 @@ class DecodeAttention:
     cache, and fetch the next block between them."""
 
     def __init__(
-        self, k: KernelBuilder, op: Attention, first_head: Index, heads: Index, query: Index
+        self, k: KernelBuilder, op: AttentionSpec, first_head: Index, heads: Index, query: Index
     ) -> None:
         self.k, self.op, self.first_head, self.heads, self.query = k, op, first_head, heads, query
         self.lanes, most = k.target.lanes(), sharing(op)
@@ -75,9 +74,7 @@ class DecodeAttention:
 
     def write(self) -> None:
         k, op, lanes = self.k, self.op, self.lanes
-        keys = k.size(op.keys.layout.shape[1])
-        if op.diagonal is not None:
-            keys = least(keys, self.query + k.size(op.diagonal) + 1)
+        keys = softmax.visible_keys(k, op, self.query)
         with self._each_head():
             k.store(self.highests, self.head, -math.inf)
             k.store(self.totals, self.head, 0)
@@ -87,7 +84,7 @@ class DecodeAttention:
             count = k.pin(least(keys - start, KEY_BLOCK))
             self._weigh_values(start, count, self._soften(count, self._score(start, count)))
         with self._each_head():
-            factor = k.let(op.normaliser(k, k.load(self.totals, self.head)))
+            factor = k.let(softmax.normaliser(op, k, k.load(self.totals, self.head)))
             with k.loop(0, self.features, lanes) as feature:
                 point = Point((self.batch, self.query, feature), 2, lanes)
                 epilogue(k, op.body, point, k.load(self.sums, feature, lanes) * factor)
@@ -117,8 +114,8 @@ class DecodeAttention:
                 places = k.address(
                     op.mask.layout, [self.batch, self.query, lane_numbers(lanes) + (start + first)]
                 )
-                scores = op.masked(
-                    scores, k.load(k.buffers[op.mask.buffer], places, mask=_if_vector(places, present))
+                scores = softmax.masked(
+                    op, scores, k.load(k.buffers[op.mask.buffer], places, mask=_if_vector(places, present))
                 )
             scores = select(present, scores, -math.inf)
             k.store(self.weights, first, scores)
@@ -129,15 +126,15 @@ class DecodeAttention:
         """Turn the scores into weights. Returns the factor that rescales what earlier blocks summed."""
         k, before = self.k, self.k.load(self.highests, self.head)
         k.store(self.highests, self.head, highest := larger(before, block_highest))
-        shift = k.let(select(highest.eq(-math.inf), 0, highest))
+        shift = k.let(softmax.shift_for(highest))
         total = k.variable(literal(0, F32, self.lanes))
         with k.loop(0, count, self.lanes) as first:
-            weights = maths.softmax_weight(k.load(self.weights, first, self.lanes) - shift)
+            weights = softmax.exp(k.load(self.weights, first, self.lanes) - shift)
             total.set(total.get() + weights)
-            k.store(self.weights, first, self.op.guarded(weights))
-        rescale = maths.softmax_weight(before - shift)
+            k.store(self.weights, first, softmax.guarded(self.op, weights))
+        rescale = softmax.exp(before - shift)
         k.store(self.totals, self.head, k.load(self.totals, self.head) * rescale + fold_lanes(total.get()))
-        return k.let(self.op.guarded(rescale))
+        return k.let(softmax.guarded(self.op, rescale))
 
     def _weigh_values(self, start: Index, count: Index, rescale: Expr) -> None:
         k, lanes = self.k, self.lanes

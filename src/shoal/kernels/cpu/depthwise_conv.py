@@ -10,16 +10,15 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, exact_quotient
-from shoal.kernels.cpu.loops import share_out, unravel, vectors
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.common.epilogue import epilogue
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
+from shoal.kernels.cpu.loops import share_out, vectors
 from shoal.kernels.lang.expr import Expr, Index, as_expr, fma, least, literal, pieces
-from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.body import Body, epilogue
-from shoal.kernels.specs.template import Access, KernelBuilder, Point, Template
+from shoal.kernels.specs.convolution import DepthwiseSpec
 
 F32 = DType.float32
 _CHANNELS = 64
@@ -27,63 +26,30 @@ _MOST_ROWS, _MOST_TILES = 16, 4
 _LEAST_TASK_PRODUCTS = 1 << 16
 
 
-class Slide(NamedTuple):
-    """How the window moves along one axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Size
-    results: Size
-
-    def inputs(self, results: Index) -> Index:
-        """How many padded inputs lie under so many results."""
-        return (results - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-
-
-@dataclass(frozen=True)
-class Depthwise(Template):
-    """The image is [batch, height, width, channels], and is not padded. The filters are [taps, channels].
-    The domain is [1, pixels, channels]."""
-
-    image: Access
-    filters: Access
-    down: Slide
-    along: Slide
-    body: Body
-
-    name = "depthwise"
-
-    @property
-    def flops(self) -> Size:
-        batch, _, _, channels = self.image.layout.shape
-        return (
-            2 * batch * self.down.results * self.along.results * channels * self.down.taps * self.along.taps
-        )
-
-    def patch(self, target: Target) -> tuple[int, int, int]:
+class DepthwiseSchedule(Schedule[DepthwiseSpec]):
+    def patch(self) -> tuple[int, int, int]:
         """Its rows of results, the tiles along each, and the results in a tile."""
-        tile = _evenly(self.along.results, target.registers // 2)
+        tile = _evenly(self.op.along.results, self.target.registers // 2)
         return (
-            _evenly(self.down.results, _MOST_ROWS),
-            _evenly(ceil_divide(self.along.results, tile), _MOST_TILES),
+            _evenly(self.op.down.results, _MOST_ROWS),
+            _evenly(ceil_divide(self.op.along.results, tile), _MOST_TILES),
             tile,
         )
 
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
-        rows, tiles, tile = self.patch(target)
-        inputs = self.down.inputs(rows) * self.along.inputs(tiles * tile)
+    def scratch(self) -> list[tuple[DType, Size]]:
+        rows, tiles, tile = self.patch()
+        inputs = self.op.down.inputs(rows) * self.op.along.inputs(tiles * tile)
         assert isinstance(inputs, int)
-        return [(F32, count * _CHANNELS) for count in (inputs, self.down.taps * self.along.taps, tile)]
+        return [(F32, count * _CHANNELS) for count in (inputs, self.op.down.taps * self.op.along.taps, tile)]
 
     def write(self, k: KernelBuilder) -> None:
         (batch, _, _, channels), (rows, tiles, tile) = (
-            map(k.size, self.image.layout.shape),
-            self.patch(k.target),
+            map(k.size, self.op.image.layout.shape),
+            self.patch(),
         )
-        sizes = [(k.size(self.down.results), rows), (k.size(self.along.results), tiles * tile)]
+        sizes = [(k.size(self.op.down.results), rows), (k.size(self.op.along.results), tiles * tile)]
         counts = [pieces(*pair) for pair in (*sizes, (channels, _CHANNELS))]
-        cost = rows * tiles * tile * _CHANNELS * self.down.taps * self.along.taps
+        cost = rows * tiles * tile * _CHANNELS * self.op.down.taps * self.op.along.taps
         items = batch * counts[0] * counts[1] * counts[2]
         with k.loop(*share_out(k, items, cost, _LEAST_TASK_PRODUCTS)) as item:
             image, down, along, block = unravel(item, counts)
@@ -93,10 +59,11 @@ class Depthwise(Template):
 class _Patch:
     """Writes the work for the results from one row, column and channel on."""
 
-    def __init__(self, k: KernelBuilder, op: Depthwise, *corner: Index) -> None:
+    def __init__(self, k: KernelBuilder, schedule: DepthwiseSchedule, *corner: Index) -> None:
+        op = schedule.op
         self.k, self.op, self.lanes = k, op, k.target.lanes()
         self.image, self.top, self.left, self.first_channel = map(k.pin, corner)
-        rows, tiles, self.tile = op.patch(k.target)
+        rows, tiles, self.tile = schedule.patch()
         self.rows = k.pin(least(k.size(op.down.results) - self.top, rows))
         self.columns = k.pin(least(k.size(op.along.results) - self.left, tiles * self.tile))
         self.channels = k.pin(least(k.size(op.image.layout.shape[3]) - self.first_channel, _CHANNELS))

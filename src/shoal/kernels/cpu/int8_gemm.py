@@ -10,34 +10,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from shoal.ir import DType
 from shoal.kernels.cpu import microkernel
-from shoal.kernels.cpu.gemm import Matmul, Tile
-from shoal.kernels.cpu.quantized_gemm import joined
-from shoal.kernels.lang.expr import Expr, Index, literal
+from shoal.kernels.cpu.builder import KernelBuilder
+from shoal.kernels.cpu.gemm import GemmSchedule, Tile
+from shoal.kernels.lang.expr import Expr, Index, joined, literal
 from shoal.kernels.lang.int8_dot import I8, I16, I32, in_order
 from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import KernelBuilder
+from shoal.kernels.specs.matmul import Int8MatmulSpec
 
 _UNROLL = 4
 
 
-@dataclass(frozen=True)
-class ByteMatmul(Matmul):
-    """The innermost run of the depth of `left` is dense, and a whole number of words."""
-
-    name = "byte_matmul"
-
-    def tallest(self, target: Target) -> int:
+class Int8GemmSchedule(GemmSchedule[Int8MatmulSpec]):
+    def tallest(self) -> int:
         """Besides a row of the panel, registers hold a word, a product, and for uint8 a vector of ones."""
-        spare = target.tile_vectors + 2 + (self.buffers[self.left.buffer] is DType.uint8)
-        return min((target.registers - spare) // target.tile_vectors, target.tile_height)
+        spare = self.target.tile_vectors + 2 + (self.op.buffers[self.op.left.buffer] is DType.uint8)
+        return min((self.target.registers - spare) // self.target.tile_vectors, self.target.tile_height)
 
     def multiply(self, k: KernelBuilder, tile: Tile) -> list[Expr]:
-        (_, rows, width, panel, fetch), left = tile, tile.starts(k, self.left)
-        layout, dtype = self.left.layout, self.buffers[self.left.buffer]
+        (_, rows, width, panel, fetch), left = tile, tile.starts(k, self.op.left)
+        layout, dtype = self.op.left.layout, self.op.buffers[self.op.left.buffer]
         lanes, pitch, group = k.target.lanes(), k.target.tile_width(I32), I32.itemsize // dtype.itemsize
         sums = [[k.variable(literal(0, I32, lanes)) for _ in range(0, width, lanes)] for _ in rows]
         each_round = fetch(k.size(layout.shape[2]) // (_UNROLL * group), _UNROLL * group * pitch)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from shoal.kernels.cpu.builder import FAULT_FIELDS, KernelBuilder
 from shoal.kernels.lang.expr import Expr, Index, first_lanes, least, most, pieces, select
-from shoal.kernels.specs.template import FAULT_FIELDS, KernelBuilder
 
 TASKS_PER_THREAD = 16
 """Enough that a thread which starts late or runs slowly leaves its share to the others."""
@@ -55,12 +55,3 @@ def share_out(
     task = k.task(count)
     each, rest = k.pin(items // count), k.pin(items % count)
     return task * each + task * rest // count, (task + 1) * each + (task + 1) * rest // count
-
-
-def unravel(number: Index, inner_sizes: Sequence[Index]) -> list[Index]:
-    """The row-major indices of an item, given the size of every axis but the first."""
-    indices: list[Index] = []
-    for size in reversed(inner_sizes):
-        indices.insert(0, 0 if isinstance(size, int) and size == 1 else number % size)
-        number = number // size
-    return [number, *indices]

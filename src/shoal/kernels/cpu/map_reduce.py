@@ -7,30 +7,21 @@ span, which stays in cache between them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import exact_quotient, round_up
-from shoal.kernels.cpu.loops import share_out, stop_if_interrupted, unravel, vectors
+from shoal.kernels.common.builder import Point, power_of_two_from, unravel
+from shoal.kernels.common.epilogue import Known, evaluate, prefetch_rows
+from shoal.kernels.common.reduction_passes import Passes
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
+from shoal.kernels.cpu.loops import share_out, stop_if_interrupted, vectors
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import COSTLY, PRIMITIVES, identity
 from shoal.kernels.lang.expr import Expr, Index, as_expr, fold_lanes, least, literal, pieces, select
-from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.body import (
-    WRITES,
-    Body,
-    Known,
-    arithmetic_steps,
-    evaluate,
-    needed_for,
-    prefetch_rows,
-    steps_of,
-)
-from shoal.kernels.specs.template import KernelBuilder, Point, Template
+from shoal.kernels.specs.body import WRITES, accumulated_rows, needed_for, steps_of
+from shoal.kernels.specs.map_reduce import INNER, SPAN, MapReduceSpec
 
-SPAN, INNER = 1, 2
 _LEAST_TASK_STEPS = 1 << 16
 _MOST_TASK_STEPS = 1 << 22
 """Few enough to answer Ctrl-C soon even if each step gathers its operands one by one."""
@@ -44,51 +35,39 @@ _SUM_BLOCK = 256
 """A float32 sum takes this many terms a lane before it is carried into float64."""
 
 
-@dataclass(frozen=True)
-class MapReduce(Template):
-    outer: Size
-    span: Size
-    inner: Size
-    body: Body
-
-    name = "sweep"
-
-    @property
-    def flops(self) -> Size:
-        return self.outer * self.span * self.inner * arithmetic_steps(self.body)
-
+class MapReduceSchedule(Schedule[MapReduceSpec]):
     @property
     def vector_axis(self) -> int:
-        return SPAN if self.inner == 1 else INNER
+        return SPAN if self.op.inner == 1 else INNER
 
-    def lanes(self, target: Target) -> int:
+    def lanes(self) -> int:
         """Reductions take several registers at a time, so that one addition need not wait for the last."""
-        native = target.lanes(DType.float64 if DType.float64 in self.buffers else DType.float32)
-        length = self.span if self.vector_axis == SPAN else self.inner
+        native = self.target.lanes(DType.float64 if DType.float64 in self.op.buffers else DType.float32)
+        length = self.op.span if self.vector_axis == SPAN else self.op.inner
         if isinstance(length, int) and length < native:
-            return 1 << max(length - 1, 0).bit_length()
-        layouts = [step.layout for step in self.body if step.layout and step.op != "store"]
-        for lanes in (4 * native, 2 * native) if steps_of(self.body, "reduce") else ():
+            return power_of_two_from(length)
+        layouts = [step.layout for step in self.op.body if step.layout and step.op != "store"]
+        for lanes in (4 * native, 2 * native) if steps_of(self.op.body, "reduce") else ():
             long = self.vector_axis == INNER and isinstance(length, int) and length > 4 * lanes
             fits = long or exact_quotient(length, lanes) is not None
             if fits and all(layout.keeps_groups(self.vector_axis, lanes) for layout in layouts):
                 return lanes
         return native
 
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
-        lanes = self.lanes(target)
-        count = round_up(self.span, lanes) if self.vector_axis == SPAN else self.span * lanes
-        return [(self.body[number].dtype, count) for number in Passes(self.body).kept]
+    def scratch(self) -> list[tuple[DType, Size]]:
+        lanes = self.lanes()
+        count = round_up(self.op.span, lanes) if self.vector_axis == SPAN else self.op.span * lanes
+        return [(self.op.body[number].dtype, count) for number in Passes(self.op.body).kept]
 
     def write(self, k: KernelBuilder) -> None:
-        lanes, outer, span, inner = self.lanes(k.target), *map(k.size, (self.outer, self.span, self.inner))
-        block, rows = lanes, math.lcm(*(self.body[n].rows_added for n in steps_of(self.body, "accumulate")))
-        if self.span == 1:
+        lanes, outer, span, inner = self.lanes(), *map(k.size, (self.op.outer, self.op.span, self.op.inner))
+        block, rows = lanes, accumulated_rows(self.op.body)
+        if self.op.span == 1:
             block, rows = (_SQUARE_COLUMNS, _SQUARE_ROWS) if self._transposes else (_MAP_BLOCK, 1)
-        blocks, weight = pieces(inner, block), sum(16 if step.op in COSTLY else 1 for step in self.body)
+        blocks, weight = pieces(inner, block), sum(16 if step.op in COSTLY else 1 for step in self.op.body)
         cost = (span + 1) * least(inner, block) * rows * weight // 2
         items = pieces(outer, rows) * blocks
-        if Passes(self.body).stores == steps_of(self.body, *WRITES):
+        if Passes(self.op.body).stores == steps_of(self.op.body, *WRITES):
             items = items * least(span, 1)  # an empty span leaves nothing to write, however many there are
         first, end = share_out(k, items, cost, _LEAST_TASK_STEPS, _MOST_TASK_STEPS)
 
@@ -112,60 +91,22 @@ class MapReduce(Template):
     @property
     def _transposes(self) -> bool:
         """Whether some operand has a long stride along the vectors. The map then goes square by square."""
-        runs = [run for step in self.body if step.layout for run in step.layout.axes[INNER]]
+        runs = [run for step in self.op.body if step.layout for run in step.layout.axes[INNER]]
         return any(not isinstance(run.stride, int) or abs(run.stride) >= _SQUARE_COLUMNS for run in runs)
 
     def _write_piece(self, k: KernelBuilder, row: Index, start: Index, stop: Index, polls: bool) -> None:
-        lanes = self.lanes(k.target)
+        lanes = self.lanes()
         if self.vector_axis == SPAN:
-            _Span(k, self, Point((row, 0, 0), SPAN, lanes), polls).write()
+            _Span(k, self.op, Point((row, 0, 0), SPAN, lanes), polls).write()
             return
-        for column, mask in vectors(k, start, stop, lanes, exact_quotient(self.inner, lanes) is not None):
-            _Span(k, self, Point((row, 0, column), INNER, lanes, mask), polls).write()
-
-
-class Passes:
-    """Which pass over the span each step belongs to, and which results are kept between passes."""
-
-    def __init__(self, body: Body) -> None:
-        self.stage: list[int] = []
-        self.varies: list[bool] = []
-        for step in body:
-            self.stage.append(max((self.stage[arg] for arg in step.args), default=0) + (step.op == "reduce"))
-            moves = any(self.varies[arg] for arg in step.args) or bool(
-                step.layout and step.layout.varies(SPAN)
-            )
-            self.varies.append(moves and step.op != "reduce")
-        self.reductions: list[list[int]] = [[] for _ in range(max(self.stage) + 1)]
-        for number in steps_of(body, "reduce"):
-            self.reductions[self.stage[number] - 1].append(number)
-        self.stores = [number for number in steps_of(body, *WRITES) if self.varies[number]]
-        last = max(
-            [0, *(self.stage[n] for n in self.stores), *(n for n, r in enumerate(self.reductions) if r)]
-        )
-        self.wanted = [[body[number].args[0] for number in found] for found in self.reductions[: last + 1]]
-        self.wanted[last] += self.stores
-        self.kept = self._worth_keeping(body)
-
-    def _worth_keeping(self, body: Body) -> list[int]:
-        """Results of one pass that a later one uses, and that took more than a little arithmetic."""
-        kept: list[int] = []
-        fixed = [number for number, varies in enumerate(self.varies) if not varies]
-        earlier: set[int] = set()
-        for wanted in self.wanted:
-            fresh = needed_for(body, wanted, [*fixed, *earlier])
-            for number in sorted(earlier & {*wanted, *(arg for step in fresh for arg in body[step].args)}):
-                again = [body[step].op for step in needed_for(body, [number], fixed + kept)]
-                if len(again) > 6 or COSTLY.intersection(again):
-                    kept.append(number)
-            earlier.update(fresh)
-        return kept
+        for column, mask in vectors(k, start, stop, lanes, exact_quotient(self.op.inner, lanes) is not None):
+            _Span(k, self.op, Point((row, 0, column), INNER, lanes, mask), polls).write()
 
 
 class _Span:
     """Writes every pass over the span at one place."""
 
-    def __init__(self, k: KernelBuilder, sweep: MapReduce, start: Point, polls: bool) -> None:
+    def __init__(self, k: KernelBuilder, sweep: MapReduceSpec, start: Point, polls: bool) -> None:
         self.k, self.sweep, self.body, self.start, self.polls = k, sweep, sweep.body, start, polls
         self.passes = Passes(sweep.body)
         self.across = start.axis == SPAN
@@ -174,18 +115,14 @@ class _Span:
 
     def write(self) -> None:
         body, passes = self.body, self.passes
-        steady = [
-            n for n, step in enumerate(body) if not passes.varies[n] and step.op not in ("reduce", "store")
-        ]
         for stage, wanted in enumerate(passes.wanted):
-            ready = [number for number in steady if passes.stage[number] <= stage]
+            ready = passes.loop_invariant(stage)
             self.fixed = evaluate(self.k, body, self.start, ready, self.fixed)
             for number in ready:
                 self.k.let(self.fixed[number])
             if wanted:
                 self._pass(wanted, passes.reductions[stage])
-        rest = [number for number in steps_of(body, "store") if not passes.varies[number]]
-        evaluate(self.k, body, self.start, rest, self.fixed)
+        evaluate(self.k, body, self.start, passes.final_stores, self.fixed)
 
     def _pass(self, wanted: list[int], reductions: list[int]) -> None:
         k, body, lanes = self.k, self.body, self.start.lanes

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import exact_quotient
+from shoal.kernels.common.builder import Point
+from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import (
@@ -28,7 +30,7 @@ from shoal.kernels.lang.expr import (
     transposed_quads,
 )
 from shoal.kernels.lang.layout import Axis
-from shoal.kernels.specs.template import Access, KernelBuilder, Point
+from shoal.kernels.specs.template import Access
 
 UNROLL = 4
 _LONGEST_UNROLLED_RUN = 8

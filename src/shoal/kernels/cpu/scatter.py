@@ -1,21 +1,19 @@
-"""Scatter, in place. One thread takes all the updates that could meet, in order, so the result is fixed."""
+"""Scatter, in place. One thread applies all the updates that could collide, in order."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import exact_quotient, minimum, product, round_up
-from shoal.kernels.cpu.loops import share_out, unravel, vectors
+from shoal.ir.sizes import exact_quotient, minimum, round_up
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
+from shoal.kernels.cpu.loops import share_out, vectors
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, larger, least, literal, pieces
-from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import Access, KernelBuilder, Point, Template
+from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
 
-LONGEST_PLAIN_SUM = 4096
-"""A float32 scatter-add of more updates along its axis guards against rounding errors that build up."""
 _SAMPLED_ONE_IN, _MANY_SAMPLES = 64, 32
 """It first samples its indices, to see whether any destination gets some 2,000 updates or more."""
 _PLAIN_ADDS = 255
@@ -26,60 +24,40 @@ _COUNTED_COLUMNS = 16
 _LEAST_TASK_UPDATES = 1 << 14
 
 
-@dataclass(frozen=True)
-class Scatter(Template):
-    """The domain is that of the updates, [outer, count, inner]. The destination is seen at index 0 of the
-    scattered axis, which has this `size` and `stride`."""
+class ScatterSchedule(Schedule[ScatterSpec]):
+    def _lanes(self) -> int:
+        return (
+            1
+            if self.op.indices.layout.varies(2) or not self.op.destination.layout.varies(2)
+            else self.target.lanes()
+        )
 
-    destination: Access
-    size: Size
-    stride: Size
-    indices: Access
-    updates: Access
-    mode: str
-
-    name = "scatter"
-
-    @property
-    def flops(self) -> Size:
-        return 0 if self.mode == "set" else product(self.updates.layout.shape)
-
-    @property
-    def can_drift(self) -> bool:
-        """Whether it is a float32 sum that may be longer than `LONGEST_PLAIN_SUM`."""
-        count = self.updates.layout.shape[1]
-        is_short = isinstance(count, int) and count <= LONGEST_PLAIN_SUM
-        return self.mode == "add" and self.buffers[self.destination.buffer] is DType.float32 and not is_short
-
-    def _lanes(self, target: Target) -> int:
-        return 1 if self.indices.layout.varies(2) or not self.destination.layout.varies(2) else target.lanes()
-
-    def _widths(self, target: Target) -> tuple[Size, Size]:
+    def _widths(self) -> tuple[Size, Size]:
         """For the columns that are counted together: the indices of an update, and the columns of each."""
-        inner = self.updates.layout.shape[2]
-        if self.indices.layout.varies(2):
+        inner = self.op.updates.layout.shape[2]
+        if self.op.indices.layout.varies(2):
             return minimum(inner, _COUNTED_COLUMNS), 1
-        return 1, round_up(minimum(inner, _BLOCK), self._lanes(target))
+        return 1, round_up(minimum(inner, _BLOCK), self._lanes())
 
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
+    def scratch(self) -> list[tuple[DType, Size]]:
         """For a long sum: each destination's count of updates, where its float64 total is, and the totals."""
-        if not self.can_drift:
+        if not self.op.can_drift:
             return []
-        count, (indices, columns) = self.updates.layout.shape[1], self._widths(target)
-        destinations = self.size * indices * minimum(count // LONGEST_PLAIN_SUM, 1)
+        count, (indices, columns) = self.op.updates.layout.shape[1], self._widths()
+        destinations = self.op.size * indices * minimum(count // LONGEST_PLAIN_SUM, 1)
         totals = minimum(count * indices // _PLAIN_ADDS, destinations) * columns
         return [(DType.uint8, destinations), (DType.int64, destinations), (DType.float64, totals)]
 
     def write(self, k: KernelBuilder) -> None:
-        outer, count, inner = map(k.size, self.updates.layout.shape)
+        outer, count, inner = map(k.size, self.op.updates.layout.shape)
         blocks = pieces(inner, _BLOCK)
         tasks = share_out(k, outer * blocks, count * least(inner, _BLOCK), _LEAST_TASK_UPDATES)
-        counted = _COUNTED_COLUMNS if self.indices.layout.varies(2) else _BLOCK
+        counted = _COUNTED_COLUMNS if self.op.indices.layout.varies(2) else _BLOCK
         with k.loop(*tasks) as item:
             row, block = unravel(item, [blocks])
             first, last = block * _BLOCK, least((block + 1) * _BLOCK, inner)
             is_plain: Expr | bool = True
-            if self.can_drift:
+            if self.op.can_drift:
                 most = k.variable(literal(0, DType.uint8))
                 with k.when(count > LONGEST_PLAIN_SUM), k.loop(first, last, counted) as start:
                     self._sample(k, row, start, least(start + counted, last), most)
@@ -97,10 +75,10 @@ class Scatter(Template):
 
         def index(column: Index) -> Expr:
             return k.let(
-                k.checked_index(0, k.read(self.indices, Point((row, update, column))), self.size, None)
+                k.checked_index(0, k.read(self.op.indices, Point((row, update, column))), self.op.size, None)
             )
 
-        if self.indices.layout.varies(2):
+        if self.op.indices.layout.varies(2):
             with k.loop(start, stop) as column:
                 yield column, column + 1, index(column)
         else:
@@ -109,35 +87,35 @@ class Scatter(Template):
     def _points(
         self, k: KernelBuilder, row: Index, update: Index, start: Index, stop: Index
     ) -> Iterator[Point]:
-        if (lanes := self._lanes(k.target)) == 1 and self.indices.layout.varies(2):
+        if (lanes := self._lanes()) == 1 and self.op.indices.layout.varies(2):
             yield Point((row, update, start))
             return
-        whole = exact_quotient(self.updates.layout.shape[2], lanes) is not None
+        whole = exact_quotient(self.op.updates.layout.shape[2], lanes) is not None
         for column, mask in vectors(k, start, stop, lanes, whole):
             yield Point((row, update, column), 2, lanes, mask)
 
     def _combine(
         self, k: KernelBuilder, row: Index, update: Index, start: Index, stop: Index, index: Expr
     ) -> None:
-        shift = index * k.size(self.stride)
+        shift = index * k.size(self.op.stride)
         for point in self._points(k, row, update, start, stop):
-            values = k.read(self.updates, point)
-            if self.mode != "set":
-                values = PRIMITIVES[self.mode](k.read(self.destination, point, shift), values)
-            k.write(self.destination, point, values, shift)
+            values = k.read(self.op.updates, point)
+            if self.op.mode != "set":
+                values = PRIMITIVES[self.op.mode](k.read(self.op.destination, point, shift), values)
+            k.write(self.op.destination, point, values, shift)
 
     def _zero_counts(self, k: KernelBuilder) -> None:
         """Scratch arrays are whole cache lines, so the last vector fits."""
-        destinations, lanes = k.size(self.size * self._widths(k.target)[0]), k.target.vector_bytes
+        destinations, lanes = k.size(self.op.size * self._widths()[0]), k.target.vector_bytes
         with k.loop(0, destinations, lanes) as place:
             k.store(k.scratch[0], place, literal(0, DType.uint8, lanes))
 
     def _sample(self, k: KernelBuilder, row: Index, first: Index, last: Index, most: Variable) -> None:
         """Raise `most` to the most samples that fall on one destination. A hash picks one update from each
         stretch, so that the choice is the same in every run and no periodic pattern escapes it."""
-        counts, indices = k.scratch[0], k.size(self._widths(k.target)[0])
+        counts, indices = k.scratch[0], k.size(self._widths()[0])
         self._zero_counts(k)
-        with k.loop(0, k.size(self.updates.layout.shape[1]) // _SAMPLED_ONE_IN) as stretch:
+        with k.loop(0, k.size(self.op.updates.layout.shape[1]) // _SAMPLED_ONE_IN) as stretch:
             mixed = as_expr(stretch).to(DType.uint32) * 0x9E3779B1
             offset = ((mixed ^ mixed >> 15) * 0x85EBCA6B >> 16).to(INDEX) % _SAMPLED_ONE_IN
             for start, _, index in self._indexed(
@@ -149,12 +127,12 @@ class Scatter(Template):
 
     def _long_sum(self, k: KernelBuilder, row: Index, first: Index, last: Index) -> None:
         """Most destinations get few updates, and cost only a count. The others get a total in float64."""
-        (counts, slots, totals), (indices, columns) = k.scratch, map(k.size, self._widths(k.target))
+        (counts, slots, totals), (indices, columns) = k.scratch, map(k.size, self._widths())
         self._zero_counts(k)
         used = k.variable(0)
-        with k.loop(0, k.size(self.updates.layout.shape[1])) as update:
+        with k.loop(0, k.size(self.op.updates.layout.shape[1])) as update:
             for start, stop, index in self._indexed(k, row, update, first, last):
-                place, shift = k.let(index * indices + (start - first)), index * k.size(self.stride)
+                place, shift = k.let(index * indices + (start - first)), index * k.size(self.op.stride)
                 seen = k.load(counts, place)
                 with k.when(seen < _PLAIN_ADDS):
                     k.store(counts, place, seen + 1)
@@ -163,14 +141,14 @@ class Scatter(Template):
                         k.store(slots, place, slot := used.get())
                         used.set(slot + columns)
                         for point in self._points(k, row, update, start, stop):
-                            total = k.read(self.destination, point, shift).to(DType.float64)
+                            total = k.read(self.op.destination, point, shift).to(DType.float64)
                             k.store(totals, slot + (point.indices[2] - start), total.spread(point.lanes))
                 with k.otherwise():
                     slot = k.load(slots, place)
                     for point in self._points(k, row, update, start, stop):
                         at = slot + (point.indices[2] - start)
-                        total = k.load(totals, at, point.lanes) + k.read(self.updates, point).to(
+                        total = k.load(totals, at, point.lanes) + k.read(self.op.updates, point).to(
                             DType.float64
                         )
                         k.store(totals, at, total)
-                        k.write(self.destination, point, total.to(DType.float32), shift)
+                        k.write(self.op.destination, point, total.to(DType.float32), shift)

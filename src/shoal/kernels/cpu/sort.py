@@ -7,10 +7,10 @@ bar for the rest of the row, which most vectors fail at a glance.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from shoal.ir import DType, Size
-from shoal.ir.sizes import minimum, product
+from shoal.ir.sizes import minimum
+from shoal.kernels.common.builder import Point
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import share_out, stop_if_interrupted, vectors
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.expr import (
@@ -24,8 +24,7 @@ from shoal.kernels.lang.expr import (
     select,
     smaller,
 )
-from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import Access, KernelBuilder, Point, Template
+from shoal.kernels.specs.sort import SortSpec
 
 _PLACES = 2**32 - 1
 _LAST = 2**63 - 1
@@ -33,30 +32,17 @@ _MOST_TASK_ELEMENTS = 1 << 18
 _LEAST_TASK_ELEMENTS = 1 << 11
 
 
-@dataclass(frozen=True)
-class Sort(Template):
-    """`rows` is [rows, length] of float32 or int32, and `places` is [rows, count]."""
-
-    places: Access
-    rows: Access
-    descending: bool
-
-    name = "sort"
-
-    @property
-    def flops(self) -> Size:
-        return product(self.rows.layout.shape)
-
+class SortSchedule(Schedule[SortSpec]):
     @property
     def room(self) -> Size:
-        return minimum(self.rows.layout.shape[1], 2 * self.places.layout.shape[1] + 8)
+        return minimum(self.op.rows.layout.shape[1], 2 * self.op.places.layout.shape[1] + 8)
 
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
+    def scratch(self) -> list[tuple[DType, Size]]:
         """Two halves for the merges to go between. Each can take one more vector when it is almost full."""
-        return [(INDEX, 2 * (self.room + target.lanes()))]
+        return [(INDEX, 2 * (self.room + self.target.lanes()))]
 
     def write(self, k: KernelBuilder) -> None:
-        (rows, length), count = map(k.size, self.rows.layout.shape), k.size(self.places.layout.shape[1])
+        (rows, length), count = map(k.size, self.op.rows.layout.shape), k.size(self.op.places.layout.shape[1])
         room, lanes, (entries,) = k.pin(k.size(self.room)), k.target.lanes(), k.scratch
         tasks = share_out(k, rows * least(count, 1), length, _LEAST_TASK_ELEMENTS, _MOST_TASK_ELEMENTS)
         with k.when(length > _PLACES):
@@ -73,13 +59,13 @@ class Sort(Template):
                 filled.set(count)
                 self._refill(k, row, entries + half.get(), filled, seen)
             with k.loop(0, count) as place:
-                k.write(self.places, Point((row, place)), k.load(entries + half.get(), place) & _PLACES)
+                k.write(self.op.places, Point((row, place)), k.load(entries + half.get(), place) & _PLACES)
 
     def _refill(
         self, k: KernelBuilder, row: Index, entries: Memory, filled: Variable, seen: Variable
     ) -> None:
         """Append what beats the last entry, until the buffer is full or the row has ended."""
-        length, lanes = k.size(self.rows.layout.shape[1]), k.target.lanes()
+        length, lanes = k.size(self.op.rows.layout.shape[1]), k.target.lanes()
         bar, candidates = k.let(k.load(entries, filled.get() - 1)), k.local_array(INDEX, lanes)
         with k.repeat():
             first = seen.get()
@@ -96,11 +82,11 @@ class Sort(Template):
 
     def _ranks(self, k: KernelBuilder, row: Index, first: Index, mask: Expr | None) -> Expr:
         """Integers in the wanted order. Both zeros have one rank, and NaN is above all numbers."""
-        x = k.read(self.rows, Point((row, first), 1, k.target.lanes(), mask)).spread(k.target.lanes())
+        x = k.read(self.op.rows, Point((row, first), 1, k.target.lanes(), mask)).spread(k.target.lanes())
         if x.dtype.kind == "f":
             size = abs(x).bits_as(DType.int32)
             x = select(x.eq(x), select(x < 0, -size, size), 2**31 - 1)
-        return ~x if self.descending else x
+        return ~x if self.op.descending else x
 
 
 def _packed(ranks: Expr, first: Index) -> Expr:

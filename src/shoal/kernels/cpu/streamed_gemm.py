@@ -11,14 +11,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.ir import DType
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.cpu import microkernel
-from shoal.kernels.cpu.loops import unravel
+from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Index, fma, least, literal, most, pieces
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.body import Body, epilogue
-from shoal.kernels.specs.template import Access, KernelBuilder, Point
+from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.template import Access
 
 MOST_ROWS = 16
 """With more, packing is a small part of the work, and accumulators that stay in registers gain more."""

@@ -10,58 +10,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.common.epilogue import epilogue, prefetch_rows
 from shoal.kernels.cpu import microkernel
+from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.gemm import Fetcher, Lines
-from shoal.kernels.cpu.loops import unravel
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.expr import Expr, Index, any_lane, as_expr, fma, least, literal, most, pieces, select
-from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.body import Body, epilogue, prefetch_rows
-from shoal.kernels.specs.template import Access, KernelBuilder, Point, Template
+from shoal.kernels.lang.target import CACHE_LINE
+from shoal.kernels.specs.convolution import POINTS, TAPS, WinogradSpec
 
 F32 = DType.float32
-POINTS, TAPS = 16, 9
-FILTER_TRANSFORM = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
-"""Along one axis, from a filter's three taps to the four points."""
 _BLOCK_TILES = 5
 _GAP = CACHE_LINE // F32.itemsize
 """Keeps the points out of each other's cache sets."""
 
 
-@dataclass(frozen=True)
-class Winograd(Template):
-    """The image is [batch, height, width, channels], with whole vectors of channels, and is not padded. The
-    filters are dense: [panels, points or taps, channels, tile width]. The domain is [1, pixels, filters]."""
-
-    image: Access
-    transformed: int
-    direct: int
-    before: tuple[Size, Size]
-    height: Size
-    width: Size
-    filters: int
-    body: Body
-
-    name = "winograd"
-
-    @property
-    def patches(self) -> Size:
-        return self.image.layout.shape[0] * ceil_divide(self.height, 2) * ceil_divide(self.width, 2)
-
-    @property
-    def flops(self) -> Size:
-        return 2 * POINTS * self.patches * self.image.layout.shape[3] * self.filters
-
-    def scratch(self, target: Target) -> list[tuple[DType, Size]]:
-        points = _BLOCK_TILES * target.tile_height * POINTS
-        return [(F32, points * (self.image.layout.shape[3] + _GAP)), (F32, points * target.tile_width(F32))]
+class WinogradSchedule(Schedule[WinogradSpec]):
+    def scratch(self) -> list[tuple[DType, Size]]:
+        points = _BLOCK_TILES * self.target.tile_height * POINTS
+        return [
+            (F32, points * (self.op.image.layout.shape[3] + _GAP)),
+            (F32, points * self.target.tile_width(F32)),
+        ]
 
     def write(self, k: KernelBuilder) -> None:
-        patches, panels = k.size(self.patches), pieces(self.filters, k.target.tile_width(F32))
+        patches, panels = k.size(self.op.patches), pieces(self.op.filters, k.target.tile_width(F32))
         count = pieces(patches, k.target.tile_height)
         # With too few blocks to go round, threads share the panels, and each transforms the input for itself.
         fewest = pieces(count, _BLOCK_TILES)
@@ -69,7 +46,7 @@ class Winograd(Template):
         blocks = k.let(select(many, pieces(fewest, k.threads) * k.threads, fewest))
         parts = k.let(select(many, 1, least(k.threads, panels)))
         block, part = unravel(k.task(blocks * parts), [parts])
-        work = _Block(k, self, count, block * count // blocks, (block + 1) * count // blocks)
+        work = _Block(k, self.op, count, block * count // blocks, (block + 1) * count // blocks)
         work.transform_input()
         with k.loop(part * panels // parts, (part + 1) * panels // parts) as panel:
             work.multiply(panel)
@@ -80,7 +57,7 @@ class _Block:
     """Writes the work for a run of register tiles, whose rows are patches."""
 
     def __init__(
-        self, k: KernelBuilder, op: Winograd, count: Index, first_tile: Index, end_tile: Index
+        self, k: KernelBuilder, op: WinogradSpec, count: Index, first_tile: Index, end_tile: Index
     ) -> None:
         self.k, self.op, self.count, self.tiles = k, op, count, (k.pin(first_tile), k.pin(end_tile))
         self.first, self.end = (

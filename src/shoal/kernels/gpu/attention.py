@@ -10,19 +10,18 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.ir import DType, Size
+from shoal.ir import Size
 from shoal.ir.sizes import ceil_divide, evaluate
-from shoal.kernels.cpu.attention import Attention
-from shoal.kernels.cpu.loops import unravel
-from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for, power_of_two_from
+from shoal.kernels.common import softmax
+from shoal.kernels.common.builder import Point, power_of_two_from, unravel
+from shoal.kernels.common.epilogue import epilogue
+from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import LANES, SIDE, SQUARE, Strip, Sums, Tile
-from shoal.kernels.lang import maths
 from shoal.kernels.lang.builder import Variable
-from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import Expr, Index, fma, fold_lanes, larger, least, literal, select, vector
 from shoal.kernels.lang.layout import Layout
-from shoal.kernels.specs.body import epilogue
-from shoal.kernels.specs.template import Access, Point
+from shoal.kernels.specs.attention import AttentionSpec
+from shoal.kernels.specs.template import Access
 
 MOST_FEATURES = THREADS
 """The values' features stay in registers, so they must be few, and known."""
@@ -32,7 +31,7 @@ MOST_FEATURES = THREADS
 class TiledAttention(Kernel):
     """A tile of queries meets a tile of keys at a time. A row of the threads' square shares four queries."""
 
-    op: Attention
+    op: AttentionSpec
 
     name = "attention"
 
@@ -45,22 +44,22 @@ class TiledAttention(Kernel):
         op, tile = self.op, Tile(k, self.op.dtype, SQUARE)
         queries, features = op.queries.layout.shape[1], evaluate(op.values.layout.shape[2], {})
         batch, band = map(k.pin, unravel(k.group, [k.size(ceil_divide(queries, SQUARE))]))
-        top, softmax = band * SQUARE, _Softmax(k, op, batch, LANES)
+        top, state = band * SQUARE, _Softmax(k, op, batch, LANES)
         sums = {first: tile.zeros() for first in range(0, features, SQUARE)}
-        with k.loop(0, softmax.keys_for(top + (SQUARE - 1)), SQUARE) as start:
+        with k.loop(0, softmax.visible_keys(k, op, top + (SQUARE - 1)), SQUARE) as start:
             products = tile.product(Strip(op.queries, batch, top), Strip(op.keys, batch, start))
             # Each vector has the thread's four queries, against one of its keys.
             dots = [cell.get() for (cell,) in products]
             rows = [k.pin(least(top + tile.row + n, k.size(queries) - 1)) for n in range(LANES)]
             scores = [
-                vector([softmax.score(x.lane(n), row, start + tile.column + n) for x, row in zip(dots, rows)])
+                vector([state.score(x.lane(n), row, start + tile.column + n) for x, row in zip(dots, rows)])
                 for n in range(LANES)
             ]
-            weights, rescale = softmax.weigh(scores, SIDE)
+            weights, rescale = state.weigh(scores, SIDE)
             for part in sums.values():
                 _scale(part, rescale)
             self._add_values(tile, batch, start, weights, sums)
-        factors = op.normaliser(k, softmax.total_across(SIDE))
+        factors = softmax.normaliser(op, k, state.total_across(SIDE))
         for first, part in sums.items():
             _scale(part, factors)
             corner = Point((batch, top, first), 2, lanes_for(features))
@@ -97,7 +96,7 @@ class SplitKV(NamedTuple):
     """[queries, shares, 2]: the highest score, and the total of the weights."""
 
     @classmethod
-    def of(cls, op: Attention, count: int) -> SplitKV:
+    def of(cls, op: AttentionSpec, count: int) -> SplitKV:
         """In the two buffers that follow the template's own."""
         batch, queries, _ = op.queries.layout.shape
         widths = enumerate((op.values.layout.shape[2], 2), len(op.buffers))
@@ -112,7 +111,7 @@ class SplitKV(NamedTuple):
 class QueryAttention(Kernel):
     """Each thread scores a key of a block. Then each takes some features of some of its values."""
 
-    op: Attention
+    op: AttentionSpec
     shares: SplitKV | None = None
     """With these, a query's workgroups take its blocks in turn, so their number does not follow the keys'."""
 
@@ -131,15 +130,15 @@ class QueryAttention(Kernel):
         op, features = self.op, evaluate(self.op.values.layout.shape[2], {})
         row, share = map(k.pin, unravel(k.group, [self._per_query]))
         batch, query = map(k.pin, unravel(row, [k.size(op.queries.layout.shape[1])]))
-        softmax, lanes = _Softmax(k, op, batch, 1), lanes_for(features)
+        state, lanes = _Softmax(k, op, batch, 1), lanes_for(features)
         team = THREADS // power_of_two_from(features // lanes)
         number, member, stride = k.teams(team, neighbours=False)
         piece, valid = k.within(number, features // lanes)
         shared, sums = k.shared_array(op.dtype, THREADS), k.variable(literal(0, op.dtype, lanes))
-        keys = k.pin(softmax.keys_for(query))
+        keys = k.pin(softmax.visible_keys(k, op, query))
         with k.loop(share * THREADS, keys, self._per_query * THREADS) as start:
             dot = self._dot(k, batch, query, start + k.thread, keys)
-            (weight,), rescale = softmax.weigh([softmax.score(dot, query, start + k.thread)], THREADS)
+            (weight,), rescale = state.weigh([state.score(dot, query, start + k.thread)], THREADS)
             k.barrier()
             k.store(shared, k.thread, weight)
             k.barrier()
@@ -147,16 +146,16 @@ class QueryAttention(Kernel):
             with k.loop(member, least(keys - start, THREADS), team) as key:
                 values = k.read(op.values, Point((batch, start + key, piece * lanes), 2, lanes))
                 sums.set(fma(k.load(shared, key), values, sums.get()))
-        result, total = k.across(sums.get(), operator.add, team, stride), softmax.total_across(THREADS)
+        result, total = k.across(sums.get(), operator.add, team, stride), state.total_across(THREADS)
         with k.when(valid & member.eq(0)):
             if self.shares:
                 k.write(self.shares.sums, Point((row, share, piece * lanes), 2, lanes), result)
             else:
                 point = Point((batch, query, piece * lanes), 2, lanes)
-                epilogue(k, op.body, point, result * op.normaliser(k, total))
+                epilogue(k, op.body, point, result * softmax.normaliser(op, k, total))
         if self.shares:
             with k.when(k.thread.eq(0)):
-                statistics = vector([softmax.highest.get(), total])
+                statistics = vector([state.highest.get(), total])
                 k.write(self.shares.statistics, Point((row, share, 0), 2, 2), statistics)
 
     def _dot(self, k: WorkgroupBuilder, batch: Index, query: Index, key: Expr, keys: Index) -> Expr:
@@ -173,7 +172,7 @@ class QueryAttention(Kernel):
 class MergeSplitKV(Kernel):
     """A thread to a few features of a query. It weighs each share as if that were one key."""
 
-    op: Attention
+    op: AttentionSpec
     shares: SplitKV
 
     name = "merge_attention"
@@ -193,38 +192,32 @@ class MergeSplitKV(Kernel):
         with k.when(item < k.size(self._items)):
             row, piece = map(k.pin, unravel(item, [features // lanes]))
             batch, query = unravel(row, [k.size(op.queries.layout.shape[1])])
-            softmax, sums = _Softmax(k, op, batch, 1), k.variable(literal(0, op.dtype, lanes))
+            state, sums = _Softmax(k, op, batch, 1), k.variable(literal(0, op.dtype, lanes))
             with k.loop(0, self.shares.per_query) as share:
                 statistics = k.let(k.read(self.shares.statistics, Point((row, share, 0), 2, 2)))
-                (weight,), rescale = softmax.weigh([statistics.lane(0)], 1, counting=statistics.lane(1))
+                (weight,), rescale = state.weigh([statistics.lane(0)], 1, counting=statistics.lane(1))
                 found = k.read(self.shares.sums, Point((row, share, piece * lanes), 2, lanes))
                 sums.set(fma(weight, found, sums.get() * rescale))
             point = Point((batch, query, piece * lanes), 2, lanes)
-            epilogue(k, op.body, point, sums.get() * op.normaliser(k, softmax.total.get()))
+            epilogue(k, op.body, point, sums.get() * softmax.normaliser(op, k, state.total.get()))
 
 
 class _Softmax:
     """The running maximum and total of a thread's queries, one to a lane."""
 
-    def __init__(self, k: WorkgroupBuilder, op: Attention, batch: Index, lanes: int) -> None:
+    def __init__(self, k: WorkgroupBuilder, op: AttentionSpec, batch: Index, lanes: int) -> None:
         self.k, self.op, self.batch = k, op, batch
         self.keys = k.size(op.keys.layout.shape[1])
         self.highest: Variable = k.variable(literal(-math.inf, op.dtype, lanes))
         self.total = k.variable(literal(0, op.dtype, lanes))
-        self.exp = maths.softmax_weight if op.dtype is DType.float32 else PRIMITIVES["exp"]
-
-    def keys_for(self, query: Index) -> Index:
-        """How many keys a query can see."""
-        diagonal = self.op.diagonal
-        return self.keys if diagonal is None else least(self.keys, query + self.k.size(diagonal) + 1)
 
     def score(self, dot: Expr, query: Index, key: Expr) -> Expr:
         score, mask = dot * self.op.scale, self.op.mask
         if mask is not None:
-            score = self.op.masked(
-                score, self.k.read(mask, Point((self.batch, query, least(key, self.keys - 1))))
+            score = softmax.masked(
+                self.op, score, self.k.read(mask, Point((self.batch, query, least(key, self.keys - 1))))
             )
-        return select(key < self.keys_for(query), score, -math.inf)
+        return select(key < softmax.visible_keys(self.k, self.op, query), score, -math.inf)
 
     def weigh(self, scores: list[Expr], team: int, counting: Expr | None = None) -> tuple[list[Expr], Expr]:
         """A block's weights, and the factor that rescales what earlier blocks summed.
@@ -236,11 +229,11 @@ class _Softmax:
         for score in scores:
             own = larger(own, k.let(score))
         self.highest.set(highest := k.across(own, larger, team))
-        shift = k.let(select(highest.eq(-math.inf), 0, highest))
-        rescale, *weights = (k.let(self.exp(x - shift)) for x in (before, *scores))
+        shift = k.let(softmax.shift_for(highest))
+        rescale, *weights = (k.let(softmax.exp(x - shift)) for x in (before, *scores))
         counted = weights if counting is None else [x * counting for x in weights]
         self.total.set(sum(counted, self.total.get() * rescale))
-        return [k.let(self.op.guarded(x)) for x in weights], k.let(self.op.guarded(rescale))
+        return [k.let(softmax.guarded(self.op, x)) for x in weights], k.let(softmax.guarded(self.op, rescale))
 
     def total_across(self, team: int) -> Expr:
         return self.k.across(self.total.get(), operator.add, team)

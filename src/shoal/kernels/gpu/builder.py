@@ -16,12 +16,13 @@ from typing import ClassVar, NamedTuple
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import exact_quotient
+from shoal.kernels.common.builder import LayoutBuilder, Point, from_the_front
 from shoal.kernels.gpu.maths import PRIMITIVES
 from shoal.kernels.lang.builder import Function, Memory, carrier
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, least, literal, select, vector
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import Access, LayoutBuilder, Point, from_the_front
+from shoal.kernels.specs.template import Access
 
 I32 = DType.int32
 THREADS = 256
@@ -94,10 +95,6 @@ class Kernel(abc.ABC):
 def lanes_for(size: Size, most: int = 4) -> int:
     """How many elements a thread can take at a time along an axis, with none left over."""
     return most if most == 1 or exact_quotient(size, most) is not None else lanes_for(size, most // 2)
-
-
-def power_of_two_from(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 class WorkgroupBuilder(LayoutBuilder):

@@ -7,32 +7,24 @@ from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, evaluate
-from shoal.kernels.cpu.gemm import Matmul
-from shoal.kernels.cpu.loops import unravel
-from shoal.kernels.cpu.quantized_gemm import QuantisedMatmul, StoredGroup
-from shoal.kernels.gpu.builder import (
-    TARGET,
-    THREADS,
-    WIDEST,
-    Kernel,
-    WorkgroupBuilder,
-    lanes_for,
-    power_of_two_from,
-)
+from shoal.kernels.common.builder import Point, power_of_two_from, unravel
+from shoal.kernels.common.epilogue import epilogue
+from shoal.kernels.common.quantized_blocks import StoredGroup
+from shoal.kernels.gpu.builder import TARGET, THREADS, WIDEST, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import Strip, Tile
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, fma, fold_lanes, least, literal
 from shoal.kernels.lang.layout import Layout, axis_of
-from shoal.kernels.specs.body import epilogue
-from shoal.kernels.specs.template import Access, Point
+from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.template import Access
 
 F32, I32 = DType.float32, DType.int32
 BLOCK_PANEL = TARGET.tile_width(F32)
 """How many columns of quantised weights are interleaved."""
 
 
-def right_matrix(product: Matmul) -> Access:
+def right_matrix(product: MatmulSpec) -> Access:
     """The right operand as [batch, depth, columns], whether or not it is in panels."""
     if not product.packed:
         return product.right
@@ -42,7 +34,7 @@ def right_matrix(product: Matmul) -> Access:
 
 @dataclass(frozen=True)
 class Gemm(Kernel):
-    product: Matmul
+    product: MatmulSpec
     width: int
 
     name = "matmul"
@@ -70,7 +62,7 @@ class Gemm(Kernel):
 class Gemv(Kernel):
     """Its speed is that of reading the right operand, so neighbouring threads read neighbours in it."""
 
-    product: Matmul
+    product: MatmulSpec
     team: int
 
     name = "matvec"
@@ -116,7 +108,7 @@ class Gemv(Kernel):
 class QuantizedGemv(Kernel):
     """Quantised weights. A team shares the blocks of four columns of a panel, for `height` rows."""
 
-    product: QuantisedMatmul
+    product: QuantizedMatmulSpec
     height: int
 
     name = "quantised_matmul"

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shoal.ir import Shape, Size
 from shoal.ir.sizes import ceil_divide, product
-from shoal.kernels.cpu.loops import unravel
-from shoal.kernels.cpu.map_reduce import INNER, SPAN, Passes
+from shoal.kernels.common.builder import Point, unravel
+from shoal.kernels.common.epilogue import Known, evaluate
+from shoal.kernels.common.reduction_passes import Passes
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.expr import Expr, Index, fold_lanes, least, literal, select
-from shoal.kernels.specs.body import WRITES, Body, Known, evaluate, steps_of
-from shoal.kernels.specs.template import Point
+from shoal.kernels.specs.body import WRITES, Body, accumulated_rows, steps_of
+from shoal.kernels.specs.map_reduce import INNER, SPAN
 
 _MOST_HELD = 9
 """How many vectors of a span a thread keeps in registers. A longer span is read again in each pass."""
@@ -75,7 +75,7 @@ class Reduce(Kernel):
     @property
     def band(self) -> int:
         """How many rows are summed down the columns as they pass."""
-        return math.lcm(*(self.body[number].rows_added for number in steps_of(self.body, "accumulate")))
+        return accumulated_rows(self.body)
 
     @property
     def shares_band(self) -> bool:
@@ -128,19 +128,15 @@ class _Team:
         self.row, self.column, self.valid = row, column, valid
         self.fixed: Known = {}
         self.held: list[Known] = [{} for _ in self.places]
-        steady = [
-            n for n, step in enumerate(body) if not passes.varies[n] and step.op not in ("reduce", *WRITES)
-        ]
         with k.writing_where(valid):
             for stage, wanted in enumerate(passes.wanted):
-                ready = [number for number in steady if passes.stage[number] <= stage]
+                ready = passes.loop_invariant(stage)
                 self.fixed = evaluate(k, body, self._point(0), ready, self.fixed)
                 for number in ready:
                     k.let(self.fixed[number])
                 self._pass(wanted, passes.reductions[stage])
             with k.when(self.member.eq(0)):
-                rest = [number for number in steps_of(body, "store") if not passes.varies[number]]
-                evaluate(k, body, self._point(0), rest, self.fixed)
+                evaluate(k, body, self._point(0), passes.final_stores, self.fixed)
 
     def write_column_sums(self, row: Index, team_number: Expr) -> None:
         k, team = self.k, self.kernel.team

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product
-from shoal.kernels.cpu.loops import unravel
-from shoal.kernels.cpu.scatter import Scatter
+from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder
 from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import Expr, literal, select, settled
 from shoal.kernels.lang.layout import Layout
-from shoal.kernels.specs.template import Access, Point
+from shoal.kernels.specs.scatter import ScatterSpec
+from shoal.kernels.specs.template import Access
 
 _MOST_SHARES = 64
 
@@ -23,14 +23,14 @@ class SharedScatter(Kernel):
     """The destinations along the axis are dealt into shares. A thread reads every index, and skips those of
     the other shares."""
 
-    op: Scatter
+    op: ScatterSpec
     errors: Access | None = None
     """For a long sum, [outer, size, inner]: what rounding has lost of each destination, as in Kahan's sum."""
 
     name = "scatter"
 
     @staticmethod
-    def compensated(op: Scatter) -> tuple[SharedScatter, Size]:
+    def compensated(op: ScatterSpec) -> tuple[SharedScatter, Size]:
         """The kernel for a long sum, and the bytes of the extra buffer that it needs."""
         outer, _, inner = op.updates.layout.shape
         errors = Access(len(op.buffers), Layout.dense((outer, op.size, inner)))

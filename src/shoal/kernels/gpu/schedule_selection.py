@@ -8,19 +8,19 @@ from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, product
-from shoal.kernels.cpu.attention import Attention
-from shoal.kernels.cpu.gemm import Matmul
-from shoal.kernels.cpu.map_reduce import MapReduce
-from shoal.kernels.cpu.quantized_gemm import QuantisedMatmul
-from shoal.kernels.cpu.scatter import LONGEST_PLAIN_SUM, Scatter
+from shoal.kernels.common.builder import power_of_two_from
 from shoal.kernels.gpu.attention import MergeSplitKV, QueryAttention, SplitKV, TiledAttention
-from shoal.kernels.gpu.builder import THREADS, Gpu, Kernel, lanes_for, power_of_two_from
+from shoal.kernels.gpu.builder import THREADS, Gpu, Kernel, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.map_reduce import Map, Reduce
 from shoal.kernels.gpu.scatter import SharedScatter
 from shoal.kernels.gpu.tiles import SQUARE
 from shoal.kernels.lang.layout import Layout
+from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.body import Step, steps_of
+from shoal.kernels.specs.map_reduce import MapReduceSpec
+from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
 from shoal.kernels.specs.template import Access, Template
 
 Measure: TypeAlias = Callable[[Size], int]
@@ -70,7 +70,7 @@ def choose(template: Template, at: Measure, gpu: Gpu) -> Choice:
 
 
 @choose.register
-def _sweep(sweep: MapReduce, at: Measure, gpu: Gpu) -> Choice:
+def _sweep(sweep: MapReduceSpec, at: Measure, gpu: Gpu) -> Choice:
     domain = outer, span, inner = sweep.outer, sweep.span, sweep.inner
     if not steps_of(sweep.body, "reduce"):
         return Choice([Map(sweep.buffers, domain, sweep.body)])
@@ -92,7 +92,7 @@ def _team_for(vectors: int) -> int:
 
 
 @choose.register
-def _matmul(op: Matmul, at: Measure, gpu: Gpu) -> Choice:
+def _matmul(op: MatmulSpec, at: Measure, gpu: Gpu) -> Choice:
     batch, rows, depth = op.left.layout.shape
     if at(rows) <= _FEW_ROWS:
         trial = Gemv(op.buffers, op, 32)
@@ -106,7 +106,7 @@ def _matmul(op: Matmul, at: Measure, gpu: Gpu) -> Choice:
     return Choice([Gemm(op.buffers, op, 2 * SQUARE if large and tiles >= _ENOUGH_GROUPS else SQUARE)])
 
 
-def _through_blas(op: Matmul, at: Measure) -> Choice | None:
+def _through_blas(op: MatmulSpec, at: Measure) -> Choice | None:
     """The library's product, after widening any 16-bit weights, and before the fused steps."""
     batch, rows, depth = op.left.layout.shape
     domain, right = (batch, rows, op.columns), right_matrix(op)
@@ -145,12 +145,12 @@ def _matrices(access: Access, at: Measure) -> Matrices | None:
 
 
 @choose.register
-def _quantised(op: QuantisedMatmul, at: Measure, gpu: Gpu) -> Choice:
+def _quantised(op: QuantizedMatmulSpec, at: Measure, gpu: Gpu) -> Choice:
     return Choice([QuantizedGemv(op.buffers, op, 1 if at(op.left.layout.shape[1]) <= 2 else _FEW_ROWS)])
 
 
 @choose.register
-def _attention(op: Attention, at: Measure, gpu: Gpu) -> Choice:
+def _attention(op: AttentionSpec, at: Measure, gpu: Gpu) -> Choice:
     batch, queries, _ = map(at, op.queries.layout.shape)
     if queries > _FEW_ROWS:
         return Choice([TiledAttention(op.buffers, op)])
@@ -162,7 +162,7 @@ def _attention(op: Attention, at: Measure, gpu: Gpu) -> Choice:
 
 
 @choose.register
-def _scatter(op: Scatter, at: Measure, gpu: Gpu) -> Choice:
+def _scatter(op: ScatterSpec, at: Measure, gpu: Gpu) -> Choice:
     if op.can_drift and at(op.updates.layout.shape[1]) > LONGEST_PLAIN_SUM:
         kernel, scratch = SharedScatter.compensated(op)
         return Choice([kernel], [at(scratch)])

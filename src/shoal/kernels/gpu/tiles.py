@@ -11,12 +11,14 @@ from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType
 from shoal.ir.sizes import exact_quotient
+from shoal.kernels.common.builder import Point
+from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.gpu.builder import THREADS, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, as_expr, fma, least, literal, select
-from shoal.kernels.specs.body import Body, epilogue
-from shoal.kernels.specs.template import Access, Point
+from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.template import Access
 
 SIDE, LANES = 16, 4
 """The threads along a side of the square, and the results that each has side by side."""

@@ -242,3 +242,9 @@ def _swap_blocks(a: Expr, b: Expr, block: int) -> tuple[Expr, Expr]:
     upper = [a.lanes + lane - block if lane & block else lane for lane in range(a.lanes)]
     lower = [a.lanes + lane if lane & block else lane + block for lane in range(a.lanes)]
     return shuffle(a, b, upper), shuffle(a, b, lower)
+
+
+def joined(vectors: list[Expr]) -> Expr:
+    while len(vectors) > 1:
+        vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]

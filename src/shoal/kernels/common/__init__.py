@@ -1,0 +1,1 @@
+"""Code generation that the CPU and GPU schedules share."""

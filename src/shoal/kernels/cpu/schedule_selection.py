@@ -1,0 +1,45 @@
+"""Maps each kind of kernel spec to its CPU schedule.
+
+A choice that depends on dynamic sizes, such as decode or prefill attention, is a branch inside the kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from shoal.kernels.cpu.attention import AttentionSchedule
+from shoal.kernels.cpu.builder import Schedule
+from shoal.kernels.cpu.depthwise_conv import DepthwiseSchedule
+from shoal.kernels.cpu.gemm import GemmSchedule
+from shoal.kernels.cpu.int8_gemm import Int8GemmSchedule
+from shoal.kernels.cpu.map_reduce import MapReduceSchedule
+from shoal.kernels.cpu.quantized_gemm import QuantizedGemmSchedule
+from shoal.kernels.cpu.scatter import ScatterSchedule
+from shoal.kernels.cpu.sort import SortSchedule
+from shoal.kernels.cpu.winograd_conv import WinogradSchedule
+from shoal.kernels.lang.target import Target
+from shoal.kernels.specs.attention import AttentionSpec
+from shoal.kernels.specs.convolution import DepthwiseSpec, WinogradSpec
+from shoal.kernels.specs.map_reduce import MapReduceSpec
+from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.scatter import ScatterSpec
+from shoal.kernels.specs.sort import SortSpec
+from shoal.kernels.specs.template import Template
+
+
+@functools.singledispatch
+def cpu_schedule(template: Template, target: Target) -> Schedule[Any]:
+    """A spec defined elsewhere adds its schedule with `cpu_schedule.register`."""
+    raise NotImplementedError(f"{template.name} has no CPU schedule")
+
+
+cpu_schedule.register(AttentionSpec, AttentionSchedule)
+cpu_schedule.register(DepthwiseSpec, DepthwiseSchedule)
+cpu_schedule.register(MatmulSpec, GemmSchedule)
+cpu_schedule.register(Int8MatmulSpec, Int8GemmSchedule)
+cpu_schedule.register(MapReduceSpec, MapReduceSchedule)
+cpu_schedule.register(QuantizedMatmulSpec, QuantizedGemmSchedule)
+cpu_schedule.register(ScatterSpec, ScatterSchedule)
+cpu_schedule.register(SortSpec, SortSchedule)
+cpu_schedule.register(WinogradSpec, WinogradSchedule)

@@ -1,0 +1,24 @@
+"""The spec of the argsort and top-k kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shoal.ir import Size
+from shoal.ir.sizes import product
+from shoal.kernels.specs.template import Access, Template
+
+
+@dataclass(frozen=True)
+class SortSpec(Template):
+    """`rows` is [rows, length] of float32 or int32, and `places` is [rows, count]."""
+
+    places: Access
+    rows: Access
+    descending: bool
+
+    name = "sort"
+
+    @property
+    def flops(self) -> Size:
+        return product(self.rows.layout.shape)

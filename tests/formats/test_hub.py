@@ -168,7 +168,7 @@ def test_a_warm_start_does_not_import_the_client(hub):
     script = (
         "import sys, shoal; from shoal.formats.hf_checkpoint import HfCheckpoint\n"
         "sys.modules['huggingface_hub'] = None\n"
-        f"print(shoal.load({uri!r}).arrays['w'], Folder({uri!r}).offers('notes.txt'))"
+        f"print(shoal.load({uri!r}).arrays['w'], HfCheckpoint({uri!r}).offers('notes.txt'))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.] False\n"
 

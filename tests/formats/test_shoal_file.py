@@ -89,7 +89,7 @@ def test_every_dtype_round_trips(dtype, tmp_path):
 
 
 def test_awkward_names_and_unbound_sources(tmp_path):
-    graph = sh.Graph("a graph\n")
+    graph = sh.Graph("a graph\n\udc80")
     x = graph.input("é/x:0", [sizes.named("past + 1"), sizes.named("min")])
     bound = [graph.param(name, (), value=i) for i, name in enumerate(["__metadata__", "constant.0"])]
     unbound = [graph.param("unbound", (2,)), graph.state("zeros", (2,)), graph.input("seed", ())]
@@ -142,13 +142,22 @@ def test_other_safetensors_files_are_refused(tmp_path):
         (lambda g: node(g, "slice").update(inputs=[-1]), "value -1 is used before"),
         (
             lambda g: node(g, "slice")["attributes"].update(steps=[1, True]),
-            "steps: expected int, and found True",
+            "Expected `int`, got `bool` - at `$.steps[1]`",
         ),
         (lambda g: node(g, "slice")["attributes"].update(starts=[1, 5]), "past the last element"),
         (lambda g: node(g, "slice")["attributes"].update(starts=["other", 0]), "no input has the dimension"),
-        (lambda g: node(g, "slice")["attributes"].update(more=1), "'more' is unknown"),
-        (lambda g: node(g, "slice")["attributes"].pop("steps"), "'steps' is missing"),
-        (lambda g: node(g, "cond")["attributes"].update(then=[]), "expected GraphRecord"),
+        (lambda g: node(g, "slice")["attributes"].update(more=1), "unknown field `more`: a newer Shoal"),
+        (lambda g: node(g, "slice")["attributes"].pop("steps"), "missing required field `steps`"),
+        (
+            lambda g: node(g, "cond")["attributes"].update(then=[]),
+            "Expected `object`, got `array` - at `$.then`",
+        ),
+        (lambda g: node(g, "slice")["attributes"].update(steps=[1, 2**64]), "at `$.steps[1]`"),
+        (lambda g: node(g, "slice")["attributes"].update(starts=[True, 0]), "got `bool` - at `$.starts[0]`"),
+        (lambda g: node(g, "slice")["attributes"].update({"\udc80": 1}), "surrogates not allowed"),
+        (lambda g: node(g, "cond")["attributes"]["then"].update(more=1), "unknown field `more`"),
+        (lambda g: g["inputs"][0].update(shape=["1 +", 2]), "'past + seq' - at `$.inputs[0].shape[0]`"),
+        (lambda g: g["inputs"][0].update(more=1), "unknown field `more` - at `$.inputs[0]`"),
         (lambda g: g["params"][0].update(tensor="total"), "does not match"),
         (lambda g: g["params"][0].update(tensor="absent"), "no tensor 'absent'"),
         (lambda g: g["updates"].update(total=0), "does not match any state"),

@@ -263,7 +263,7 @@ def test_the_port_refuses_all_but_the_page_with_the_token(phone):
         "token is wrong": stale,
         "not JSON": b"\xff",
         "limit is 2048": "[" * 3000,
-        "is missing": "{}",
+        "missing required field": "{}",
     }
     for reason, greeting in (greetings | {"over the limit": bytes(LARGEST_FRAME + 1)}).items():
         with caller(greeting=greeting) as line:

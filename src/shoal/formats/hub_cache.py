@@ -14,8 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.errors import ShoalError
-from shoal.formats.records import decode, encode
 from shoal.system import atomic_path, cache_folder
 
 
@@ -33,7 +31,7 @@ class _Record:
     paths: dict[str, str] = field(default_factory=dict)
     fingerprint: str = ""
     """That of the cache when the client gave `paths`."""
-    absent: tuple[str, ...] = ()
+    absent: list[str] = field(default_factory=list)
     """Files that a commit lacks, which never changes."""
 
 
@@ -77,7 +75,7 @@ def is_absent(file: HubFile) -> bool:
 def record_absent(file: HubFile) -> None:
     find(file)  # the client may have noted the absence too, which changes the fingerprint
     record = _read(file.repository)
-    record.absent += (_key(file),)
+    record.absent.append(_key(file))
     _write(file.repository, record)
 
 
@@ -122,11 +120,13 @@ def _record_path(repository: str) -> Path:
 
 
 def _read(repository: str) -> _Record:
-    try:
-        record: _Record = decode(_Record, json.loads(_record_path(repository).read_bytes()), {})
-    except (OSError, ValueError, ShoalError):
-        return _Record()
-    return record
+    """Checked without msgspec, whose import would slow the start of every model."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(_record_path(repository).read_bytes()):
+            case {"paths": dict(paths), "fingerprint": str(fingerprint), "absent": list(absent)}:
+                if all(isinstance(path, str) for path in paths.values()):
+                    return _Record(paths, fingerprint, absent)
+    return _Record()
 
 
 def _write(repository: str, record: _Record) -> None:
@@ -134,4 +134,4 @@ def _write(repository: str, record: _Record) -> None:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         (path := _record_path(repository)).parent.mkdir(exist_ok=True)
         with atomic_path(path, durable=False) as scratch:
-            scratch.write_text(json.dumps(encode(record, {})))
+            scratch.write_text(json.dumps(vars(record)))

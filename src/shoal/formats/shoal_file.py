@@ -6,18 +6,22 @@ default, and any other change needs a new version and a reader for the old one.
 
 from __future__ import annotations
 
+import abc
+import dataclasses
 import functools
 import inspect
-import json
+import sys
+import types
+import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import msgspec
 
 from shoal.errors import ShoalError
-from shoal.formats import safetensors
+from shoal.formats import records, safetensors
 from shoal.formats.files import PathLike, detached, error_context
-from shoal.formats.records import Hooks, decode, encode
-from shoal.ir import REGISTRY, Array, DType, Graph, Node, Op, Scalar, Shape, Size, Value, verify
+from shoal.ir import REGISTRY, Array, Dim, DType, Graph, Node, Op, Scalar, Size, Value, sizes, verify
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
 from shoal.ops.creation import ConstantData
@@ -26,26 +30,31 @@ VERSION = 1
 VERSION_KEY = "shoal.version"
 GRAPH_KEY = "shoal.graph"
 
+if TYPE_CHECKING:
+    StoredSize: TypeAlias = Size
+else:
+    # msgspec allows no custom class in a union such as `int | Dim`, so one abstract class stands for both.
+    StoredSize = abc.ABCMeta("Size", (), {})
+    StoredSize.register(int)
+    StoredSize.register(Dim)
 
-@dataclass
-class SourceRecord:
+
+class SourceRecord(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     dtype: DType
-    shape: Shape
+    shape: tuple[StoredSize, ...]
     tensor: str | None = None
     """The tensor of the file that is bound to a param, or that a state starts as."""
 
 
-@dataclass
-class NodeRecord:
+class NodeRecord(msgspec.Struct, forbid_unknown_fields=True):
     op: str
     attributes: dict[str, Any]
     inputs: tuple[int, ...]
     origin: str
 
 
-@dataclass
-class GraphRecord:
+class GraphRecord(msgspec.Struct, forbid_unknown_fields=True):
     """Values are numbered from 0: the inputs, params and states, and then each node's results."""
 
     name: str
@@ -55,8 +64,8 @@ class GraphRecord:
     nodes: tuple[NodeRecord, ...]
     outputs: dict[str, int]
     updates: dict[str, int]
-    requirements: tuple[tuple[Size, Literal["==", ">="], Size, str], ...]
-    defaults: dict[str, Scalar] = field(default_factory=dict)
+    requirements: tuple[tuple[StoredSize, Literal["==", ">="], StoredSize, str], ...]
+    defaults: dict[str, Scalar] = msgspec.field(default_factory=dict)
 
 
 def write(graph: Graph, path: PathLike) -> None:
@@ -80,16 +89,17 @@ def take_apart(graph: Graph) -> tuple[str, dict[str, Array]]:
     """The graph as JSON, and the tensors that the JSON names."""
     verify(graph)
     writer = _Writer()
-    return json.dumps(writer.graph(graph), separators=(",", ":")), writer.tensors
+    return records.dumps(graph, writer.encode), writer.tensors
 
 
 def assemble(text: str, tensors: dict[str, Array]) -> Graph:
     """The verified graph of these parts, which may have come from anywhere."""
     with error_context("its graph is malformed"):
         try:
-            graph = _Reader(tensors).graph(json.loads(text), None)
+            reader = _Reader(tensors)
+            graph = reader.graph(records.loads(GraphRecord, text, reader.decode), None)
             verify(graph)
-        except (ArithmeticError, LookupError, RecursionError, ValueError) as error:
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ShoalError(str(error)) from error
     return graph
 
@@ -99,7 +109,18 @@ class _Writer:
         self.tensors: dict[str, Array] = {}
         self._constants: dict[ConstantData, str] = {}
 
-    def graph(self, graph: Graph) -> Any:
+    def encode(self, item: Any) -> Any:
+        """msgspec's `enc_hook`: the stored form of a type that it does not know."""
+        match item:
+            case Graph():
+                return self._graph(item)
+            case ConstantData():
+                return self._constant(item)
+            case Dim():
+                return item.text
+        return records.plain_value(item)
+
+    def _graph(self, graph: Graph) -> GraphRecord:
         values = [*graph.sources.values(), *(value for node in graph.nodes for value in node.outputs)]
         numbers = {value: number for number, value in enumerate(values)}
         inputs, params, states = (
@@ -112,10 +133,7 @@ class _Writer:
             for table in (graph.outputs, graph.updates)
         )
         needs: Any = tuple((*requirement, error) for requirement, error in graph.requirements.items())
-        record = GraphRecord(
-            graph.name, inputs, params, states, nodes, outputs, updates, needs, graph.defaults
-        )
-        return encode(record, {Graph: self.graph, ConstantData: self._constant})
+        return GraphRecord(graph.name, inputs, params, states, nodes, outputs, updates, needs, graph.defaults)
 
     def _source(self, name: str, value: Value, array: Array | None) -> SourceRecord:
         return SourceRecord(
@@ -149,8 +167,20 @@ class _Reader:
         self._tensors = tensors
         self._constants: dict[str, ConstantData] = {}
 
-    def graph(self, data: Any, parent: Graph | None) -> Graph:
-        record: GraphRecord = decode(GraphRecord, data, {})
+    def decode(self, kind: Any, data: Any, parent: Graph | None = None) -> Any:
+        """msgspec's `dec_hook`. It adds the field's path to a ValueError."""
+        try:
+            if kind is Graph:
+                return self.graph(records.decode(GraphRecord, data, self.decode), parent)
+            if kind is ConstantData:
+                return self._constant(records.decode(str, data))
+            if kind is StoredSize:
+                return sizes.parse(data) if isinstance(data, str) else records.decode(int, data)
+        except ShoalError as error:
+            raise ValueError(error) from None
+        return data
+
+    def graph(self, record: GraphRecord, parent: Graph | None) -> Graph:
         graph = Graph(record.name, parent=parent)
         for declare, sources in zip(
             (graph.input, graph.param, graph.state), (record.inputs, record.params, record.states)
@@ -176,12 +206,12 @@ class _Reader:
                 raise ShoalError("the op is unknown: a newer Shoal may have written it")
             if not _takes(REGISTRY[node.op].infer, len(node.inputs)):
                 raise ShoalError(f"it cannot take {len(node.inputs)} operands")
-            hooks: Hooks = {Graph: functools.partial(self.graph, parent=graph), ConstantData: self._constant}
-            op: Op = decode(REGISTRY[node.op], node.attributes, hooks)
-            return op
+            kind, hook = REGISTRY[node.op], functools.partial(self.decode, parent=graph)
+            attributes = records.decode(_attributes_record(kind), node.attributes, hook)  # type: ignore[arg-type]
+            return kind(**{name: getattr(attributes, name) for name in node.attributes})
 
-    def _constant(self, data: Any) -> ConstantData:
-        if (name := decode(str, data, {})) not in self._constants:
+    def _constant(self, name: str) -> ConstantData:
+        if name not in self._constants:
             self._constants[name] = ConstantData(detached(self._tensor(name)))
         return self._constants[name]
 
@@ -189,6 +219,31 @@ class _Reader:
         if name not in self._tensors:
             raise ShoalError(f"the file has no tensor {name!r}")
         return self._tensors[name]
+
+
+@functools.cache
+def _attributes_record(op: Any) -> type[msgspec.Struct]:
+    """A Struct with the op's fields. msgspec would read the op itself, but ignore unknown attributes."""
+    fields = []
+    for field in dataclasses.fields(op):
+        # One at a time, since a class's other annotations may use names that exist only for type checkers.
+        owner = next(base for base in op.__mro__ if field.name in inspect.get_annotations(base))
+        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
+        hint = typing.get_type_hints(holder, vars(sys.modules[owner.__module__]))[field.name]
+        is_required = field.default is field.default_factory is dataclasses.MISSING
+        fields.append((field.name, _with_stored_sizes(hint), msgspec.NODEFAULT if is_required else None))
+    return msgspec.defstruct(op.__name__, fields, kw_only=True, forbid_unknown_fields=True)
+
+
+def _with_stored_sizes(hint: Any) -> Any:
+    """The type hint with `StoredSize` in place of each `Size`."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        others = (each for each in arguments if each is not int or Dim not in arguments)
+        return typing.Union[tuple(map(_with_stored_sizes, others))]  # noqa: UP007
+    if origin in (tuple, dict):
+        return origin[tuple(map(_with_stored_sizes, arguments))]
+    return StoredSize if hint is Dim else hint
 
 
 def _pick(values: Sequence[Value], number: int) -> Value:

@@ -53,11 +53,7 @@ def parse(kind: type[Record], text: str | bytes | bytearray) -> Record:
     with error_context("the browser's message is malformed"):
         if len(text) > _LONGEST_TEXT:
             raise ShoalError(f"its record has {len(text)} bytes, and the limit is {_LONGEST_TEXT}")
-        try:
-            record: Record = records.decode(kind, json.loads(text), {})
-        except (ValueError, RecursionError):
-            raise ShoalError("its record is not JSON") from None
-    return record
+        return records.loads(kind, text)
 
 
 class TabConnection:

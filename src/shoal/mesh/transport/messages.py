@@ -6,10 +6,9 @@ Any change to a record, or to what it means, needs a new `PROTOCOL`.
 from __future__ import annotations
 
 import enum
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar, dataclass_transform
 
 from shoal.errors import ShoalError
 from shoal.formats import records, safetensors
@@ -26,6 +25,7 @@ Record = TypeVar("Record")
 Tensors: TypeAlias = dict[str, Array]
 
 _KIND, _FIELDS = "kind", "fields"
+_WIRE_NAMES: dict[type, str] = {}
 
 
 class Channel(enum.IntEnum):
@@ -52,8 +52,8 @@ def require_name(text: str) -> None:
 
 
 def pack(record: object, tensors: Mapping[str, Array] | None = None) -> bytes:
-    fields = json.dumps(records.encode(record, {}))
-    return safetensors.as_bytes(tensors or {}, {_KIND: type(record).__name__, _FIELDS: fields})
+    metadata = {_KIND: _WIRE_NAMES[type(record)], _FIELDS: records.dumps(record)}
+    return safetensors.as_bytes(tensors or {}, metadata)
 
 
 def unpack(data: bytes | memoryview, *kinds: type[Record]) -> tuple[Record, Tensors]:
@@ -62,13 +62,10 @@ def unpack(data: bytes | memoryview, *kinds: type[Record]) -> tuple[Record, Tens
         if not safetensors.recognizes(view := memoryview(data)):
             raise ShoalError("it is not safetensors")
         tensors, metadata = safetensors.read(view)
-        named = {kind.__name__: kind for kind in kinds}
+        named = {_WIRE_NAMES[kind]: kind for kind in kinds}
         if (name := metadata.get(_KIND, "")) not in named:
             raise ShoalError(f"expected {' or '.join(named)}, and found {name[:40]!r}")
-        try:
-            return records.decode(named[name], json.loads(metadata.get(_FIELDS, "")), {}), tensors
-        except (ValueError, RecursionError):
-            raise ShoalError("its record is not JSON") from None
+        return records.loads(named[name], metadata.get(_FIELDS, "")), tensors
 
 
 def only_array(tensors: Tensors) -> Array:
@@ -78,7 +75,18 @@ def only_array(tensors: Tensors) -> Array:
     return tensors["x"]
 
 
-@dataclass
+@dataclass_transform()
+def _message(wire_name: str) -> Callable[[type[Record]], type[Record]]:
+    """Make a dataclass that is sent under this name. The protocol has that and the fields' names."""
+
+    def register(kind: type[Record]) -> type[Record]:
+        _WIRE_NAMES[kind] = wire_name
+        return dataclass(kind)
+
+    return register
+
+
+@_message("Hello")
 class Hello:
     """A node asks to join. `rank` is the one that it must have, if any, and `address` where it listens."""
 
@@ -87,7 +95,7 @@ class Hello:
     address: str | None
 
 
-@dataclass
+@_message("Welcome")
 class Welcome:
     rank: int
     session: int
@@ -96,12 +104,12 @@ class Welcome:
     """Where to dial each rank. One that has no address is reached through the coordinator."""
 
 
-@dataclass
+@_message("Payload")
 class Payload:
     """The message is its tensors."""
 
 
-@dataclass
+@_message("Handle")
 class Handle:
     """Where some shared memory is. As a request, it asks a rank to map it as the staging of a join."""
 
@@ -110,7 +118,7 @@ class Handle:
     secret: str
 
 
-@dataclass
+@_message("Sharing")
 class Sharing:
     """The outbox in which the sender would leave arrays for the ranks of its host, if it has any."""
 
@@ -118,19 +126,19 @@ class Sharing:
     handle: Handle | None
 
 
-@dataclass
+@_message("Reading")
 class Reading:
     mapped: bool
     """Whether the sender can read the receiver's outbox."""
 
 
-@dataclass
+@_message("Leave")
 class Leave:
     collectives: int
     """How many the rank took part in."""
 
 
-@dataclass
+@_message("Loss")
 class Loss:
     """The coordinator's word that it goes on without a rank."""
 
@@ -138,38 +146,38 @@ class Loss:
     reason: str
 
 
-@dataclass
+@_message("Done")
 class Done:
     pass
 
 
-@dataclass
+@_message("Refusal")
 class Refusal:
     reason: str
 
 
-@dataclass
+@_message("Describe")
 class Describe:
     measure: bool = False
     """Whether a device that has no saved figures is to be calibrated first."""
 
 
-@dataclass
+@_message("ListDevices")
 class ListDevices:
     pass
 
 
-@dataclass
+@_message("Devices")
 class Devices:
     names: tuple[str, ...]
 
 
-@dataclass
+@_message("Echo")
 class Echo:
     """Times a link. Its tensor is ballast."""
 
 
-@dataclass
+@_message("Capabilities")
 class Capabilities:
     name: str
     version: str
@@ -196,7 +204,7 @@ class Content:
     shape: tuple[int, ...]
 
 
-@dataclass
+@_message("Offer")
 class Offer:
     """Asks whether a node will take a graph, before any of the graph is sent."""
 
@@ -209,18 +217,18 @@ class Offer:
     """The URI of each param that the node is to find for itself."""
 
 
-@dataclass
+@_message("Acceptance")
 class Acceptance:
     missing: tuple[str, ...]
     """The digests of the offered tensors that the node does not have."""
 
 
-@dataclass
+@_message("Push")
 class Push:
     """Its tensors are bytes, named by their digests."""
 
 
-@dataclass
+@_message("ShareMemory")
 class ShareMemory:
     """Asks the first rank of a team to make the staging of a join."""
 
@@ -235,7 +243,7 @@ class Team:
     """Whether the ranks have more threads than their host has cores."""
 
 
-@dataclass
+@_message("LoadStage")
 class LoadStage:
     graph: str
     forward: tuple[str, ...]
@@ -247,7 +255,7 @@ class LoadStage:
     """The ranks that hold the stage's shards, if the graph is one of them."""
 
 
-@dataclass
+@_message("Activations")
 class Activations:
     ticket: int
     failure: str | None = None
@@ -255,7 +263,7 @@ class Activations:
     ring: int = 0
 
 
-@dataclass
+@_message("Cue")
 class Cue:
     """From a team's first rank to the others: run your shard on these tensors, counting joins from `turn`.
 
@@ -266,7 +274,7 @@ class Cue:
     turn: int
 
 
-@dataclass
+@_message("TimeJoin")
 class TimeJoin:
     """Take part in `shoal mesh bench`. The tensors are this rank's rows."""
 
@@ -275,14 +283,14 @@ class TimeJoin:
     repetitions: int
 
 
-@dataclass
+@_message("JoinTime")
 class JoinTime:
     seconds: float
     digest: str
     """Of the sums."""
 
 
-@dataclass
+@_message("LoadJob")
 class LoadJob:
     """Its tensors are the model, the rank's share of the optimizer's slots and of the data, and constants."""
 
@@ -304,12 +312,12 @@ class LoadJob:
     checkpoint_every: int | None
 
 
-@dataclass
+@_message("Train")
 class Train:
     pass
 
 
-@dataclass
+@_message("RankReport")
 class RankReport:
     """The losses are those of the rank's own rows, and None if it had none."""
 

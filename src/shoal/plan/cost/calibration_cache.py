@@ -22,7 +22,7 @@ def save(device: Device, machine: Machine) -> None:
     with contextlib.suppress(OSError):
         calibration_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_path(_path(device, machine.device.threads), durable=False) as scratch:
-            scratch.write_text(json.dumps(records.encode(machine, {})))
+            scratch.write_text(records.dumps(machine))
 
 
 def find(device: Device, threads: int) -> Machine | None:
@@ -38,8 +38,8 @@ def accelerators() -> list[Machine]:
 
 def _read(path: Path) -> Machine | None:
     try:
-        machine: Machine = records.decode(Machine, json.loads(bytes(map_file(path))), {})
-    except (ShoalError, ValueError, RecursionError):
+        machine = records.loads(Machine, bytes(map_file(path)))
+    except ShoalError:
         return None
     return None if why_unranked(machine.device) else machine
 

@@ -9,14 +9,12 @@ import json
 import re
 import reprlib
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.formats import records
 from shoal.formats.files import PathLike, as_text, error_context, map_file
 from shoal.plan.cost.hardware import MAX_MACHINES, Cluster, DeviceProfile, LinkProfile, Machine
-
-Record = TypeVar("Record")
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -33,7 +31,9 @@ def read_machines(path: PathLike) -> Cluster:
         if len(data := map_file(path)) > MAX_FILE_BYTES:
             raise ShoalError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         try:
-            document = json.loads(bytes(data), object_pairs_hook=_object, parse_float=_number)
+            document = json.loads(
+                bytes(data), object_pairs_hook=_object, parse_float=_number, parse_int=records.parse_int
+            )
         except (ValueError, RecursionError) as error:
             raise ShoalError(f"it is not valid JSON: {error}") from None
         return _cluster({"machines": document} if isinstance(document, list) else document)
@@ -41,7 +41,7 @@ def read_machines(path: PathLike) -> Cluster:
 
 def describe(machine: Machine) -> dict[str, Any]:
     """The entry that reads back as this machine."""
-    figures = {key: x for key, x in records.encode(machine.device, {}).items() if key != "name"}
+    figures = {key: x for key, x in records.encode(machine.device).items() if key != "name"}
     return {"name": machine.name, "memory": machine.memory, "device": machine.device.name} | figures
 
 
@@ -73,11 +73,11 @@ def _machines(entry: Any, first_rank: int) -> list[Machine]:
     _check_keys(entry, [*_MACHINE_KEYS, *(field.name for field in dataclasses.fields(DeviceProfile))])
     figures = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
     with error_context("device"):
-        device_name = _decoded(str, entry.get("device", "cpu"))
-    device = _decoded(DeviceProfile, {"name": device_name, "calibration": "default"} | figures)
+        device_name = records.decode(str, entry.get("device", "cpu"))
+    device = records.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | figures)
     own = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
     given = {"name": f"rank {first_rank}", "memory": _bytes(entry.get("memory"))} | own
-    machine = _decoded(Machine, given | {"device": records.encode(device, {})})
+    machine = records.decode(Machine, given | {"device": records.encode(device)})
     if type(count := entry.get("count", 1)) is not int or not 1 <= count <= MAX_MACHINES - first_rank:
         raise ShoalError(f"count is {reprlib.repr(count)}, and a file has from 1 to {MAX_MACHINES} machines")
     if count == 1:
@@ -110,7 +110,7 @@ def _rank_of(name: Any, ranks: dict[str, int]) -> int:
 
 def _link(entry: Any, *others: str) -> LinkProfile:
     _check_keys(entry, [*others, *(field.name for field in dataclasses.fields(LinkProfile))])
-    return _decoded(
+    return records.decode(
         LinkProfile, {"calibration": "default"} | {k: x for k, x in entry.items() if k not in others}
     )
 
@@ -135,11 +135,6 @@ def _bytes(memory: Any) -> int:
         problem = "missing" if memory is None else reprlib.repr(memory)
         raise ShoalError(f'memory is {problem}: write it with its unit, as in "16 GiB", or in bytes')
     return int(memory)
-
-
-def _decoded(kind: type[Record], data: Any) -> Record:
-    record: Record = records.decode(kind, data, {})
-    return record
 
 
 def _check_keys(entry: Any, known: Collection[str]) -> None:

@@ -14,7 +14,7 @@ import pytest
 from support import require_program
 
 from shoal.mesh.bootstrap import launch
-from shoal.mesh.transport.polling import deadline_after
+from shoal.system.polling import deadline_after
 
 SHOAL = [sys.executable, "-m", "shoal"]
 TOKEN = "0123456789abcdef" * 2

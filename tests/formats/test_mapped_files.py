@@ -13,11 +13,12 @@ from onnx import numpy_helper
 from safetensors.numpy import save_file
 
 import shoal as sh
-from shoal import ops, system, train
+from shoal import ops, train
 from shoal.formats import gguf
 from shoal.formats.array_files import read_arrays
+from shoal.system.mapped_files import MOST_COPIED_BYTES
 
-W = np.arange(1, system.MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
+W = np.arange(1, MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
 CHANGED = "weights was changed in place"
 X = {"x": np.float32(1)}
 

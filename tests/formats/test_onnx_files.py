@@ -110,7 +110,7 @@ def test_the_last_member_of_a_oneof_wins():
 
 
 def test_weights_are_views_of_the_file(onnx_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.system.MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("shoal.system.mapped_files.MOST_COPIED_BYTES", 0)
     assert_has_the_weights(sh.load(onnx_file(SUM, path=tmp_path / "modèle sans suffixe", **WEIGHTS)))
 
 

@@ -19,7 +19,7 @@ from shoal.mesh.control import node_resources, weight_cache
 from shoal.mesh.parallel import replica
 from shoal.mesh.transport import zmq_links
 from shoal.mesh.transport.addresses import parse_peers
-from shoal.mesh.transport.shared_memory import SharedMemory
+from shoal.system.shared_memory import SharedMemory
 
 WIDTH = 512
 WEIGHT_BYTES = 4 * WIDTH * WIDTH

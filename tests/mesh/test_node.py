@@ -16,8 +16,8 @@ from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.diagnostics.self_test import check_pipeline
 from shoal.mesh.transport import auth, messages, zmq_links
 from shoal.mesh.transport.addresses import parse_address
-from shoal.mesh.transport.polling import deadline_after
 from shoal.mesh.transport.zmq_links import Frame, Kind, Links
+from shoal.system.polling import deadline_after
 
 
 def scaling(name="scaling", weights=None):
@@ -240,7 +240,7 @@ def test_local_nodes_import_nothing_from_the_users_folder(tmp_path, monkeypatch)
 
 
 def test_more_local_ranks_than_the_memory_holds_are_refused(monkeypatch):
-    monkeypatch.setattr("shoal.system.usable_memory", lambda: 100 << 20)
+    monkeypatch.setattr("shoal.system.memory.usable_memory", lambda: 100 << 20)
     with pytest.raises(sh.ShoalError, match="starting 2 ranks here needs"):
         mesh.connect(2, local=True)
 

@@ -62,7 +62,7 @@ os.kill(os.getpid(), signal.SIGKILL)
         mesh.process_group(2, 0, **options) as group,
     ):
         assert (group.all_reduce([1.0] * 10**5) == 2).all()
-        secrets = [outbox.memory.handle.secret for outbox in group._outboxes.values()]
+        secrets = [outbox.memory.secret for outbox in group._outboxes.values()]
         group.barrier()
     assert len(secrets) == 2 and not any(x in Path("/proc/self/maps").read_text() for x in secrets)
 

@@ -23,9 +23,8 @@ from shoal.formats.weight_conversion import Weight
 from shoal.mesh.collectives.all_reduce import MessageAllReduce, SharedMemoryAllReduce, time_joins
 from shoal.mesh.collectives.all_to_all import LoneGroup
 from shoal.mesh.diagnostics import all_reduce_bench
-from shoal.mesh.transport import messages
-from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.plan.cost import calibration_cache
+from shoal.system.shared_memory import SharedMemory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = tiny.token_ids(9)
@@ -188,14 +187,14 @@ def test_a_join_that_nobody_comes_to_ends_at_its_deadline():
 
 def test_a_handle_opens_only_a_meshs_memory(tmp_path):
     with (tmp_path / "precious").open("w") as file, pytest.raises(sh.ShoalError, match="not of a mesh"):
-        SharedMemory.attach(messages.Handle(os.getpid(), file.fileno(), ""))
+        SharedMemory.attach(os.getpid(), file.fileno(), "")
 
 
 def test_a_killed_rank_gives_an_error_and_leaves_no_shared_memory():
     with mesh.connect(2, local=True, threads=1) as ranks:
         team = ranks.compile(network(), placement="0+1")
         team.run(feed(1))
-        name = ranks.crew.memory.handle.secret
+        name = ranks.crew.memory.secret
         assert f"/memfd:shoal-mesh-{name} (deleted)" in maps_of("self")  # so it is in no folder
         (holder,) = (x for x in children() if name in maps_of(x))
         os.kill(holder, signal.SIGKILL)

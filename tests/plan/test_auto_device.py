@@ -28,7 +28,7 @@ GRAPH, LARGE = blocks(2, 64, RNG), {"batch": 1 << 20}
 @pytest.fixture
 def cards(monkeypatch, tmp_path):
     """`add` plugs one in. `compiled` lists the card of each graph, and `looks` counts the probes."""
-    monkeypatch.setattr("shoal.plan.DiskCache", lambda: types.SimpleNamespace(folder=tmp_path))
+    monkeypatch.setattr("shoal.plan.cache_folder", lambda: tmp_path)
 
     class Card(ReferenceBackend):
         @classmethod

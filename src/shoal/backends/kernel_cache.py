@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 from pathlib import Path
 
-from shoal.system import atomic_path
+from shoal.system import atomic_path, cache_folder
 
 MOST_BYTES = 256 << 20
 _DIGEST_BYTES = 32
@@ -18,7 +17,7 @@ class DiskCache:
     """Each entry is a digest of its key and its code, and then the code."""
 
     def __init__(self) -> None:
-        self.folder = Path(os.environ.get("SHOAL_CACHE_DIR") or _usual_folder())
+        self.folder = cache_folder()
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -49,12 +48,6 @@ class DiskCache:
 
     def _path(self, key: str) -> Path:
         return self.folder / (key + _SUFFIX)
-
-
-def _usual_folder() -> str:
-    import platformdirs
-
-    return platformdirs.user_cache_dir("shoal")
 
 
 def _digest(key: str, code: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """`shoal calibrate`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from shoal.cli import options, output
 from shoal.cli.formatting import duration, figure
 from shoal.session import Session
 from shoal.system import format_bytes
+from shoal.system.cores import is_overloaded
 
 Wanted = Annotated[
     str | None,
@@ -32,7 +32,7 @@ def calibrate(
     from shoal.plan.cost import calibration, calibration_cache
     from shoal.plan.cost.cluster_file import describe
 
-    machines, cached, load = [], [], os.getloadavg()[0] if hasattr(os, "getloadavg") else 0
+    machines, cached, was_busy = [], [], is_overloaded()
     for name in [x.name for x in real_devices()] if device in (None, "auto") else [str(device)]:
         session = Session(name, threads)
         saved = None if force else calibration_cache.find(session.backend.device(), session.threads)
@@ -43,7 +43,7 @@ def calibrate(
                 f"warning: the figures of {session.device} cannot be saved in {calibration_folder()}",
                 err=True,
             )
-    if len(cached) < len(machines) and load > (os.cpu_count() or 1):
+    if len(cached) < len(machines) and was_busy:
         typer.echo(
             "warning: other work kept this machine busy: run it again with --force when idle", err=True
         )

@@ -8,11 +8,9 @@ from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal import progress
-from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, as_text, error_context
 from shoal.formats.quantizer import bits_per_weight, fitting_format
-from shoal.formats.spill import spilled
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
@@ -20,7 +18,8 @@ from shoal.llm import checkpoint
 from shoal.llm.model import Model
 from shoal.llm.validation import require_count
 from shoal.session import Session
-from shoal.system import format_bytes, usable_memory
+from shoal.system import cache_folder, format_bytes, usable_memory
+from shoal.system.spill import spilled
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -153,7 +152,7 @@ def _converted(weights: Mapping[str, Weight], formats: Mapping[str, str | None])
 
     try:
         with contextlib.closing(convert()) as converting:
-            arrays = spilled(converting, DiskCache().folder)
+            arrays = spilled(converting, cache_folder())
     except OSError:  # a full or read-only folder
         arrays = list(convert())
     return {**weights, **{name: Weight(array, formats[name]) for name, array in zip(changing, arrays)}}

@@ -26,8 +26,7 @@ from shoal.mesh.transport.messages import Capabilities
 from shoal.ops.operands import argument_error
 from shoal.plan.placement import Objective
 from shoal.session import Session
-from shoal.system import usable_cores
-from shoal.system.heap import trim_heap
+from shoal.system import trim_heap, usable_cores
 from shoal.train.trainer import Metrics
 from shoal.train.validation import checked_int
 

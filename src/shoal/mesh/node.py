@@ -11,7 +11,7 @@ from shoal.mesh.bootstrap.endpoints import Guest
 from shoal.mesh.collectives.process_group import ProcessGroup, explanation
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker
-from shoal.system.heap import trim_heap
+from shoal.system import trim_heap
 from shoal.terminal import Say, without_repeats
 
 _PAUSE_SECONDS = 1.0

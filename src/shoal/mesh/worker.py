@@ -16,8 +16,8 @@ from shoal.mesh.parallel.replica import Replica
 from shoal.mesh.parallel.shard_runner import ShardRunner
 from shoal.mesh.parallel.stage_runner import StageRunner, load_hop
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.system import format_bytes
+from shoal.system.shared_memory import SharedMemory
 from shoal.terminal import Say
 
 _REQUESTS = (
@@ -77,9 +77,9 @@ class Worker:
                 pass
             case m.ShareMemory():
                 self._memory = SharedMemory.create(request.size)
-                return self._memory.handle
+                return m.Handle(*self._memory.handle)
             case m.Handle():
-                self._memory = SharedMemory.attach(request)
+                self._memory = SharedMemory.attach(request.process, request.descriptor, request.secret)
             case m.TimeJoin() if "rows" in tensors:
                 join = open_join(self._group, request.team, request.ring, self._memory)
                 return time_joins(join, tensors["rows"], request.repetitions)

@@ -4,16 +4,16 @@ import numbers
 from collections.abc import Mapping
 from pathlib import Path
 
-from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.ir.types import MAX_ELEMENTS
+from shoal.system import cache_folder
 
 ACCELERATOR = "accelerator"
 """How the names begin of the files of figures for devices that `auto` may choose besides the CPU."""
 
 
 def calibration_folder() -> Path:
-    return DiskCache().folder / "figures"
+    return cache_folder() / "figures"
 
 
 def accelerator_files() -> list[Path]:

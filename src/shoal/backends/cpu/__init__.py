@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
-
 from shoal.backends.base import Backend, Device, Executable
 from shoal.backends.cpu.executable import CpuExecutable
 from shoal.backends.cpu.target_machine import host_machine
@@ -17,12 +14,13 @@ from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
 from shoal.system import usable_cores
+from shoal.system.host import is_64_bit_posix
 
 
 class CpuBackend(Backend):
     @classmethod
     def devices(cls, family: str) -> list[Device]:
-        if os.name != "posix" or sys.maxsize < 2**32:
+        if not is_64_bit_posix():
             reason = "native code needs 64-bit Linux or macOS; on Windows, use WSL"
             return [Device(family, reason, available=False)]
         machine = host_machine()

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import importlib.machinery
 import itertools
-import mmap
 import os
 import threading
 import weakref
@@ -23,6 +22,7 @@ from shoal.backends.cpu.target_machine import TargetMachine, host_machine, initi
 from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.system import usable_cores
+from shoal.system.memory import can_map
 
 _MOST_COMPILING_THREADS = 8
 """Python writes the sources one at a time, and could not keep more busy."""
@@ -118,16 +118,11 @@ def _discard(*libraries: Any) -> None:
 
 def _require_spare_mappings() -> None:
     """LLVM aborts the process if the system refuses it memory, so ask for more than it needs first."""
-    try:
-        with contextlib.ExitStack() as held:
-            for number in range(_SPARE_MAPPINGS):  # neighbours with equal permissions would merge into one
-                access = mmap.PROT_READ | mmap.PROT_WRITE * (number % 2)
-                held.enter_context(mmap.mmap(-1, _SPARE_MAPPING_BYTES, mmap.MAP_PRIVATE, access))
-    except OSError:
+    if not can_map(_SPARE_MAPPINGS, _SPARE_MAPPING_BYTES):
         raise ShoalError(
             "the system refused memory for compiled code: the process has reached its limit on memory "
             "(ulimit -v) or on mappings (vm.max_map_count). Drop some Programs, or raise the limit"
-        ) from None
+        )
 
 
 @functools.cache

@@ -6,11 +6,8 @@ import contextlib
 import functools
 import os
 import re
-import resource
-import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +15,7 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.system import format_bytes, usable_memory
+from shoal.system.process_limits import spare_address_space
 
 LONGEST_AXIS = 2**31 - 1
 DTYPES = {dtype: getattr(mx, "bool_" if dtype is DType.bool else dtype) for dtype in DType}
@@ -30,11 +28,9 @@ def has_gpu() -> bool:
 
 def capacity() -> int:
     """The bytes that the device's arrays may take in all, within any `ulimit -v`."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if limit == resource.RLIM_INFINITY or has_gpu() or sys.platform != "linux":
+    if has_gpu() or (spare := spare_address_space()) is None:
         return _total_memory()
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    return min(_total_memory(), limit - mapped + mx.get_active_memory())
+    return min(_total_memory(), spare + mx.get_active_memory())
 
 
 @functools.cache

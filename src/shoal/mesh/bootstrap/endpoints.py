@@ -16,8 +16,8 @@ from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import EVERYWHERE, Address, parse_address, parse_peers
 from shoal.mesh.transport.messages import LONGEST_NAME, MAX_WORLD, Hello, require_name
-from shoal.mesh.transport.polling import deadline_after
 from shoal.ops.operands import argument_error, real
+from shoal.system.polling import deadline_after
 from shoal.terminal import Say, without_repeats
 from shoal.train.validation import checked_int
 

@@ -28,7 +28,8 @@ from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.mesh.collectives.process_group import Lost, ProcessGroup, explanation
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.shared_memory import SharedMemory, swap_function
+from shoal.mesh.transport.doorbell import swap_function
+from shoal.system.shared_memory import SharedMemory
 from shoal.terminal import plain_lines
 
 LONGEST_ROW_BYTES = 256 << 10

@@ -18,8 +18,9 @@ from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.polling import SPIN_SECONDS, pause
-from shoal.mesh.transport.shared_memory import SharedMemory, host_identity, swap_function
+from shoal.mesh.transport.doorbell import swap_function
+from shoal.system.polling import SPIN_SECONDS, pause
+from shoal.system.shared_memory import SharedMemory, host_identity
 
 _LEAST_SHARED_BYTES = 64 << 10
 _SILENT = 1
@@ -109,13 +110,16 @@ class ExchangeGroup(ProcessGroup):
         self._outboxes, self._room, handle = {}, 1 << (nbytes - 1).bit_length(), None
         with contextlib.suppress(ShoalError):
             self._outboxes[self.rank] = Outbox.create(self._room, self.world)
-            handle = self._outboxes[self.rank].memory.handle
+            handle = m.Handle(*self._outboxes[self.rank].memory.handle)
         self.post_to_all(self._others, m.Channel.COLLECTIVE, m.Sharing(host_identity(), handle))
         for rank in self._others:
             theirs = self._message_from(rank, m.Sharing)[0]
             if theirs.handle and theirs.host == host_identity():
                 with contextlib.suppress(ShoalError):
-                    self._outboxes[rank] = Outbox(SharedMemory.attach(theirs.handle), self.world)
+                    memory = SharedMemory.attach(
+                        theirs.handle.process, theirs.handle.descriptor, theirs.handle.secret
+                    )
+                    self._outboxes[rank] = Outbox(memory, self.world)
             self.post(rank, m.Channel.COLLECTIVE, m.Reading(rank in self._outboxes))
         reading = {rank for rank in self._others if self._message_from(rank, m.Reading)[0].mapped}
         self._readers = reading if handle else set()

@@ -14,7 +14,7 @@ from mpi4py import MPI
 from shoal.ir import Array
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
 from shoal.mesh.transport.messages import LONGEST_NAME, Channel
-from shoal.mesh.transport.polling import wait_for
+from shoal.system.polling import wait_for
 from shoal.terminal import say
 
 _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}

@@ -18,7 +18,7 @@ from shoal.backends.cuda import arrays_on
 from shoal.backends.cuda.driver import runtime
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.mesh.transport.shared_memory import host_identity
+from shoal.system.shared_memory import host_identity
 
 CardArray: TypeAlias = Array
 """CuPy's array has the interface of NumPy's."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import platform
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -15,11 +13,13 @@ from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.control.graph_bundle import GraphBundle
 from shoal.mesh.control.weight_cache import SharedFolders
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.shared_memory import host_identity
 from shoal.plan.cost.calibration import own_machine
 from shoal.plan.cost.hardware import Machine
 from shoal.session import Session
-from shoal.system import require_memory, usable_cores, usable_memory
+from shoal.system import require_memory, usable_memory
+from shoal.system.cores import pinned_cores
+from shoal.system.host import platform_name
+from shoal.system.shared_memory import host_identity
 
 
 class NodeResources:
@@ -38,7 +38,7 @@ class NodeResources:
         return m.Capabilities(
             group.names[group.rank],
             metadata.version("shoal"),
-            f"{platform.system()} {platform.machine()}",
+            platform_name(),
             (self.device,),
             self.device,
             self.session.threads,
@@ -46,7 +46,7 @@ class NodeResources:
             "coordinator" if group.rank == 0 else "fixed" if self.stage else "worker",
             self.fingerprint,
             self.figures(group.names[group.rank]),
-            _affinity(),
+            pinned_cores(),
         )
 
     def devices(self) -> tuple[str, ...]:
@@ -68,8 +68,3 @@ class NodeResources:
     def session_on(self, device: str | None) -> Session:
         """Never `auto`, since a plan counts on the device whose figures it was given."""
         return Session(self.device if device is None or device == "auto" else device, self.session.threads)
-
-
-def _affinity() -> tuple[int, ...]:
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return tuple(cores) if len(cores) == usable_cores() else ()

@@ -6,20 +6,19 @@ import contextlib
 import hashlib
 import os
 import re
-import resource
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.formats import weight_uri
 from shoal.formats.files import PathLike, as_text, map_file, stored_size, view_array
 from shoal.ir import Array
 from shoal.mesh.transport.messages import Content
-from shoal.system import atomic_path, release_pages
+from shoal.system import atomic_path, cache_folder, release_pages
+from shoal.system.process_limits import allow_open_files
 
 MOST_BYTES = 32 << 30
 
@@ -46,7 +45,7 @@ class WeightCache:
     """
 
     def __init__(self) -> None:
-        self._folder = DiskCache().folder / "weights"
+        self._folder = cache_folder() / "weights"
         self._held: dict[str, Array] = {}
         self._missing: dict[str, int] = {}
         """The size of each tensor that is yet to be pushed."""
@@ -56,7 +55,8 @@ class WeightCache:
         sizes = {content.digest: stored_size(content.dtype, content.shape) for content in contents}
         if strays := [digest for digest in sizes if not _DIGEST.fullmatch(digest)]:
             raise ShoalError(f"{strays[0][:80]!r} is not a digest")
-        _allow_open_files(len(sizes))
+        # Each mapped tensor keeps a file open, and as many of the previous stage may still be loaded.
+        allow_open_files(2 * len(sizes) + _SPARE_FILES)
         earlier = self._held | {_DIGEST_OF_NOTHING: np.empty(0, np.uint8)}
         found = {digest: earlier[digest] if digest in earlier else self._intact(digest) for digest in sizes}
         self._held = {digest: data for digest, data in found.items() if data is not None}
@@ -105,15 +105,6 @@ class WeightCache:
 
     def _mapped(self, digest: str) -> Array:
         return np.frombuffer(map_file(self._folder / digest), np.uint8)
-
-
-def _allow_open_files(count: int) -> None:
-    """Each mapping keeps a file open, and a model may have more tensors than the usual limit of those."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * count + _SPARE_FILES  # the stage before may still be loaded
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class SharedFolders:

@@ -18,9 +18,9 @@ from shoal.mesh.collectives.process_group import Lost, ProcessGroup
 from shoal.mesh.control.graph_bundle import GraphBundle
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.plan.cost.calibration import measure_link
 from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine
+from shoal.system.shared_memory import SharedMemory
 from shoal.terminal import Say, plain_lines
 
 
@@ -159,7 +159,7 @@ class WorkerClient:
     def _share_memory(self, ranks: Sequence[int], size: int) -> None:
         if ranks[0] == 0:
             self.memory = SharedMemory.create(size)
-            handle = self.memory.handle
+            handle = m.Handle(*self.memory.handle)
         else:
             self.ask(ranks[0], m.ShareMemory(size))
             handle = self.answer(ranks[0], m.Handle)

@@ -10,9 +10,9 @@ from shoal.mesh.collectives.all_reduce import open_join
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.parallel.shard_runner import ShardRunner
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.shared_memory import SharedMemory
 from shoal.runtime.program import Program
 from shoal.session import Session
+from shoal.system.shared_memory import SharedMemory
 
 
 class StageRunner(NamedTuple):

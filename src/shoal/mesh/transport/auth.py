@@ -9,7 +9,7 @@ import re
 import secrets
 
 from shoal.errors import ShoalError
-from shoal.system import atomic_path
+from shoal.system import atomic_path, config_folder
 
 VARIABLE = "SHOAL_TOKEN"
 
@@ -38,9 +38,7 @@ def required_token(token: str | None) -> str:
 
 def kept_token() -> str:
     """This user's token. It is kept, so that the nodes of one coordinator can serve the next."""
-    import platformdirs
-
-    path = platformdirs.user_config_path("shoal") / "token"
+    path = config_folder() / "token"
     with contextlib.suppress(OSError, ValueError):
         if _TOKEN.fullmatch(token := path.read_text().strip()):
             return token

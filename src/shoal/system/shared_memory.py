@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import functools
 import hashlib
 import mmap
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.mesh.transport.messages import Handle
-from shoal.system import require_memory
+from shoal.system.memory import require_memory
 
 _PREFIX = "shoal-mesh-"
 
@@ -33,21 +30,11 @@ def host_identity() -> str:
     return ""
 
 
-def swap_function() -> Callable[[int, int, int], int]:
-    """Exchanges the word at an address for a value, once it is not positive or some nanoseconds have passed.
-
-    It is atomic, so a rank that sees the value also sees all that was written before it.
-    """
-    from shoal.backends.cpu.all_reduce import swap
-    from shoal.backends.cpu.thread_pool import native
-
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(native(swap))
-
-
 class SharedMemory:
     def __init__(self, descriptor: int, secret: str) -> None:
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
-        self.handle = Handle(os.getpid(), descriptor, secret)
+        self.secret, self.handle = secret, (os.getpid(), descriptor, secret)
+        """With the `handle`, another process can `attach`."""
         try:
             self.bytes = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         except BaseException:
@@ -73,17 +60,14 @@ class SharedMemory:
             raise ShoalError(f"cannot make shared memory: {error}") from None
 
     @classmethod
-    def attach(cls, handle: Handle) -> SharedMemory:
+    def attach(cls, process: int, descriptor: int, secret: str) -> SharedMemory:
         """A handle comes from another rank, so nothing is opened until it is known to be a mesh's."""
         try:
-            found = os.open(f"/proc/{handle.process}/fd/{handle.descriptor}", os.O_PATH | os.O_CLOEXEC)
+            found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH | os.O_CLOEXEC)
             try:
-                if (
-                    os.readlink(path := f"/proc/self/fd/{found}")
-                    != f"/memfd:{_PREFIX}{handle.secret} (deleted)"
-                ):
+                if os.readlink(path := f"/proc/self/fd/{found}") != f"/memfd:{_PREFIX}{secret} (deleted)":
                     raise ShoalError("cannot share memory: the handle is not of a mesh on this host")
-                return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC), handle.secret)
+                return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC), secret)
             finally:
                 os.close(found)
         except (OSError, AttributeError) as error:  # other systems have no O_PATH

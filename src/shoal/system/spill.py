@@ -6,15 +6,15 @@ import mmap
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-
-from shoal.ir import Array
+from numpy.typing import NDArray
 
 _ALIGNMENT = 64
 
 
-def spilled(arrays: Iterable[Array], folder: Path) -> list[Array]:
+def spilled(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
     """Read-only copies, mapped from one file that has no name and goes when they do. Raises OSError."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     places = []

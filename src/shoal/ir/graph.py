@@ -216,7 +216,7 @@ def snapshot(data: Any, tensor: TensorType, what: str) -> Array:
         raise ShoalError(f"{what} must have shape {tensor.shape}, and it has {array.shape}")
     array = np.array(array, order="C")
     array.flags.writeable = False
-    return array
+    return array.view()  # which NumPy will not make writeable again
 
 
 def _complaint(op: Op, problem: str, inputs: Sequence[Value], origin: str) -> str:

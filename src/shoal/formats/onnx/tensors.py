@@ -73,7 +73,7 @@ class TensorReader:
             if not size:
                 return memoryview(b"")
             if location not in self._files:
-                self._files[location] = map_file(self._locate(path.as_posix()))
+                self._files[location] = map_file(self._locate(path.as_posix()), watch=True)
             data, end = self._files[location], offset + (length or size)
             if end > len(data):
                 raise ShoalError(f"the file is too short: it has {len(data)} bytes of at least {end}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -119,6 +119,15 @@ class Executable(abc.ABC):
     signal_safe = False
     """Whether a signal handler may run during a call, and raise or read state. Then `run` lets none run from
     its first change of state until it has returned. For other executables, callers defer signals."""
+    replicable = False
+    """Whether it has `replica`."""
+
+    def replica(self) -> Self:
+        """For a graph with no state: an executable that can run while this one does, and be made meanwhile.
+
+        It shares the code and the present weights, and has working memory of its own. Nothing writes to it.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def write(self, name: str, array: Array) -> None:

@@ -42,8 +42,9 @@ def assert_has_the_weights(graph):
 
 
 @pytest.fixture
-def external(onnx_file):
-    """A model whose weights are in `weights.bin`."""
+def external(onnx_file, monkeypatch):
+    """A model whose weights are in `weights.bin`, which is mapped as a large file is."""
+    monkeypatch.setattr("shoal.system.mapped_files.MOST_COPIED_BYTES", 0)
     path = onnx_file(SUM, **WEIGHTS)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     return path

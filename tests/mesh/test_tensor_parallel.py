@@ -20,10 +20,14 @@ import shoal as sh
 from shoal import llm, mesh, ops
 from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, Mailbox
 from shoal.formats.weight_conversion import Weight
+from shoal.ir import apply
 from shoal.mesh.collectives.all_reduce import MessageAllReduce, SharedMemoryAllReduce, time_joins
 from shoal.mesh.collectives.all_to_all import LoneGroup
 from shoal.mesh.diagnostics import all_reduce_bench
+from shoal.mesh.parallel.shard_runner import compile_shard
+from shoal.ops.all_reduce import AllReduce
 from shoal.plan.cost import calibration_cache
+from shoal.plan.placement import RankGroup
 from shoal.system.shared_memory import SharedMemory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -104,7 +108,7 @@ def test_a_shard_on_the_cpu_is_one_native_segment(three):
 
 
 def test_a_device_without_native_joins_takes_part(three):
-    stage, team = mesh.Stage(network(), device="reference"), mesh.pipeline.Team((0, 1, 2), (1, 1, 1))
+    stage, team = mesh.Stage(network(), device="reference"), RankGroup((0, 1, 2), (1, 1, 1))
     outputs = mesh.Pipeline(three.crew, [stage], None, [team]).run(feed(3))
     assert_close(outputs, sh.Session().compile(network()).run(feed(3)))
 
@@ -161,6 +165,29 @@ def lone_join(rank, world, memory, **options):
         pass
     group.rank, group.names = rank, ["here"] * world
     return SharedMemoryAllReduce(group, range(world), memory, crowded=True, **options)
+
+
+@pytest.mark.parametrize("operand", ["input", "param", "constant"])
+def test_shards_reach_their_control_blocks_without_a_param(operand):
+    """The ranks compile equal graphs, and each must all-reduce even what it knows ahead of the run."""
+    graph, row = sh.Graph(), np.float32([1, 2, 3])
+    sources = {
+        "input": graph.input("x", (3,)),
+        "param": graph.param("w", (3,), value=row),
+        "constant": graph.constant(row),
+    }
+    graph.outputs["y"] = apply(AllReduce(1), apply(AllReduce(0), sources[operand]))
+    memory = SharedMemory.create(SharedMemoryAllReduce.memory_for(2))
+    joins = [lone_join(rank, 2, memory) for rank in range(2)]
+    programs = [compile_shard(sh.Session("cpu", 1), graph, join) for join in joins]
+
+    def run(program, join):
+        with join.running(2):
+            return program.run({"x": row})[0].tolist()
+
+    assert [list(program._executable.graph.params) for program in programs] == [["w"]] * 2
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, programs, joins)) == [[4, 8, 12]] * 2
 
 
 def test_a_rank_that_listens_is_cued_through_memory_and_any_other_needs_a_message(monkeypatch):

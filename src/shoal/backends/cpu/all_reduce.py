@@ -20,11 +20,12 @@ from dataclasses import dataclass
 
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import nanoseconds
-from shoal.compiler.buffers import Buffer, TensorView
+from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.fusion.groups import Anchor
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower
-from shoal.ir import Checks, DType, Node, Op, Size, TensorType
+from shoal.errors import ShoalError
+from shoal.ir import Array, Checks, DType, Node, Op, Size, TensorType
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Builder, Memory, address_of, memory_at
@@ -98,18 +99,25 @@ class AllReduceStatus(enum.IntEnum):
 
 @dataclass(frozen=True)
 class NativeAllReduce(Op):
-    """A join whose second operand is the address of a control block. Any others only have to come first.
+    """All-reduces its first operand in a kernel. Any other operands only have to be computed before it.
 
     It is not registered, so no graph from a file or a wire can hold one.
     """
 
+    control: ExternalBuffer
+    """The rank's `ControlBlock`, which the kernel shares with the Python code that set it up."""
+
     def infer(self, check: Checks, x: TensorType, *others: TensorType) -> TensorType:
         return x
+
+    def reference(self, *operands: Array) -> Array:
+        """Refusing keeps the op from being folded when this rank's operand is a constant."""
+        raise ShoalError("an all-reduce needs the other ranks, so it can be computed only during a run")
 
 
 @dataclass(frozen=True)
 class AllReduceKernel(Template):
-    """Its buffers are the result, the operand and the address of the control block."""
+    """Its buffers are the result, the operand and the control block."""
 
     count: Size
     offset: Size
@@ -125,8 +133,7 @@ class AllReduceKernel(Template):
 class _AllReduceSchedule(Schedule[AllReduceKernel]):
     def write(self, k: KernelBuilder) -> None:
         k.task(1)
-        target, source, holder = k.buffers
-        control = memory_at(address := k.load(holder))
+        target, source, control = k.buffers
         for field, value in {
             ControlBlock.SOURCE: address_of(source + k.size(self.op.offset)),
             ControlBlock.TARGET: address_of(target),
@@ -135,7 +142,7 @@ class _AllReduceSchedule(Schedule[AllReduceKernel]):
             ControlBlock.OUTCOME: int(AllReduceStatus.FAILED),
         }.items():
             k.store(control, field, value)
-        k.call(k.load(control, ControlBlock.FUNCTION), address)
+        k.call(k.load(control, ControlBlock.FUNCTION), address_of(control))
         with k.when(k.load(control, ControlBlock.OUTCOME).ne(AllReduceStatus.DONE)):
             k.report(0, 0, 0)
 
@@ -143,7 +150,7 @@ class _AllReduceSchedule(Schedule[AllReduceKernel]):
 @lower.register
 def _lower(op: NativeAllReduce, node: Node, to: Lowering) -> TensorView:
     """Like a scatter it takes no fused work, so it never moves, and all ranks join in one order."""
-    x, control = (to.tensors[value] for value in node.inputs[:2])
+    x, control = to.tensors[node.inputs[0]], TensorView(op.control, Layout.dense([op.control.size]))
     if not isinstance(x.source, Buffer) or not Layout(x.layout.axes).is_dense():
         x = to.row_major(x, node)
     value = node.outputs[0]

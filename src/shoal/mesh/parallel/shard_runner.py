@@ -12,7 +12,8 @@ import numpy as np
 from shoal import ops
 from shoal.backends import device_traits
 from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, NativeAllReduce
-from shoal.ir import Array, Checks, DType, Graph, Node, TensorType, Value, apply
+from shoal.compiler.buffers import ExternalBuffer
+from shoal.ir import Array, Checks, Graph, Node, TensorType, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import Translation, replay, same_sources
 from shoal.mesh.collectives.all_reduce import PersistentAllReduce
@@ -98,16 +99,12 @@ def compile_shard(session: Session, shard: Graph, join: PersistentAllReduce) -> 
     That output and each join depend on the join before, so the compiler can neither drop nor reorder any.
     """
     graph, translation = same_sources(shard)
-    inside = device_traits(session.device).native_all_reduce
-    address = [join.control.ctypes.data]
-    control = [graph.param(unused_name("join", graph.sources), 1, DType.int64, address)] if inside else []
+    is_native, control = device_traits(session.device).native_all_reduce, ExternalBuffer(join.control)
     last: list[Value] = []
 
     def rule(new: Graph, node: Node, translation: Translation) -> Value:
-        x = translation[node.inputs[0]]
-        last[:] = [
-            apply(NativeAllReduce() if inside else _HostedJoin(len(new.nodes), join), x, *control, *last)
-        ]
+        op = NativeAllReduce(control) if is_native else _HostedJoin(len(new.nodes), join)
+        last[:] = [apply(op, translation[node.inputs[0]], *last)]
         return last[0]
 
     replay(shard.nodes, graph, translation, rule, AllReduce)

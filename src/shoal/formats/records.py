@@ -20,6 +20,7 @@ from shoal.errors import ShoalError
 Record = TypeVar("Record")
 
 _TEXT_FOR_FLOAT = re.compile(r"Expected `[^`]*float[^`]*`, got `str`")
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def plain_value(item: Any) -> Any:
@@ -29,10 +30,9 @@ def plain_value(item: Any) -> Any:
     return item.item()
 
 
-def encode(record: object, enc_hook: Callable[[Any], Any] = plain_value) -> Any:
-    """The record as lists and dicts. Floats that JSON lacks become the strings "inf", "-inf" and "nan"."""
-    text = json.dumps(msgspec.to_builtins(record, enc_hook=enc_hook))
-    return json.loads(text, parse_constant=lambda name: str(float(name)))
+def encode(record: object) -> Any:
+    """The record's stored form, as lists and dicts."""
+    return json.loads(dumps(record))
 
 
 def decode(kind: type[Record], data: Any, dec_hook: Callable[[type, Any], Any] | None = None) -> Record:
@@ -55,7 +55,11 @@ def decode(kind: type[Record], data: Any, dec_hook: Callable[[type, Any], Any] |
 
 
 def dumps(record: object, enc_hook: Callable[[Any], Any] = plain_value) -> str:
-    return json.dumps(encode(record, enc_hook), separators=(",", ":"))
+    """Floats that JSON lacks are written as the strings "inf", "-inf" and "nan"."""
+    text = _compact(msgspec.to_builtins(record, enc_hook=enc_hook))
+    if "Infinity" in text or "NaN" in text:
+        text = _compact(json.loads(text, parse_constant=lambda name: str(float(name))))
+    return text
 
 
 def loads(

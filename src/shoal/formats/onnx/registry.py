@@ -2,7 +2,8 @@
 
 A converter's signature is its schema. After the `Call`, positional parameters take the node's operands in
 order, and any parameter that is not a `Value` may instead take the attribute of its name.
-A parameter of the type `Attributes` takes all the other attributes, to hand them on with `Call.as_op`.
+A parameter of the type `Attributes` takes all the other attributes, to hand them on with `Call.as_op`,
+or to give them to a function whose own signature is their schema, with `bind`.
 What fits no parameter is refused.
 
 | Annotation | Its operand |
@@ -38,6 +39,7 @@ Attributes: TypeAlias = Mapping[str, schema.Attribute]
 Converter: TypeAlias = Callable[..., Item | Sequence[Item]]
 AnyConverter = TypeVar("AnyConverter", bound=Converter)
 Choice = TypeVar("Choice")
+Result = TypeVar("Result")
 
 CONVERTERS: dict[str, Converter] = {}
 
@@ -57,7 +59,7 @@ _ATTRIBUTE_TYPES = {
 
 
 class Context(Protocol):
-    """What `convert` needs of a `Call`, to turn tensors into numbers and numbers into tensors."""
+    """What `bind` needs of a `Call`, to turn tensors into numbers and numbers into tensors."""
 
     def known(self, value: Value) -> list[Any]: ...
 
@@ -84,16 +86,16 @@ def choose(attribute: str, given: object, choices: Mapping[Any, Choice]) -> Choi
     return choices[given]
 
 
-def convert(
-    call: Context, op_type: str, operands: Sequence[Item | None], attributes: Attributes
-) -> Item | Sequence[Item]:
-    converter = CONVERTERS[op_type]
+def bind(
+    call: Context, converter: Callable[..., Result], attributes: Attributes, *operands: Item | None
+) -> Result:
+    """Call a converter, or a function with the signature of one, on a node's attributes and operands."""
     positional, rest, named = _parameters(converter)
     arguments: dict[str, Any] = {}
     for parameter, operand in zip(positional, operands):
         if operand is not None:
             arguments[parameter.name] = _from_operand(call, parameter, operand)
-    extra = operands[len(positional) :]
+    extra: Sequence[Item | None] = operands[len(positional) :]
     if rest:
         require(all(operand is not None for operand in extra), "an operand is missing")
         extra = [_from_operand(call, rest, operand) for operand in extra if operand is not None]

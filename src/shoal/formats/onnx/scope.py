@@ -12,7 +12,7 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx import schema, validate
 from shoal.formats.onnx import values as items
 from shoal.formats.onnx.importer import Importer
-from shoal.formats.onnx.registry import Attributes, convert, require
+from shoal.formats.onnx.registry import CONVERTERS, Attributes, bind, require
 from shoal.formats.onnx.values import Item
 from shoal.ir import Array, Graph, Size, Value
 from shoal.ir.sizes import surely_at_least
@@ -98,7 +98,7 @@ class Scope:
         else:
             validate.check_opset(node, self.opset)
             call = NodeContext(self, validate.converter_name(node), len(node.outputs), origin)
-            found = convert(call, call.op_type, operands, attributes)
+            found = bind(call, CONVERTERS[call.op_type], attributes, *operands)
             results = found if isinstance(found, Sequence) else [found]
             self.importer.folder.follow(self.graph.nodes[first:])
         for position, name in enumerate(node.outputs):
@@ -155,7 +155,7 @@ class NodeContext(NamedTuple):
 
     def results_of(self, op_type: str, attributes: Attributes, *operands: Value | None) -> list[Value]:
         """Convert another ONNX op, of which this one is a fused or a quantised form."""
-        found = convert(self._replace(op_type=op_type), op_type, operands, attributes)
+        found = bind(self._replace(op_type=op_type), CONVERTERS[op_type], attributes, *operands)
         return [items.tensor(x, "a result") for x in (found if isinstance(found, Sequence) else [found])]
 
     def as_op(self, op_type: str, attributes: Attributes, *operands: Value | None) -> Value:

@@ -7,8 +7,8 @@ from typing import Any
 from shoal import ops
 from shoal.formats.onnx import qdq
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.converters.indexing import along
-from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.converters.indexing import along, arange_along
+from shoal.formats.onnx.registry import Attributes, Integers, Sizes, bind, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.convolution import conv_transpose
@@ -21,23 +21,11 @@ _DIRECTIONS = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": -1}
 
 @converts("Conv")
 def conv(
-    call: NodeContext,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    call: NodeContext, x: Value, weights: Value, bias: Value | None = None, *, others: Attributes
 ) -> Value:
-    given = settings(x, window_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
-    result = qdq.conv(call.scope.importer.dequantised, x, weights, groups=group, **given)
-    if result is not None:
-        return result if bias is None else result + bias.reshape(along(1, bias.size, x.ndim))
-    return ops.conv(x, weights, bias, groups=group, **given)
+    given = bind(call, conv_settings, others, x, weights)
+    result = qdq.conv(call.scope.importer.dequantised, x, weights, **given)
+    return ops.conv(x, weights, bias, **given) if result is None else with_bias(result, bias)
 
 
 @converts("ConvTranspose")
@@ -72,8 +60,7 @@ def transposed_conv(
             before = spare // 2 if same > 0 else spare - spare // 2
         padding.append((before, 0))
     given["padding"] = padding
-    result = conv_transpose(x, weights, tuple(lengths), groups=group, **given)
-    return result if bias is None else result + bias.reshape(along(1, bias.size, x.ndim))
+    return with_bias(conv_transpose(x, weights, tuple(lengths), groups=group, **given), bias)
 
 
 @converts("CausalConvWithState")
@@ -119,8 +106,8 @@ def overlay(
     for axis, (size, taps) in enumerate(zip(image_shape, block_shape)):
         stride, dilation, (before, after) = (given[name][axis] for name in ("stride", "dilation", "padding"))
         blocks = (before + size + after - (taps - 1) * dilation - 1) // stride + 1
-        tap = ops.arange(call.graph, taps).reshape(along(axis, taps, 2 * count))
-        block = ops.arange(call.graph, blocks).reshape(along(count + axis, blocks, 2 * count))
+        tap = arange_along(call, axis, taps, 2 * count)
+        block = arange_along(call, count + axis, blocks, 2 * count)
         at = block * stride + tap * dilation - before
         place, inside = place * size + at, inside & (at >= 0) & (at < size)
     batch, channels = x.shape[0], x.shape[1] // sizes.product(block_shape)
@@ -131,20 +118,8 @@ def overlay(
 
 
 @converts("MaxPool")
-def max_pool(
-    call: NodeContext,
-    x: Value,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Integers = (),
-    pads: Integers = (),
-    storage_order: int = 0,
-    strides: Integers = (),
-) -> list[Value]:
-    given = settings(x, kernel_shape, auto_pad, dilations, pads, strides)
-    result = ops.max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", **given)
+def max_pool(call: NodeContext, x: Value, *, storage_order: int = 0, others: Attributes) -> list[Value]:
+    result = ops.max_pool(x, **bind(call, _pool_settings, others, x))
     if call.output_count < 2:
         return [result]
     pool, spatial = result.op, range(2, x.ndim)
@@ -183,45 +158,19 @@ def unpool(
 
 
 @converts("LpPool")
-def norm_pool(
-    call: NodeContext,
-    x: Value,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Integers = (),
-    p: int = 2,
-    pads: Integers = (),
-    strides: Integers = (),
-) -> Value:
+def norm_pool(call: NodeContext, x: Value, *, p: int = 2, others: Attributes) -> Value:
     require(p > 0, f"p must be positive, and it is {p}")
-    given = settings(x, kernel_shape, auto_pad, dilations, pads, strides)
-    sums = sum_pool(
-        abs(widened(x)) ** p, kernel_shape, ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", **given
-    )
+    sums = sum_pool(abs(widened(x)) ** p, **bind(call, _pool_settings, others, x))
     return (sums ** (1 / p)).astype(x.dtype)
 
 
 @converts("AveragePool")
-def average_pool(
-    call: NodeContext,
-    x: Value,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
-) -> Value:
-    given = settings(x, kernel_shape, auto_pad, dilations, pads, strides)
-    rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
+def average_pool(call: NodeContext, x: Value, *, count_include_pad: int = 0, others: Attributes) -> Value:
+    given = bind(call, _pool_settings, others, x)
     # ONNX's own test case for this and ONNX Runtime give different answers.
-    disputed = rounds_up and count_include_pad and any(dilation > 1 for dilation in dilations)
+    disputed = given["ceil_mode"] and count_include_pad and any(step > 1 for step in given["dilation"])
     require(not disputed, "ceil_mode with both count_include_pad and dilations is not supported")
-    return ops.avg_pool(x, kernel_shape, ceil_mode=rounds_up, count_padding=bool(count_include_pad), **given)
+    return ops.avg_pool(x, count_padding=bool(count_include_pad), **given)
 
 
 @converts("GlobalAveragePool")
@@ -238,6 +187,44 @@ def global_max_pool(call: NodeContext, x: Value) -> Value:
 def global_norm_pool(call: NodeContext, x: Value, *, p: int = 2) -> Value:
     require(p > 0, f"p must be positive, and it is {p}")
     return (ops.sum(abs(widened(x)) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
+
+
+def with_bias(x: Value, bias: Value | None) -> Value:
+    """Add a number to each channel."""
+    return x if bias is None else x + bias.reshape(along(1, bias.size, x.ndim))
+
+
+def conv_settings(
+    call: NodeContext,
+    x: Value,
+    weights: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> dict[str, Any]:
+    """The attributes of Conv and ConvInteger, as keywords of `ops.conv`."""
+    window = window_of(weights, kernel_shape)
+    return settings(x, window, auto_pad, dilations, pads, strides) | {"groups": group}
+
+
+def _pool_settings(
+    call: NodeContext,
+    x: Value,
+    *,
+    kernel_shape: Integers,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> dict[str, Any]:
+    """The attributes that the pooling ops share, as keywords of `ops.max_pool`."""
+    given = settings(x, kernel_shape, auto_pad, dilations, pads, strides)
+    return given | {"window": kernel_shape, "ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET"}
 
 
 def window_of(weights: Value, kernel_shape: Integers) -> tuple[int, ...]:

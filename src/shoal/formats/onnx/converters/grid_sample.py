@@ -7,7 +7,7 @@ import functools
 from shoal import ops
 from shoal.formats.onnx.converters.conv_pool import settings, window_of
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.converters.indexing import along
+from shoal.formats.onnx.converters.indexing import along, arange_along
 from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value
@@ -67,9 +67,7 @@ def affine_grid(call: NodeContext, theta: Value, size: Sizes, *, align_corners: 
     matrices = ops.expand_dims(widened(theta), range(1, 1 + len(spatial)))
     result = matrices[..., -1]
     for axis, length in enumerate(spatial):
-        index = (
-            ops.arange(call.graph, length).astype(result.dtype).reshape(along(axis, length, len(spatial) + 1))
-        )
+        index = arange_along(call, axis, length, len(spatial) + 1).astype(result.dtype)
         steps = ops.maximum(size_of(call.graph, length - 1), 1)
         result = result + matrices[..., -2 - axis] * (
             (2 * index / steps if align_corners else (2 * index + 1) / length) - 1
@@ -109,8 +107,8 @@ def align_regions(
         most = sampling_ratio if sampling_ratio > 0 else call.sizes(ops.maximum(count.max(), 1))[0]
         # [region, row, column, sample down, sample across, channel]
         start, width, count = (each.reshape(along(0, each.size, 6)) for each in (start, width, count))
-        number = ops.arange(call.graph, bins).reshape(along(1 + axis, bins, 6))
-        part = ops.arange(call.graph, most).reshape(along(3 + axis, most, 6))
+        number = arange_along(call, 1 + axis, bins, 6)
+        part = arange_along(call, 3 + axis, most, 6)
         at = start + number * width + (part + 0.5) * width / count
         axes.append((_neighbours(at, size, (part < count) & (at >= -1) & (at <= size)), part < count))
     (rows, used_down), (columns, used_across) = axes
@@ -162,12 +160,8 @@ def deformable_conv(
     stacks, taps, pixels = batch * offset_group, product(window), product(positions)
     moves, places = widened(offsets).reshape(stacks, taps, count, pixels), []
     for axis in range(count):
-        tap = ops.arange(call.graph, window[axis]).reshape(along(axis, window[axis], count))
-        pixel = ops.arange(call.graph, positions[axis]).reshape(along(axis, positions[axis], count))
-        tap, pixel = (
-            ops.broadcast_to(tap, window).reshape(taps, 1),
-            ops.broadcast_to(pixel, positions).reshape(pixels),
-        )
+        tap = ops.broadcast_to(arange_along(call, axis, window[axis], count), window).reshape(taps, 1)
+        pixel = ops.broadcast_to(arange_along(call, axis, positions[axis], count), positions).reshape(pixels)
         at = tap * given["dilation"][axis] + pixel * given["stride"][axis] - given["padding"][axis][0]
         places.append((moves[:, :, axis] + at).reshape(stacks, taps * pixels))
     patches = sample(widened(x).reshape(stacks, channels // offset_group, *x.shape[2:]), places, "linear")

@@ -92,7 +92,7 @@ def write_cache(
 ) -> Value:
     axis = one_axis("TensorScatter", axis, cache.ndim)
     require(axis and update.ndim == cache.ndim, f"{update.type} does not fit {cache.type} along axis {axis}")
-    places = ops.arange(call.graph, update.shape[axis]).reshape(along(axis, update.shape[axis], cache.ndim))
+    places = arange_along(call, axis, update.shape[axis], cache.ndim)
     places = places if starts is None else places + starts.reshape(along(0, starts.size, cache.ndim))
     wraps = choose("mode", mode, {"linear": False, "circular": True})
     return ops.scatter(cache, places % cache.shape[axis] if wraps else places, update, axis)
@@ -103,7 +103,7 @@ def reverse_sequences(
     call: NodeContext, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.ndim >= 2, "the batch and the time must be axes 0 and 1")
-    time = ops.arange(call.graph, x.shape[time_axis]).reshape(along(time_axis, x.shape[time_axis], x.ndim))
+    time = arange_along(call, time_axis, x.shape[time_axis], x.ndim)
     lengths = lengths.astype(time.dtype).reshape(along(batch_axis, lengths.size, x.ndim))
     return ops.take_along_axis(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis)
 
@@ -111,6 +111,11 @@ def reverse_sequences(
 def along(axis: int, size: Size, ndim: int) -> list[Size]:
     """The shape in which a vector broadcasts along one axis."""
     return [size if other == axis else 1 for other in range(ndim)]
+
+
+def arange_along(call: NodeContext, axis: int, size: Size, ndim: int) -> Value:
+    """The indices of one axis, shaped to broadcast along it."""
+    return ops.arange(call.graph, size).reshape(along(axis, size, ndim))
 
 
 def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:

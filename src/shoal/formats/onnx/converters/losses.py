@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.registry import Attributes, bind, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Value
 
@@ -33,14 +33,8 @@ def likelihood_loss(
 
 @converts("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(
-    call: NodeContext,
-    x: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    call: NodeContext, x: Value, labels: Value, weights: Value | None = None, *, others: Attributes
 ) -> list[Value]:
     logs = ops.log_softmax(widened(x), 1)
-    loss = likelihood_loss(call, logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    loss = bind(call, likelihood_loss, others, logs, labels, weights)
     return [loss.astype(x.dtype), logs.astype(x.dtype)]

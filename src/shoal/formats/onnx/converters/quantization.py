@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from shoal import ops
 from shoal.formats.onnx import low_precision
-from shoal.formats.onnx.converters.conv_pool import settings, window_of
+from shoal.formats.onnx.converters.conv_pool import conv_settings
 from shoal.formats.onnx.converters.elementwise import as_dtype, dtype_name_of, numbers_of, widened
 from shoal.formats.onnx.converters.indexing import along
 from shoal.formats.onnx.qdq import Dequantized
-from shoal.formats.onnx.registry import Attributes, Integers, choose, converts, require
+from shoal.formats.onnx.registry import Attributes, Integers, bind, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
 from shoal.formats.onnx.values import Item
@@ -160,17 +160,10 @@ def conv(
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    others: Attributes,
 ) -> Value:
-    given = settings(x, window_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
-    return integer_conv(
-        x, weights, _or_zero(x_zero, x), _or_zero(weights_zero, weights), groups=group, **given
-    )
+    given = bind(call, conv_settings, others, x, weights)
+    return integer_conv(x, weights, _or_zero(x_zero, x), _or_zero(weights_zero, weights), **given)
 
 
 @converts("QLinearConv")

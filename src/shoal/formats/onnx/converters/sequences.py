@@ -5,13 +5,13 @@ from __future__ import annotations
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx import schema, values
+from shoal.formats.onnx.converters.shapes import split_by_lengths
 from shoal.formats.onnx.registry import Setting, converts, fixed_numbers, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.values import Absent, Growing, Item, Stacked, Tensors
 from shoal.ir import Size, Value
 from shoal.ops.concat import MAX_PARTS
 from shoal.ops.operands import one_axis
-from shoal.ops.views import narrow
 
 
 @converts("SequenceConstruct")
@@ -77,14 +77,10 @@ def split_up(
             return Stacked(ops.expand_dims(rows, axis + 1) if keepdims or split is not None else rows)
         require(piece > 0 and size <= piece * MAX_PARTS, f"it must give at most {MAX_PARTS} parts")
         lengths = [min(piece, size - start) for start in range(0, size, piece)]
-    parts: list[Value] = []
-    start: Size = 0
-    for count in lengths:
-        part = narrow(x, axis, start, count)
-        parts.append(part if keepdims or split is not None else ops.squeeze(part, axis))
-        start += count
-    call.require_nonnegative(start - x.shape[axis], "the parts do not cover the axis")
-    return Tensors(tuple(parts))
+    parts = split_by_lengths(call, x, axis, lengths)
+    return Tensors(
+        tuple(each if keepdims or split is not None else ops.squeeze(each, axis) for each in parts)
+    )
 
 
 @converts("ConcatFromSequence")

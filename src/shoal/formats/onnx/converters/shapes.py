@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -124,12 +125,13 @@ def split_up(
         part = sizes.ceil_divide(x.shape[axis], count)
         split = [*[part] * (count - 1), x.shape[axis] - part * (count - 1)]
     require(len(split) == count, f"it has {count} outputs, and {len(split)} sizes")
-    call.require_nonnegative(sizes.total(split) - x.shape[axis], "the parts do not cover the axis")
-    parts, start = [], sizes.total([])
-    for size in split:
-        parts.append(narrow(x, axis, start, size))
-        start += size
-    return parts
+    return split_by_lengths(call, x, axis, split)
+
+
+def split_by_lengths(call: NodeContext, x: Value, axis: int, lengths: Sizes) -> list[Value]:
+    call.require_nonnegative(sizes.total(lengths) - x.shape[axis], "the parts do not cover the axis")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths)]
 
 
 @converts("Slice")

@@ -10,7 +10,7 @@ from support import assert_close, random_array
 import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
-from shoal.ir import verify
+from shoal.ir import Factor, Op, verify
 from shoal.models import DiT
 from shoal.models.llama import Llama
 from shoal.ops.all_reduce import AllReduce
@@ -141,6 +141,19 @@ def test_convolutions_are_divided_by_channels():
     assert [region.units for region in regions(graph)] == [10, 14]
 
 
+@pytest.mark.parametrize("groups", [12, 3])
+def test_a_grouped_convolution_is_sharded_between_its_groups(groups):
+    graph, rng = sh.Graph(), np.random.default_rng(0)
+    up, grouped, down = (
+        graph.param(name, shape, value=rng.normal(0, 0.2, shape))
+        for name, shape in {"a": (12, 4, 1, 1), "b": (24, 12 // groups, 3, 3), "c": (4, 24, 1, 1)}.items()
+    )
+    x = ops.conv(ops.conv(graph.input("x", (2, 4, 5, 5)), up), grouped, groups=groups)
+    graph.set_outputs(ops.conv(x, down))
+    agree(graph, [1, 2], {"x": rng.normal(size=(2, 4, 5, 5))})
+    assert [region.units for region in regions(graph)] == [groups]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_floats_are_summed_before_they_are_rounded(dtype):
     graph, rng = sh.Graph(), np.random.default_rng(0)
@@ -159,6 +172,31 @@ def test_a_state_stays_whole_if_its_new_value_is_also_wanted_whole():
     graph.update(second, hidden)
     graph.set_outputs(hidden @ down, second.sum())
     agree(graph, [1, 1], *({"x": rng.normal(size=(2, 8))} for _ in range(4)))
+
+
+class Decay(Op):
+    """A step of a recurrence: the output [batch, features], and the new state [features, batch]."""
+
+    def infer(self, check, x, state):
+        return x, state
+
+    def reference(self, x, state):
+        return x * state.T, 0.5 * state + x.T
+
+    def sharding(self, node):
+        return [Factor(1, (1, 0), other_results=[0])]
+
+
+@pytest.mark.parametrize("state_is_output", [False, True])
+def test_an_op_with_several_results_is_sharded_if_all_of_them_can_be(state_is_output):
+    graph, rng = sh.Graph(), np.random.default_rng(0)
+    up, down = (graph.param(name, (8, 8), value=rng.normal(size=(8, 8))) for name in "ab")
+    state = graph.state("state", (8, 2), value=rng.normal(size=(8, 2)))
+    hidden, new = graph.apply(Decay(), graph.input("x", (2, 8)) @ up, state)
+    graph.update(state, new)
+    graph.set_outputs(hidden @ down, *[new] * state_is_output)
+    first, _ = agree(graph, [1, 1], *({"x": rng.normal(size=(2, 8))} for _ in range(3)))
+    assert first.states["state"].shape == (8 if state_is_output else 4, 2)
 
 
 class Weighty(RandomGraph):

@@ -2,7 +2,7 @@
 
 from shoal.ir.dtypes import Array, DType, Scalar
 from shoal.ir.graph import Graph, Node
-from shoal.ir.op import REGISTRY, Op, RuleContext, Sample
+from shoal.ir.op import REGISTRY, Factor, Op, RuleContext, Sample, ShardSpec
 from shoal.ir.sizes import Dim, Shape, Size
 from shoal.ir.tracing import apply
 from shoal.ir.types import Checks, TensorType
@@ -15,6 +15,7 @@ __all__ = [
     "Checks",
     "DType",
     "Dim",
+    "Factor",
     "Graph",
     "Node",
     "Op",
@@ -22,6 +23,7 @@ __all__ = [
     "Sample",
     "Scalar",
     "Shape",
+    "ShardSpec",
     "Size",
     "TensorType",
     "Value",

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from shoal.ir.dtypes import FLOATS, DType
-from shoal.ir.sizes import Dim, evaluate, names_within
+from shoal.ir.sizes import Dim, Size, evaluate, names_within
 from shoal.ir.types import Checks, TensorType
 
 if TYPE_CHECKING:
-    from shoal.ir.graph import Graph
+    from shoal.ir.graph import Graph, Node
     from shoal.ir.value import Value
 
 REGISTRY: dict[str, type[Op]] = {}
@@ -44,6 +44,38 @@ class RuleContext(NamedTuple):
     @property
     def result(self) -> Value:
         return self.results[0]
+
+
+class ShardSpec(NamedTuple):
+    """A sharded axis, seen as `runs` equal runs, of each of which a shard holds the same range.
+
+    A matrix that holds queries, keys and values side by side is sharded in three runs.
+    """
+
+    axis: int
+    runs: Size = 1
+
+
+OperandSpecs: TypeAlias = list[ShardSpec | None]
+"""How each operand is sharded. None is for one that every shard needs whole."""
+
+
+class Factor(NamedTuple):
+    """Axes that are sharded together, like those that share a letter in an einsum."""
+
+    result: int | None
+    """None if the factor is contracted: the result is then the sum of the shards' results."""
+    operands: Sequence[int | None]
+    """None for an operand that every shard needs whole."""
+    size: Size | None = None
+    """How many indivisible blocks the axes hold, if they cannot be split between any two elements."""
+    name: Literal["rows", "columns", "k", "batch", "channels"] | None = None
+    """Offers the factor to the per-op shard chooser, which prices and reports a split by this name."""
+    other_results: Sequence[int] = ()
+    """The axis in each result after the first. An op with several results contracts no factor."""
+
+    def operand_specs(self, runs: Size = 1) -> OperandSpecs:
+        return [None if axis is None else ShardSpec(axis, runs) for axis in self.operands]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -95,6 +127,26 @@ class Op:
     def batch(self, at: RuleContext, *operands: Any, **_: Any) -> Value | Sequence[Value]:
         """The results with a first axis of examples, which the varying operands have. `at` is one example."""
         raise NotImplementedError
+
+    def sharding(self, node: Node) -> Sequence[Factor]:
+        """The factors along which a node can be computed in shards. Other axes stay whole."""
+        return ()
+
+    def for_shard(self, node: Node, axis: int, size: Size) -> Op:
+        """The op that computes `size` of the result's `axis`. It differs only if an attribute holds sizes."""
+        return self
+
+    def factor_along(self, node: Node, axis: int | None) -> Factor | None:
+        """The factor of one axis of the first result, or with None, the contracted one."""
+        return next((factor for factor in self.sharding(node) if factor.result == axis), None)
+
+    def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
+        """What a shard of the result needs of each operand, or None if the node must be computed whole.
+
+        This follows from `sharding`, except for the views that change the number of runs.
+        """
+        factor = self.factor_along(node, spec.axis)
+        return factor.operand_specs(spec.runs) if factor else None
 
     def has_rule(self, rule: RuleName) -> bool:
         return getattr(type(self), rule) is not getattr(Op, rule)

@@ -12,7 +12,7 @@ import functools
 import keyword
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -148,6 +148,11 @@ def surely_at_least(a: Size, b: Size) -> bool:
     """Whether a >= b whatever the dimensions turn out to be. False means that it is not known."""
     difference = a - b
     return difference >= 0 if isinstance(difference, int) else _never_negative(difference, _PROOF_STEPS)
+
+
+def replace_axis(per_axis: Sequence[Any], axis: int, *entries: Any) -> tuple[Any, ...]:
+    """A shape, or anything else with an entry per axis, with `entries` in place of one axis's."""
+    return (*per_axis[:axis], *entries, *per_axis[axis + 1 :])
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:

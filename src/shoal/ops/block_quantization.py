@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, Factor, Node, Sample, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS, Bits, Field
 from shoal.ops.operands import promoted
+from shoal.ops.rule_helpers import Broadcasting
 
 
 def _sample(format: str) -> Sample:
@@ -21,12 +22,12 @@ def _sample(format: str) -> Sample:
 
 
 @dataclass(frozen=True)
-class Dequantize(Op, stored_as="dequantize"):
+class Dequantize(Broadcasting, stored_as="dequantize"):
     """The bytes of whole blocks, along the last axis, as the float32 elements that they stand for."""
 
     format: str
 
-    flat = True
+    flat, core_ndim = True, 1
     samples = tuple(map(_sample, BLOCK_FORMATS))
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
@@ -45,8 +46,10 @@ class Dequantize(Op, stored_as="dequantize"):
     def decompose(self, x: Value) -> Any:
         return self._unpacked(x, functools.cache(lambda: x.graph.constant(_every_float16())))
 
-    def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(self, x)
+    def sharding(self, node: Node) -> list[Factor]:
+        (x,) = node.inputs
+        blocks = x.shape[-1] // BLOCK_FORMATS[self.format].nbytes
+        return [*super().sharding(node), Factor(x.ndim - 1, [x.ndim - 1], blocks)]
 
     def _unpacked(self, x: Any, float16_table: Callable[[], Any]) -> Any:
         """The format's formula, in the operators that arrays and Values share."""

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Op, RuleContext, Sample, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL
-from shoal.ir.sizes import as_list, as_shape, total
+from shoal.ir.sizes import as_list, as_shape, replace_axis, total
 from shoal.ops.arithmetic import clip
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take
 from shoal.ops.operands import Operand, argument_error, as_value, cast, integer, one_axis, promoted
-from shoal.ops.views import Pad, expand_dims, narrow, or_zeros, slice_axis, stacked
+from shoal.ops.views import OverAxis, Pad, expand_dims, narrow, or_zeros, slice_axis
 
 MAX_PARTS = 65_536
 
 
-@dataclass(frozen=True)
-class Concat(Op, stored_as="concat"):
-    axis: int
-
+class Concat(OverAxis, stored_as="concat"):
     moves_data = True
     samples = (
         Sample(lambda x, y: concatenate([x, y, x], axis=1), [(3, 5), (3, 17)], ALL),
@@ -53,9 +49,6 @@ class Concat(Op, stored_as="concat"):
 
     def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
         return apply(self, *map(or_zeros, tangents, at.operands))
-
-    def batch(self, at: RuleContext, *parts: Value) -> Value:
-        return apply(Concat(self.axis + 1), *stacked(at, *parts))
 
 
 def concatenate(values: Sequence[Operand], axis: int = 0) -> Value:
@@ -86,7 +79,7 @@ def split(x: Value, indices_or_sections: int | Sequence[Size], axis: int = 0) ->
     if count < 1 or (isinstance(rest := x.shape[axis] % count, int) and rest):
         raise argument_error("split", f"axis {axis} of {x.type} does not divide into {count} equal parts")
     size = x.shape[axis] // count
-    x = x.reshape(*x.shape[:axis], size * count, *x.shape[axis + 1 :])
+    x = x.reshape(replace_axis(x.shape, axis, size * count))
     return [narrow(x, axis, part * size, size) for part in range(count)]
 
 

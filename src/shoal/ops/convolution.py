@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.ir import Array, Checks, RuleContext, Sample, Shape, TensorType, Value, apply
+from shoal.ir import Array, Checks, Factor, Node, RuleContext, Sample, Shape, Size, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
-from shoal.ir.sizes import ceil_divide, maximum, minimum, product, surely_at_least
+from shoal.ir.sizes import ceil_divide, evaluate, maximum, minimum, product, surely_at_least
 from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, argument_error, integer, promoted
@@ -93,6 +93,17 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         weights = weights.reshape(examples * weights.shape[1], *weights.shape[2:])
         result = apply(replace(self, groups=examples * self.groups), x, weights)
         return result.reshape(batch, examples, *at.result.shape[1:]).swapaxes(0, 1)
+
+    def sharding(self, node: Node) -> list[Factor]:
+        batch = Factor(0, (0, None), name="batch")
+        if self.groups > 1:
+            return [batch, Factor(1, (1, 0), self.groups, "channels")]
+        return [batch, Factor(1, (None, 0), name="channels"), Factor(None, (1, 1))]
+
+    def for_shard(self, node: Node, axis: int, size: Size) -> Conv:
+        if axis == 0 or self.groups == 1:
+            return self
+        return replace(self, groups=evaluate(size * self.groups // node.outputs[0].shape[1], {}))
 
     def _by_weights(self, d: Value, x: Value, weights: Value) -> Value:
         batch, area = d.shape[0], product(d.shape[2:])

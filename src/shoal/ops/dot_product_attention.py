@@ -8,19 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.maths import exp
 from shoal.ops.normalization import Softmax, softmax
 from shoal.ops.operands import Operand, argument_error, beside, cast, promoted, real
-from shoal.ops.rule_helpers import aligned, wanted
+from shoal.ops.rule_helpers import Broadcasting, aligned, wanted
 from shoal.ops.views import broadcast_to
 
 
 @dataclass(frozen=True)
-class Attention(Op, stored_as="attention"):
+class Attention(Broadcasting, stored_as="attention"):
     """softmax(scale * q @ k.T + mask) @ v, on [..., length, features] with leading axes that broadcast.
 
     A bool mask keeps the scores where it is true. With a `diagonal`, query i sees keys up to i + diagonal.
@@ -32,6 +32,7 @@ class Attention(Op, stored_as="attention"):
     diagonal: Size | None = None
     zero_rows: Literal["masked", "undefined", "none"] = "masked"
 
+    core_ndim = 2
     samples = (
         Sample(lambda q, k, v: attention(q, k, v), [(2, 3, 19, 8), (2, 3, 13, 8), (2, 3, 13, 5)]),
         Sample(lambda q, k, v: attention(q, k, v, causal=True), [(1, 4, 5, 6), (1, 2, 9, 6), (1, 2, 9, 6)]),

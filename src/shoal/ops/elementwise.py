@@ -11,10 +11,10 @@ from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, TensorType, 
 from shoal.ir.dtypes import ALL, FLOATS
 from shoal.ir.op import RuleName
 from shoal.ops.operands import Operand, cast, promoted
-from shoal.ops.rule_helpers import Partial, aligned, sum_of
+from shoal.ops.rule_helpers import Broadcasting, Partial, sum_of
 
 
-class Elementwise(Op):
+class Elementwise(Broadcasting):
     """An op on each element of operands that share a dtype and broadcast. Samples come with subclassing."""
 
     arity: ClassVar[int] = 1
@@ -53,9 +53,6 @@ class Elementwise(Op):
     def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
         partials = self.partials(at.result, *at.operands)
         return sum_of(partial(d) for partial, d in zip(partials, tangents) if d is not None)
-
-    def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(self, *aligned(at, *operands))
 
     def has_rule(self, rule: RuleName) -> bool:
         return rule == "batch" or type(self).partials is not Elementwise.partials

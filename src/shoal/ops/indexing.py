@@ -8,15 +8,16 @@ from typing import Any, Literal
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.ir import Array, Checks, Dim, DType, Op, RuleContext, Sample, TensorType, Value, apply
+from shoal.ir import Array, Checks, Dim, DType, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, INTEGERS, NUMBERS
-from shoal.ir.sizes import product
+from shoal.ir.sizes import product, replace_axis
 from shoal.ops.creation import arange
 from shoal.ops.logic import where
 from shoal.ops.operands import Operand, argument_error, as_value, beside, cast, one_axis, promoted
 from shoal.ops.reductions import product_of_others
 from shoal.ops.rule_helpers import Linear, Partial, wanted
 from shoal.ops.views import (
+    OverAxis,
     broadcast_to,
     expand_dims,
     full_like,
@@ -25,7 +26,6 @@ from shoal.ops.views import (
     reshape,
     slice_axis,
     squeeze,
-    stacked,
     zeros_like,
 )
 
@@ -33,11 +33,8 @@ ScatterMode = Literal["set", "add", "multiply", "maximum", "minimum"]
 SCATTER_MODES: tuple[ScatterMode, ...] = ("set", "add", "multiply", "maximum", "minimum")
 
 
-@dataclass(frozen=True)
-class Gather(Linear, stored_as="gather"):
+class Gather(OverAxis, Linear, stored_as="gather"):
     """NumPy's `take_along_axis`: the operands have as many axes, and broadcast on all but `axis`."""
-
-    axis: int
 
     moves_data = True
     samples = (
@@ -48,13 +45,13 @@ class Gather(Linear, stored_as="gather"):
 
     def infer(self, check: Checks, x: TensorType, indices: TensorType) -> TensorType:
         _check_indices(check, x, indices, self.axis)
-        result = x.with_shape(check.broadcast(_with(x.shape, self.axis, 1), indices.shape))
+        result = x.with_shape(check.broadcast(replace_axis(x.shape, self.axis, 1), indices.shape))
         if x.shape[self.axis] == 0:
             check.equal(result.size, 0, "the axis is empty")
         return result
 
     def reference(self, x: Array, indices: Array) -> Array:
-        shape = np.broadcast_shapes(_with(x.shape, self.axis, 1), indices.shape)
+        shape = np.broadcast_shapes(replace_axis(x.shape, self.axis, 1), indices.shape)
         if 0 in shape:
             return np.empty(shape, x.dtype)
         return np.take_along_axis(x, _in_range(indices, x.shape[self.axis]), self.axis)
@@ -68,7 +65,7 @@ class Gather(Linear, stored_as="gather"):
         def listed(each: Value) -> Value:
             sizes = [1 if axis in joined else size for axis, size in enumerate(each.shape)]
             count = product(each.shape[axis] for axis in joined)
-            return reshape(each.transpose(order), _with(sizes, self.axis, count))
+            return reshape(each.transpose(order), replace_axis(sizes, self.axis, count))
 
         return [apply(Scatter(self.axis, "add"), zeros_like(x), listed(indices), listed(d)), None]
 
@@ -79,10 +76,9 @@ class Gather(Linear, stored_as="gather"):
 
 
 @dataclass(frozen=True)
-class Scatter(Op, stored_as="scatter"):
+class Scatter(OverAxis, stored_as="scatter"):
     """The inverse of `Gather`: operands are the tensor, indices and updates. Updates apply in order."""
 
-    axis: int
     mode: ScatterMode
 
     samples = (
@@ -99,7 +95,7 @@ class Scatter(Op, stored_as="scatter"):
         check.dtype(ALL if self.mode == "set" else NUMBERS, x, updates)
         check.that(self.mode in SCATTER_MODES, f"mode must be one of {', '.join(SCATTER_MODES)}")
         check.that(updates.ndim == x.ndim, "the updates must have as many axes as the tensor")
-        for size, expected in zip(updates.shape, _with(x.shape, self.axis, indices.shape[self.axis])):
+        for size, expected in zip(updates.shape, replace_axis(x.shape, self.axis, indices.shape[self.axis])):
             check.equal(size, expected, "the updates do not match the tensor and the indices")
         check.stretches(indices.shape, updates.shape, "the indices do not broadcast to the updates")
         return x
@@ -108,7 +104,7 @@ class Scatter(Op, stored_as="scatter"):
         result = x.copy()
         if updates.size:
             grid = np.indices(updates.shape, sparse=True)
-            place = _with(grid, self.axis, _in_range(indices, x.shape[self.axis]))
+            place = replace_axis(grid, self.axis, _in_range(indices, x.shape[self.axis]))
             if self.mode == "set":
                 result[place] = updates
             else:
@@ -127,7 +123,8 @@ class Scatter(Op, stored_as="scatter"):
         if self.mode == "add":
             return lambda d: d, lambda d: d
         if self.mode == "set":
-            turn = arange(x.graph, indices.shape[self.axis]).reshape(_with([1] * x.ndim, self.axis, -1))
+            turn = arange(x.graph, indices.shape[self.axis])
+            turn = turn.reshape(replace_axis([1] * x.ndim, self.axis, -1))
             last = onto(full_like(x, -1, turn.dtype), "set", turn)
             return lambda d: where(last < 0, d, 0), lambda d: where(read(last) == turn, d, 0)
         if self.mode == "multiply":
@@ -155,9 +152,6 @@ class Scatter(Op, stored_as="scatter"):
             return start
         return apply(Scatter(self.axis, "add"), start, at.operands[1], by_updates(d_updates))
 
-    def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(Scatter(self.axis + 1, self.mode), *stacked(at, *operands))
-
 
 def index_error(index: int, size: int) -> str:
     return f"index {index} is out of range for an axis of size {size}"
@@ -176,10 +170,6 @@ def _check_indices(check: Checks, x: TensorType, indices: TensorType, axis: int)
     check.that(indices.ndim == x.ndim, "the indices must have as many axes as the tensor")
 
 
-def _with(items: Any, position: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:position], item, *items[position + 1 :])
-
-
 def take_along_axis(x: Value, indices: Operand, axis: int = -1) -> Value:
     x = as_value(x)
     return apply(Gather(one_axis("take_along_axis", axis, x.ndim)), x, beside(x, indices))
@@ -190,7 +180,7 @@ def take(x: Value, indices: Operand, axis: int | None = None) -> Value:
     x = as_value(x)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, one_axis("take", axis, x.ndim))
     chosen = beside(x, indices)
-    flat = take_along_axis(x, reshape(chosen, _with([1] * x.ndim, axis, chosen.size)), axis)
+    flat = take_along_axis(x, reshape(chosen, replace_axis([1] * x.ndim, axis, chosen.size)), axis)
     return reshape(flat, x.shape[:axis] + chosen.shape + x.shape[axis + 1 :])
 
 
@@ -202,10 +192,10 @@ def scatter(x: Value, indices: Operand, updates: Operand, axis: int = 0, mode: S
     x = as_value(x)
     axis, chosen = one_axis("scatter", axis, x.ndim), beside(x, indices)
     if chosen.ndim <= 1:
-        chosen = reshape(chosen, _with([1] * x.ndim, axis, chosen.size))
+        chosen = reshape(chosen, replace_axis([1] * x.ndim, axis, chosen.size))
     values = cast(promoted(x, updates)[1], x.dtype)
     if chosen.ndim == x.ndim:
-        values = broadcast_to(values, _with(x.shape, axis, chosen.shape[axis]))
+        values = broadcast_to(values, replace_axis(x.shape, axis, chosen.shape[axis]))
     return apply(Scatter(axis, mode), x, chosen, values)
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from shoal.ir import Array, Checks, RuleContext, Sample, TensorType, Value, apply
+from shoal.ir import Array, Checks, Factor, Node, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.operands import Operand, promoted
-from shoal.ops.rule_helpers import Bilinear, aligned, wanted
+from shoal.ops.rule_helpers import Bilinear, Broadcasting, wanted
 from shoal.ops.views import expand_dims, squeeze
 
 
-class Matmul(Bilinear, stored_as="matmul"):
+class Matmul(Broadcasting, Bilinear, stored_as="matmul"):
     """[..., m, k] by [..., k, n], where the leading axes broadcast."""
 
+    core_ndim = 2
     samples = (
         Sample(lambda x, y: x @ y, [(13, 7), (7, 19)], NUMBERS),
         Sample(lambda x, y: x @ y, [(2, 1, 5, 9), (3, 9, 33)]),
@@ -41,8 +42,14 @@ class Matmul(Bilinear, stored_as="matmul"):
 
         return wanted(at, by_x, lambda: _over_rows(x, d, y))
 
-    def batch(self, at: RuleContext, x: Value, y: Value) -> Value:
-        return apply(self, *aligned(at, x, y))
+    def sharding(self, node: Node) -> list[Factor]:
+        x, y, result = (value.ndim for value in (*node.inputs, *node.outputs))
+        return [
+            *super().sharding(node),
+            Factor(result - 2, (x - 2, None), name="rows"),
+            Factor(result - 1, (None, y - 1), name="columns"),
+            Factor(None, (x - 1, y - 2), name="k"),
+        ]
 
 
 def _over_rows(a: Value, b: Value, operand: Value) -> Value:

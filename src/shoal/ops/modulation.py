@@ -12,7 +12,7 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Operand, promoted, real
-from shoal.ops.rule_helpers import aligned
+from shoal.ops.rule_helpers import Broadcasting
 from shoal.ops.views import fit_to_shape
 
 NormKind = Literal["layer", "rms"]
@@ -40,9 +40,10 @@ class Normalizing(Op):
         return (LayerNorm if self.kind == "layer" else RmsNorm)((ndim - 1,), self.eps)
 
 
-class AdaLayerNorm(Normalizing, stored_as="ada_layer_norm"):
+class AdaLayerNorm(Normalizing, Broadcasting, stored_as="ada_layer_norm"):
     """n * (1 + scale) + shift, where n is x normalised over its last axis."""
 
+    core_ndim = 1
     samples = tuple(
         Sample(lambda x, a, b: [ada_layer_norm(x, a, b), ada_layer_norm(x, a, b, "rms")], shapes)
         for shapes in _SHAPES
@@ -61,9 +62,6 @@ class AdaLayerNorm(Normalizing, stored_as="ada_layer_norm"):
 
     def vjp(self, at: RuleContext, d: Value) -> tuple[Value, ...]:
         return d.graph.apply(AdaLayerNormBackward(self.kind, self.eps), d, *at.operands)
-
-    def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(self, *aligned(at, *operands))
 
 
 class AdaLayerNormBackward(Normalizing, stored_as="ada_layer_norm_backward"):
@@ -87,7 +85,7 @@ class AdaLayerNormBackward(Normalizing, stored_as="ada_layer_norm_backward"):
         return d_x, fit_to_shape(d * normal, scale.shape), fit_to_shape(d, shift.shape)
 
 
-class GatedResidual(Op, stored_as="gated_residual"):
+class GatedResidual(Broadcasting, stored_as="gated_residual"):
     """x + gate * y."""
 
     samples = tuple(Sample(lambda x, y, gate: gated_residual(x, y, gate), shapes) for shapes in _SHAPES)
@@ -103,9 +101,6 @@ class GatedResidual(Op, stored_as="gated_residual"):
 
     def vjp(self, at: RuleContext, d: Value) -> tuple[Value, ...]:
         return d.graph.apply(GatedResidualBackward(), d, *at.operands)
-
-    def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(self, *aligned(at, *operands))
 
 
 class GatedResidualBackward(Op, stored_as="gated_residual_backward"):

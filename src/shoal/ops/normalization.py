@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Op, RuleContext, Sample, TensorType, Value, apply
+from shoal.ir import Array, Checks, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ops.arithmetic import maximum
 from shoal.ops.logic import where
 from shoal.ops.maths import exp, log1p, rsqrt
 from shoal.ops.operands import Axes, Operand, many_axes, promoted, real
 from shoal.ops.reductions import Mean, mean
-from shoal.ops.rule_helpers import shifted
+from shoal.ops.rule_helpers import OverAxes
 
 
-@dataclass(frozen=True)
-class AlongAxes(Op):
-    axes: tuple[int, ...]
-
+class AlongAxes(OverAxes):
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         check.dtype(FLOATS, x)
         check.axes(self.axes, x.ndim)
@@ -28,9 +25,6 @@ class AlongAxes(Op):
 
     def reference_mean(self, x: Array) -> Array:
         return Mean(self.axes).reference(x)
-
-    def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(replace(self, axes=shifted(self.axes)), x)
 
 
 class Symmetric(AlongAxes):

@@ -17,7 +17,7 @@ from shoal.ir.dtypes import ALL, as_array, as_dtype, promote
 from shoal.ir.sizes import as_list
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.creation import constant, size_of
-from shoal.ops.rule_helpers import Linear
+from shoal.ops.rule_helpers import Broadcasting, Linear
 
 Operand: TypeAlias = Value | Scalar | Dim | Array | Sequence[Any]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -26,7 +26,7 @@ _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
 @dataclass(frozen=True)
-class Cast(Linear, stored_as="cast"):
+class Cast(Broadcasting, Linear, stored_as="cast"):
     """Floats become integers by truncation, saturating at the limits, with NaN as 0. Integers wrap."""
 
     dtype: DType
@@ -45,9 +45,6 @@ class Cast(Linear, stored_as="cast"):
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [cast(d, at.operands[0].dtype)]
-
-    def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(self, x)
 
 
 def cast(x: Value, dtype: Any) -> Value:

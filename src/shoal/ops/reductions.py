@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, FLOATS, NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.operands import Axes, argument_error, as_value, cast, many_axes, promoted, real
-from shoal.ops.rule_helpers import Partial, shifted
-from shoal.ops.views import reshape, squeeze
+from shoal.ops.rule_helpers import OverAxes, Partial
+from shoal.ops.views import OverAxis, reshape, squeeze
 
 
-@dataclass(frozen=True)
-class Reduction(Op):
-    axes: tuple[int, ...]
-
+class Reduction(OverAxes):
     dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
     combine: ClassVar[str]
     """For a primitive, the elementwise op that joins two elements."""
@@ -50,9 +47,6 @@ class Reduction(Op):
 
     def jvp(self, at: RuleContext, dx: Value) -> Value:
         return self.summed(self.partial(at.result, *at.operands)(dx))
-
-    def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(replace(self, axes=shifted(self.axes)), x)
 
     def summed(self, x: Value) -> Value:
         return apply(Sum(self.axes), x)
@@ -120,10 +114,9 @@ class Mean(Reduction, stored_as="mean"):
 
 
 @dataclass(frozen=True)
-class ArgExtreme(Op, stored_as="arg_extreme"):
+class ArgExtreme(OverAxis, stored_as="arg_extreme"):
     """Where the first largest or smallest element stands. A NaN beats every number."""
 
-    axis: int
     largest: bool
 
     samples = (Sample(lambda x: [argmax(x, 0), argmax(x, -1), argmin(x, 1), argmin(x)], [(3, 4, 19)], ALL),)
@@ -141,9 +134,6 @@ class ArgExtreme(Op, stored_as="arg_extreme"):
         size = x.shape[self.axis]
         position = reshape(arange(x.graph, size), (size, *[1] * (x.ndim - 1 - self.axis)))
         return apply(Min((self.axis,)), where((x == extreme) | isnan(x), position, size))
-
-    def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(replace(self, axis=self.axis + 1), x)
 
 
 def product_of_others(

@@ -1,13 +1,14 @@
-"""What the derivative and batching rules of many ops share."""
+"""What the derivative, batching and sharding rules of many ops share."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
 
-from shoal.ir import Op, RuleContext, Value, apply
+from shoal.ir import Factor, Node, Op, RuleContext, Value, apply
 
 Partial: TypeAlias = Callable[[Value], Value]
 """Multiplies a tangent or a cotangent by a partial derivative. As a function it can select, too."""
@@ -26,6 +27,45 @@ class Bilinear(Op):
     def jvp(self, at: RuleContext, dx: Value | None, dy: Value | None) -> Value:
         x, y = at.operands
         return sum_of(apply(self, a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None)
+
+
+class Broadcasting(Op):
+    """An op that maps over the leading axes of its operands, which broadcast, as a NumPy gufunc does."""
+
+    core_ndim: ClassVar[int] = 0
+    """How many of the last axes it does not map over."""
+
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
+        return apply(self, *aligned(at, *operands))
+
+    def sharding(self, node: Node) -> list[Factor]:
+        ndim = node.outputs[0].ndim
+        return mapped_factors(node, range(ndim - self.core_ndim, ndim))
+
+
+@dataclass(frozen=True)
+class OverAxes(Op):
+    """An op of one operand that works along `axes`, and maps over the others."""
+
+    axes: tuple[int, ...]
+
+    def batch(self, at: RuleContext, x: Value) -> Value:
+        return apply(replace(self, axes=shifted(self.axes)), x)
+
+    def sharding(self, node: Node) -> list[Factor]:
+        return mapped_factors(node, self.axes)
+
+
+def mapped_factors(node: Node, whole: Container[int] = ()) -> list[Factor]:
+    """A factor for each axis of the result but those that stay `whole`, for operands that broadcast."""
+    ndim = node.outputs[0].ndim
+
+    def operand_axis(x: Value, axis: int) -> int | None:
+        axis -= ndim - x.ndim
+        return axis if axis >= 0 and x.shape[axis] != 1 else None
+
+    mapped = (axis for axis in range(ndim) if axis not in whole)
+    return [Factor(axis, [operand_axis(x, axis) for x in node.inputs]) for axis in mapped]
 
 
 def sum_of(parts: Iterable[Value]) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 
 from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, HALVES
+from shoal.ir.sizes import replace_axis
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import take_along_axis
 from shoal.ops.operands import as_value, one_axis
@@ -33,7 +34,7 @@ class ArgSort(HostOp, stored_as="arg_sort"):
         check.axes([self.axis], x.ndim)
         check.that(x.dtype not in HALVES, f"{x.dtype} is not supported")
         check.at_least(x.shape[self.axis], self.count, f"the axis has fewer than {self.count} elements")
-        return TensorType(DType.int64, (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]))
+        return TensorType(DType.int64, replace_axis(x.shape, self.axis, self.count))
 
     def reference(self, x: Array) -> Array:
         assert isinstance(self.count, int)

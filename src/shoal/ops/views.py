@@ -3,28 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Dim, Op, RuleContext, Sample, Shape, Size, TensorType, Value, apply
+from shoal.ir import (
+    Array,
+    Checks,
+    Dim,
+    Factor,
+    Node,
+    Op,
+    RuleContext,
+    Sample,
+    Shape,
+    ShardSpec,
+    Size,
+    TensorType,
+    Value,
+    apply,
+)
 from shoal.ir.dtypes import ALL, as_dtype
+from shoal.ir.op import OperandSpecs
 from shoal.ir.sizes import (
     as_list,
     as_shape,
     as_size,
     ceil_divide,
+    exact_quotient,
     maximum,
     minimum,
     product,
+    replace_axis,
     surely_at_least,
     total,
 )
 from shoal.ops.creation import constant
 from shoal.ops.logic import where
 from shoal.ops.operands import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
-from shoal.ops.rule_helpers import Linear, shifted, wanted
+from shoal.ops.rule_helpers import Linear, mapped_factors, shifted, wanted
+
+
+@dataclass(frozen=True)
+class OverAxis(Op):
+    """An op whose operands have as many axes as its result. It works along `axis`, and maps over the rest."""
+
+    axis: int
+
+    def batch(self, at: RuleContext, *operands: Value) -> Value:
+        return apply(replace(self, axis=self.axis + 1), *stacked(at, *operands))
+
+    def sharding(self, node: Node) -> list[Factor]:
+        return mapped_factors(node, [self.axis])
 
 
 class View(Linear):
@@ -53,6 +84,18 @@ class Reshape(View, stored_as="reshape"):
     def batch(self, at: RuleContext, x: Value) -> Value:
         return reshape(x, (x.shape[0], *self.shape))
 
+    def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
+        """In row-major order a sharding is just a count of runs, whatever the shape."""
+        shape, count = node.inputs[0].shape, product(self.shape[: spec.axis]) * spec.runs
+        for axis, size in enumerate(shape):
+            runs = exact_quotient(count, product(shape[:axis]))
+            if runs is not None and isinstance(length := exact_quotient(size, runs), int) and length > 1:
+                return [ShardSpec(axis, runs)]
+        return None
+
+    def for_shard(self, node: Node, axis: int, size: Size) -> Reshape:
+        return Reshape(replace_axis(self.shape, axis, size))
+
 
 @dataclass(frozen=True)
 class Transpose(View, stored_as="transpose"):
@@ -72,6 +115,9 @@ class Transpose(View, stored_as="transpose"):
 
     def batch(self, at: RuleContext, x: Value) -> Value:
         return transpose(x, (0, *shifted(self.axes)))
+
+    def sharding(self, node: Node) -> list[Factor]:
+        return [Factor(axis, [source]) for axis, source in enumerate(self.axes)]
 
 
 @dataclass(frozen=True)
@@ -93,6 +139,12 @@ class BroadcastTo(View, stored_as="broadcast_to"):
 
     def batch(self, at: RuleContext, x: Value) -> Value:
         return broadcast_to(expand_dims(x, range(1, len(self.shape) + 2 - x.ndim)), (x.shape[0], *self.shape))
+
+    def sharding(self, node: Node) -> list[Factor]:
+        return mapped_factors(node)
+
+    def for_shard(self, node: Node, axis: int, size: Size) -> BroadcastTo:
+        return BroadcastTo(replace_axis(self.shape, axis, size))
 
 
 @dataclass(frozen=True)
@@ -133,6 +185,21 @@ class Slice(View, stored_as="slice"):
     def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(Slice((0, *self.starts), (x.shape[0], *self.shape), (1, *self.steps)), x)
 
+    def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
+        """The slice must take the whole axis, or some whole runs of it."""
+        per_axis = self.starts, self.shape, self.steps, node.inputs[0].shape
+        start, count, step, size = (each[spec.axis] for each in per_axis)
+        if (start, count, step) == (0, size, 1):
+            return [spec]
+        run = exact_quotient(count, spec.runs)
+        if not (step == 1 and isinstance(run, int) and isinstance(start, int) and isinstance(size, int)):
+            return None
+        return [ShardSpec(spec.axis, size // run)] if run and start % run == size % run == 0 else None
+
+    def for_shard(self, node: Node, axis: int, size: Size) -> Slice:
+        start = self.starts[axis] and self.starts[axis] * size // self.shape[axis]
+        return Slice(replace_axis(self.starts, axis, start), replace_axis(self.shape, axis, size), self.steps)
+
 
 @dataclass(frozen=True)
 class Pad(Op, stored_as="pad"):
@@ -145,6 +212,7 @@ class Pad(Op, stored_as="pad"):
     samples = (
         Sample(lambda x: apply(Pad((1, 2), (0, 3)), x, x.graph.constant(1, x.dtype)), [(3, 9)], ALL),
         Sample(lambda x, fill: apply(Pad((1, 1), (1, 1)), x, fill), [(3, 9), ()]),
+        Sample(lambda x, fill: apply(Pad((0, 2), (0, 0)), x, fill), [(3, 9), ()]),
     )
 
     def infer(self, check: Checks, x: TensorType, fill: TensorType) -> TensorType:
@@ -176,6 +244,10 @@ class Pad(Op, stored_as="pad"):
         x, fill = stacked(at, x, fill)
         padded = apply(op, x, x.graph.constant(0, x.dtype))
         return where(op._inside(x), padded, expand_dims(fill, range(1, x.ndim)))
+
+    def sharding(self, node: Node) -> list[Factor]:
+        widths = enumerate(zip(self.before, self.after))
+        return mapped_factors(node, [axis for axis, pair in widths if pair != (0, 0)])
 
     def _inside(self, x: Value) -> Value:
         return apply(self, ones_like(x, "bool"), x.graph.constant(False))
@@ -249,7 +321,7 @@ def spread(x: Value, starts: Sequence[Size], steps: Sequence[int], shape: Shape)
     for axis, step in enumerate(steps):
         if step > 1:
             gaps = [step - 1 if position == axis + 1 else 0 for position in range(x.ndim + 1)]
-            sizes = (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :])
+            sizes = replace_axis(x.shape, axis, x.shape[axis] * step)
             x = reshape(_zero_padded(expand_dims(x, axis + 1), [0] * len(gaps), gaps), sizes)
     room = [size - start - count for size, start, count in zip(shape, starts, x.shape)]
     # The gap that follows the last element may reach past the end.
@@ -265,8 +337,7 @@ def _zero_padded(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Val
 
 
 def _spread_along(x: Value, axis: int, step: int, size: Size) -> Value:
-    steps = [step if position == axis else 1 for position in range(x.ndim)]
-    return spread(x, [0] * x.ndim, steps, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return spread(x, [0] * x.ndim, replace_axis([1] * x.ndim, axis, step), replace_axis(x.shape, axis, size))
 
 
 def fixed(shape: Shape) -> tuple[int, ...]:
@@ -373,12 +444,8 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Valu
     """`count` elements along one axis, which must all exist."""
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
-
-    def only_there(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
-        return (*others[:axis], value, *others[axis + 1 :])
-
-    starts, steps = only_there(start, [0] * x.ndim), only_there(step, [1] * x.ndim)
-    return apply(Slice(starts, only_there(count, x.shape), steps), x)
+    starts, steps = replace_axis([0] * x.ndim, axis, start), replace_axis([1] * x.ndim, axis, step)
+    return apply(Slice(starts, replace_axis(x.shape, axis, count), steps), x)
 
 
 def slice_axis(x: Value, axis: int, bounds: slice) -> Value:

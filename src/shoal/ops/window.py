@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.ir import Array, Checks, Op, Scalar, Shape, Size, TensorType, Value, apply
+from shoal.ir import Array, Checks, Factor, Node, Op, Scalar, Shape, Size, TensorType, Value, apply
 from shoal.ir.sizes import as_shape, ceil_divide, maximum, total
 from shoal.ops.concat import pad
 from shoal.ops.logic import where
@@ -39,6 +39,9 @@ class WindowOp(Op):
     @property
     def view(self) -> Windows:
         return Windows(self.window, self.strides, self.dilations)
+
+    def sharding(self, node: Node) -> list[Factor]:
+        return [Factor(0, [0]), Factor(1, [1])]
 
     def positions(self, check: Checks, x: TensorType) -> Shape:
         """The result's spatial shape."""

@@ -1,34 +1,25 @@
-"""The ways to split one matmul or convolution, and the rewrite that computes it in pieces."""
+"""The ways to split one op, from its sharding rule, and the rewrite that computes it in pieces."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
-import operator
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from shoal.ir import Graph, Node, Size, Value, apply
-from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.ir import Factor, Graph, Node, Op, Size, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import Translation, rewrite, use_counts
-from shoal.ir.sizes import evaluate
-from shoal.ops.block_quantization import Dequantize
+from shoal.ir.sizes import evaluate, exact_quotient
 from shoal.ops.concat import concatenate
-from shoal.ops.convolution import Conv
-from shoal.ops.linalg import Matmul
-from shoal.ops.operands import Cast
-from shoal.ops.views import Reshape, Transpose, narrow
-
-Way: TypeAlias = Literal["rows", "columns", "k", "batch", "channels"]
+from shoal.ops.rule_helpers import sum_of
+from shoal.ops.views import Reshape, narrow
 
 
 class Split(NamedTuple):
-    way: Way
+    way: str
     units: Size
     """Into how many equal parts it can go."""
-    operand_axes: tuple[int | None, int | None]
+    operand_axes: Sequence[int | None]
     """None for an operand that every piece needs whole."""
     result_axis: int | None
     """None if the pieces' results are summed."""
@@ -47,30 +38,14 @@ class Sharding(NamedTuple):
 
 
 def splits(node: Node) -> list[Split]:
-    """None for any op but a matmul or a convolution."""
-    if isinstance(node.op, Conv):
-        (x, weights), groups = node.inputs, node.op.groups
-        channels = (
-            Split("channels", groups, (1, 0), 1)
-            if groups > 1
-            else Split("channels", weights.shape[0], (None, 0), 1)
-        )
-        return [Split("batch", x.shape[0], (0, None), 0), channels]
-    if not isinstance(node.op, Matmul):
-        return []
-    x, y, last = *node.inputs, node.outputs[0].ndim - 1
+    """One for each factor that the op offers to the shard chooser."""
 
-    def split(way: Way, axes: tuple[int | None, int | None], result_axis: int | None) -> Split:
-        cut = [(value, axis) for value, axis in zip(node.inputs, axes) if axis is not None]
-        return Split(
-            way, cut[-1][0].shape[cut[-1][1]] // max(_grain(*pair) for pair in cut), axes, result_axis
-        )
+    def units(factor: Factor) -> Size:
+        sharded = [(x, axis) for x, axis in zip(node.inputs, factor.operands) if axis is not None]
+        last, axis = sharded[-1]
+        return factor.size or last.shape[axis] // max(_block_size(*pair) for pair in sharded)
 
-    return [
-        split("rows", (x.ndim - 2, None), last - 1),
-        split("columns", (None, y.ndim - 1), last),
-        split("k", (x.ndim - 1, y.ndim - 2), None),
-    ]
+    return [Split(x.name, units(x), x.operands, x.result) for x in node.op.sharding(node) if x.name]
 
 
 def shard(
@@ -96,15 +71,20 @@ def shard(
         bounds = [
             split.units * done // total for done in itertools.accumulate((x.units for x in pieces), initial=0)
         ]
-        parts = [_operands(split, operands, *pair, own_params) for pair in itertools.pairwise(bounds)]
-        results = [apply(_op(node, *each), *each) for each in parts]
+        ranges = [(start, stop - start) for start, stop in itertools.pairwise(bounds)]
+        axes = list(zip(operands, split.operand_axes))
+        parts = [[_slice(split, *pair, *each, own_params) for pair in axes] for each in ranges]
+        results = [
+            apply(_op(split, node, split.result_axis, count), *each)
+            for (_, count), each in zip(ranges, parts)
+        ]
         owners.append({x.node: piece.worker for x, piece in zip(results, pieces) if x.node})
         if split.result_axis is None:
-            return functools.reduce(operator.add, results).astype(dtype)
+            return sum_of(results).astype(dtype)
         whole, shape = concatenate(results, split.result_axis), node.outputs[0].shape
         return apply(Reshape(shape), whole) if whole.shape != shape or whole is results[0] else whole
 
-    sharded = rewrite(graph, rule, Matmul | Conv)
+    sharded = rewrite(graph, rule, tuple({type(node.op) for node in shardings}))
     if own_params:
         used = use_counts(sharded)
         sharded.params = {name: x for name, x in sharded.params.items() if x in used}
@@ -112,58 +92,50 @@ def shard(
     return sharded, owners
 
 
-def _operands(split: Split, operands: list[Value], start: Size, stop: Size, own_params: bool) -> list[Value]:
-    parts = []
-    for value, axis in zip(operands, split.operand_axes):
-        if axis is not None:
-            size = value.shape[axis]
-            grain = size // split.units if isinstance(size, int) and isinstance(split.units, int) else 1
-            value = _slice(value, axis, start * grain, (stop - start) * grain, own_params)
-        parts.append(value)
-    return parts
+def _op(split: Split, node: Node, axis: int | None, count: Size) -> Op:
+    """The node's op for `count` units along this axis of its result."""
+    if axis is None:
+        return node.op
+    return node.op.for_shard(node, axis, count * _unit_size(split, node.outputs[0], axis))
 
 
-def _op(node: Node, x: Value, weights: Value) -> Matmul | Conv:
-    if isinstance(node.op, Conv) and node.op.groups > 1:
-        groups = x.shape[1] // weights.shape[1]
-        return dataclasses.replace(node.op, groups=groups if isinstance(groups, int) else node.op.groups)
-    assert isinstance(node.op, Matmul | Conv)
-    return node.op
+def _unit_size(split: Split, value: Value, axis: int) -> Size:
+    return exact_quotient(value.shape[axis], split.units) or 1
 
 
-def _slice(value: Value, axis: int, start: Size, count: Size, own_params: bool) -> Value:
-    """Weights are cut where they are stored, so that those of a piece stay narrow or packed."""
-    op, graph = value.op, value.graph
-    if not (isinstance(start, int) and isinstance(count, int)) or not _is_stored(value):
-        return narrow(value, axis, start, count)
-    if isinstance(op, Transpose):
-        return apply(op, _slice(value.operands[0], op.axes[axis], start, count, own_params))
-    if isinstance(op, Dequantize) and axis == value.ndim - 1:
-        block = BLOCK_FORMATS[op.format]
-        start, count = (each // block.size * block.nbytes for each in (start, count))
-    if op:
-        return apply(op, _slice(value.operands[0], axis, start, count, own_params))
-    part = narrow(value, axis, start, count)
-    if not own_params or part is value:
-        return part
-    name = unused_name(f"{value.name}/{axis}/{start}", set(graph.sources))
-    if value.name in graph.arrays:
-        graph.arrays[name] = graph.arrays[value.name][
-            (*[slice(None)] * axis, slice(start, evaluate(start + count, {})))
-        ]
-    return graph.param(name, part.shape, part.dtype)
+def _slice(split: Split, value: Value, axis: int | None, start: Size, count: Size, own_params: bool) -> Value:
+    """`count` units of an operand. Weights are sliced where they are stored, to stay narrow or packed."""
+    if axis is None:
+        return value
+    graph, (steps, source, source_axis) = value.graph, _trace_back(value, axis)
+    if stored := isinstance(split.units, int) and graph.params.get(source.name) is source:
+        value, axis = source, source_axis
+    unit = _unit_size(split, value, axis)
+    part = narrow(value, axis, start * unit, count * unit)
+    if stored and own_params and part is not value:
+        name = unused_name(f"{value.name}/{axis}/{start * unit}", set(graph.sources))
+        if value.name in graph.arrays:
+            index = (*[slice(None)] * axis, slice(start * unit, (start + count) * unit))
+            graph.arrays[name] = graph.arrays[value.name][index]
+        part = graph.param(name, part.shape, part.dtype)
+    for node, factor in reversed(steps if stored else []):
+        part = apply(_op(split, node, factor.result, count), part)
+    return part
 
 
-def _is_stored(value: Value) -> bool:
-    while isinstance(value.op, Transpose | Cast | Dequantize):
-        value = value.operands[0]
-    return value.graph.params.get(value.name) is value
+def _trace_back(value: Value, axis: int) -> tuple[list[tuple[Node, Factor]], Value, int]:
+    """The unary ops that can be sharded along this axis, last first, and the value and axis before them."""
+    steps = []
+    while (node := value.node) and len(node.inputs) == len(node.outputs) == 1:
+        factor = node.op.factor_along(node, axis)
+        if not factor or factor.operands[0] is None:
+            break
+        steps.append((node, factor))
+        value, axis = node.inputs[0], factor.operands[0]
+    return steps, value, axis
 
 
-def _grain(value: Value, axis: int) -> int:
-    """Packed weights part only between blocks."""
-    while isinstance(op := value.op, Transpose | Cast | Dequantize):
-        if isinstance(op, Dequantize):
-            return BLOCK_FORMATS[op.format].size if axis == value.ndim - 1 else 1
-        value, axis = value.operands[0], op.axes[axis] if isinstance(op, Transpose) else axis
-    return 1
+def _block_size(value: Value, axis: int) -> int:
+    """Packed weights can be split only between blocks."""
+    steps, _, _ = _trace_back(value, axis)
+    return next((evaluate(value.shape[axis] // x.size, {}) for _, x in steps if x.size), 1)

@@ -12,16 +12,15 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from shoal.ir import DType, Graph, Node, Value
+from shoal.ir import DType, Factor, Graph, Node, ShardSpec, Size, Value
+from shoal.ir.op import OperandSpecs
 from shoal.ir.rewrite import live_nodes
-from shoal.ir.sizes import evaluate
+from shoal.ir.sizes import evaluate, exact_quotient
 from shoal.ops.control_flow import HostOp
-from shoal.ops.convolution import Conv
 from shoal.ops.creation import Constant
 from shoal.ops.indexing import Gather
-from shoal.plan.partition.tensor_parallel.shard_spec import Cuts, ShardSpec, finest, inner_cuts, operand_cuts
 
 _DEEPEST_WEIGHT = 16
 """What is more ops than this away from the params counts as computed, which bounds every recursion here."""
@@ -66,14 +65,12 @@ class Part(NamedTuple):
 
 
 class Joining(NamedTuple):
-    """How a node's whole result comes from parts: as the sum of `terms`, as `columns` side by side, or from
-    a `lookup` in whichever rank's rows of a table."""
+    """How a node's whole result comes from the ranks' results."""
 
-    kind: Literal["terms", "columns", "lookup"]
-    cuts: Cuts
+    cuts: OperandSpecs
     deal: Deal
-    axis: int = 0
-    """The result's axis of columns."""
+    axis: int | None = None
+    """The axis along which they lie side by side, or None if they are summed."""
 
 
 @dataclass
@@ -104,12 +101,12 @@ class ShardingPropagation:
                 break
             whole.update(strays)
 
-    def cuts_of(self, node: Node) -> tuple[Cuts, Deal] | None:
+    def cuts_of(self, node: Node) -> tuple[OperandSpecs, Deal] | None:
         """How a divided node takes its operands."""
         if joining := self.joinings.get(node):
             return joining.cuts, joining.deal
         if part := self.parts.get(node.outputs[0]):
-            return operand_cuts(node, part.cut) or [], part.deal
+            return node.op.operand_specs(node, part.cut) or [], part.deal
         return None
 
     def _walk(self, whole: Iterable[Value]) -> None:
@@ -117,22 +114,28 @@ class ShardingPropagation:
         for node in reversed(self.nodes):
             if (result := node.outputs[0]) in self.weights:
                 continue
-            cut = _agreed(wanted[result]) if len(node.outputs) == 1 else None
-            if cut and (cuts := operand_cuts(node, cut)) is not None:
-                self._divide(result, wanted[result], self._limits(node, cuts))
+            if (cut := _agreed(wanted[result])) and (cuts := node.op.operand_specs(node, cut)) is not None:
+                factor = node.op.factor_along(node, cut.axis)
+                others = [ShardSpec(axis, cut.runs) for axis in factor.other_results] if factor else []
+                results = dict(zip(node.outputs, [cut, *others], strict=True))
+                self._divide(results, wanted, self._limits(node, cuts, *cut))
             if result not in self.parts and (joining := self._joining(node)):
                 self.joinings[node] = joining
             cuts, deal = self.cuts_of(node) or ([None] * len(node.inputs), Deal(1))
             for operand, cut in zip(node.inputs, cuts):
                 wanted[operand].append(cut and Part(cut, deal))
         for state in self.graph.states.values():
-            if _agreed(wanted[state]):
-                self._divide(state, wanted[state], [])
+            if cut := _agreed(wanted[state]):
+                self._divide({state: cut}, wanted, [])
 
-    def _divide(self, value: Value, requests: list[Part | None], limits: list[int]) -> None:
-        first, *others = filter(None, requests)
-        if first.deal.admit(limits, [other.deal for other in others]):
-            self.parts[value] = first
+    def _divide(
+        self, cuts: dict[Value, ShardSpec], wanted: dict[Value, list[Part | None]], limits: list[int]
+    ) -> None:
+        """Shards these values together, if every use of each wants it so."""
+        if all(not wanted[value] or _agreed(wanted[value]) == cut for value, cut in cuts.items()):
+            deal, *others = (request.deal for value in cuts for request in wanted[value] if request)
+            if deal.admit(limits, others):
+                self.parts |= {value: Part(cut, deal) for value, cut in cuts.items()}
 
     def _stray_updates(self) -> list[Value]:
         """New values of states that are divided in another way than their states."""
@@ -151,14 +154,18 @@ class ShardingPropagation:
         weight, result = self._weight_of(node), node.outputs[0]
         if weight is None or result.dtype.kind != "f" or evaluate(weight.size, {}) < self._least_product:
             return None
-        side = 1 if weight is node.inputs[1] else 0
-        axis = 1 if isinstance(node.op, Conv) and side else result.ndim - 2 + side
-        inner, outer = inner_cuts(node) or [], operand_cuts(node, ShardSpec(axis)) or []
-        terms = Joining("terms", inner, Deal(math.gcd(*self._limits(node, inner))))
-        columns = Joining("columns", outer, Deal(math.gcd(*self._limits(node, outer))), axis)
-        follows = self._follows_a_product(node.inputs[1 - side], inner[1 - side], terms.deal.units)
-        choices = (terms, columns) if follows else (columns, terms)
+        factors, only_weights = node.op.sharding(node), [x is weight for x in node.inputs]
+        terms = self._joining_along(node, next(x for x in factors if x.result is None))
+        # The columns are the last axis of the result that only the weights have.
+        own = [x for x in factors if [axis is not None for axis in x.operands] == only_weights]
+        columns = [self._joining_along(node, factor) for factor in own[-1:]]
+        follows = any(self._follows_a_product(*x, terms.deal.units) for x in zip(node.inputs, terms.cuts))
+        choices = [terms, *columns] if follows else [*columns, terms]
         return next((choice for choice in choices if choice.deal.units > 1), None)
+
+    def _joining_along(self, node: Node, factor: Factor) -> Joining:
+        cuts = factor.operand_specs()
+        return Joining(cuts, Deal(math.gcd(*self._limits(node, cuts, factor.result))), factor.result)
 
     def _lookup(self, node: Node, axis: int) -> Joining | None:
         """The rows travel as floats, which hold any narrow integer exactly."""
@@ -169,18 +176,19 @@ class ShardingPropagation:
         if not 0 < self._least_table <= evaluate(table.size, {}) or table.size == table.shape[axis]:
             return None
         units = self._limit(table, ShardSpec(axis))
-        return Joining("lookup", [ShardSpec(axis), None], Deal(units)) if units > 1 else None
+        return Joining([ShardSpec(axis), None], Deal(units)) if units > 1 else None
 
     def _follows_a_product(self, value: Value, cut: ShardSpec | None, units: int) -> bool:
         """Whether a request for a part of this value would reach the weights of an earlier product."""
         pending, seen = [(value, cut, units)], set()
         while pending:
             value, cut, units = pending.pop()
-            if not cut or not (node := value.node) or value in seen or value in self.weights:
+            node = value.node
+            if not (cut and node and value is node.outputs[0]) or value in seen or value in self.weights:
                 continue
             seen.add(value)
-            cuts = operand_cuts(node, cut) or []
-            if (units := math.gcd(units, *self._limits(node, cuts))) > 1:
+            cuts = node.op.operand_specs(node, cut) or []
+            if (units := math.gcd(units, *self._limits(node, cuts, *cut))) > 1:
                 if any(each and x is self._weight_of(node) for x, each in zip(node.inputs, cuts)):
                     return True
                 pending += [(x, each, units) for x, each in zip(node.inputs, cuts)]
@@ -188,17 +196,20 @@ class ShardingPropagation:
 
     def _weight_of(self, node: Node) -> Value | None:
         """The weights of a product that has them on one side."""
-        found = [x for x in node.inputs if x in self.weights] if inner_cuts(node) else []
-        return found[0] if len(found) == 1 else None
+        found = [x for x in node.inputs if x in self.weights]
+        return found[0] if len(found) == 1 and node.op.factor_along(node, None) else None
 
-    def _limits(self, node: Node, cuts: Cuts) -> list[int]:
-        return [self._limit(x, cut) for x, cut in zip(node.inputs, cuts) if cut]
+    def _limits(self, node: Node, cuts: OperandSpecs, axis: int | None, runs: Size = 1) -> list[int]:
+        """The most equal shards that each operand allows, and the op itself along this axis of its result."""
+        limits = [self._limit(x, cut) for x, cut in zip(node.inputs, cuts) if cut]
+        factor = node.op.factor_along(node, axis)
+        return [*limits, _most_shards(factor.size, runs)] if factor and factor.size else limits
 
     def _limit(self, value: Value, cut: ShardSpec) -> int:
         """Weights are cut where they are stored, so their limits are those of every op on the way there."""
-        limits = [finest(value, cut)]
+        limits = [_most_shards(value.shape[cut.axis], cut.runs)]
         if value.node and value in self.weights and limits[0] > 1:
-            limits += self._limits(value.node, operand_cuts(value.node, cut) or [])
+            limits += self._limits(value.node, value.node.op.operand_specs(value.node, cut) or [], *cut)
         return math.gcd(*limits)
 
 
@@ -223,8 +234,14 @@ def regions(graph: Graph) -> list[Region]:
 def _held_in_parts(division: ShardingPropagation, value: Value, cut: ShardSpec | None) -> list[Value]:
     if not cut or not value.node:
         return [value] if cut and (value in division.weights or value in division.parts) else []
-    cuts = operand_cuts(value.node, cut) if value in division.weights else None
+    cuts = value.node.op.operand_specs(value.node, cut) if value in division.weights else None
     return [x for pair in zip(value.operands, cuts or []) for x in _held_in_parts(division, *pair)]
+
+
+def _most_shards(size: Size, runs: Size) -> int:
+    """Into how many equal shards each run of an axis can be split. With 1 it stays whole."""
+    length = exact_quotient(size, runs)
+    return length if isinstance(length, int) and length else 1
 
 
 def _agreed(requests: list[Part | None]) -> ShardSpec | None:

@@ -11,22 +11,16 @@ from typing import NamedTuple
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.ir import Array, DType, Graph, Node, Shape, Size, Value, apply
+from shoal.ir import Array, DType, Graph, Node, Shape, ShardSpec, Size, Value, apply
 from shoal.ir.graph import unused_name
+from shoal.ir.op import OperandSpecs
 from shoal.ir.rewrite import Translation, copy_node, live_nodes
-from shoal.ir.sizes import evaluate
+from shoal.ir.sizes import evaluate, replace_axis
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.creation import Constant, constant
 from shoal.ops.indexing import Gather
 from shoal.ops.views import narrow
 from shoal.plan.partition.tensor_parallel.propagation import Deal, Joining, ShardingPropagation
-from shoal.plan.partition.tensor_parallel.shard_spec import (
-    Cuts,
-    ShardSpec,
-    op_for_part,
-    operand_cuts,
-    resized,
-)
 
 _WIDEST_STEP = 32
 """Many units are dealt this many at a time, so that a rank's columns fill whole panels and vectors."""
@@ -71,18 +65,18 @@ class _Stretch(NamedTuple):
         return run, int(run * self.start), int(run * self.length)
 
     def shape_of(self, value: Value, cut: ShardSpec) -> Shape:
-        return resized(value.shape, cut.axis, cut.runs * self.within(value.shape[cut.axis], cut)[2])
+        return replace_axis(value.shape, cut.axis, cut.runs * self.within(value.shape[cut.axis], cut)[2])
 
     def of_array(self, array: Array, cut: ShardSpec) -> Array:
         """A view, which has an axis for the runs if there are several."""
         run, first, count = self.within(array.shape[cut.axis], cut)
         if cut.runs != 1:
-            array = array.reshape(*array.shape[: cut.axis], -1, run, *array.shape[cut.axis + 1 :])
+            array = array.reshape(replace_axis(array.shape, cut.axis, -1, run))
         return array[(slice(None),) * (cut.axis + (cut.runs != 1)) + (slice(first, first + count),)]
 
     def of_value(self, value: Value, cut: ShardSpec) -> Value:
         run, first, count = self.within(value.shape[cut.axis], cut)
-        runs = value.reshape(resized(value.shape, cut.axis, cut.runs, run))
+        runs = value.reshape(replace_axis(value.shape, cut.axis, cut.runs, run))
         return narrow(runs, cut.axis + 1, first, count).reshape(self.shape_of(value, cut))
 
 
@@ -152,7 +146,8 @@ class _Shard:
             self._whole[result] = self._joined(node, joining)
         elif part := self._division.parts.get(result):
             if (stretch := self._stretch(part.deal)).length:
-                self._parts[result, part.cut, stretch] = self._in_part(node, part.cut, stretch)
+                for value, shard in zip(node.outputs, self._in_part(node, part.cut, stretch)):
+                    self._parts[value, self._division.parts[value].cut, stretch] = shard
         else:
             self._copy(node)
 
@@ -180,8 +175,8 @@ class _Shard:
                 self._parts[key] = constant(self._graph, stretch.of_array(value.op.value.array, cut)).reshape(
                     shape
                 )
-            elif weight and value.node and operand_cuts(value.node, cut) is not None:
-                self._parts[key] = self._in_part(value.node, cut, stretch)
+            elif weight and value.node and value.node.op.operand_specs(value.node, cut) is not None:
+                self._parts[key] = self._in_part(value.node, cut, stretch)[0]
             else:
                 self._parts[key] = stretch.of_value(self._entire(value), cut)
         return self._parts[key]
@@ -193,14 +188,14 @@ class _Shard:
         name = unused_name(f"{param.name}[{ranges}]", {*self._source.sources, *self._graph.params})
         if param.name in self._source.arrays:
             self._graph.arrays[name] = stretch.of_array(self._source.arrays[param.name], cut)
-        return self._graph.param(name, resized(param.shape, cut.axis, *runs, count), param.dtype)
+        return self._graph.param(name, replace_axis(param.shape, cut.axis, *runs, count), param.dtype)
 
-    def _operands(self, node: Node, cuts: Cuts, stretch: _Stretch) -> list[Value]:
+    def _operands(self, node: Node, cuts: OperandSpecs, stretch: _Stretch) -> list[Value]:
         return [self._part(x, cut, stretch) if cut else self._entire(x) for x, cut in zip(node.inputs, cuts)]
 
-    def _in_part(self, node: Node, cut: ShardSpec, stretch: _Stretch) -> Value:
-        op = op_for_part(node, cut, stretch.shape_of(node.outputs[0], cut)[cut.axis])
-        return self._graph.apply(op, *self._operands(node, operand_cuts(node, cut) or [], stretch))[0]
+    def _in_part(self, node: Node, cut: ShardSpec, stretch: _Stretch) -> Sequence[Value]:
+        op = node.op.for_shard(node, cut.axis, stretch.shape_of(node.outputs[0], cut)[cut.axis])
+        return self._graph.apply(op, *self._operands(node, node.op.operand_specs(node, cut) or [], stretch))
 
     def _joined(self, node: Node, joining: Joining) -> Value:
         """16-bit floats are summed in float32 and rounded once, as one device would."""
@@ -211,8 +206,9 @@ class _Shard:
         elif isinstance(node.op, Gather):
             own = self._looked_up(node, node.op.axis, stretch, dtype)
         else:
-            own = apply(node.op, *(x.astype(dtype) for x in self._operands(node, joining.cuts, stretch)))
-        if stretch.length and joining.kind == "columns":
+            operands = self._operands(node, joining.cuts, stretch)
+            own = apply(node.op, *(x.astype(dtype) if x.dtype.kind == "f" else x for x in operands))
+        if stretch.length and joining.axis is not None:
             run, first, count = stretch.within(result.shape[joining.axis], ShardSpec(joining.axis))
             widths = [(first, run - first - count) if x == joining.axis else (0, 0) for x in range(own.ndim)]
             own = ops.pad(own, widths, constant_values=_NOTHING)
@@ -222,7 +218,7 @@ class _Shard:
         """The rows that this rank has. A bad index is still an error, which names the whole table's size."""
         table, given = self._operands(node, [ShardSpec(axis), None], stretch)
         rows, first, count = stretch.within(node.inputs[0].shape[axis], ShardSpec(axis))
-        zeros = ops.broadcast_to(self._graph.constant(0, DType.int64), resized((1,) * table.ndim, axis, rows))
+        zeros = ops.zeros_like(given, DType.int64, replace_axis((1,) * table.ndim, axis, rows))
         indices = apply(node.op, zeros, given) + given.astype(DType.int64)
         places = ops.where(indices < 0, indices + rows, indices) - first
         here = (places >= 0) & (places < count)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import shoal as sh
-from benchmarks import THREADS, runtimes
+from benchmarks import THREADS, runtimes, sharing
 from benchmarks.models import MINILM, VIT, Model, image, tokens
 from benchmarks.processes import empty_cache, fresh_process
 from benchmarks.race import Pace, race
@@ -32,6 +32,7 @@ def run(pace: Pace) -> Iterator[Table]:
         rows = [*_start_up(folder, pace), *_peak_memory(folder), _one_op(folder, pace)]
     yield Table("Start-up and overhead", "A process starts Python, opens the model and runs it once.", rows)
     yield Table("New shapes", "MiniLM-L6 at one new shape after another.", [_new_shapes(pace)])
+    yield from sharing.run()
     yield Table(
         "Compile time",
         "Each graph in a new process with an empty cache. Linear growth keeps the time per node level.",

@@ -289,6 +289,23 @@ def test_modules_that_share_a_graph_are_each_packed_once(programs):
 
 
 @torch.no_grad()
+def test_graphs_of_one_module_share_its_packed_filters_while_they_are_unchanged(programs):
+    layer, x = convolution()
+    ours = compiled(layer, dynamic=False)
+    for batch in (1, 2, 3):
+        if batch == 3:
+            layer.weight.data[0, 0, 0, 0] += 1
+        assert_agree([ours(images := x.repeat(batch, 1, 1, 1))], [layer(images)])
+    first, second, third = (
+        {id(x.memory) for x in program._executable._weights._bound.values() if x.params}
+        for program in programs
+        if program.packed
+    )
+    assert first == second != third
+    assert_agree([ours(x)], [layer(x)])
+
+
+@torch.no_grad()
 def test_packing_can_be_turned_off(programs):
     layer, x = convolution()
     assert_agree([compiled(layer, options={"pack_weights": False})(x)], [layer(x)])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -25,11 +27,16 @@ class ReferenceBackend(Backend):
 
 
 class Interpreter(Executable):
-    signal_safe = True
+    signal_safe = replicable = True
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._held = zero_states(graph)
+
+    def replica(self) -> Self:
+        replica = copy.copy(self)
+        replica._held = dict(self._held)
+        return replica
 
     def write(self, name: str, array: Array) -> None:
         self._held[name] = array

@@ -6,6 +6,7 @@ For a matmul that costs more than packing saves, and its weights are always read
 than one pixel gain more, since they are reordered or transformed for Winograd's method.
 
 The filters of a call may belong to another module of the same class, so each set of them has its own record.
+All the graphs that read a filter share one snapshot of it, and so one packed copy.
 """
 
 from __future__ import annotations
@@ -17,7 +18,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.ir import Array, DType, Graph
+import numpy as np
+
+from shoal.ir import Array, DType, Graph, TensorType
+from shoal.ir.graph import snapshot
 from shoal.ir.rewrite import rewrite
 from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
@@ -29,6 +33,8 @@ from shoal.session import Session
 LEAST_PACKED_ELEMENTS = 1 << 15
 PATIENCE = 16
 """Packing takes as long as it saves in some tens of calls, so filters that often change are left alone."""
+
+_snapshots: weakref.WeakValueDictionary[tuple[int, TensorType], Array] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -67,7 +73,9 @@ class Programs:
         storages, packings = [each.untyped_storage() for each in filters], self._packings
         packing = packings.get(key := tuple(map(id, storages)))
         if packing is None or self._differ(inputs, packing.snapshots):
-            snapshots = {name: inputs[name].copy() for name in self._filters}
+            snapshots = {
+                name: _snapshot(inputs[name], self._graph.inputs[name].type) for name in self._filters
+            }
             watchers = [weakref.ref(storage, lambda _: packings.pop(key, None)) for storage in storages]
             packing = packings[key] = _Packing(snapshots, 0 if self._is_new else PATIENCE, watchers)
             self._is_new = False
@@ -75,16 +83,24 @@ class Programs:
             packing.wait -= 1
         elif packing.program is None:
             graph = rewrite(self._graph)
-            for name, snapshot in packing.snapshots.items():
-                graph.params[name], graph.arrays[name] = graph.inputs.pop(name), snapshot
+            for name, array in packing.snapshots.items():
+                graph.params[name], graph.arrays[name] = graph.inputs.pop(name), array
             packing.program = InPlaceProgram(self._session, graph)
         return packing.program
 
     def _differ(self, inputs: Mapping[str, Array], snapshots: Mapping[str, Array]) -> bool:
         pairs = {}
-        for name, snapshot in snapshots.items():
-            pairs[name], pairs[f"{name}_before"] = _bits(inputs[name]), _bits(snapshot)
+        for name, before in snapshots.items():
+            pairs[name], pairs[f"{name}_before"] = _bits(inputs[name]), _bits(before)
         return bool(self._comparison.run(pairs)[0])
+
+
+def _snapshot(array: Array, tensor: TensorType) -> Array:
+    """An immutable copy: the last that was taken of this memory, if it still has the same bits."""
+    found = _snapshots.get(key := (array.ctypes.data, tensor))
+    if found is None or not np.array_equal(_bits(found), _bits(array)):
+        found = _snapshots[key] = snapshot(array, tensor, "a convolution's filters")
+    return found
 
 
 def _worth_packing(graph: Graph) -> list[str]:

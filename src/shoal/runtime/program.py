@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -23,26 +26,36 @@ T = TypeVar("T")
 
 _BUSY = "a signal handler can read a Program that it has interrupted, but cannot run or change it"
 _RUN = "a run with these inputs"
+_REPLICA_SECONDS = 2.0
+"""How long the working memory of overlapping calls is kept for reuse."""
 
 
 class Program:
-    """What `Session.compile` returns. Threads may share one: their calls take turns.
+    """What `Session.compile` returns. Threads may share one.
 
+    On the CPU their runs overlap, unless it has state. Each run sees a `set_param` whole or not at all.
     A run either updates the state and returns, or raises and leaves it as it was, wherever Ctrl-C lands.
     """
+
+    _busy: bool
+    _weights_lock: QuietLock
+    """Held to write a param or to make a replica."""
+    _replicas: list[Program]
+    """Those that are idle. Replacing the list retires those in use as well."""
+    _expiry: threading.Timer | None
 
     def __init__(self, graph: Graph, executable: Executable) -> None:
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
         self.outputs = {name: value.type for name, value in graph.outputs.items()}
         self._interface = same_sources(graph)[0]
         self._interface.arrays = {}
-        self._executable = executable
-        self._repeat = executable.repeat
+        self._executable, self._repeat = executable, executable.repeat
+        self._overlaps = executable.replicable and not graph.states
         self._defaults: dict[str, Array] = {}
         self._last_shapes: tuple[dict[str, tuple[int, ...]], dict[str, int]] = {}, {}
         """The shapes of the last run's inputs on a GPU, and the sizes that they gave."""
         self._limits = SizeLimits(executable.graph)
-        self._lock, self._busy = QuietLock(), False
+        self._reset_locks()
         self._params = {name: array for name, array in graph.arrays.items() if name in graph.params}
         used = use_counts(graph)
         self._unset = [name for name, x in graph.params.items() if x in used and name not in self._params]
@@ -52,8 +65,10 @@ class Program:
 
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Array]:
         """The outputs, in order, as new arrays that the caller owns."""
-        # This is `_exclusively`, written out because a small model takes less time than a Python call.
         lock = self._lock
+        if self._busy and self._overlaps and not lock._is_owned():  # type: ignore[attr-defined]
+            return self._run_on_replica(inputs)
+        # This is `_exclusively`, written out because a small model takes less time than a Python call.
         _ = lock.acquired
         nested = self._busy
         try:
@@ -84,10 +99,12 @@ class Program:
             array = snapshot(value, _find("param", name, self._interface.params).type, what)
 
         def write() -> None:
-            self._executable.write(name, array)
-            self._params[name] = array
-            if name in self._unset:
-                self._unset.remove(name)
+            with self._weights_lock:
+                self._replicas = []
+                self._executable.write(name, array)
+                self._params[name] = array
+                if name in self._unset:
+                    self._unset.remove(name)
 
         self._exclusively(what, lambda: self._transfer(write))
 
@@ -114,6 +131,35 @@ class Program:
     def stats(self) -> Stats:
         return self._executable.stats()
 
+    def _reset_locks(self) -> None:
+        self._lock, self._busy = QuietLock(), False
+        self._weights_lock, self._replicas, self._expiry = QuietLock(), [], None
+
+    def _run_on_replica(self, inputs: Mapping[str, Any] | None) -> list[Array]:
+        """Run while another thread is using the executable."""
+        idle = self._replicas
+        try:
+            replica = idle.pop()
+        except IndexError:
+            replica = with_signals_deferred(self._replicate)
+        try:
+            return replica.run(inputs)
+        finally:
+            idle.append(replica)
+
+    def _replicate(self) -> Program:
+        with self._weights_lock, allocating(_RUN):
+            replica, executable = copy.copy(self), self._executable.replica()
+            replica._executable, replica._repeat = executable, executable.repeat
+            replica._unset = list(self._unset)
+            replica._reset_locks()
+            if self._expiry is None:
+                self._expiry = timer = threading.Timer(_REPLICA_SECONDS, _drop_replicas, [weakref.ref(self)])
+                timer.daemon = True
+                with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+                    timer.start()
+            return replica
+
     def _exclusively(self, purpose: str, work: Callable[[], T]) -> T:
         """Do work that changes the executable. No signal handler runs between its end and the return."""
         lock = self._lock
@@ -130,11 +176,11 @@ class Program:
             self._busy = nested
             _ = lock.released
 
-    def _transfer(self, copy: Callable[..., T], *arguments: Any) -> T:
+    def _transfer(self, transfer: Callable[..., T], *arguments: Any) -> T:
         """Copy to or from the device, where no signal handler can find it in use."""
         if self._executable.signal_safe:
-            return copy(*arguments)
-        return with_signals_deferred(copy, *arguments)
+            return transfer(*arguments)
+        return with_signals_deferred(transfer, *arguments)
 
     def _run_with_checks(self, inputs: Mapping[str, Any]) -> list[Array]:
         if (device := self._executable.arrays) is not None:
@@ -185,10 +231,16 @@ def _find(role: str, name: str, table: Mapping[str, Value]) -> Value:
     return table[name]
 
 
+def _drop_replicas(reference: weakref.ref[Program]) -> None:
+    if program := reference():
+        with program._weights_lock:
+            program._replicas, program._expiry = [], None
+
+
 def _renew_locks() -> None:
     """A fork copies locks but not the threads that hold them."""
     for program in _programs:
-        program._lock, program._busy = QuietLock(), False
+        program._reset_locks()
 
 
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()

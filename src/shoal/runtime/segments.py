@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -72,6 +74,11 @@ class Segment:
         self._limits = SizeLimits(self.executable.graph)
         self._last_sizes: dict[str, int] | None = None
 
+    def replica(self) -> Self:
+        replica = copy.copy(self)
+        replica.executable, replica._last_sizes = self.executable.replica(), None
+        return replica
+
     def run(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         named = dict(zip(self._names, arrays))
         if sizes == self._last_sizes and (results := self.executable.repeat(named)) is not None:
@@ -109,6 +116,11 @@ class Body:
         self._graph, self._places = graph, [places[x] for x in self.part.inputs]
         self._last_call: object = None
         self._sizes: dict[str, int] = {}
+
+    def replica(self) -> Self:
+        replica = copy.copy(self)
+        replica.part = self.part.replica()
+        return replica
 
     def run(self, arguments: Sequence[Array], outer: Mapping[str, int]) -> list[Array]:
         if (call := ([x.shape for x in arguments], dict(outer))) != self._last_call:
@@ -151,6 +163,15 @@ class SegmentedExecutable(Executable):
         wanted = [*graph.results, *(x for node in nodes if isinstance(node.op, HostOp) for x in node.inputs)]
         self._host_weights = [value for value in dict.fromkeys(wanted) if value in weights]
         self._weight_arrays: dict[Value, Array] | None = None
+        communicates = any(isinstance(node.op, AllReduce) for node in nodes)
+        self.replicable = not communicates and all(part.executable.replicable for part in self._parts())
+
+    def replica(self) -> Self:
+        replica = copy.copy(self)
+        replica._held = dict(self._held)
+        replica._steps = [step.replica() if isinstance(step, Segment) else step for step in self._steps]
+        replica._bodies = {key: body.replica() for key, body in self._bodies.items()}
+        return replica
 
     def write(self, name: str, array: Array) -> None:
         self._held[name], self._weight_arrays = array, None

@@ -268,18 +268,19 @@ class LaunchLoop:
         k.store(call, CallField.CALLER, k.call("pthread_self"))
         k.store(call, CallField.THREAD_STATE, k.call("PyEval_SaveThread"))
         self.threads = k.load(call, CallField.THREADS)
-        # While another program has the pool, this one runs on the calling thread alone.
-        self.has_pool = k.variable(self.threads > 1)
-        with k.when(self.has_pool.get()):
-            self.has_pool.set(k.atomic("exchange", self.pool.words, PoolField.TAKEN, 1).eq(0))
+        self.has_pool = k.variable(as_expr(False, DType.bool))
 
     def write(self) -> Expr:
         """Returns whether a signal handler raised an exception."""
         k = self.k
         k.store(self.fault, 0, 0)
+        with k.when(self.threads > 1):
+            k.atomic("add", self.pool.words, PoolField.RUNS, 1)
         with k.loop(0, k.load(self.call, CallField.STRETCH_COUNT)) as number:
             self._take_turns(memory_at(k.load(self.call, CallField.STRETCHES)) + len(LaunchRange) * number)
             self._leave_if_stopped()
+        with k.when(self.threads > 1):
+            k.atomic("add", self.pool.words, PoolField.RUNS, -1)
         with k.when(self.has_pool.get()):
             k.atomic("exchange", self.pool.words, PoolField.TAKEN, 0)
         k.call("PyEval_RestoreThread", k.load(self.call, CallField.THREAD_STATE))
@@ -320,6 +321,9 @@ class LaunchLoop:
             with k.when(self._raised()):
                 k.atomic("exchange", pool.words, PoolField.CANCELLED, 1)
 
+        # A run keeps the pool from the first launch at which it finds it free.
+        with k.when(~self.has_pool.get() & (self.threads > 1) & (tasks > 1)):
+            self.has_pool.set(k.atomic("exchange", pool.words, PoolField.TAKEN, 1).eq(0))
         with k.when(self.has_pool.get() & (tasks > 1)):
             pool.start(
                 self.threads, k.load(self.call, CallField.PATIENCE), k.load(self.call, CallField.WORKER)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from types import MethodType
+from typing import Self
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats
@@ -13,7 +15,7 @@ from shoal.backends.cpu import native_loop
 from shoal.backends.cpu.all_reduce import NativeAllReduce
 from shoal.backends.cpu.codegen import kernel_module
 from shoal.backends.cpu.entry_point import SPARES, ArrayField, CallField, EntryFunction, EntryPoint, words
-from shoal.backends.cpu.frame import Frame
+from shoal.backends.cpu.frame import Frame, WeightMemory
 from shoal.backends.cpu.horizontal_fusion import FusedLaunchTable
 from shoal.backends.cpu.linker import link_all, symbol_name
 from shoal.backends.cpu.target_machine import host_machine
@@ -47,38 +49,27 @@ class CpuExecutable(Executable):
             for template in self._templates.values()
         }
         self._frame = frame = Frame(plan, threads, dimensions, scratch)
-        self._inputs = _Arrays(self.graph.inputs, [frame.places[x] for x in plan.inputs], outputs=False)
-        self._outputs = _Arrays(self.graph.outputs, [frame.places[x] for x in plan.outputs], outputs=True)
-        self._compilations = 0
+        self._threads, self._spin_count, self._compilations = threads, spin_count(threads), 0
         self._launches = self._launch_table()
-        self._bundled = FusedLaunchTable(self._launches, plan.launches, frame.places)
-        fields = {
-            CallField.FRAME: frame.words.ctypes.data,
-            CallField.FAULT: frame.fault.ctypes.data,
-            CallField.INPUTS: self._inputs.rows.ctypes.data,
-            CallField.INPUT_COUNT: len(plan.inputs),
-            CallField.OUTPUTS: self._outputs.rows.ctypes.data,
-            CallField.OUTPUT_COUNT: len(plan.outputs),
-            CallField.LAUNCHES: self._bundled.rows.ctypes.data,
-            CallField.STRETCHES: frame.stretches.ctypes.data,
-            CallField.STRETCH_COUNT: len(frame.stretches),
-            CallField.INTERRUPTIBLE: plan.launches_before_state_changes,
-            CallField.POOL: pool_address(threads),
-            CallField.THREADS: threads,
-            CallField.PATIENCE: spin_count(threads),
-        }
-        self._entry = EntryPoint(fields)
-        frame.fault[POLL_FUNCTION:] = self._entry.call[CallField.POLL], self._entry.call.ctypes.data
-        self._enter_through(self._entry.function)
+        self._communicates = any(isinstance(node.op, NativeAllReduce) for node in plan.graph.nodes)
+        self.replicable = not self._communicates
+        self._make_entry_point()
         if frame.held_bytes > _LARGE_MODEL_BYTES:
             release_library("libllvmlite.so")  # its 70 MiB would add to the peak while the weights arrive
-        self._weights = WeightPreparer(plan.graph, plan.weights, frame.upload)
+        upload = WeightMemory(plan.weights).upload
+        self._weights = WeightPreparer(plan.graph, plan.weights, upload, frame.bind, "cpu")
         if not plan.is_dynamic:
             frame.resize({})
 
+    def replica(self) -> Self:
+        replica = copy.copy(self)
+        replica._frame = self._frame.replica()
+        replica._make_entry_point()
+        return replica
+
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._frame.upload(self._plan.states[name], array)
+            self._frame.held[self._plan.states[name]].reshape(array.shape)[...] = array
         else:
             self._weights.set(name, array)
 
@@ -141,12 +132,38 @@ class CpuExecutable(Executable):
         finish = self._machine.assembly if form == "asm" else str
         return {name: finish(self._source(name)) for name in self._templates}
 
-    def _enter_through(self, function: EntryFunction) -> None:
+    def _make_entry_point(self) -> None:
+        """Make all that a run writes to, apart from the frame."""
+        plan, frame = self._plan, self._frame
+        self._inputs = _Arrays(self.graph.inputs, [frame.places[x] for x in plan.inputs], outputs=False)
+        self._outputs = _Arrays(self.graph.outputs, [frame.places[x] for x in plan.outputs], outputs=True)
+        self._bundled = FusedLaunchTable(self._launches, plan.launches, frame.places)
+        fields = {
+            CallField.FRAME: frame.words.ctypes.data,
+            CallField.FAULT: frame.fault.ctypes.data,
+            CallField.INPUTS: self._inputs.rows.ctypes.data,
+            CallField.INPUT_COUNT: len(plan.inputs),
+            CallField.OUTPUTS: self._outputs.rows.ctypes.data,
+            CallField.OUTPUT_COUNT: len(plan.outputs),
+            CallField.LAUNCHES: self._bundled.rows.ctypes.data,
+            CallField.STRETCHES: frame.stretches.ctypes.data,
+            CallField.STRETCH_COUNT: len(frame.stretches),
+            CallField.INTERRUPTIBLE: plan.launches_before_state_changes,
+            CallField.POOL: pool_address(self._threads),
+            CallField.THREADS: self._threads,
+            CallField.PATIENCE: self._spin_count,
+        }
+        self._entry = EntryPoint(fields)
+        frame.fault[POLL_FUNCTION:] = self._entry.call[CallField.POLL], self._entry.call.ctypes.data
+        function = self._entry_function()
         # As a bound Python function, `call_quietly` returns to its caller without running a signal handler.
         self._function: EntryFunction = MethodType(call_quietly, function) if self._plan.states else function
         # A repeat that fails is run again for its error, and one rank alone must not repeat its joins.
-        if not any(isinstance(node.op, NativeAllReduce) for node in self._plan.graph.nodes):
+        if not self._communicates:
             self.repeat = self._function  # type: ignore[method-assign, assignment]
+
+    def _entry_function(self) -> EntryFunction:
+        return self._entry.function
 
     def _source(self, name: str) -> str:
         return kernel_module(

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import ctypes
 import itertools
 import mmap
+import weakref
 from collections.abc import Collection, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -32,13 +36,11 @@ class Frame:
         self, plan: LaunchPlan, threads: int, dimensions: Sequence[str], scratch: Collection[Size]
     ) -> None:
         self.fault = words([0] * (POLL_ARGUMENT + 1))
-        dense = [*plan.weights, *(state for state in plan.states.values() if state not in plan.caches)]
-        require_memory(
-            sum(evaluate(x.nbytes, {}) for x in [*dense, *plan.caches]), "holding the weights and state"
-        )
+        weights, dense = plan.weights, [state for state in plan.states.values() if state not in plan.caches]
+        self.held_bytes = sum(evaluate(x.nbytes, {}) for x in [*weights, *dense, *plan.caches])
+        require_memory(self.held_bytes, "holding the weights and state")
         # A cache fills a little at a time, and huge pages would make all of it resident at once.
         self.held = _allocate(dense, huge_pages=True) | _allocate(plan.caches, huge_pages=False)
-        self.held_bytes = sum(array.nbytes for array in self.held.values())
         self.held |= plan.external_arrays
         self.arena = _zeros(0)
         """Each thread's scratch memory, and then the slots."""
@@ -53,7 +55,7 @@ class Frame:
         self._loops = {row: loop.times for row, (loop, _) in enumerate(runs) if loop}
         self._slots = [next(numbers) for _ in plan.slots]
         self.places = {x: place for slot, place in zip(plan.slots, self._slots) for x in slot.tenants}
-        self.places.update(zip([*self.held, *plan.inputs, *plan.outputs], numbers))
+        self.places.update(zip([*weights, *self.held, *plan.inputs, *plan.outputs], numbers))
         self.words = words([self.fault.ctypes.data, threads, 0, *[0] * (next(numbers) - len(FrameHeader))])
         for buffer, array in self.held.items():
             self.words[self.places[buffer]] = array.ctypes.data
@@ -68,8 +70,18 @@ class Frame:
         sizes = (self._dimensions.get(name, FrameHeader.TURN) for name in dimensions)
         return words([FrameHeader.FAULT, FrameHeader.THREADS, *(self.places[x] for x in buffers), *sizes])
 
-    def upload(self, buffer: Buffer, array: Array) -> None:
-        np.copyto(self.held[buffer].reshape(array.shape), array)
+    def bind(self, buffer: Buffer, memory: Array) -> None:
+        self.words[self.places[buffer]], self.held[buffer] = memory.ctypes.data, memory
+
+    def replica(self) -> Self:
+        """A frame over the same weights, with no arena yet."""
+        frame = copy.copy(self)
+        frame.held, frame.arena, frame._laid_out_for = dict(self.held), _zeros(0), None
+        frame.fault, frame.words, frame.stretches = (
+            x.copy() for x in (self.fault, self.words, self.stretches)
+        )
+        frame.words[FrameHeader.FAULT] = frame.fault.ctypes.data
+        return frame
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         deciding = [sizes[name] for name in self._deciding]
@@ -93,6 +105,37 @@ class Frame:
             self.arena = _zeros(offsets[-1])
         self.scratch_bytes = offsets[1]
         self.words[self._slots] = words(offsets[self._threads : -1]) + self.arena.ctypes.data
+
+
+class WeightMemory:
+    """Lays the weights that a program packs end to end, so that they fill huge pages.
+
+    Other programs may keep any of them, so each gives its pages back by itself when its last user goes.
+    """
+
+    def __init__(self, weights: Sequence[Buffer]) -> None:
+        self._unplaced = set(weights)
+        self._free = _zeros(line_offsets(0, (evaluate(x.nbytes, {}) for x in weights))[-1])
+
+    def upload(self, buffer: Buffer, array: Array) -> Array:
+        size = evaluate(buffer.nbytes, {})
+        if buffer in self._unplaced:
+            self._unplaced.remove(buffer)
+            block, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        else:  # a param has been set again
+            block = _zeros(size, huge_pages=size >= 4 * _HUGE_PAGE)
+        weight = block.view(buffer.dtype.numpy)
+        np.copyto(weight.reshape(array.shape), array)
+        if size >= mmap.PAGESIZE:
+            weakref.finalize(weight, _discard_pages, block).atexit = False
+        return weight
+
+
+def _discard_pages(block: Array) -> None:
+    """Free the pages that lie wholly within a block."""
+    pages = block[-block.ctypes.data % mmap.PAGESIZE :]
+    size = ctypes.c_size_t(len(pages) - len(pages) % mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(pages.ctypes.data), size, mmap.MADV_DONTNEED)
 
 
 def _allocate(buffers: Sequence[Buffer], *, huge_pages: bool) -> dict[Buffer, Array]:

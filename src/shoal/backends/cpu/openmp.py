@@ -16,7 +16,7 @@ import numpy as np
 
 from shoal.backends.base import Executable
 from shoal.backends.cpu import CpuBackend, capabilities
-from shoal.backends.cpu.entry_point import CallField
+from shoal.backends.cpu.entry_point import CallField, EntryFunction
 from shoal.backends.cpu.executable import CpuExecutable
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import LINE, PoolCode, PoolField, native, spin_count
@@ -71,12 +71,13 @@ def _is_small(plan: LaunchPlan) -> bool:
 
 class _OnTeam(CpuExecutable):
     def __init__(self, plan: LaunchPlan, threads: int, team: Array) -> None:
+        self._team = team
         super().__init__(plan, threads)
+
+    def _entry_function(self) -> EntryFunction:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-        self._entry.call[CallField.POOL] = team[OpenMpField.POOL :].ctypes.data
-        self._enter_through(
-            functools.partial(signature(native(region)), team.ctypes.data, self._entry.function)
-        )
+        self._entry.call[CallField.POOL] = self._team[OpenMpField.POOL :].ctypes.data
+        return functools.partial(signature(native(region)), self._team.ctypes.data, self._entry.function)
 
 
 @functools.cache

@@ -4,6 +4,9 @@ A launch's tasks are dealt out in one contiguous range per thread, which keeps e
 of memory. A thread takes from the front of its range, then from the back of the others'. The caller waits for
 tasks and never for threads, so a thread that is asleep or has no core delays nobody. Idle threads spin
 briefly, then sleep. The first parallel launch starts them, in a forked child too.
+
+One run at a time launches on the pool. Any other works on its caller's thread until the pool is free, and
+meanwhile one of the pool's threads sleeps to leave it a core.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from shoal.backends.cpu.linker import link, symbol_name
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder, Memory, address_of, memory_at
-from shoal.kernels.lang.expr import Expr, Index, Term, as_expr, select
+from shoal.kernels.lang.expr import Expr, Index, Term, as_expr, least, select
 from shoal.system import usable_cores
 
 LINE = 16
@@ -34,6 +37,8 @@ class PoolField(enum.IntEnum):
 
     TAKEN = 0
     STARTED = 1
+    RUNS = 2
+    """How many are in progress, with the pool or without."""
     GENERATION = LINE
     THREADS = LINE + 1
     KERNEL = LINE + 2
@@ -43,6 +48,8 @@ class PoolField(enum.IntEnum):
     SCRATCH_BYTES = LINE + 6
     CANCELLED = LINE + 7
     PATIENCE = LINE + 8
+    ACTIVE = LINE + 9
+    """How many threads may work on the launch, its caller included."""
     UNFINISHED = 2 * LINE
     SLEEPERS = 3 * LINE
     SEATS = 4 * LINE
@@ -135,11 +142,13 @@ class PoolCode:
         """Run the kernel in the pool's fields, and wait for all its tasks."""
         k, threads = self.k, self.get(PoolField.THREADS)
         self.set(PoolField.UNFINISHED, tasks)
-        with k.loop(0, threads) as number:
-            first, end = number * tasks // threads, (number + 1) * tasks // threads
+        spare = threads + 1 - k.atomic("load", self.words, PoolField.RUNS)
+        self.set(PoolField.ACTIVE, active := least(select(spare > 1, spare, 1), threads))
+        with k.loop(0, active) as number:
+            first, end = number * tasks // active, (number + 1) * tasks // active
             k.atomic("exchange", self.seat(number), WorkerSlot.RANGE, end * _END + first)
         k.atomic("add", self.words, PoolField.GENERATION, 1)
-        with k.when(k.atomic("load", self.words, PoolField.SLEEPERS).ne(0)), k.loop(1, threads) as number:
+        with k.when(k.atomic("load", self.words, PoolField.SLEEPERS).ne(0)), k.loop(1, active) as number:
             with k.when(k.atomic("exchange", self.seat(number), WorkerSlot.ASLEEP, 0).ne(0)):
                 k.call("PyThread_release_lock", k.load(self.seat(number), WorkerSlot.BELL))
         self.work(as_expr(0), between_tasks)
@@ -174,13 +183,16 @@ class PoolCode:
         k = self.k
         idle_since = k.variable(0)
 
+        def is_active() -> Expr:
+            return k.load(seat, WorkerSlot.NUMBER) < k.atomic("load", self.words, PoolField.ACTIVE)
+
         def launched() -> Expr:
-            return k.atomic("load", self.words, PoolField.GENERATION).ne(seen)
+            return k.atomic("load", self.words, PoolField.GENERATION).ne(seen) & is_active()
 
         def sleep_if_idle() -> None:
             now = nanoseconds(k)
             idle_since.set(select(idle_since.get().eq(0), now, idle_since.get()))
-            with k.when(now - idle_since.get() > _IDLE_NANOSECONDS):
+            with k.when((now - idle_since.get() > _IDLE_NANOSECONDS) | ~is_active()):
                 k.atomic("exchange", seat, WorkerSlot.ASLEEP, 1)
                 k.atomic("add", self.words, PoolField.SLEEPERS, 1)
                 # Whoever clears the flag decides: if the launcher did, it rings, and the ring must be taken.

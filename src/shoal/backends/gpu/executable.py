@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from shoal.backends.gpu.dispatch import DispatchList, SizedKernel
 from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.gpu.memory import DeviceMemory
 from shoal.backends.launch_reports import bad_index, report
-from shoal.compiler.buffers import TYPICAL_SIZES, Buffer
+from shoal.compiler.buffers import TYPICAL_SIZES
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
@@ -56,12 +55,11 @@ class GpuExecutable(Executable):
         self._moves = 0
         if not plan.is_dynamic:
             self.prepare({})
-        self._upload = functools.partial(_upload, card, self._memory.held)
-        self._weights = WeightPreparer(plan.graph, plan.weights, self._upload)
+        self._weights = WeightPreparer(plan.graph, plan.weights, self._memory.upload, self._memory.bind, card)
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._upload(self._plan.states[name], array)
+            self.card.upload(self._memory.held[self._plan.states[name]], array)
         else:
             self._weights.set(name, array)
 
@@ -120,7 +118,7 @@ class GpuExecutable(Executable):
             len(self._plan.launches),
             sum(steps.compilations for steps in self._steps),
             sum(block.nbytes for block in self._memory.working.values()),
-            self._memory.held_bytes,
+            sum(evaluate(x.nbytes, {}) for x in [*self._plan.weights, *self._plan.states.values()]),
         )
 
     def kernels(self, sizes: Mapping[str, int]) -> list[KernelReport]:
@@ -216,10 +214,6 @@ class GpuExecutable(Executable):
                 else BlasCall(x, [blocks[matrices.buffer] for matrices in (x.left, x.right, x.result)])
                 for x, place in zip(task.steps.ready, self._arguments[task])
             ]
-
-
-def _upload(card: GpuDriver, held: Mapping[Buffer, DeviceBuffer], buffer: Buffer, array: Array) -> None:
-    card.upload(held[buffer], array)
 
 
 def _tasks(launches: Sequence[Launch], card: GpuDriver) -> tuple[list[_Task], int]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 
 from shoal.backends.gpu.driver import DeviceBuffer, GpuDriver
+from shoal.compiler.buffers import Buffer
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.errors import ShoalError
-from shoal.ir import Size
+from shoal.ir import Array, Size
 from shoal.ir.sizes import evaluate, names_within, product, total
 
 MOST_ELEMENTS = 2_000_000_000
@@ -15,18 +16,14 @@ MOST_ELEMENTS = 2_000_000_000
 
 
 class DeviceMemory:
-    """Weights and states have blocks for good. The arena's slots, and any other block that a run needs, grow
-    when they must."""
+    """States have blocks for good, and weights have blocks that programs share. The arena's slots, and any
+    other block that a run needs, grow when they must."""
 
     def __init__(self, plan: LaunchPlan, card: GpuDriver) -> None:
         self._card = card
         self._extents = tuple(set(_extents(plan)))
         self._check(tuple(extent for extent in self._extents if isinstance(extent, int)), {})
-        self.held = {
-            x: card.allocate(evaluate(x.nbytes, {}), f"a {x.role} of {x.size:,} {x.dtype}s")
-            for x in [*plan.weights, *plan.states.values()]
-        }
-        self.held_bytes = sum(block.nbytes for block in self.held.values())
+        self.held = {x: self._allocate(x) for x in plan.states.values()}
         self.homes = {x: slot for slot in plan.slots for x in slot.tenants}
         self.working: dict[Hashable, DeviceBuffer] = {}
         self.moves = 0
@@ -34,6 +31,14 @@ class DeviceMemory:
         self._needs = {slot: tuple({x.nbytes for x in slot.tenants}) for slot in plan.slots}
         self._deciding = sorted(names_within(self._extents))
         self._laid_out_for: list[int] | None = None
+
+    def upload(self, weight: Buffer, array: Array) -> DeviceBuffer:
+        self._card.upload(block := self._allocate(weight), array)
+        return block
+
+    def bind(self, weight: Buffer, block: DeviceBuffer) -> None:
+        self.moves += 1
+        self.held[weight] = block
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         deciding = [sizes[name] for name in self._deciding]
@@ -53,6 +58,9 @@ class DeviceMemory:
             except ShoalError:  # the card may still have room for just what is needed
                 self.working[user] = self._card.allocate(nbytes, purpose)
         return self.working[user]
+
+    def _allocate(self, x: Buffer) -> DeviceBuffer:
+        return self._card.allocate(evaluate(x.nbytes, {}), f"a {x.role} of {x.size:,} {x.dtype}s")
 
     def _check(self, extents: tuple[Size, ...], sizes: Mapping[str, int]) -> None:
         if (most := max((evaluate(extent, sizes) for extent in extents), default=0)) > MOST_ELEMENTS:

@@ -39,7 +39,9 @@ class MlxExecutable(Executable):
             }
             mx.eval(self._states)
             self._held: dict[Buffer, mx.array | None] = dict.fromkeys(buffers)
-            self._weights = WeightPreparer(graph, buffers, functools.partial(_upload, self._held))
+            self._weights = WeightPreparer(
+                graph, buffers, lambda _, array: memory.to_device(array), self._held.__setitem__, "mlx"
+            )
 
     def write(self, name: str, array: Array) -> None:
         with memory.on_device():
@@ -117,10 +119,6 @@ class MlxExecutable(Executable):
             self._fused[key] = mx.compile(functools.partial(self._steps.build, self._last[1]))
             return self._fused[key]
         return functools.partial(self._steps.build, self._last[1])
-
-
-def _upload(held: dict[Buffer, mx.array | None], buffer: Buffer, array: Array) -> None:
-    held[buffer] = memory.to_device(array)
 
 
 def _flops(node: Node, sizes: Mapping[str, int]) -> int:

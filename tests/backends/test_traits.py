@@ -55,7 +55,7 @@ def test_each_way_to_test_a_name_is_seen(source):
 def test_no_code_outside_the_back_ends_tests_a_devices_name():
     paths = [path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(PACKAGE / "backends")]
     found = {str(path.relative_to(PACKAGE)) for path in paths if any(name_tests(path.read_text()))}
-    assert found <= {"mesh/parallel/replica.py"}, "ask `backends.device_traits` instead"
+    assert not found, "ask `backends.device_traits` instead"
 
 
 def test_traits_are_known_of_devices_that_this_machine_lacks():

@@ -12,8 +12,8 @@ from support import assert_close
 
 import shoal as sh
 from shoal import mesh, ops, train
-from shoal.mesh.parallel import sampler
-from shoal.mesh.parallel.sampler import DistributedSampler
+from shoal.train import sharded_step
+from shoal.train.samplers import DistributedSampler
 
 ROWS, BATCH = 50, 8
 DIGITS = Path(__file__).parents[2] / "examples" / "digits_on_a_mesh.py"
@@ -77,7 +77,7 @@ def test_it_resumes_with_the_same_bits_or_in_another_world(three, tmp_path, monk
     with pytest.raises(sh.ShoalError, match="its data came in the order"):
         three.train(dataclasses.replace(job, batch_size=9))
     job.checkpoint.write_bytes(halfway)
-    monkeypatch.setattr(sampler, "_LARGEST_BUCKET", 16)
+    monkeypatch.setattr(sharded_step, "_LARGEST_BUCKET", 16)
     with mesh.connect(1) as alone:
         assert_close(list(alone.train(job).params.values()), list(whole.params.values()), 1e-4)
 
@@ -136,12 +136,12 @@ def test_the_digits_dit_under_mpi_matches_one_process_and_resumes_after_a_kill(s
     dying = f"""
 import os, runpy, sys
 from shoal.mesh.parallel.replica import Replica
-step = Replica._step
+batch = Replica._batch
 def dying(self, number):
-    if (self._group.rank, number) == (1, 25):
+    if self._job.share[0] > 0 and number == 25:
         os.kill(os.getpid(), {signal.SIGKILL:d})
-    return step(self, number)
-Replica._step = dying
+    return batch(self, number)
+Replica._batch = dying
 del sys.argv[0]
 sys.path.insert(0, {os.fspath(DIGITS.parent)!r})
 runpy.run_path(sys.argv[0], run_name="__main__")

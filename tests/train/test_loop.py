@@ -199,3 +199,16 @@ def test_the_progress_bar_shows_only_at_a_terminal(terminal, capsys, monkeypatch
     output = capsys.readouterr()
     assert not output.out
     assert ("3/3" in output.err and "loss" in output.err) if terminal else not output.err
+
+
+def test_checkpoints_name_the_optimizer_as_released_and_a_subclass_by_its_own_name(path, request):
+    class Tuned(train.AdamW):
+        pass
+
+    request.addfinalizer(lambda: setattr(train.AdamW, "__name__", "AdamW"))
+    train.AdamW.__name__ = "Renamed"
+    make_trainer().restore(VERSION_1)
+    make_trainer(optimizer=Tuned(0.1)).save(path)
+    make_trainer(optimizer=Tuned(0.1)).restore(path)
+    with pytest.raises(sh.ShoalError, match="written with Tuned, and this run uses AdamW"):
+        make_trainer().restore(path)

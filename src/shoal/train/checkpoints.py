@@ -59,14 +59,6 @@ def read_checkpoint(path: PathLike, optimizer: str, expected: Mapping[str, Tenso
     return Checkpoint(tensors, history, **{field: record[field] for field in _RECORD})
 
 
-def require_same_order(path: PathLike, saved: Mapping[str, int], order: Mapping[str, int]) -> None:
-    if saved and saved != order:
-        raise ShoalError(
-            f"cannot resume from {as_text(path)}: its data came in the order {saved}, "
-            f"and this run's come in the order {order}"
-        )
-
-
 def _record(text: str | None) -> dict[str, Any]:
     if text is None:
         raise ShoalError("it is a safetensors file, but not a training checkpoint")

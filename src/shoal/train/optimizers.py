@@ -15,7 +15,8 @@ from shoal.train.validation import checked_number
 
 class Optimizer(abc.ABC):
     slots: tuple[str, ...] = ()
-    """The names of the tensors that it keeps for each param. They start as zeros of the param's shape."""
+    """The names of the tensors that it keeps for each param. They start as zeros of the param's shape.
+    Checkpoints store the tensors under these names, so the names never change."""
 
     def __init__(self, learning_rate: float | Schedule) -> None:
         self._learning_rate = learning_rate
@@ -93,3 +94,11 @@ class AdamW(Optimizer):
         mean_square = self._beta2 * slots[1] + (1 - self._beta2) * (gradient * gradient)
         change = scalars["mean_scale"] * mean / (ops.sqrt(scalars["square_scale"] * mean_square) + self._eps)
         return scalars["kept"] * param - change, mean, mean_square
+
+
+_STORED_NAMES: dict[type[Optimizer], str] = {SGD: "SGD", AdamW: "AdamW"}
+
+
+def stored_name(optimizer: Optimizer) -> str:
+    """What checkpoints call an optimizer. A user's class, even a subclass of these, has its own name."""
+    return _STORED_NAMES.get(type(optimizer), type(optimizer).__name__)

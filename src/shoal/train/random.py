@@ -1,16 +1,15 @@
-"""Random numbers inside a graph. Each is a hash of a key and its own position, in 32-bit integer ops, so a
-draw fuses with its neighbours and has the same bits on every device and at every thread count."""
+"""`Random`: uniform and normal draws and dropout inside a graph, from the generator in `ops.random`."""
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import Any
 
 from shoal import ops
 from shoal.ir import DType, Graph, Value
-from shoal.ir.sizes import as_shape, product
+from shoal.ir.sizes import as_shape
 from shoal.ops.operands import argument_error, as_value
+from shoal.ops.random import random_bits
 from shoal.train.validation import checked_number
 
 KEY_INPUT = "random_key"
@@ -57,26 +56,4 @@ class Random:
                 "Random", f"the keys are {key.type}, so a draw cannot have the shape {sizes}"
             )
         self._draws += 1
-        own = sizes[key.ndim :] or (1,)
-        key = key.reshape(key.shape + (1,) * len(own))
-        low = _mixed(key.astype(DType.uint32) ^ derived_key(self._draws, 0) % 2**32)
-        high = _mixed((key >> 32).astype(DType.uint32) + low)
-        # Rows and columns are hashed apart, which leaves one round for each element.
-        rows = ops.arange(key.graph, product(own[:-1])).astype(DType.uint32).reshape(*own[:-1], 1)
-        columns = ops.arange(key.graph, own[-1]).astype(DType.uint32)
-        bits = _mixed(_mixed(_mixed(rows ^ low) + high) ^ _mixed(columns + high))
-        return (bits >> (32 - _FRACTION_BITS)).astype(DType.int32).reshape(sizes)
-
-
-def derived_key(seed: int, index: int) -> int:
-    """The int64 key at a place in the sequence that a seed stands for."""
-    return int.from_bytes(
-        hashlib.blake2b(b"%d %d" % (seed, index), digest_size=8).digest(), "little", signed=True
-    )
-
-
-def _mixed(x: Value) -> Value:
-    """MurmurHash3's finaliser: a permutation of uint32 in which each bit sways all the others."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
+        return random_bits(key, self._draws, sizes, _FRACTION_BITS)

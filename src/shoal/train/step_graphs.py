@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,9 +20,21 @@ from shoal.transforms.reverse_mode import grad_with_loss
 SCALARS = "optimizer/"
 GRADIENTS = "gradient/"
 
+Norm = TypeVar("Norm", float, Value)
+
 
 def slot_name(slot: str, param: str) -> str:
+    """The name under which checkpoints store one of the optimizer's tensors. It never changes."""
     return f"optimizer/{slot}/{param}"
+
+
+def clip_factor(norm: Norm, clip_norm: float) -> Norm:
+    """What gradients with this joint norm are multiplied by, in a graph or on the host."""
+    return clip_norm / (ops.maximum(norm, clip_norm) if isinstance(norm, Value) else max(norm, clip_norm))
+
+
+def widest_float(params: Mapping[str, TensorType]) -> DType:
+    return DType.float64 if any(x.dtype is DType.float64 for x in params.values()) else DType.float32
 
 
 class StepGraphs:
@@ -66,9 +78,7 @@ class StepGraphs:
         self.model = self.params | {name: x.type for name, x in graph.states.items()}
         """All that the model reads and a step may change."""
         self.held = self.model | {slot: x for name, x in self.params.items() for slot in self._slots(name)}
-        self.scalar_dtype = (
-            DType.float64 if any(x.dtype is DType.float64 for x in self.params.values()) else DType.float32
-        )
+        self.scalar_dtype = widest_float(self.params)
 
     def starting_values(self, graph: Graph) -> dict[str, Array]:
         """For each tensor in `held`, the value that it has in the model's graph, or zeros."""
@@ -143,7 +153,7 @@ class StepGraphs:
         watched = [metrics["loss"]] if metrics else []
         if self._clip_norm is not None:
             norm = metrics["gradient_norm"] = ops.sqrt(sum_of((d * d).sum() for d in gradients.values()))
-            scale = self._clip_norm / ops.maximum(norm, self._clip_norm)
+            scale = clip_factor(norm, self._clip_norm)
             gradients = {name: d * scale.astype(d.dtype) for name, d in gradients.items()}
             watched.append(norm)
         for name, gradient in gradients.items():

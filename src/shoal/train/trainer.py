@@ -11,14 +11,16 @@ import numpy as np
 from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
-from shoal.ir import Array, Graph, Value
+from shoal.ir import Array, DType, Graph, Value
 from shoal.ops.operands import argument_error
+from shoal.ops.random import derive_keys
 from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from shoal.train.optimizers import Optimizer
-from shoal.train.random import KEY_INPUT, derived_key
+from shoal.train.optimizers import Optimizer, stored_name
+from shoal.train.random import KEY_INPUT
+from shoal.train.sharded_step import ShardedStep
 from shoal.train.step_graphs import GRADIENTS, SCALARS, StepGraphs
 from shoal.train.validation import checked_int, checked_number
 
@@ -36,6 +38,9 @@ class Trainer:
 
     A step happens whole or not at all, wherever Ctrl-C lands, and a signal handler may call `save`.
     """
+
+    rank: int | None = None
+    """Its rank in a process group, once `distribute` has put it in one. Only rank 0 writes checkpoints."""
 
     def __init__(
         self,
@@ -59,6 +64,23 @@ class Trainer:
             )
         if clip_norm is not None and checked_number("Trainer", "clip_norm", clip_norm) == 0:
             raise argument_error("Trainer", "clip_norm must be above 0, or None for no clipping")
+        self._optimizer_name, self._seed = stored_name(optimizer), checked_int("Trainer", "seed", seed)
+        self._session = session or Session()
+        self._graphs = StepGraphs(graph, optimizer, trainable, clip_norm)
+        self._start(optimizer.scalars, optimizer.scalars(0), self._graphs.scalar_dtype)
+        self._dtypes = {name: x.dtype for name, x in graph.params.items()}
+        self._frozen = {name: graph.arrays[name] for name in graph.params if name not in self._graphs.params}
+        self._takes_key = KEY_INPUT in graph.defaults
+        self._programs: dict[Callable[[], Graph], Program] = {}
+        self._model_states = [name for name in self._graphs.model if name not in self._graphs.params]
+        # The held tensors live in the last program to update them. Until there is one, all are in `_copies`.
+        # Where both have a model's state, the copy is the one that counts.
+        self._holder: Program | ShardedStep | None = None
+        with allocating("the params and the optimizer's state"):
+            self._copies = self._graphs.starting_values(graph)
+
+    def _start(self, scalars_at: Callable[[int], Metrics], names: Iterable[str], dtype: DType) -> None:
+        """Set up the part of a Trainer that needs neither the model's graph nor the optimizer itself."""
         self.steps = 0
         """Updates made so far."""
         self.batches = 0
@@ -67,22 +89,9 @@ class Trainer:
         """Each metric's value at each call of `step`."""
         self.data_order: dict[str, int] = {}
         """What decides the order of the data. `fit` sets it, and checkpoints keep it."""
-        self._optimizer, self._seed = optimizer, checked_int("Trainer", "seed", seed)
-        self._session = session or Session()
-        self._graphs = StepGraphs(graph, optimizer, trainable, clip_norm)
-        self._dtypes = {name: x.dtype for name, x in graph.params.items()}
-        self._frozen = {name: graph.arrays[name] for name in graph.params if name not in self._graphs.params}
-        dtype = self._graphs.scalar_dtype.numpy
-        self._scalars = {name: (SCALARS + name, np.zeros((), dtype)) for name in optimizer.scalars(0)}
+        self._scalars_at = scalars_at
+        self._scalars = {name: (SCALARS + name, np.zeros((), dtype.numpy)) for name in names}
         """For each of the optimizer's scalars, its input's name and the array that each step refills."""
-        self._takes_key = KEY_INPUT in graph.defaults
-        self._programs: dict[Callable[[], Graph], Program] = {}
-        self._model_states = [name for name in self._graphs.model if name not in self._graphs.params]
-        # The held tensors live in the last program to update them. Until there is one, all are in `_copies`.
-        # Where both have a model's state, the copy is the one that counts.
-        self._holder: Program | None = None
-        with allocating("the params and the optimizer's state"):
-            self._copies = self._graphs.starting_values(graph)
 
     @property
     def params(self) -> dict[str, Array]:
@@ -96,10 +105,16 @@ class Trainer:
 
         With more, the update follows the mean of their gradients. A loss that is not finite raises an error.
         """
+        if isinstance(sharded := self._holder, ShardedStep):
+            metrics, inputs = sharded.reduce_gradients(dict(batch))
+            _require_finite(metrics, self.steps + 1)
+            return self._update(sharded, inputs, metrics, 1)
         if not more:
-            return self._update(self._graphs.whole, self._keyed(batch, self.batches), {}, {}, 1)
+            inputs = self._keyed(batch, self.batches)
+            return self._update(self._loaded(self._graphs.whole, {}), inputs, {}, 1)
         metrics, gradients, states = self._mean_gradients([batch, *more])
-        return self._update(self._graphs.update, _as_inputs(gradients), metrics, states, 1 + len(more))
+        program = self._loaded(self._graphs.update, states)
+        return self._update(program, _as_inputs(gradients), metrics, 1 + len(more))
 
     def gradients(self, batch: Batch, *more: Batch) -> tuple[Metrics, dict[str, Array]]:
         """The first half of a step: the metrics and each param's gradient, as means over the batches."""
@@ -115,26 +130,33 @@ class Trainer:
             raise argument_error(
                 "apply", f"it takes a dict of gradients by name, and got {type(gradients).__name__}"
             )
-        return self._update(self._graphs.update, _as_inputs(gradients), {}, {}, 0)
+        return self._update(self._loaded(self._graphs.update, {}), _as_inputs(gradients), {}, 0)
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, from which `restore` goes on with the same bits. Signals wait for it."""
         with allocating("a checkpoint"):
-            with_signals_deferred(self._save, path)
+            if isinstance(self._holder, ShardedStep):  # Ctrl-C must be able to end a wait for other ranks
+                self._copies = self._holder.gather_slots()
+            if not self.rank:
+                with_signals_deferred(self._save, path)
 
     def restore(self, path: PathLike) -> None:
         """Go back, or forward, to a checkpoint of the same model and kind of optimizer."""
         with allocating("a checkpoint"):
-            saved = read_checkpoint(path, type(self._optimizer).__name__, self._graphs.held)
+            saved = read_checkpoint(path, self._optimizer_name, self._graphs.held)
         self._holder, self._copies, self.history = None, saved.tensors, saved.history
         self.steps, self.batches, self._seed = saved.steps, saved.batches, saved.seed
         self.data_order = saved.data_order
 
     def _save(self, path: PathLike) -> None:
-        tensors = {name: self._tensor(name) for name in self._graphs.held}
-        require_finite_params({name: tensors[name] for name in self._graphs.params}, self.steps)
+        tensors = {
+            name: np.asarray(self._tensor(name), x.dtype.numpy) for name, x in self._graphs.held.items()
+        }
+        for name in self._graphs.params:
+            if not np.isfinite(tensors[name]).all():
+                raise ShoalError(f"param {name!r} is not finite after step {self.steps}, so it is not saved")
         progress = self.steps, self.batches, self._seed, self.data_order
-        write_checkpoint(path, Checkpoint(tensors, self.history, type(self._optimizer).__name__, *progress))
+        write_checkpoint(path, Checkpoint(tensors, self.history, self._optimizer_name, *progress))
 
     def _program(self, build: Callable[[], Graph]) -> Program:
         if build not in self._programs:
@@ -151,7 +173,7 @@ class Trainer:
         for index, batch in enumerate(batches, self.batches):
             outputs = program.run(self._keyed(batch, index) | self._read(model) | states)
             metrics = dict(zip(list(program.outputs)[len(model) :], map(float, outputs[len(model) :])))
-            require_finite(metrics, self.steps + 1)
+            _require_finite(metrics, self.steps + 1)
             totals = {name: totals[name] + x for name, x in metrics.items()} if totals else metrics
             states = dict(zip(self._model_states, outputs[len(params) :]))
             for name, gradient in zip(params, outputs):
@@ -161,15 +183,8 @@ class Trainer:
             gradient /= len(batches)
         return {name: total / len(batches) for name, total in totals.items()}, gradients, states
 
-    def _update(
-        self,
-        build: Callable[[], Graph],
-        inputs: dict[str, Any],
-        metrics: Metrics,
-        states: Mapping[str, Array],
-        batches: int,
-    ) -> Metrics:
-        """Run an update, and count it. `metrics` and `states` came from the `batches` that it uses."""
+    def _loaded(self, build: Callable[[], Graph], states: Mapping[str, Array]) -> Program:
+        """An update program that holds the current tensors, with `states` as the model's new states."""
         program = self._program(build)
         if program is not self._holder or self._copies:
             stale = (
@@ -177,7 +192,13 @@ class Trainer:
             )
             for name in stale:
                 program.set_state(name, states[name] if name in states else self._tensor(name))
-        scalars = self._optimizer.scalars(self.steps)
+        return program
+
+    def _update(
+        self, program: Program | ShardedStep, inputs: dict[str, Any], metrics: Metrics, batches: int
+    ) -> Metrics:
+        """Run an update, and count it. `metrics` came from the `batches` that it uses."""
+        scalars = self._scalars_at(self.steps)
         for name, (key, array) in self._scalars.items():
             inputs[key], array[()] = array, scalars[name]
         # Once the run has changed the params, no signal handler may run until the step is counted. One could
@@ -191,7 +212,7 @@ class Trainer:
         outputs += program.run(inputs)
         metrics |= results
         if False in finite:
-            require_finite(metrics, self.steps + 1)
+            _require_finite(metrics, self.steps + 1)
         metrics["learning_rate"] = scalars["learning_rate"]
         self._holder, self._copies = program, {}
         self.steps += 1
@@ -206,7 +227,7 @@ class Trainer:
             )
         if not self._takes_key:
             return dict(batch)
-        return {KEY_INPUT: np.array(derived_key(self._seed, index), np.int64), **batch}
+        return {KEY_INPUT: derive_keys(self._seed, index), **batch}
 
     def _tensor(self, name: str) -> Array:
         return (
@@ -220,20 +241,36 @@ class Trainer:
         return arrays
 
 
+def held_tensors(trainer: Trainer) -> tuple[StepGraphs, dict[str, Array]]:
+    """A Trainer's graphs and the current value of each tensor in their `held`, to send to other ranks."""
+    return trainer._graphs, trainer._read(trainer._graphs.held)
+
+
+def distribute(trainer: Trainer, sharded: ShardedStep, steps: int) -> None:
+    """Make a Trainer one rank of a process group, which has made `steps` updates so far.
+
+    `sharded` holds its tensors from now on. Each `step` takes one batch, and `gradients`, `apply` and
+    `restore` no longer apply. A step that is interrupted leaves the ranks out of step, so the group must end.
+    """
+    trainer.rank, trainer._holder, trainer._copies = sharded.group.rank, sharded, {}
+    trainer.steps = trainer.batches = steps
+
+
+def worker_trainer(scalars_at: Callable[[int], Metrics], names: Iterable[str], dtype: DType) -> Trainer:
+    """A Trainer to `distribute` on a worker, which is sent graphs and a table of scalars, and never code."""
+    trainer = Trainer.__new__(Trainer)
+    trainer._start(scalars_at, names, dtype)
+    return trainer
+
+
 def _as_inputs(gradients: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{GRADIENTS}{name}": gradient for name, gradient in gradients.items()}
 
 
-def require_finite(metrics: Metrics, step: int) -> None:
+def _require_finite(metrics: Metrics, step: int) -> None:
     for name, what in _MUST_BE_FINITE.items():
         if not math.isfinite(metrics.get(name, 0)):
             raise ShoalError(
                 f"training stopped at step {step}: {what} is {metrics[name]}. "
                 "Check the data, or lower the learning rate"
             )
-
-
-def require_finite_params(params: Mapping[str, Array], step: int) -> None:
-    for name, array in params.items():
-        if not np.isfinite(array).all():
-            raise ShoalError(f"param {name!r} is not finite after step {step}, so it is not saved")

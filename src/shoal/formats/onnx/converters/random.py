@@ -1,4 +1,7 @@
-"""Random numbers. They follow from the node, its seed, and how many runs and turns of loops went before."""
+"""ONNX's random ops. A key is made of the node's seed and position, and the run and iteration counts.
+
+They use `Draw`, not the generator of `train.Random`, so that a model keeps giving the same numbers.
+"""
 
 from __future__ import annotations
 
@@ -15,56 +18,32 @@ from shoal.ops.cumulative import cumsum
 from shoal.ops.random import Draw
 
 
-@converts("RandomUniform")
+@converts("RandomUniform", "RandomUniformLike")
 def uniform(
     call: NodeContext,
+    x: Value | None = None,
     *,
-    shape: Integers,
-    dtype: int = 1,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float = 0.0,
-) -> Value:
-    return (_drawn(call, "uniform", shape, seed) * (high - low) + low).astype(dtype_of(dtype))
-
-
-@converts("RandomUniformLike")
-def uniform_like(
-    call: NodeContext,
-    x: Value,
-    *,
+    shape: Integers | None = None,
     dtype: int | None = None,
     high: float = 1.0,
     low: float = 0.0,
     seed: float = 0.0,
 ) -> Value:
-    return _like(_drawn(call, "uniform", x.shape, seed) * (high - low) + low, x, dtype)
+    return _like(_drawn(call, "uniform", _shape(call, x, shape), seed) * (high - low) + low, x, dtype)
 
 
-@converts("RandomNormal")
+@converts("RandomNormal", "RandomNormalLike")
 def normal(
     call: NodeContext,
+    x: Value | None = None,
     *,
-    shape: Integers,
-    dtype: int = 1,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float = 0.0,
-) -> Value:
-    return (_drawn(call, "normal", shape, seed) * scale + mean).astype(dtype_of(dtype))
-
-
-@converts("RandomNormalLike")
-def normal_like(
-    call: NodeContext,
-    x: Value,
-    *,
+    shape: Integers | None = None,
     dtype: int | None = None,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float = 0.0,
 ) -> Value:
-    return _like(_drawn(call, "normal", x.shape, seed) * scale + mean, x, dtype)
+    return _like(_drawn(call, "normal", _shape(call, x, shape), seed) * scale + mean, x, dtype)
 
 
 @converts("Bernoulli")
@@ -108,5 +87,13 @@ def _drawn(
     return apply(Draw(distribution, tuple(shape)), ops.concatenate([own, *counters]))
 
 
-def _like(result: Value, x: Value, dtype: int | None) -> Value:
-    return result.astype(x.dtype if dtype is None else dtype_of(dtype))
+def _shape(call: NodeContext, x: Value | None, shape: Integers | None) -> Sequence[Size]:
+    like = call.op_type.endswith("Like")
+    wanted = "an operand, and no attribute 'shape'" if like else "the attribute 'shape', and no operand"
+    require((x is not None, shape is None) == (like, like), f"it takes {wanted}")
+    return (shape or ()) if x is None else x.shape
+
+
+def _like(result: Value, x: Value | None, dtype: int | None) -> Value:
+    default = DType.float32 if x is None else x.dtype
+    return result.astype(default if dtype is None else dtype_of(dtype))

@@ -37,6 +37,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/pytest -q tests/test_import_cycles.py
 
 bench: $(VENV)/bench.installed
 	@$(BIN)/python -m benchmarks $(SUITE) $(ARGS)

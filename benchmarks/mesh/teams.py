@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from benchmarks.race import Pace
-from shoal.mesh.bootstrap.launch import loopback_only, mpiexec
+from shoal.mesh.bootstrap.launch import mpiexec
+from shoal.system.network_namespace import loopback_only
 
 Team = list[tuple[list[str], Mapping[str, str]]]
 """The command and the environment of each process. The first takes a turn for each line that it reads."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import generation_options, mesh_options, options, output, placement_options
+from shoal.cli import generation_options, mesh_options, options, output
 from shoal.errors import ShoalError
 from shoal.terminal import plain_lines
 
@@ -20,13 +20,9 @@ def chat(
     name: generation_options.Model,
     system: System = None,
     max_tokens: generation_options.MaxTokens = None,
-    context: generation_options.Context = None,
-    quantize: generation_options.Quantize = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    placement: placement_options.Placement = None,
-    as_json: options.Json = False,
     *,
+    settings: generation_options.ModelOptions,
+    as_json: options.Json = False,
     sampling: generation_options.Sampling,
     wanted: mesh_options.MeshOptions,
 ) -> None:
@@ -40,9 +36,7 @@ def chat(
         prompts.from_messages([*opening, {"role": "user", "content": ""}])
 
     sampling.check()
-    with generation_options.loaded(
-        name, device, threads, context, quantize, wanted, placement, check_prompt
-    ) as model:
+    with generation_options.loaded(name, settings, wanted, check_prompt) as model:
         history, turns, interactive = opening, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
         for line in _typed_lines() if interactive else _piped_lines():
             if (message := line.strip()) == _EXIT:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import generation_options, mesh_options, options, output, placement_options
+from shoal.cli import generation_options, mesh_options, options, output
 
 Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or - to read it.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the model's text.")]
@@ -17,13 +17,9 @@ def generate(
     prompt: Prompt,
     max_tokens: generation_options.MaxTokens = 256,
     ignore_eos: IgnoreEos = False,
-    context: generation_options.Context = None,
-    quantize: generation_options.Quantize = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    placement: placement_options.Placement = None,
-    as_json: options.Json = False,
     *,
+    settings: generation_options.ModelOptions,
+    as_json: options.Json = False,
     sampling: generation_options.Sampling,
     wanted: mesh_options.MeshOptions,
 ) -> None:
@@ -38,9 +34,7 @@ def generate(
         require_tokens(prompts.from_text(read_prompt()))
 
     sampling.check()
-    with generation_options.loaded(
-        name, device, threads, context, quantize, wanted, placement, check_prompt
-    ) as model:
+    with generation_options.loaded(name, settings, wanted, check_prompt) as model:
         pieces = model.generate(
             read_prompt(), max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling._asdict()
         )

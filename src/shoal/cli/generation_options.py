@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from shoal.cli import mesh_options, placement_options
+from shoal.cli import mesh_options, options, placement_options
 from shoal.cli.formatting import counted, figure
 from shoal.errors import ShoalError
 from shoal.ir.block_formats import BLOCK_FORMATS
@@ -65,6 +65,16 @@ Quantize = Annotated[
 ]
 
 
+class ModelOptions(NamedTuple):
+    """A group of options: how the model is loaded, and where it runs."""
+
+    context: Context = None
+    quantize: Quantize = None
+    device: options.Device = "auto"
+    threads: options.Threads = None
+    placement: placement_options.Placement = None
+
+
 class Sampling(NamedTuple):
     """A group of options."""
 
@@ -88,12 +98,8 @@ class Sampling(NamedTuple):
 @contextlib.contextmanager
 def loaded(
     name: str,
-    device: str,
-    threads: int | None,
-    context: int | None,
-    quantize: str | None,
+    settings: ModelOptions,
     wanted: mesh_options.MeshOptions,
-    placement: str | None,
     check_prompt: Callable[[PromptEncoder], object],
 ) -> Iterator[llm.Model]:
     """The model, on a mesh if one is wanted. The mesh lasts as long as the block.
@@ -103,6 +109,8 @@ def loaded(
     from shoal.llm import loading
     from shoal.llm.prompts import PromptEncoder
     from shoal.session import Session
+
+    context, quantize, device, threads, placement = settings
 
     def prepare() -> Prepared:
         prepared = loading.prepare(name, context, quantize)

@@ -45,7 +45,7 @@ TlsKey = Annotated[str | None, _option("The certificate's key, if it is in a fil
 
 
 class MeshOptions(NamedTuple):
-    """A group of options."""
+    """A group of options, each named as the argument of `mesh.connect` that it sets."""
 
     world: World = None
     peers: Peers = None
@@ -95,25 +95,8 @@ class MeshOptions(NamedTuple):
         ranks = self.checked()
         if ranks.on_mpi and not under_mpi():
             raise typer.BadParameter(f"MPI starts its ranks itself: put `mpiexec -n {self.world or 2}` first")
-        return connect(
-            ranks.world,
-            engine="mpi" if ranks.on_mpi else "zmq",
-            peers=ranks.peers,
-            listen=ranks.listen,
-            token=ranks.token,
-            local=local,
-            wait=ranks.wait,
-            device=device,
-            threads=threads,
-            browser=ranks.browser,
-            tls_cert=ranks.tls_cert,
-            tls_key=ranks.tls_key,
-        )
-
-    def connect_if_wanted(
-        self, device: str, threads: int | None
-    ) -> contextlib.AbstractContextManager[Mesh | None]:
-        return self.connect(device, threads) if self.wanted else contextlib.nullcontext()
+        settings = ranks._asdict() | {"engine": "mpi" if ranks.on_mpi else "zmq"}
+        return connect(**settings, local=local, device=device, threads=threads)
 
 
 @contextlib.contextmanager

@@ -44,16 +44,14 @@ def run(
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    placement, wanted = (
-        placement_options.chosen(placement, wanted),
-        wanted.checked() if wanted.wanted else wanted,
-    )
+    placement = placement_options.chosen(placement, wanted)
+    wanted = wanted.checked() if wanted.wanted else wanted
     asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
     feed = make_feed(graph, inputs, asked, seed)
     sizes = check_inputs(graph, feed.arrays)[1]
     if wanted.wanted and not wanted.on_mpi:  # MPI's ranks are already there, and only the first writes
         _check_before_waiting(graph, destination)
-    with wanted.connect_if_wanted(device, threads) as mesh:
+    with wanted.connect(device, threads) if wanted.wanted else contextlib.nullcontext() as mesh:
         program = mesh.compile(graph, sizes, placement=placement) if mesh else session.compile(graph, sizes)
         placement_options.announce(program)
         started = time.perf_counter()

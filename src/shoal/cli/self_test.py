@@ -24,6 +24,7 @@ def connect_for_test(
     The launcher replaces this process, and MPI ends ranks that lose their launcher, so none outlives it.
     """
     from shoal.mesh.bootstrap import launch
+    from shoal.system.network_namespace import loopback_only
 
     if self_test and asked.peers:
         raise typer.BadParameter("--self-test starts its own workers: leave out --peers")
@@ -31,7 +32,7 @@ def connect_for_test(
         Session(device, 1)  # so that a wrong device is one error, and not one from each rank
         arguments = [*again, "--engine=mpi", f"--device={device}", f"--threads={threads or 1}"]
         command, environment = launch.mpiexec(asked.world or 2, [*launch.SHOAL, "mesh", *arguments])
-        command = launch.loopback_only(command)
+        command = loopback_only(command)
         os.execvpe(command[0], command, environment)
     return asked.connect(device, threads, local=self_test and not asked.on_mpi)
 

@@ -197,7 +197,8 @@ class TeamCosts:
         self._entering = leader.round_trip_seconds + self._leaving + split_kernel * profile.splits_kernel
         if len(team.ranks) > 1:
             slowest *= _STRAGGLING
-            self._entering += self._spreading()(profile.crossing)
+            port = _in_turn([predictor.link(team.ranks[0], rank) for rank in team.ranks[1:]])
+            self._entering += port.latency_seconds + profile.crossing / port.gigabytes_per_second / GIGA
             joining = functools.cache(self._joining())
             for join in profile.joins:
                 slowest[join.node] += joining(join.nbytes)
@@ -229,35 +230,21 @@ class TeamCosts:
             possible &= ~profile.inside_division & ~profile.inside_division[:, None]
         return possible
 
-    def _spreading(self) -> Callable[[Array], Array]:
-        """The leader sends its inputs to each of the others."""
-        leader, *others = self._team.ranks
-        link = _in_turn([self._predictor.link(leader, rank) for rank in others])
-        return lambda nbytes: link.latency_seconds + nbytes / link.gigabytes_per_second / GIGA
-
     def _joining(self) -> Callable[[int], float]:
-        """Each rank sends its row to each of the others. Only a CPU does that without ending its run."""
+        """Each rank sends its row to each of the others. Without a native all-reduce, that ends a run."""
         ranks, predictor = self._team.ranks, self._predictor
         hosts = {predictor.cluster.machines[rank].host for rank in ranks}
         is_shared = len(hosts) == 1 and all(hosts)
         handling = 0 if is_shared else 2 * (len(ranks) - 1) * _HANDLING.latency_seconds
-        senders = [
-            (
-                predictor.device(rank),
-                _in_turn(
-                    [SHARED_MEMORY if is_shared else predictor.link(rank, x) for x in ranks if x != rank]
-                ),
-                not device_traits(predictor.device(rank).name).native_all_reduce,
-            )
-            for rank in ranks
-        ]
-        return lambda nbytes: (
-            handling
-            + max(
-                link.seconds(nbytes) + device.run_seconds(2 * nbytes) * leaves_device
-                for device, link, leaves_device in senders
-            )
-        )
+        link = (lambda a, b: SHARED_MEMORY) if is_shared else predictor.link
+        ports = {rank: _in_turn([link(rank, x) for x in ranks if x != rank]) for rank in ranks}
+
+        def seconds(rank: int, nbytes: int) -> float:
+            device = predictor.device(rank)
+            extra_run = 0 if device_traits(device.name).native_all_reduce else device.run_seconds(2 * nbytes)
+            return ports[rank].seconds(nbytes) + extra_run
+
+        return lambda nbytes: handling + max(seconds(rank, nbytes) for rank in ranks)
 
 
 def _in_turn(links: Sequence[LinkProfile]) -> LinkProfile:

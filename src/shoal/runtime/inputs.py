@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -94,6 +93,8 @@ def _solve(size: Size, dimension: str, actual: int, sizes: Mapping[str, int]) ->
 
 
 def unknown_name(role: str, name: object, known: Collection[str]) -> ShoalError:
+    import difflib
+
     shown = list(known) if len(known) <= 8 else difflib.get_close_matches(str(name), known, 4, 0)
     hint = (
         f"the graph has {'' if len(known) <= 8 else f'{len(known)}, such as '}{', '.join(map(repr, shown))}"

@@ -53,21 +53,6 @@ def mpiexec(world: int, command: Sequence[str]) -> tuple[list[str], dict[str, st
     return [launcher, "-n", str(world), *command], _ON_THIS_MACHINE | dict(os.environ)
 
 
-def loopback_only(command: Sequence[str]) -> list[str]:
-    """`command` in a network namespace of its own, where the system lets this user make one.
-
-    Open MPI's launcher binds a port on every interface, and no setting stops it. Told to use only loopback,
-    it refuses to start on any machine that has another interface.
-    """
-    if shutil.which("unshare"):
-        privilege = ["--map-root-user"] if os.geteuid() else []
-        script = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
-        prefix = ["unshare", *privilege, "--net", "sh", "-c", script, "sh"]
-        if not subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode:
-            return [*prefix, *command]
-    return list(command)
-
-
 def exit_with_parent() -> None:
     """In a process that `LocalNodes` started, exit as soon as the parent has ended, however it ended."""
     if not os.environ.pop(_WATCH_PARENT, None):

@@ -75,7 +75,7 @@ def schedule_for(monkeypatch):
     def choose(name):
         if name:
             target = dataclasses.replace(
-                target_machine.GENERIC[name].target, byte_dot=None, register_constraint=None
+                target_machine.GENERIC[name].target, int8_dot=None, register_constraint=None
             )
             borrowed = dataclasses.replace(target_machine.host_machine(), target=target)
             monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: borrowed)

@@ -40,7 +40,9 @@ class PreparedModel(base.BackendRep):
         validate.check_support(importer.body, importer.functions)
         self._model, self._session = model, session
         self._inputs = {each.name: each.type for each in model_io.free_inputs(importer.body)}
-        self._open = [name for name, declared in self._inputs.items() if not model_io.is_settled(declared)]
+        self._open = [
+            name for name, declared in self._inputs.items() if not model_io.has_known_rank(declared)
+        ]
         self._outputs: Any = base.namedtupledict("Outputs", [each.name for each in importer.body.outputs])
         self._variants: dict[object, tuple[Program | None, list[Item]]] = {}
         if not self._open:
@@ -54,7 +56,9 @@ class PreparedModel(base.BackendRep):
         program, outputs = self._variant(given)
         arrays = dict(pair for name in given for pair in self._taken_apart(name, given))
         results = iter(program.run(arrays) if program else ())
-        named: tuple[Any, ...] = self._outputs(*(model_io.put_together(item, results) for item in outputs))
+        named: tuple[Any, ...] = self._outputs(
+            *(model_io.unflatten_output(item, results) for item in outputs)
+        )
         return named
 
     def _by_name(self, inputs: Any) -> Mapping[str, Any]:
@@ -68,7 +72,7 @@ class PreparedModel(base.BackendRep):
         return dict(zip(self._inputs, listed))
 
     def _taken_apart(self, name: str, given: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        return list(model_io.taken_apart(name, self._inputs[name], given.get(name)))
+        return list(model_io.flatten_input(name, self._inputs[name], given.get(name)))
 
     def _variant(self, given: Mapping[str, Any]) -> tuple[Program | None, list[Item]]:
         key = tuple(
@@ -98,7 +102,7 @@ class ShoalBackend(base.Backend):
         try:
             importer = Importer(_decoded(model), _no_external_data, {})
             validate.check_support(importer.body, importer.functions)
-            if all(model_io.is_settled(each.type) for each in model_io.free_inputs(importer.body)):
+            if all(model_io.has_known_rank(each.type) for each in model_io.free_inputs(importer.body)):
                 convert_model(importer)
         except ShoalError:
             return False

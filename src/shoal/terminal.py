@@ -29,7 +29,7 @@ def silently(text: str) -> None:
     pass
 
 
-def without_repeats(say: Say) -> Say:
+def deduplicated(say: Say) -> Say:
     """Peers retry and waits poll, and a person needs to hear of each thing once."""
     recent: deque[str] = deque(maxlen=4)
 
@@ -41,7 +41,7 @@ def without_repeats(say: Say) -> Say:
     return once
 
 
-def rationed(say: Say) -> Say:
+def rate_limited(say: Say) -> Say:
     """For lines that anyone on the network can cause. Those beyond 20 a minute are dropped."""
     times: deque[float] = deque(maxlen=_RATION)
 

@@ -143,7 +143,7 @@ def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
     name, feature, instruction, monkeypatch
 ):
     rng, generic = np.random.default_rng(0), target_machine.GENERIC[name]
-    target = dataclasses.replace(generic.target, byte_dot="mixed_quads" if "vnni" in feature else "pairs")
+    target = dataclasses.replace(generic.target, int8_dot="mixed_quads" if "vnni" in feature else "pairs")
     processor = dataclasses.replace(generic, features=f"+{feature}", target=target)
     layers = [linear(kind, random_blocks(rng, kind, 41, 256)) for kind in ("Q8_0", "Q4_K")]
     weights = random_array(rng, (256, 40), "int8", -64, 64)

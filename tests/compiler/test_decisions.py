@@ -174,7 +174,7 @@ def test_attention_over_a_cache_that_is_updated_in_place(mask):
         assert_close(cpu.run(inputs), reference.run(inputs))
         done += count
     plan = make_launch_plan(graph, capabilities(AVX2))
-    assert all(evaluate(x.size, {"seq": 1, "past": 9}) < 700 for slot in plan.slots for x in slot.tenants)
+    assert all(evaluate(x.size, {"seq": 1, "past": 9}) < 700 for slot in plan.slots for x in slot.occupants)
 
 
 def test_half_precision_weights_stay_half_precision():

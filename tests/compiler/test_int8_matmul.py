@@ -17,7 +17,7 @@ def exact(x, y, x_zero, y_zero):
 
 
 def has_byte_kernel(program):
-    wanted = target_machine.host_machine().target.byte_dot is not None
+    wanted = target_machine.host_machine().target.int8_dot is not None
     return any(name.startswith("byte_matmul") for name in profiling.code(program, "kernel")) == wanted
 
 

@@ -102,7 +102,7 @@ def test_the_graph_of_each_op_can_be_stored(cases):
             graph = convert_model(Importer(model, None, given))
         except sh.ShoalError:
             continue
-        assert str(shoal_file.assemble(*shoal_file.take_apart(graph))) == str(graph), case.name
+        assert str(shoal_file.deserialize(*shoal_file.serialize(graph))) == str(graph), case.name
 
 
 def test_every_converter_is_for_an_op_that_exists():

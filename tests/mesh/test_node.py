@@ -227,7 +227,7 @@ def test_a_coordinator_turns_away_nodes_that_do_not_fit_and_goes_on(node):
 
 def test_words_from_the_network_stay_text_and_are_rationed(capsys):
     assert Frame(Kind.FAULT, b"\x1b[2J\xff").text == "\\x1b[2J\N{REPLACEMENT CHARACTER}"
-    say = terminal.rationed(terminal.say)
+    say = terminal.rate_limited(terminal.say)
     for number in range(100):
         say(f"\a{number}")
     assert capsys.readouterr().err.split() == [f"\\x07{number}" for number in range(20)]

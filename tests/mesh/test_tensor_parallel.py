@@ -198,7 +198,7 @@ def test_a_rank_that_listens_is_cued_through_memory_and_any_other_needs_a_messag
         for last, cue, deaf in ((2, b"run", [2]), (4, bytes(MAILBOX_BYTES), [1, 2])):
             with listener.running(last), leader.running(last + 2):
                 heard = thread.submit(listener.listen)
-                while leader._desks[1, Mailbox.BELL] != last:
+                while leader._desks[1, Mailbox.DOORBELL] != last:
                     os.sched_yield()
                 assert leader.ring_bells(last, cue) == deaf
                 assert heard.result() == (None if 1 in deaf else cue)

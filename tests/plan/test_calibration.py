@@ -59,8 +59,8 @@ def card(clock):
 
 
 def test_it_recovers_a_device_s_figures_and_saves_them_by_hardware_and_version(card, clock, monkeypatch):
-    assert calibration.own_machine(card, "me").device.calibration == "uncalibrated" and clock.now == 0
-    machine = calibration.own_machine(card, "me", measure=True)
+    assert calibration.local_machine(card, "me").device.calibration == "uncalibrated" and clock.now == 0
+    machine = calibration.local_machine(card, "me", measure=True)
     assert (machine.name, machine.device.calibration, machine.device.threads) == ("me", "measured", 3)
     for field, truth in vars(TRUTH).items():
         if field.endswith(("gflops", "second", "seconds")):
@@ -68,7 +68,7 @@ def test_it_recovers_a_device_s_figures_and_saves_them_by_hardware_and_version(c
     kinds = {"float32", "int8", "int6", "int4", "integer", "convolution", "attention"}
     assert {x.kind for x in machine.device.samples} == kinds
     took = clock.now
-    assert calibration.own_machine(card, "me", measure=True) == machine and clock.now == took < 10
+    assert calibration.local_machine(card, "me", measure=True) == machine and clock.now == took < 10
     assert [x.device for x in calibration_cache.accelerators()] == [machine.device]
     assert calibration_cache.find(Device("card", "another card"), 3) is None
     monkeypatch.setattr(calibration_cache.metadata, "version", lambda name: "99")
@@ -77,7 +77,7 @@ def test_it_recovers_a_device_s_figures_and_saves_them_by_hardware_and_version(c
 
 def test_a_cpu_has_a_default_and_is_saved_for_each_number_of_threads():
     session = sh.Session("cpu", 1)
-    cpu, machine = session.backend.device(), calibration.own_machine(session, "me")
+    cpu, machine = session.backend.device(), calibration.local_machine(session, "me")
     assert machine.device.calibration == "default" and not calibration_folder().exists()
     calibration_cache.save(cpu, machine)
     assert (

@@ -156,7 +156,7 @@ class Executable(abc.ABC):
         return None
 
     @property
-    def take_turns(self) -> TakeTurns | None:
+    def run_iterations(self) -> TakeTurns | None:
         """What repeats the last run as the body of a loop, if the device has such a thing."""
         return None
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from shoal.backends.base import Device, Executable, KernelReport, Stats
 from shoal.ir import Array, Graph, Node, Value
-from shoal.ir.rewrite import Translation, live_nodes, rewrite
+from shoal.ir.rewrite import ValueMap, live_nodes, rewrite
 from shoal.ops.evaluate import evaluate_values
 
 
@@ -23,7 +23,7 @@ def compile_with_tables(graph: Graph, device: Device, compile: Callable[[Graph],
         return compile(graph)
     names = (name for number in itertools.count() if (name := f"table{number}") not in graph.sources)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> list[Value] | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> list[Value] | None:
         if node.outputs[0] not in tables:
             return None
         return [new.input(next(names), x.shape, x.dtype) for x in node.outputs]

@@ -7,7 +7,7 @@ import typer
 from shoal.cli import mesh_options, options
 from shoal.formats import load
 from shoal.session import Session
-from shoal.terminal import say, without_repeats
+from shoal.terminal import deduplicated, say
 
 Rank = Annotated[
     int | None,
@@ -52,7 +52,7 @@ def node(
     equipment = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
     say(f"Looking for a coordinator {f'at {listed[0]}' if listed else 'on this network'}")
     if once:
-        guest.say = without_repeats(say)
+        guest.say = deduplicated(say)
         serve(guest.join(mesh_options.WAIT_SECONDS), equipment, say)
     else:
         serve_for_ever(guest, equipment)

@@ -15,7 +15,7 @@ class Capabilities:
     """How many columns of a matmul's weights its kernel wants side by side. Blocks are `uint8`."""
     rearranges_operands: bool = True
     """Whether a matmul gains from copying its operands in each run. One that stages tiles does not."""
-    byte_dot: ByteProducts | None = None
+    int8_dot: ByteProducts | None = None
     """How its integer matmul kernel sums products of bytes, if it has such a kernel."""
     has_convolutions: bool = False
     """Whether it has the Winograd and depthwise kernels, and runs its vectors along any other's filters."""

@@ -19,7 +19,7 @@ _MOST_WASTE = 1.5
 class Slot:
     """Its size in a run is that of its largest tenant, so one plan serves all dynamic sizes."""
 
-    tenants: list[Buffer] = field(default_factory=list)
+    occupants: list[Buffer] = field(default_factory=list)
     typical_bytes: int = 0
 
 
@@ -35,7 +35,7 @@ def plan_arena(launches: Sequence[Launch]) -> list[Slot]:
             slot = _take(free, wanted)
             if slot is None:
                 slots.append(slot := Slot())
-            slot.tenants.append(buffer)
+            slot.occupants.append(buffer)
             slot.typical_bytes = max(slot.typical_bytes, wanted)
             homes[buffer] = slot
         for slot in (homes[buffer] for buffer in temporaries if last_use[buffer] is temporaries):
@@ -61,6 +61,6 @@ def _take(free: dict[int, list[Slot]], wanted: int) -> Slot | None:
     return free[min(sizes, key=lambda size: (size < wanted, abs(size - wanted)))].pop() if sizes else None
 
 
-def line_offsets(start: int, sizes: Iterable[int]) -> list[int]:
+def aligned_offsets(start: int, sizes: Iterable[int]) -> list[int]:
     """Where blocks of these sizes begin when each starts a cache line, and then where the last ends."""
     return list(itertools.accumulate((size + -size % CACHE_LINE for size in sizes), initial=start))

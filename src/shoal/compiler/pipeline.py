@@ -22,7 +22,7 @@ from shoal.compiler.passes.decompose import decompose, reshape_work, widen
 from shoal.compiler.passes.depthwise_conv import depthwise
 from shoal.compiler.passes.group_norm import group_norm
 from shoal.compiler.passes.inline_loops import BeginLoop, hoisted
-from shoal.compiler.passes.pack_weights import Prepared, pack_weights
+from shoal.compiler.passes.pack_weights import PreparedWeight, pack_weights
 from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.quantized_matmul import keep_quantised
 from shoal.compiler.passes.simplify import simplify
@@ -124,7 +124,7 @@ def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
 def _run_time_nodes(graph: Graph) -> list[Node]:
     needed = set(graph.results)
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) and not isinstance(node.op, Prepared):
+        if not needed.isdisjoint(node.outputs) and not isinstance(node.op, PreparedWeight):
             needed.update(node.inputs)
     return [node for node in graph.nodes if not needed.isdisjoint(node.outputs)]
 

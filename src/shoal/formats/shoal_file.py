@@ -69,7 +69,7 @@ class GraphRecord(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def write(graph: Graph, path: PathLike) -> None:
-    text, tensors = take_apart(graph)
+    text, tensors = serialize(graph)
     safetensors.write(path, tensors, {VERSION_KEY: str(VERSION), GRAPH_KEY: text})
 
 
@@ -82,17 +82,17 @@ def read(data: memoryview) -> Graph:
             f"it has format version {version[:20]}, and this release reads up to {VERSION}: "
             "upgrade Shoal to open it"
         )
-    return assemble(metadata.get(GRAPH_KEY, ""), tensors)
+    return deserialize(metadata.get(GRAPH_KEY, ""), tensors)
 
 
-def take_apart(graph: Graph) -> tuple[str, dict[str, Array]]:
+def serialize(graph: Graph) -> tuple[str, dict[str, Array]]:
     """The graph as JSON, and the tensors that the JSON names."""
     verify(graph)
     writer = _Writer()
     return records.dumps(graph, writer.encode), writer.tensors
 
 
-def assemble(text: str, tensors: dict[str, Array]) -> Graph:
+def deserialize(text: str, tensors: dict[str, Array]) -> Graph:
     """The verified graph of these parts, which may have come from anywhere."""
     with error_context("its graph is malformed"):
         try:

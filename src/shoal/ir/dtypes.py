@@ -57,7 +57,7 @@ class DType(enum.StrEnum):
     @property
     def widened(self) -> DType:
         """The type that arithmetic happens in: the 16-bit floats are only for storage."""
-        return DType.float32 if self in HALVES else self
+        return DType.float32 if self in HALF_FLOATS else self
 
     @property
     def limits(self) -> tuple[Scalar, Scalar]:
@@ -67,8 +67,8 @@ class DType(enum.StrEnum):
         return (False, True) if self is DType.bool else (-math.inf, math.inf)
 
 
-HALVES = (DType.float16, DType.bfloat16)
-FLOATS = (DType.float32, DType.float64, *HALVES)
+HALF_FLOATS = (DType.float16, DType.bfloat16)
+FLOATS = (DType.float32, DType.float64, *HALF_FLOATS)
 INTEGERS = tuple(dtype for dtype in DType if dtype.kind in "iu")
 NUMBERS = FLOATS + INTEGERS
 ALL = (*NUMBERS, DType.bool)
@@ -98,7 +98,7 @@ def promote(a: DType, b: DType) -> DType:
 def rounds_twice(source: DType, wanted: DType) -> bool:
     """Whether a cast by way of float32 could round there first, and then to the wrong 16-bit neighbour."""
     if source is DType.float64:
-        return wanted in HALVES
+        return wanted in HALF_FLOATS
     return wanted is DType.bfloat16 and source.kind in "iu" and source.itemsize >= 4
 
 

@@ -8,9 +8,9 @@ from shoal.ir.graph import Graph, Node
 from shoal.ir.op import Op
 from shoal.ir.value import Value
 
-Translation: TypeAlias = dict[Value, Value]
+ValueMap: TypeAlias = dict[Value, Value]
 """For each value of the old graph, the value that stands for it in the new one."""
-Rule: TypeAlias = Callable[[Graph, Node, Translation], Value | Sequence[Value] | None]
+Rule: TypeAlias = Callable[[Graph, Node, ValueMap], Value | Sequence[Value] | None]
 """Builds an old node's results in the new graph, or returns None to have the node copied."""
 
 
@@ -19,7 +19,7 @@ def rewrite(graph: Graph, rule: Rule | None = None, ops: Any = Op) -> Graph:
 
     The rule is asked only about instances of `ops`.
     """
-    new, translation = same_sources(graph)
+    new, translation = clone_interface(graph)
     replay(live_nodes(graph.nodes, graph.results), new, translation, rule, ops)
     new.outputs = {name: translation[value] for name, value in graph.outputs.items()}
     new.updates = {name: translation[value] for name, value in graph.updates.items()}
@@ -27,7 +27,7 @@ def rewrite(graph: Graph, rule: Rule | None = None, ops: Any = Op) -> Graph:
     return new
 
 
-def same_sources(graph: Graph) -> tuple[Graph, Translation]:
+def clone_interface(graph: Graph) -> tuple[Graph, ValueMap]:
     """An empty graph with the inputs, params, states and requirements of `graph`."""
     new = Graph(graph.name)
     translation = {value: Value(new, value.type, name=name) for name, value in graph.sources.items()}
@@ -42,7 +42,7 @@ def same_sources(graph: Graph) -> tuple[Graph, Translation]:
 
 
 def replay(
-    nodes: Iterable[Node], into: Graph, translation: Translation, rule: Rule | None = None, ops: Any = Op
+    nodes: Iterable[Node], into: Graph, translation: ValueMap, rule: Rule | None = None, ops: Any = Op
 ) -> None:
     """Rebuild `nodes` in another graph, extending `translation` with their results."""
     for node in nodes:

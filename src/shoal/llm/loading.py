@@ -77,9 +77,9 @@ def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, place
         program = session.compile(graph, sizes)
         graph.arrays = {}  # a graph is a reference cycle, so it would hold the weights after `del model`
         return Model(name, source, session, program, capacity)
-    from shoal.mesh.parallel.placement import carry_on
+    from shoal.mesh.parallel.placement import fallback_for
 
-    recover = functools.partial(carry_on, mesh.crew, graph, sizes, placement)
+    recover = functools.partial(fallback_for, mesh.crew, graph, sizes, placement)
     return Model(name, source, session, mesh.compile(graph, sizes, placement=placement), capacity, recover)
 
 

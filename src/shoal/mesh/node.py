@@ -12,7 +12,7 @@ from shoal.mesh.collectives.process_group import ProcessGroup, explanation
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker
 from shoal.system import trim_heap
-from shoal.terminal import Say, without_repeats
+from shoal.terminal import Say, deduplicated
 
 _PAUSE_SECONDS = 1.0
 
@@ -28,7 +28,7 @@ def serve_for_ever(guest: Guest, equipment: NodeResources) -> None:
     """Whatever a coordinator or the network does, this says so and goes on."""
     for served in itertools.count():
         # Once it has reached a coordinator, a wait is no sign of a wrong address or a firewall.
-        dialling = dataclasses.replace(guest, say=without_repeats(guest.say))
+        dialling = dataclasses.replace(guest, say=deduplicated(guest.say))
         try:
             serve(_join_at_last(dialling, quiet=served > 0), equipment, guest.say)
         except Exception as error:

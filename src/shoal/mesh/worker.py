@@ -117,7 +117,7 @@ class Worker:
 
     def _graph(self, offer: m.Offer, text: str) -> Graph:
         tensors = {name: self._store.get(content) for name, content in offer.contents.items()}
-        graph = shoal_file.assemble(text, tensors)
+        graph = shoal_file.deserialize(text, tensors)
         bound = with_weights(graph, self._found)
         graph.arrays.clear()  # its values refer to it, so it lasts until the cycle collector runs
         return bound

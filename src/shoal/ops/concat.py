@@ -102,11 +102,11 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
         return apply(Pad(before, after), x, cast(promoted(x, constant_values)[1], x.dtype))
     for axis, (front, size, back) in enumerate(zip(before, x.shape, after)):
         if front != 0 or back != 0:
-            x = take(x, folded_back(arange(x.graph, front + size + back) - front, size, mode), axis)
+            x = take(x, fold_index(arange(x.graph, front + size + back) - front, size, mode), axis)
     return x
 
 
-def folded_back(position: Value, size: Size | Value, mode: str) -> Value:
+def fold_index(position: Value, size: Size | Value, mode: str) -> Value:
     """The element of an axis that a position outside it repeats."""
     if mode == "edge":
         return clip(position, 0, size - 1)

@@ -48,7 +48,7 @@ class HostOp(Op):
         results = self.reference(*operands)
         return results if isinstance(results, tuple) else [results]
 
-    def steady(self, operands: int) -> int:
+    def invariant_count(self, operands: int) -> int:
         """How many of the last operands are also the last inputs of every run of a subgraph."""
         return 0
 
@@ -100,7 +100,7 @@ class Cond(Transformable, stored_as="cond"):
         within = {name for node in self.then.nodes for name in node.op.defined_dims}
         return tuple(sorted(within & names_within(tuple(x.shape for x in self.then.results))))
 
-    def steady(self, operands: int) -> int:
+    def invariant_count(self, operands: int) -> int:
         return operands - 1
 
     def execute(self, run: RunSubgraph, flag: Array, *operands: Array) -> Sequence[Array]:
@@ -151,7 +151,7 @@ class While(Transformable, stored_as="while"):
         check.that(carried == operands[: len(carried)], f"the body changes its values' types to {carried}")
         return carried
 
-    def steady(self, operands: int) -> int:
+    def invariant_count(self, operands: int) -> int:
         return operands - len(self.body.outputs)
 
     def execute(self, run: RunSubgraph, flag: Array, *operands: Array) -> Sequence[Array | None]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal.ir import Array, Checks, DType, Sample, TensorType, Value, apply
-from shoal.ir.dtypes import ALL, HALVES
+from shoal.ir.dtypes import ALL, HALF_FLOATS
 from shoal.ops.dynamic_shape import DataDependentShape, sample_name
 
-_COMPUTED = tuple(dtype for dtype in ALL if dtype not in HALVES)
+_COMPUTED = tuple(dtype for dtype in ALL if dtype not in HALF_FLOATS)
 
 
 @dataclass(frozen=True)

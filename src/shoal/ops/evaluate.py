@@ -29,7 +29,7 @@ def check_requirements(graph: Graph, sizes: Mapping[str, int]) -> None:
             raise ShoalError(f"with {given}: {complaint}")
 
 
-def sizes_within(body: Graph, arguments: Sequence[Array], outer: Mapping[str, int]) -> dict[str, int]:
+def subgraph_sizes(body: Graph, arguments: Sequence[Array], outer: Mapping[str, int]) -> dict[str, int]:
     """The dimensions for one run of a subgraph, some of which may be its own."""
     sizes = dict(outer)
     for value, array in zip(body.inputs.values(), arguments):
@@ -38,7 +38,9 @@ def sizes_within(body: Graph, arguments: Sequence[Array], outer: Mapping[str, in
     return sizes
 
 
-def carry_out(node: Node, operands: Sequence[Array], sizes: dict[str, int], run: RunSubgraph) -> list[Array]:
+def run_host_op(
+    node: Node, operands: Sequence[Array], sizes: dict[str, int], run: RunSubgraph
+) -> list[Array]:
     """The results of a host op. The dimensions that it decides are added to `sizes`, and checked."""
     op = node.op
     assert isinstance(op, HostOp)
@@ -93,10 +95,10 @@ def evaluate_node(node: Node, operands: Sequence[Array], sizes: dict[str, int]) 
 
     def run_subgraph(body: Graph, arguments: Sequence[Array]) -> list[Array]:
         known = dict(zip(body.inputs.values(), arguments))
-        return evaluate_values(body.nodes, body.results, known, sizes_within(body, arguments, sizes))
+        return evaluate_values(body.nodes, body.results, known, subgraph_sizes(body, arguments, sizes))
 
     if isinstance(node.op, HostOp):
-        return carry_out(node, operands, sizes, RunSubgraph(run_subgraph))
+        return run_host_op(node, operands, sizes, RunSubgraph(run_subgraph))
     for value in node.outputs:
         width = value.dtype.itemsize if node.op.moves_data else DType.float64.itemsize
         require_memory(evaluate(value.size, sizes) * width, f"{node.op.name} ({node.origin})")

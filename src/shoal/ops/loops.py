@@ -12,7 +12,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Checks, DType, Graph, RuleContext, Sample, Shape, TensorType, Value
 from shoal.ir.graph import unused_name
 from shoal.ir.op import RuleName
-from shoal.ir.rewrite import inline, live_nodes, replay, same_sources
+from shoal.ir.rewrite import clone_interface, inline, live_nodes, replay
 from shoal.ir.sizes import named, names_within
 from shoal.ir.tracing import enclosing_graph, tracing
 from shoal.ops.control_flow import HostOp, RunSubgraph, share_captures
@@ -68,7 +68,7 @@ class Loop(DataDependentShape, stored_as="loop"):
             check.that(same, f"the body turns {taken} into {following}")
         return tuple(tensor.with_shape(shape) for tensor, shape in zip(gives[1:], self.shapes))
 
-    def steady(self, operands: int) -> int:
+    def invariant_count(self, operands: int) -> int:
         return operands - 2 - self.carried - self.scanned
 
     def execute(self, run: RunSubgraph, most: Array, flag: Array, *operands: Array) -> list[Array | None]:
@@ -127,7 +127,7 @@ class Loop(DataDependentShape, stored_as="loop"):
         if grows or own & names_within(tuple(x.shape for x in results)):
             problem = "a loop whose values change their sizes has no reverse derivative"
             raise ShoalError(f"{problem} ({at.result.node and at.result.node.origin})")
-        recording, translation = same_sources(self.body)
+        recording, translation = clone_interface(self.body)
         replay(self.body.nodes, recording, translation)
         kept = [counter, *inputs[: self.carried]]
         recording.set_outputs(*(translation[x] for x in (flag, *results[: self.carried], *kept)))
@@ -161,7 +161,7 @@ def _height(graph: Graph) -> int:
 
 def counted(body: Graph, results: Sequence[Value]) -> Loop:
     """The loop that does what a `While` with this body and these results does, given an `ENDLESS` count."""
-    new, translation = same_sources(body)
+    new, translation = clone_interface(body)
     counter = new.input(unused_name("turn", new.inputs), (), DType.int64)
     new.inputs = {counter.name: counter} | new.inputs
     replay(body.nodes, new, translation)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shoal.ir import Array, Checks, DType, RuleContext, Sample, Size, TensorType, Value, apply
-from shoal.ir.dtypes import ALL, HALVES
+from shoal.ir.dtypes import ALL, HALF_FLOATS
 from shoal.ir.sizes import replace_axis
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import take_along_axis
@@ -32,7 +32,7 @@ class ArgSort(HostOp, stored_as="arg_sort"):
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         check.axes([self.axis], x.ndim)
-        check.that(x.dtype not in HALVES, f"{x.dtype} is not supported")
+        check.that(x.dtype not in HALF_FLOATS, f"{x.dtype} is not supported")
         check.at_least(x.shape[self.axis], self.count, f"the axis has fewer than {self.count} elements")
         return TensorType(DType.int64, replace_axis(x.shape, self.axis, self.count))
 

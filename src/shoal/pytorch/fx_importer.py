@@ -23,7 +23,7 @@ _PLAIN = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
-class Translation:
+class ValueMap:
     """A graph under construction. An operand that was not added to it becomes one of its inputs."""
 
     def __init__(self, symbols: Symbols) -> None:

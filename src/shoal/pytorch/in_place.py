@@ -11,7 +11,7 @@ from shoal.compiler.buffers import Buffer, TensorView
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, live_nodes, replay, rewrite, same_sources
+from shoal.ir.rewrite import ValueMap, clone_interface, live_nodes, replay, rewrite
 from shoal.kernels.lang.layout import Layout
 from shoal.ops.linalg import Matmul
 from shoal.ops.operands import Cast
@@ -74,7 +74,7 @@ def _lower_from_bytes(op: FromBytes, node: Node, to: Lowering) -> TensorView:
 def _taking_bytes(graph: Graph, names: Collection[str]) -> Graph:
     if not names:
         return graph
-    new, translation = same_sources(graph)
+    new, translation = clone_interface(graph)
     for name, x in graph.inputs.items():
         if name in names:
             new.inputs[name] = Value(new, TensorType(DType.uint8, (x.type.nbytes,)), name=name)
@@ -91,7 +91,7 @@ def _split_gemvs(graph: Graph) -> Graph:
     the order in which it lies, and gives each thread a contiguous part.
     """
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         x, y = (translation[each] for each in node.inputs)
         if x.ndim != 2 or x.shape[0] != 1 or y.ndim != 2 or not _is_row_major_input(y):
             return None

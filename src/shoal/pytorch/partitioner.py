@@ -14,7 +14,7 @@ from shoal.errors import ShoalError
 from shoal.ir.sizes import names_in, names_within
 from shoal.pytorch.bindings import fills_its_storage
 from shoal.pytorch.converters import Unsupported, converter_for
-from shoal.pytorch.fx_importer import Translation, op_name
+from shoal.pytorch.fx_importer import ValueMap, op_name
 from shoal.pytorch.symbolic_sizes import Symbols
 
 aten = torch.ops.aten
@@ -88,7 +88,7 @@ class Stages:
         return self._verdicts[key]
 
     def _try(self, node: Any) -> set[str] | Unsupported:
-        trial = Translation(self.symbols)
+        trial = ValueMap(self.symbols)
         try:
             trial.add(node)
         except Unsupported as reason:

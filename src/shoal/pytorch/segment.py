@@ -15,7 +15,7 @@ from shoal.ir import DType
 from shoal.ir.sizes import named
 from shoal.pytorch.bindings import OutputBinding
 from shoal.pytorch.converters.indexing import BAD_INDEX
-from shoal.pytorch.fx_importer import Translation
+from shoal.pytorch.fx_importer import ValueMap
 from shoal.pytorch.partitioner import dimensions_of
 from shoal.pytorch.symbolic_sizes import Symbols
 from shoal.pytorch.weight_packing import Programs
@@ -32,7 +32,7 @@ class CompiledPartition:
     def __init__(
         self, nodes: Sequence[Any], results: Sequence[Any], symbols: Symbols, weights: Collection[Any]
     ) -> None:
-        translation = Translation(symbols)
+        translation = ValueMap(symbols)
         for node in nodes:
             translation.add(node)
         graph = translation.graph

@@ -18,7 +18,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.graph import snapshot
-from shoal.ir.rewrite import same_sources, use_counts
+from shoal.ir.rewrite import clone_interface, use_counts
 from shoal.runtime.inputs import check_inputs, clean, unknown_name
 from shoal.runtime.limits import SizeLimits, allocating, out_of_memory
 
@@ -47,7 +47,7 @@ class Program:
     def __init__(self, graph: Graph, executable: Executable) -> None:
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
         self.outputs = {name: value.type for name, value in graph.outputs.items()}
-        self._interface = same_sources(graph)[0]
+        self._interface = clone_interface(graph)[0]
         self._interface.arrays = {}
         self._executable, self._repeat = executable, executable.repeat
         self._overlaps = executable.replicable and not graph.states

@@ -16,7 +16,7 @@ from shoal.ir.rewrite import replay, rewrite
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.control_flow import HostOp, RunSubgraph, TakeTurns
 from shoal.ops.creation import Constant
-from shoal.ops.evaluate import carry_out, evaluate_values, sizes_within
+from shoal.ops.evaluate import evaluate_values, run_host_op, subgraph_sizes
 from shoal.ops.views import View
 from shoal.runtime.inputs import clean
 from shoal.runtime.limits import SizeLimits
@@ -109,8 +109,8 @@ class Body:
 
     def __init__(self, backend: Backend, graph: Graph, node: Node, weights: Mapping[Value, Value]) -> None:
         assert isinstance(node.op, HostOp)
-        inputs, steady = list(graph.inputs.values()), node.op.steady(len(node.inputs))
-        given = itertools.islice(zip(inputs[::-1], node.inputs[::-1]), steady)
+        inputs, invariant_count = list(graph.inputs.values()), node.op.invariant_count(len(node.inputs))
+        given = itertools.islice(zip(inputs[::-1], node.inputs[::-1]), invariant_count)
         self.part = Segment(backend, graph.nodes, graph.results, {x: y for x, y in given if y in weights})
         places = {value: place for place, value in enumerate(inputs)}
         self._graph, self._places = graph, [places[x] for x in self.part.inputs]
@@ -124,11 +124,11 @@ class Body:
 
     def run(self, arguments: Sequence[Array], outer: Mapping[str, int]) -> list[Array]:
         if (call := ([x.shape for x in arguments], dict(outer))) != self._last_call:
-            self._sizes, self._last_call = sizes_within(self._graph, arguments, outer), call
+            self._sizes, self._last_call = subgraph_sizes(self._graph, arguments, outer), call
         return self.part.run([arguments[place] for place in self._places], self._sizes)
 
     def in_turns(self) -> TakeTurns | None:
-        if (take := self.part.executable.take_turns) is None:
+        if (take := self.part.executable.run_iterations) is None:
             return None
         return lambda inputs, outputs, count: take(
             [clean(inputs[place]) for place in self._places], outputs, count
@@ -193,7 +193,7 @@ class SegmentedExecutable(Executable):
                 arrays.update(zip(step.outputs, step.run(operands, decided)))
             else:
                 arrays.update(
-                    zip(step.outputs, carry_out(step, operands, decided, self._runner(step, decided)))
+                    zip(step.outputs, run_host_op(step, operands, decided, self._runner(step, decided)))
                 )
         outputs = [np.array(arrays[value], order="C") for value in graph.outputs.values()]
         states = {name: np.array(arrays[value]) for name, value in self._updates.items()}

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from shoal.ir import DType, Graph, Node, TensorType, Value
-from shoal.ir.dtypes import HALVES
+from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.graph import unused_name
-from shoal.ir.rewrite import Translation, live_nodes, replay, same_sources
+from shoal.ir.rewrite import ValueMap, clone_interface, live_nodes, replay
 from shoal.ops.concat import Concat
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import Gather
@@ -22,10 +22,10 @@ def with_master_weights(graph: Graph, trained: Collection[str]) -> Graph:
     Where the graph casts such a param to a wider float, it reads the master weight itself, even if it first
     slices, transposes, gathers or concatenates the param. Every other use reads a rounded copy.
     """
-    narrow = {name: x for name, x in graph.params.items() if name in trained and x.dtype in HALVES}
+    narrow = {name: x for name, x in graph.params.items() if name in trained and x.dtype in HALF_FLOATS}
     if not narrow:
         return graph
-    new, translation = same_sources(graph)
+    new, translation = clone_interface(graph)
     masters = {}
     for name, x in narrow.items():
         masters[x] = new.params[name] = Value(new, TensorType(DType.float32, x.shape), name=name)
@@ -34,10 +34,10 @@ def with_master_weights(graph: Graph, trained: Collection[str]) -> Graph:
     return _rebuild(graph, new, translation, masters)
 
 
-def _rebuild(graph: Graph, new: Graph, translation: Translation, masters: Translation) -> Graph:
+def _rebuild(graph: Graph, new: Graph, translation: ValueMap, masters: ValueMap) -> Graph:
     """Copy the nodes of `graph` into `new`. `masters` maps old values to their unrounded forms."""
 
-    def rule(into: Graph, node: Node, known: Translation) -> Value | tuple[Value, ...] | None:
+    def rule(into: Graph, node: Node, known: ValueMap) -> Value | tuple[Value, ...] | None:
         op = node.op
         if masters.keys().isdisjoint(node.inputs):
             return None
@@ -48,7 +48,7 @@ def _rebuild(graph: Graph, new: Graph, translation: Translation, masters: Transl
             masters[node.outputs[0]] = into.apply(op, *wide)[0]
         elif isinstance(op, HostOp) and op.subgraphs:
             # Loop-invariant operands come last, so their masters are passed as more of them.
-            places = [k for k in range(-op.steady(len(node.inputs)), 0) if node.inputs[k] in masters]
+            places = [k for k in range(-op.invariant_count(len(node.inputs)), 0) if node.inputs[k] in masters]
             passed = {k: masters[node.inputs[k]] for k in places}
             bodies = {key: _body(x, passed) for key, x in op.attributes.items() if isinstance(x, Graph)}
             changed = dataclasses.replace(op, **bodies)
@@ -64,7 +64,7 @@ def _rebuild(graph: Graph, new: Graph, translation: Translation, masters: Transl
 
 def _body(body: Graph, passed: Mapping[int, Value]) -> Graph:
     """A subgraph that also takes the masters of its inputs at these places."""
-    new, translation = same_sources(body)
+    new, translation = clone_interface(body)
     inputs = list(body.inputs.values())
     masters = {
         inputs[place]: new.input(unused_name("master", new.sources), x.shape, x.dtype)

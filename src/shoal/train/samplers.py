@@ -14,7 +14,7 @@ from shoal.ir import Array
 from shoal.ops.operands import argument_error
 
 
-class Sampler(abc.ABC):
+class BatchSampler(abc.ABC):
     """A function from a batch's index to its row numbers. Each epoch has every row once, in a new order."""
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
@@ -35,7 +35,7 @@ class Sampler(abc.ABC):
         return self._latest[epoch]
 
 
-class RandomSampler(Sampler):
+class RandomSampler(BatchSampler):
     """Shuffles all the rows. An epoch runs on into the next, so all batches have the same size."""
 
     def __call__(self, index: int) -> Array:
@@ -44,7 +44,7 @@ class RandomSampler(Sampler):
         return np.concatenate([self._shuffled(n)[max(start - n * rows, 0) : stop - n * rows] for n in epochs])
 
 
-class DistributedSampler(Sampler):
+class DistributedSampler(BatchSampler):
     """Splits the rows into `batch_size` contiguous strata, and takes one row from each for a batch.
 
     So a rank that holds a range of the rows has a proportional part of every batch, to within a row or two,

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from shoal.errors import ShoalError, user_line
 from shoal.ir import Graph, Node, Value
-from shoal.ir.dtypes import HALVES
+from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.op import RuleName
-from shoal.ir.rewrite import Translation, as_values, copy_node, live_nodes, same_sources
+from shoal.ir.rewrite import ValueMap, as_values, clone_interface, copy_node, live_nodes
 from shoal.ops.indexing import Scatter
 from shoal.ops.reductions import Max, Min, Prod
 
@@ -17,11 +17,11 @@ _LACKS = {"vjp": "reverse derivative", "jvp": "forward derivative", "batch": "ba
 
 def differentiable(graph: Graph, wrt: Collection[str], rule: RuleName) -> tuple[Graph, set[Value]]:
     """A copy of `graph` that is ready for `rule`, and its values that vary with the sources named `wrt`."""
-    new, translation = same_sources(graph)
+    new, translation = clone_interface(graph)
     sources = new.sources
     varying = {sources[name] for name in wrt}
 
-    def expand(old: Graph, known: Translation) -> None:
+    def expand(old: Graph, known: ValueMap) -> None:
         new.requirements |= old.requirements
         for node in live_nodes(old.nodes, old.results):
             operands = [known[value] for value in node.inputs]
@@ -74,7 +74,7 @@ def _stand_in(node: Node, rule: RuleName) -> Graph | None:
 
 
 def _has_halves(node: Node) -> bool:
-    return any(value.dtype in HALVES for value in node.inputs)
+    return any(value.dtype in HALF_FLOATS for value in node.inputs)
 
 
 def _in_float32(node: Node) -> Graph:

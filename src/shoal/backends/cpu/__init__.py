@@ -34,7 +34,7 @@ class CpuBackend(Backend):
 
 
 def capabilities(target: Target) -> Capabilities:
-    return Capabilities(_has_kernel, target.tile_width, byte_dot=target.byte_dot, has_convolutions=True)
+    return Capabilities(_has_kernel, target.tile_width, int8_dot=target.int8_dot, has_convolutions=True)
 
 
 def _has_kernel(node: Node) -> bool:

@@ -48,16 +48,16 @@ _UNTRIED = 1 << 62
 
 
 class Mailbox(enum.IntEnum):
-    TURN = 0
+    SEQUENCE = 0
     """The last turn for which the rank's row is in place."""
     ABANDONED = 16
     """The `ControlBlock.START` of the last run that it gave up."""
     REASON = 32
     """Why it did, as text."""
-    BELL = 512
+    DOORBELL = 512
     """This and the rest are for a cue, which the team's first rank leaves here if the rank is listening."""
-    CUE_BYTES = 513
-    CUE = 514
+    REQUEST_BYTES = 513
+    REQUEST = 514
 
 
 class ControlBlock(enum.IntEnum):
@@ -76,12 +76,12 @@ class ControlBlock(enum.IntEnum):
     MEMORY = 9
     ROW_BYTES = 10
     """A longer operand takes several turns."""
-    TURN = 11
+    SEQUENCE = 11
     START = 12
     """The turn before this run's first."""
     ALARM = 13
     """The address of two words, which differ while the process group has bad news."""
-    PATIENCE = 14
+    SPIN_COUNT = 14
     """How many times to look before yielding the core."""
     DEADLINE = 15
     CACHED_COST = 16
@@ -201,14 +201,14 @@ class _SharedJoin:
             memory_at(self.get(field), dtype) for field in (ControlBlock.SOURCE, ControlBlock.TARGET)
         )
         with k.loop(0, total, most := self.row_bytes // dtype.itemsize) as first:
-            count, turn = k.pin(least(total - first, most)), k.let(self.get(ControlBlock.TURN) + 1)
-            k.store(self.control, ControlBlock.TURN, turn)
+            count, turn = k.pin(least(total - first, most)), k.let(self.get(ControlBlock.SEQUENCE) + 1)
+            k.store(self.control, ControlBlock.SEQUENCE, turn)
             staging = k.let(self.memory + self.world * (MAILBOX_BYTES + (turn & 1) * self.row_bytes))
             trial = _Trial(k, self.control + ControlBlock.CACHED_COST, turn)
             with trial.timing():
                 own = memory_at(staging + rank * self.row_bytes, dtype)
                 self._push(source + first, own, count, trial.streams)
-                k.atomic("exchange", self._desk(rank), Mailbox.TURN, turn)
+                k.atomic("exchange", self._desk(rank), Mailbox.SEQUENCE, turn)
             with k.loop(0, self.world) as other:
                 self._await(other, turn)
             with trial.timing():
@@ -231,10 +231,10 @@ class _SharedJoin:
         k, desk = self.k, self._desk(rank)
         looks, waited, before = k.variable(0), k.variable(0), k.variable(0)
         with k.repeat():
-            with k.when(k.atomic("load", desk, Mailbox.TURN) >= turn):
+            with k.when(k.atomic("load", desk, Mailbox.SEQUENCE) >= turn):
                 k.leave()
             looks.set(looks.get() + 1)
-            with k.when(looks.get() >= self.get(ControlBlock.PATIENCE)):
+            with k.when(looks.get() >= self.get(ControlBlock.SPIN_COUNT)):
                 now = k.let(nanoseconds(k))
                 gap = select(before.get().eq(0), 0, now - before.get())
                 waited.set(waited.get() + least(gap, _LONGEST_GAP_NANOSECONDS))

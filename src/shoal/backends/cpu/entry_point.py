@@ -63,7 +63,7 @@ class CallField(enum.IntEnum):
     DICT = 17
     NDARRAY = 18
     EMPTY = 19
-    PATIENCE = 20
+    SPIN_COUNT = 20
     STRETCH_COUNT = 21
     POLL = 22
     """The address of `poll`. The words after it are how a run in progress talks to that function."""
@@ -326,7 +326,7 @@ class LaunchLoop:
             self.has_pool.set(k.atomic("exchange", pool.words, PoolField.TAKEN, 1).eq(0))
         with k.when(self.has_pool.get() & (tasks > 1)):
             pool.start(
-                self.threads, k.load(self.call, CallField.PATIENCE), k.load(self.call, CallField.WORKER)
+                self.threads, k.load(self.call, CallField.SPIN_COUNT), k.load(self.call, CallField.WORKER)
             )
             fields = {
                 PoolField.KERNEL: kernel,

@@ -91,16 +91,16 @@ class CpuExecutable(Executable):
         outputs = self._function({name: array.view(value.dtype.numpy) for (name, value), array in named})
         if outputs is None:
             step, index, size, launch = frame.fault[:POLL_FUNCTION].tolist()
-            node = self._plan.launches[launch].culprits[step - 1]
+            node = self._plan.launches[launch].fault_origins[step - 1]
             if isinstance(node.op, NativeAllReduce):
                 raise ShoalError(f"a join failed ({node.origin})")
             raise bad_index(node, index, size)
         return outputs
 
     @property
-    def take_turns(self) -> TakeTurns:
+    def run_iterations(self) -> TakeTurns:
         places = [self._frame.places[x] for x in (*self._plan.inputs, *self._plan.outputs)]
-        return lambda inputs, outputs, count: native_loop.take_turns(
+        return lambda inputs, outputs, count: native_loop.run_iterations(
             self._entry.call, places, [*inputs, *outputs], places[len(inputs)], count
         )
 
@@ -151,7 +151,7 @@ class CpuExecutable(Executable):
             CallField.INTERRUPTIBLE: plan.launches_before_state_changes,
             CallField.POOL: pool_address(self._threads),
             CallField.THREADS: self._threads,
-            CallField.PATIENCE: self._spin_count,
+            CallField.SPIN_COUNT: self._spin_count,
         }
         self._entry = EntryPoint(fields)
         frame.fault[POLL_FUNCTION:] = self._entry.call[CallField.POLL], self._entry.call.ctypes.data

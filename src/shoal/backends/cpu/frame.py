@@ -16,7 +16,7 @@ import numpy as np
 from shoal.backends.cpu.entry_point import FrameHeader, LaunchRange, words
 from shoal.backends.launch_reports import require_countable
 from shoal.compiler.buffers import Buffer
-from shoal.compiler.memory_plan import line_offsets
+from shoal.compiler.memory_plan import aligned_offsets
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.errors import ShoalError
 from shoal.ir import Array, Size
@@ -54,12 +54,12 @@ class Frame:
         self.stretches = words([(first, end, 1) for first, end in bounds])
         self._loops = {row: loop.times for row, (loop, _) in enumerate(runs) if loop}
         self._slots = [next(numbers) for _ in plan.slots]
-        self.places = {x: place for slot, place in zip(plan.slots, self._slots) for x in slot.tenants}
+        self.places = {x: place for slot, place in zip(plan.slots, self._slots) for x in slot.occupants}
         self.places.update(zip([*weights, *self.held, *plan.inputs, *plan.outputs], numbers))
         self.words = words([self.fault.ctypes.data, threads, 0, *[0] * (next(numbers) - len(FrameHeader))])
         for buffer, array in self.held.items():
             self.words[self.places[buffer]] = array.ctypes.data
-        self._needs = [tuple(scratch), *(tuple({x.nbytes for x in slot.tenants}) for slot in plan.slots)]
+        self._needs = [tuple(scratch), *(tuple({x.nbytes for x in slot.occupants}) for slot in plan.slots)]
         self._outputs = tuple(buffer.nbytes for buffer in plan.outputs)
         self._domains = tuple({product(launch.shape) for launch in plan.launches})
         self._deciding = sorted(names_within((*self._needs, self._outputs, self._domains)))
@@ -97,7 +97,7 @@ class Frame:
     def _lay_out(self, sizes: Mapping[str, int]) -> None:
         """Place the slots, and grow the arena, after checking that the whole run fits."""
         scratch, *slots = (max((evaluate(size, sizes) for size in needs), default=0) for needs in self._needs)
-        offsets = line_offsets(0, [scratch] * self._threads + slots)
+        offsets = aligned_offsets(0, [scratch] * self._threads + slots)
         outputs = sum(evaluate(size, sizes) for size in self._outputs)
         require_memory(offsets[-1] + outputs + self.held_bytes, "a run with these inputs")
         require_countable(self._domains, sizes)
@@ -115,7 +115,7 @@ class WeightMemory:
 
     def __init__(self, weights: Sequence[Buffer]) -> None:
         self._unplaced = set(weights)
-        self._free = _zeros(line_offsets(0, (evaluate(x.nbytes, {}) for x in weights))[-1])
+        self._free = _zeros(aligned_offsets(0, (evaluate(x.nbytes, {}) for x in weights))[-1])
 
     def upload(self, buffer: Buffer, array: Array) -> Array:
         size = evaluate(buffer.nbytes, {})
@@ -140,7 +140,7 @@ def _discard_pages(block: Array) -> None:
 
 def _allocate(buffers: Sequence[Buffer], *, huge_pages: bool) -> dict[Buffer, Array]:
     sizes = [evaluate(buffer.nbytes, {}) for buffer in buffers]
-    offsets = line_offsets(0, sizes)
+    offsets = aligned_offsets(0, sizes)
     block = _zeros(offsets[-1], huge_pages=huge_pages)
     return {x: block[at : at + size].view(x.dtype.numpy) for x, at, size in zip(buffers, offsets, sizes)}
 

@@ -15,7 +15,7 @@ from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Array
 from shoal.kernels.cpu.builder import COUNT_TASKS
 from shoal.kernels.lang.builder import Builder, memory_at
-from shoal.kernels.specs.body import steps_of
+from shoal.kernels.specs.body import body_steps
 from shoal.kernels.specs.matmul import MatmulSpec
 
 _MOST_MEMBERS = 8
@@ -49,9 +49,9 @@ def find_bundles(launches: Sequence[Launch], places: Mapping[Buffer, int]) -> li
         if not (isinstance(x, MatmulSpec) and isinstance(y, MatmulSpec)) or a.buffers[0] is not b.buffers[0]:
             return False
         for writer, body, other in ((a, x.body, b), (b, y.body, a)):
-            written = {places[writer.buffers[body[step].access.buffer]] for step in steps_of(body, "store")}
+            written = {places[writer.buffers[body[step].access.buffer]] for step in body_steps(body, "store")}
             if (
-                writer.culprits
+                writer.fault_origins
                 or writer.changes_state
                 or written.intersection(map(places.get, other.buffers))
             ):

@@ -91,7 +91,7 @@ def _team(library: str, threads: int) -> Array | None:
     team[[OpenMpField.THREADS, OpenMpField.GUEST]] = threads, native(guest)
     for field, function in functions.items():
         team[field] = ctypes.cast(function, ctypes.c_void_p).value or 0
-    team[OpenMpField.POOL :][[PoolField.STARTED, PoolField.THREADS, PoolField.PATIENCE]] = (
+    team[OpenMpField.POOL :][[PoolField.STARTED, PoolField.THREADS, PoolField.SPIN_COUNT]] = (
         1,
         threads,
         spin_count(threads),

@@ -98,9 +98,9 @@ def _host_machine(wanted: str) -> TargetMachine:
         return dataclasses.replace(GENERIC[wanted], triple=triple)
     target = GENERIC[usable[0]].target
     if target is NEON and not features.get("dotprod"):
-        target = dataclasses.replace(target, byte_dot=None)
+        target = dataclasses.replace(target, int8_dot=None)
     elif features.get(_VNNI.get(target.name)):
-        target = dataclasses.replace(target, byte_dot="mixed_quads")
+        target = dataclasses.replace(target, int8_dot="mixed_quads")
     return TargetMachine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
 
 

@@ -47,7 +47,7 @@ class PoolField(enum.IntEnum):
     SCRATCH = LINE + 5
     SCRATCH_BYTES = LINE + 6
     CANCELLED = LINE + 7
-    PATIENCE = LINE + 8
+    SPIN_COUNT = LINE + 8
     ACTIVE = LINE + 9
     """How many threads may work on the launch, its caller included."""
     UNFINISHED = 2 * LINE
@@ -125,7 +125,7 @@ class PoolCode:
         with k.when(self.get(PoolField.STARTED).eq(0)):
             self.set(PoolField.STARTED, 1)
             self.set(PoolField.THREADS, threads)
-            self.set(PoolField.PATIENCE, spins)
+            self.set(PoolField.SPIN_COUNT, spins)
             with k.loop(1, threads) as number:
                 seat, bell = self.seat(number), k.call("PyThread_allocate_lock")
                 k.call("PyThread_acquire_lock", bell, 1, returns=DType.int32)
@@ -211,7 +211,7 @@ class PoolCode:
             with k.when(done()):
                 k.leave()
             spins.set(spins.get() + 1)
-            with k.when(spins.get() >= self.get(PoolField.PATIENCE)):
+            with k.when(spins.get() >= self.get(PoolField.SPIN_COUNT)):
                 spins.set(0)
                 k.call("sched_yield", returns=DType.int32)
                 now_and_then()

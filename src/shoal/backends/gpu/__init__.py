@@ -11,7 +11,7 @@ from shoal.backends.shape_tables import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node
-from shoal.kernels.gpu.attention import MOST_FEATURES
+from shoal.kernels.gpu.attention import MAX_HEAD_DIM
 from shoal.kernels.gpu.gemm import BLOCK_PANEL
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
@@ -34,7 +34,7 @@ class GpuBackend(Backend):
 def _has_kernel(node: Node) -> bool:
     if isinstance(node.op, Attention):
         features = node.inputs[2].shape[-1]
-        few = isinstance(features, int) and features <= MOST_FEATURES
+        few = isinstance(features, int) and features <= MAX_HEAD_DIM
         return few and all(0 not in value.shape for value in node.inputs)
     return node.op == Gelu(tanh_form=False)
 

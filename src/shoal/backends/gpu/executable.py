@@ -109,7 +109,7 @@ class GpuExecutable(Executable):
             rows, self._faults = self._faults, np.zeros_like(self._faults)
             self.card.upload(self._fault_block, self._faults)
             for launch, task in zip(self._plan.launches, self._tasks):
-                for step, node in launch.culprits.items():
+                for step, node in launch.fault_origins.items():
                     if (row := rows[task.first_fault + step])[0]:
                         raise bad_index(node, int(row[2:].view(np.int64)[0]), int(row[1]))
 
@@ -225,6 +225,6 @@ def _tasks(launches: Sequence[Launch], card: GpuDriver) -> tuple[list[_Task], in
         key = repr(launch.template), rows > 1 and (launch.changes_state or scatters_state)
         if key not in known:
             known[key] = DispatchList(launch.template, card, guarded=key[1])
-        tasks.append(_Task(known[key], rows if launch.culprits else 0))
-        rows += max(launch.culprits, default=-1) + 1
+        tasks.append(_Task(known[key], rows if launch.fault_origins else 0))
+        rows += max(launch.fault_origins, default=-1) + 1
     return tasks, rows

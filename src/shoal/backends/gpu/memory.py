@@ -24,11 +24,11 @@ class DeviceMemory:
         self._extents = tuple(set(_extents(plan)))
         self._check(tuple(extent for extent in self._extents if isinstance(extent, int)), {})
         self.held = {x: self._allocate(x) for x in plan.states.values()}
-        self.homes = {x: slot for slot in plan.slots for x in slot.tenants}
+        self.homes = {x: slot for slot in plan.slots for x in slot.occupants}
         self.working: dict[Hashable, DeviceBuffer] = {}
         self.moves = 0
         """How often a block has been replaced. Commands that were recorded before are then stale."""
-        self._needs = {slot: tuple({x.nbytes for x in slot.tenants}) for slot in plan.slots}
+        self._needs = {slot: tuple({x.nbytes for x in slot.occupants}) for slot in plan.slots}
         self._deciding = sorted(names_within(self._extents))
         self._laid_out_for: list[int] | None = None
 

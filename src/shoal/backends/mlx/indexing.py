@@ -15,7 +15,7 @@ from shoal.backends.mlx.primitives import dtype_of, lowers
 from shoal.compiler.capabilities import Capabilities
 from shoal.errors import ShoalError
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM
 from shoal.ops.indexing import Gather, Scatter, index_error
 
@@ -54,7 +54,7 @@ def check_indices(graph: Graph, capabilities: Capabilities) -> Graph:
     """Put every index through `InRange`, and give equal indices the same update. Layers share that work."""
     shared = functools.cache(apply)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value:
         op = node.op
         assert isinstance(op, Gather | Scatter)
         x, indices, *updates = (translation[value] for value in node.inputs)

@@ -10,7 +10,7 @@ import mlx.core as mx
 from shoal.backends.mlx import indexing, memory
 from shoal.backends.mlx.memory_estimate import Footprint
 from shoal.backends.mlx.primitives import LOWERINGS, Lowering
-from shoal.compiler.passes.pack_weights import Prepared
+from shoal.compiler.passes.pack_weights import PreparedWeight
 from shoal.errors import ShoalError
 from shoal.ir import Graph, Node, Op, TensorType, Value
 from shoal.ops.creation import Constant
@@ -95,10 +95,10 @@ def _split(graph: Graph) -> tuple[list[Node], list[Value]]:
     needed = dict.fromkeys(graph.results)
     nodes = []
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, Prepared | Constant) and any(x in needed for x in node.outputs):
+        if not isinstance(node.op, PreparedWeight | Constant) and any(x in needed for x in node.outputs):
             needed.update(dict.fromkeys(node.inputs))
             nodes.append(node)
-    held = [x for x in needed if isinstance(x.op, Prepared | Constant) or graph.params.get(x.name) is x]
+    held = [x for x in needed if isinstance(x.op, PreparedWeight | Constant) or graph.params.get(x.name) is x]
     return nodes[::-1], held
 
 

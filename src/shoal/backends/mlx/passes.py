@@ -8,11 +8,11 @@ from shoal.backends.mlx import memory
 from shoal.backends.mlx.fused import WeightedNorm
 from shoal.backends.mlx.quantized_matmul import AffineMatmul, AffinePart
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack_weights import Prepared, fixed_values
+from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
 from shoal.compiler.passes.quantized_matmul import blocks_of
 from shoal.ir import Graph, Node, Value, apply
-from shoal.ir.dtypes import HALVES
-from shoal.ir.rewrite import Translation, copy_node, rewrite, use_counts
+from shoal.ir.dtypes import HALF_FLOATS
+from shoal.ir.rewrite import ValueMap, copy_node, rewrite, use_counts
 from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Add, Multiply
 from shoal.ops.block_quantization import Dequantize
@@ -29,14 +29,14 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     """Rewrite `x @ dequantize(weights).T`."""
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
-    fixed = fixed_values(graph)
+    fixed = invariant_values(graph)
 
     @functools.cache
     def parts(format: str, blocks: Value) -> list[Value]:
         each = (AffinePart(format, "quants"), AffinePart(format, "scales"), AffinePart(format, "biases"))
-        return [apply(Prepared(), apply(part, blocks)) for part in each]
+        return [apply(PreparedWeight(), apply(part, blocks)) for part in each]
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (found := blocks_of(node, fixed)):
             return None
         format, blocks = found
@@ -49,7 +49,7 @@ def fold_norm_weights(graph: Graph, capabilities: Capabilities) -> Graph:
     """Hand a norm the vector that scales its result, and then the one that shifts it."""
     uses = use_counts(graph)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         for old, other in (node.inputs, node.inputs[::-1]):
             if uses[old] > 1 or other.shape != old.shape[-1:]:
                 continue
@@ -69,18 +69,18 @@ def prepare_weights(graph: Graph, capabilities: Capabilities) -> Graph:
 
     MLX's kernels take operands of one dtype. Weights too large to hold widened are widened in each run.
     """
-    fixed = fixed_values(graph)
-    widened = {x for x in fixed if isinstance(x.op, Cast) and x.operands[0].dtype in HALVES}
+    fixed = invariant_values(graph)
+    widened = {x for x in fixed if isinstance(x.op, Cast) and x.operands[0].dtype in HALF_FLOATS}
     if sum(evaluate(x.type.nbytes, {}) for x in widened) > _SHARE_FOR_WIDENED_WEIGHTS * memory.capacity():
         widened.clear()
 
     @functools.cache
     def channels_last(filters: Value) -> Value:
-        return moveaxis(apply(Prepared(), moveaxis(filters, 1, -1)), -1, 1)
+        return moveaxis(apply(PreparedWeight(), moveaxis(filters, 1, -1)), -1, 1)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if node.outputs[0] in widened:
-            return apply(Prepared(), *copy_node(new, node, translation))
+            return apply(PreparedWeight(), *copy_node(new, node, translation))
         if isinstance(node.op, Conv) and node.inputs[1] in fixed:
             return apply(node.op, translation[node.inputs[0]], channels_last(translation[node.inputs[1]]))
         return None

@@ -17,7 +17,7 @@ from shoal.backends.launch_reports import bad_index, require_countable
 from shoal.backends.wasm.host import Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP, FrameField, compile_module
 from shoal.compiler.buffers import Buffer
-from shoal.compiler.memory_plan import line_offsets
+from shoal.compiler.memory_plan import aligned_offsets
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
@@ -41,20 +41,20 @@ class WasmExecutable(Executable):
         self._dimensions = sorted({name for template in distinct.values() for name in template.dimensions})
         self._needs = [
             {cpu_schedule(template, WASM).scratch_offsets()[-1] for template in distinct.values()},
-            *({x.nbytes for x in slot.tenants} for slot in plan.slots),
+            *({x.nbytes for x in slot.occupants} for slot in plan.slots),
         ]
         self._domains = {product(launch.shape) for launch in plan.launches}
 
         held = [*plan.weights, *plan.states.values()]
         alone = [[x] for x in [*self._dimensions, *held, *plan.inputs, *plan.outputs]]
-        contents: list[Sequence[object]] = [*alone, *(slot.tenants for slot in plan.slots)]
-        places = {x: place for place, tenants in enumerate(contents, len(FrameField)) for x in tenants}
+        contents: list[Sequence[object]] = [*alone, *(slot.occupants for slot in plan.slots)]
+        places = {x: place for place, occupants in enumerate(contents, len(FrameField)) for x in occupants}
         self._frame_bytes = (len(FrameField) + len(contents)) * _WORD.itemsize
         table = []
         for template, buffers, *_ in plan.launches:
             table += [numbers[repr(template)], *(places[x] for x in [*buffers, *template.dimensions])]
         sizes = [evaluate(x.nbytes, {}) for x in held]
-        _, *addresses, self._start = line_offsets(STACK_TOP, [len(table) * _WORD.itemsize, *sizes])
+        _, *addresses, self._start = aligned_offsets(STACK_TOP, [len(table) * _WORD.itemsize, *sizes])
         self._held, self._held_bytes, self._arena_bytes = dict(zip(held, addresses)), sum(sizes), 0
 
         module, compiled = compile_module(list(distinct.values()))
@@ -79,11 +79,11 @@ class WasmExecutable(Executable):
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         plan = self._plan
         require_countable(self._domains, sizes)
-        _, *sent, fault = line_offsets(self._start, [self._frame_bytes, *(x.nbytes for x in inputs)])
+        _, *sent, fault = aligned_offsets(self._start, [self._frame_bytes, *(x.nbytes for x in inputs)])
         returned = [(FAULT_FIELDS + 1) * _WORD.itemsize, *(evaluate(x.nbytes, sizes) for x in plan.outputs)]
-        _, *outputs, scratch = line_offsets(fault, returned)
+        _, *outputs, scratch = aligned_offsets(fault, returned)
         needs = (max((evaluate(size, sizes) for size in each), default=0) for each in self._needs)
-        _, *slots, end = line_offsets(scratch, needs)
+        _, *slots, end = aligned_offsets(scratch, needs)
 
         frame = [STACK_TOP, len(plan.launches), scratch, fault, *(sizes[name] for name in self._dimensions)]
         frame += [*self._held.values(), *sent, *outputs, *slots]
@@ -104,7 +104,7 @@ class WasmExecutable(Executable):
         if not step:
             return
         launches = self._plan.launches
-        if not 0 <= launch < len(launches) or (node := launches[launch].culprits.get(step - 1)) is None:
+        if not 0 <= launch < len(launches) or (node := launches[launch].fault_origins.get(step - 1)) is None:
             raise ShoalError("the browser's reply is malformed")
         raise bad_index(node, index, size)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 
-MOST_MEMORY = (4 << 30) - (1 << 20)
+MAX_MEMORY = (4 << 30) - (1 << 20)
 """Addresses have 32 bits."""
 
 

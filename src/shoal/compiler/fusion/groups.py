@@ -67,7 +67,7 @@ class Launch(NamedTuple):
     shape: Shape
     nodes: list[Node]
     """The graph's nodes whose work it does."""
-    culprits: dict[int, Node]
+    fault_origins: dict[int, Node]
     """The node behind each step that can meet a bad index."""
     traffic: list[Size]
     """The bytes that it reads or writes in each buffer."""
@@ -120,7 +120,7 @@ class FusionGroup:
             list(builder.buffers),
             domain,
             nodes=list(dict.fromkeys(map(composite_of, nodes))),
-            culprits=builder.culprits if self.works else {0: nodes[0]},
+            fault_origins=builder.fault_origins if self.works else {0: nodes[0]},
             traffic=[count * dtype.itemsize for count, dtype in zip(touched, dtypes)],
             changes_state=any(work.changes_state for work in self.works),
             loop=self.loop,
@@ -143,7 +143,7 @@ class _BodyBuilder:
         self.domain = domain
         self.steps: list[Step] = []
         self.buffers: dict[Buffer, int] = {}
-        self.culprits: dict[int, Node] = {}
+        self.fault_origins: dict[int, Node] = {}
         self._results: dict[Buffer | Immediate, int] = {}
         self._leaves: dict[str, int] = {}
 
@@ -159,7 +159,7 @@ class _BodyBuilder:
                 Step("gather", table.dtype, (self._read(indices),), self._layout(table), detail)
             )
             assert work.node is not None
-            self.culprits[number] = work.node
+            self.fault_origins[number] = work.node
         elif work.op in WRITES:
             number = self._read(work.operands[0])
         else:

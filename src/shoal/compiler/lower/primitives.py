@@ -18,7 +18,7 @@ from shoal.compiler.lower.matmul import (
 )
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.int8_matmul import Int8Matmul
-from shoal.compiler.passes.pack_weights import PackedMatmul, Prepared
+from shoal.compiler.passes.pack_weights import PackedMatmul, PreparedWeight
 from shoal.compiler.passes.quantized_matmul import QuantizedMatmul
 from shoal.compiler.passes.sorting import SortRows
 from shoal.compiler.passes.winograd_conv import WinogradConv
@@ -56,7 +56,7 @@ def lower(op: Op, node: Node, to: Lowering) -> TensorView:
 
 
 @lower.register
-def _weight(op: Constant | Prepared, node: Node, to: Lowering) -> TensorView:
+def _weight(op: Constant | PreparedWeight, node: Node, to: Lowering) -> TensorView:
     (value,) = node.outputs
     if (number := scalar_of(value)) is not None:
         return filled(value.dtype, number, value.shape)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from shoal.compiler.buffers import typical
 from shoal.compiler.capabilities import Capabilities
 from shoal.ir import Graph, Node, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
 from shoal.ops.rule_helpers import sum_of
@@ -31,7 +31,7 @@ def few_filters(graph: Graph, capabilities: Capabilities) -> Graph:
         is_narrow = isinstance(filters, int) and 1 < filters <= capabilities.panel_width(dtype) // 4
         return is_narrow and 2 < typical(taps) <= _MOST_TAPS and typical(product(depth)) >= _LEAST_DEPTH
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (isinstance(op := node.op, Conv) and suits(node)):
             return None
         x, weights = (translation[value] for value in node.inputs)

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack_weights import fixed_values
+from shoal.compiler.passes.pack_weights import invariant_values
 from shoal.ir import Graph, Node, Value
-from shoal.ir.dtypes import HALVES
-from shoal.ir.rewrite import Translation, as_values, rewrite
+from shoal.ir.dtypes import HALF_FLOATS
+from shoal.ir.rewrite import ValueMap, as_values, rewrite
 from shoal.ir.sizes import product
 from shoal.ops.indexing import Scatter
 from shoal.ops.linalg import Matmul
@@ -34,14 +34,18 @@ def composite_of(node: Node) -> Node:
 def widen(graph: Graph, capabilities: Capabilities) -> Graph:
     """Compute on 16-bit floats in float32, and round each op's result once."""
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Sequence[Value] | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Sequence[Value] | None:
         copies = node.op.moves_data or (isinstance(node.op, Scatter) and node.op.mode == "set")
-        if copies or isinstance(node.op, Cast) or not any(value.dtype in HALVES for value in node.inputs):
+        if (
+            copies
+            or isinstance(node.op, Cast)
+            or not any(value.dtype in HALF_FLOATS for value in node.inputs)
+        ):
             return None
         results = new.apply(node.op, *(translation[x].astype(x.dtype.widened) for x in node.inputs))
         return [result.astype(old.dtype) for result, old in zip(results, node.outputs)]
 
-    halves = any(value.dtype in HALVES for node in graph.nodes for value in node.inputs)
+    halves = any(value.dtype in HALF_FLOATS for node in graph.nodes for value in node.inputs)
     return rewrite(graph, rule) if halves else graph
 
 
@@ -51,7 +55,7 @@ def decompose(graph: Graph, capabilities: Capabilities) -> Graph:
     def unclaimed(node: Node) -> bool:
         return node.op.is_composite and not capabilities.claims(node)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Sequence[Value] | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Sequence[Value] | None:
         if not unclaimed(node):
             return None
         if not isinstance(origin := node.origin, CompositeOrigin):
@@ -70,9 +74,9 @@ def reshape_work(graph: Graph, capabilities: Capabilities) -> Graph:
 
     if not any(map(_is_narrow, graph.nodes)):
         return graph
-    fixed = fixed_values(graph)
+    fixed = invariant_values(graph)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not _is_narrow(node):
             return None
         if isinstance(node.op, Reduction):

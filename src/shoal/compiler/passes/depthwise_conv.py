@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.ir import Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ops.convolution import Conv
 from shoal.ops.views import moveaxis
 
@@ -31,7 +31,7 @@ def depthwise(graph: Graph, capabilities: Capabilities) -> Graph:
     if not capabilities.has_convolutions or not any(map(_suits, graph.nodes)):
         return graph
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (isinstance(node.op, Conv) and _suits(node)):
             return None
         x, weights = (translation[value] for value in node.inputs)

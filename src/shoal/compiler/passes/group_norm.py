@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.ir import Graph, Node, Size, Value
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ops.convolution import Conv
 from shoal.ops.normalization import LayerNorm
 from shoal.ops.views import Reshape, broadcast_to
@@ -27,7 +27,7 @@ def group_norm(graph: Graph, capabilities: Capabilities) -> Graph:
             and _has_groups(node.op, *node.inputs)
         )
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (isinstance(node.op, LayerNorm) and suits(node)):
             return None
         (grouped,), groups = node.inputs, node.inputs[0].shape[1]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value
-from shoal.ir.rewrite import Translation, inline, live_nodes, rewrite
+from shoal.ir.rewrite import ValueMap, inline, live_nodes, rewrite
 from shoal.ir.sizes import maximum, minimum, surely_at_least
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import SizeOf, scalar_of
@@ -55,7 +55,7 @@ def inline_loops(graph: Graph) -> Graph:
     """Any other loop stays a host op."""
     numbers = itertools.count()
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Sequence[Value] | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Sequence[Value] | None:
         op = node.op
         assert isinstance(op, Loop)
         if (turns := _turns(op, node)) is None or not _is_steady(op, node, turns):

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack_weights import Prepared, fixed_values
+from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import ceil_divide, evaluate, round_up
 from shoal.ops.concat import pad
 from shoal.ops.creation import Constant
@@ -81,24 +81,24 @@ class Int8Matmul(Op):
 
 
 def keep_integers(graph: Graph, capabilities: Capabilities) -> Graph:
-    if not capabilities.byte_dot or not any(isinstance(node.op, IntegerMatmul) for node in graph.nodes):
+    if not capabilities.int8_dot or not any(isinstance(node.op, IntegerMatmul) for node in graph.nodes):
         return graph
-    fixed = fixed_values(graph)
+    fixed = invariant_values(graph)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         weights = node.inputs[1::2]
         if not all(x.type.is_static and x.size != 0 and _behind_views(x) in fixed for x in weights):
             return None
         x, y, x_zero, y_zero = (translation[value] for value in node.inputs)
-        shift, saturates, is_centred = _placing(y, y_zero, capabilities.byte_dot == "pairs")
-        dtype = DType.int8 if capabilities.byte_dot == "quads" else DType.int16 if saturates else DType.uint8
+        shift, saturates, is_centred = _placing(y, y_zero, capabilities.int8_dot == "pairs")
+        dtype = DType.int8 if capabilities.int8_dot == "quads" else DType.int16 if saturates else DType.uint8
         left, left_zero = _as_left(x, x_zero, dtype)
         group = I32.itemsize // dtype.itemsize
-        panels = apply(Prepared(), apply(Int8Panels(shift, group, capabilities.panel_width(I32)), y))
+        panels = apply(PreparedWeight(), apply(Int8Panels(shift, group, capabilities.panel_width(I32)), y))
         padded = pad(left, [*[(0, 0)] * (x.ndim - 1), (0, -y.shape[-2] % group)])
         result = apply(Int8Matmul(evaluate(y.shape[-1], {})), padded, panels)
         if left_zero is not None:
-            result = result - left_zero * apply(Prepared(), apply(ColumnSums(), y, y_zero))
+            result = result - left_zero * apply(PreparedWeight(), apply(ColumnSums(), y, y_zero))
         if not is_centred:
             result = result - (y_zero.astype(I32) - shift) * apply(Sum((x.ndim - 1,)), left.astype(I32))
         return result

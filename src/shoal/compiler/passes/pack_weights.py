@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.ir import Array, Checks, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.dtypes import HALVES
-from shoal.ir.rewrite import Translation, copy_node, rewrite
+from shoal.ir.dtypes import HALF_FLOATS
+from shoal.ir.rewrite import ValueMap, copy_node, rewrite
 from shoal.ir.sizes import evaluate
 from shoal.ops.concat import Concat, pad
 from shoal.ops.creation import Constant
@@ -21,7 +21,7 @@ from shoal.ops.views import BroadcastTo, Pad, Transpose, View, Windows
 _LARGEST_FIXED_PRODUCT = 1 << 24
 
 
-class Prepared(Op):
+class PreparedWeight(Op):
     """Its operand, computed ahead of the runs and stored in row-major order."""
 
     moves_data = True
@@ -44,32 +44,32 @@ class PackedMatmul(Op):
 
 
 def pack_weights(graph: Graph, capabilities: Capabilities) -> Graph:
-    fixed = fixed_values(graph) | _already_prepared(graph)
+    fixed = invariant_values(graph) | _already_prepared(graph)
     costly: set[Value] = set()
     packed: dict[Value, Value] = {}
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | tuple[Value, ...] | None:
-        if node.outputs[0] in fixed or isinstance(node.op, Prepared):
+    def rule(new: Graph, node: Node, mapped: ValueMap) -> Value | tuple[Value, ...] | None:
+        if node.outputs[0] in fixed or isinstance(node.op, PreparedWeight):
             if isinstance(node.op, Transpose | Matmul) or costly.intersection(node.inputs):
                 costly.update(node.outputs)
             return None
         if isinstance(node.op, Matmul) and node.inputs[1] in fixed and node.inputs[1].size != 0:
             x, weights = node.inputs
             if weights not in packed:
-                panels = panels_of(_without_widening(translation[weights]), capabilities.panel_width(x.dtype))
-                packed[weights] = apply(Prepared(), panels)
-            return apply(PackedMatmul(evaluate(weights.shape[-1], {})), translation[x], packed[weights])
+                panels = panels_of(_without_widening(mapped[weights]), capabilities.panel_width(x.dtype))
+                packed[weights] = apply(PreparedWeight(), panels)
+            return apply(PackedMatmul(evaluate(weights.shape[-1], {})), mapped[x], packed[weights])
         # A transposed weight would be read with a stride in every run, and a product worked out again.
         return copy_node(
             new,
             node,
-            {x: apply(Prepared(), translation[x]) if x in costly else translation[x] for x in node.inputs},
+            {x: apply(PreparedWeight(), mapped[x]) if x in costly else mapped[x] for x in node.inputs},
         )
 
     return rewrite(graph, rule)
 
 
-def fixed_values(graph: Graph) -> set[Value]:
+def invariant_values(graph: Graph) -> set[Value]:
     """The params and constants, and what cheap ops make of them without repeating them.
 
     That may take one matmul, as a low-rank update or a projected table of positions does.
@@ -95,7 +95,7 @@ def _already_prepared(graph: Graph) -> set[Value]:
     """All that an earlier pass's prepared weights are computed from."""
     sources: set[Value] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Prepared) or node.outputs[0] in sources:
+        if isinstance(node.op, PreparedWeight) or node.outputs[0] in sources:
             sources.update(node.inputs)
     return sources
 
@@ -106,7 +106,9 @@ def _without_widening(weights: Value) -> Value:
     while isinstance(source.op, View):
         views.append(source.op)
         source = source.operands[0]
-    if not (isinstance(source.op, Cast) and source.operands[0].dtype in HALVES and source.dtype.kind == "f"):
+    if not (
+        isinstance(source.op, Cast) and source.operands[0].dtype in HALF_FLOATS and source.dtype.kind == "f"
+    ):
         return weights
     return functools.reduce(lambda x, view: apply(view, x), reversed(views), source.operands[0])
 

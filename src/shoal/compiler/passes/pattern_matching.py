@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.ir import DType, Graph, Node, Value, apply
-from shoal.ir.rewrite import Translation, rewrite, use_counts
+from shoal.ir.rewrite import ValueMap, rewrite, use_counts
 from shoal.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SCALE, Gelu
 from shoal.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
 from shoal.ops.creation import scalar_of
@@ -37,7 +37,7 @@ _ROUNDING = {DType.float64: 1e-15, DType.float32: 3e-7, DType.float16: 1e-3, DTy
 def recognise(graph: Graph, capabilities: Capabilities) -> Graph:
     uses = use_counts(graph)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if len(node.outputs) == 1 and (value := node.outputs[0]).dtype.kind == "f":
             for pattern in _PATTERNS.get(type(node.op), ()):
                 found = pattern(value, translation, uses)
@@ -48,7 +48,7 @@ def recognise(graph: Graph, capabilities: Capabilities) -> Graph:
     return rewrite(graph, rule, tuple(_PATTERNS))
 
 
-def _gelu(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
+def _gelu(value: Value, new: ValueMap, uses: Counter[Value]) -> Value | None:
     """0.5 * x * (1 + erf(x / sqrt(2))) or its tanh form, with the factors in any order."""
     numbers, factors = _factors(value, keep_shared=uses)
     if numbers != [0.5] or len(factors) != 2:
@@ -66,7 +66,7 @@ def _gelu(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
     return None
 
 
-def _norm(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
+def _norm(value: Value, new: ValueMap, uses: Counter[Value]) -> Value | None:
     """x / sqrt(mean(x * x) + eps), which is a layer norm if x is itself centred."""
     a, b = value.operands
     if isinstance(value.op, Divide):
@@ -85,7 +85,7 @@ def _norm(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
     return None
 
 
-def _attention(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
+def _attention(value: Value, new: ValueMap, uses: Counter[Value]) -> Value | None:
     """softmax(scale * q @ k + mask) @ v, as long as nothing else needs the scores or the weights."""
     weights, v = value.operands
     guarded = _is_nan_guard(weights) and uses[weights] == 1
@@ -115,7 +115,7 @@ def _attention(value: Value, new: Translation, uses: Counter[Value]) -> Value | 
     return None
 
 
-def _scaled_operands(product: Value, scale: float, new: Translation) -> tuple[Value, Value, float]:
+def _scaled_operands(product: Value, scale: float, new: ValueMap) -> tuple[Value, Value, float]:
     """The queries, the keys, and the scale that is left for their product.
 
     Exporters scale both operands down so that the product cannot overflow, so those factors must stay ahead
@@ -131,7 +131,7 @@ def _scaled_operands(product: Value, scale: float, new: Translation) -> tuple[Va
     return new[q] * (q_scale * k_scale) if abs(q_scale) <= 1 else new[queries] * k_scale, new[k], scale
 
 
-def _modulation(value: Value, new: Translation, uses: Counter[Value]) -> Value | None:
+def _modulation(value: Value, new: ValueMap, uses: Counter[Value]) -> Value | None:
     """norm(x) * (1 + scale) + shift, or x + gate * y with a gate that broadcasts."""
     for product, rest in (value.operands, value.operands[::-1]):
         if not isinstance(product.op, Multiply) or uses[product] > 1:
@@ -230,7 +230,7 @@ def _mean(value: Value) -> tuple[tuple[int, ...], Value]:
     return (), value
 
 
-_PATTERNS: dict[type, list[Callable[[Value, Translation, Counter[Value]], Value | None]]] = {
+_PATTERNS: dict[type, list[Callable[[Value, ValueMap, Counter[Value]], Value | None]]] = {
     Multiply: [_gelu, _norm],
     Divide: [_gelu, _norm],
     Matmul: [_attention],

@@ -9,10 +9,10 @@ import numpy as np
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.int8_matmul import keep_integers
-from shoal.compiler.passes.pack_weights import Prepared, fixed_values
+from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import ceil_divide, evaluate
 from shoal.ops.block_quantization import Dequantize
 from shoal.ops.linalg import Matmul
@@ -64,15 +64,15 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     graph = keep_integers(graph, capabilities)
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
-    fixed, width = fixed_values(graph), capabilities.panel_width(DType.uint8)
+    fixed, width = invariant_values(graph), capabilities.panel_width(DType.uint8)
 
     quantised = functools.cache(_quantised)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (found := blocks_of(node, fixed)):
             return None
         (format, blocks), x = found, translation[node.inputs[0]]
-        panels = apply(Prepared(), apply(Interleave(format, width), translation[blocks]))
+        panels = apply(PreparedWeight(), apply(Interleave(format, width), translation[blocks]))
         quants, scales, totals = quantised(x, BLOCK_FORMATS[format].group)
         return apply(QuantizedMatmul(format, evaluate(blocks.shape[0], {})), quants, panels, scales, totals)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.inline_loops import BeginLoop
-from shoal.compiler.passes.pack_weights import Prepared
+from shoal.compiler.passes.pack_weights import PreparedWeight
 from shoal.errors import ShoalError
 from shoal.ir import Array, Graph, Node, Value
-from shoal.ir.rewrite import Translation, copy_node, rewrite
+from shoal.ir.rewrite import ValueMap, copy_node, rewrite
 from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Divide, Multiply, Power
 from shoal.ops.control_flow import HostOp
@@ -28,7 +28,7 @@ class _Simplifier:
         self._seen: dict[object, tuple[Value, ...]] = {}
         self._contents: dict[Value, Array] = {}
 
-    def rule(self, new: Graph, node: Node, translation: Translation) -> tuple[Value, ...]:
+    def rule(self, new: Graph, node: Node, translation: ValueMap) -> tuple[Value, ...]:
         operands = [translation[value] for value in node.inputs]
         key = (node.op, *map(id, operands))
         if key not in self._seen:
@@ -54,7 +54,7 @@ class _Simplifier:
             return value  # it may be in a branch or a loop that never runs, so only a run may raise this
         lazy = isinstance(node.op, Iota) or (isinstance(node.op, View) and array.size > 1)
         # Kernels read prepared weights from memory, so a broadcast would be expanded again in every run.
-        may_shrink = not lazy and array.size > 1 and not isinstance(node.op, Prepared)
+        may_shrink = not lazy and array.size > 1 and not isinstance(node.op, PreparedWeight)
         if may_shrink and array.tobytes() == array.flat[:1].tobytes() * array.size:
             value = broadcast_to(constant(value.graph, array.flat[:1].reshape(())), value.shape)
         elif not lazy and not isinstance(node.op, Constant):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ops.sorting import ArgSort
 from shoal.ops.views import moveaxis
 
@@ -25,7 +25,7 @@ class SortRows(Op):
 
 
 def sort_in_kernels(graph: Graph) -> Graph:
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (isinstance(op := node.op, ArgSort) and _suits(node)):
             return None
         x = translation[node.inputs[0]]

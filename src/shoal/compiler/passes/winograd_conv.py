@@ -9,9 +9,9 @@ import numpy as np
 
 from shoal.compiler.buffers import typical
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.pack_weights import Prepared, fixed_values, panels_of
+from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values, panels_of
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.rewrite import Translation, rewrite
+from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import evaluate, product
 from shoal.kernels.specs.convolution import FILTER_TRANSFORM, POINTS, TAPS
 from shoal.ops.convolution import Conv
@@ -60,9 +60,9 @@ class WinogradConv(Op):
 def winograd(graph: Graph, capabilities: Capabilities) -> Graph:
     if not capabilities.has_convolutions or not any(map(_suits, graph.nodes)):
         return graph
-    fixed = fixed_values(graph)
+    fixed = invariant_values(graph)
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (isinstance(node.op, Conv) and _suits(node)):
             return None
         if not (is_fixed := node.inputs[1] in fixed) and _pixels(node) < _LEAST_PIXELS_IN_THE_RUN:
@@ -73,7 +73,7 @@ def winograd(graph: Graph, capabilities: Capabilities) -> Graph:
             weights.transpose(2, 3, 1, 0).reshape(-1, filters), capabilities.panel_width(x.dtype)
         )
         if is_fixed:
-            forms = [apply(Prepared(), each) for each in (apply(TransformFilters(), direct), direct)]
+            forms = [apply(PreparedWeight(), each) for each in (apply(TransformFilters(), direct), direct)]
         else:
             forms = [_transformed(new.constant(_TRANSFORM), direct), direct]
         result = apply(WinogradConv(node.op, filters), moveaxis(x, 1, -1), *forms)

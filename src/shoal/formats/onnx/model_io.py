@@ -29,7 +29,7 @@ def free_inputs(body: schema.Graph) -> list[schema.ValueInfo]:
     return [each for each in body.inputs if each.name not in initialized]
 
 
-def is_settled(declared: schema.Type | None) -> bool:
+def has_known_rank(declared: schema.Type | None) -> bool:
     """Whether an input of this type is a tensor whose number of axes is known."""
     return declared is not None and declared.tensor is not None and declared.tensor.shape is not None
 
@@ -88,10 +88,10 @@ class Inputs:
         return sizes.named(name)
 
 
-def taken_apart(name: str, declared: schema.Type | None, given: Any) -> Iterator[tuple[str, Any]]:
+def flatten_input(name: str, declared: schema.Type | None, given: Any) -> Iterator[tuple[str, Any]]:
     """The graph's inputs for one of the model's."""
     if declared and declared.optional:
-        yield from () if given is None else taken_apart(name, declared.optional.element, given)
+        yield from () if given is None else flatten_input(name, declared.optional.element, given)
     elif declared and declared.sequence:
         yield from ((f"{name}[{place}]", member) for place, member in enumerate(_members(name, given)))
     elif (
@@ -120,7 +120,7 @@ def tensors_in(item: Item) -> Sequence[Value]:
     return [item.codes if isinstance(item, LowPrecision) else values.tensor(item, "an output")]
 
 
-def put_together(item: Item, arrays: Iterator[Array]) -> Array | list[Array] | None:
+def unflatten_output(item: Item, arrays: Iterator[Array]) -> Array | list[Array] | None:
     """One of the model's outputs, from the next of the graph's."""
     if isinstance(item, Tensors | Absent):
         return [next(arrays) for _ in item.members] if isinstance(item, Tensors) else None

@@ -11,7 +11,7 @@ from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.kernels.specs.body import WRITES, Body, needed_for, steps_of
+from shoal.kernels.specs.body import WRITES, Body, body_steps, needed_for
 
 Known: TypeAlias = dict[int, Expr]
 
@@ -35,7 +35,7 @@ def evaluate(
 
 def epilogue(k: LayoutBuilder, body: Body, point: Point, result: Expr) -> None:
     """Take a template's result through the fused steps to their stores."""
-    evaluate(k, body, point, steps_of(body, "store"), dict.fromkeys(steps_of(body, "result"), result))
+    evaluate(k, body, point, body_steps(body, "store"), dict.fromkeys(body_steps(body, "result"), result))
 
 
 def prefetch_rows(k: LayoutBuilder, body: Body, point: Point) -> None:

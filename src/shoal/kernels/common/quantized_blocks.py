@@ -71,4 +71,4 @@ class StoredGroup:
 
 def is_lifted(block: BlockFormat, target: Target) -> bool:
     """Whether signed quants have 128 added to them, for an instruction that takes unsigned weights."""
-    return block.highest is None and target.byte_dot == "mixed_quads"
+    return block.highest is None and target.int8_dot == "mixed_quads"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shoal.kernels.lang.elementwise import COSTLY
-from shoal.kernels.specs.body import WRITES, Body, needed_for, steps_of
+from shoal.kernels.specs.body import WRITES, Body, body_steps, needed_for
 from shoal.kernels.specs.map_reduce import SPAN
 
 
@@ -20,16 +20,16 @@ class Passes:
             )
             self.varies.append(moves and step.op != "reduce")
         self.reductions: list[list[int]] = [[] for _ in range(max(self.stage) + 1)]
-        for number in steps_of(body, "reduce"):
+        for number in body_steps(body, "reduce"):
             self.reductions[self.stage[number] - 1].append(number)
-        self.stores = [number for number in steps_of(body, *WRITES) if self.varies[number]]
+        self.stores = [number for number in body_steps(body, *WRITES) if self.varies[number]]
         last = max(
             [0, *(self.stage[n] for n in self.stores), *(n for n, r in enumerate(self.reductions) if r)]
         )
         self.wanted = [[body[number].args[0] for number in found] for found in self.reductions[: last + 1]]
         self.wanted[last] += self.stores
         self.kept = self._worth_keeping(body)
-        self.final_stores = [number for number in steps_of(body, "store") if not self.varies[number]]
+        self.final_stores = [number for number in body_steps(body, "store") if not self.varies[number]]
         self._invariant = [
             n for n, step in enumerate(body) if not self.varies[n] and step.op not in ("reduce", *WRITES)
         ]

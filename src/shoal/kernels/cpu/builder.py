@@ -144,8 +144,8 @@ class KernelBuilder(LayoutBuilder):
         index, bad = from_the_front(given, limit)
         reported = bad if mask is None or bad.lanes == 1 else bad & mask
         with self.when(any_lane(reported)):
-            culprits = select(reported, given.to(INDEX), 0)
-            self.report(step, fold_lanes(culprits, lambda a, b: select(a.ne(0), a, b)), limit)
+            fault_origins = select(reported, given.to(INDEX), 0)
+            self.report(step, fold_lanes(fault_origins, lambda a, b: select(a.ne(0), a, b)), limit)
             with self.when(as_expr(limit).eq(0)):
                 self.finish()
         return select(bad, 0, index)

@@ -60,7 +60,7 @@ class Int8GemmSchedule(GemmSchedule[Int8MatmulSpec]):
 
 
 def _added(total: Expr, word: Expr, weights: Expr, dtype: DType, target: Target) -> Expr:
-    if target.byte_dot == "mixed_quads":
+    if target.int8_dot == "mixed_quads":
         return Expr("byte_mixed_quads", I32, total.lanes, [total, word.bits_as(I8), weights])
     if dtype is I8:
         return Expr("byte_quads", I32, total.lanes, [total, weights, word.bits_as(I8)])

@@ -19,7 +19,7 @@ from shoal.kernels.cpu.loops import share_out, stop_if_interrupted, vectors
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import COSTLY, PRIMITIVES, identity
 from shoal.kernels.lang.expr import Expr, Index, as_expr, fold_lanes, least, literal, pieces, select
-from shoal.kernels.specs.body import WRITES, accumulated_rows, needed_for, steps_of
+from shoal.kernels.specs.body import WRITES, accumulated_rows, body_steps, needed_for
 from shoal.kernels.specs.map_reduce import INNER, SPAN, MapReduceSpec
 
 _LEAST_TASK_STEPS = 1 << 16
@@ -47,7 +47,7 @@ class MapReduceSchedule(Schedule[MapReduceSpec]):
         if isinstance(length, int) and length < native:
             return power_of_two_from(length)
         layouts = [step.layout for step in self.op.body if step.layout and step.op != "store"]
-        for lanes in (4 * native, 2 * native) if steps_of(self.op.body, "reduce") else ():
+        for lanes in (4 * native, 2 * native) if body_steps(self.op.body, "reduce") else ():
             long = self.vector_axis == INNER and isinstance(length, int) and length > 4 * lanes
             fits = long or exact_quotient(length, lanes) is not None
             if fits and all(layout.keeps_groups(self.vector_axis, lanes) for layout in layouts):
@@ -67,7 +67,7 @@ class MapReduceSchedule(Schedule[MapReduceSpec]):
         blocks, weight = pieces(inner, block), sum(16 if step.op in COSTLY else 1 for step in self.op.body)
         cost = (span + 1) * least(inner, block) * rows * weight // 2
         items = pieces(outer, rows) * blocks
-        if Passes(self.op.body).stores == steps_of(self.op.body, *WRITES):
+        if Passes(self.op.body).stores == body_steps(self.op.body, *WRITES):
             items = items * least(span, 1)  # an empty span leaves nothing to write, however many there are
         first, end = share_out(k, items, cost, _LEAST_TASK_STEPS, _MOST_TASK_STEPS)
 

@@ -23,7 +23,7 @@ from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.template import Access
 
-MOST_FEATURES = THREADS
+MAX_HEAD_DIM = THREADS
 """The values' features stay in registers, so they must be few, and known."""
 
 

@@ -15,7 +15,7 @@ from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_f
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.expr import Expr, Index, fold_lanes, least, literal, select
-from shoal.kernels.specs.body import WRITES, Body, accumulated_rows, steps_of
+from shoal.kernels.specs.body import WRITES, Body, accumulated_rows, body_steps
 from shoal.kernels.specs.map_reduce import INNER, SPAN
 
 _MOST_HELD = 9
@@ -40,7 +40,7 @@ class Map(Kernel):
         with k.when(item < k.size(product(self.domain) // lanes)):
             outer, middle, inner = unravel(item, [k.size(self.domain[1]), k.size(self.domain[2] // lanes)])
             point = Point((0 if self.domain[0] == 1 else outer, middle, inner * lanes), 2, lanes)
-            evaluate(k, self.body, point, steps_of(self.body, *WRITES), {})
+            evaluate(k, self.body, point, body_steps(self.body, *WRITES), {})
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Reduce(Kernel):
     @property
     def shares_band(self) -> bool:
         """Whether a workgroup's teams take a band between them, with its sums in registers."""
-        bands = {self.body[number].rows_added for number in steps_of(self.body, "accumulate")}
+        bands = {self.body[number].rows_added for number in body_steps(self.body, "accumulate")}
         return self.holds_span and len(bands) == 1
 
     @property
@@ -119,7 +119,7 @@ class _Team:
         self.places = [self._held_place(start) for start in starts]
         self.column_sums = {
             number: [k.variable(literal(0, self.body[number].dtype, kernel.lanes)) for _ in starts]
-            for number in steps_of(self.body, "accumulate")
+            for number in body_steps(self.body, "accumulate")
             if kernel.shares_band
         }
 

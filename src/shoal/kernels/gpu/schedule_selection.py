@@ -17,7 +17,7 @@ from shoal.kernels.gpu.scatter import SharedScatter
 from shoal.kernels.gpu.tiles import SQUARE
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.body import Step, steps_of
+from shoal.kernels.specs.body import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
@@ -72,7 +72,7 @@ def choose(template: Template, at: Measure, gpu: Gpu) -> Choice:
 @choose.register
 def _sweep(sweep: MapReduceSpec, at: Measure, gpu: Gpu) -> Choice:
     domain = outer, span, inner = sweep.outer, sweep.span, sweep.inner
-    if not steps_of(sweep.body, "reduce"):
+    if not body_steps(sweep.body, "reduce"):
         return Choice([Map(sweep.buffers, domain, sweep.body)])
     if inner != 1:
         columns = at(outer * inner) // lanes_for(inner)

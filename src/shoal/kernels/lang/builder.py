@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shoal.ir import DType
-from shoal.ir.dtypes import HALVES
+from shoal.ir.dtypes import HALF_FLOATS
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, literal
 
 
 def carrier(dtype: DType) -> DType:
     """The type that holds an element in a kernel. 16-bit floats travel as their bits."""
-    return DType.uint16 if dtype in HALVES else dtype
+    return DType.uint16 if dtype in HALF_FLOATS else dtype
 
 
 class Memory(NamedTuple):

@@ -13,7 +13,7 @@ class Int8Dot:
     """A running sum of products in each lane, for weights from 0 to `highest`, or signed if that is None."""
 
     def __init__(self, target: Target, highest: int | None) -> None:
-        self._style, self._signed = target.byte_dot, highest is None
+        self._style, self._signed = target.int8_dot, highest is None
         self._room = (2**15 - 1) // (2 * 127 * (highest or 128))
         self._pairs: list[Expr] = []
         self._sum = literal(0, I32, target.lanes())

@@ -22,7 +22,7 @@ class Target:
     tile_vectors: int
     """How many vectors wide a matmul's register tile is."""
     converts_float16: bool = True
-    byte_dot: ByteProducts | None = "pairs"
+    int8_dot: ByteProducts | None = "pairs"
     register_constraint: str | None = None
     """Inline assembly's name for a vector register. With one, running sums keep the order that they have."""
     has_signals: bool = True
@@ -43,17 +43,17 @@ class Target:
         return min((self.registers - vectors - 1) // vectors, 12)
 
 
-SSE2 = Target("sse2", vector_bytes=16, registers=16, tile_vectors=2, converts_float16=False, byte_dot=None)
+SSE2 = Target("sse2", vector_bytes=16, registers=16, tile_vectors=2, converts_float16=False, int8_dot=None)
 AVX2 = Target("avx2", vector_bytes=32, registers=16, tile_vectors=2, register_constraint="v")
 AVX512 = Target("avx512", vector_bytes=64, registers=32, tile_vectors=2, register_constraint="v")
-NEON = Target("neon", vector_bytes=16, registers=32, tile_vectors=4, byte_dot="quads")
+NEON = Target("neon", vector_bytes=16, registers=32, tile_vectors=4, int8_dot="quads")
 WASM = Target(
     "wasm",
     vector_bytes=16,
     registers=13,
     tile_vectors=2,
     converts_float16=False,
-    byte_dot="quads",
+    int8_dot="quads",
     register_constraint="r",
     has_signals=False,
 )

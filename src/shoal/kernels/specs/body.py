@@ -50,7 +50,7 @@ Body: TypeAlias = tuple[Step, ...]
 WRITES = ("store", "accumulate")
 
 
-def steps_of(body: Body, *ops: str) -> list[int]:
+def body_steps(body: Body, *ops: str) -> list[int]:
     return [number for number, step in enumerate(body) if step.op in ops]
 
 
@@ -69,4 +69,4 @@ def needed_for(body: Body, wanted: Iterable[int], known: Iterable[int]) -> list[
 
 def accumulated_rows(body: Body) -> int:
     """How many consecutive rows must be processed together so that no `accumulate` step's sum is split."""
-    return math.lcm(*(body[number].rows_added for number in steps_of(body, "accumulate")))
+    return math.lcm(*(body[number].rows_added for number in body_steps(body, "accumulate")))

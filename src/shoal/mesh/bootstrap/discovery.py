@@ -12,7 +12,7 @@ import zeroconf
 from shoal.errors import ShoalError
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import Address
-from shoal.terminal import Say, rationed
+from shoal.terminal import Say, rate_limited
 
 _SERVICE = "_shoal._tcp.local."
 _MESH = "mesh"
@@ -42,7 +42,7 @@ def advertising(addresses: Sequence[Address], token: str, say: Say) -> Iterator[
 def find(token: str, say: Say, waiting: Callable[[], None]) -> list[Address]:
     """The addresses of a coordinator that has this token. `waiting` is called often, and may raise."""
     names: queue.SimpleQueue[str] = queue.SimpleQueue()
-    say = rationed(say)
+    say = rate_limited(say)
 
     def note(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
         if state_change is not zeroconf.ServiceStateChange.Removed:

@@ -18,7 +18,7 @@ from shoal.mesh.transport.addresses import EVERYWHERE, Address, parse_address, p
 from shoal.mesh.transport.messages import LONGEST_NAME, MAX_WORLD, Hello, require_name
 from shoal.ops.operands import argument_error, real
 from shoal.system.polling import deadline_after
-from shoal.terminal import Say, without_repeats
+from shoal.terminal import Say, deduplicated
 from shoal.train.validation import checked_int
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class Host:
             return LoneGroup(0, [own_name()])
         from shoal.mesh.bootstrap import rendezvous
 
-        token, say = auth.given_token(self.token) or auth.kept_token(), without_repeats(self.say)
+        token, say = auth.given_token(self.token) or auth.kept_token(), deduplicated(self.say)
         wanted = parse_address(self.listen) if self.listen else self.peers[0] if self.peers else EVERYWHERE
         discoverable = not (start or self.peers or wanted.is_loopback)
         with rendezvous.opening(token, say) as links, contextlib.ExitStack() as stack:

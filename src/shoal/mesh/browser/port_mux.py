@@ -18,7 +18,7 @@ from shoal.mesh.browser.connection import GREETING_SECONDS, TabConnection
 from shoal.mesh.browser.qr import invitation
 from shoal.mesh.transport.addresses import Address, cannot_listen
 from shoal.mesh.transport.zmq_links import PIECE, Links
-from shoal.terminal import Say, rationed
+from shoal.terminal import Say, rate_limited
 
 _ZEROMQ = b"\xff"
 _SPARE_CONNECTIONS = 64
@@ -32,7 +32,7 @@ class PortMux:
     def __init__(
         self, tls: ssl.SSLContext | None, links: Links, address: Address, world: int, token: str, say: Say
     ) -> None:
-        self._token, self._tls, self._say, self._refused = token, tls, say, rationed(say)
+        self._token, self._tls, self._say, self._refused = token, tls, say, rate_limited(say)
         self._inner, listener = links.listen(Address("127.0.0.1", 0)), _listen(address)
         self.address = address._replace(port=listener.getsockname()[1])
         self._room, self._gathering = 8 * world + _SPARE_CONNECTIONS, True

@@ -13,7 +13,7 @@ import struct
 import weakref
 from dataclasses import dataclass
 
-from shoal.backends.wasm.host import MOST_MEMORY, Instance, WasmHost
+from shoal.backends.wasm.host import MAX_MEMORY, Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP
 from shoal.errors import ShoalError
 from shoal.mesh.browser.connection import TabConnection, parse
@@ -36,7 +36,7 @@ class Reply:
 
 class Tab(WasmHost):
     def __init__(self, line: TabConnection, memory: int, say: Say) -> None:
-        self._line, self.memory, self.say = line, max(min(memory, MOST_MEMORY), 0), say
+        self._line, self.memory, self.say = line, max(min(memory, MAX_MEMORY), 0), say
         self._numbers = itertools.count()
         self._sizes: dict[int, int] = {}
         self._dropped: list[int] = []

@@ -62,7 +62,7 @@ class PersistentAllReduce(abc.ABC):
 
     @property
     def turn(self) -> int:
-        return int(self.control[ControlBlock.TURN])
+        return int(self.control[ControlBlock.SEQUENCE])
 
     @property
     def start(self) -> int:
@@ -71,7 +71,7 @@ class PersistentAllReduce(abc.ABC):
     @contextlib.contextmanager
     def running(self, turn: int) -> Iterator[None]:
         """A run, whose error reaches the other ranks too. All give one turn, above any that they took."""
-        self.control[ControlBlock.TURN] = self.control[ControlBlock.START] = turn
+        self.control[ControlBlock.SEQUENCE] = self.control[ControlBlock.START] = turn
         self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
         try:
             try:
@@ -148,7 +148,7 @@ class SharedMemoryAllReduce(PersistentAllReduce):
             ControlBlock.MEMORY: memory.bytes.ctypes.data,
             ControlBlock.ROW_BYTES: row_bytes,
             ControlBlock.ALARM: group.alarm.ctypes.data,
-            ControlBlock.PATIENCE: _LOOKS_WITHOUT if crowded else _LOOKS_WITH_A_CORE,
+            ControlBlock.SPIN_COUNT: _LOOKS_WITHOUT if crowded else _LOOKS_WITH_A_CORE,
             ControlBlock.DEADLINE: int(deadline * 1e9),
         }.items():
             self.control[field] = value
@@ -162,20 +162,20 @@ class SharedMemoryAllReduce(PersistentAllReduce):
         """A message wakes three threads, which can take a tenth of a token's time."""
         deaf = []
         for rank, desk in zip(self.ranks[1:], self._desks[1:]):
-            room, ring = desk[Mailbox.CUE :].data.cast("B"), -self.start
-            if cue and 0 < last == desk[Mailbox.BELL] and len(cue) <= len(room):
-                desk[Mailbox.CUE_BYTES], room[: len(cue)], ring = len(cue), cue, _RUNG
-            if self._swap(desk[Mailbox.BELL :].ctypes.data, ring, 0) != last or ring != _RUNG:
+            room, ring = desk[Mailbox.REQUEST :].data.cast("B"), -self.start
+            if cue and 0 < last == desk[Mailbox.DOORBELL] and len(cue) <= len(room):
+                desk[Mailbox.REQUEST_BYTES], room[: len(cue)], ring = len(cue), cue, _RUNG
+            if self._swap(desk[Mailbox.DOORBELL :].ctypes.data, ring, 0) != last or ring != _RUNG:
                 deaf.append(rank)
         return deaf
 
     def listen(self) -> bytes | None:
         desk, last = self._desks[self.place], self.start
-        bell = desk[Mailbox.BELL :].ctypes.data
+        bell = desk[Mailbox.DOORBELL :].ctypes.data
         posted = self._swap(bell, last, 0) < -last
         if self._swap(bell, 0, 0 if posted else _LISTENING_NANOSECONDS) != _RUNG:
             return None
-        return bytes(desk[Mailbox.CUE :].data.cast("B")[: desk[Mailbox.CUE_BYTES]])
+        return bytes(desk[Mailbox.REQUEST :].data.cast("B")[: desk[Mailbox.REQUEST_BYTES]])
 
     def _raise_failure(self) -> None:
         awaited = int(self.control[ControlBlock.AWAITED])
@@ -183,7 +183,7 @@ class SharedMemoryAllReduce(PersistentAllReduce):
             case AllReduceStatus.ALARMED:
                 self.group.heed_alarm()
             case AllReduceStatus.ABANDONED:
-                text = self._desks[awaited, Mailbox.REASON : Mailbox.BELL].tobytes().rstrip(b"\0")
+                text = self._desks[awaited, Mailbox.REASON : Mailbox.DOORBELL].tobytes().rstrip(b"\0")
                 raise Abandoned(text.decode(errors="replace"))
             case AllReduceStatus.LATE:
                 late = self.group.name_of(self.ranks[awaited])
@@ -191,7 +191,7 @@ class SharedMemoryAllReduce(PersistentAllReduce):
 
     def _abandon(self, reason: str) -> None:
         desk = self._desks[self.place]
-        text = desk[Mailbox.REASON : Mailbox.BELL].view(np.uint8)
+        text = desk[Mailbox.REASON : Mailbox.DOORBELL].view(np.uint8)
         text[:] = np.frombuffer(
             reason.encode(errors="replace")[: text.size].ljust(text.size, b"\0"), np.uint8
         )
@@ -242,7 +242,7 @@ class MessageAllReduce(PersistentAllReduce):
     def _join(self, source: Array, target: Array) -> None:
         if not source.size:
             return
-        self.control[ControlBlock.TURN] += 1
+        self.control[ControlBlock.SEQUENCE] += 1
         self.group.post_bytes(self._others, m.Channel.JOIN, self._staged(source))
         with np.errstate(all="ignore"):
             for place, rank in enumerate(self.ranks):

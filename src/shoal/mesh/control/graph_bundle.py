@@ -28,7 +28,7 @@ class GraphBundle:
         require_weights(graph, self._weights)
         bare = copy.copy(graph)
         bare.arrays = {name: array for name, array in graph.arrays.items() if name not in self._weights}
-        self.text, self._tensors = shoal_file.take_apart(bare)
+        self.text, self._tensors = shoal_file.serialize(bare)
         self._contents = {
             name: Content(digest_of(x), as_dtype(x.dtype), x.shape) for name, x in self._tensors.items()
         }

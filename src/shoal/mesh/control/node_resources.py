@@ -13,7 +13,7 @@ from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.control.graph_bundle import GraphBundle
 from shoal.mesh.control.weight_cache import SharedFolders
 from shoal.mesh.transport import messages as m
-from shoal.plan.cost.calibration import own_machine
+from shoal.plan.cost.calibration import local_machine
 from shoal.plan.cost.hardware import Machine
 from shoal.session import Session
 from shoal.system import require_memory, usable_memory
@@ -55,11 +55,11 @@ class NodeResources:
 
     def figures(self, name: str) -> Machine:
         """Until `calibrate`, those that are saved, or else the defaults."""
-        own = self._measured or own_machine(self.session_on(None), name)
+        own = self._measured or local_machine(self.session_on(None), name)
         return dataclasses.replace(own, name=name, host=host_identity(), teams=self.stage is None)
 
     def calibrate(self) -> None:
-        self._measured = own_machine(self.session_on(None), "", measure=True)
+        self._measured = local_machine(self.session_on(None), "", measure=True)
 
     def vet(self, offer: m.Offer) -> None:
         """Refuse what this node cannot hold."""

@@ -112,7 +112,7 @@ class Training:
         steps = self._trainer.steps, max(int(job.steps), self._trainer.steps)
         buckets = GradientBuckets(graphs.params, crew.group.world)
         parcel = GraphBundle(gradient := buckets.gradient_graph(graphs))
-        update, constants = shoal_file.take_apart(buckets.update_graph(optimizer))
+        update, constants = shoal_file.serialize(buckets.update_graph(optimizer))
         common = (
             {replica.SCALARS: np.array([list(optimizer.scalars(step).values()) for step in range(*steps)])}
             | {replica.CONSTANTS + name: array for name, array in constants.items()}

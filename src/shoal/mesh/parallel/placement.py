@@ -29,7 +29,7 @@ def place(
             crew.say(f"Planning again, since {loss}")
 
 
-def carry_on(
+def fallback_for(
     crew: WorkerClient, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
 ) -> Pipeline:
     """What to run in place of a pipeline that raised this error. Any but a loss is raised again."""

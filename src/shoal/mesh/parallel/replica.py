@@ -47,7 +47,7 @@ class Replica:
             self._data[name] = column[slice(*job.share)]
         # A graph lasts until the cycle collector runs, and a view would keep the whole message with it.
         constants = {name: x.copy() for name, x in _section(tensors, CONSTANTS).items()}
-        update, slots = shoal_file.assemble(job.update, constants), _section(tensors, SLOTS)
+        update, slots = shoal_file.deserialize(job.update, constants), _section(tensors, SLOTS)
         params, states = ({x: tensors[MODEL + x] for x in names} for names in (job.trained, job.states))
         self._sharded = ShardedStep(group, session, graph, update, params, states, slots, job.clip_norm)
 

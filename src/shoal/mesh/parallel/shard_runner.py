@@ -15,7 +15,7 @@ from shoal.backends.cpu.all_reduce import MAILBOX_BYTES, NativeAllReduce
 from shoal.compiler.buffers import ExternalBuffer
 from shoal.ir import Array, Checks, Graph, Node, TensorType, Value, apply
 from shoal.ir.graph import unused_name
-from shoal.ir.rewrite import Translation, replay, same_sources
+from shoal.ir.rewrite import ValueMap, clone_interface, replay
 from shoal.mesh.collectives.all_reduce import PersistentAllReduce
 from shoal.mesh.transport import messages as m
 from shoal.ops.all_reduce import AllReduce
@@ -98,11 +98,11 @@ def compile_shard(session: Session, shard: Graph, join: PersistentAllReduce) -> 
 
     That output and each join depend on the join before, so the compiler can neither drop nor reorder any.
     """
-    graph, translation = same_sources(shard)
+    graph, translation = clone_interface(shard)
     is_native, control = device_traits(session.device).native_all_reduce, ExternalBuffer(join.control)
     last: list[Value] = []
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value:
         op = NativeAllReduce(control) if is_native else _HostedJoin(len(new.nodes), join)
         last[:] = [apply(op, translation[node.inputs[0]], *last)]
         return last[0]

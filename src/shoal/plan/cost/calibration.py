@@ -47,7 +47,7 @@ class Session(Protocol):
     def backend(self) -> Backend: ...
 
 
-def own_machine(session: Session, name: str, *, measure: bool = False) -> Machine:
+def local_machine(session: Session, name: str, *, measure: bool = False) -> Machine:
     """This process as a rank. With `measure`, a device that has no saved figures is calibrated first."""
     device, threads = session.backend.device(), session.backend.threads
     if measure and not calibration_cache.find(device, threads):

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shoal.compiler.passes.pack_weights import fixed_values
+from shoal.compiler.passes.pack_weights import invariant_values
 from shoal.errors import ShoalError
 from shoal.ir import Graph, Node, Size, Value
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.ir.dtypes import HALVES
+from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.sizes import evaluate, names_within, product, total
 from shoal.ops.block_quantization import Dequantize
 from shoal.ops.concat import Concat
@@ -106,7 +106,7 @@ class CostModel:
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
-        self._prepared = fixed_values(graph)
+        self._prepared = invariant_values(graph)
         for node in graph.nodes:
             if isinstance(node.op, View | Dequantize) and node.inputs[0] in self._prepared:
                 self._prepared.update(node.outputs)
@@ -206,7 +206,8 @@ class CostModel:
     def _bytes_each(self, value: Value) -> float:
         """Kernels unpack blocks and widen 16-bit floats. Any other conversion is made ahead."""
         while self.is_weight(value) and (
-            isinstance(value.op, View) or (isinstance(value.op, Cast) and value.operands[0].dtype in HALVES)
+            isinstance(value.op, View)
+            or (isinstance(value.op, Cast) and value.operands[0].dtype in HALF_FLOATS)
         ):
             value = value.operands[0]
         if isinstance(value.op, Dequantize) and self.is_weight(value):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shoal.ir import Factor, Graph, Node, Op, Size, Value, apply
 from shoal.ir.graph import unused_name
-from shoal.ir.rewrite import Translation, rewrite, use_counts
+from shoal.ir.rewrite import ValueMap, rewrite, use_counts
 from shoal.ir.sizes import evaluate, exact_quotient
 from shoal.ops.concat import concatenate
 from shoal.ops.rule_helpers import sum_of
@@ -58,7 +58,7 @@ def shard(
     """
     owners: list[dict[Node, int]] = []
 
-    def rule(new: Graph, node: Node, translation: Translation) -> Value | None:
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if node not in shardings:
             return None
         operands = [translation[value] for value in node.inputs]

@@ -14,7 +14,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.pipeline import RAISING, run_passes
 from shoal.ir import Array, Graph, Node, Value, verify
 from shoal.ir.graph import unused_name
-from shoal.ir.rewrite import Translation, replay
+from shoal.ir.rewrite import ValueMap, replay
 from shoal.ir.sizes import evaluate, named, names_within
 from shoal.ir.verify import input_dimensions
 from shoal.ops.elementwise import Elementwise
@@ -180,7 +180,7 @@ class CutPoints:
         stage.requirements = {
             x: why for x, why in whole.requirements.items() if not names_within(tuple(x)) & unknown
         }
-        translation: Translation = {}
+        translation: ValueMap = {}
         if index == 0:
             translation = {x: stage.input(name, x.shape, x.dtype) for name, x in whole.inputs.items()}
             stage.defaults = dict(whole.defaults)

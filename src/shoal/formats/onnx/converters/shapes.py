@@ -12,7 +12,7 @@ from shoal.formats.onnx.broadcasting import stretched_along
 from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
-from shoal.ops.concat import folded_back
+from shoal.ops.concat import fold_index
 from shoal.ops.cumulative import cumsum
 from shoal.ops.operands import many_axes, one_axis
 from shoal.ops.views import narrow, slice_axis
@@ -269,7 +269,7 @@ def _padded_at_run_time(
         x = ops.pad(x, [(0, int(other == axis)) for other in range(x.ndim)], mode, fill)
         return ops.take(x, ops.where((place >= 0) & (place < size), place, size), axis)
     front, back = (ops.maximum(-width, 0) for width in widths)
-    return ops.take(x, folded_back(place - front, size - front - back, mode) + front, axis)
+    return ops.take(x, fold_index(place - front, size - front - back, mode) + front, axis)
 
 
 @converts("CenterCropPad")

@@ -14,7 +14,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, Node, Shape, ShardSpec, Size, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.op import OperandSpecs
-from shoal.ir.rewrite import Translation, copy_node, live_nodes
+from shoal.ir.rewrite import ValueMap, copy_node, live_nodes
 from shoal.ir.sizes import evaluate, replace_axis
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.creation import Constant, constant
@@ -86,7 +86,7 @@ class _Shard:
         self._graph = Graph(f"{division.graph.name}, shard {rank}")
         self._counts = functools.cache(lambda units: deal(units, shares))
         self._numbers = itertools.count()
-        self._whole: Translation = {}
+        self._whole: ValueMap = {}
         self._parts: dict[tuple[Value, ShardSpec, _Stretch], Value] = {}
 
     def build(self) -> Graph:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,15 @@ from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, Node
 from shoal.ir.sizes import evaluate
-from shoal.ops.control_flow import HostOp, TakeTurns
+from shoal.ops.control_flow import HostOp
 from shoal.system import require_memory
+
+RunIterations: TypeAlias = Callable[[Sequence[Array], Sequence[Array], int], int]
+"""A function `(inputs, outputs, count)` that runs a loop's body up to `count` times in native code.
+
+Iteration i reads row `i % len` of each input array and writes row `i % len` of each output array. The first
+output is the continue flag, and the loop ends once it is false. The result is how many iterations finished.
+"""
 
 
 @dataclass(frozen=True)
@@ -156,7 +163,7 @@ class Executable(abc.ABC):
         return None
 
     @property
-    def run_iterations(self) -> TakeTurns | None:
+    def run_iterations(self) -> RunIterations | None:
         """What repeats the last run as the body of a loop, if the device has such a thing."""
         return None
 

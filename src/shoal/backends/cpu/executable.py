@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Self
 
 from shoal import progress
-from shoal.backends.base import Executable, KernelReport, Stats
+from shoal.backends.base import Executable, KernelReport, RunIterations, Stats
 from shoal.backends.cpu import native_loop
 from shoal.backends.cpu.all_reduce import NativeAllReduce
 from shoal.backends.cpu.codegen import kernel_module
@@ -29,7 +29,6 @@ from shoal.ir import Array, Value
 from shoal.kernels.cpu.loops import POLL_FUNCTION
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.renderer import function_text
-from shoal.ops.control_flow import TakeTurns
 from shoal.system import release_library
 
 _LEAST_REUSED_BYTES = 64 << 10
@@ -98,7 +97,7 @@ class CpuExecutable(Executable):
         return outputs
 
     @property
-    def run_iterations(self) -> TakeTurns:
+    def run_iterations(self) -> RunIterations:
         places = [self._frame.places[x] for x in (*self._plan.inputs, *self._plan.outputs)]
         return lambda inputs, outputs, count: native_loop.run_iterations(
             self._entry.call, places, [*inputs, *outputs], places[len(inputs)], count

@@ -18,7 +18,7 @@ _SIGNATURE = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 6)
 def run_iterations(
     call: Array, places: Sequence[int], courses: Sequence[Array], flag: int, count: int
 ) -> int:
-    """`TakeTurns` for the arrays at these places. `flag` is the place of the first output."""
+    """`RunIterations` for the arrays at these places. `flag` is the place of the first output."""
     table = words([(place, x.ctypes.data, x.strides[0], len(x)) for place, x in zip(places, courses)])
     return int(_SIGNATURE(native(turns))(call.ctypes.data, table.ctypes.data, len(table), flag, count))
 

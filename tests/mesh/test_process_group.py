@@ -87,7 +87,7 @@ def test_under_mpi_a_rank_that_misses_a_reduction_ends_the_job(start, mishap, co
     program = f"""
 import os, signal, sys
 from shoal import mesh
-from shoal.mesh import mpi
+from shoal.mesh.collectives import mpi
 mpi._MOST_MISSED_BEATS = 8
 group = mesh.process_group()
 if group.rank == 1:

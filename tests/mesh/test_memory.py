@@ -13,7 +13,7 @@ import pytest
 import shoal as sh
 from shoal import mesh, ops, terminal, train
 from shoal.mesh import node, worker
-from shoal.mesh.bootstrap import endpoints
+from shoal.mesh.bootstrap import init_group
 from shoal.mesh.collectives import all_reduce
 from shoal.mesh.control import node_resources, weight_cache
 from shoal.mesh.parallel import replica
@@ -49,7 +49,7 @@ def connected(world):
     (address,) = meshes.free_addresses(1)
 
     def serve():
-        guest = endpoints.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
+        guest = init_group.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
         node.serve(
             guest.join(meshes.PATIENCE), node_resources.NodeResources(sh.Session("cpu", 1)), terminal.silently
         )

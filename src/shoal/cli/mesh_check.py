@@ -10,7 +10,7 @@ import typer
 
 from shoal.cli import mesh_options, options, output
 from shoal.cli.formatting import counted, duration
-from shoal.cli.self_test import SelfTest, connect_for_test, require_company
+from shoal.cli.mesh_self_test import SelfTest, connect_for_test, require_company
 from shoal.errors import ShoalError
 from shoal.system import format_bytes
 

@@ -65,13 +65,13 @@ class MeshOptions(NamedTuple):
 
     @property
     def on_mpi(self) -> bool:
-        from shoal.mesh.bootstrap.endpoints import chosen_engine
+        from shoal.mesh.bootstrap.init_group import chosen_engine
 
         return chosen_engine(self.engine) == "mpi"
 
     def checked(self) -> MeshOptions:
         """With the world filled in, unless MPI decides it."""
-        from shoal.mesh.bootstrap.endpoints import check_wait
+        from shoal.mesh.bootstrap.init_group import check_wait
         from shoal.mesh.coordinator import check_browser_options
         from shoal.mesh.transport.addresses import parse_address, parse_peers
         from shoal.mesh.transport.auth import given_token

@@ -40,7 +40,7 @@ def node(
     threads: options.Threads = None,
 ) -> None:
     """Lend this machine to a coordinator, and then to the next."""
-    from shoal.mesh.bootstrap import endpoints, launch
+    from shoal.mesh.bootstrap import init_group, launch
     from shoal.mesh.control.node_resources import NodeResources
     from shoal.mesh.node import serve, serve_for_ever
     from shoal.mesh.transport import addresses, auth
@@ -48,7 +48,7 @@ def node(
     launch.exit_with_parent()
     with mesh_options.usage():
         listed, secret = addresses.parse_peers(peers), auth.required_token(token)
-        guest = endpoints.Guest(listed, rank, listen, secret, name or endpoints.own_name(), say)
+        guest = init_group.Guest(listed, rank, listen, secret, name or init_group.own_name(), say)
     equipment = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
     say(f"Looking for a coordinator {f'at {listed[0]}' if listed else 'on this network'}")
     if once:

@@ -1,6 +1,6 @@
 """Running and training across machines. An engine's library is imported only when that engine starts."""
 
-from shoal.mesh.bootstrap.endpoints import process_group
+from shoal.mesh.bootstrap.init_group import process_group
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.coordinator import Mesh, connect
 from shoal.mesh.parallel.data_parallel import Job, TrainingReport

@@ -12,7 +12,7 @@ from shoal import terminal
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike
 from shoal.ir import Graph
-from shoal.mesh.bootstrap import endpoints
+from shoal.mesh.bootstrap import init_group
 from shoal.mesh.bootstrap.launch import LocalNodes
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.control.worker_client import WorkerClient
@@ -86,12 +86,12 @@ class Mesh:
 def connect(
     world: int | None = None,
     *,
-    engine: endpoints.Engine | None = None,
+    engine: init_group.Engine | None = None,
     peers: str | Sequence[str] | None = None,
     listen: str | None = None,
     token: str | None = None,
     local: bool = False,
-    wait: float = endpoints.WAIT_SECONDS,
+    wait: float = init_group.WAIT_SECONDS,
     device: str = "auto",
     threads: int | None = None,
     say: terminal.Say | None = None,
@@ -104,8 +104,8 @@ def connect(
     With `browser`, tabs may join as well, and `local` leaves the last rank for one.
     Under MPI only rank 0 returns. The others serve it from within this call, and exit when it closes.
     """
-    on_mpi = endpoints.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
-    endpoints.check_wait(wait)
+    on_mpi = init_group.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
+    init_group.check_wait(wait)
     if local and (on_mpi or peers):
         raise argument_error(
             "connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers"
@@ -124,17 +124,17 @@ def connect(
     with contextlib.ExitStack() as resources:
         resources.callback(trim_heap)
         if on_mpi:
-            group = endpoints.mpi_group(world)
+            group = init_group.mpi_group(world)
         elif local:
             nodes, token = resources.enter_context(contextlib.closing(LocalNodes())), auth.new_token()
             options = [f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"]
             invite = say if browser else terminal.silently
-            host = endpoints.Host(world, (), listen or "127.0.0.1:0", token, wait, invite, browsers)
+            host = init_group.Host(world, (), listen or "127.0.0.1:0", token, wait, invite, browsers)
             group = host.gather(
                 functools.partial(nodes.start, token=token, options=options), nodes.require_alive
             )
         else:
-            group = endpoints.Host(
+            group = init_group.Host(
                 world, parse_peers(peers, world), listen, token, wait, say, browsers
             ).gather()
         if group.rank:

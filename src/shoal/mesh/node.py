@@ -7,7 +7,7 @@ import gc
 import itertools
 import time
 
-from shoal.mesh.bootstrap.endpoints import Guest
+from shoal.mesh.bootstrap.init_group import Guest
 from shoal.mesh.collectives.process_group import ProcessGroup, explanation
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker

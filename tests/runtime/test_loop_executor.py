@@ -1,4 +1,4 @@
-"""Loops that are host ops, whose turns are taken many at a time."""
+"""Loops that are host ops, whose iterations run natively in chunks."""
 
 import signal
 
@@ -13,20 +13,8 @@ from shoal.ops import loops
 from shoal.runtime.segments import Body
 
 
-def as_a_while(start, limit):
+def counting_to(start, limit):
     return ops.while_loop(lambda n: n != limit, lambda n: n + 1, start)
-
-
-def as_a_loop(start, limit):
-    """A `Loop` with no end but its flag."""
-    last = as_a_while(start, limit)
-    loop = loops.counted(last.op.body, [last])
-    return start.graph.apply(loop, start.graph.constant(loops.ENDLESS), *last.operands)[0]
-
-
-@pytest.fixture(params=[as_a_while, as_a_loop])
-def counting_to(request):
-    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +24,7 @@ def on_the_host(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """An item for each turn that Python starts."""
+    """An item for each iteration that Python starts."""
     calls, once = [], Body.run
     monkeypatch.setattr(Body, "run", lambda *arguments: calls.append(0) or once(*arguments))
     return calls
@@ -59,7 +47,7 @@ def test_a_long_scan_returns_to_python_only_now_and_then(length, calls):
 
 
 @pytest.mark.parametrize("limit", [0, 1, 2, 7, 4097, 4098, 5000])
-def test_a_flag_ends_the_loop_at_once(limit, counting_to, calls):
+def test_a_flag_ends_the_loop_at_once(limit, calls):
     assert run(counting_to, np.int64(0), np.int64(limit)) == limit
     assert len(calls) <= 2
 
@@ -76,7 +64,7 @@ def test_a_bad_index_in_a_late_turn_is_named():
     assert_close(program.run(inputs | {"x1": inputs["x1"] % 4}), [np.full(3, 8, "f")])
 
 
-def test_a_signal_stops_an_endless_loop(counting_to):
+def test_a_signal_stops_an_endless_loop():
     def stop(*_):
         raise InterruptedError
 

@@ -25,6 +25,7 @@ from shoal.ir import REGISTRY, Array, Dim, DType, Graph, Node, Op, Scalar, Size,
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
 from shoal.ops.creation import ConstantData
+from shoal.ops.loops import apply_while
 
 VERSION = 1
 VERSION_KEY = "shoal.version"
@@ -195,10 +196,16 @@ class _Reader:
         values = list(graph.sources.values())
         for node in record.nodes:
             with graph.building(node.origin):
-                values += graph.apply(self._op(node, graph), *(_pick(values, x) for x in node.inputs))
+                values += self._apply(node, graph, [_pick(values, x) for x in node.inputs])
         graph.outputs = {name: _pick(values, number) for name, number in record.outputs.items()}
         graph.updates = {name: _pick(values, number) for name, number in record.updates.items()}
         return graph
+
+    def _apply(self, node: NodeRecord, graph: Graph, operands: Sequence[Value]) -> Sequence[Value]:
+        """Append a stored node to the graph. A stored `while` op is read as the equivalent `Loop`."""
+        if node.op == "while" and node.attributes.keys() == {"body"}:
+            return apply_while(graph, self.decode(Graph, node.attributes["body"], graph), operands)
+        return graph.apply(self._op(node, graph), *operands)
 
     def _op(self, node: NodeRecord, graph: Graph) -> Op:
         with error_context(f"{node.op} ({node.origin})"):

@@ -9,7 +9,6 @@ from shoal.ops import (  # noqa: F401
     host_ops,
     indexing,
     int8,
-    loops,
     random,
     sorting,
     trigonometry,
@@ -35,7 +34,7 @@ from shoal.ops.arithmetic import (
 )
 from shoal.ops.block_quantization import dequantize
 from shoal.ops.concat import concatenate, pad, split, stack
-from shoal.ops.control_flow import cond, while_loop
+from shoal.ops.control_flow import cond
 from shoal.ops.convolution import conv
 from shoal.ops.creation import arange
 from shoal.ops.dot_product_attention import attention
@@ -63,6 +62,7 @@ from shoal.ops.logic import (
     right_shift,
     where,
 )
+from shoal.ops.loops import while_loop
 from shoal.ops.maths import ceil, cos, erf, exp, floor, log, log1p, round, rsqrt, sin, sqrt, tanh
 from shoal.ops.modulation import ada_layer_norm, gated_residual
 from shoal.ops.normalization import layer_norm, log_softmax, rms_norm, softmax

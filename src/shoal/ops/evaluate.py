@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Dim, DType, Graph, Node, Value
 from shoal.ir.rewrite import live_nodes
 from shoal.ir.sizes import evaluate, names_in
-from shoal.ops.control_flow import HostOp, HostOpError, RunSubgraph
+from shoal.ops.control_flow import HostOp, HostOpError
 from shoal.system import require_memory, require_unchanged
 
 _HOST_BYTES_PER_ELEMENT = 16
@@ -39,18 +41,21 @@ def subgraph_sizes(body: Graph, arguments: Sequence[Array], outer: Mapping[str, 
 
 
 def run_host_op(
-    node: Node, operands: Sequence[Array], sizes: dict[str, int], run: RunSubgraph
+    node: Node, operands: Sequence[Array], sizes: dict[str, int], control_flow: Callable[..., Any]
 ) -> list[Array]:
-    """The results of a host op. The dimensions that it decides are added to `sizes`, and checked."""
+    """The results of a host op. The dimensions that it decides are added to `sizes`, and checked.
+
+    An op with subgraphs is run by `control_flow(*operands)`, which gives None for an empty result.
+    """
     op = node.op
     assert isinstance(op, HostOp)
     try:
         if op.subgraphs:
-            found = op.execute(run, *operands)
+            found = control_flow(*operands)
         else:
             require_memory(sum(x.size for x in operands) * _HOST_BYTES_PER_ELEMENT, "its work")
             with np.errstate(all="ignore"):
-                found = op.at(sizes).execute(run, *operands)
+                found = op.at(sizes).execute(None, *operands)
         results = []
         for value, array in zip(node.outputs, found):
             if array is None:
@@ -98,7 +103,7 @@ def evaluate_node(node: Node, operands: Sequence[Array], sizes: dict[str, int]) 
         return evaluate_values(body.nodes, body.results, known, subgraph_sizes(body, arguments, sizes))
 
     if isinstance(node.op, HostOp):
-        return run_host_op(node, operands, sizes, RunSubgraph(run_subgraph))
+        return run_host_op(node, operands, sizes, functools.partial(node.op.reference, run=run_subgraph))
     for value in node.outputs:
         width = value.dtype.itemsize if node.op.moves_data else DType.float64.itemsize
         require_memory(evaluate(value.size, sizes) * width, f"{node.op.name} ({node.origin})")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from shoal.backends.base import Backend, Executable, Stats, zero_states
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.rewrite import replay, rewrite
 from shoal.ops.all_reduce import AllReduce
-from shoal.ops.control_flow import HostOp, RunSubgraph, TakeTurns
+from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant
 from shoal.ops.evaluate import evaluate_values, run_host_op, subgraph_sizes
+from shoal.ops.loops import Loop
 from shoal.ops.views import View
 from shoal.runtime.inputs import clean
 from shoal.runtime.limits import SizeLimits
+from shoal.runtime.loop_executor import run_loop
 
 
 def compile_graph(backend: Backend, graph: Graph) -> Executable:
@@ -127,12 +130,9 @@ class Body:
             self._sizes, self._last_call = subgraph_sizes(self._graph, arguments, outer), call
         return self.part.run([arguments[place] for place in self._places], self._sizes)
 
-    def in_turns(self) -> TakeTurns | None:
-        if (take := self.part.executable.run_iterations) is None:
-            return None
-        return lambda inputs, outputs, count: take(
-            [clean(inputs[place]) for place in self._places], outputs, count
-        )
+    def run_iterations(self, inputs: Sequence[Array], outputs: Sequence[Array], count: int) -> int:
+        assert self.part.executable.run_iterations
+        return self.part.executable.run_iterations([clean(inputs[i]) for i in self._places], outputs, count)
 
 
 class SegmentedExecutable(Executable):
@@ -192,19 +192,21 @@ class SegmentedExecutable(Executable):
             if isinstance(step, Segment):
                 arrays.update(zip(step.outputs, step.run(operands, decided)))
             else:
-                arrays.update(
-                    zip(step.outputs, run_host_op(step, operands, decided, self._runner(step, decided)))
-                )
+                control_flow = functools.partial(self._run_control_flow, step, decided)
+                arrays.update(zip(step.outputs, run_host_op(step, operands, decided, control_flow)))
         outputs = [np.array(arrays[value], order="C") for value in graph.outputs.values()]
         states = {name: np.array(arrays[value]) for name, value in self._updates.items()}
         self._held |= states  # an operator, so that no signal handler runs before the return
         return outputs
 
-    def _runner(self, node: Node, sizes: dict[str, int]) -> RunSubgraph:
-        return RunSubgraph(
-            lambda body, arguments: self._bodies[node, body].run(arguments, sizes),
-            lambda body: self._bodies[node, body].in_turns(),
-        )
+    def _run_control_flow(self, node: Node, sizes: Mapping[str, int], *operands: Array) -> Any:
+        def run(body: Graph, arguments: Sequence[Array]) -> list[Array]:
+            return self._bodies[node, body].run(arguments, sizes)
+
+        op = node.op
+        if isinstance(op, Loop) and (body := self._bodies[node, op.body]).part.executable.run_iterations:
+            return run_loop(op, run, body.run_iterations, *operands)
+        return op.reference(*operands, run=run)
 
     def _weights_for_host(self) -> dict[Value, Array]:
         if self._weight_arrays is None:

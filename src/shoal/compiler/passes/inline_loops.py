@@ -16,7 +16,7 @@ from shoal.ir.sizes import maximum, minimum, surely_at_least
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import SizeOf, scalar_of
 from shoal.ops.elementwise import Elementwise
-from shoal.ops.loops import Loop
+from shoal.ops.loops import ENDLESS, Loop
 from shoal.ops.operands import Cast
 from shoal.ops.views import Reshape, View
 
@@ -95,7 +95,7 @@ def _turns(op: Loop, node: Node) -> Size | None:
     turns = maximum(most, 0)
     for x in op.parts(node.inputs)[1]:
         turns = minimum(turns, x.shape[0])
-    return turns
+    return None if turns == ENDLESS else turns
 
 
 def _known(value: Value) -> Size | None:

@@ -1,8 +1,9 @@
-"""`hf://`, through the real client and a hub of our own on the loopback interface."""
+"""Tests of `hf://` URIs, with the real `huggingface_hub` against a mock hub on the loopback interface."""
 
 import contextlib
 import hashlib
 import http.server
+import os
 import subprocess
 import sys
 import threading
@@ -24,8 +25,8 @@ from shoal.formats.hub import canonical, parse, resolve
 COMMIT = "c0" * 20
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the server's folder as the repository `owner/repo`."""
+class MockHubHandler(http.server.BaseHTTPRequestHandler):
+    """Serves the files in `server.folder` as the repository `owner/repo`."""
 
     def do_HEAD(self):
         self.server.requests.append(self.path)
@@ -62,7 +63,7 @@ def hub(tmp_path, monkeypatch, onnx_file):
     text = "g (float[3] x) => (y) { y = Add(x, w) }"
     path = onnx_file(text, path=tmp_path / "repo/onnx/model.onnx", w=np.float32([1, 2, 3]))
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data", size_threshold=0)
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+    with http.server.HTTPServer(("127.0.0.1", 0), MockHubHandler) as server:
         server.folder, server.requests = tmp_path / "repo", []
         server.commit, server.failing = COMMIT, {}
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -77,7 +78,7 @@ def hub(tmp_path, monkeypatch, onnx_file):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # huggingface_hub sleeps between retries
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -132,7 +133,7 @@ def test_failures_name_the_cause(hub, uri, message):
         (503, "HTTP 503: try again later"),
     ],
 )
-def test_a_refusal_gives_its_status_and_the_remedy(hub, status, message):
+def test_an_http_error_gives_its_status_and_the_fix(hub, status, message):
     hub.failing["onnx/model.onnx"] = status
     with pytest.raises(sh.ShoalError, match=message):
         sh.load("hf://owner/repo/onnx/model.onnx")
@@ -173,7 +174,7 @@ def test_a_warm_start_does_not_import_the_client(hub):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.] False\n"
 
 
-def test_what_other_clients_do_to_the_cache_is_noticed(hub, tmp_path, monkeypatch):
+def test_changes_to_the_cache_by_other_programs_are_noticed(hub, tmp_path, monkeypatch):
     for commit, text in [(COMMIT, "first"), ("d1" * 20, "second"), (COMMIT, "first")]:
         hub.commit = commit
         (hub.folder / "notes").write_text(text)
@@ -185,6 +186,26 @@ def test_what_other_clients_do_to_the_cache_is_noticed(hub, tmp_path, monkeypatc
     assert resolve("hf://owner/repo/notes").read_text() == "first"
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(hub.folder / "notes/unusable"))
     assert resolve("hf://owner/repo/notes").read_text() == "first"
+
+
+def test_a_corrupt_cache_still_works_and_never_mixes_commits(hub, tmp_path):
+    """A broken symlink makes `scan_cache_dir` skip the repository, so the model's commit is unknown."""
+    uri = "hf://owner/repo/onnx/model.onnx"
+    (hub.folder / "notes").write_text("notes")
+    for name in ("onnx/model.onnx", "notes"):
+        path = huggingface_hub.hf_hub_download("owner/repo", name, cache_dir=tmp_path / "cache")
+    os.remove(os.path.realpath(path))
+    hub.commit = "d1" * 20
+    with pytest.raises(sh.ShoalError, match=r"the repository has changed since .* load it again"):
+        sh.load(uri)
+    assert sh.load(uri).arrays["w"].tolist() == [1, 2, 3]
+
+
+def test_the_commit_is_found_in_a_cache_behind_a_symlink(hub, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "cache").symlink_to(tmp_path / "disk")
+    sh.load("hf://owner/repo/onnx/model.onnx")
+    assert hub.requests[-1] == f"/owner/repo/resolve/{COMMIT}/onnx/model.data"
 
 
 @pytest.mark.parametrize(
@@ -220,7 +241,7 @@ def test_a_file_and_a_weight_load_by_any_of_their_addresses(hub, uri):
         ("models/owner/repo?", "models/owner/repo?"),
     ],
 )
-def test_every_spelling_gives_one_uri(address, uri):
+def test_every_form_of_address_normalises_to_one_uri(address, uri):
     assert canonical(address) == uri
 
 

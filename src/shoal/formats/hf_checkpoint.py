@@ -37,7 +37,7 @@ class HfCheckpoint:
         A failed request is an error. Only a model whose weights are cached may do without the hub's answer.
         """
         try:
-            return self.holds(name) or hub.fetch_beside_if_any(self._anchor, name)
+            return self.holds(name) or hub.fetch_optional(self._anchor, name)
         except hub.Unreachable:
             if not self.holds(WEIGHTS) and not self.holds(INDEX):
                 raise

@@ -1,4 +1,7 @@
-"""`hf://owner/repo[@revision]/path`: files of the Hugging Face hub, by way of its local cache."""
+"""Resolving `hf://owner/repo[@revision]/path` and huggingface.co URLs to files in the local hub cache.
+
+A file that is not cached is downloaded with `huggingface_hub`.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +26,11 @@ _REVISION = r"refs/(?:pr|convert)/[\w.-]+|[^/]+"
 _URI = re.compile(
     rf"hf://((?:datasets/|spaces/)?{_NAME}/{_NAME}|{_NAME}(?=@))(?:@({_REVISION}))?/(.+)", re.ASCII
 )
-_SITE = re.compile(r"(https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
-_PAGE = re.compile(
+_HUB_URL = re.compile(r"(https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
+_PAGE_PATH = re.compile(
     rf"((?:datasets/|spaces/|models/)?{_NAME}(?:/{_NAME})?)/(?:tree|blob|resolve|raw|commit)/({_REVISION})(/.*)?",
     re.ASCII,
 )
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class Unreachable(ShoalError):
@@ -40,12 +42,12 @@ class NoSuchFile(ShoalError):
 
 
 def canonical(source: str) -> str:
-    """The `hf://` URI of a repository, folder or file, however the hub spells it. A path gives itself."""
+    """Normalise any URL or URI of a hub repository, folder or file to `hf://`. A path is returned as is."""
     if source.startswith(SCHEME):
         rest = source.removeprefix(SCHEME).partition("?")[0]
-    elif (url := _SITE.fullmatch(source)) and (url[1] or not os.path.lexists(source)):
+    elif (url := _HUB_URL.fullmatch(source)) and (url[1] or not os.path.lexists(source)):
         rest = url[2].rstrip("/")
-        if page := _PAGE.fullmatch(rest):
+        if page := _PAGE_PATH.fullmatch(rest):
             rest = f"{page[1]}@{page[2]}{urllib.parse.unquote(page[3] or '')}"
         elif "/" not in rest:  # the oldest repositories, such as gpt2, need no owner
             rest += "@main"
@@ -55,42 +57,49 @@ def canonical(source: str) -> str:
 
 
 def resolve(source: PathLike) -> Path:
-    """The local path of a file of the hub, which is downloaded unless it is cached. A path gives itself."""
+    """Return the local path of a hub file, downloading it unless it is cached. A path is returned as is."""
     source = canonical(as_text(source))
     if source.startswith(("http://", "https://")):
         raise ShoalError(f"{source} is not on huggingface.co: download it, and give its path")
     if not source.startswith(SCHEME):
         return Path(source)
     file = parse(source)
-    return hub_cache.find(file) or _download(file)
+    return cached.path if (cached := hub_cache.find(file)) else _download(file)
 
 
 def resolve_beside(source: str, location: str) -> Path:
-    """The local path of a file that `source` names relative to its own folder."""
+    """Return the local path of the file at `location`, relative to the folder of the file `source`.
+
+    A hub file is downloaded if need be. If a local `source` is a symlink, its target's folder is tried too.
+    """
     source = canonical(source)
-    model = resolve(source)
-    path = model.parent / location
+    anchor = resolve(source)
+    path = anchor.parent / location
     if os.path.exists(path):
         return path
-    if source.startswith(SCHEME):
-        return _download(_sibling(source, location))
-    return model.resolve().parent / location
+    if not source.startswith(SCHEME):
+        return anchor.resolve().parent / location
+    _download(_sibling(source, location))
+    # If the anchor's commit is unknown, the download follows its branch, which may have moved since.
+    if not os.path.exists(path):
+        raise ShoalError(f"the repository has changed since {source} was cached: load it again")
+    return path
 
 
-def fetch_beside_if_any(source: str, name: str) -> bool:
-    """Download a file that a repository need not have. False means that the hub has said there is none."""
+def fetch_optional(source: str, name: str) -> bool:
+    """Download an optional file from the folder of `source`. Return False if the hub says there is none."""
     if not source.startswith(SCHEME) or hub_cache.is_absent(file := _sibling(source, name)):
         return False
     try:
-        _download(file)
+        resolve_beside(source, name)
     except NoSuchFile:
-        if _COMMIT.fullmatch(file.revision):
-            hub_cache.record_absent(file)
+        hub_cache.record_absent(file)
         return False
     return True
 
 
 def parse(uri: str) -> HubFile:
+    """Split an `hf://` URI into repository, revision and path, refusing components such as `..`."""
     if match := _URI.fullmatch(uri):
         file = HubFile(match[1], urllib.parse.unquote(match[2] or "main"), match[3])
         parts = re.split(r"[/\\]", f"{file.revision}/{file.path}")
@@ -102,15 +111,11 @@ def parse(uri: str) -> HubFile:
 
 
 def _sibling(uri: str, location: str) -> HubFile:
-    """A file at the same commit as `uri`, so that a branch that has moved cannot supply other weights.
-
-    The client names a file's commit only in the path that it returns.
-    """
+    """Name a file relative to `uri` and pin it to the same commit, so a moved branch cannot mix versions."""
     file = parse(uri)
-    folders = resolve(uri).parents[file.path.count("/")].parts
-    commit = next(filter(_COMMIT.fullmatch, reversed(folders)), file.revision)
+    cached = hub_cache.find(file)
     path = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), location))
-    return HubFile(file.repository, commit, path)
+    return HubFile(file.repository, (cached and cached.commit) or file.revision, path)
 
 
 def _download(file: HubFile) -> Path:
@@ -120,19 +125,20 @@ def _download(file: HubFile) -> Path:
         with contextlib.ExitStack() as tasks:
             bar = _progress_bar(f"Downloading {file.path}", tasks)
             path = huggingface_hub.hf_hub_download(**hub_cache.client_arguments(file), tqdm_class=bar)
-    except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
+    except Exception as error:  # huggingface_hub's HTTP library, and so its errors, vary by release
         kind, cause = _diagnose(file, error)
         raise kind(f"cannot fetch {file.path} from {file.repository}: {cause}") from error
-    hub_cache.find(file)  # brings the record up to date, so that the next start need not import the client
+    hub_cache.find(file)  # updates Shoal's index, so the next start need not import huggingface_hub
     return Path(path)
 
 
 def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
+    """Translate a failed download into the error class to raise and a message with the cause and the fix."""
     from huggingface_hub import errors
 
     page = f"https://huggingface.co/{file.repository}"
     log_in = "run `hf auth login` or set HF_TOKEN"
-    # The client reports most failed requests as a miss in its cache, with the failure as the cause.
+    # huggingface_hub reports most failed requests as a cache miss, with the real failure as `__cause__`.
     is_cache_miss = isinstance(error, errors.LocalEntryNotFoundError)
     failure = (error.__cause__ or error) if is_cache_miss else error
     status = failure.response.status_code if isinstance(failure, errors.HfHubHTTPError) else 0
@@ -165,7 +171,7 @@ def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
 
 
 def _progress_bar(label: str, tasks: contextlib.ExitStack) -> Any:
-    """A tqdm class that draws nothing, and reports to a task that lasts as long as `tasks`."""
+    """Return a tqdm class that draws nothing and reports to a Shoal progress task, which `tasks` closes."""
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
     class Bar(tqdm):
@@ -178,7 +184,7 @@ def _progress_bar(label: str, tasks: contextlib.ExitStack) -> Any:
             self.advance(n)
 
         def update_transfer(self, *_: Any, **__: Any) -> None:
-            """Without this, the client opens a second bar for the bytes that cross the network."""
+            """Ignore network-transfer progress. Without this method, huggingface_hub opens a second bar."""
 
         set_transfer_postfix_str = update_transfer
 

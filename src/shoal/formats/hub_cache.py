@@ -1,15 +1,18 @@
-"""Finding files in the hub's local cache.
+"""Looking up files in the Hugging Face hub's local cache, without using the network.
 
-Only `huggingface_hub` knows the cache's layout, and importing it takes longer than mapping a model. So its
-answers are recorded, and used again for as long as nothing in the repository's folder has changed.
+The cache's layout is private to `huggingface_hub`, so every answer comes from its public functions. Importing
+it takes longer than mapping a model, so Shoal keeps the answers in an index per repository, and reuses them
+until a file in the repository's cache folder changes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,24 +22,35 @@ from shoal.system import atomic_path, cache_folder
 
 class HubFile(NamedTuple):
     repository: str
-    """`owner/repo`, after `datasets/` or `spaces/` unless it is a model."""
+    """The repository is `owner/repo` for a model, and otherwise has the prefix `datasets/` or `spaces/`."""
     revision: str
     path: str
 
 
+class CachedFile(NamedTuple):
+    path: Path
+    commit: str | None
+    """The commit that the file came from, or None if `huggingface_hub` cannot scan its repository."""
+
+
 @dataclass
-class _Record:
-    """What is known of one repository. Files are keyed as `revision:path`, and no revision has a colon."""
+class _Index:
+    """The saved answers for one repository. A file's key is `revision:path`, and no revision has a colon."""
 
     paths: dict[str, str] = field(default_factory=dict)
+    """The local path of each cached file, by key."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each local path."""
+    folder: str = ""
+    """The repository's folder in the hub's cache."""
     fingerprint: str = ""
-    """That of the cache when the client gave `paths`."""
+    """The fingerprint that the folder had when `paths` was filled in."""
     absent: list[str] = field(default_factory=list)
-    """Files that a commit lacks, which never changes."""
+    """The keys of files that a commit lacks. Commits are immutable, so these never go stale."""
 
 
 def client_arguments(file: HubFile) -> dict[str, Any]:
-    """The keywords that name a file to `huggingface_hub`."""
+    """Return the keyword arguments that identify a file to `huggingface_hub`'s functions."""
     kind, _, rest = file.repository.partition("/")
     is_model = kind not in ("datasets", "spaces")
     return {
@@ -44,94 +58,111 @@ def client_arguments(file: HubFile) -> dict[str, Any]:
         "repo_type": "model" if is_model else kind.removesuffix("s"),
         "revision": file.revision,
         "filename": file.path,
-        "cache_dir": _hub_folder(),
+        "cache_dir": _cache_root(),
     }
 
 
-def find(file: HubFile) -> Path | None:
-    """The local path of a file, if it is cached. This never uses the network."""
-    record, key = _read(file.repository), _key(file)
-    if key not in record.paths or record.fingerprint != _fingerprint(record):
-        found = {
-            x: _ask_client(HubFile(file.repository, *x.partition(":")[::2])) for x in {key, *record.paths}
-        }
-        record.paths = {x: path for x, path in found.items() if isinstance(path, str)}
-        record.fingerprint = _fingerprint(record)
-        if record.paths:
-            _write(file.repository, record)
-    return Path(record.paths[key]) if key in record.paths else None
+def find(file: HubFile) -> CachedFile | None:
+    """Return a file's local path and commit, or None if it is not cached."""
+    index, key = _read_index(file.repository), _key(file)
+    if key not in index.paths or index.fingerprint != _fingerprint(index.folder):
+        answers = {x: _lookup(HubFile(file.repository, *x.partition(":")[::2])) for x in {key, *index.paths}}
+        index.paths = {x: path for x, path in answers.items() if isinstance(path, str)}
+        for path in {*index.paths.values()} - index.commits.keys():
+            if scanned := _scan_for(path):
+                index.folder, index.commits[path] = scanned
+        if index.folder:  # without a folder to watch, the answers cannot be reused
+            index.fingerprint = _fingerprint(index.folder)
+            _write_index(file.repository, index)
+    return CachedFile(Path(local), index.commits.get(local)) if (local := index.paths.get(key)) else None
 
 
 def is_absent(file: HubFile) -> bool:
-    """Whether the hub has told Shoal, or another user of its cache, that a commit lacks this file."""
-    if _key(file) in _read(file.repository).absent:
+    """Return whether the hub has told Shoal, or another user of its cache, that a file does not exist."""
+    if _key(file) in _read_index(file.repository).absent:
         return True
-    # Any answer besides a path or None is the client's mark for a file that is known not to exist.
-    if absent := not isinstance(_ask_client(file), str | None):
+    # An answer other than a path or None is huggingface_hub's sentinel for a file known not to exist.
+    if absent := not isinstance(_lookup(file), str | None):
         record_absent(file)
     return absent
 
 
 def record_absent(file: HubFile) -> None:
-    find(file)  # the client may have noted the absence too, which changes the fingerprint
-    record = _read(file.repository)
-    record.absent.append(_key(file))
-    _write(file.repository, record)
+    """Remember that a commit lacks a file. Nothing is recorded for a branch or tag, which can move."""
+    if re.fullmatch("[0-9a-f]{40}", file.revision):
+        find(file)  # huggingface_hub may have cached the absence too, which changes the fingerprint
+        index = _read_index(file.repository)
+        index.absent.append(_key(file))
+        _write_index(file.repository, index)
 
 
-def _ask_client(file: HubFile) -> object:
+def _lookup(file: HubFile) -> object:
     from huggingface_hub import try_to_load_from_cache
 
     try:
         return try_to_load_from_cache(**client_arguments(file))
-    except (OSError, ValueError):  # a download meets the same fault, and reports it
+    except (OSError, ValueError):  # the download that follows hits the same error, and reports it
         return None
+
+
+@functools.cache
+def _scan_for(path: str) -> tuple[str, str] | None:
+    """Return the repository folder and the commit of a cached file, by a scan of the whole cache.
+
+    The result is None if the scan fails or skips the repository, as it does one with a broken symlink.
+    """
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    parent = Path(path).parent.resolve()
+    with contextlib.suppress(OSError, ValueError, CacheNotFound):
+        for repository in scan_cache_dir(_cache_root()).repos:
+            for revision in repository.revisions:
+                if parent.is_relative_to(revision.snapshot_path.resolve()):
+                    return str(repository.repo_path), revision.commit_hash
+    return None
 
 
 def _key(file: HubFile) -> str:
     return f"{file.revision}:{file.path}"
 
 
-def _hub_folder() -> Path:
-    """The cache's place, from the environment variables that `huggingface_hub` documents."""
-    home = os.environ.get(
-        "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    )
-    folder = os.environ.get(
-        "HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
-    )
+def _cache_root() -> Path:
+    """Locate the hub's cache, from the environment variables that `huggingface_hub` documents."""
+    home = os.getenv("HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    folder = os.getenv("HF_HUB_CACHE", os.getenv("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
     return Path(os.path.expandvars(os.path.expanduser(folder))).absolute()
 
 
-def _fingerprint(record: _Record) -> str:
-    """A digest of the names and times of all files in the cache's top folders that hold a recorded path."""
-    root, files = _hub_folder(), []
-    for top in {os.path.relpath(path, root).partition(os.sep)[0] for path in record.paths.values()}:
-        for folder, _, names in os.walk(root / top):
-            for path in (os.path.join(folder, name) for name in names):
-                with contextlib.suppress(OSError):
-                    files.append((path, os.stat(path).st_mtime_ns))
+def _fingerprint(folder: str) -> str:
+    """Hash the path and the modification time of every file under a folder."""
+    files = []
+    for path in (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with contextlib.suppress(OSError):
+            files.append((path, os.stat(path).st_mtime_ns))
     return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
 
 
-def _record_path(repository: str) -> Path:
-    name = hashlib.sha256(os.fsencode(_hub_folder() / repository)).hexdigest()
+def _index_path(repository: str) -> Path:
+    name = hashlib.sha256(os.fsencode(_cache_root() / repository)).hexdigest()
     return cache_folder() / "hub" / f"{name}.json"
 
 
-def _read(repository: str) -> _Record:
-    """Checked without msgspec, whose import would slow the start of every model."""
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        match json.loads(_record_path(repository).read_bytes()):
-            case {"paths": dict(paths), "fingerprint": str(fingerprint), "absent": list(absent)}:
-                if all(isinstance(path, str) for path in paths.values()):
-                    return _Record(paths, fingerprint, absent)
-    return _Record()
+def _read_index(repository: str) -> _Index:
+    """Load a repository's index, or return an empty one if it is missing or malformed.
+
+    The types are checked without msgspec, whose import would slow the start of every model.
+    """
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        match index := _Index(**json.loads(_index_path(repository).read_bytes())):
+            case _Index(dict(paths), dict(commits), str(), str(), list()):
+                if all(isinstance(x, str) for x in (*paths.values(), *commits.values())):
+                    return index
+    return _Index()
 
 
-def _write(repository: str, record: _Record) -> None:
-    with contextlib.suppress(OSError):  # without a record, the client is asked each time
+def _write_index(repository: str, index: _Index) -> None:
+    with contextlib.suppress(OSError):  # without an index, huggingface_hub is asked each time
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (path := _record_path(repository)).parent.mkdir(exist_ok=True)
-        with atomic_path(path, durable=False) as scratch:
-            scratch.write_text(json.dumps(vars(record)))
+        (path := _index_path(repository)).parent.mkdir(exist_ok=True)
+        with atomic_path(path, durable=False) as temporary:
+            temporary.write_text(json.dumps(vars(index)))

@@ -10,7 +10,10 @@ import shoal as sh
 
 @pytest.fixture
 def onnx_file(tmp_path):
-    """Writes a model given in ONNX's text syntax, with keywords as initializers, and returns its path."""
+    """Returns a function that writes a model given in ONNX's text syntax, and returns the file's path.
+
+    The function's extra keyword arguments become initializers.
+    """
 
     def write(text, opset=18, path=None, **initializers):
         opsets = f'["": {opset}, "local": 1, "com.microsoft": 1]'
@@ -26,13 +29,16 @@ def onnx_file(tmp_path):
 
 @pytest.fixture
 def matches_onnxruntime(device):
-    """Asserts that a model gives ONNX Runtime's answer for each dict of inputs, and returns its graph."""
+    """Returns a function that checks a model against ONNX Runtime on each dict of inputs.
+
+    The function returns the imported graph.
+    """
 
     def check(path, *runs):
-        graph, peer = sh.load(path), onnxruntime.InferenceSession(path)
+        graph, session = sh.load(path), onnxruntime.InferenceSession(path)
         program = sh.Session(device).compile(graph)
         for inputs in runs:
-            assert_close(program.run(inputs), peer.run(None, inputs))
+            assert_close(program.run(inputs), session.run(None, inputs))
         return graph
 
     return check
@@ -40,16 +46,19 @@ def matches_onnxruntime(device):
 
 @pytest.fixture
 def damaged_copies(tmp_path):
-    """Yields files that are `data` cut short or with a few bytes changed, from a fixed seed."""
+    """Returns a generator of files that hold `data` truncated or with a few bytes changed.
+
+    The damage comes from a fixed seed.
+    """
 
     def generate(data, count, alphabet=bytes(range(256))):
         rng, path = np.random.default_rng(0), tmp_path / "damaged"
         for trial in range(count):
             copy = bytearray(data[: rng.integers(len(data))] if trial % 8 == 0 else data)
             for _ in range(rng.integers(1, 3) if trial % 8 else 0):
-                place = rng.integers(len(copy))
-                flipped = copy[place] ^ 1 << rng.integers(8)
-                copy[place] = flipped if trial % 2 else alphabet[rng.integers(len(alphabet))]
+                offset = rng.integers(len(copy))
+                flipped = copy[offset] ^ 1 << rng.integers(8)
+                copy[offset] = flipped if trial % 2 else alphabet[rng.integers(len(alphabet))]
             path.unlink(missing_ok=True)
             path.write_bytes(copy)
             yield path

@@ -1,4 +1,4 @@
-"""Files of inputs and outputs."""
+"""Tests of reading and writing arrays as .npy, .npz, .safetensors and JSON."""
 
 import contextlib
 
@@ -20,9 +20,9 @@ def test_named_arrays_round_trip(tmp_path, suffix, oracle):
     path = tmp_path / f"arrays{suffix}"
     write_arrays(path, ARRAYS)
     expected = ARRAYS | ({"bfloat16": ARRAYS["bfloat16"].astype(np.float32)} if suffix == ".npz" else {})
-    for found in (dict(oracle(path)), read_arrays(path.rename(tmp_path / "no suffix"))):
-        assert found.keys() == expected.keys()
-        assert_close([found[name] for name in expected], list(expected.values()), 0)
+    for actual in (dict(oracle(path)), read_arrays(path.rename(tmp_path / "no suffix"))):
+        assert actual.keys() == expected.keys()
+        assert_close([actual[name] for name in expected], list(expected.values()), 0)
 
 
 def test_one_array_round_trips(tmp_path):
@@ -32,11 +32,11 @@ def test_one_array_round_trips(tmp_path):
 
 def test_json_round_trips(tmp_path):
     write_arrays(tmp_path / "x.json", ARRAYS)
-    for name, found in read_arrays(tmp_path / "x.json").items():
-        assert_close(np.array(found, ARRAYS[name].dtype), ARRAYS[name], 0)
+    for name, actual in read_arrays(tmp_path / "x.json").items():
+        assert_close(np.array(actual, ARRAYS[name].dtype), ARRAYS[name], 0)
 
 
-def test_whole_numbers_in_json_will_do_for_integers(tmp_path):
+def test_whole_floats_in_json_are_read_as_integers(tmp_path):
     (tmp_path / "x").write_text("[3.0, 0.0, 1e3, 2.5, -0.0, 1e30]")
     assert repr(read_arrays(tmp_path / "x")) == "[3, 0, 1000, 2.5, -0.0, 1e+30]"
 

@@ -1,4 +1,4 @@
-"""The reader against the `gguf` package's, and against damaged files."""
+"""Tests of the GGUF reader against the `gguf` package's reader, and on corrupt files."""
 
 import contextlib
 import struct
@@ -12,7 +12,7 @@ import shoal as sh
 from shoal import llm
 from shoal.formats.gguf import read
 
-KINDS = [kind for kind in gguf.GGMLQuantizationType if gguf.GGML_QUANT_SIZES[kind][0] > 1]
+QUANT_TYPES = [kind for kind in gguf.GGMLQuantizationType if gguf.GGML_QUANT_SIZES[kind][0] > 1]
 PLAIN = ["float32", "float16", "float64", "int8", "int16", "int32", "int64"]
 
 
@@ -24,11 +24,11 @@ def header(tensors=0, keys=0, version=3):
     return b"GGUF" + struct.pack("<IQQ", version, tensors, keys)
 
 
-def text(string):
+def encode_string(string):
     return struct.pack("<Q", len(string)) + string
 
 
-def test_everything_reads_as_the_gguf_package_has_it(tmp_path):
+def test_everything_reads_as_in_the_gguf_package(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
     writer.add_custom_alignment(128)
     for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY}:
@@ -37,7 +37,7 @@ def test_everything_reads_as_the_gguf_package_has_it(tmp_path):
         writer.add_key_value(f"{kind.name}s", [value] * 3, gguf.GGUFValueType.ARRAY, kind)
     for dtype in PLAIN:
         writer.add_tensor(dtype, np.arange(30).reshape(2, 3, 5).astype(dtype))
-    for kind in KINDS:
+    for kind in QUANT_TYPES:
         writer.add_tensor(kind.name, random_blocks(kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -56,8 +56,8 @@ def test_everything_reads_as_the_gguf_package_has_it(tmp_path):
         np.testing.assert_array_equal(weight.array, tensor.data, strict=True)
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
-def test_every_type_dequantises_as_the_gguf_package_has_it(kind, tmp_path):
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+def test_every_type_dequantises_as_in_the_gguf_package(kind, tmp_path):
     path = tiny.write_gguf(tmp_path / "m.gguf", {}, {"w": (random_blocks(kind), kind.name)})
     weight = read(memoryview(path.read_bytes())).tensors["w"]
     try:
@@ -78,16 +78,28 @@ def test_every_type_dequantises_as_the_gguf_package_has_it(kind, tmp_path):
         (header(version=3 << 24), "big-endian GGUF"),
         (header(tensors=2**60), "it claims 1152921504606846976 tensors"),
         (header(keys=1) + struct.pack("<Q", 2**63), "it claims a string of"),
-        (header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 8, 2**40), "it claims 1099511627776 strings"),
-        (header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 6, 2**62), "cut short"),
-        (header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 9, 1), "a value of type 9"),
-        (header(keys=2) + (text(b"k") + bytes(5)) * 2, "appears twice"),
-        (header(keys=1) + text(b"general.alignment") + struct.pack("<II", 4, 0), "not a power of two"),
-        (header(tensors=1) + text(b"w") + struct.pack("<I", 99), "it claims 99 axes"),
-        (header(tensors=1) + text(b"w") + struct.pack("<IQQIQ", 2, 2**63, 2**63, 0, 0), "too large"),
-        (header(tensors=1) + text(b"w") + struct.pack("<IQIQ", 1, 33, 8, 0), "not whole blocks of Q8_0"),
-        (header(tensors=1) + text(b"w") + struct.pack("<IQIQ", 1, 32, 999, 0), "its type, 999, is unknown"),
-        (header(tensors=1) + text(b"w") + struct.pack("<IQIQ", 1, 1, 0, 4), "not aligned"),
+        (
+            header(keys=1) + encode_string(b"k") + struct.pack("<IIQ", 9, 8, 2**40),
+            "it claims 1099511627776 strings",
+        ),
+        (header(keys=1) + encode_string(b"k") + struct.pack("<IIQ", 9, 6, 2**62), "cut short"),
+        (header(keys=1) + encode_string(b"k") + struct.pack("<IIQ", 9, 9, 1), "a value of type 9"),
+        (header(keys=2) + (encode_string(b"k") + bytes(5)) * 2, "appears twice"),
+        (
+            header(keys=1) + encode_string(b"general.alignment") + struct.pack("<II", 4, 0),
+            "not a power of two",
+        ),
+        (header(tensors=1) + encode_string(b"w") + struct.pack("<I", 99), "it claims 99 axes"),
+        (header(tensors=1) + encode_string(b"w") + struct.pack("<IQQIQ", 2, 2**63, 2**63, 0, 0), "too large"),
+        (
+            header(tensors=1) + encode_string(b"w") + struct.pack("<IQIQ", 1, 33, 8, 0),
+            "not whole blocks of Q8_0",
+        ),
+        (
+            header(tensors=1) + encode_string(b"w") + struct.pack("<IQIQ", 1, 32, 999, 0),
+            "its type, 999, is unknown",
+        ),
+        (header(tensors=1) + encode_string(b"w") + struct.pack("<IQIQ", 1, 1, 0, 4), "not aligned"),
     ],
 )
 def test_a_hostile_header_is_refused(data, message):
@@ -96,14 +108,14 @@ def test_a_hostile_header_is_refused(data, message):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    """A model's bytes, and how many of them are its header."""
+def model_bytes(tmp_path_factory):
+    """The bytes of a tiny GGUF model, and the size of its header."""
     path = tiny.save_gguf(tiny.make_module(num_hidden_layers=1), tmp_path_factory.mktemp("gguf") / "m.gguf")
     return path.read_bytes(), gguf.GGUFReader(path).data_offset
 
 
-def test_a_file_cut_anywhere_is_cut_short(whole):
-    data, header_size = whole
+def test_truncation_at_any_offset_is_reported(model_bytes):
+    data, header_size = model_bytes
     rng = np.random.default_rng(0)
     for size in [
         *rng.integers(4, header_size, 300),
@@ -114,12 +126,12 @@ def test_a_file_cut_anywhere_is_cut_short(whole):
             read(memoryview(data)[:size])
 
 
-def test_a_flipped_bit_in_the_header_gives_text_or_an_error(whole, tmp_path):
-    data, header_size = whole
+def test_a_flipped_bit_in_the_header_gives_text_or_an_error(model_bytes, tmp_path):
+    data, header_size = model_bytes
     rng = np.random.default_rng(0)
     for trial in range(300):
         damaged, path = bytearray(data), tmp_path / f"{trial}.gguf"
-        # Most of a header is its vocabulary, so the settings ahead of it get half of the flips.
+        # Most of a header is its vocabulary, so half of the flips target the metadata before it.
         damaged[rng.integers(header_size if trial % 2 else 600)] ^= 1 << rng.integers(8)
         path.write_bytes(damaged)
         with contextlib.suppress(sh.ShoalError):

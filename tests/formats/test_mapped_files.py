@@ -1,4 +1,4 @@
-"""Weight files that change after they have been mapped."""
+"""Tests of weight files that change on disk after they have been memory-mapped."""
 
 import contextlib
 import json
@@ -114,7 +114,7 @@ def test_a_program_keeps_its_answer_or_refuses(damage, device):
         assert program.run(X)[0] == W.max()
 
 
-def test_a_weight_that_is_computed_again_does_not_read_a_changed_file(damage):
+def test_repacking_weights_does_not_read_a_changed_file(damage):
     from_npy()
     graph = with_weight(
         lambda g: ops.concatenate([sh.load_param(g, "w", "file://weights"), g.param("b", (1,), value=[0])])
@@ -142,7 +142,7 @@ def test_a_file_that_is_loaded_again_gives_its_new_values():
     assert old.arrays["w"].shape == W.shape
 
 
-def test_a_small_file_keeps_its_values_whatever_its_times_say(damage):
+def test_a_small_file_keeps_its_values_whatever_its_mtime(damage):
     programs = []
     for value in (1, 5):
         np.full(999, value, np.float32).tofile("weights")

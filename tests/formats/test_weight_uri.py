@@ -1,4 +1,4 @@
-"""Weight URIs."""
+"""Tests of weight URIs: each scheme, slices, and the errors for bad URIs."""
 
 import json
 from pathlib import Path
@@ -16,8 +16,8 @@ from shoal.formats.array_files import read_arrays
 from shoal.formats.weight_uri import resolve
 
 W = np.random.default_rng(0).standard_normal((6, 64), np.float32)
-KINDS = {name: gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_1")}
-PACKED = {name: gguf.quantize(W, kind) for name, kind in KINDS.items()}
+QUANT_TYPES = {name: gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_1")}
+PACKED = {name: gguf.quantize(W, kind) for name, kind in QUANT_TYPES.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +45,9 @@ def files(tmp_path, monkeypatch):
         ("safetensors://a %231 é.safetensors#w%5B0%5D[:, 7:]", W[:, 7:]),
         ("safetensors://w.index.json#layer.w", W),
         ("gguf://w.gguf#w[:2,3:9]", W[:2, 3:9]),
-        ("gguf://w.gguf#Q8_0", gguf.dequantize(PACKED["Q8_0"], KINDS["Q8_0"])),
-        ("gguf://w.gguf#Q8_0[1:4,32:]", gguf.dequantize(PACKED["Q8_0"], KINDS["Q8_0"])[1:4, 32:]),
-        ("gguf://w.gguf#Q4_1[:,:32]", gguf.dequantize(PACKED["Q4_1"], KINDS["Q4_1"])[:, :32]),
+        ("gguf://w.gguf#Q8_0", gguf.dequantize(PACKED["Q8_0"], QUANT_TYPES["Q8_0"])),
+        ("gguf://w.gguf#Q8_0[1:4,32:]", gguf.dequantize(PACKED["Q8_0"], QUANT_TYPES["Q8_0"])[1:4, 32:]),
+        ("gguf://w.gguf#Q4_1[:,:32]", gguf.dequantize(PACKED["Q4_1"], QUANT_TYPES["Q4_1"])[:, :32]),
         ("file://w.gguf#w[3:3]", W[3:3]),
         ("file://w.npy", W),
         ("file://columns.npy#[1:]", W[1:]),
@@ -62,7 +62,7 @@ def test_a_uri_gives_a_param(uri, expected, device):
 
 
 @pytest.mark.parametrize("file", ["w.safetensors", "w.index.json"])
-def test_a_dtype_that_shoal_lacks_spoils_only_its_own_tensor(file):
+def test_an_unsupported_dtype_fails_only_for_its_own_tensor(file):
     save_file({"layer.w": W, "small": W.astype(ml_dtypes.float8_e4m3fn)}, "w.safetensors")
     np.testing.assert_array_equal(resolve(f"safetensors://{file}#layer.w").array, W)
     np.testing.assert_array_equal(read_arrays("w.safetensors", "layer.w")["layer.w"], W)
@@ -79,7 +79,7 @@ def test_a_safetensors_header_may_begin_with_white_space(space):
     np.testing.assert_array_equal(resolve("file://w.safetensors#layer.w").array, expected)
 
 
-def test_a_range_is_a_view_of_the_file_in_its_stored_type(tmp_path):
+def test_a_slice_is_a_view_of_the_file_in_its_stored_type(tmp_path):
     graph = sh.Graph()
     sh.load_param(graph, "w", f"gguf://{tmp_path}/w.gguf#Q8_0[2:,32:]")
     array = graph.arrays["w"]

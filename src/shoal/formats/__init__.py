@@ -1,4 +1,5 @@
-"""Model files. Each format is imported on first use, to keep `import shoal` light."""
+"""Loading and saving model files. Each format's module is imported on first use, so `import shoal` stays
+fast."""
 
 from __future__ import annotations
 
@@ -6,9 +7,9 @@ from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, as_text, error_context, map_file
 from shoal.ir import Graph, Value
 
-_ONNX_OPENINGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
-"""The keys of the fields that a model can begin with."""
-_FOREIGN = {
+_ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
+"""ONNX has no magic number, so a file is recognised by the protobuf tags that a ModelProto can begin with."""
+_OTHER_MAGICS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x80": "a Python pickle",
     b"\x93NUMPY": "a NumPy array",
@@ -21,9 +22,10 @@ _FOREIGN = {
 
 
 def load(source: PathLike) -> Graph:
-    """The graph in an ONNX or `.shoal` file, given by its path, `hf://owner/repo[@revision]/path` or hub URL.
+    """Load the graph in an ONNX or `.shoal` file, given its path, `hf://owner/repo[@revision]/path` or hub
+    URL.
 
-    The weights are mapped rather than read, so once the file is rewritten in place, using them is an error.
+    The weights are memory-mapped, not read, so using them after the file is rewritten in place is an error.
     """
     from shoal.formats import hub, safetensors
 
@@ -35,20 +37,19 @@ def load(source: PathLike) -> Graph:
             from shoal.formats import shoal_file
 
             return shoal_file.read(data)
-        if data[0] in _ONNX_OPENINGS:
+        if data[0] in _ONNX_FIRST_BYTES:
             from shoal.formats import onnx
 
             return onnx.read(data, lambda location: hub.resolve_beside(source, location))
-        guess = "".join(
-            f": it looks like {kind}" for key, kind in _FOREIGN.items() if data[: len(key)] == key
-        )
-        raise ShoalError(f"it is not an ONNX or .shoal file{guess}")
+        hints = [f": it looks like {kind}" for key, kind in _OTHER_MAGICS.items() if data[: len(key)] == key]
+        raise ShoalError(f"it is not an ONNX or .shoal file{''.join(hints)}")
 
 
 def load_param(graph: Graph, name: str, uri: str) -> Value:
-    """Declare a param whose value is mapped from a weight URI, such as `gguf://model.gguf#output.weight`.
+    """Declare a param that is memory-mapped from a weight URI, such as `gguf://model.gguf#output.weight`.
 
-    It keeps its stored type. A quantised param holds bytes, and the Value is the float32 that they stand for.
+    The param keeps the dtype that the file stores. A quantised param holds the packed bytes, and the returned
+    Value is their float32 dequantisation.
     """
     from shoal.formats import weight_uri
 
@@ -58,7 +59,7 @@ def load_param(graph: Graph, name: str, uri: str) -> Value:
 
 
 def save(graph: Graph, path: PathLike) -> None:
-    """Write a graph and its weights as a `.shoal` file, which appears whole or not at all."""
+    """Write a graph and its weights as a `.shoal` file. The write is atomic: no partial file is seen."""
     from shoal.formats import shoal_file
 
     if not isinstance(graph, Graph):

@@ -1,4 +1,4 @@
-"""Opening and writing files, with errors that name the cause."""
+"""Memory-mapping and atomically writing files, with errors that name the cause in the user's terms."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from shoal.system import atomic_path, copy_unchanged, release_pages, watched_con
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
-_LEAST_RELEASED_BYTES = 1 << 20
+_MIN_RELEASED_BYTES = 1 << 20
 
 
 def as_text(path: PathLike) -> str:
+    """Return a path as a str. Anything else, such as a file descriptor, is refused."""
     if not isinstance(path, str | os.PathLike):
         raise ShoalError(f"expected the path of a file, and got {type(path).__name__}")
     return os.fsdecode(path)
@@ -32,7 +33,7 @@ def as_text(path: PathLike) -> str:
 
 @contextlib.contextmanager
 def error_context(prefix: str) -> Iterator[None]:
-    """Begin the message of any ShoalError from this block with `prefix`."""
+    """Prepend `prefix` to the message of any ShoalError that the block raises."""
     try:
         yield
     except ShoalError as error:
@@ -40,11 +41,12 @@ def error_context(prefix: str) -> Iterator[None]:
 
 
 def map_file(path: PathLike, *, watch: bool = False) -> memoryview:
-    """A file's bytes, read-only and paged in on use. The mapping lasts as long as any view of it.
+    """Memory-map a file read-only. The mapping lives as long as any view of it.
 
-    Views that outlive the load, as weights do, need `watch`, so that `require_unchanged` can check them.
+    Pass `watch` if views will outlive the load, as weights do, so that `require_unchanged` can later detect
+    that the file was rewritten.
     """
-    try:
+    with _os_errors("no such file"):
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             raise ShoalError("it is a folder, not a file")
@@ -58,14 +60,25 @@ def map_file(path: PathLike, *, watch: bool = False) -> memoryview:
             if watch:
                 return watched_contents(file)
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except FileNotFoundError:
-        raise ShoalError("no such file") from None
-    except (OSError, ValueError) as error:
-        raise ShoalError(_reason(error)) from None
+
+
+def corrupt(problem: str) -> ShoalError:
+    return ShoalError(f"the file is corrupt: {problem}")
+
+
+def truncated(size: int, needed: int) -> ShoalError:
+    return ShoalError(f"the file is cut short: it has {size} bytes of at least {needed}. Fetch it again")
+
+
+def read_range(data: memoryview, start: int, size: int) -> memoryview:
+    """Return a view of `size` bytes from offset `start`, or raise if the file ends before them."""
+    if size and start + size > len(data):
+        raise truncated(len(data), start + size)
+    return data[start : start + size]
 
 
 def stored_size(dtype: DType, shape: Sequence[int]) -> int:
-    """The bytes of a tensor whose shape came from a file, and so may be anything."""
+    """Return a tensor's size in bytes, after validating its shape, which comes from an untrusted file."""
     try:
         Checks().well_formed(TensorType(dtype, tuple(shape)))
     except Mismatch as mismatch:
@@ -74,42 +87,46 @@ def stored_size(dtype: DType, shape: Sequence[int]) -> int:
 
 
 def view_array(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
-    """`data` as a read-only array, which may be unaligned. Only bools are read, to make each 0 or 1."""
+    """View `data` as a read-only array, which may be unaligned.
+
+    Only a bool array is copied, so that every element is exactly 0 or 1.
+    """
     if len(data) != (size := stored_size(dtype, shape)):
-        raise ShoalError(
-            f"{TensorType(dtype, tuple(shape))} takes {size} bytes, and the file has {len(data)}"
-        )
+        raise ShoalError(f"{dtype}{list(shape)} takes {size} bytes, and the file has {len(data)}")
     array = np.frombuffer(data, np.uint8) != 0 if dtype is DType.bool else np.frombuffer(data, dtype.numpy)
     array.flags.writeable = False
     return array.reshape(shape)
 
 
-def detached(array: Array) -> Array:
-    """A read-only copy that no longer depends on the mapped file, whose pages are given back."""
+def detached_copy(array: Array) -> Array:
+    """Copy a view of a mapped file into read-only memory. For a large view, release the file's pages too."""
     copy = copy_unchanged(array)
     copy.flags.writeable = False
-    if array.nbytes >= _LEAST_RELEASED_BYTES:
+    if array.nbytes >= _MIN_RELEASED_BYTES:
         release_pages(array)
     return copy
 
 
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[Path]:
-    """A scratch file that replaces `path` once it is whole, so mappings of the old file stay valid."""
-    with error_context(f"cannot write {as_text(path)}"):
-        try:
-            if os.path.isdir(path or "."):
-                raise ShoalError("it is a folder")
-            if os.path.exists(path) and not os.path.isfile(path):
-                raise ShoalError("it is not a regular file")
-            with atomic_path(path) as scratch:
-                scratch.touch()
-                yield scratch
-        except FileNotFoundError:
-            raise ShoalError("its folder does not exist") from None
-        except (OSError, ValueError) as error:
-            raise ShoalError(_reason(error)) from None
+    """Yield a temporary file that replaces `path` on success. Mappings of the old file stay valid."""
+    with error_context(f"cannot write {as_text(path)}"), _os_errors("its folder does not exist"):
+        if os.path.isdir(path or "."):
+            raise ShoalError("it is a folder")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ShoalError("it is not a regular file")
+        with atomic_path(path) as temporary:
+            temporary.touch()
+            yield temporary
 
 
-def _reason(error: Exception) -> str:
-    return error.strerror.lower() if isinstance(error, OSError) and error.strerror else str(error)
+@contextlib.contextmanager
+def _os_errors(not_found: str) -> Iterator[None]:
+    """Re-raise the operating system's errors as ShoalErrors. A FileNotFoundError gets the message given."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise ShoalError(not_found) from None
+    except (OSError, ValueError) as error:  # a ValueError is for a path with a null byte
+        reason = getattr(error, "strerror", None)
+        raise ShoalError(reason.lower() if reason else str(error)) from None

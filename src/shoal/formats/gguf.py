@@ -1,4 +1,4 @@
-"""GGUF files. The `gguf` package's reader takes seconds over a vocabulary, so reading is done here."""
+"""The GGUF reader. It replaces the `gguf` package's reader, which takes seconds to parse a vocabulary."""
 
 from __future__ import annotations
 
@@ -11,18 +11,26 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import hub
-from shoal.formats.files import error_context, map_file, stored_size, view_array
+from shoal.formats.files import (
+    corrupt,
+    error_context,
+    map_file,
+    read_range,
+    stored_size,
+    truncated,
+    view_array,
+)
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import DType
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 18
-"""Of metadata, and of tensors."""
+"""The limit on a file's number of metadata keys, and separately on its number of tensors."""
 MAX_STRINGS = 1 << 22
 MAX_STRING_BYTES = 1 << 27
-MAX_AXES = 4
+MAX_DIMS = 4
 
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRUCT_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _PLAIN_TYPES = {
     0: DType.float32,
@@ -35,63 +43,66 @@ _PLAIN_TYPES = {
     30: DType.bfloat16,
 }
 _BLOCK_TYPES = {2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K"}
-"""The common ones, which are known without importing `gguf`."""
-_PART = re.compile(r"([^/\\]*)-00001-of-(\d{5})\.gguf$")
+"""The common quantised formats by GGML type id, listed here so that reading them does not import `gguf`."""
+_FIRST_SHARD = re.compile(r"([^/\\]*)-00001-of-(\d{5})\.gguf$")
 
 
 class GgufFile(NamedTuple):
     metadata: dict[str, Any]
-    """Numbers, text, lists of text and arrays of numbers."""
+    """Each metadata value is a number, a str, a list of str or a numeric array."""
     tensors: dict[str, Weight]
-    """Read-only views of the file, with their axes in NumPy's order."""
+    """Each tensor is a read-only view of the file. Its axes are in NumPy's order, the reverse of GGUF's."""
 
 
 def recognizes(data: memoryview) -> bool:
+    """Return whether the data begins with GGUF's magic number."""
     return data[: len(MAGIC)] == MAGIC
 
 
 def read_parts(source: str) -> GgufFile:
-    """A file, given by its path or `hf://` URI, with the tensors of its other parts if it is split."""
+    """Read a GGUF model by path or `hf://` URI. For a split model, `source` is the first shard, and the
+    tensors of all shards are returned."""
     first = read(map_file(hub.resolve(source), watch=True))
     count = first.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:
-        name = _PART.search(hub.canonical(source))
-        if not name or int(name[2]) != count:
+        match = _FIRST_SHARD.search(hub.canonical(source))
+        if not match or int(match[2]) != count:
             raise ShoalError(f"it is one of {count} parts: give the one named *-00001-of-{count:05}.gguf")
-        for part in (f"{name[1]}-{number:05}-of-{name[2]}.gguf" for number in range(2, count + 1)):
+        for part in (f"{match[1]}-{number:05}-of-{match[2]}.gguf" for number in range(2, count + 1)):
             with error_context(f"its part {part}"):
                 first.tensors.update(read(map_file(hub.resolve_beside(source, part), watch=True)).tensors)
     return first
 
 
 def read(data: memoryview) -> GgufFile:
+    """Parse one GGUF file. No tensor data is read: the tensors are views of `data`."""
     if not recognizes(data):
         raise ShoalError("it is not a GGUF file")
-    header = _Header(data, len(MAGIC))
+    header = _HeaderReader(data, len(MAGIC))
     version = header.number("I")
     if version not in (2, 3):
-        variety = f"version {version}" if version % 2**16 else "big-endian"
-        raise ShoalError(f"{variety} GGUF is not supported: use a little-endian file of version 2 or 3")
+        variant = f"version {version}" if version % 2**16 else "big-endian"
+        raise ShoalError(f"{variant} GGUF is not supported: use a little-endian file of version 2 or 3")
     tensor_count, key_count = (header.count("Q", MAX_ENTRIES, what) for what in ("tensors", "keys"))
     metadata = {header.strings(1)[0]: header.value() for _ in range(key_count)}
     entries = {header.strings(1)[0]: header.tensor() for _ in range(tensor_count)}
     if (len(metadata), len(entries)) != (key_count, tensor_count):
-        raise _corrupt("a key or a tensor appears twice")
+        raise corrupt("a key or a tensor appears twice")
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-        raise _corrupt("its alignment is not a power of two")
-    body = header.position + -header.position % alignment
+        raise corrupt("its alignment is not a power of two")
+    data_start = header.position + -header.position % alignment
     tensors = {}
-    for name, (shape, kind, offset) in entries.items():
+    for name, (shape, type_id, offset) in entries.items():
         with error_context(f"tensor {name!r}"):
             if offset % alignment:
-                raise _corrupt("the data is not aligned")
-            tensors[name] = _weight(data, body + offset, shape, kind)
+                raise corrupt("the data is not aligned")
+            tensors[name] = _weight(data, data_start + offset, shape, type_id)
     return GgufFile(metadata, tensors)
 
 
-class _Header:
-    """Reads one item after another."""
+class _HeaderReader:
+    """A cursor that reads the values of a GGUF header in sequence, with bounds checks."""
 
     def __init__(self, data: memoryview, position: int) -> None:
         self._data = data
@@ -103,78 +114,70 @@ class _Header:
     def count(self, code: str, limit: int, what: str) -> int:
         count: int = self.number(code)
         if count > limit:
-            raise _corrupt(f"it claims {count} {what}, and the limit is {limit}")
+            raise corrupt(f"it claims {count} {what}, and the limit is {limit}")
         return count
 
     def strings(self, count: int) -> list[str]:
-        """The loop calls no method of ours, as it runs some 300,000 times for a vocabulary."""
-        data, end, length_at, found = self._data, self.position, struct.Struct("<Q").unpack_from, []
+        """Read `count` length-prefixed strings.
+
+        The loop inlines its reads and checks, because a vocabulary has some 300,000 strings.
+        """
+        data, end, length_at, strings = self._data, self.position, struct.Struct("<Q").unpack_from, []
         size = len(data)
         for _ in range(count):
             start = end + 8
             end = start + (length_at(data, end)[0] if start <= size else 0)
             if end - start > MAX_STRING_BYTES:
-                raise _corrupt(f"it claims a string of {end - start} bytes")
+                raise corrupt(f"it claims a string of {end - start} bytes")
             if end > size:
-                raise _cut_short(data, end)
-            found.append(str(data[start:end], "utf-8", "replace"))
+                raise truncated(size, end)
+            strings.append(str(data[start:end], "utf-8", "replace"))
         self.position = end
-        return found
+        return strings
 
     def value(self) -> Any:
-        kind = self.number("I")
-        if kind != _ARRAY:
-            return self.strings(1)[0] if kind == _STRING else self.number(_number_code(kind))
-        kind = self.number("I")
-        if kind == _STRING:
+        """Read a metadata value's type id, and then the value."""
+        type_id = self.number("I")
+        if type_id != _ARRAY:
+            return self.strings(1)[0] if type_id == _STRING else self.number(_struct_code(type_id))
+        type_id = self.number("I")
+        if type_id == _STRING:
             return self.strings(self.count("Q", MAX_STRINGS, "strings"))
-        dtype = np.dtype(f"<{_number_code(kind)}")
+        dtype = np.dtype(f"<{_struct_code(type_id)}")
         return np.frombuffer(self._take(self.number("Q") * dtype.itemsize), dtype).copy()
 
     def tensor(self) -> tuple[list[int], int, int]:
-        """Its shape, type and offset."""
-        sizes = [self.number("Q") for _ in range(self.count("I", MAX_AXES, "axes"))]
+        """Read a tensor's shape (in NumPy's order), GGML type id and data offset."""
+        sizes = [self.number("Q") for _ in range(self.count("I", MAX_DIMS, "axes"))]
         return sizes[::-1], self.number("I"), self.number("Q")
 
     def _take(self, size: int) -> memoryview:
         self.position += size
-        return _section(self._data, self.position - size, size)
+        return read_range(self._data, self.position - size, size)
 
 
-def _number_code(kind: int) -> str:
-    if kind not in _NUMBERS:
-        raise _corrupt(f"its metadata has a value of type {kind}")
-    return _NUMBERS[kind]
+def _struct_code(type_id: int) -> str:
+    if type_id not in _STRUCT_CODES:
+        raise corrupt(f"its metadata has a value of type {type_id}")
+    return _STRUCT_CODES[type_id]
 
 
-def _weight(data: memoryview, start: int, shape: list[int], kind: int) -> Weight:
-    dtype, format = _PLAIN_TYPES.get(kind, DType.uint8), None
-    if kind not in _PLAIN_TYPES:
-        format = _BLOCK_TYPES.get(kind) or _rare_format(kind)
+def _weight(data: memoryview, start: int, shape: list[int], type_id: int) -> Weight:
+    """View the tensor at offset `start`. A quantised tensor becomes uint8, with whole blocks in each row."""
+    dtype, format = _PLAIN_TYPES.get(type_id, DType.uint8), None
+    if type_id not in _PLAIN_TYPES:
+        format = _BLOCK_TYPES.get(type_id) or _lookup_format(type_id)
         size, nbytes = block_sizes(format)
         if math.prod(shape[-1:]) % size:
-            raise _corrupt(f"its rows are not whole blocks of {format}")
+            raise corrupt(f"its rows are not whole blocks of {format}")
         shape = [*shape[:-1], shape[-1] // size * nbytes]
-    return Weight(view_array(_section(data, start, stored_size(dtype, shape)), dtype, shape), format)
+    return Weight(view_array(read_range(data, start, stored_size(dtype, shape)), dtype, shape), format)
 
 
-def _rare_format(kind: int) -> str:
+def _lookup_format(type_id: int) -> str:
+    """Ask the `gguf` package for the name of a quantised format that `_BLOCK_TYPES` does not list."""
     import gguf
 
-    if kind not in gguf.GGML_QUANT_SIZES:
-        raise ShoalError(f"its type, {kind}, is unknown: `pip install --upgrade gguf` may add it")
-    return gguf.GGMLQuantizationType(kind).name
-
-
-def _section(data: memoryview, start: int, size: int) -> memoryview:
-    if size and start + size > len(data):
-        raise _cut_short(data, start + size)
-    return data[start : start + size]
-
-
-def _cut_short(data: memoryview, size: int) -> ShoalError:
-    return ShoalError(f"the file is cut short: it has {len(data)} bytes of at least {size}. Fetch it again")
-
-
-def _corrupt(problem: str) -> ShoalError:
-    return ShoalError(f"the file is corrupt: {problem}")
+    if type_id not in gguf.GGML_QUANT_SIZES:
+        raise ShoalError(f"its type, {type_id}, is unknown: `pip install --upgrade gguf` may add it")
+    return gguf.GGMLQuantizationType(type_id).name

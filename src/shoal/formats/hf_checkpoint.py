@@ -1,4 +1,4 @@
-"""A model's folder as transformers saves it, on this machine or on the hub."""
+"""Reading a Hugging Face checkpoint: the folder that transformers saves, either local or on the hub."""
 
 from __future__ import annotations
 
@@ -20,21 +20,25 @@ INDEX = "model.safetensors.index.json"
 
 
 class HfCheckpoint:
-    """The files beside `anchor`, a path or a file of the hub, where they all come from its commit."""
+    """The files in the same folder as `anchor`, which is one file's path or hub URI.
+
+    On the hub, files are downloaded on demand, all from the commit that the anchor came from.
+    """
 
     def __init__(self, anchor: str) -> None:
         anchor = hub.canonical(anchor)
         self._anchor = anchor if anchor.startswith(hub.SCHEME) else os.path.abspath(anchor)
-        self._local = hub.resolve(self._anchor).parent
+        self._folder = hub.resolve(self._anchor).parent
 
     def holds(self, name: str) -> bool:
-        """Whether a file is on this machine already."""
-        return os.path.lexists(self._local / name)
+        """Return whether a file is already on this machine, without using the network."""
+        return os.path.lexists(self._folder / name)
 
     def offers(self, name: str) -> bool:
-        """Whether an optional file exists, after fetching it if it is on the hub.
+        """Return whether an optional file exists, downloading it if it is on the hub.
 
-        A failed request is an error. Only a model whose weights are cached may do without the hub's answer.
+        A failed request is an error, with one exception: if the hub is unreachable and the weights are
+        cached, the file is taken to be absent, with a warning.
         """
         try:
             return self.holds(name) or hub.fetch_optional(self._anchor, name)
@@ -49,6 +53,7 @@ class HfCheckpoint:
         return False
 
     def text(self, name: str) -> str:
+        """Read a UTF-8 or UTF-16 text file, with its line endings normalised."""
         path = self._path(name)
         with error_context(name):
             data = map_file(path)
@@ -60,28 +65,28 @@ class HfCheckpoint:
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            found = json.loads(self.text(name))
+            document = json.loads(self.text(name))
         except (ValueError, RecursionError) as error:
             raise ShoalError(f"{name}: it is not valid JSON: {error}") from None
-        if not isinstance(found, dict):
+        if not isinstance(document, dict):
             raise ShoalError(f"{name}: it is not a JSON object")
-        return found
+        return document
 
     def weights(self) -> dict[str, Weight]:
-        """Every tensor, mapped. Where there is an index, it decides which files count."""
+        """Memory-map every tensor. If there is a safetensors index, only what it lists is loaded."""
         if self.holds(INDEX) or (not self.holds(WEIGHTS) and self.offers(INDEX)):
-            return self._sharded()
+            return self._sharded_weights()
         if not self.holds(WEIGHTS) and not self._anchor.startswith(hub.SCHEME):
             raise ShoalError(
                 f"it has neither {WEIGHTS} nor {INDEX}. Pickled weights are never loaded: "
                 "save them again with transformers' `save_pretrained`"
             )
-        tensors = self._tensors(WEIGHTS)
+        tensors = self._open(WEIGHTS)
         with error_context(WEIGHTS):
             return {name: Weight(array) for name, array in tensors.items()}
 
     def shards(self, index: str = INDEX) -> dict[str, str]:
-        """The file that holds each tensor."""
+        """Read the index's `weight_map`, which gives the name of each tensor's shard file."""
         shards = self.json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise ShoalError(f"{index}: it has no weight_map")
@@ -90,12 +95,13 @@ class HfCheckpoint:
                 raise ShoalError(f"{index}: the shard {shard!r} is not the name of a file beside it")
         return shards
 
-    def shard(self, name: str) -> safetensors.Tensors:
+    def shard(self, name: str) -> safetensors.SafetensorsFile:
+        """Open a shard file that the index lists."""
         if not os.path.exists(self._path(name)):
             raise ShoalError(f"the shard {name}, which the index lists, is missing: fetch it again")
-        return self._tensors(name)
+        return self._open(name)
 
-    def _sharded(self) -> dict[str, Weight]:
+    def _sharded_weights(self) -> dict[str, Weight]:
         shards = self.shards()
         files = {shard: self.shard(shard) for shard in dict.fromkeys(shards.values())}
         for name, shard in shards.items():
@@ -103,13 +109,10 @@ class HfCheckpoint:
                 raise ShoalError(f"the shard {shard} lacks {name!r}, which the index puts there")
         return {name: Weight(files[shard][name]) for name, shard in shards.items()}
 
-    def _tensors(self, name: str) -> safetensors.Tensors:
+    def _open(self, name: str) -> safetensors.SafetensorsFile:
         path = self._path(name)
         with error_context(name):
-            data = map_file(path, watch=True)
-            if not safetensors.recognizes(data):
-                raise ShoalError("it is not a safetensors file")
-            return safetensors.Tensors(data)
+            return safetensors.SafetensorsFile(map_file(path, watch=True))
 
     def _path(self, name: str) -> Path:
         return hub.resolve_beside(self._anchor, name)

@@ -1,4 +1,4 @@
-"""Packing numbers into a block format, from the format's description."""
+"""Quantising float32 weights to the GGML block formats, driven by their descriptions in `BLOCK_FORMATS`."""
 
 from __future__ import annotations
 
@@ -10,81 +10,93 @@ from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat, Field
 from shoal.ops.block_quantization import field_pieces
 
 
-def quantize(numbers: Array, format: str) -> Array:
-    """float32 [rows, blocks * size] as uint8 [rows, blocks * nbytes].
+def quantize(values: Array, format: str) -> Array:
+    """Quantise float32 [rows, blocks * size] to uint8 [rows, blocks * nbytes].
 
-    Each group's scale spans its extremes, and each number takes the nearest step. Formats with one scale to
-    a block come out as llama.cpp makes them. For the others it searches, and finds slightly better scales.
+    Each group's scale is chosen from its extreme values, and each value is rounded to the nearest level.
+    Formats with one scale per block match llama.cpp's bytes. For the K-quants, llama.cpp searches for the
+    scales, and finds slightly better ones.
     """
     block = BLOCK_FORMATS[format]
-    groups = numbers.reshape(-1, block.size // block.group, block.group)
+    groups = values.reshape(-1, block.size // block.group, block.group)
     packed = np.zeros((len(groups), block.nbytes), np.uint8)
-    low, high = _limits(block.quant)
+    low, high = _quant_range(block.quant)
     with np.errstate(all="ignore"):
         if block.floor is not None:
             floors = np.maximum(-groups.min(-1), 0)
-            groups = groups + _store_factors(packed, floors, block.floor, block.group_floor)[..., None]
-        scales = _store_factors(packed, _scales(groups, block), block.scale, block.group_scale)
+            groups = groups + _pack_scales(packed, floors, block.floor, block.group_floor)[..., None]
+        scales = _pack_scales(packed, _group_scales(groups, block), block.scale, block.group_scale)
         steps = groups * _reciprocal(scales)[..., None]
         if block.zero:
             quants = np.trunc(steps + np.float32(block.zero + 0.5))
         else:
             quants = np.trunc(steps + np.copysign(np.float32(0.5), steps))
-    _store(packed, quants.clip(low, high).reshape(len(packed), block.size), block.quant)
-    return packed.reshape(len(numbers), -1)
+    _pack_field(packed, quants.clip(low, high).reshape(len(packed), block.size), block.quant)
+    return packed.reshape(len(values), -1)
 
 
 def fitting_format(format: str, columns: int) -> str | None:
-    """`format`, or if its blocks do not fill a row the smallest that does and has at least as many bits."""
-    fitting = [
+    """Return `format` if its block size divides `columns`. Otherwise return the smallest format whose block
+    size does and that has at least as many bits per weight, or None if there is none."""
+    candidates = [
         name
         for name, block in BLOCK_FORMATS.items()
         if columns % block.size == 0 and bits_per_weight(name) >= bits_per_weight(format)
     ]
-    return format if format in fitting else min(fitting, key=bits_per_weight, default=None)
+    return format if format in candidates else min(candidates, key=bits_per_weight, default=None)
 
 
 def bits_per_weight(format: str) -> float:
     return 8 * BLOCK_FORMATS[format].nbytes / BLOCK_FORMATS[format].size
 
 
-def _scales(groups: Array, block: BlockFormat) -> Array:
+def _group_scales(groups: Array, block: BlockFormat) -> Array:
+    """Return the scale that maps each group's largest magnitude to the end of the quantised range."""
     magnitudes = np.abs(groups)
     if not block.zero:
-        return np.asarray(magnitudes.max(-1) / _limits(block.quant)[1])
-    # There is one more step below the zero than above it, so the scale's sign puts the extreme there.
+        return np.asarray(magnitudes.max(-1) / _quant_range(block.quant)[1])
+    # There is one more level below the zero point than above it, so the scale's sign maps the extreme there.
     extremes = np.take_along_axis(groups, magnitudes.argmax(-1, keepdims=True), -1)
     return np.asarray(extremes[..., 0] / -block.zero)
 
 
-def _store_factors(packed: Array, wanted: Array, byte: int, per_group: Field | None) -> Array:
-    """Store [blocks, groups] as a float16 times a small integer per group, and return what to divide by."""
-    highest = _limits(per_group)[1] if per_group else 1
-    whole = (np.abs(wanted).max(-1, keepdims=True) / highest if per_group else wanted).astype(np.float16)
-    if not np.isfinite(whole).all():
+def _pack_scales(packed: Array, scales: Array, offset: int, per_group: Field | None) -> Array:
+    """Write [blocks, groups] scales as one float16 per block, times a small integer per group if the format
+    has `per_group`. Return the scales that the values should be divided by."""
+    max_multiple = _quant_range(per_group)[1] if per_group else 1
+    block_scale = (np.abs(scales).max(-1, keepdims=True) / max_multiple if per_group else scales).astype(
+        np.float16
+    )
+    if not np.isfinite(block_scale).all():
         raise ShoalError("it holds NaN, infinity or numbers too large to quantise")
-    packed[:, byte : byte + 2] = whole.view(np.uint8)
+    packed[:, offset : offset + 2] = block_scale.view(np.uint8)
     if per_group is None:
-        return wanted
-    multiples = np.rint(wanted * _reciprocal(whole.astype(np.float32))).clip(-highest, highest)
-    _store(packed, multiples, per_group)
-    return np.asarray(whole * multiples)
+        return scales
+    multiples = np.rint(scales * _reciprocal(block_scale.astype(np.float32))).clip(
+        -max_multiple, max_multiple
+    )
+    _pack_field(packed, multiples, per_group)
+    return np.asarray(block_scale * multiples)
 
 
-def _store(packed: Array, numbers: Array, field: Field) -> None:
-    bits = numbers.astype(np.int8).view(np.uint8)
-    for byte, shift, width in field_pieces(field, numbers.shape[-1]):
+def _pack_field(packed: Array, values: Array, field: Field) -> None:
+    """Write integers into the bits that `field` assigns to them within each block."""
+    bits = values.astype(np.int8).view(np.uint8)
+    for byte, shift, width in field_pieces(field, values.shape[-1]):
         piece, bits = (bits & ((1 << width) - 1)) << shift, bits >> width
-        for place in np.unique(shift):  # numbers that share a byte differ in their shift
-            chosen = (shift == place) & (width > 0)
-            packed[:, byte[chosen]] |= piece[:, chosen]
+        # Values that share a byte have different shifts, so no byte is indexed twice in one assignment.
+        for bit_offset in np.unique(shift):
+            selected = (shift == bit_offset) & (width > 0)
+            packed[:, byte[selected]] |= piece[:, selected]
 
 
-def _limits(field: Field) -> tuple[int, int]:
+def _quant_range(field: Field) -> tuple[int, int]:
+    """Return the smallest and largest integer that a field holds. Only an 8-bit field is signed."""
     width = sum(piece.width for piece in field(0))
     return (-128, 127) if width == 8 else (0, 2**width - 1)
 
 
 def _reciprocal(x: Array) -> Array:
+    """Return 1 / x, with 0 wherever that is not finite."""
     inverse = 1 / x
     return np.where(np.isfinite(inverse), inverse, 0)

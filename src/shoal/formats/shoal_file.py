@@ -20,7 +20,7 @@ import msgspec
 
 from shoal.errors import ShoalError
 from shoal.formats import records, safetensors
-from shoal.formats.files import PathLike, detached, error_context
+from shoal.formats.files import PathLike, detached_copy, error_context
 from shoal.ir import REGISTRY, Array, Dim, DType, Graph, Node, Op, Scalar, Size, Value, sizes, verify
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
@@ -119,7 +119,7 @@ class _Writer:
                 return self._constant(item)
             case Dim():
                 return item.text
-        return records.plain_value(item)
+        return records.encode_numpy_scalar(item)
 
     def _graph(self, graph: Graph) -> GraphRecord:
         values = [*graph.sources.values(), *(value for node in graph.nodes for value in node.outputs)]
@@ -190,7 +190,7 @@ class _Reader:
                 declare(source.name, source.shape, source.dtype)
                 if source.tensor is not None:
                     graph.arrays[source.name] = self._tensor(source.tensor)
-        graph.arrays |= {name: detached(x) for name, x in graph.arrays.items() if name in graph.states}
+        graph.arrays |= {name: detached_copy(x) for name, x in graph.arrays.items() if name in graph.states}
         graph.defaults = record.defaults
         graph.requirements = {Requirement(*need[:3]): need[3] for need in record.requirements}
         values = list(graph.sources.values())
@@ -219,7 +219,7 @@ class _Reader:
 
     def _constant(self, name: str) -> ConstantData:
         if name not in self._constants:
-            self._constants[name] = ConstantData(detached(self._tensor(name)))
+            self._constants[name] = ConstantData(detached_copy(self._tensor(name)))
         return self._constants[name]
 
     def _tensor(self, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""Weights in the type that a file stores them in, and conversions from one such type to another."""
+"""`Weight`, a tensor in the dtype or block format that a file stores, and conversions between formats."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ops.block_quantization import Dequantize
 from shoal.system import release_pages, require_memory, require_unchanged
 
-_ELEMENTS_AT_ONCE = 1 << 18
-"""A conversion works on so few that its temporaries stay in the cache."""
+_CHUNK_ELEMENTS = 1 << 18
+"""A weight is converted in chunks of about this many elements, so that temporaries stay in the CPU cache."""
 
 
 class Weight(NamedTuple):
-    """Plain numbers, or with a `format` the bytes of whole blocks along the last axis."""
+    """A weight tensor. If `format` names a block format, `array` is uint8, with whole blocks in each row."""
 
     array: Array
     format: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In elements, however they are packed."""
+        """The logical shape, which counts elements and not packed bytes."""
         if self.format is None:
             return self.array.shape
         size, nbytes = block_sizes(self.format)
@@ -35,48 +35,51 @@ class Weight(NamedTuple):
 
     @property
     def runnable_format(self) -> str | None:
-        """The format, if graphs can hold it. Any other becomes float32."""
+        """The weight's format if graphs support it. Otherwise None: the weight must be dequantised first."""
         return self.format if self.format in BLOCK_FORMATS else None
 
     def nbytes_as(self, format: str | None) -> int:
-        """The size of `converted(format)`."""
+        """Return the number of bytes that `converted(format)` would take."""
         if format == self.format:
             return self.array.nbytes
         size, nbytes = block_sizes(format) if format else (1, DType.float32.itemsize)
         return math.prod(self.shape) // size * nbytes
 
     def converted(self, format: str | None) -> Weight:
-        """This weight packed in a format whose blocks fill its rows, or with None as plain numbers."""
+        """Return this weight quantised to `format`, whose block size must divide the row length.
+
+        With None, a quantised weight is dequantised to float32, and any other is returned as it is.
+        """
         if format == self.format:
             return self
         require_memory(self.nbytes_as(format), f"converting a weight to {format or 'float32'}")
         require_unchanged([self.array])
-        *ahead, columns = self.shape
+        *leading, columns = self.shape
         width = columns // BLOCK_FORMATS[format].size * BLOCK_FORMATS[format].nbytes if format else columns
-        rows = self.array.reshape(math.prod(ahead), self.array.shape[-1])
+        rows = self.array.reshape(math.prod(leading), self.array.shape[-1])
         result = np.empty((len(rows), width), np.uint8 if format else np.float32)
-        step = max(_ELEMENTS_AT_ONCE // max(columns, 1), 1)
+        step = max(_CHUNK_ELEMENTS // max(columns, 1), 1)
         for start in range(0, len(rows) if columns else 0, step):
-            numbers = _as_float32(rows[start : start + step], self.format)
-            result[start : start + step] = quantize(numbers, format) if format else numbers
+            chunk = _as_float32(rows[start : start + step], self.format)
+            result[start : start + step] = quantize(chunk, format) if format else chunk
         require_unchanged([self.array])
         release_pages(self.array)
         result.flags.writeable = False
-        return Weight(result.reshape(*ahead, width), format)
+        return Weight(result.reshape(*leading, width), format)
 
     def declare(self, graph: Graph, name: str) -> Value:
-        """A param that holds the array itself, which is neither copied nor read."""
+        """Add a param to `graph` that is bound to this weight's array, which is not copied or read."""
         param = graph.param(name, self.array.shape, self.array.dtype)
         graph.arrays[name] = self.array
         return param
 
     def elements(self, stored: Value) -> Value:
-        """The float32 numbers that this weight's param, or some of its rows, stands for."""
+        """Dequantise or cast to float32. `stored` is this weight's param, or rows gathered from it."""
         return ops.dequantize(stored, self.format) if self.format else ops.cast(stored, DType.float32)
 
 
 def block_sizes(format: str) -> tuple[int, int]:
-    """The elements and the bytes of a block."""
+    """Return the number of elements and the number of bytes in one block of a format."""
     if format in BLOCK_FORMATS:
         return BLOCK_FORMATS[format].size, BLOCK_FORMATS[format].nbytes
     import gguf

@@ -1,10 +1,10 @@
-"""Weight URIs, which name one tensor of a file, or some of its rows and columns.
+"""Resolving weight URIs, which name one tensor in a file, or a slice of it.
 
     safetensors://path#tensor    gguf://path#tensor    hf://owner/repo/path#tensor
     file://path.npy              file://path?dtype=float32&shape=4,8&offset=0
 
-A file's URL on the hub's site will do for its `hf://` URI.
-Any of them may end in a range, such as `#tensor[0:64]` or `#[:,128:256]`.
+A file's URL on huggingface.co is accepted in place of its `hf://` URI.
+Any URI may end in a slice, such as `#tensor[0:64]` or `#[:,128:256]`.
 """
 
 from __future__ import annotations
@@ -33,10 +33,11 @@ _URI = re.compile(r"(safetensors|gguf|file|hf|https?)://([^?#]+)(?:\?([^#]*))?(?
 _RANGE = re.compile(r"\s*(\d{0,18}):(\d{0,18})\s*", re.ASCII)
 _NUMBER = re.compile(r"\d{1,18}", re.ASCII)
 _NPY_MAGIC = b"\x93NUMPY"
-_LONGEST_NPY_HEADER = 1 << 16
+_MAX_NPY_HEADER_BYTES = 1 << 16
 
 
 def declare(graph: Graph, name: str, uri: str) -> Value:
+    """Add a param for the weight at `uri` to a graph, and return its value, dequantised if it is packed."""
     weight = resolve(uri)
     with error_context(f"cannot load {uri}"):
         weight = weight.converted(weight.runnable_format)
@@ -45,9 +46,9 @@ def declare(graph: Graph, name: str, uri: str) -> Value:
 
 
 def resolve(uri: str, locate: Callable[[str], str] = str) -> Weight:
-    """A read-only view of the file, of which no page has been read but the header's.
+    """Return the weight at `uri` as a read-only view of its file, without reading the tensor's data.
 
-    `locate` gives the file that a path stands for, and may refuse it.
+    `locate` maps a local path in the URI to the file to open, and may raise to deny access.
     """
     parts = _URI.fullmatch(uri) if isinstance(uri, str) else None
     if parts is None:
@@ -62,35 +63,34 @@ def resolve(uri: str, locate: Callable[[str], str] = str) -> Weight:
             query = "&".join(field for field in query.split("&") if not field.startswith("download="))
         else:
             source = locate(path)
-        weight = _whole(scheme, source, query, tensor)
-        return weight if parts[5] is None else _section(weight, parts[5].split(","))
+        weight = _read_tensor(scheme, source, query, tensor)
+        return weight if parts[5] is None else _slice(weight, parts[5].split(","))
 
 
-def _whole(scheme: str, source: str, query: str, tensor: str) -> Weight:
-    """All schemes but `safetensors` and `gguf` leave the format to the content."""
+def _read_tensor(scheme: str, source: str, query: str, tensor: str) -> Weight:
+    """View the whole tensor. Unless the scheme is `safetensors` or `gguf`, the content decides the format."""
     if query and (tensor or scheme in ("safetensors", "gguf")):
         raise ShoalError("only a raw file takes a query: in a path, write ? as %3F")
     data = map_file(hub.resolve(source), watch=True)
     if query:
-        return Weight(_raw(data, query))
+        return Weight(_read_raw(data, query))
     if scheme == "gguf" or (scheme != "safetensors" and gguf.recognizes(data)):
-        return _named(gguf.read_parts(source).tensors, tensor)
+        return _lookup(gguf.read_parts(source).tensors, tensor)
     if source.endswith(".index.json"):
-        folder = HfCheckpoint(source)
-        shard = _named(folder.shards(os.path.basename(source)), tensor)
-        return Weight(_named(folder.shard(shard), tensor))
-    if safetensors.recognizes(data):
-        return Weight(_named(safetensors.Tensors(data), tensor))
-    if scheme == "safetensors":
-        raise ShoalError("it is not a safetensors file")
+        checkpoint = HfCheckpoint(source)
+        shard = _lookup(checkpoint.shards(os.path.basename(source)), tensor)
+        return Weight(_lookup(checkpoint.shard(shard), tensor))
+    if scheme == "safetensors" or safetensors.recognizes(data):
+        return Weight(_lookup(safetensors.SafetensorsFile(data), tensor))
     if data[: len(_NPY_MAGIC)] != _NPY_MAGIC:
         raise ShoalError("it is not safetensors, GGUF or .npy. For raw data, add ?dtype=float32&shape=4,8")
     if tensor:
         raise ShoalError(f"a .npy file holds one unnamed array: leave out {tensor!r}")
-    return Weight(_npy(data))
+    return Weight(_read_npy(data))
 
 
-def _named(table: Mapping[str, T], name: str) -> T:
+def _lookup(table: Mapping[str, T], name: str) -> T:
+    """Return a tensor's entry, or raise an error that suggests similar names."""
     if name not in table:
         problem = f"it has no tensor {name!r}" if name else "name a tensor after a #"
         similar = difflib.get_close_matches(name, table, 3, 0)
@@ -98,8 +98,8 @@ def _named(table: Mapping[str, T], name: str) -> T:
     return table[name]
 
 
-def _raw(data: memoryview, query: str) -> Array:
-    """Little-endian numbers. Without a shape, all that follow the offset."""
+def _read_raw(data: memoryview, query: str) -> Array:
+    """View a headerless little-endian array. If the query gives no shape, it runs to the end of the file."""
     fields = dict(field.partition("=")[::2] for field in query.split("&"))
     numbers = [fields.get("offset", "0"), *filter(None, fields.get("shape", "").split(","))]
     if fields.keys() - {"dtype", "shape", "offset"} or not all(map(_NUMBER.fullmatch, numbers)):
@@ -110,20 +110,21 @@ def _raw(data: memoryview, query: str) -> Array:
     return view_array(data[offset : offset + stored_size(dtype, shape)], dtype, shape)
 
 
-def _npy(data: memoryview) -> Array:
-    header, npy = io.BytesIO(data[:_LONGEST_NPY_HEADER]), np.lib.format
+def _read_npy(data: memoryview) -> Array:
+    header, npy = io.BytesIO(data[:_MAX_NPY_HEADER_BYTES]), np.lib.format
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
-        shape, by_columns, dtype = read(header)
-    except Exception as error:  # NumPy lets through whatever its parser raises
+        shape, fortran_order, dtype = read(header)
+    except Exception as error:  # NumPy passes on any exception of its header parser
         raise ShoalError(f"the file is cut short or corrupt: {error}") from None
     if not dtype.isnative:
         raise ShoalError("its numbers are big-endian: save them as little-endian")
-    array = view_array(data[header.tell() :], as_dtype(dtype), shape[::-1] if by_columns else shape)
-    return array.T if by_columns else array
+    array = view_array(data[header.tell() :], as_dtype(dtype), shape[::-1] if fortran_order else shape)
+    return array.T if fortran_order else array
 
 
-def _section(weight: Weight, ranges: list[str]) -> Weight:
+def _slice(weight: Weight, ranges: list[str]) -> Weight:
+    """Slice a weight, given a `start:stop` range per axis. A quantised weight is cut only between blocks."""
     if len(ranges) > len(weight.shape):
         raise ShoalError(f"it gives {len(ranges)} ranges for a tensor of shape {weight.shape}")
     slices = []
@@ -136,7 +137,7 @@ def _section(weight: Weight, ranges: list[str]) -> Weight:
         if weight.format and axis == len(weight.shape) - 1:
             size, nbytes = block_sizes(weight.format)
             if start % size or stop % size:
-                raise ShoalError(f"columns of {weight.format} can be cut only at multiples of {size}")
+                raise ShoalError(f"columns of {weight.format} can be sliced only at multiples of {size}")
             start, stop = start // size * nbytes, stop // size * nbytes
         slices.append(slice(start, stop))
     return Weight(weight.array[tuple(slices)], weight.format)

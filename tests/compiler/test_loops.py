@@ -19,7 +19,7 @@ def with_weights(step, *, backwards=False):
     graph, rng = sh.Graph(), np.random.default_rng(0)
     w = graph.param("w", (WIDTH, WIDTH), value=rng.normal(size=(WIDTH, WIDTH)) / WIDTH**0.5)
     a, b = (graph.input(name, ("batch", WIDTH)) for name in "ab")
-    rows = graph.input("rows", ("batch", "turn", WIDTH)).swapaxes(0, 1)
+    rows = graph.input("rows", ("batch", "time", WIDTH)).swapaxes(0, 1)
     results = loops.scan(
         lambda *values: step(w, b, *values), [a, ops.tanh(b)], [ops.flip(rows, 0) if backwards else rows]
     )
@@ -27,9 +27,9 @@ def with_weights(step, *, backwards=False):
     return graph
 
 
-def inputs_for(turns, batch=BATCH):
-    rng = np.random.default_rng(turns)
-    shapes = {"a": (batch, WIDTH), "b": (batch, WIDTH), "rows": (batch, turns, WIDTH)}
+def inputs_for(length, batch=BATCH):
+    rng = np.random.default_rng(length)
+    shapes = {"a": (batch, WIDTH), "b": (batch, WIDTH), "rows": (batch, length, WIDTH)}
     return {name: rng.standard_normal(shape, "f") for name, shape in shapes.items()}
 
 
@@ -38,24 +38,24 @@ def halves_swapped(x):
 
 
 STEPS = {
-    "recurrent": lambda w, outer, turn, x, y, row: [h := ops.tanh(x @ w + row), y * 0.5 + h, h],
-    "swapped": lambda w, outer, turn, x, y, row: [y, x + row, x],
-    "unchanged": lambda w, outer, turn, x, y, row: [x, outer, row, outer, turn],
-    "moved": lambda w, outer, turn, x, y, row: [halves_swapped(x), ops.flip(y, 1) + row, y.T],
-    "shared with what follows": lambda w, outer, turn, x, y, row: [
+    "recurrent": lambda w, outer, i, x, y, row: [h := ops.tanh(x @ w + row), y * 0.5 + h, h],
+    "swapped": lambda w, outer, i, x, y, row: [y, x + row, x],
+    "unchanged": lambda w, outer, i, x, y, row: [x, outer, row, outer, i],
+    "moved": lambda w, outer, i, x, y, row: [halves_swapped(x), ops.flip(y, 1) + row, y.T],
+    "shared with what follows": lambda w, outer, i, x, y, row: [
         x + ops.exp(outer),
         y + outer.T.reshape(y.shape) * row,
     ],
-    "reduced": lambda w, outer, turn, x, y, row: [
+    "reduced": lambda w, outer, i, x, y, row: [
         ops.softmax(x + row),
-        y - x.mean(0) * turn.astype("float32"),
+        y - x.mean(0) * i.astype("float32"),
         (x * y).sum(),
     ],
-    "scattered": lambda w, outer, turn, x, y, row: [
-        ops.scatter(outer, (turn % WIDTH).reshape(1, 1), x[:, :1], 1, mode="add"),
-        y + ops.take(x, turn % WIDTH, 1)[:, None],
+    "scattered": lambda w, outer, i, x, y, row: [
+        ops.scatter(outer, (i % WIDTH).reshape(1, 1), x[:, :1], 1, mode="add"),
+        y + ops.take(x, i % WIDTH, 1)[:, None],
     ],
-    "many temporaries": lambda w, outer, turn, x, y, row: [
+    "many temporaries": lambda w, outer, i, x, y, row: [
         h := ops.tanh(ops.tanh(ops.tanh(x @ w + outer * 2) @ w + row) @ w),
         ops.tanh((y @ x.T) @ h / 8),
         ops.tanh(h @ w) @ w,
@@ -69,8 +69,8 @@ def test_a_scan_is_native_and_right_at_any_length(step, backwards):
     graph = with_weights(STEPS[step], backwards=backwards)
     program, alone = (sh.Session("cpu", threads).compile(graph) for threads in (2, 1))
     assert not profiling.host_ops(program)
-    for turns, batch in [(5, BATCH), (0, BATCH), (1, 1), (2, 2), (0, 1), (6, 14), (3, 0)]:
-        inputs = inputs_for(turns, batch)
+    for length, batch in [(5, BATCH), (0, BATCH), (1, 1), (2, 2), (0, 1), (6, 14), (3, 0)]:
+        inputs = inputs_for(length, batch)
         found = program.run(inputs)
         assert_close(found, sh.Session("reference").compile(graph).run(inputs), 1e-4)
         assert_close(found, alone.run(inputs), 0)
@@ -99,11 +99,11 @@ def test_equal_loops_share_their_kernels_and_not_their_values():
     assert len(names) == 2 and len(set(names)) == 1
 
 
-def test_what_no_turn_changes_is_computed_once_and_a_profile_counts_every_turn():
+def test_what_no_iteration_changes_is_computed_once_and_a_profile_counts_every_iteration():
     program = sh.Session("cpu").compile(with_weights(lambda w, outer, _, x, y, row: [x @ w, y + outer @ w]))
     profile = profiling.time_kernels(program, inputs_for(9), 1)
     products = [x.kernel.flops for x in profile if "packed_matmul" in x.kernel.ops]
-    assert products == [2 * BATCH * WIDTH**2 * turns for turns in (1, 9)]
+    assert products == [2 * BATCH * WIDTH**2 * length for length in (1, 9)]
     assert all(0 < x.seconds < 60 for x in profile)
 
 
@@ -134,7 +134,7 @@ def test_a_new_param_reaches_the_loop():
 def test_an_inner_loop_is_in_line_with_the_body_of_an_outer_one():
     def nested(x, blocks):
         def inner(_, x, block):
-            return loops.scan(lambda turn, x, row: [x * 2 + row, x + turn], [x], [block])
+            return loops.scan(lambda i, x, row: [x * 2 + row, x + i], [x], [block])
 
         return loops.scan(inner, [x], [blocks])
 
@@ -143,7 +143,7 @@ def test_an_inner_loop_is_in_line_with_the_body_of_an_outer_one():
 
 
 @pytest.mark.parametrize("first", [lambda rows: rows[0], lambda rows: ops.take(rows, 0, 0)])
-def test_a_loop_of_no_turns_makes_none_of_its_bodys_checks(first):
+def test_a_loop_of_no_iterations_makes_none_of_its_bodys_checks(first):
     graph = sh.Graph()
     rows = graph.input("rows", ("length", 2))
     graph.set_outputs(*loops.scan(lambda _, x, row: [x + row - first(rows)], [rows.sum(0)], [rows]))
@@ -152,7 +152,7 @@ def test_a_loop_of_no_turns_makes_none_of_its_bodys_checks(first):
     assert program.run({"rows": [[1, 2], [3, 5]]})[0].tolist() == [6, 10]
 
 
-def test_a_bad_index_in_a_late_turn_is_named_and_leaves_the_state():
+def test_a_bad_index_in_a_late_iteration_is_named_and_leaves_the_state():
     graph = sh.Graph()
     total, indices = graph.state("total", 4, value=[1, 2, 3, 4]), graph.input("indices", "length", "int64")
     (last,) = loops.scan(lambda _, x, index: [x + ops.take(total, index, 0)], [total], [indices])

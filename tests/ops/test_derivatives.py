@@ -112,7 +112,7 @@ def test_window_gradients_never_scatter():
     assert "scatter" not in op_counts(network, (2, 3, 32, 32), (4, 3, 3, 3))
 
 
-def test_the_gradients_of_a_split_are_joined_and_not_added():
+def test_the_gradients_of_a_split_are_concatenated_and_not_added():
     counts = op_counts(lambda x: ops.stack([ops.exp(part) for part in ops.split(x, 3, -1)]), (2, 6))
     assert (counts["pad"], counts["add"]) == (0, 0)
 

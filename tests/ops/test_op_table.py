@@ -14,7 +14,8 @@ from shoal.runtime import op_table
 from shoal.runtime.op_table import operands
 
 THOROUGH = ["cpu", "mlx"]
-"""The others take long over each kernel, so they get the short table unless SHOAL_TEST_DEVICES names them."""
+"""Devices other than these compile slowly, so they run a subset of the samples unless SHOAL_TEST_DEVICES
+names them."""
 DIFFERENTIABLE = [
     case
     for case in op_table.cases()
@@ -56,7 +57,8 @@ def test_device_matches_the_reference(case, device):
 
 @pytest.mark.parametrize("number", range(len(SAMPLES)), ids=[each.id for each in SAMPLES])
 def test_operands_may_be_uniform_constant_broadcast_or_transposed(number):
-    """Each sample gets one combination, and the next sample another."""
+    """Each sample is tested with one combination of operand kinds, and the combinations rotate across
+    samples."""
     (sample,), graph, inputs = SAMPLES[number].values, sh.Graph(), {}
     arrangements, arrays = [*ARRANGEMENTS.values()], operands(sample, sample.dtypes[0])
 
@@ -82,7 +84,7 @@ def test_operands_may_be_uniform_constant_broadcast_or_transposed(number):
 @pytest.mark.every_device(but=["cpu", "reference"])
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=lambda case: case.name)
 def test_gradients_match_the_reference_in_float32(case, device):
-    """The CPU's are tested in float64, which accelerators lack."""
+    """Checks gradients on accelerators, which lack the float64 that the CPU's gradients are tested in."""
     if device not in (*THOROUGH, *CHOSEN_DEVICES):
         pytest.skip(f"set SHOAL_TEST_DEVICES={device}")
 

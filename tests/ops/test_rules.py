@@ -63,7 +63,7 @@ def differences(function, xs, directions):
 
 
 def one_at_a_time(directions):
-    """Each direction with zeros for the others, so that no error can hide behind another."""
+    """Tangents for one operand at a time, with zeros for the others, so that two errors cannot cancel."""
     return [
         [d * (place == chosen) for place, d in enumerate(directions)] for chosen in range(len(directions))
     ]

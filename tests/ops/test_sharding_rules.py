@@ -30,7 +30,7 @@ def sample_nodes(op):
 
 
 def shard_of(array, spec, units, start, stop):
-    """Of each run of the axis, the units from `start` to `stop`."""
+    """Takes one shard of an array: the units from `start` to `stop` of each segment of the sharded axis."""
     if spec is None:
         return array
     indices = np.arange(array.shape[spec.axis]).reshape(spec.runs, units, -1)
@@ -38,7 +38,8 @@ def shard_of(array, spec, units, start, stop):
 
 
 def count_units(factor, runs, arrays, specs):
-    """The most equal shards that each run can be split into, or 0 if the runs do not fit."""
+    """The largest number of equal shards that each segment splits into, or 0 if the segments do not divide
+    the axis."""
     lengths = [divmod(array.shape[spec.axis], spec.runs) for array, spec in zip(arrays, specs) if spec]
     lengths += [divmod(factor.size, runs)] if factor and factor.size else []
     return 0 if any(rest for _, rest in lengths) else math.gcd(*(length for length, _ in lengths))

@@ -24,7 +24,7 @@ def on_the_host(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """An item for each iteration that Python starts."""
+    """A list that gains an item for each loop iteration that is run from Python."""
     calls, once = [], Body.run
     monkeypatch.setattr(Body, "run", lambda *arguments: calls.append(0) or once(*arguments))
     return calls
@@ -33,9 +33,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 9000])
 def test_a_long_scan_returns_to_python_only_now_and_then(length, calls):
     def sums(start, columns, step):
-        return loops.scan(
-            lambda turn, x, row: [x + row * step.T, x - turn], [start], [columns.swapaxes(0, 2)]
-        )
+        return loops.scan(lambda i, x, row: [x + row * step.T, x - i], [start], [columns.swapaxes(0, 2)])
 
     start, step = np.arange(6).reshape(2, 3), np.arange(6).reshape(3, 2)
     columns = np.random.default_rng(0).integers(-9, 9, (3, 2, length))
@@ -52,7 +50,7 @@ def test_a_flag_ends_the_loop_at_once(limit, calls):
     assert len(calls) <= 2
 
 
-def test_a_bad_index_in_a_late_turn_is_named():
+def test_a_bad_index_in_a_late_iteration_is_named():
     graph, inputs = trace(
         lambda table, indices: loops.scan(lambda _, x, i: [x + ops.take(table, i, 0)], [table[0]], [indices]),
         np.ones((4, 3), "f"),

@@ -12,9 +12,9 @@ def twins(graph, module):
     """Each param of the graph with its PyTorch gradient. The exporter renamed and transposed the matrices."""
     for name, array in graph.arrays.items():
         for weight in module.parameters():
-            for turn in (np.asarray, np.transpose):
-                if weight.grad is not None and np.array_equal(turn(weight.detach().numpy()), array):
-                    yield name, turn(weight.grad.numpy())
+            for layout in (np.asarray, np.transpose):
+                if weight.grad is not None and np.array_equal(layout(weight.detach().numpy()), array):
+                    yield name, layout(weight.grad.numpy())
 
 
 def test_gradients_agree_with_pytorch():

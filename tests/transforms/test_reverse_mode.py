@@ -89,7 +89,7 @@ def test_a_wrong_wrt_is_refused_at_the_users_line(wrt, complaint):
         sh.grad_with_loss(linear_model(), wrt)
 
 
-def test_loops_whose_numbers_of_turns_depend_on_values(device):
+def test_loops_whose_trip_counts_depend_on_values(device):
     def power(x, w):
         def step(a):
             return ops.while_loop(lambda b: b < 3 * a, lambda b: b * w, a)

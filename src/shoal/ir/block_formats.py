@@ -1,7 +1,7 @@
-"""GGML's block formats for quantised weights, each described once: by where its bits lie.
+"""GGML's block formats for quantised weights, each described once, as the bit layout of its fields.
 
-Element i of a block is `scale * group_scale(g) * (quant(i) - zero) - floor * group_floor(g)`, where g is
-`i // group`. `scale` and `floor` are float16. Dequantisation and the matmul kernels both follow from this.
+Element i of a block is `scale * group_scale(g) * (quant(i) - zero) - floor * group_floor(g)`, where g is `i
+// group`. `scale` and `floor` are float16. Dequantisation and the matmul kernels both follow from this.
 """
 
 from __future__ import annotations
@@ -19,26 +19,28 @@ class Bits(NamedTuple):
 
 
 Field: TypeAlias = Callable[[int], list[Bits]]
-"""For an element or a group, the pieces of its number, lowest first. A whole byte is a signed number."""
+"""Maps the index of an element or group to the bit ranges that hold its value, least significant first. A
+value that takes a whole byte is signed."""
 
 
 class BlockFormat(NamedTuple):
     size: int
-    """Elements in a block."""
+    """The number of weights in one block."""
     nbytes: int
     group: int
-    """Elements that share a scale."""
+    """The number of consecutive weights that share a scale."""
     zero: int
     quant: Field
     scale: int
-    """The byte at which the float16 stands, as for `floor`."""
+    """The byte offset of the block's float16 scale. `floor` is the offset of its float16 minimum, if it has
+    one."""
     group_scale: Field | None = None
     floor: int | None = None
     group_floor: Field | None = None
 
     @property
     def highest(self) -> int | None:
-        """The largest quant, or None if quants are signed bytes."""
+        """The largest quantised value, or None if the quantised values are signed bytes."""
         width = sum(bits.width for bits in self.quant(0))
         return None if width == 8 else 2**width - 1
 
@@ -48,28 +50,31 @@ class BlockFormat(NamedTuple):
 
     @property
     def halves(self) -> list[int]:
-        """Where the float16 fields begin. They stand together, at one end of the block."""
+        """The byte offsets of the block's float16 fields, which are adjacent, at one end of the block."""
         return sorted(byte for byte in (self.scale, self.floor) if byte is not None)
 
     @property
     def plain_bytes(self) -> range:
-        """The bytes of all the other fields."""
+        """The byte offsets in a block of everything but its float16 fields."""
         first = self.halves[0]
         return range(first) if first else range(2 * len(self.halves), self.nbytes)
 
     @property
     def parts(self) -> list[tuple[int, int, int]]:
-        """The first byte, the length and the unit in which a kernel reads each of those two parts."""
+        """The offset, length and load width in bytes of a block's two parts: its float16 fields, and the
+        rest."""
         return [(self.halves[0], 2 * len(self.halves), 2), (self.plain_bytes.start, len(self.plain_bytes), 4)]
 
 
 def _nibble(start: int, run: int, i: int) -> Bits:
-    """Each `run` bytes hold that many elements in their low halves, then as many in their high ones."""
+    """Locates 4-bit element `i`. Each `run` bytes hold `run` elements in their low nibbles, and the next
+    `run` in their high nibbles."""
     return Bits(start + i // (2 * run) * run + i % run, i // run % 2 * 4, 4)
 
 
 def _six_bits(start: int, nibble: int) -> Field:
-    """The group scales and floors of Q4_K and Q5_K, which share twelve bytes."""
+    """Locates the 6-bit group scales or minimums of Q4_K and Q5_K, which are packed together in twelve
+    bytes."""
     return lambda g: [Bits(start + g, 0, 6)] if g < 4 else [Bits(8 + g, nibble, 4), Bits(start + g - 4, 6, 2)]
 
 

@@ -38,7 +38,7 @@ class DType(enum.StrEnum):
 
     @functools.cached_property
     def kind(self) -> str:
-        """NumPy's letter: `b`, `i`, `u` or `f`."""
+        """NumPy's kind code for the dtype: `b` (bool), `i` (signed), `u` (unsigned) or `f` (float)."""
         return "f" if "float" in self.value else self.value[0]
 
     @functools.cached_property
@@ -56,12 +56,12 @@ class DType(enum.StrEnum):
 
     @property
     def widened(self) -> DType:
-        """The type that arithmetic happens in: the 16-bit floats are only for storage."""
+        """The dtype that arithmetic is done in: float32 for the 16-bit floats, which are only for storage."""
         return DType.float32 if self in HALF_FLOATS else self
 
     @property
     def limits(self) -> tuple[Scalar, Scalar]:
-        """The lowest and the highest value."""
+        """The lowest and the highest value of the dtype. For floats those are the infinities."""
         if self.kind in "iu":
             return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
         return (False, True) if self is DType.bool else (-math.inf, math.inf)
@@ -85,7 +85,7 @@ def as_dtype(spec: Any) -> DType:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The type in which two operands meet. Unlike in NumPy, an integer never widens a float."""
+    """The common dtype of two operands. Unlike in NumPy, an integer operand never widens a float one."""
     if a is b:
         return a
     if a.kind == b.kind == "f":
@@ -96,19 +96,19 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def rounds_twice(source: DType, wanted: DType) -> bool:
-    """Whether a cast by way of float32 could round there first, and then to the wrong 16-bit neighbour."""
+    """Whether casting through float32 risks double rounding, and so the wrong 16-bit float."""
     if source is DType.float64:
         return wanted in HALF_FLOATS
     return wanted is DType.bfloat16 and source.kind in "iu" and source.itemsize >= 4
 
 
 def converted(array: Array, dtype: DType) -> Array:
-    """`array.astype(dtype, copy=False)`, but rounded once: ml_dtypes reaches bfloat16 by way of float32."""
+    """Like `array.astype(dtype, copy=False)`, without the double rounding of ml_dtypes' cast to bfloat16."""
     if dtype is not DType.bfloat16 or not rounds_twice(as_dtype(array.dtype), dtype):
         return array.astype(dtype.numpy, copy=False)
     nearest = array.astype(np.float32)
     bits = nearest.view(np.uint32)
-    # Where the first rounding made a tie, one step back toward the exact value breaks it the right way.
+    # Where rounding to float32 made a tie for bfloat16, step one ulp toward the exact value to break it.
     ties = (bits & 0xFFFF) == 0x8000
     exact, tied = np.abs(array[ties]), np.abs(nearest[ties]).astype(array.dtype)
     bits[ties] = bits[ties] + (exact > tied) - (exact < tied)

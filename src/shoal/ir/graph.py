@@ -20,7 +20,8 @@ MAX_NESTING = 64
 
 
 class Node:
-    """One application of an op. `origin` says where it came from: a user's line, or a node of a file."""
+    """One application of an op. `origin` locates it for error messages: a user's source line, or a model's
+    node."""
 
     __slots__ = ("inputs", "op", "origin", "outputs")
 
@@ -53,11 +54,12 @@ class Graph:
         self.arrays: dict[str, Array] = {}
         """The values bound to params, and the starting values of states."""
         self.defaults: dict[str, Scalar] = {}
-        """The inputs that a run may leave out, each with the number that then fills it."""
+        """The optional inputs, each with the scalar that fills it when a run leaves it out."""
         self.requirements: dict[Requirement, str] = {}
-        """What the dynamic sizes must satisfy, each with the error to give when they do not."""
+        """The guards on dynamic sizes, each with the error message for a run that violates it."""
         self.weak: dict[Value, set[DType]] = {}
-        """The values that stand for Python numbers in a trace, each with the dtypes that it has taken on."""
+        """The weakly typed values, which stand for Python numbers, each with the dtypes that it was promoted
+        to."""
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.captures: dict[Value, Value] = {}
@@ -105,12 +107,12 @@ class Graph:
 
     @property
     def sources(self) -> dict[str, Value]:
-        """Every value that no node computes."""
+        """The graph's inputs, params and states, by name."""
         return self.inputs | self.params | self.states
 
     @property
     def results(self) -> list[Value]:
-        """Every value that outlives a run."""
+        """The graph's outputs, followed by the new values of its states."""
         return [*self.outputs.values(), *self.updates.values()]
 
     def apply(self, op: Op, *operands: Value) -> tuple[Value, ...]:
@@ -120,14 +122,15 @@ class Graph:
         try:
             types, deferred = infer_types(op, [value.type for value in inputs])
         except Mismatch as mismatch:
-            raise ShoalError(_complaint(op, str(mismatch), inputs, origin)) from None
+            raise ShoalError(_type_error(op, str(mismatch), inputs, origin)) from None
         for requirement, problem in deferred.items():
-            self.requirements.setdefault(requirement, _complaint(op, problem, inputs, origin))
+            self.requirements.setdefault(requirement, _type_error(op, problem, inputs, origin))
         self.nodes.append(Node(self, op, inputs, types, origin))
         return self.nodes[-1].outputs
 
     def adopt(self, value: Value) -> Value:
-        """`value` as this graph sees it: itself, or the input that captures it from an enclosing graph."""
+        """Returns `value` if it belongs to this graph, or else the input that captures it from an enclosing
+        graph."""
         if not isinstance(value, Value):
             raise ShoalError(f"expected a Value of the graph, and got {type(value).__name__} ({user_line()})")
         if value.graph is self:
@@ -149,9 +152,9 @@ class Graph:
             self._origin = previous
 
     def __getstate__(self) -> tuple[object, ...]:
-        """Pickle and deepcopy recurse into whatever they have not yet seen. Given inner graphs before outer
-        ones and nodes in order, they have always seen a node's operands and subgraphs, so they stay shallow.
-        """
+        """Orders the state so that pickle and deepcopy do not overflow the stack on a long graph. They
+        recurse into any object that they have not yet seen, so inner graphs come before outer ones, and nodes
+        come in order."""
         nested, level = list[Graph](), [self]
         while level:
             attributes = (x for graph in level for node in graph.nodes for x in node.op.attributes.values())
@@ -198,7 +201,7 @@ def unused_name(name: str, taken: Container[str]) -> str:
 def infer_types(
     op: Op, operands: Sequence[TensorType]
 ) -> tuple[tuple[TensorType, ...], dict[Requirement, str]]:
-    """The op's result types, and what it assumes of dynamic sizes. Raises `Mismatch`."""
+    """Runs an op's type inference, and returns the result types and the guards on dynamic sizes."""
     check = Checks()
     inferred = op.infer(check, *operands)
     types = (inferred,) if isinstance(inferred, TensorType) else inferred
@@ -216,16 +219,17 @@ def snapshot(data: Any, tensor: TensorType, what: str) -> Array:
         raise ShoalError(f"{what} must have shape {tensor.shape}, and it has {array.shape}")
     array = np.array(array, order="C")
     array.flags.writeable = False
-    return array.view()  # which NumPy will not make writeable again
+    return array.view()  # NumPy refuses to make a view of a read-only array writeable
 
 
-def _complaint(op: Op, problem: str, inputs: Sequence[Value], origin: str) -> str:
+def _type_error(op: Op, problem: str, inputs: Sequence[Value], origin: str) -> str:
     operands = [f"{value.name or f'operand {i + 1}'} is {value.type}" for i, value in enumerate(inputs[:8])]
     return ": ".join(filter(None, [op.name, problem, ", ".join(operands)])) + f" ({origin})"
 
 
 def _text(graph: Graph) -> str:
-    """One line per declaration, node and result, with subgraphs indented under their node."""
+    """The text form of a graph: a line per declaration, node and output, with subgraphs indented under their
+    node."""
     names: dict[Value, str] = {value: _quoted(name) for name, value in graph.sources.items()}
     lines = [
         f"{role} {names[value]}: {value.type}"

@@ -1,4 +1,5 @@
-"""The op record: everything that Shoal knows about one operation stands in one subclass of `Op`."""
+"""The `Op` base class. One subclass holds all the rules of an operation: types, NumPy reference,
+decomposition, derivatives, batching, sharding and test samples."""
 
 from __future__ import annotations
 
@@ -21,7 +22,8 @@ RuleName: TypeAlias = Literal["vjp", "jvp", "batch"]
 
 
 class Sample(NamedTuple):
-    """A use of an op, for the tests: `build` is called with one Value per shape."""
+    """A test case for an op. The tests call `build` with one Value per shape, filled with random numbers
+    between `low` and `high`, in each of the dtypes."""
 
     build: Callable[..., Any]
     shapes: list[tuple[int, ...]]
@@ -31,15 +33,16 @@ class Sample(NamedTuple):
 
 
 class RuleContext(NamedTuple):
-    """The node that a rule is asked to differentiate or batch."""
+    """What a derivative or batching rule is told about the node that it is transforming."""
 
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
     varying: tuple[bool, ...]
-    """Which operands want a gradient, have a tangent or have a batch axis. At least one does."""
+    """For each operand, whether it needs a gradient (vjp), has a tangent (jvp) or has a batch axis (vmap). At
+    least one does."""
     transform: Callable[..., Graph]
-    """Does to a subgraph what is being done to this node, given which of its inputs vary. In reverse mode it
-    also takes which of its outputs have a cotangent."""
+    """Applies the current transform to a subgraph, such as a loop's body, given which of its inputs vary. In
+    reverse mode it also takes which of the subgraph's outputs have a cotangent."""
 
     @property
     def result(self) -> Value:
@@ -47,9 +50,10 @@ class RuleContext(NamedTuple):
 
 
 class ShardSpec(NamedTuple):
-    """A sharded axis, seen as `runs` equal runs, of each of which a shard holds the same range.
+    """How a tensor is sharded: `axis` is viewed as `runs` equal segments, and a shard holds the same range of
+    every segment.
 
-    A matrix that holds queries, keys and values side by side is sharded in three runs.
+    For example, a fused QKV weight has three segments, so that each shard gets its heads of Q, K and V.
     """
 
     axis: int
@@ -57,22 +61,25 @@ class ShardSpec(NamedTuple):
 
 
 OperandSpecs: TypeAlias = list[ShardSpec | None]
-"""How each operand is sharded. None is for one that every shard needs whole."""
+"""How each operand of an op is sharded. None means that the operand is replicated."""
 
 
 class Factor(NamedTuple):
-    """Axes that are sharded together, like those that share a letter in an einsum."""
+    """A sharding factor: the axes of an op's operands and result that must be split together, like the axes
+    that share a letter in an einsum."""
 
     result: int | None
-    """None if the factor is contracted: the result is then the sum of the shards' results."""
+    """The result's axis, or None if the factor is contracted, so that the shards' results must be summed."""
     operands: Sequence[int | None]
-    """None for an operand that every shard needs whole."""
+    """The axis in each operand, or None for an operand that is replicated."""
     size: Size | None = None
-    """How many indivisible blocks the axes hold, if they cannot be split between any two elements."""
+    """If the axes can only be split between blocks, such as quantisation blocks, the number of blocks."""
     name: Literal["rows", "columns", "k", "batch", "channels"] | None = None
-    """Offers the factor to the per-op shard chooser, which prices and reports a split by this name."""
+    """If set, the per-op shard chooser may split the op along this factor, and reports the split by this
+    name."""
     other_results: Sequence[int] = ()
-    """The axis in each result after the first. An op with several results contracts no factor."""
+    """For an op with several results, the axis in each result after the first. Such ops have no contracted
+    factor."""
 
     def operand_specs(self, runs: Size = 1) -> OperandSpecs:
         return [None if axis is None else ShardSpec(axis, runs) for axis in self.operands]
@@ -93,11 +100,12 @@ class Op:
     name: ClassVar[str]
     samples: ClassVar[tuple[Sample, ...]] = ()
     moves_data: ClassVar[bool] = False
-    """Whether the op only rearranges elements, so that its reference needs no extra precision."""
+    """Whether the op only rearranges elements, so that its NumPy reference need not compute in float64."""
     flat: ClassVar[bool] = False
-    """Whether the op's derivative is zero wherever it has one, so that it needs no rule for it."""
+    """Whether the op is piecewise constant, like `floor`, so that its derivative is zero and needs no rule.
+    """
     missing_rules: ClassVar[Mapping[RuleName, str]] = {}
-    """Why the op lacks a rule, in the words of the error that a user gets."""
+    """For each transform rule that the op lacks, the reason, which appears in the user's error message."""
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
         cls.name = stored_as or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
@@ -105,45 +113,50 @@ class Op:
             REGISTRY[stored_as] = cls
 
     def infer(self, check: Checks, *operands: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
-        """The type of each result, given each operand's. It must reject all that a kernel cannot run."""
+        """Infers the result types from the operand types. It must reject anything that a kernel cannot
+        run."""
         raise NotImplementedError
 
     def reference(self, *operands: Any, **_: Any) -> Any:
-        """The results in NumPy. Floats arrive as float64, and the caller rounds what is returned."""
+        """Computes the op in NumPy. Float operands arrive as float64, and the caller rounds the results."""
         raise NotImplementedError
 
     def decompose(self, *operands: Any, **_: Any) -> Any:
-        """The results as Values, built from simpler ops."""
+        """Builds the op's results from simpler ops. Only composite ops define this."""
         raise NotImplementedError
 
     def vjp(self, at: RuleContext, *cotangents: Any, **_: Any) -> Sequence[Value | None]:
-        """Each operand's gradient, from each result's. None is for zeros. The caller fits it to its shape."""
+        """The reverse-mode rule: returns each operand's gradient from the results' cotangents. None means
+        zeros. The caller sums or broadcasts a gradient to its operand's shape."""
         raise NotImplementedError
 
     def jvp(self, at: RuleContext, *tangents: Any, **_: Any) -> Value | Sequence[Value | None]:
-        """Each result's tangent, from each operand's, which is None for zeros. The caller stretches it."""
+        """The forward-mode rule: returns each result's tangent from the operands' tangents. None means zeros.
+        The caller broadcasts a tangent to its result's shape."""
         raise NotImplementedError
 
     def batch(self, at: RuleContext, *operands: Any, **_: Any) -> Value | Sequence[Value]:
-        """The results with a first axis of examples, which the varying operands have. `at` is one example."""
+        """The vmap rule: the varying operands have a leading batch axis, and so must the results. `at`
+        describes the unbatched node."""
         raise NotImplementedError
 
     def sharding(self, node: Node) -> Sequence[Factor]:
-        """The factors along which a node can be computed in shards. Other axes stay whole."""
+        """The sharding rule: the factors along which a node can be split. Other axes are never split."""
         return ()
 
     def for_shard(self, node: Node, axis: int, size: Size) -> Op:
-        """The op that computes `size` of the result's `axis`. It differs only if an attribute holds sizes."""
+        """The op that one shard runs when it holds `size` elements of the result's `axis`. Only ops with
+        sizes in their attributes, such as reshape, override this."""
         return self
 
     def factor_along(self, node: Node, axis: int | None) -> Factor | None:
-        """The factor of one axis of the first result, or with None, the contracted one."""
+        """The sharding factor of one axis of the first result, or the contracted factor if `axis` is None."""
         return next((factor for factor in self.sharding(node) if factor.result == axis), None)
 
     def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
-        """What a shard of the result needs of each operand, or None if the node must be computed whole.
+        """How the operands must be sharded to give a result sharded as `spec`, or None if that is impossible.
 
-        This follows from `sharding`, except for the views that change the number of runs.
+        The answer follows from `sharding`, except for reshape and slice, which override this method.
         """
         factor = self.factor_along(node, spec.axis)
         return factor.operand_specs(spec.runs) if factor else None
@@ -161,12 +174,13 @@ class Op:
 
     @property
     def dimensions(self) -> set[str]:
-        """The dynamic sizes that the attributes mention."""
+        """The names of the dynamic dimensions that appear in the op's attributes."""
         return names_within(tuple(self.attributes.values()))
 
     @property
     def defined_dims(self) -> tuple[str, ...]:
-        """The dimensions that no input has, and that the shapes of this op's results decide in each run."""
+        """The names of the data-dependent dimensions that this op introduces, such as the count of
+        `nonzero`."""
         return ()
 
     def at(self, sizes: Mapping[str, int]) -> Self:

@@ -9,20 +9,20 @@ from shoal.ir.op import Op
 from shoal.ir.value import Value
 
 ValueMap: TypeAlias = dict[Value, Value]
-"""For each value of the old graph, the value that stands for it in the new one."""
+"""Maps each value of the old graph to the corresponding value of the new one."""
 Rule: TypeAlias = Callable[[Graph, Node, ValueMap], Value | Sequence[Value] | None]
-"""Builds an old node's results in the new graph, or returns None to have the node copied."""
+"""A rewrite rule builds an old node's results in the new graph, or returns None to have the node copied."""
 
 
 def rewrite(graph: Graph, rule: Rule | None = None, ops: Any = Op) -> Graph:
     """A new graph with the same interface, whose nodes come from `rule`. Dead code is dropped.
 
-    The rule is asked only about instances of `ops`.
+    The rule is called only for nodes whose op is an instance of `ops`.
     """
-    new, translation = clone_interface(graph)
-    replay(live_nodes(graph.nodes, graph.results), new, translation, rule, ops)
-    new.outputs = {name: translation[value] for name, value in graph.outputs.items()}
-    new.updates = {name: translation[value] for name, value in graph.updates.items()}
+    new, mapping = clone_interface(graph)
+    replay(live_nodes(graph.nodes, graph.results), new, mapping, rule, ops)
+    new.outputs = {name: mapping[value] for name, value in graph.outputs.items()}
+    new.updates = {name: mapping[value] for name, value in graph.updates.items()}
     new.nodes = live_nodes(new.nodes, new.results)
     return new
 
@@ -30,41 +30,41 @@ def rewrite(graph: Graph, rule: Rule | None = None, ops: Any = Op) -> Graph:
 def clone_interface(graph: Graph) -> tuple[Graph, ValueMap]:
     """An empty graph with the inputs, params, states and requirements of `graph`."""
     new = Graph(graph.name)
-    translation = {value: Value(new, value.type, name=name) for name, value in graph.sources.items()}
+    mapping = {value: Value(new, value.type, name=name) for name, value in graph.sources.items()}
     new.inputs, new.params, new.states = (
-        {name: translation[value] for name, value in table.items()}
+        {name: mapping[value] for name, value in table.items()}
         for table in (graph.inputs, graph.params, graph.states)
     )
     new.arrays = dict(graph.arrays)
     new.defaults = dict(graph.defaults)
     new.requirements = dict(graph.requirements)
-    return new, translation
+    return new, mapping
 
 
 def replay(
-    nodes: Iterable[Node], into: Graph, translation: ValueMap, rule: Rule | None = None, ops: Any = Op
+    nodes: Iterable[Node], into: Graph, mapping: ValueMap, rule: Rule | None = None, ops: Any = Op
 ) -> None:
-    """Rebuild `nodes` in another graph, extending `translation` with their results."""
+    """Rebuild `nodes` in another graph, extending `mapping` with their results."""
     for node in nodes:
         results = None
         if rule and isinstance(node.op, ops):
             with into.building(node.origin):
-                results = rule(into, node, translation)
+                results = rule(into, node, mapping)
         if results is None:
-            results = copy_node(into, node, translation)
-        translation.update(zip(node.outputs, as_values(results), strict=True))
+            results = copy_node(into, node, mapping)
+        mapping.update(zip(node.outputs, as_values(results), strict=True))
 
 
 def inline(graph: Graph, into: Graph, operands: Sequence[Value]) -> list[Value]:
-    """The outputs of `graph` on these inputs, rebuilt in another graph."""
-    translation = dict(zip(graph.inputs.values(), operands, strict=True))
+    """Inlines `graph` into another graph with these operands as its inputs, and returns its outputs."""
+    mapping = dict(zip(graph.inputs.values(), operands, strict=True))
     into.requirements |= graph.requirements
-    replay(live_nodes(graph.nodes, graph.outputs.values()), into, translation)
-    return [into.adopt(translation[value]) for value in graph.outputs.values()]
+    replay(live_nodes(graph.nodes, graph.outputs.values()), into, mapping)
+    return [into.adopt(mapping[value]) for value in graph.outputs.values()]
 
 
-def copy_node(into: Graph, node: Node, translation: Mapping[Value, Value]) -> tuple[Value, ...]:
-    inputs = [translation[value] for value in node.inputs]
+def copy_node(into: Graph, node: Node, mapping: Mapping[Value, Value]) -> tuple[Value, ...]:
+    inputs = [mapping[value] for value in node.inputs]
     if any(new.graph is not into or new.type != old.type for new, old in zip(inputs, node.inputs)):
         with into.building(node.origin):
             return into.apply(node.op, *inputs)
@@ -77,7 +77,8 @@ def as_values(results: Value | Sequence[Value]) -> tuple[Value, ...]:
 
 
 def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
-    """The nodes that `results` depend on, and those that decide a dimension, in their order."""
+    """Dead-code elimination: the nodes that `results` depend on, and any that define a dimension, in
+    order."""
     needed = {value.node for value in results}
     for node in reversed(nodes):
         if node in needed or node.op.defined_dims:

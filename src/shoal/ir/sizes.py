@@ -21,11 +21,12 @@ from shoal.errors import ShoalError, user_line
 
 MAX_EXPRESSION_LENGTH = 10_000
 _PROOF_STEPS = 6
-_LONGEST_PROVED = 400
+_MAX_PROOF_LENGTH = 400
 
 
 class Atom(NamedTuple):
-    """A factor: a named dimension, or `//`, `min` or `max` of two sizes. It sorts by its text."""
+    """A factor of a polynomial: a named dimension, or the `//`, `min` or `max` of two sizes. It sorts by its
+    text."""
 
     text: str
     function: str
@@ -36,7 +37,7 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Dim:
-    """A size that is not a constant. It equals its text, so `x.shape == ("batch", 8)` holds."""
+    """A symbolic size. It compares equal to its text, so `x.shape == ("batch", 8)` holds."""
 
     __slots__ = ("name", "terms", "text")
 
@@ -46,7 +47,7 @@ class Dim:
         if len(self.text) > MAX_EXPRESSION_LENGTH:
             raise ShoalError(f"a size expression is longer than {MAX_EXPRESSION_LENGTH} characters")
         self.name: str | None = None
-        """The dimension's name, if this is one named dimension and nothing more."""
+        """The name of the dimension if the size is a single named dimension, and otherwise None."""
         match list(self.terms.items()):
             case [((Atom(_, "name", (name,)),), 1)]:
                 self.name = name
@@ -94,7 +95,8 @@ class Dim:
         return other - other // self * self
 
     def _defer(self, other: object) -> Size:
-        """Leave an operator to a Value on the other side. With a plain number it would need this size now."""
+        """Returns NotImplemented so that a Value on the other side handles the operator. With a plain number
+        the size's value would be needed at trace time, which is an error."""
         if isinstance(other, float | np.floating) or type(other) in (int, Dim):
             self._is_unknown()
         return NotImplemented  # type: ignore[no-any-return]
@@ -145,18 +147,18 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def surely_at_least(a: Size, b: Size) -> bool:
-    """Whether a >= b whatever the dimensions turn out to be. False means that it is not known."""
+    """Whether a >= b can be proved for all values of the dimensions. False means false or unknown."""
     difference = a - b
     return difference >= 0 if isinstance(difference, int) else _never_negative(difference, _PROOF_STEPS)
 
 
 def replace_axis(per_axis: Sequence[Any], axis: int, *entries: Any) -> tuple[Any, ...]:
-    """A shape, or anything else with an entry per axis, with `entries` in place of one axis's."""
+    """Returns a shape, or any other per-axis sequence, with the entry at `axis` replaced by `entries`."""
     return (*per_axis[:axis], *entries, *per_axis[axis + 1 :])
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
-    """a / b if b divides a whatever the dimensions turn out to be."""
+    """Returns a / b if b divides a for all values of the dimensions, and otherwise None."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b and a % b == 0 else None
     return None if b == 0 else _long_division(a, b)
@@ -180,7 +182,8 @@ def names_within(item: Any) -> set[str]:
 
 
 def interpret(size: Size, values: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
-    """Compute a size in any arithmetic, given its dimensions' values and its `//`, `min` and `max`."""
+    """Evaluates a symbolic size over any number type, such as kernel expressions, given the dimensions'
+    values and implementations of `//`, `min` and `max`."""
     if isinstance(size, int):
         return size
 
@@ -193,7 +196,7 @@ def interpret(size: Size, values: Mapping[str, Any], functions: Mapping[str, Cal
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
-    """The size's value in one run. Division by an empty dimension gives 0."""
+    """Evaluates a size, given the value of each dimension. Division by zero gives 0."""
     if isinstance(size, int):
         return size
     return int(interpret(size, values, _INTEGER_FUNCTIONS)) if size.name is None else values[size.name]
@@ -225,7 +228,7 @@ def parse(text: str) -> Size:
 
 
 def as_size(spec: Any) -> Size:
-    """The size that a user means by an integer, a Dim or a string."""
+    """Converts a user's integer, Dim, dimension name or size expression to a size."""
     if isinstance(spec, Dim):
         return spec
     if isinstance(spec, str):
@@ -241,7 +244,7 @@ def as_shape(spec: Any) -> Shape:
 
 
 def as_list(spec: Any) -> list[Any]:
-    """The items of a sequence or an array, or else a lone item."""
+    """The items of a sequence or an array as a list. Any other object becomes a list of one."""
     several = isinstance(spec, tuple | list | range) or (isinstance(spec, np.ndarray) and spec.ndim > 0)
     return list(spec) if several else [spec]
 
@@ -333,22 +336,24 @@ def _size_of(atom: Atom) -> Dim:
 
 
 def _lone_factors(size: Dim) -> list[tuple[Atom, int]]:
-    """The terms that are one opaque factor, with their coefficients. Outer factors come before inner ones."""
+    """The terms of a size that are a single `//`, `min` or `max`, with their coefficients, outermost
+    first."""
     found = [(atoms[0], scale) for atoms, scale in size.terms.items() if len(atoms) == 1]
     return sorted((x for x in found if x[0].function != "name"), key=lambda term: -len(term[0].text))
 
 
 def _fraction(atom: Atom) -> tuple[Size, int] | None:
-    """The two sides of a division by a number."""
+    """The numerator and denominator, if the atom is a floor division by a constant."""
     return atom.arguments if atom.function == "//" and isinstance(atom.arguments[1], int) else None
 
 
 @functools.lru_cache(maxsize=4096)
 def _never_negative(size: Size, steps: int) -> bool:
-    """Each step puts bounds in the place of one opaque factor."""
+    """Tries to prove that a size is never negative. Each step replaces one `//`, `min` or `max` with its
+    bounds."""
     if all(scale >= 0 and all(map(_surely_nonnegative, atoms)) for atoms, scale in _terms(size).items()):
         return True
-    if isinstance(size, int) or not steps or len(size.text) > _LONGEST_PROVED:
+    if isinstance(size, int) or not steps or len(size.text) > _MAX_PROOF_LENGTH:
         return False
     for atom, scale in _lone_factors(size):
         rest = size - scale * _size_of(atom)

@@ -1,4 +1,5 @@
-"""Which graph a Python function is being traced into. Its closure may hold Values that no argument shows."""
+"""Tracks the graph that a Python function is being traced into. Ops cannot always tell from their operands,
+since a function may close over Values of an outer graph."""
 
 from __future__ import annotations
 
@@ -29,8 +30,8 @@ def apply(op: Op, *operands: Value) -> Value:
 
 
 def enclosing_graph(operands: Sequence[object]) -> Graph:
-    """Where an op on `operands` belongs: in the function being traced if that can see them, so that the work
-    of a branch stays in the branch, and otherwise in the innermost of their graphs."""
+    """The graph to which an op on `operands` is added. That is the graph being traced if the operands are
+    visible from it, so that a branch's work stays inside the branch, and otherwise their innermost graph."""
     traced = TRACED.get()
     graphs = [operand.graph for operand in operands if isinstance(operand, Value)]
     if not graphs:
@@ -41,7 +42,7 @@ def enclosing_graph(operands: Sequence[object]) -> Graph:
 
 
 def traced_within(graph: Graph) -> Graph:
-    """The function being traced, if it is nested in `graph`, and otherwise `graph` itself."""
+    """The graph being traced if it is nested inside `graph`, and otherwise `graph` itself."""
     traced = ancestor = TRACED.get()
     while ancestor and ancestor is not graph:
         ancestor = ancestor.parent

@@ -1,4 +1,4 @@
-"""Tensor types, and the checks that type rules make on them."""
+"""Tensor types, and the checks that an op's type inference makes on them."""
 
 from __future__ import annotations
 
@@ -39,12 +39,13 @@ class TensorType(NamedTuple):
         return TensorType(self.dtype, tuple(shape))
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """The shape in a run with these dimensions."""
+        """The concrete shape, given the value of each dynamic dimension."""
         return tuple(evaluate(size, sizes) for size in self.shape)
 
 
 class Requirement(NamedTuple):
-    """`left == right` or `left >= right`: something that a type rule had to assume of dynamic sizes."""
+    """A guard on dynamic sizes, `left == right` or `left >= right`, which type inference had to assume and
+    each run must check."""
 
     left: Size
     relation: str
@@ -59,11 +60,13 @@ class Requirement(NamedTuple):
 
 
 class Mismatch(Exception):
-    """A type rule's objection. The graph adds the op, the operands and the user's line."""
+    """Raised by an op's type inference. The graph turns it into an error with the op, operands and user's
+    line."""
 
 
 class Checks:
-    """What a type rule checks with. What depends on dynamic sizes is kept, to be checked at each run."""
+    """The assertions available to an op's type inference. One that depends on dynamic sizes is recorded in
+    `deferred`, and checked at each run."""
 
     def __init__(self) -> None:
         self.deferred: dict[Requirement, str] = {}
@@ -97,7 +100,8 @@ class Checks:
         return dtype
 
     def broadcast(self, *shapes: Shape) -> Shape:
-        """NumPy's broadcasting. Only a literal 1 stretches: a dynamic size must match its partner."""
+        """NumPy's broadcasting, except that only a literal 1 broadcasts: a dynamic size must match the other
+        size."""
         result: list[Size] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -107,7 +111,7 @@ class Checks:
                     result[axis] = self.equal(result[axis], size, "shapes do not broadcast")
         return tuple(result)
 
-    def stretches(self, shape: Shape, target: Shape, problem: str) -> None:
+    def broadcasts_to(self, shape: Shape, target: Shape, problem: str) -> None:
         """Require that `shape` broadcasts to exactly `target`."""
         self.that(len(shape) <= len(target), problem)
         for size, wanted in zip(reversed(shape), reversed(target)):

@@ -62,7 +62,7 @@ class Value:
 
     @property
     def op(self) -> Op | None:
-        """The op that computes this value, if any does."""
+        """The op that computes this value, or None for an input, a param or a state."""
         return self.node.op if self.node else None
 
     @property
@@ -71,7 +71,8 @@ class Value:
 
     @property
     def is_weak(self) -> bool:
-        """Whether it stands for a Python number, and so takes the dtype of the other operands of an op."""
+        """Whether the value is weakly typed, like a Python number in JAX: it takes the dtype of an op's other
+        operands."""
         return self in self.graph.weak
 
     @property
@@ -131,7 +132,7 @@ class Value:
         raise ShoalError(f"a Value cannot be changed in place: use ops.scatter or ops.where ({user_line()})")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Value:
-        """This is how `array + value` arrives."""
+        """NumPy calls this for expressions such as `array + value`, where the array is on the left."""
         if ufunc.nin == 2 and ufunc.__name__ in FUNCTIONS and method == "__call__" and not options:
             return FUNCTIONS[ufunc.__name__](*operands)
         return self.__array_function__(ufunc)

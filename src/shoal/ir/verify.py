@@ -1,4 +1,4 @@
-"""The verifier: no graph reaches a back end without passing it."""
+"""The graph verifier, which checks every graph before it reaches a back end."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,21 +8,22 @@ from shoal.ir.sizes import names_within
 from shoal.ir.types import Mismatch
 from shoal.system import require_unchanged
 
-_MOST_FAULTS_SHOWN = 20
+_MAX_FAULTS_SHOWN = 20
 
 
 def verify(graph: Graph, outer_dimensions: Iterable[str] = ()) -> None:
-    """Raise one error that lists every fault of the graph. A part may use dimensions of the whole."""
+    """Raises one error that lists every problem in the graph. A graph cut out of a larger one may also use
+    the larger one's `outer_dimensions`."""
     require_unchanged(graph.arrays.values())
     faults = list(_faults(graph, input_dimensions(graph).union(outer_dimensions)))
-    if len(faults) > _MOST_FAULTS_SHOWN:
-        faults[_MOST_FAULTS_SHOWN:] = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"]
+    if len(faults) > _MAX_FAULTS_SHOWN:
+        faults[_MAX_FAULTS_SHOWN:] = [f"and {len(faults) - _MAX_FAULTS_SHOWN} more"]
     if faults:
         raise ShoalError("\n  ".join([f"graph {graph.name!r} is not valid:", *faults]))
 
 
 def input_dimensions(graph: Graph) -> set[str]:
-    """The names of the dimensions that a run's inputs decide."""
+    """The names of the dynamic dimensions that appear in the shapes of the graph's inputs."""
     return names_within(tuple(value.shape for value in graph.inputs.values()))
 
 

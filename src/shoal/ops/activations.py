@@ -19,7 +19,7 @@ from shoal.ops.rule_helpers import Partial
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 GELU_TANH_CUBIC = 0.044715
 _TANH_CUBIC = GELU_TANH_SCALE * GELU_TANH_CUBIC
-_GELU_LEVELS_OFF = 40.0
+_GELU_SATURATION = 40.0
 
 
 class Relu(Elementwise, stored_as="relu"):
@@ -74,14 +74,14 @@ class Gelu(Elementwise, stored_as="gelu"):
 
     def decompose(self, x: Value) -> Value:
         if self.tanh_form:
-            return x * _tanh_form_step(x)
+            return x * _tanh_form_cdf(x)
         return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
     def partials(self, result: Value, x: Value) -> list[Partial]:
-        # Far out the slope is exactly 0 or 1, and an unclipped x could make it infinity times zero.
-        near = clip(x, -_GELU_LEVELS_OFF, _GELU_LEVELS_OFF)
+        # For large |x| GELU's slope is exactly 0 or 1. Without clipping x, the formula could give inf * 0.
+        near = clip(x, -_GELU_SATURATION, _GELU_SATURATION)
         if self.tanh_form:
-            step = _tanh_form_step(x)
+            step = _tanh_form_cdf(x)
             density = step * (1 - step) * (2 * GELU_TANH_SCALE + 6 * _TANH_CUBIC * (near * near))
         else:
             step = 0.5 + 0.5 * erf(near * math.sqrt(0.5))
@@ -89,8 +89,9 @@ class Gelu(Elementwise, stored_as="gelu"):
         return [lambda d: d * (step + near * density)]
 
 
-def _tanh_form_step(x: Value) -> Value:
-    """(1 + tanh(u)) / 2, as sigmoid(2u), which is cheaper and does not cancel."""
+def _tanh_form_cdf(x: Value) -> Value:
+    """The tanh GELU's factor (1 + tanh(u)) / 2, computed as sigmoid(2u), which is cheaper and does not
+    cancel."""
     return sigmoid(x * (2 * GELU_TANH_SCALE + 2 * _TANH_CUBIC * (x * x)))
 
 

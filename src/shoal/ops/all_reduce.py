@@ -1,4 +1,4 @@
-"""The op through which the ranks of a tensor-parallel team meet."""
+"""The all-reduce op, which sums partial results across the ranks of a tensor-parallel group."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ ALL_REDUCE_DTYPES = (DType.float32, DType.float64)
 
 @dataclass(frozen=True)
 class AllReduce(HostOp, stored_as="join"):
-    """The sum of the operand over a team's ranks, in their order. A rank by itself gets its operand back.
+    """The sum of the operand over a tensor-parallel group, in rank order. On a single rank it is the
+    identity.
 
-    The number keeps joins of equal operands apart, since every rank must make every one.
+    `number` stops common-subexpression elimination from merging two all-reduces, since every rank must take
+    part in each one.
     """
 
     number: int

@@ -14,7 +14,7 @@ from shoal.ops.operands import Operand, as_value
 from shoal.ops.rule_helpers import Partial
 from shoal.ops.views import broadcast_together, zeros_like
 
-_MOST_REPEATED_PRODUCTS = 4
+_MAX_UNROLLED_POWER = 4
 
 
 class Add(Elementwise, stored_as="add"):
@@ -65,7 +65,7 @@ class Maximum(Elementwise, stored_as="maximum"):
     arity, dtypes, numpy = 2, ALL, np.maximum
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
-        return [lambda d: _share(d, y, x), lambda d: _share(d, x, y)]
+        return [lambda d: _split_ties(d, y, x), lambda d: _split_ties(d, x, y)]
 
 
 class Minimum(Elementwise, stored_as="minimum"):
@@ -74,7 +74,7 @@ class Minimum(Elementwise, stored_as="minimum"):
     arity, dtypes, numpy = 2, ALL, np.minimum
 
     def partials(self, result: Value, x: Value, y: Value) -> list[Partial]:
-        return [lambda d: _share(d, x, y), lambda d: _share(d, y, x)]
+        return [lambda d: _split_ties(d, x, y), lambda d: _split_ties(d, y, x)]
 
 
 class TruncateDivide(Elementwise, stored_as="truncate_divide"):
@@ -138,13 +138,14 @@ class Power(Elementwise, stored_as="power"):
         return result if x.dtype.kind != "i" else np.where((y < 0) & (np.abs(x) != 1), 0, result)
 
     def shortcut(self, x: Value, y: Value) -> Value | None:
-        """Cheaper ops for a constant power such as 2 or 0.5."""
+        """Strength reduction: cheaper ops for a constant exponent such as 2 or 0.5, or None for other
+        exponents."""
         exponent = scalar_of(y)
         if exponent == 0.5:
-            result = where(x == -np.inf, np.inf, sqrt(x) + 0)  # the sum makes the root of -0.0 positive
+            result = where(x == -np.inf, np.inf, sqrt(x) + 0)  # adding 0 turns -0.0 into 0.0
         elif exponent == -1 and x.dtype.kind == "f":
             result = 1 / x
-        elif exponent is not None and exponent in range(1, _MOST_REPEATED_PRODUCTS + 1):
+        elif exponent is not None and exponent in range(1, _MAX_UNROLLED_POWER + 1):
             result = x
             for _ in range(int(exponent) - 1):
                 result = result * x
@@ -169,13 +170,15 @@ class Sign(Elementwise, stored_as="sign"):
         return where(x > 0, 1, x if x.dtype.kind == "u" else where(x < 0, -1, x))
 
 
-def _share(d: Value, low: Value, high: Value) -> Value:
-    """All of `d` where `low` is below `high`, and half where they tie."""
+def _split_ties(d: Value, low: Value, high: Value) -> Value:
+    """The gradient of maximum or minimum for one operand: `d` where `low < high`, and half of `d` where they
+    tie."""
     return where(low < high, d, where(low == high, 0.5 * d, 0))
 
 
 def _overshoots(rest: Value, divisor: Value) -> Value:
-    """Where truncation went past the floor."""
+    """True where truncating division gives one more than floor division: the signs of remainder and divisor
+    differ."""
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 

@@ -1,4 +1,4 @@
-"""Weights that are packed in blocks, as GGUF stores them."""
+"""Dequantisation of weights that are stored in GGUF's block formats."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _sample(format: str) -> Sample:
 
 @dataclass(frozen=True)
 class Dequantize(Broadcasting, stored_as="dequantize"):
-    """The bytes of whole blocks, along the last axis, as the float32 elements that they stand for."""
+    """Decodes the quantised blocks along the last axis of a uint8 tensor to float32."""
 
     format: str
 
@@ -41,10 +41,10 @@ class Dequantize(Broadcasting, stored_as="dequantize"):
         return TensorType(DType.float32, (*x.shape[:-1], x.shape[-1] // block.nbytes * block.size))
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(self._unpacked(x, _every_float16))
+        return np.asarray(self._unpacked(x, _float16_table))
 
     def decompose(self, x: Value) -> Any:
-        return self._unpacked(x, functools.cache(lambda: x.graph.constant(_every_float16())))
+        return self._unpacked(x, functools.cache(lambda: x.graph.constant(_float16_table())))
 
     def sharding(self, node: Node) -> list[Factor]:
         (x,) = node.inputs
@@ -52,7 +52,8 @@ class Dequantize(Broadcasting, stored_as="dequantize"):
         return [*super().sharding(node), Factor(x.ndim - 1, [x.ndim - 1], blocks)]
 
     def _unpacked(self, x: Any, float16_table: Callable[[], Any]) -> Any:
-        """The format's formula, in the operators that arrays and Values share."""
+        """Decodes blocks using only operators that NumPy arrays and Values share, so that one formula serves
+        as both the reference and the decomposition."""
         block = BLOCK_FORMATS[self.format]
         ahead, count, groups = x.shape[:-1], x.shape[-1] // block.nbytes, block.size // block.group
         blocks = x.reshape(*ahead, count, block.nbytes)
@@ -60,17 +61,18 @@ class Dequantize(Broadcasting, stored_as="dequantize"):
         def factor(byte: int, per_group: Field | None) -> Any:
             low, high = (blocks[..., at : at + 1].astype("int32") for at in (byte, byte + 1))
             whole = float16_table()[low + 256 * high]
-            return (whole * _numbers(blocks, per_group, groups) if per_group else whole)[..., None]
+            return (whole * _extract_field(blocks, per_group, groups) if per_group else whole)[..., None]
 
-        quants = _numbers(blocks, block.quant, block.size).reshape(*ahead, count, groups, block.group)
+        quants = _extract_field(blocks, block.quant, block.size).reshape(*ahead, count, groups, block.group)
         elements = factor(block.scale, block.group_scale) * (quants - block.zero)
         if block.floor is not None:
             elements = elements - factor(block.floor, block.group_floor)
         return elements.reshape(*ahead, count * block.size)
 
 
-def _numbers(blocks: Any, field: Field, count: int) -> Any:
-    """[..., nbytes] to float32 [..., count]."""
+def _extract_field(blocks: Any, field: Field, count: int) -> Any:
+    """Extracts the `count` values of one bit field from each block: uint8 [..., nbytes] to float32 [...,
+    count]."""
     number, filled = None, np.zeros(count, np.uint8)
     for byte, shift, width in field_pieces(field, count):
         if (width == 8).all():
@@ -83,15 +85,16 @@ def _numbers(blocks: Any, field: Field, count: int) -> Any:
 
 @functools.cache
 def field_pieces(field: Field, count: int) -> list[tuple[Array, Array, Array]]:
-    """For each piece of a field, lowest first: its byte, shift and width in each of `count` numbers."""
+    """For each bit range of a field, least significant first: arrays of its byte, shift and width in each of
+    the field's `count` values."""
     pieces = itertools.zip_longest(*map(field, range(count)), fillvalue=Bits(0, 0, 0))
     tables = [np.array(piece).T for piece in pieces]
     return [(byte, shift.astype(np.uint8), width.astype(np.uint8)) for byte, shift, width in tables]
 
 
 @functools.cache
-def _every_float16() -> Array:
-    """Each float16 as a float32, by its bits, since no op reinterprets them."""
+def _float16_table() -> Array:
+    """A lookup table from float16 bit patterns to float32, which stands in for a bitcast inside a kernel."""
     with np.errstate(invalid="ignore"):
         return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 

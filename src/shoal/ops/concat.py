@@ -1,4 +1,4 @@
-"""Joining tensors, cutting them up and padding them."""
+"""Concatenating, stacking, splitting and padding tensors."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _parts(op: str, values: Sequence[Operand]) -> list[Value]:
 
 
 def split(x: Value, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Value]:
-    """Cut `x` into so many equal parts, or at the given positions."""
+    """Splits `x` into a number of equal parts, or at the given indices, as NumPy does."""
     x = as_value(x)
     axis = one_axis("split", axis, x.ndim)
     if np.iterable(indices_or_sections):
@@ -107,7 +107,7 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
 
 
 def fold_index(position: Value, size: Size | Value, mode: str) -> Value:
-    """The element of an axis that a position outside it repeats."""
+    """Maps an out-of-range index back into an axis, for the padding modes `edge`, `wrap` and `reflect`."""
     if mode == "edge":
         return clip(position, 0, size - 1)
     if mode == "wrap":

@@ -1,4 +1,4 @@
-"""Control flow. These ops hold subgraphs, and run as host steps between native segments."""
+"""Host ops, which Python runs between compiled segments, and the `cond` op. Loops are in `loops.py`."""
 
 from __future__ import annotations
 
@@ -19,16 +19,17 @@ from shoal.ops.operands import Operand, argument_error
 from shoal.ops.views import broadcast_to, expand_dims, zeros_like
 
 RunSubgraph: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
-"""Runs a subgraph once on these inputs. The `reference` of an op with subgraphs takes one, as `run`."""
+"""A function that runs a subgraph once. The `reference` of a control-flow op receives one as `run`."""
 FLAG = TensorType(DType.bool, ())
 
 
 class HostOpError(ShoalError):
-    """What a host op finds wrong with its operands' values. The runtime adds where the op came from."""
+    """Raised by a host op whose operands have invalid values. The runtime adds the op's source location."""
 
 
 class HostOp(Op):
-    """An op that Python carries out, on every device. Its `reference` is what runs."""
+    """An op that has no kernel: on every device, the runtime calls its NumPy `reference` between compiled
+    segments."""
 
     moves_data = True
 
@@ -37,7 +38,8 @@ class HostOp(Op):
         return results if isinstance(results, tuple) else [results]
 
     def invariant_count(self, operands: int) -> int:
-        """How many of the last operands are also the last inputs of every run of a subgraph."""
+        """The number of trailing operands that are passed unchanged to every run of a subgraph, as its last
+        inputs."""
         return 0
 
     @property
@@ -52,9 +54,10 @@ class HostOp(Op):
 
 @dataclass(frozen=True)
 class Cond(HostOp, stored_as="cond"):
-    """Runs one of two graphs on the operands that follow the condition.
+    """If-else: runs one of two subgraphs on the operands that follow the condition.
 
-    Results whose shapes differ have dimensions that both graphs decide, under the same names.
+    Where the branches' result shapes differ, both branches define a data-dependent dimension of the same
+    name.
     """
 
     then: Graph
@@ -80,18 +83,20 @@ class Cond(HostOp, stored_as="cond"):
         return run(self.then if flag else self.otherwise, operands)
 
     def _transformed(self, at: RuleContext, flag: Value, *operands: Value) -> tuple[Value, ...]:
-        """The results of this op with both branches transformed."""
+        """Applies the current transform to both branches, and returns the results of the new `cond`."""
         op = Cond(*(at.transform(body, at.varying[1:]) for body in self.subgraphs))
         return flag.graph.apply(op, flag, *operands)
 
     def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
-        """In a transformed branch each varying input, and each float output, is followed by its tangent."""
+        """Differentiates both branches in forward mode. Each varying input and each float output is followed
+        by its tangent."""
         operands = [x for pair in zip(at.operands, tangents) for x in pair if x is not None]
         results = iter(self._transformed(at, *operands))
         return [next(results) if result.dtype.kind == "f" else None for result in results]
 
     def vjp(self, at: RuleContext, *cotangents: Value | None) -> list[Value | None]:
-        """A transformed branch runs again, with the cotangents last, for its varying inputs' gradients."""
+        """Builds a second `cond` whose branches recompute the forward pass, and return the gradients of the
+        varying inputs."""
         seeded, seeds = [d is not None for d in cotangents], [d for d in cotangents if d is not None]
         op = Cond(*(at.transform(body, at.varying[1:], seeded) for body in self.subgraphs))
         gradients = iter(at.result.graph.apply(op, *at.operands, *seeds))
@@ -104,7 +109,7 @@ class Cond(HostOp, stored_as="cond"):
             raise argument_error("vmap", "the branches of a cond could give each example a shape of its own")
 
         def branch(body: Graph, active: Value) -> tuple[Value, ...]:
-            """The results for the active examples. Without any, the body does not run."""
+            """Runs one branch of a vmapped `cond` for the examples that take it, or skips it if none does."""
             batched = at.transform(body, at.varying[1:])
 
             def run(active: Value, *inputs: Value) -> list[Value]:
@@ -123,7 +128,8 @@ def select_examples(flags: Value, chosen: Sequence[Value], otherwise: Sequence[V
 
 
 def active_only(active: Value, operands: Sequence[Value], mapped: Sequence[bool]) -> list[Value]:
-    """The operands, with each inactive example replaced by the first active one, of which there must be one.
+    """For vmapped control flow: replaces each inactive example's operands with those of the first active
+    example.
 
     A batched body then sees only values that it would see in a loop over the examples, so it meets no bad
     index, endless loop or NaN that the loop would not. No gradient flows back through the copies.
@@ -166,7 +172,7 @@ def trace_subgraphs(
 ) -> tuple[list[Graph], list[Value], bool]:
     """Trace functions into graphs with the same inputs: the arguments, then all that any of them captures.
 
-    Also returns those captured values, and whether the functions return one Value rather than a tuple.
+    Returns the graphs, the captured values, and whether the functions return one Value rather than a tuple.
     """
     bodies, single = [], False
     for function in functions:
@@ -181,7 +187,8 @@ def trace_subgraphs(
 
 
 def share_captures(bodies: Sequence[Graph]) -> list[Value]:
-    """Give every body the same captured inputs, last and in one order, and return what they capture."""
+    """Gives all the subgraphs the same captured inputs, last and in the same order, and returns the captured
+    values."""
     captured = list(dict.fromkeys(outer for body in bodies for outer in body.captures))
     for body in bodies:
         for inner in map(body.adopt, captured):

@@ -1,4 +1,4 @@
-"""Convolution."""
+"""Convolution and transposed convolution, with their decomposition into matmuls and their gradients."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from shoal.ir.sizes import ceil_divide, evaluate, maximum, minimum, product, sur
 from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
 from shoal.ops.operands import Operand, argument_error, integer, promoted
-from shoal.ops.rule_helpers import Bilinear, wanted
-from shoal.ops.views import fixed, flip, moveaxis, stacked, zeros_like
-from shoal.ops.window import Padding, PerAxis, WindowOp, cropped, each_image, interleaved, settings
+from shoal.ops.rule_helpers import Bilinear, needed_gradients
+from shoal.ops.views import broadcast_batch, fixed, flip, moveaxis, zeros_like
+from shoal.ops.window import Padding, PerAxis, WindowOp, crop_like, depth_to_space, fold_batch, settings
 
-_PRODUCTS_PER_OVERLAY = 200
-"""What it costs to add one element of a window into its place."""
-_LEAST_AREA_APART = 256
+_COL2IM_COST = 200
+"""The cost, in multiply-adds, of accumulating one window element into the image in col2im."""
+_MIN_AREA_PER_MATMUL = 256
 _FEW_CHANNELS = 24
-"""With no more, and twice as many filters, vectors in the weights' gradient run along the filters."""
+"""With at most this many input channels, and at least twice as many filters, the matmul for the weights'
+gradient is vectorised along the filters."""
 
 
 @dataclass(frozen=True)
 class Conv(WindowOp, Bilinear, stored_as="conv"):
-    """[batch, channels, *spatial] correlated with [filters, channels / groups, *window]."""
+    """Cross-correlates an input [batch, channels, *spatial] with weights [filters, channels / groups,
+    *window]."""
 
     groups: int
 
@@ -60,7 +62,8 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         return np.moveaxis(np.concatenate([np.tensordot(*group, summed) for group in groups], -1), -1, 1)
 
     def decompose(self, x: Value, weights: Value) -> Value:
-        """A matmul whose left operand is a view of the windows, so that no im2col matrix is ever stored."""
+        """Implicit GEMM: the left operand is a strided view of the windows, so no im2col matrix is ever
+        stored."""
         windows = self.windows(x, 0)
         leading = windows.shape[: 1 + len(self.window)]
         pixels, taps, groups = product(leading), product(self.window), self.groups
@@ -78,12 +81,14 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         return moveaxis(result.reshape(*leading, groups * filters), -1, 1)
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
-        return wanted(at, lambda: self.by_input(d, *at.operands), lambda: self._by_weights(d, *at.operands))
+        return needed_gradients(
+            at, lambda: self._input_gradient(d, *at.operands), lambda: self._weight_gradient(d, *at.operands)
+        )
 
     def batch(self, at: RuleContext, x: Value, weights: Value) -> Value:
         if not at.varying[1]:
-            return each_image(self, x, weights)
-        x, weights = stacked(at, x, weights)
+            return fold_batch(self, x, weights)
+        x, weights = broadcast_batch(at, x, weights)
         examples, batch, channels, *spatial = x.shape
         if not isinstance(examples, int) or examples == 0:
             raise argument_error(
@@ -105,7 +110,7 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
             return self
         return replace(self, groups=evaluate(size * self.groups // node.outputs[0].shape[1], {}))
 
-    def _by_weights(self, d: Value, x: Value, weights: Value) -> Value:
+    def _weight_gradient(self, d: Value, x: Value, weights: Value) -> Value:
         batch, area = d.shape[0], product(d.shape[2:])
         pixels, taps, groups = batch * area, product(self.window), self.groups
         filters, channels = weights.shape[0] // groups, weights.shape[1]
@@ -113,8 +118,9 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         d = moveaxis(d, 1, -1).reshape(pixels, 1, groups, filters)
         if channels == 1 and groups > 1:
             return (patches * d).sum(0).transpose(1, 2, 0).reshape(weights.shape)
-        # Large images are summed one at a time, so that operands stay in cache and every core has work.
-        is_large = surely_at_least(area, maximum(_LEAST_AREA_APART, taps * channels))
+        # For large images, use one matmul per image and sum the results. The operands then stay in cache, and
+        # every core has work.
+        is_large = surely_at_least(area, maximum(_MIN_AREA_PER_MATMUL, taps * channels))
         parts = (batch, area) if is_large else (1, pixels)
         patches = patches.transpose(2, 0, 1, 3).reshape(groups, *parts, taps * channels)
         d = d.reshape(*parts, groups, filters).transpose(2, 0, 1, 3)
@@ -124,33 +130,36 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
             kernels = (d.swapaxes(2, 3) @ patches).sum(1)
         return kernels.reshape(groups, filters, taps, channels).swapaxes(2, 3).reshape(weights.shape)
 
-    def by_input(self, d: Value, x: Value, weights: Value) -> Value:
-        """The gradient of `x`, in whichever way takes less work.
+    def _input_gradient(self, d: Value, x: Value, weights: Value) -> Value:
+        """The gradient of a convolution's input, by col2im or by polyphase convolutions, whichever is
+        cheaper.
 
-        `_by_phases` needs windows of whole strides. Filling one out with zero weights would turn an infinity
-        in `d` into NaNs outside its own window.
+        `_by_phases` needs a window that is a multiple of the stride. Padding the window with zero weights
+        would spread an infinity in `d` as NaNs to pixels that it does not touch.
         """
         is_dilated = any(stride > 1 and step > 1 for stride, step in zip(self.strides, self.dilations))
-        if not is_dilated and not self._wastes_products(d, x):
+        if not is_dilated and not self._phases_cost_more(d, x):
             if all(taps % stride == 0 for taps, stride in zip(self.window, self.strides)):
                 return self._by_phases(d, x, weights)
-            if weights.shape[0] == self.groups:  # depthwise, where the overlay's matmul has nothing to sum
+            if weights.shape[0] == self.groups:  # depthwise: col2im's matmul would have K = 1
                 return self._by_separate_phases(d, x, weights)
-        return self.by_overlay(d, x, weights)
+        return self._by_col2im(d, x, weights)
 
-    def _wastes_products(self, d: Value, x: Value) -> bool:
-        """Phases slide the window over the borders of the image, which is costly if that is small."""
+    def _phases_cost_more(self, d: Value, x: Value) -> bool:
+        """Whether the polyphase input gradient would spend more work on the padded borders than col2im costs,
+        as it does on small images."""
         needed, spent = product((*d.shape[2:], *self.window)), product(self.window)
         for length, before, stride in zip(x.shape[2:], self.before, self.strides):
             spent *= ceil_divide(before % stride + length, stride)
         wasted = (spent - needed) * (d.shape[1] // self.groups)
-        return needed != 0 and surely_at_least(wasted, _PRODUCTS_PER_OVERLAY * needed)
+        return needed != 0 and surely_at_least(wasted, _COL2IM_COST * needed)
 
-    def by_overlay(self, d: Value, x: Value, weights: Value) -> Value:
-        """One matmul gives each position's whole window, and those are laid over one another."""
+    def _by_col2im(self, d: Value, x: Value, weights: Value) -> Value:
+        """The input gradient by col2im: a matmul gives every position's window, and overlapping windows are
+        summed."""
         d, groups, taps = moveaxis(d, 1, -1), self.groups, product(self.window)
         filters, channels, pixels = weights.shape[0] // groups, weights.shape[1], product(d.shape[:-1])
-        # A transposed convolution may keep any part of the result, whatever the padding after it.
+        # A transposed convolution may ask for any output size, so derive the trailing padding from that size.
         ends = (
             (n - 1) * stride + reach for n, stride, reach in zip(d.shape[1:], self.strides, self.view.reach)
         )
@@ -160,12 +169,13 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         rows = d.reshape(pixels, groups, filters).swapaxes(0, 1)
         products = rows @ kernels.reshape(groups, filters, taps * channels)
         windows = products.reshape(groups, pixels, taps, channels).transpose(1, 2, 0, 3)
-        return op.overlaid(windows.reshape(*leading, *self.window, x.shape[1]), x)
+        return op.col2im(windows.reshape(*leading, *self.window, x.shape[1]), x)
 
     def _by_phases(self, d: Value, x: Value, weights: Value) -> Value:
-        """One convolution at stride 1, with a set of filters for each phase of the strides.
+        """The input gradient as one stride-1 convolution, with a set of filters for each phase (offset modulo
+        the stride).
 
-        Interleaving the phases gives the gradient, and no product is spent on the zeros between strides.
+        Interleaving the phases' outputs gives the gradient, with no multiplications by inserted zeros.
         """
         count, channels = len(self.window), weights.shape[1]
         kernels, dilations = self._phase_kernels(weights), self.dilations
@@ -182,10 +192,11 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
         order = [axis for i in range(count) for axis in (3 + count + i, 2 + i)]
         lengths = [size * stride for size, stride in zip(positions, self.strides)]
         whole = phases.transpose(0, 1, 2 + count, *order).reshape(*x.shape[:2], *lengths)
-        return cropped(whole, starts, x)
+        return crop_like(whole, starts, x)
 
     def _by_separate_phases(self, d: Value, x: Value, weights: Value) -> Value:
-        """A convolution at stride 1 for each phase of the strides, with only the taps of that phase."""
+        """The input gradient as a separate stride-1 convolution for each phase (offset modulo the stride),
+        using only the filter taps of that phase."""
         rank, strides = len(self.window), self.strides
         skipped = tuple(before // stride for before, stride in zip(self.before, strides))
         starts = [before % stride for before, stride in zip(self.before, strides)]
@@ -196,10 +207,11 @@ class Conv(WindowOp, Bilinear, stored_as="conv"):
             op = replace(self, window=fixed(kernels.shape[2:]), strides=(1,) * rank, before=skipped)
             phases.append(moveaxis(zeros if 0 in op.window else op._by_phases(d, zeros, kernels), 1, -1))
         tiles = stack(phases, -2).reshape(x.shape[0], *lengths, *strides, x.shape[1])
-        return cropped(moveaxis(interleaved(tiles), -1, 1), starts, x)
+        return crop_like(moveaxis(depth_to_space(tiles), -1, 1), starts, x)
 
     def _phase_kernels(self, weights: Value) -> Value:
-        """[groups * phases * channels, filters / groups, *taps per phase], flipped."""
+        """The flipped filters of the polyphase input gradient: [groups * phases * channels, filters / groups,
+        *taps]."""
         filters, channels = weights.shape[0] // self.groups, weights.shape[1]
         taps = [size // stride for size, stride in zip(self.window, self.strides)]
         pairs = zip(taps, self.strides)
@@ -249,12 +261,13 @@ def conv_transpose(
     if not x.ndim == weights.ndim == len(lengths) + 2 or integer("conv_transpose", "groups", groups) < 1:
         raise argument_error("conv_transpose", f"{x.type} does not fit {weights.type} in {groups} groups")
     op = Conv(*settings("conv_transpose", x, weights.shape[2:], stride, dilation, padding), groups)
-    by_input = op.by_overlay if _known_not_finite(weights) else op.by_input
-    return by_input(x, zeros_like(x, shape=(x.shape[0], weights.shape[1] * groups, *lengths)), weights)
+    gradient = op._by_col2im if _known_not_finite(weights) else op._input_gradient
+    return gradient(x, zeros_like(x, shape=(x.shape[0], weights.shape[1] * groups, *lengths)), weights)
 
 
 def _known_not_finite(weights: Value) -> bool:
-    """Whether stored weights hold an infinity or a NaN, which must not meet the padding that phases add."""
+    """Whether the weights are known to hold an infinity or a NaN. The polyphase method would multiply those
+    by its zero padding, and give NaNs at the borders."""
     op, bound = weights.op, weights.graph.arrays
     array = op.value.array if isinstance(op, Constant) else bound.get(weights.name)
     return array is not None and not np.isfinite(array).all()

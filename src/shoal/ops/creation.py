@@ -1,4 +1,4 @@
-"""Tensors that come from nothing: constants, sizes and ranges."""
+"""Ops without operands: constants, dynamic sizes as scalars, and ranges."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shoal.ir.tracing import TRACED, traced_within
 
 
 class ConstantData:
-    """An array that nobody changes, compared by its bytes."""
+    """The immutable array of a constant, which is hashed and compared by its contents."""
 
     def __init__(self, array: Array) -> None:
         self.array = array
@@ -67,7 +67,7 @@ class SizeOf(Op, stored_as="size_of"):
 
 @dataclass(frozen=True)
 class Iota(Op, stored_as="iota"):
-    """0, 1, 2... as int64."""
+    """The int64 vector 0, 1, ..., size - 1."""
 
     size: Size
 
@@ -106,12 +106,12 @@ def arange(graph: Graph | Size | str | None = None, size: Size | str | None = No
         raise ShoalError(
             f"arange: no function is being traced, so write arange(graph, {size!r}) ({user_line()})"
         )
-    # Built in a branch, the check that a dynamic size is not negative waits until that branch is taken.
+    # Add the op to the branch being traced, so that a negative size is an error only if that branch runs.
     return traced_within(graph).apply(Iota(as_size(size)))[0]
 
 
 def scalar_of(value: Value) -> Scalar | None:
-    """The number that `value` is, if it is a constant with one element."""
+    """The Python number in `value` if it is a constant with one element, and otherwise None."""
     if isinstance(value.op, Constant) and value.op.value.array.size == 1:
         number: Scalar = value.op.value.array.item()
         return number

@@ -1,4 +1,5 @@
-"""Running sums and their like, in linear time: within short blocks, and then over the blocks' totals."""
+"""Prefix sums and products in linear time: a scan within short blocks, then a recursive scan of the blocks'
+totals."""
 
 from __future__ import annotations
 
@@ -19,14 +20,15 @@ from shoal.ops.views import expand_dims, narrow, squeeze
 
 _BLOCK = 16
 _DYNAMIC_LEVELS = 3
-"""What is left after these is quadratic, which shows only beyond 16**7 elements."""
+"""The levels of recursion for a dynamic length. The last level is quadratic, which matters only past 16**7
+elements."""
 
 
 class _Monoid(NamedTuple):
     identity: Scalar
-    join: Callable[[Value, Value], Value]
+    combine: Callable[[Value, Value], Value]
     reduce: Callable[[Value, int], Value]
-    """Joins all that lies along an axis."""
+    """Reduces a whole axis with the monoid's operation."""
 
 
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -46,7 +48,8 @@ _LOG_SUM = _Monoid(-math.inf, logaddexp, logsumexp)
 
 
 def cumsum(x: Value, axis: int, *, exclusive: bool = False) -> Value:
-    """The result has the dtype of `x`. With `exclusive`, each element is left out of its own total."""
+    """The cumulative sum along an axis, in the dtype of `x`. With `exclusive`, an element is left out of its
+    own sum."""
     return _along("cumsum", as_value(x), axis, _SUM, exclusive)
 
 
@@ -60,23 +63,26 @@ def logcumsumexp(x: Value, axis: int, *, exclusive: bool = False) -> Value:
 
 def _along(name: str, x: Value, axis: int, monoid: _Monoid, exclusive: bool) -> Value:
     axis = one_axis(name, axis, x.ndim)
-    return _running(x.astype(x.dtype.widened), axis, monoid, exclusive, _DYNAMIC_LEVELS).astype(x.dtype)
+    return _blocked_scan(x.astype(x.dtype.widened), axis, monoid, exclusive, _DYNAMIC_LEVELS).astype(x.dtype)
 
 
-def _running(x: Value, axis: int, monoid: _Monoid, exclusive: bool, levels: int) -> Value:
+def _blocked_scan(x: Value, axis: int, monoid: _Monoid, exclusive: bool, levels: int) -> Value:
     ahead, length, behind = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if length <= 2 * _BLOCK if isinstance(length, int) else not levels:
-        return _directly(x, axis, monoid, exclusive)
+        return _quadratic_scan(x, axis, monoid, exclusive)
     count = ceil_divide(length, _BLOCK)
     widths = [(0, count * _BLOCK - length if each == axis else 0) for each in range(x.ndim)]
     blocks = pad(x, widths, "constant", monoid.identity).reshape(*ahead, count, _BLOCK, *behind)
-    before = _running(monoid.reduce(blocks, axis + 1), axis, monoid, True, levels - 1)
-    whole = monoid.join(expand_dims(before, axis + 1), _directly(blocks, axis + 1, monoid, exclusive))
+    before = _blocked_scan(monoid.reduce(blocks, axis + 1), axis, monoid, True, levels - 1)
+    whole = monoid.combine(
+        expand_dims(before, axis + 1), _quadratic_scan(blocks, axis + 1, monoid, exclusive)
+    )
     return narrow(whole.reshape(*ahead, count * _BLOCK, *behind), axis, 0, length)
 
 
-def _directly(x: Value, axis: int, monoid: _Monoid, exclusive: bool) -> Value:
-    """Vectors run along the last axis, so that is never the one to reduce."""
+def _quadratic_scan(x: Value, axis: int, monoid: _Monoid, exclusive: bool) -> Value:
+    """A quadratic prefix scan for short axes, as a masked reduction. The reduced axis is never the last one,
+    so that the kernel can vectorise along that."""
     terms, totals = (axis, axis + 1) if product(x.shape[axis + 1 :]) == 1 else (axis + 1, axis)
     position = arange(x.graph, x.shape[axis])
     term, total = (position.reshape(x.shape[axis], *[1] * (x.ndim - at)) for at in (terms, totals))

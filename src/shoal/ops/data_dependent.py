@@ -1,4 +1,5 @@
-"""Host ops that choose some of their operand's elements, and so decide how many results there are."""
+"""Ops whose result shapes depend on their operands' values: nonzero, unique rows and non-maximum
+suppression."""
 
 from __future__ import annotations
 
@@ -38,9 +39,10 @@ def _unique_sample(x: Value) -> list[Value]:
 
 @dataclass(frozen=True)
 class UniqueRows(DataDependentShape, stored_as="unique_rows"):
-    """For a matrix: where each distinct row first stands, which of them each row is, and their counts.
+    """NumPy's `unique` over a matrix's rows: each distinct row's first index, the inverse indices, and the
+    counts.
 
-    The distinct rows are `sorted`, or else in the order in which they appear.
+    The distinct rows are in sorted order if `sorted` is set, and otherwise in order of first appearance.
     """
 
     sorted: bool
@@ -72,10 +74,11 @@ def _suppression_sample(corners: Value, scores: Value) -> tuple[Value, ...]:
 
 @dataclass(frozen=True)
 class NonMaxSuppression(DataDependentShape, stored_as="suppress_overlaps"):
-    """Non-maximum suppression, which gives [count, 3]: the image, the class and the box of each that stays.
+    """Non-maximum suppression, as in ONNX. The result is [count, 3]: the image, class and box index of each
+    box kept.
 
-    The operands are [images, boxes, 4] with two opposite corners each, scores [images, classes, boxes], the
-    most boxes for one class, the intersection over union above which one goes, and the score to beat.
+    The operands are the boxes [images, boxes, 4] as two opposite corners, the scores [images, classes,
+    boxes], the maximum number of boxes per class, the IoU threshold and the score threshold.
     """
 
     samples = (Sample(_suppression_sample, [(2, 19, 4), (2, 3, 19)], (DType.float32,)),)
@@ -91,18 +94,20 @@ class NonMaxSuppression(DataDependentShape, stored_as="suppress_overlaps"):
         check.that(settings == scalars, "the settings must be an int64 and two float32 scalars")
         return TensorType(DType.int64, (self.only_dimension(check), 3))
 
-    def reference(self, corners: Array, scores: Array, most: Array, overlap: Array, least: Array) -> Array:
+    def reference(
+        self, corners: Array, scores: Array, max_boxes: Array, iou_threshold: Array, min_score: Array
+    ) -> Array:
         low, high = (pick(corners[..., :2], corners[..., 2:]) for pick in (np.minimum, np.maximum))
         areas, kept = (high - low).prod(-1), []
-        for image, kind in np.argwhere((scores > least).any(-1)).tolist():
-            left = np.flatnonzero(scores[image, kind] > least)
+        for image, kind in np.argwhere((scores > min_score).any(-1)).tolist():
+            left = np.flatnonzero(scores[image, kind] > min_score)
             left = left[np.argsort(-scores[image, kind, left], kind="stable")]
-            for _ in range(int(most)):
+            for _ in range(int(max_boxes)):
                 if not len(left):
                     break
                 best, left = left[0], left[1:]
                 kept.append((image, kind, best))
                 ends = np.minimum(high[image, left], high[image, best])
                 shared = np.maximum(ends - np.maximum(low[image, left], low[image, best]), 0).prod(-1)
-                left = left[~(shared / (areas[image, left] + areas[image, best] - shared) > overlap)]
+                left = left[~(shared / (areas[image, left] + areas[image, best] - shared) > iou_threshold)]
         return np.array(kept, np.int64).reshape(-1, 3)

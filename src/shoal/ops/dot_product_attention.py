@@ -14,8 +14,8 @@ from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.maths import exp
 from shoal.ops.normalization import Softmax, softmax
-from shoal.ops.operands import Operand, argument_error, beside, cast, promoted, real
-from shoal.ops.rule_helpers import Broadcasting, aligned, wanted
+from shoal.ops.operands import Operand, argument_error, cast, promoted, real, unpromoted
+from shoal.ops.rule_helpers import Broadcasting, align_batched, needed_gradients
 from shoal.ops.views import broadcast_to
 
 
@@ -24,8 +24,8 @@ class Attention(Broadcasting, stored_as="attention"):
     """softmax(scale * q @ k.T + mask) @ v, on [..., length, features] with leading axes that broadcast.
 
     A bool mask keeps the scores where it is true. With a `diagonal`, query i sees keys up to i + diagonal.
-    `zero_rows` says which rows of weights become zeros rather than NaN: those with every key `masked`, all
-    that are `undefined` for any reason, or `none`. The last two are what exporters spell out.
+    `zero_rows` says which softmax rows become zeros instead of NaN: fully `masked` rows, every `undefined`
+    row, or `none`. The last two match the formulas that exported models write out.
     """
 
     scale: float
@@ -54,7 +54,7 @@ class Attention(Broadcasting, stored_as="attention"):
         keys = check.equal(k.shape[-2], v.shape[-2], "keys and values have different lengths")
         batch = check.broadcast(*(x.shape[:-2] for x in (q, k, v)))
         for each in mask:
-            check.stretches(
+            check.broadcasts_to(
                 each.shape, (*batch, q.shape[-2], keys), "the mask does not broadcast to the scores"
             )
         return TensorType(dtype, (*batch, q.shape[-2], v.shape[-1]))
@@ -83,19 +83,19 @@ class Attention(Broadcasting, stored_as="attention"):
             scores = where(key <= query + self.diagonal, scores, -math.inf)
         if self.zero_rows == "none":
             return softmax(scores)
-        # An empty row never becomes NaN on its way to zeros, so its derivatives are zeros too.
-        peak = scores.max(-1, keepdims=True)
-        empty = peak == -math.inf
-        weights = exp(scores - where(empty, 0, peak))
+        # A fully masked row becomes zeros without passing through NaN, so its derivatives are zeros too.
+        row_max = scores.max(-1, keepdims=True)
+        empty = row_max == -math.inf
+        weights = exp(scores - where(empty, 0, row_max))
         weights = weights * (1 / where(empty, 1, weights.sum(-1, keepdims=True)))
         return weights if self.zero_rows == "masked" else where(isnan(weights), 0, weights)
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         q, k, v, *mask = at.operands
-        # The weights are computed again: keeping them would cost every layer a whole matrix of scores.
+        # Recompute the attention probabilities: saving them would keep a whole score matrix alive per layer.
         weights = self.weights(q, k, *mask)
         d_scores = Softmax((d.ndim - 1,)).derivative(weights, d @ v.swapaxes(-1, -2))
-        return wanted(
+        return needed_gradients(
             at,
             lambda: d_scores @ k * self.scale,
             lambda: d_scores.swapaxes(-1, -2) @ q * self.scale,
@@ -104,7 +104,7 @@ class Attention(Broadcasting, stored_as="attention"):
         )
 
     def batch(self, at: RuleContext, *operands: Value) -> Value:
-        q, k, v, *mask = aligned(at, *operands)
+        q, k, v, *mask = align_batched(at, *operands)
         if not any(at.varying[:3]):
             q = broadcast_to(q, (mask[0].shape[0], *at.result.shape[:-2], *q.shape[-2:]))
         return apply(self, q, k, v, *mask)
@@ -121,9 +121,9 @@ def attention(
 ) -> Value:
     """Attention on [..., heads, length, features]. A query with every key masked gives zeros.
 
-    A float mask is added to the scores, and a bool mask keeps those where it is true. `scale` defaults to
-    1 / sqrt(features). With `causal`, the queries are the last of the keys' positions. Keys and values may
-    have fewer heads than the queries, each serving a run of consecutive ones.
+    A float mask is added to the scores, and a bool mask keeps those where it is true. `scale` defaults to 1 /
+    sqrt(features). With `causal`, the queries are aligned with the end of the keys. Keys and values may have
+    fewer heads than the queries (grouped-query attention).
     """
     q, k, v = promoted(q, k, v, floating=True)
     if min(q.ndim, k.ndim, v.ndim) < 2:
@@ -135,7 +135,7 @@ def attention(
             raise argument_error("attention", f"the features of {q.type} are dynamic, so it needs a scale")
         scale = 1 / math.sqrt(max(features, 1))
     op = Attention(real("attention", "scale", scale), k.shape[-2] - q.shape[-2] if causal else None)
-    masks = [] if mask is None else [beside(q, mask)]
+    masks = [] if mask is None else [unpromoted(q, mask)]
     masks = [each if each.dtype.kind != "f" else cast(each, q.dtype) for each in masks]
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))
     if not (

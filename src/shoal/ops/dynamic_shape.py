@@ -1,4 +1,4 @@
-"""Shapes that depend on values: numbers that a run computes become dimensions."""
+"""Data-dependent shapes: ops that turn numbers computed during a run into dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from shoal.ops.creation import arange
 
 @dataclass(frozen=True)
 class DataDependentShape(HostOp):
-    """A host op whose results have the new dimensions `names`."""
+    """A host op whose result shapes introduce the data-dependent dimensions `names`."""
 
     names: tuple[str, ...]
 
@@ -36,13 +36,14 @@ class DataDependentShape(HostOp):
 
 
 def sample_name(x: Value) -> str:
-    """A name for a dimension that no other sample in the graph has taken."""
+    """A dimension name for a test sample, unique within the sample's graph."""
     return f"decided_{len(x.graph.nodes)}"
 
 
 @dataclass(frozen=True)
 class ValuesToDims(DataDependentShape, stored_as="measure"):
-    """Each number of an int64 vector becomes a dimension. Its result is an empty [0, dimension]."""
+    """Defines a dimension for each element of an int64 vector. Each result is an empty [0, dimension] tensor,
+    whose shape carries the value."""
 
     samples = (
         Sample(
@@ -66,7 +67,7 @@ class ValuesToDims(DataDependentShape, stored_as="measure"):
 
 
 def values_to_dims(numbers: Value, names: Sequence[str]) -> list[Dim]:
-    """The elements of `numbers` as dimensions, which the nodes built from now on may use."""
+    """Turns the elements of `numbers` into dimensions, which nodes added to the graph afterwards may use."""
     numbers.graph.apply(ValuesToDims(tuple(names)), numbers.astype(DType.int64).reshape(len(names)))
     return [named(name) for name in names]
 
@@ -75,7 +76,8 @@ def values_to_dims(numbers: Value, names: Sequence[str]) -> list[Dim]:
 class MeasureRange(DataDependentShape, stored_as="measure_range"):
     """The length of the range from `start` to `limit` in steps of `delta` becomes a dimension.
 
-    The host counts, since a device may lack the float64 that it takes. The result is an empty [0, dimension].
+    The length is computed on the host, since it needs float64, which some devices lack. The result is an
+    empty [0, dimension] tensor.
     """
 
     samples = (
@@ -97,7 +99,8 @@ class MeasureRange(DataDependentShape, stored_as="measure_range"):
 
 
 def range_length(start: Scalar, limit: Scalar, delta: Scalar) -> int | None:
-    """None if the range is endless or too long. Integers count exactly, and every float dtype in float64."""
+    """The length of a range, or None if it is endless or too long. Integers count exactly, and floats in
+    float64."""
     if delta == 0:
         return None
     steps = (limit - start) / delta if isinstance(delta, float) else -((start - limit) // delta)

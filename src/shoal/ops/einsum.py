@@ -1,4 +1,4 @@
-"""Einstein sums, as matmuls."""
+"""`einsum`, decomposed into batched matmuls."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def einsum(equation: str, first: Value, *rest: Value) -> Value:
 
 
 def _labels(equation: str, operands: list[Value]) -> tuple[list[str], str]:
-    """A letter for every axis of each operand and of the result. Those under an ellipsis get Greek ones."""
+    """Parses an einsum equation into a letter per axis of each operand and of the result. The axes under an
+    ellipsis get Greek letters."""
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
     problem = argument_error("einsum", f"the equation {equation[:80]!r} does not fit the operands")
@@ -46,7 +47,7 @@ def _labels(equation: str, operands: list[Value]) -> tuple[list[str], str]:
 
 
 def _without_repeats(x: Value, labels: str) -> tuple[Value, str]:
-    """The diagonal along each label that occurs twice."""
+    """Takes the diagonal for each einsum label that occurs twice in one operand."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         one, other = labels.index(repeated[0]), labels.rindex(repeated[0])
         shape = [size if axis == one else 1 for axis, size in enumerate(x.shape)]
@@ -56,7 +57,7 @@ def _without_repeats(x: Value, labels: str) -> tuple[Value, str]:
 
 
 def _arranged(x: Value, labels: str, wanted: str) -> Value:
-    """`x` with the wanted axes in that order, summed over the others."""
+    """Sums `x` over the labels that are not in `wanted`, and transposes the rest into that order."""
     summed = x.sum([axis for axis, label in enumerate(labels) if label not in wanted]).astype(x.dtype)
     kept = [label for label in labels if label in wanted]
     return transpose(summed, [kept.index(label) for label in wanted])

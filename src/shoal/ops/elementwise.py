@@ -1,4 +1,4 @@
-"""What all elementwise ops share."""
+"""The base class of elementwise ops, and the wrappers that make their public functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from shoal.ops.rule_helpers import Broadcasting, Partial, sum_of
 
 
 class Elementwise(Broadcasting):
-    """An op on each element of operands that share a dtype and broadcast. Samples come with subclassing."""
+    """An elementwise op whose operands share a dtype and broadcast. Each subclass gets test samples
+    automatically."""
 
     arity: ClassVar[int] = 1
     dtypes: ClassVar[tuple[DType, ...]] = FLOATS
@@ -23,7 +24,7 @@ class Elementwise(Broadcasting):
     numpy: ClassVar[Any]
     """The NumPy function that defines the op, unless `reference` is overridden."""
     domain: ClassVar[tuple[float, float]] = (-3.0, 3.0)
-    """Where the samples draw their operands from."""
+    """The range from which the test samples draw their random operands."""
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
         super().__init_subclass__(stored_as)
@@ -43,7 +44,8 @@ class Elementwise(Broadcasting):
         return result
 
     def partials(self, result: Value, *operands: Any, **_: Any) -> Sequence[Partial]:
-        """The derivative by each operand, which serves both modes."""
+        """The partial derivative with respect to each operand. Both the vjp and the jvp rule are derived from
+        these."""
         raise NotImplementedError
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
@@ -61,7 +63,8 @@ class Elementwise(Broadcasting):
         weak = [isinstance(x, Value) and x.is_weak for x in operands]
         given: Sequence[Any] = operands
         if any(weak) and self.result_dtype is DType.bool:
-            # An integer is compared at its full width, since the other operand's dtype may not hold it.
+            # Compare a weakly typed integer at its own width, since the other operand's dtype may not hold
+            # it.
             given = [cast(x, x.dtype) if w and x.dtype.kind == "i" else x for x, w in zip(given, weak)]
         result = apply(self, *promoted(*given, floating=self.dtypes == FLOATS))
         if any(weak) and all(w or type(x) in (bool, int, float) for x, w in zip(operands, weak)):
@@ -70,7 +73,7 @@ class Elementwise(Broadcasting):
 
 
 class StopGradient(Elementwise, stored_as="stop_gradient"):
-    """`x` itself, which derivatives take to be a constant."""
+    """The identity function, which differentiation treats as a constant."""
 
     dtypes, numpy, flat, moves_data = ALL, np.asarray, True, True
 
@@ -79,7 +82,7 @@ class StopGradient(Elementwise, stored_as="stop_gradient"):
 
 
 def unary(op: Elementwise) -> Callable[[Value], Value]:
-    """The public function for an op of one operand."""
+    """Wraps a unary elementwise op as a public function with the op's name and docstring."""
 
     def function(x: Value) -> Value:
         return op(x)
@@ -88,7 +91,7 @@ def unary(op: Elementwise) -> Callable[[Value], Value]:
 
 
 def binary(op: Elementwise) -> Callable[[Operand, Operand], Value]:
-    """The public function for an op of two operands."""
+    """Wraps a binary elementwise op as a public function with the op's name and docstring."""
 
     def function(x: Operand, y: Operand) -> Value:
         return op(x, y)

@@ -1,4 +1,4 @@
-"""Running ops in NumPy: the definition that every device is tested against."""
+"""The NumPy interpreter of graphs, which defines the results that every device is tested against."""
 
 from __future__ import annotations
 
@@ -20,19 +20,20 @@ _HOST_BYTES_PER_ELEMENT = 16
 
 
 def check_requirements(graph: Graph, sizes: Mapping[str, int]) -> None:
-    """Raise the error of the first op whose assumption about dynamic sizes fails in this run.
+    """Checks the graph's guards on dynamic sizes for one run, and raises the error of the first that fails.
 
-    One about a dimension that is not yet decided is left for then.
+    A guard on a data-dependent dimension is skipped until that dimension has its value.
     """
-    for requirement, complaint in graph.requirements.items():
+    for requirement, message in graph.requirements.items():
         names = names_in(requirement.left) | names_in(requirement.right)
         if names <= sizes.keys() and not requirement.holds(sizes):
             given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names))
-            raise ShoalError(f"with {given}: {complaint}")
+            raise ShoalError(f"with {given}: {message}")
 
 
 def subgraph_sizes(body: Graph, arguments: Sequence[Array], outer: Mapping[str, int]) -> dict[str, int]:
-    """The dimensions for one run of a subgraph, some of which may be its own."""
+    """The value of each dimension for one run of a subgraph: those of the outer graph, and those of its own
+    inputs."""
     sizes = dict(outer)
     for value, array in zip(body.inputs.values(), arguments):
         _bind(value, array, sizes)
@@ -43,7 +44,8 @@ def subgraph_sizes(body: Graph, arguments: Sequence[Array], outer: Mapping[str, 
 def run_host_op(
     node: Node, operands: Sequence[Array], sizes: dict[str, int], control_flow: Callable[..., Any]
 ) -> list[Array]:
-    """The results of a host op. The dimensions that it decides are added to `sizes`, and checked.
+    """Runs a host op and returns its results. Any dimensions that it defines are added to `sizes`, and
+    checked.
 
     An op with subgraphs is run by `control_flow(*operands)`, which gives None for an empty result.
     """
@@ -70,7 +72,8 @@ def run_host_op(
 
 
 def _bind(value: Value, array: Array, sizes: dict[str, int]) -> None:
-    """Read the dimensions that are still open off an array, which must then have the value's type."""
+    """Binds any unbound dimensions in the value's shape to the array's sizes, then checks the array's
+    shape."""
     for size, actual in zip(value.shape, array.shape):
         if isinstance(size, Dim) and size.name is not None:
             sizes.setdefault(size.name, actual)
@@ -82,7 +85,8 @@ def _bind(value: Value, array: Array, sizes: dict[str, int]) -> None:
 def evaluate_values(
     nodes: Sequence[Node], wanted: Sequence[Value], known: Mapping[Value, Array], sizes: Mapping[str, int]
 ) -> list[Array]:
-    """The arrays for `wanted`, from those for the sources. They may be views of one another."""
+    """Interprets `nodes` in NumPy from the `known` arrays, and returns those of `wanted`, which may share
+    memory."""
     require_unchanged(known.values())
     arrays, nodes, sizes = dict(known), live_nodes(nodes, wanted), dict(sizes)
     last_reader: dict[Value, Node | None] = {value: node for node in nodes for value in node.inputs}
@@ -96,7 +100,7 @@ def evaluate_values(
 
 
 def evaluate_node(node: Node, operands: Sequence[Array], sizes: dict[str, int]) -> Sequence[Array]:
-    """One node's results. Floats are computed in float64, then rounded once."""
+    """Interprets one node in NumPy. Floats are computed in float64, then rounded once."""
 
     def run_subgraph(body: Graph, arguments: Sequence[Array]) -> list[Array]:
         known = dict(zip(body.inputs.values(), arguments))

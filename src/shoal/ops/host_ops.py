@@ -1,4 +1,4 @@
-"""Rare ops that the primitives cannot spell out, and that run on the host."""
+"""Rare ops that have no kernels and run in NumPy on the host: determinant, bitcast and FFT."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Determinant(HostOp, stored_as="determinant"):
 
 @dataclass(frozen=True)
 class Bitcast(HostOp, stored_as="reinterpret"):
-    """The same bits, as another dtype of their width."""
+    """Reinterprets a tensor's bits as another dtype of the same width."""
 
     dtype: DType
 
@@ -85,7 +85,7 @@ class FFT(HostOp, stored_as="fourier"):
             return np.fft.irfft(signal, self.length)[..., None]
         result = (np.fft.ifft if self.inverse else np.fft.fft)(signal, self.length)
         if x.shape[-1] == 1 and not self.inverse:
-            _settle_phases(result)
+            _perturb_exact_zeros(result)
         result = result[..., : self.length // 2 + 1] if self.onesided else result
         return np.stack([result.real, result.imag], -1)
 
@@ -93,7 +93,7 @@ class FFT(HostOp, stored_as="fourier"):
         return apply(self, x)
 
 
-def _settle_phases(spectrum: Array) -> None:
+def _perturb_exact_zeros(spectrum: Array) -> None:
     """Move the exact zeros in a real signal's spectrum by far less than a rounding error.
 
     Exporters write atan2 as `atan(imag / real)`, plus or minus pi. That gives NaN for an empty bin and -pi

@@ -1,4 +1,4 @@
-"""Reading and writing at indices that are known only at run time. A negative index counts from the end."""
+"""Gather, scatter and Python-style indexing. A negative index counts from the end."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from shoal.ir.dtypes import ALL, INTEGERS, NUMBERS
 from shoal.ir.sizes import product, replace_axis
 from shoal.ops.creation import arange
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, argument_error, as_value, beside, cast, one_axis, promoted
+from shoal.ops.operands import Operand, argument_error, as_value, cast, one_axis, promoted, unpromoted
 from shoal.ops.reductions import product_of_others
-from shoal.ops.rule_helpers import Linear, Partial, wanted
+from shoal.ops.rule_helpers import Linear, Partial, needed_gradients
 from shoal.ops.views import (
     OverAxis,
     broadcast_to,
@@ -34,7 +34,7 @@ SCATTER_MODES: tuple[ScatterMode, ...] = ("set", "add", "multiply", "maximum", "
 
 
 class Gather(OverAxis, Linear, stored_as="gather"):
-    """NumPy's `take_along_axis`: the operands have as many axes, and broadcast on all but `axis`."""
+    """NumPy's `take_along_axis`: both operands have the same rank, and broadcast on every axis but `axis`."""
 
     moves_data = True
     samples = (
@@ -58,7 +58,8 @@ class Gather(OverAxis, Linear, stored_as="gather"):
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, indices = at.operands
-        # Axes that x was broadcast on join the indexed one, so that all of them add into one tensor.
+        # Merge the axes along which x was broadcast into the indexed axis, so that one scatter-add sums them
+        # all.
         joined = [axis for axis, size in enumerate(x.shape) if size == 1 or axis == self.axis]
         order = sorted(range(x.ndim), key=lambda axis: self.axis if axis in joined else axis)
 
@@ -77,7 +78,8 @@ class Gather(OverAxis, Linear, stored_as="gather"):
 
 @dataclass(frozen=True)
 class Scatter(OverAxis, stored_as="scatter"):
-    """The inverse of `Gather`: operands are the tensor, indices and updates. Updates apply in order."""
+    """The counterpart of `Gather`. Its operands are the tensor, the indices and the updates, which apply in
+    order."""
 
     mode: ScatterMode
 
@@ -97,7 +99,7 @@ class Scatter(OverAxis, stored_as="scatter"):
         check.that(updates.ndim == x.ndim, "the updates must have as many axes as the tensor")
         for size, expected in zip(updates.shape, replace_axis(x.shape, self.axis, indices.shape[self.axis])):
             check.equal(size, expected, "the updates do not match the tensor and the indices")
-        check.stretches(indices.shape, updates.shape, "the indices do not broadcast to the updates")
+        check.broadcasts_to(indices.shape, updates.shape, "the indices do not broadcast to the updates")
         return x
 
     def reference(self, x: Array, indices: Array, updates: Array) -> Array:
@@ -112,7 +114,7 @@ class Scatter(OverAxis, stored_as="scatter"):
         return result
 
     def partials(self, result: Value, x: Value, indices: Value, updates: Value) -> tuple[Partial, Partial]:
-        """The derivatives of the result by the tensor, and by the updates where they land."""
+        """The partial derivatives of a scatter with respect to the tensor and to the updates."""
 
         def onto(start: Value, mode: ScatterMode, values: Value) -> Value:
             return apply(Scatter(self.axis, mode), start, indices, broadcast_to(values, updates.shape))
@@ -123,10 +125,10 @@ class Scatter(OverAxis, stored_as="scatter"):
         if self.mode == "add":
             return lambda d: d, lambda d: d
         if self.mode == "set":
-            turn = arange(x.graph, indices.shape[self.axis])
-            turn = turn.reshape(replace_axis([1] * x.ndim, self.axis, -1))
-            last = onto(full_like(x, -1, turn.dtype), "set", turn)
-            return lambda d: where(last < 0, d, 0), lambda d: where(read(last) == turn, d, 0)
+            order = arange(x.graph, indices.shape[self.axis])
+            order = order.reshape(replace_axis([1] * x.ndim, self.axis, -1))
+            last = onto(full_like(x, -1, order.dtype), "set", order)
+            return lambda d: where(last < 0, d, 0), lambda d: where(read(last) == order, d, 0)
         if self.mode == "multiply":
             zeros, ones = zeros_like(x), ones_like(x)
             others = product_of_others(
@@ -141,7 +143,7 @@ class Scatter(OverAxis, stored_as="scatter"):
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         by_x, by_updates = self.partials(at.result, *at.operands)
-        return wanted(
+        return needed_gradients(
             at, lambda: by_x(d), None, lambda: by_updates(take_along_axis(d, at.operands[1], self.axis))
         )
 
@@ -172,14 +174,14 @@ def _check_indices(check: Checks, x: TensorType, indices: TensorType, axis: int)
 
 def take_along_axis(x: Value, indices: Operand, axis: int = -1) -> Value:
     x = as_value(x)
-    return apply(Gather(one_axis("take_along_axis", axis, x.ndim)), x, beside(x, indices))
+    return apply(Gather(one_axis("take_along_axis", axis, x.ndim)), x, unpromoted(x, indices))
 
 
 def take(x: Value, indices: Operand, axis: int | None = None) -> Value:
     """The slices of `x` at `indices` along an axis, or with no axis its elements in row-major order."""
     x = as_value(x)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, one_axis("take", axis, x.ndim))
-    chosen = beside(x, indices)
+    chosen = unpromoted(x, indices)
     flat = take_along_axis(x, reshape(chosen, replace_axis([1] * x.ndim, axis, chosen.size)), axis)
     return reshape(flat, x.shape[:axis] + chosen.shape + x.shape[axis + 1 :])
 
@@ -190,7 +192,7 @@ def scatter(x: Value, indices: Operand, updates: Operand, axis: int = 0, mode: S
     Indices with one axis choose whole slices, as in `take`. With `set`, the last of equal indices wins.
     """
     x = as_value(x)
-    axis, chosen = one_axis("scatter", axis, x.ndim), beside(x, indices)
+    axis, chosen = one_axis("scatter", axis, x.ndim), unpromoted(x, indices)
     if chosen.ndim <= 1:
         chosen = reshape(chosen, replace_axis([1] * x.ndim, axis, chosen.size))
     values = cast(promoted(x, updates)[1], x.dtype)
@@ -206,7 +208,7 @@ def index(x: Value, key: Any) -> Value:
     arrays = [item for item in spanned if not isinstance(item, slice) and not _is_position(item)]
     if len(spanned) > x.ndim or sum(item is ... for item in items) > 1:
         raise argument_error("index", f"too many indices for {x.type}")
-    if len(arrays) > 1 or any(beside(x, array).dtype is DType.bool for array in arrays):
+    if len(arrays) > 1 or any(unpromoted(x, array).dtype is DType.bool for array in arrays):
         raise argument_error("index", "only one array of integers may index: see take_along_axis and where")
     axis, skipped, picks = 0, x.ndim - len(spanned), []
     for item in items:
@@ -221,9 +223,9 @@ def index(x: Value, key: Any) -> Value:
         x = _pick(x, axis, item)
     places = [place for place, item in enumerate(items) if any(item is picked for _, picked in picks)]
     if arrays and places[-1] - places[0] >= len(places):
-        # NumPy puts the array's axes first when anything separates it from the integers.
+        # As in NumPy, the index array's axes go first if a slice separates it from an integer index.
         place = next(axis - before for before, (axis, item) in enumerate(picks) if item is arrays[0])
-        moved = range(place, place + beside(x, arrays[0]).ndim)
+        moved = range(place, place + unpromoted(x, arrays[0]).ndim)
         x = x.transpose([*moved, *(axis for axis in range(x.ndim) if axis not in moved)])
     return x
 

@@ -1,4 +1,5 @@
-"""The arithmetic of quantised models: bytes that stand for their distance from a zero point."""
+"""The integer ops of int8 models: matmul and convolution with zero points, and the range for dynamic
+quantisation."""
 
 from __future__ import annotations
 
@@ -20,8 +21,8 @@ from shoal.ops.window import settings
 BYTES = (DType.uint8, DType.int8)
 
 
-def _by_weights(x: Value, zero: Value) -> list[Value]:
-    """Constant weights of 7 bits and of 8, which take different instructions."""
+def _constant_weights_sample(x: Value, zero: Value) -> list[Value]:
+    """A test sample with constant 7-bit and 8-bit weights, which compile to different instructions."""
     numbers, graph = np.arange(38 * 19).reshape(38, 19) * 37, x.graph
     seven, eight = graph.constant(numbers % 129 - 64, DType.int8), graph.constant(numbers % 256, DType.uint8)
     return [integer_matmul(x, y, zero, y[0] if y is eight else y[0, 12]) for y in (seven, eight)]
@@ -32,7 +33,7 @@ class IntegerMatmul(Op, stored_as="integer_matmul"):
     """(x - x_zero) @ (y - y_zero) in int32, exactly. A zero point broadcasts along the inner axis."""
 
     samples = (
-        Sample(_by_weights, [(2, 7, 38), ()], BYTES, -128, 255),
+        Sample(_constant_weights_sample, [(2, 7, 38), ()], BYTES, -128, 255),
         Sample(lambda *xs: apply(IntegerMatmul(), *xs), [(2, 7, 8), (2, 8, 3), (7, 1), ()], BYTES, -128, 255),
     )
 
@@ -42,12 +43,16 @@ class IntegerMatmul(Op, stored_as="integer_matmul"):
         check.dtype(BYTES, x, x_zero)
         check.dtype(BYTES, y, y_zero)
         result = Matmul().infer(check, TensorType(DType.int32, x.shape), TensorType(DType.int32, y.shape))
-        check.stretches(x_zero.shape, (*x.shape[:-1], 1), "a zero point must be one per tensor or per row")
-        check.stretches(y_zero.shape, (*y.shape[:-2], 1, y.shape[-1]), "a zero point must be one per column")
+        check.broadcasts_to(
+            x_zero.shape, (*x.shape[:-1], 1), "a zero point must be one per tensor or per row"
+        )
+        check.broadcasts_to(
+            y_zero.shape, (*y.shape[:-2], 1, y.shape[-1]), "a zero point must be one per column"
+        )
         return result
 
     def reference(self, x: Array, y: Array, x_zero: Array, y_zero: Array) -> Array:
-        """Each sum is exact in float64, where NumPy is fast."""
+        """Computes the integer matmul in float64, which is exact for these sums and lets NumPy use BLAS."""
         return np.asarray((x.astype(np.float64) - x_zero) @ (y.astype(np.float64) - y_zero)).astype(np.int64)
 
     def decompose(self, x: Value, y: Value, x_zero: Value, y_zero: Value) -> Value:
@@ -59,7 +64,8 @@ def centred(x: Value, zero: Value) -> Value:
 
 
 def integer_matmul(x: Value, y: Value, x_zero: Value, y_zero: Value) -> Value:
-    """As in `matmul`, a vector counts as a row on the left or a column on the right."""
+    """`(x - x_zero) @ (y - y_zero)` in int32. As in `matmul`, a vector is a row on the left or a column on
+    the right."""
     result = apply(
         IntegerMatmul(), x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y, x_zero, y_zero
     )
@@ -69,7 +75,8 @@ def integer_matmul(x: Value, y: Value, x_zero: Value, y_zero: Value) -> Value:
 def integer_conv(
     x: Value, weights: Value, x_zero: Value, weights_zero: Value, *, groups: int, **sliding: Any
 ) -> Value:
-    """`conv` in int32. The zero point of `x` also fills its padding. Each filter may have its own."""
+    """An int8 convolution with an int32 result. The input is padded with its zero point, and each filter may
+    have its own zero point."""
     window = weights.shape[2:]
     op = Conv(
         *settings("conv", x, window, sliding["stride"], sliding["dilation"], sliding["padding"]), groups
@@ -93,7 +100,7 @@ def integer_conv(
 
 @dataclass(frozen=True)
 class MinMax(Op, stored_as="extremes"):
-    """The smallest and the largest element. As one op, they are found in one pass."""
+    """The minimum and the maximum of a whole tensor. It is one op so that both are found in a single pass."""
 
     samples = (Sample(lambda x: x.graph.apply(MinMax(), x), [(3, 19)]),)
 

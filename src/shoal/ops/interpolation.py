@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements: along one axis at a time to resize it, or at any points."""
+"""Interpolation: along one axis at a time for resizing, or at arbitrary points for grid sampling."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ from shoal.ops.rule_helpers import sum_of
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Border: TypeAlias = Callable[[Value, Size], Value]
-"""For places outside an axis of some length, the places inside it that stand in."""
+"""A border mode: maps coordinates outside an axis of the given length to coordinates inside it."""
 
 MAX_SAMPLED_AXES = 4
 REACH = {"linear": 1, "cubic": 2}
-"""How far from a place its neighbours have any weight."""
+"""The radius of each interpolation filter, in elements."""
 
 
 def weight(distance: Value, mode: Mode, a: float = -0.75) -> Value:
-    """`a` is the cubic's slope at a distance of 1."""
+    """The interpolation filter's weight at a distance. `a` is the cubic coefficient: its slope at a distance
+    of 1."""
     if mode == "linear":
         return maximum(1 - distance, 0)
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -35,28 +36,28 @@ def weight(distance: Value, mode: Mode, a: float = -0.75) -> Value:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-def nearby(x: Value, axis: int, places: Value) -> Value:
-    """The slices at whole places along an axis, where those outside it repeat its ends."""
-    return take(x, clip(places.astype(DType.int64), 0, x.shape[axis] - 1), axis)
+def nearby(x: Value, axis: int, coordinates: Value) -> Value:
+    """Gathers along an axis at whole-number coordinates, clamping those that are out of range to the edge."""
+    return take(x, clip(coordinates.astype(DType.int64), 0, x.shape[axis] - 1), axis)
 
 
 def interpolate(
     x: Value,
     axis: int,
-    places: Value,
+    coordinates: Value,
     mode: Mode,
     *,
     a: float = -0.75,
     exclude_outside: bool = False,
     antialias: tuple[Value, Size] | None = None,
 ) -> Value:
-    """`x` at a vector of fractional places along an axis, `linear` or `cubic`.
+    """Interpolates `x` along an axis at a vector of fractional coordinates, `linear` or `cubic`.
 
-    `antialias` has a scale below 1 that widens the filter, and how far the filter then reaches.
+    For downsampling, `antialias` holds the scale (below 1) that widens the filter, and the widened radius.
     """
     scale, reach = antialias or (1, REACH[mode])
-    neighbours = floor(places) + (arange(x.graph, 2 * reach) + 1 - reach)[:, None]
-    weights = weight(abs(places - neighbours) * scale, mode, a)
+    neighbours = floor(coordinates) + (arange(x.graph, 2 * reach) + 1 - reach)[:, None]
+    weights = weight(abs(coordinates - neighbours) * scale, mode, a)
     if exclude_outside:
         weights = where((neighbours >= 0) & (neighbours < x.shape[axis]), weights, 0)
     if exclude_outside or antialias:
@@ -67,17 +68,19 @@ def interpolate(
     return sum_of(nearby(x, axis, at) * factor for at, factor in zip(neighbours, weights))
 
 
-def sample(x: Value, places: Sequence[Value], mode: Mode, border: Border | None = None) -> Value:
-    """[batch, channels, *spatial] at points, as [batch, channels, points].
+def sample(x: Value, coordinates: Sequence[Value], mode: Mode, border: Border | None = None) -> Value:
+    """Grid sampling: interpolates [batch, channels, *spatial] at arbitrary points, giving [batch, channels,
+    points].
 
-    `places` has a [batch, points] for each spatial axis. Without a `border`, all that lies outside is zero.
+    `coordinates` holds a [batch, points] tensor per spatial axis. Without a `border`, points outside read
+    zeros.
     """
-    if len(places) > MAX_SAMPLED_AXES:
+    if len(coordinates) > MAX_SAMPLED_AXES:
         raise argument_error("sample", f"it takes at most {MAX_SAMPLED_AXES} spatial axes, and got {x.type}")
     table = x.reshape(*x.shape[:2], product(x.shape[2:]))
     terms = []
     for corner in itertools.product(
-        *(_taps(at, size, mode, border) for at, size in zip(places, x.shape[2:]))
+        *(_taps(at, size, mode, border) for at, size in zip(coordinates, x.shape[2:]))
     ):
         indices, factors, insides = zip(*corner)
         flat = sum_of(index * product(x.shape[3 + axis :]) for axis, index in enumerate(indices))
@@ -89,16 +92,18 @@ def sample(x: Value, places: Sequence[Value], mode: Mode, border: Border | None 
     return sum_of(terms)
 
 
-def _taps(places: Value, size: Size, mode: Mode, border: Border | None) -> list[tuple[Value, Value, Value]]:
-    """For each neighbour along one axis: its index, its weight, and whether it lies inside."""
+def _taps(
+    coordinates: Value, size: Size, mode: Mode, border: Border | None
+) -> list[tuple[Value, Value, Value]]:
+    """The filter taps along one axis: each one's index, its weight, and whether it lies inside the tensor."""
     if mode == "nearest":
-        neighbours = [round(places)]
+        neighbours = [round(coordinates)]
     else:
-        neighbours = [floor(places) + tap for tap in range(1 - REACH[mode], 1 + REACH[mode])]
+        neighbours = [floor(coordinates) + tap for tap in range(1 - REACH[mode], 1 + REACH[mode])]
     return [
         (
             clip((border(at, size) if border else at).astype(DType.int64), 0, size - 1),
-            weight(abs(places - at), mode),
+            weight(abs(coordinates - at), mode),
             (at >= 0) & (at < size),
         )
         for at in neighbours

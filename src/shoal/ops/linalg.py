@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from shoal.ir import Array, Checks, Factor, Node, RuleContext, Sample, TensorTyp
 from shoal.ir.dtypes import NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.operands import Operand, promoted
-from shoal.ops.rule_helpers import Bilinear, Broadcasting, wanted
+from shoal.ops.rule_helpers import Bilinear, Broadcasting, needed_gradients
 from shoal.ops.views import expand_dims, squeeze
 
 
 class Matmul(Broadcasting, Bilinear, stored_as="matmul"):
-    """[..., m, k] by [..., k, n], where the leading axes broadcast."""
+    """Multiplies [..., m, k] by [..., k, n], broadcasting the leading axes."""
 
     core_ndim = 2
     samples = (
@@ -38,9 +38,9 @@ class Matmul(Broadcasting, Bilinear, stored_as="matmul"):
         def by_x() -> Value:
             if x.shape[:-2] == d.shape[:-2]:
                 return d @ y.swapaxes(-1, -2)
-            return _over_rows(d.swapaxes(-1, -2), y.swapaxes(-1, -2), x)
+            return _contract_rows(d.swapaxes(-1, -2), y.swapaxes(-1, -2), x)
 
-        return wanted(at, by_x, lambda: _over_rows(x, d, y))
+        return needed_gradients(at, by_x, lambda: _contract_rows(x, d, y))
 
     def sharding(self, node: Node) -> list[Factor]:
         x, y, result = (value.ndim for value in (*node.inputs, *node.outputs))
@@ -52,8 +52,9 @@ class Matmul(Broadcasting, Bilinear, stored_as="matmul"):
         ]
 
 
-def _over_rows(a: Value, b: Value, operand: Value) -> Value:
-    """a.T @ b, shaped like `operand`. The axes that it was broadcast on count as more rows."""
+def _contract_rows(a: Value, b: Value, operand: Value) -> Value:
+    """The gradient a.T @ b for a matmul `operand`. Batch axes along which the operand was broadcast are
+    folded into the contraction, so that one matmul also sums over them."""
     ndim = max(a.ndim, b.ndim)
     sizes = (1,) * (ndim - operand.ndim) + operand.shape
     kept = [axis for axis in range(ndim - 2) if sizes[axis] != 1]
@@ -67,7 +68,7 @@ def _over_rows(a: Value, b: Value, operand: Value) -> Value:
 
 
 def matmul(x: Operand, y: Operand) -> Value:
-    """NumPy's matmul: leading axes broadcast, and a vector counts as a row on the left or a column."""
+    """NumPy's matmul: leading axes broadcast, and a vector is a row on the left or a column on the right."""
     left, right = promoted(x, y)
     row, column = left.ndim == 1, right.ndim == 1
     result = apply(

@@ -1,4 +1,4 @@
-"""Comparisons, bits and selection."""
+"""Comparisons, bitwise and logical ops, and `where`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from shoal.ir.dtypes import ALL, INTEGERS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.creation import constant
 from shoal.ops.elementwise import Elementwise, binary, unary
-from shoal.ops.operands import Operand, beside, cast, promoted
+from shoal.ops.operands import Operand, cast, promoted, unpromoted
 from shoal.ops.rule_helpers import Partial
 
 _BITS = (*INTEGERS, DType.bool)
@@ -54,13 +54,13 @@ class Invert(Elementwise, stored_as="invert"):
 
 
 class LeftShift(Elementwise, stored_as="left_shift"):
-    """A shift by a negative count, or by the whole width or more, shifts every bit out."""
+    """A left shift. A count that is negative, or at least the dtype's width, shifts every bit out."""
 
     arity, dtypes, numpy, domain = 2, INTEGERS, np.left_shift, (-4.0, 70.0)
 
 
 class RightShift(Elementwise, stored_as="right_shift"):
-    """Signed integers keep their sign."""
+    """A right shift, which is arithmetic for signed integers and logical for unsigned ones."""
 
     arity, dtypes, numpy, domain = 2, INTEGERS, np.right_shift, (-4.0, 70.0)
 
@@ -77,7 +77,7 @@ class Where(Elementwise, stored_as="where"):
         return np.where(condition, x, y)
 
     def partials(self, result: Value, condition: Value, x: Value, y: Value) -> list[Partial]:
-        # A bool never varies, so the first only holds the condition's place.
+        # A bool condition has no gradient, so the first partial derivative is only a placeholder.
         return [lambda d: d, lambda d: where(condition, d, 0), lambda d: where(condition, 0, d)]
 
 
@@ -130,4 +130,4 @@ def where(condition: Operand, x: Operand, y: Operand) -> Value:
     if not isinstance(x, Value) and not isinstance(y, Value):
         x = constant(enclosing_graph([condition]), x)
     x, y = promoted(x, y)
-    return apply(Where(), cast(beside(x, condition), DType.bool), x, y)
+    return apply(Where(), cast(unpromoted(x, condition), DType.bool), x, y)

@@ -1,4 +1,4 @@
-"""The one loop op. `while_loop`, `scan` and ONNX's Loop and Scan all build it."""
+"""The loop op, which `while_loop`, `scan` and ONNX's Loop and Scan all build, and its transform rules."""
 
 from __future__ import annotations
 
@@ -31,16 +31,16 @@ from shoal.ops.control_flow import (
 from shoal.ops.creation import size_of
 from shoal.ops.dynamic_shape import DataDependentShape
 from shoal.ops.operands import Operand, argument_error
-from shoal.ops.views import flip, narrow, or_zeros, spread, stacked, zeros_like
+from shoal.ops.views import broadcast_batch, flip, narrow, or_zeros, spread, zeros_like
 from shoal.system import require_memory
 
 Item = TypeVar("Item")
 
 ENDLESS = 2**63 - 1
-"""The trip count of a loop that only its condition ends."""
+"""The maximum trip count given to a while loop, which only its condition ends."""
 _COUNTER = TensorType(DType.int64, ())
 _ARRAY_BYTES = 256
-"""What Python holds for an array, apart from its elements."""
+"""An estimate of the memory that a NumPy array object takes, apart from its elements."""
 
 
 def _scan_sample(x: Value, rows: Value) -> list[Value]:
@@ -49,8 +49,8 @@ def _scan_sample(x: Value, rows: Value) -> list[Value]:
 
 @dataclass(frozen=True)
 class Loop(DataDependentShape, stored_as="loop"):
-    """The operands are the maximum trip count, the initial condition, the `carried` values, the `scanned`
-    tensors, and the loop-invariant values.
+    """A loop with ONNX's semantics. The operands are the maximum trip count, the initial condition, the
+    `carried` values, the `scanned` tensors, and the loop-invariant values.
 
     The body takes the iteration number, the carried values, a row of each scanned tensor and the invariants.
     It returns the next condition, the carried values, and rows to stack. The results, of these `shapes`, are
@@ -91,7 +91,8 @@ class Loop(DataDependentShape, stored_as="loop"):
         return operands - 2 - self.carried - self.scanned
 
     def parts(self, items: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
-        """Of an item for each operand: those of the carried values, the scanned ones and the invariants."""
+        """Splits a per-operand sequence into the entries for the carried values, the scanned tensors and the
+        invariants."""
         split = 2 + self.carried + self.scanned
         return items[2 : 2 + self.carried], items[2 + self.carried : split], items[split:]
 
@@ -109,7 +110,8 @@ class Loop(DataDependentShape, stored_as="loop"):
         return [*carried, *outputs.concatenated()]
 
     def jvp(self, at: RuleContext, *tangents: Value | None) -> list[Value | None]:
-        """The same loop, with each value followed by its tangent. This one has decided the dimensions."""
+        """Builds the same loop with each value followed by its tangent. It reuses the primal loop's
+        data-dependent dimensions."""
         carried, scanned, rest = self.parts(list(zip(at.operands, tangents)))
         carried = [(x, or_zeros(d, x) if _is_float(x) else None) for x, d in carried]
         body = at.transform(self.body, [False, *(d is not None for _, d in [*carried, *scanned, *rest])])
@@ -120,7 +122,8 @@ class Loop(DataDependentShape, stored_as="loop"):
         return [next(results) if _is_float(result) else None for result in results]
 
     def vjp(self, at: RuleContext, *cotangents: Value | None) -> list[Value | None]:
-        """The loop runs again to record what it carries. A scan then visits its iterations in reverse."""
+        """Reruns the loop to record its carried values, then scans the iterations in reverse to accumulate
+        gradients."""
         (carried, scanned, rest), (_, walked, shared) = self.parts(at.operands), self.parts(at.varying)
         floats, d_rows = list(map(_is_float, carried)), cotangents[self.carried :]
         seeded = [False, *floats, *(d is not None for d in d_rows)]
@@ -149,13 +152,14 @@ class Loop(DataDependentShape, stored_as="loop"):
         return [next(gradients) if has else None for has in (False, False, *floats, *walked, *shared)]
 
     def batch(self, at: RuleContext, *operands: Value) -> Sequence[Value]:
-        """The loop runs until every example is done, and those that end early keep their values."""
+        """The batched loop runs until every example has finished. An example that finishes early keeps its
+        values."""
         if self.names or at.varying[0] or self._changes_shapes(at):
             raise _unsupported(at, "loop has no batching rule where each example could give it other sizes")
         count, (_, scanned, invariants) = self.carried, self.parts(operands)
         mapped = (False, *[True] * count, *at.varying[2 + count :])
         body = at.transform(self.body, mapped)
-        flags, *carried = stacked(at, *operands)[1 : 2 + count]
+        flags, *carried = broadcast_batch(at, *operands)[1 : 2 + count]
         scanned = [x.swapaxes(0, 1) if varies else x for x, varies in zip(scanned, mapped[1 + count :])]
 
         def unmasked(i: Value, *values: Value) -> list[Value]:
@@ -168,7 +172,7 @@ class Loop(DataDependentShape, stored_as="loop"):
 
         if not self.shapes[count:]:
             return _trace_loop(masked, operands[0], flags.max(), [flags, *carried], scanned)[1:]
-        # The stacked results have one length, so all examples run for that many iterations.
+        # Stacked results must have one length, so every example runs the same number of iterations.
         results = scan(unmasked, carried, scanned, self.shapes[-1][0])
         return [*results[:count], *(x.swapaxes(0, 1) for x in results[count:])]
 
@@ -180,13 +184,14 @@ class Loop(DataDependentShape, stored_as="loop"):
         return grows or not own.isdisjoint(names_within(tuple(x.shape for x in results)))
 
     def _history(self, at: RuleContext) -> Sequence[Value]:
-        """The number of each iteration, and the values that were carried into it."""
+        """Reruns the loop, and returns the stacked iteration numbers and the values carried into each
+        iteration."""
         if self._changes_shapes(at):
             raise _unsupported(at, "a loop whose values change their sizes has no reverse derivative")
-        recording, translation = clone_interface(self.body)
-        replay(self.body.nodes, recording, translation)
+        recording, mapping = clone_interface(self.body)
+        replay(self.body.nodes, recording, mapping)
         kept = list(self.body.inputs.values())[: 1 + self.carried]
-        recording.set_outputs(*(translation[x] for x in (*self.body.results[: 1 + self.carried], *kept)))
+        recording.set_outputs(*(mapping[x] for x in (*self.body.results[: 1 + self.carried], *kept)))
         recording.nodes = live_nodes(recording.nodes, recording.results)
         graph, shapes = at.result.graph, self.shapes
         names = () if shapes[self.carried :] else (_trip_count_name(graph, self.body),)
@@ -214,7 +219,8 @@ class StackedOutputs:
             require_memory(2 * self._allowed, "a loop's rows")  # concatenating holds them twice
 
     def concatenated(self) -> list[Array | None]:
-        """None stands for the empty result of a loop that ran no iteration."""
+        """The stacked results of the loop. Each is None if the loop ran no iteration, since its shape is then
+        unknown."""
         return [np.concatenate(blocks) if blocks else None for blocks in self._blocks]
 
 
@@ -227,7 +233,8 @@ def _unsupported(at: RuleContext, problem: str) -> ShoalError:
 
 
 def _trip_count_name(graph: Graph, body: Graph) -> str:
-    """A new dimension. Loops around this one and inside it have another height, and so take other names."""
+    """A fresh dimension name for a loop's trip count. It includes the nesting height, so nested loops never
+    share one."""
     taken = {name for node in graph.nodes for x in node.outputs for name in names_within(x.shape)}
     return unused_name(f"iterations_{_height(body)}", taken)
 
@@ -281,8 +288,9 @@ def scan(
     scanned: Sequence[Value],
     length: Size | None = None,
 ) -> list[Value]:
-    """Walk along the first axis of the `scanned` tensors. `step(i, *carried, *rows)` returns the carried
-    values and then any others, which come back stacked after the last of the carried ones."""
+    """Like JAX's `scan`: calls `step(i, *carried, *rows)` for each row of the `scanned` tensors. `step`
+    returns the new carried values and then any others. The result is the final carried values, and then those
+    others stacked."""
     graph = enclosing_graph([*carried, *scanned])
     length = scanned[0].shape[0] if length is None else length
     start = size_of(graph, length), graph.constant(True)
@@ -297,7 +305,8 @@ def _trace_loop(
     scanned: Sequence[Value],
     length: Size = 0,
 ) -> list[Value]:
-    """The results of a `Loop` whose body is `step`. Those that it stacks have `length` rows."""
+    """Traces `step` as the body of a `Loop`, and returns the loop's results. Stacked results have `length`
+    rows."""
     graph = enclosing_graph([flag])
     types = [_COUNTER, *(x.type for x in carried), *(x.type.with_shape(x.shape[1:]) for x in scanned)]
     (body,), captured, _ = trace_subgraphs(graph, [step], types)

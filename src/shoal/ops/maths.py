@@ -1,4 +1,4 @@
-"""Elementwise functions of floats."""
+"""Elementwise math functions of floats: exp, log, sqrt, erf, sin, cos and rounding."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Log1p(Elementwise, stored_as="log1p"):
     def decompose(self, x: Value) -> Value:
         rounded = 1 + x
         tiny = rounded == 1
-        # The ratio undoes the rounding of 1 + x.
+        # Multiplying by x / ((1 + x) - 1) corrects for the rounding error of 1 + x.
         ratio = where(tiny | (x == math.inf), 1, x / where(tiny, 1, rounded - 1))
         return where(tiny, x, log(rounded) * ratio)
 
@@ -100,7 +100,8 @@ sqrt = unary(Sqrt())
 
 
 def _rounding(op: Elementwise) -> Callable[[Value], Value]:
-    """Integers are whole already, and a float would lose the low bits of large ones."""
+    """Wraps a rounding op so that it returns integers unchanged: a cast to float would lose their low
+    bits."""
 
     @functools.wraps(unary(op))
     def function(x: Value) -> Value:

@@ -1,4 +1,5 @@
-"""The modulation ops of diffusion transformers, and the ops that give all their gradients in one pass."""
+"""The adaLN and gated-residual ops of diffusion transformers, with backward ops that compute all their
+gradients in one pass."""
 
 from __future__ import annotations
 
@@ -65,7 +66,8 @@ class AdaLayerNorm(Normalizing, Broadcasting, stored_as="ada_layer_norm"):
 
 
 class AdaLayerNormBackward(Normalizing, stored_as="ada_layer_norm_backward"):
-    """The gradients of x, scale and shift, from the result's gradient and those three."""
+    """The backward pass of adaLN. It takes the result's gradient, x, scale and shift, and returns their
+    gradients."""
 
     def infer(self, check: Checks, d: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
         return _gradient_types(check, AdaLayerNorm(self.kind, self.eps), d, operands)
@@ -104,7 +106,8 @@ class GatedResidual(Broadcasting, stored_as="gated_residual"):
 
 
 class GatedResidualBackward(Op, stored_as="gated_residual_backward"):
-    """The gradients of x, y and gate, from the result's gradient and those three."""
+    """The backward pass of the gated residual. It takes the result's gradient, x, y and gate, and returns
+    their gradients."""
 
     def infer(self, check: Checks, d: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
         return _gradient_types(check, GatedResidual(), d, operands)

@@ -28,7 +28,7 @@ class AlongAxes(OverAxes):
 
 
 class Symmetric(AlongAxes):
-    """An op whose Jacobian is its own transpose, so that one rule serves both modes."""
+    """An op with a symmetric Jacobian, so that its jvp rule is also its vjp rule."""
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [self.jvp(at, d)]
@@ -64,7 +64,8 @@ class LogSoftmax(AlongAxes, stored_as="log_softmax"):
         return np.asarray(centered - np.log1p(rest + ((centered == 0).sum(self.axes, keepdims=True) - 1)))
 
     def decompose(self, x: Value) -> Value:
-        """The largest element's weight of 1 is kept apart, or it would swamp a sum of tiny ones."""
+        """Computes log(sum) with log1p, leaving out the maximum's term of 1, which would swamp a sum of tiny
+        terms."""
         centered = x - x.max(self.axes, keepdims=True)
         largest = (centered == 0).astype(x.dtype)
         rest = (exp(centered) - largest).sum(self.axes, keepdims=True)
@@ -79,7 +80,7 @@ class LogSoftmax(AlongAxes, stored_as="log_softmax"):
 
 @dataclass(frozen=True)
 class LayerNorm(Symmetric, stored_as="layer_norm"):
-    """Zero mean and unit biased variance, with no scale or shift."""
+    """Layer normalisation to zero mean and unit biased variance, without the learned scale and bias."""
 
     eps: float
 
@@ -96,12 +97,14 @@ class LayerNorm(Symmetric, stored_as="layer_norm"):
         return self.statistics(x)[0]
 
     def statistics(self, x: Value, *, average: Callable[[Value], Value] | None = None) -> tuple[Value, Value]:
-        """The result, and the reciprocal of the deviation. `average` may replace the mean over the axes."""
+        """Returns the normalised `x` and 1 / its standard deviation. `average` may replace the mean over the
+        axes."""
         average = average or (lambda y: mean(y, self.axes, keepdims=True))
-        # The second mean is the first one's rounding error. Taking it out makes a constant row exactly zero.
+        # The mean of x - mean(x) is the first mean's rounding error. Subtracting it makes a constant row
+        # normalise to exactly zero.
         rough = x - average(x)
         error, squares = average(rough), average(rough * rough)
-        # If the squares overflow, the error's square may too, and their difference would be NaN.
+        # If the mean square overflows, error**2 may overflow too, and inf - inf would make the variance NaN.
         variance = where(squares == np.inf, squares, maximum(squares - error * error, 0))
         inverse = rsqrt(variance + self.eps)
         return (rough - error) * inverse, inverse
@@ -111,13 +114,14 @@ class LayerNorm(Symmetric, stored_as="layer_norm"):
         return self.projected(d, normal) * inverse
 
     def projected(self, d: Value, normal: Value) -> Value:
-        """`d` without the offset and the stretch that normalising takes out."""
+        """Layer norm's Jacobian applied to `d`, up to a scale: removes the mean of `d` and its component
+        along `normal`."""
         return d - mean(d, self.axes, keepdims=True) - normal * mean(d * normal, self.axes, keepdims=True)
 
 
 @dataclass(frozen=True)
 class RmsNorm(Symmetric, stored_as="rms_norm"):
-    """Unit mean square, with no scale."""
+    """RMS normalisation, without the learned scale."""
 
     eps: float
 
@@ -130,7 +134,7 @@ class RmsNorm(Symmetric, stored_as="rms_norm"):
         return self.statistics(x)[0]
 
     def statistics(self, x: Value) -> tuple[Value, Value]:
-        """The result, and the reciprocal of the root mean square."""
+        """Returns the normalised `x` and 1 / its root mean square."""
         inverse = rsqrt(mean(x * x, self.axes, keepdims=True) + self.eps)
         return x * inverse, inverse
 
@@ -139,7 +143,7 @@ class RmsNorm(Symmetric, stored_as="rms_norm"):
         return self.projected(d, normal) * inverse
 
     def projected(self, d: Value, normal: Value) -> Value:
-        """`d` without the stretch that normalising takes out."""
+        """RMS norm's Jacobian applied to `d`, up to a scale: removes the component of `d` along `normal`."""
         return d - normal * mean(d * normal, self.axes, keepdims=True)
 
 

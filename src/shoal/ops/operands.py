@@ -1,4 +1,4 @@
-"""Turning what users pass to an op into what the op's record holds."""
+"""Checks and converts the arguments of the public op functions: dtype promotion, casts and axes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 @dataclass(frozen=True)
 class Cast(Broadcasting, Linear, stored_as="cast"):
-    """Floats become integers by truncation, saturating at the limits, with NaN as 0. Integers wrap."""
+    """A dtype conversion. Floats truncate to integers and saturate, with NaN as 0. Integers wrap when
+    narrowed."""
 
     dtype: DType
 
@@ -54,7 +55,7 @@ def cast(x: Value, dtype: Any) -> Value:
 
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
-    """The operands as Values of one dtype, which `floating` makes a float.
+    """Converts the operands to Values of their common dtype, which must be a float if `floating` is set.
 
     Numbers, arrays and weak Values take the other Values' dtype unless they are of a higher kind: bool,
     integer, float.
@@ -67,7 +68,7 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
         typed = [each for each in arrays if not (weak and each is DType.float64)]
     dtype, default_float = functools.reduce(promote, typed, DType.bool), DType.float32
     if weak and not typed and any(x.dtype is DType.float64 for x in weak[0].graph.inputs.values()):
-        default_float = DType.float64  # as for a Python float among the arguments of this trace
+        default_float = DType.float64  # a float64 trace keeps Python floats at full precision
     for number in weak:
         if _KIND_RANK[number.dtype.kind] > _KIND_RANK[dtype.kind]:
             dtype = number.dtype
@@ -90,12 +91,13 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
 
 
 def as_value(x: Operand) -> Value:
-    """A lone operand. Within a traced function it may be an array or a number."""
+    """Converts a single operand to a Value. Inside a traced function it may be an array or a number."""
     return x if isinstance(x, Value) else promoted(x)[0]
 
 
-def beside(anchor: Value, operand: Operand) -> Value:
-    """An operand that keeps its own dtype, such as indices or a mask, as a Value in `anchor`'s graph."""
+def unpromoted(anchor: Value, operand: Operand) -> Value:
+    """Converts an operand that is exempt from dtype promotion, such as indices or a mask, to a Value in
+    `anchor`'s graph."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Dim):
@@ -121,14 +123,14 @@ def real(op: str, what: str, number: Any) -> float:
 
 
 def one_axis(op: str, axis: int, ndim: int) -> int:
-    """An axis counted from the front."""
+    """Checks an axis, which may be negative, and returns it as a non-negative one."""
     if not -ndim <= integer(op, "an axis", axis) < ndim:
         raise argument_error(op, f"axis {axis} is out of range for {ndim} axes")
     return int(axis % ndim)
 
 
 def many_axes(op: str, axes: Axes, ndim: int) -> tuple[int, ...]:
-    """Distinct axes counted from the front. None means all."""
+    """Checks a set of axes, and returns them as distinct non-negative ones. None means all axes."""
     listed = range(ndim) if axes is None else as_list(axes)
     found = tuple(one_axis(op, axis, ndim) for axis in listed)
     if len(set(found)) != len(found):

@@ -1,4 +1,4 @@
-"""Pooling."""
+"""Max pooling and average pooling."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shoal.ops.logic import isnan, where
 from shoal.ops.operands import as_value, promoted
 from shoal.ops.rule_helpers import Linear
 from shoal.ops.views import expand_dims, moveaxis, ones_like
-from shoal.ops.window import Padding, PerAxis, WindowOp, each_image, settings
+from shoal.ops.window import Padding, PerAxis, WindowOp, fold_batch, settings
 
 Pool = TypeVar("Pool", bound=WindowOp)
 
@@ -39,22 +39,24 @@ class MaxPool(WindowOp, stored_as="max_pool"):
         return moveaxis(windows.max(range(x.ndim - 1, windows.ndim - 1)), -1, 1)
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
-        return [self.overlaid(where(self._chosen(at), _per_window(d), 0), *at.operands)]
+        return [self.col2im(where(self._chosen(at), _per_window(d), 0), *at.operands)]
 
     def jvp(self, at: RuleContext, dx: Value) -> Value:
         chosen = where(self._chosen(at), self.windows(dx, 0), 0)
         return moveaxis(chosen.sum(range(dx.ndim - 1, chosen.ndim - 1)), -1, 1)
 
     def batch(self, at: RuleContext, x: Value) -> Value:
-        return each_image(self, x)
+        return fold_batch(self, x)
 
     def flat_indices(self, x: Value) -> Value:
-        """For each element of each window, its row-major index in an image. Padding has the highest int32."""
+        """The flat index into the image of each element of each pooling window. Padding gets the largest
+        int32."""
         indices = arange(x.graph, product(x.shape[2:])).astype(DType.int32)
         return self.windows(indices.reshape(1, 1, *x.shape[2:]), DType.int32.limits[1])
 
     def _chosen(self, at: RuleContext) -> Value:
-        """Marks the first largest element of each window. Padding comes last, so it loses a tie at -inf."""
+        """A mask of the first maximum in each pooling window. Padding is ordered last, so it loses a tie at
+        -inf."""
         (x,), last = at.operands, DType.int32.limits[1]
         if all(width == 0 for width in self.before + self.after):
             order = arange(x.graph, product(self.window)).astype(DType.int32).reshape(*self.window, 1)
@@ -83,14 +85,14 @@ class SumPool(WindowOp, Linear, stored_as="sum_pool"):
         return moveaxis(windows.sum(range(x.ndim - 1, windows.ndim - 1)), -1, 1)
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
-        return [self.overlaid(_per_window(d), *at.operands)]
+        return [self.col2im(_per_window(d), *at.operands)]
 
     def batch(self, at: RuleContext, x: Value) -> Value:
-        return each_image(self, x)
+        return fold_batch(self, x)
 
 
 def _per_window(pooled: Value) -> Value:
-    """[batch, channels, *positions], made to broadcast against the windows that it came from."""
+    """Reshapes a pooling result [batch, channels, *positions] so that it broadcasts against its windows."""
     return expand_dims(moveaxis(pooled, 1, -1), range(pooled.ndim - 1, 2 * pooled.ndim - 3))
 
 
@@ -141,7 +143,8 @@ def avg_pool(
 
 
 def _rounded_up(op: Pool, x: Value) -> Pool:
-    """`op` with the extra padding for a last, partial window, if that window starts inside the input."""
+    """Implements `ceil_mode`: adds padding for a last, partial window, if that window starts inside the
+    input."""
     after = []
     for length, front, back, reach, stride in zip(
         x.shape[2:], op.before, op.after, op.view.reach, op.strides

@@ -1,7 +1,7 @@
 """Random numbers in a graph, as pure functions of a key.
 
-`random_bits` is the generator, and `derive_keys` makes its keys. Anything new that needs random numbers uses
-those two. `Draw` is a second stream, which remains only because its numbers were released: see its docstring.
+`random_bits` is the generator, and `derive_keys` makes its keys. New code should use those two. `Draw` exists
+because saved ONNX graphs depend on its exact numbers.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from shoal.system import require_memory
 
 
 def derive_keys(seed: int, indices: int | Array) -> Array:
-    """The int64 key at each of these indices in the sequence that a seed stands for."""
+    """Derives an int64 random key from a seed for each of these indices, like JAX's `fold_in`."""
     if isinstance(indices, np.ndarray):
         return np.array([derive_keys(seed, index) for index in indices.tolist()], np.int64)
     digest = hashlib.blake2b(b"%d %d" % (seed, indices), digest_size=8).digest()
@@ -31,7 +31,8 @@ def derive_keys(seed: int, indices: int | Array) -> Array:
 
 
 def random_bits(key: Value, stream: int, shape: Shape, bits: int) -> Value:
-    """int32 values below `2**bits`. `key` is int64: a scalar, or one for each index of the leading axes.
+    """Random int32 values below `2**bits`. `key` is int64: a scalar, or one for each index of the leading
+    axes.
 
     The generator is counter-based: each value is a hash of the key, the stream's number and its own position,
     in 32-bit integer ops. So it fuses with its neighbours, and gives the same bits on every device.
@@ -40,7 +41,7 @@ def random_bits(key: Value, stream: int, shape: Shape, bits: int) -> Value:
     key = key.reshape(key.shape + (1,) * len(own))
     low = _mix(key.astype(DType.uint32) ^ int(derive_keys(stream, 0)) % 2**32)
     high = _mix((key >> 32).astype(DType.uint32) + low)
-    # Rows and columns are hashed apart, which leaves one round for each element.
+    # Hash the row and column indices separately, so that only one round of mixing is done per element.
     rows = arange(key.graph, product(own[:-1])).astype(DType.uint32).reshape(*own[:-1], 1)
     columns = arange(key.graph, own[-1]).astype(DType.uint32)
     hashed = _mix(_mix(_mix(rows ^ low) + high) ^ _mix(columns + high))

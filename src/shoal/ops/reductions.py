@@ -1,4 +1,5 @@
-"""Reductions. The ops keep reduced axes at size 1, and the functions drop them unless told not to."""
+"""Reductions. The ops keep each reduced axis with size 1, and the public functions drop it unless `keepdims`
+is set."""
 
 from __future__ import annotations
 
@@ -21,7 +22,7 @@ from shoal.ops.views import OverAxis, reshape, squeeze
 class Reduction(OverAxes):
     dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
     combine: ClassVar[str]
-    """For a primitive, the elementwise op that joins two elements."""
+    """For a primitive reduction, the name of the elementwise op that combines two elements."""
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
         super().__init_subclass__(stored_as)
@@ -39,7 +40,8 @@ class Reduction(OverAxes):
         return product(x.shape[axis] for axis in self.axes)
 
     def partial(self, result: Value, x: Value) -> Partial:
-        """The derivative of the result by each element, which serves both modes."""
+        """The partial derivative with respect to each element. Both the vjp and the jvp rule are derived from
+        it."""
         raise NotImplementedError
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
@@ -77,7 +79,7 @@ class Prod(Reduction, stored_as="prod"):
 
 
 class Max(Reduction, stored_as="max"):
-    """NaN if any element is. The maximum of nothing is the dtype's lowest value."""
+    """The maximum, which propagates NaN. Over an empty axis it is the dtype's lowest value."""
 
     dtypes, combine = ALL, "maximum"
 
@@ -89,7 +91,7 @@ class Max(Reduction, stored_as="max"):
 
 
 class Min(Reduction, stored_as="min"):
-    """NaN if any element is. The minimum of nothing is the dtype's highest value."""
+    """The minimum, which propagates NaN. Over an empty axis it is the dtype's highest value."""
 
     dtypes, combine = ALL, "minimum"
 
@@ -115,7 +117,7 @@ class Mean(Reduction, stored_as="mean"):
 
 @dataclass(frozen=True)
 class ArgExtreme(OverAxis, stored_as="arg_extreme"):
-    """Where the first largest or smallest element stands. A NaN beats every number."""
+    """Argmax or argmin: the index of the first largest or smallest element. A NaN wins over every number."""
 
     largest: bool
 
@@ -139,11 +141,13 @@ class ArgExtreme(OverAxis, stored_as="arg_extreme"):
 def product_of_others(
     x: Value, add_up: Callable[[Value], Value], multiply: Callable[[Value], Value]
 ) -> Value:
-    """For each element, the product of the rest of its group, given how to reduce over the groups."""
+    """The derivative of a product: for each element, the product of the other elements that are reduced with
+    it. `add_up` and `multiply` reduce over those elements."""
     zero = x == 0
     nonzero, zeros, count = where(zero, 1, x), where(zero, x, 0), cast(zero, x.dtype)
     other_zeros = add_up(count) - count
-    # A lone other zero stands as itself rather than as 0, so that second derivatives see it.
+    # If exactly one other element is zero, multiply by that element instead of by a literal 0, so that second
+    # derivatives are right.
     factor = where(other_zeros == 0, 1, where(other_zeros == 1, add_up(zeros) - zeros, 0))
     return multiply(nonzero) / nonzero * factor
 
@@ -156,7 +160,7 @@ def _reduce(op: type[Reduction], x: Value, axis: Axes, keepdims: bool) -> Value:
 
 
 def _countable(x: Value) -> Value:
-    """As in NumPy, sums and products of bools and narrow integers have 64 bits."""
+    """Widens bools and narrow integers to 64 bits before a sum or a product, as NumPy does."""
     (x,) = promoted(x)
     return x if x.dtype.kind == "f" else cast(x, DType.uint64 if x.dtype.kind == "u" else DType.int64)
 
@@ -182,7 +186,8 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 
 def var(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
-    """The sum of squared deviations, over their count less `ddof`. With 1 it is the unbiased variance."""
+    """The variance: the sum of squared deviations divided by (count - `ddof`). With `ddof=1` it is
+    unbiased."""
     (x,) = promoted(x, floating=True)
     wide = cast(x, x.dtype.widened)
     centred = wide - mean(wide, axis, keepdims=True)

@@ -1,4 +1,4 @@
-"""What the derivative, batching and sharding rules of many ops share."""
+"""Base classes and helpers for the derivative, batching and sharding rules that many ops share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import ClassVar, TypeAlias
 from shoal.ir import Factor, Node, Op, RuleContext, Value, apply
 
 Partial: TypeAlias = Callable[[Value], Value]
-"""Multiplies a tangent or a cotangent by a partial derivative. As a function it can select, too."""
+"""A function that multiplies a tangent or a cotangent by a partial derivative. Unlike a plain factor it can
+use `where`, which avoids 0 * inf."""
 
 
 class Linear(Op):
@@ -33,10 +34,11 @@ class Broadcasting(Op):
     """An op that maps over the leading axes of its operands, which broadcast, as a NumPy gufunc does."""
 
     core_ndim: ClassVar[int] = 0
-    """How many of the last axes it does not map over."""
+    """The number of trailing core axes, which the op does not map over: 2 for a matmul, 0 for an elementwise
+    op."""
 
     def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(self, *aligned(at, *operands))
+        return apply(self, *align_batched(at, *operands))
 
     def sharding(self, node: Node) -> list[Factor]:
         ndim = node.outputs[0].ndim
@@ -50,14 +52,14 @@ class OverAxes(Op):
     axes: tuple[int, ...]
 
     def batch(self, at: RuleContext, x: Value) -> Value:
-        return apply(replace(self, axes=shifted(self.axes)), x)
+        return apply(replace(self, axes=batched_axes(self.axes)), x)
 
     def sharding(self, node: Node) -> list[Factor]:
         return mapped_factors(node, self.axes)
 
 
 def mapped_factors(node: Node, whole: Container[int] = ()) -> list[Factor]:
-    """A factor for each axis of the result but those that stay `whole`, for operands that broadcast."""
+    """The sharding factors of a broadcasting op: one for each axis of the result that is not in `whole`."""
     ndim = node.outputs[0].ndim
 
     def operand_axis(x: Value, axis: int) -> int | None:
@@ -72,13 +74,15 @@ def sum_of(parts: Iterable[Value]) -> Value:
     return functools.reduce(operator.add, parts)
 
 
-def wanted(at: RuleContext, *gradients: Callable[[], Value] | None) -> list[Value | None]:
-    """Build the gradients of only those operands that vary."""
+def needed_gradients(at: RuleContext, *gradients: Callable[[], Value] | None) -> list[Value | None]:
+    """Calls the function that builds each operand's gradient, but only for the operands that need a
+    gradient."""
     return [build() if build and varies else None for build, varies in zip(gradients, at.varying)]
 
 
-def aligned(at: RuleContext, *operands: Value) -> list[Value]:
-    """Operands that broadcast as their examples do, with the batch axis ahead of all others."""
+def align_batched(at: RuleContext, *operands: Value) -> list[Value]:
+    """For vmap: inserts axes of size 1 after each batch axis, so that the operands broadcast as unbatched
+    ones would."""
     ndim = max(example.ndim for example in at.operands)
     return [
         x.reshape(x.shape[:1] + (1,) * (ndim + 1 - x.ndim) + x.shape[1:]) if batched else x
@@ -86,6 +90,6 @@ def aligned(at: RuleContext, *operands: Value) -> list[Value]:
     ]
 
 
-def shifted(axes: Iterable[int]) -> tuple[int, ...]:
-    """An example's axes, as they are numbered in a batch."""
+def batched_axes(axes: Iterable[int]) -> tuple[int, ...]:
+    """Renumbers the axes of an unbatched tensor for the same tensor with a leading batch axis."""
     return tuple(axis + 1 for axis in axes)

@@ -1,4 +1,4 @@
-"""Sorting. Equal elements keep their order, and NaN counts as the largest number."""
+"""Stable sorting and top-k. NaN counts as the largest number."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from shoal.ops.indexing import take_along_axis
 from shoal.ops.operands import as_value, one_axis
 from shoal.ops.reductions import argmax
 
-_WORTH_SELECTING = 8
-"""When an axis is this many times as long as the part that is wanted, the rest is left unsorted."""
+_SELECTION_RATIO = 8
+"""Top-k selects instead of sorting the whole axis when the axis is at least this many times k."""
 
 
 @dataclass(frozen=True)
 class ArgSort(HostOp, stored_as="arg_sort"):
-    """Where the first `count` elements of the sorted axis stand."""
+    """The indices of the first `count` elements along `axis` in sorted order."""
 
     axis: int
     count: Size
@@ -39,8 +39,8 @@ class ArgSort(HostOp, stored_as="arg_sort"):
     def reference(self, x: Array) -> Array:
         assert isinstance(self.count, int)
         rows = np.moveaxis(x, self.axis, -1)
-        if 0 < self.count * _WORTH_SELECTING <= rows.shape[-1] and not np.isnan(rows).any():
-            order = self._winners(rows.reshape(-1, rows.shape[-1]), self.count)
+        if 0 < self.count * _SELECTION_RATIO <= rows.shape[-1] and not np.isnan(rows).any():
+            order = self._select(rows.reshape(-1, rows.shape[-1]), self.count)
             order = order.reshape(*rows.shape[:-1], self.count)
         else:
             order = self._order(rows)[..., : self.count]
@@ -51,16 +51,17 @@ class ArgSort(HostOp, stored_as="arg_sort"):
             return np.argsort(rows, kind="stable")
         return np.asarray(rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1])
 
-    def _winners(self, rows: Array, count: int) -> Array:
-        """Each row's elements meet in heats. Whatever loses to `count` of the heats' winners is out."""
-        heats = _WORTH_SELECTING * count
-        size = rows.shape[1] // heats
-        entrants = rows[:, : size * heats].reshape(len(rows), size, heats)
+    def _select(self, rows: Array, count: int) -> Array:
+        """Top-k without a full sort. Each row is split into groups, and the `count`-th best of the groups'
+        extremes is a threshold that the top `count` elements must reach. Only those that do are sorted."""
+        groups = _SELECTION_RATIO * count
+        size = rows.shape[1] // groups
+        grouped = rows[:, : size * groups].reshape(len(rows), size, groups)
         if self.descending:
-            qualified = rows >= np.partition(entrants.max(1), -count)[:, -count, None]
+            candidates = rows >= np.partition(grouped.max(1), -count)[:, -count, None]
         else:
-            qualified = rows <= np.partition(entrants.min(1), count - 1)[:, count - 1, None]
-        row, place = np.divmod(np.flatnonzero(qualified), rows.shape[1])
+            candidates = rows <= np.partition(grouped.min(1), count - 1)[:, count - 1, None]
+        row, place = np.divmod(np.flatnonzero(candidates), rows.shape[1])
         order = self._order(rows[row, place])
         ranked = place[order[np.argsort(row[order], kind="stable")]]
         return np.asarray(ranked[np.searchsorted(row, np.arange(len(rows)))[:, None] + np.arange(count)])

@@ -1,4 +1,5 @@
-"""Inverse and hyperbolic functions, as formulas on the primitives. 16-bit floats are rounded once."""
+"""Inverse trigonometric and hyperbolic functions, built from primitive ops. 16-bit floats are computed in
+float32."""
 
 from __future__ import annotations
 
@@ -17,8 +18,8 @@ from shoal.ops.operands import promoted
 from shoal.ops.rule_helpers import Partial
 
 _LARGE = 1e9
-"""From here on, x * x + 1 is x * x even in float64."""
-_TAN_OF_AN_EIGHTH = math.sqrt(2) - 1
+"""Above this magnitude, x * x + 1 rounds to x * x even in float64."""
+_TAN_PI_OVER_8 = math.sqrt(2) - 1
 
 
 class Arctan2(Elementwise, stored_as="arctan2"):
@@ -29,7 +30,7 @@ class Arctan2(Elementwise, stored_as="arctan2"):
     def decompose(self, y: Value, x: Value) -> Value:
         low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
         slope = where(high == 0, 0, where(low == high, 1, low / high))
-        steep = slope > _TAN_OF_AN_EIGHTH
+        steep = slope > _TAN_PI_OVER_8
         small = where(steep, (slope - 1) / (slope + 1), slope)
         square, terms = small * small, 20 if x.dtype is DType.float64 else 9
         series = square * (1 / (2 * terms + 1))
@@ -52,7 +53,7 @@ def _has_minus_sign(x: Value) -> Value:
 arctan2 = binary(Arctan2())
 
 
-def _formula(steps: Callable[[Value], Value]) -> Callable[[Value], Value]:
+def _in_widened_dtype(steps: Callable[[Value], Value]) -> Callable[[Value], Value]:
     @functools.wraps(steps)
     def function(x: Value) -> Value:
         (x,) = promoted(x, floating=True)
@@ -61,44 +62,44 @@ def _formula(steps: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return function
 
 
-@_formula
+@_in_widened_dtype
 def arctan(x: Value) -> Value:
     return arctan2(x, 1)
 
 
-@_formula
+@_in_widened_dtype
 def arcsin(x: Value) -> Value:
     return arctan2(x, sqrt((1 - x) * (1 + x)))
 
 
-@_formula
+@_in_widened_dtype
 def arccos(x: Value) -> Value:
     return arctan2(sqrt((1 - x) * (1 + x)), x)
 
 
-@_formula
+@_in_widened_dtype
 def tan(x: Value) -> Value:
     return sin(x) / cos(x)
 
 
-@_formula
+@_in_widened_dtype
 def expm1(x: Value) -> Value:
     """exp(x) - 1, in a form that does not cancel near zero."""
     return where(abs(x) < 2.0**-60, x, tanh(x * 0.5) * (exp(x) + 1))
 
 
-@_formula
+@_in_widened_dtype
 def cosh(x: Value) -> Value:
     root = exp(abs(x) * 0.5)  # exp(x) itself overflows before cosh(x) does
     return root * 0.5 * root + 0.5 / root / root
 
 
-@_formula
+@_in_widened_dtype
 def sinh(x: Value) -> Value:
     return tanh(x) * cosh(x)
 
 
-@_formula
+@_in_widened_dtype
 def arcsinh(x: Value) -> Value:
     size = where(x < 0, -x, x)
     near = log1p(size + size * size / (1 + sqrt(size * size + 1)))
@@ -106,11 +107,11 @@ def arcsinh(x: Value) -> Value:
     return where(x < 0, -result, result)
 
 
-@_formula
+@_in_widened_dtype
 def arccosh(x: Value) -> Value:
     return where(x > _LARGE, log(x) + math.log(2), log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
 
 
-@_formula
+@_in_widened_dtype
 def arctanh(x: Value) -> Value:
     return (log1p(x) - log1p(-x)) * 0.5

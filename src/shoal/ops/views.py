@@ -1,4 +1,5 @@
-"""Ops that show the same elements in another arrangement. Compiled, they rarely move data."""
+"""View ops: reshape, transpose, broadcast, slice, pad and sliding windows. The compiler usually folds them
+into strides."""
 
 from __future__ import annotations
 
@@ -42,17 +43,18 @@ from shoal.ir.sizes import (
 from shoal.ops.creation import constant
 from shoal.ops.logic import where
 from shoal.ops.operands import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
-from shoal.ops.rule_helpers import Linear, mapped_factors, shifted, wanted
+from shoal.ops.rule_helpers import Linear, batched_axes, mapped_factors, needed_gradients
 
 
 @dataclass(frozen=True)
 class OverAxis(Op):
-    """An op whose operands have as many axes as its result. It works along `axis`, and maps over the rest."""
+    """An op that works along `axis` and maps over the other axes. Its operands have the same rank as its
+    result."""
 
     axis: int
 
     def batch(self, at: RuleContext, *operands: Value) -> Value:
-        return apply(replace(self, axis=self.axis + 1), *stacked(at, *operands))
+        return apply(replace(self, axis=self.axis + 1), *broadcast_batch(at, *operands))
 
     def sharding(self, node: Node) -> list[Factor]:
         return mapped_factors(node, [self.axis])
@@ -85,7 +87,8 @@ class Reshape(View, stored_as="reshape"):
         return reshape(x, (x.shape[0], *self.shape))
 
     def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
-        """In row-major order a sharding is just a count of runs, whatever the shape."""
+        """Carries a sharding through a reshape. In row-major order a sharding is just a number of equal
+        segments, so this finds the operand axis at which the same number of segments begins."""
         shape, count = node.inputs[0].shape, product(self.shape[: spec.axis]) * spec.runs
         for axis, size in enumerate(shape):
             runs = exact_quotient(count, product(shape[:axis]))
@@ -114,7 +117,7 @@ class Transpose(View, stored_as="transpose"):
         return [transpose(d, [self.axes.index(axis) for axis in range(d.ndim)])]
 
     def batch(self, at: RuleContext, x: Value) -> Value:
-        return transpose(x, (0, *shifted(self.axes)))
+        return transpose(x, (0, *batched_axes(self.axes)))
 
     def sharding(self, node: Node) -> list[Factor]:
         return [Factor(axis, [source]) for axis, source in enumerate(self.axes)]
@@ -128,7 +131,7 @@ class BroadcastTo(View, stored_as="broadcast_to"):
 
     def infer(self, check: Checks, x: TensorType) -> TensorType:
         result = x.with_shape(self.shape)
-        check.stretches(x.shape, self.shape, f"it does not broadcast to {result}")
+        check.broadcasts_to(x.shape, self.shape, f"it does not broadcast to {result}")
         return result
 
     def reference(self, x: Array) -> Array:
@@ -149,7 +152,7 @@ class BroadcastTo(View, stored_as="broadcast_to"):
 
 @dataclass(frozen=True)
 class Slice(View, stored_as="slice"):
-    """Along each axis, `shape` elements that begin at `starts` and lie `steps` apart."""
+    """A strided slice: along each axis, `shape` elements that begin at `starts` and lie `steps` apart."""
 
     starts: Shape
     shape: Shape
@@ -186,7 +189,8 @@ class Slice(View, stored_as="slice"):
         return apply(Slice((0, *self.starts), (x.shape[0], *self.shape), (1, *self.steps)), x)
 
     def operand_specs(self, node: Node, spec: ShardSpec) -> OperandSpecs | None:
-        """The slice must take the whole axis, or some whole runs of it."""
+        """Carries a sharding through a slice, which must take the whole sharded axis or whole segments of
+        it."""
         per_axis = self.starts, self.shape, self.steps, node.inputs[0].shape
         start, count, step, size = (each[spec.axis] for each in per_axis)
         if (start, count, step) == (0, size, 1):
@@ -203,7 +207,7 @@ class Slice(View, stored_as="slice"):
 
 @dataclass(frozen=True)
 class Pad(Op, stored_as="pad"):
-    """The first operand with a border of the second, which is a scalar. It is the transpose of `Slice`."""
+    """Pads the first operand with the scalar in the second. With zeros it is the transpose of `Slice`."""
 
     before: Shape
     after: Shape
@@ -232,7 +236,7 @@ class Pad(Op, stored_as="pad"):
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, _ = at.operands
         inner = Slice(self.before, x.shape, (1,) * x.ndim)
-        return wanted(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
+        return needed_gradients(at, lambda: apply(inner, d), lambda: where(self._inside(x), 0, d))
 
     def jvp(self, at: RuleContext, *tangents: Value | None) -> Value:
         return apply(self, *map(or_zeros, tangents, at.operands))
@@ -241,7 +245,7 @@ class Pad(Op, stored_as="pad"):
         op = Pad((0, *self.before), (0, *self.after))
         if not at.varying[1]:
             return apply(op, x, fill)
-        x, fill = stacked(at, x, fill)
+        x, fill = broadcast_batch(at, x, fill)
         padded = apply(op, x, x.graph.constant(0, x.dtype))
         return where(op._inside(x), padded, expand_dims(fill, range(1, x.ndim)))
 
@@ -290,14 +294,14 @@ class Windows(View, stored_as="windows"):
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         (x,) = at.operands
-        return [self.overlaid(d, x.ndim - len(self.window), x.shape[x.ndim - len(self.window) :])]
+        return [self.col2im(d, x.ndim - len(self.window), x.shape[x.ndim - len(self.window) :])]
 
     def batch(self, at: RuleContext, x: Value) -> Value:
         return apply(self, x)
 
-    def overlaid(self, windows: Value, first: int, lengths: Shape) -> Value:
-        """The sum of windows laid back in their places. From axis `first`, [*positions, *window] becomes
-        [*lengths]."""
+    def col2im(self, windows: Value, first: int, lengths: Shape) -> Value:
+        """col2im: sums overlapping windows back into the tensor that they were taken from. Starting at axis
+        `first`, [*positions, *window] becomes [*lengths]."""
         taps_axis = first + len(lengths)
         settings = zip(lengths, self.window, self.strides, self.dilations)
         for axis, (length, taps, stride, dilation) in enumerate(settings, first):
@@ -307,7 +311,8 @@ class Windows(View, stored_as="windows"):
                 joined = reshape(moveaxis(windows, taps_axis, axis + 1), (*ahead, count * taps, *behind))
                 windows = _spread_along(joined, axis, 1, length)
             else:
-                # Rows of length + dilation, read back as rows of length, each lie one tap further on.
+                # The skewing trick: reading rows of `length + dilation` back as rows of `length` shifts each
+                # row by one more tap.
                 rows = _spread_along(moveaxis(windows, taps_axis, axis), axis + 1, stride, length + dilation)
                 joined = reshape(rows, (*ahead, taps * (length + dilation), *behind))
                 skewed = reshape(narrow(joined, axis, 0, taps * length), (*ahead, taps, length, *behind))
@@ -316,7 +321,8 @@ class Windows(View, stored_as="windows"):
 
 
 def spread(x: Value, starts: Sequence[Size], steps: Sequence[int], shape: Shape) -> Value:
-    """Zeros of `shape`, with the elements of `x` placed from `starts` on and `steps` apart."""
+    """The transpose of a strided slice: zeros of `shape`, with the elements of `x` at `starts` and `steps`
+    apart."""
     steps = [1 if count == 1 else step for count, step in zip(x.shape, steps)]
     for axis, step in enumerate(steps):
         if step > 1:
@@ -324,7 +330,7 @@ def spread(x: Value, starts: Sequence[Size], steps: Sequence[int], shape: Shape)
             sizes = replace_axis(x.shape, axis, x.shape[axis] * step)
             x = reshape(_zero_padded(expand_dims(x, axis + 1), [0] * len(gaps), gaps), sizes)
     room = [size - start - count for size, start, count in zip(shape, starts, x.shape)]
-    # The gap that follows the last element may reach past the end.
+    # The zeros after the last strided element may overrun `shape`, and are then sliced off.
     after = [left if step == 1 else maximum(left, 0) for left, step in zip(room, steps)]
     x = _zero_padded(x, starts, after)
     return x if x.shape == shape else apply(Slice((0,) * x.ndim, shape, (1,) * x.ndim), x)
@@ -341,14 +347,15 @@ def _spread_along(x: Value, axis: int, step: int, size: Size) -> Value:
 
 
 def fixed(shape: Shape) -> tuple[int, ...]:
-    """A shape inside a reference, where every dimension already has its value."""
+    """Narrows a shape's type to plain integers, for NumPy references, where every dimension has been
+    substituted."""
     sizes = tuple(size for size in shape if isinstance(size, int))
     assert len(sizes) == len(shape)
     return sizes
 
 
 def reshape(x: Value, shape: Any) -> Value:
-    """The same elements in row-major order. One size may be -1, to take what is left."""
+    """Gives `x` a new shape, keeping row-major order. One size may be -1, and is then inferred."""
     (x,), sizes = promoted(x), as_shape(shape)
     if -1 in sizes:
         rest = product(size for size in sizes if size != -1)
@@ -401,7 +408,7 @@ def broadcast_to(x: Value, shape: Any) -> Value:
 
 
 def broadcast_together(*values: Value) -> list[Value]:
-    """Values whose shapes are known to broadcast, stretched to their common shape."""
+    """Broadcasts Values, whose shapes must be compatible, to their common shape."""
     shape = Checks().broadcast(*(value.shape for value in values))
     return [broadcast_to(value, shape) for value in values]
 
@@ -421,7 +428,8 @@ def ones_like(x: Value, dtype: Any = None, shape: Any = None) -> Value:
 
 
 def fit_to_shape(x: Value, shape: Shape) -> Value:
-    """`x` summed along the axes that `shape` broadcasts on, and stretched along those that it does itself."""
+    """Fits a gradient to its operand's `shape`: sums over the axes on which that operand was broadcast, and
+    broadcasts along any on which `x` has size 1."""
     extra = max(x.ndim - len(shape), 0)
     target = ((1,) * extra + shape)[::-1]
     if axes := [-1 - back for back, size in enumerate(x.shape[::-1]) if target[back] == 1 and size != 1]:
@@ -429,8 +437,8 @@ def fit_to_shape(x: Value, shape: Shape) -> Value:
     return broadcast_to(x.reshape(x.shape[extra:]), shape)
 
 
-def stacked(at: RuleContext, *operands: Value) -> list[Value]:
-    """The operands, all with the batch axis."""
+def broadcast_batch(at: RuleContext, *operands: Value) -> list[Value]:
+    """For vmap: broadcasts the unbatched operands, so that every operand has the leading batch axis."""
     size = operands[at.varying.index(True)].shape[0]
     return [x if batched else broadcast_to(x, (size, *x.shape)) for x, batched in zip(operands, at.varying)]
 
@@ -441,7 +449,7 @@ def or_zeros(derivative: Value | None, x: Value) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
-    """`count` elements along one axis, which must all exist."""
+    """Slices `count` elements along one axis from `start`, like `torch.narrow`. They must all be in range."""
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
     starts, steps = replace_axis([0] * x.ndim, axis, start), replace_axis([1] * x.ndim, axis, step)
@@ -462,14 +470,15 @@ def slice_axis(x: Value, axis: int, bounds: slice) -> Value:
         if given is None:
             return default
         bound = as_size(given)
-        # Taking a dynamic axis to be non-empty keeps x[1:] and x[-1:] at their plain sizes.
+        # Assume that a dynamic axis is not empty, so that x[1:] and x[-1:] have simple sizes with no min or
+        # max.
         if bound in (0, 1, -1) and not isinstance(size, int) and step > 0:
             return size + bound if bound == -1 else bound
         if surely_at_least(bound, 0):
             return minimum(bound, high)
         if surely_at_least(-1, bound):
             return maximum(size + bound, low)
-        # x[n - 3 :] keeps its plain size too, and a run is refused if that start is negative.
+        # x[n - 3 :] gets a simple size too. A run in which that start is negative raises an error.
         if bound == size - 1 or (step > 0 and from_the_end and surely_at_least(bound, first)):
             return minimum(bound, high)
         is_negative = minimum(maximum(-bound, 0), 1)

@@ -1,4 +1,4 @@
-"""What convolution and pooling share: a window that slides over padded spatial axes."""
+"""The sliding-window machinery that convolution and pooling share: im2col views, col2im and padding."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narro
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[Size | Sequence[Size]]
 
-_MOST_TILES = 16
-"""Each tile of a window is a load in the kernel that overlays them."""
+_MAX_TILES = 16
+"""The most stride-sized tiles per window for the one-pass col2im, since each tile is a load in its kernel."""
 
 
 @dataclass(frozen=True)
 class WindowOp(Op):
-    """An op over the windows of [batch, channels, *spatial]."""
+    """An op that slides a window over [batch, channels, *spatial], padded by `before` and `after`."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -44,7 +44,7 @@ class WindowOp(Op):
         return [Factor(0, [0]), Factor(1, [1])]
 
     def positions(self, check: Checks, x: TensorType) -> Shape:
-        """The result's spatial shape."""
+        """Checks the input's shape, and returns the number of window positions along each spatial axis."""
         check.that(x.ndim > 2, "the input must be [batch, channels, *spatial]")
         check.that(
             len(self.before) == len(self.after) == x.ndim - 2, "it needs padding for each spatial axis"
@@ -54,27 +54,30 @@ class WindowOp(Op):
         return self.view.positions(check, tuple(map(total, zip(self.before, x.shape[2:], self.after))))
 
     def windows(self, x: Value, fill: Scalar | Value) -> Value:
-        """[batch, *positions, *window, channels]. With channels last, vectors run along them."""
+        """An im2col view of `x`: [batch, *positions, *window, channels]. Channels are last so that kernels
+        vectorise along them."""
         padded = pad(x, [(0, 0), (0, 0), *zip(self.before, self.after)], constant_values=fill)
         every = apply(self.view, padded)
         return every.transpose(0, *range(2, every.ndim), 1)
 
-    def overlaid(self, windows: Value, x: Value) -> Value:
-        """The transpose of `windows`: each element of `x` gets the sum of all that stand in its place.
+    def col2im(self, windows: Value, x: Value) -> Value:
+        """col2im, the transpose of `windows`: each element of `x` gets the sum of the window elements that
+        cover it.
 
-        The windows may broadcast along their taps.
+        The window axes of `windows` may have size 1, and are then broadcast.
         """
         lengths, rank = tuple(map(total, zip(self.before, x.shape[2:], self.after))), len(self.window)
         tiles = [-(-taps // stride) for taps, stride in zip(self.window, self.strides)]
-        if max(self.dilations) == 1 and math.prod(tiles) <= _MOST_TILES:
-            padded = self._overlaid_by_tiles(windows, tiles, lengths)
+        if max(self.dilations) == 1 and math.prod(tiles) <= _MAX_TILES:
+            padded = self._tiled_col2im(windows, tiles, lengths)
         else:
             whole = broadcast_to(windows, (*windows.shape[: 1 + rank], *self.window, windows.shape[-1]))
-            padded = self.view.overlaid(whole, 1, lengths)
-        return cropped(moveaxis(padded, -1, 1), self.before, x)
+            padded = self.view.col2im(whole, 1, lengths)
+        return crop_like(moveaxis(padded, -1, 1), self.before, x)
 
-    def _overlaid_by_tiles(self, windows: Value, tiles: Sequence[int], lengths: Shape) -> Value:
-        """Overlays small windows in one pass, as [batch, *at least `lengths`, channels].
+    def _tiled_col2im(self, windows: Value, tiles: Sequence[int], lengths: Shape) -> Value:
+        """col2im for small windows, in one pass. The result is [batch, *spatial, channels], at least as large
+        as `lengths`.
 
         A window is cut into tiles that are one stride long. The same tile of every window covers the image
         without overlap, and the next tile does so one position further on.
@@ -90,7 +93,7 @@ class WindowOp(Op):
                 moved = narrow(moved, axis, count - 1 - number, size)
             return self._tile(moved, tile)
 
-        # The tiles by how many taps they have along each axis: the last may have fewer than a stride.
+        # Group the tiles by their extent: the last tile along an axis may be shorter than the stride.
         by_extent = defaultdict(list)
         for tile in itertools.product(*map(range, tiles)):
             by_extent[self._extent(tile)].append(part(tile))
@@ -99,13 +102,14 @@ class WindowOp(Op):
             exists = np.zeros((*self.strides, 1), bool)
             exists[tuple(map(slice, extent))] = True
             sums.append(sum_of(parts) if exists.all() else where(exists, sum_of(parts), 0))
-        return interleaved(broadcast_to(sum_of(sums), (batch, *covering, *self.strides, channels)))
+        return depth_to_space(broadcast_to(sum_of(sums), (batch, *covering, *self.strides, channels)))
 
     def _extent(self, tile: Sequence[int]) -> tuple[int, ...]:
         return tuple(min(step, taps - n * step) for n, taps, step in zip(tile, self.window, self.strides))
 
     def _tile(self, x: Value, tile: Sequence[int]) -> Value:
-        """One tile of [..., *window, channels]. It broadcasts to the strides, whatever its extent."""
+        """Slices one stride-sized tile out of [..., *window, channels]. A short tile is padded, or broadcast
+        if of size 1."""
         first = x.ndim - 1 - len(tile)
         for axis, (number, count, stride) in enumerate(zip(tile, self._extent(tile), self.strides), first):
             if x.shape[axis] != 1:
@@ -115,28 +119,30 @@ class WindowOp(Op):
         return x
 
     def reference_windows(self, x: Array, fill: Scalar) -> Array:
-        """[batch, channels, *positions, *window]."""
+        """The sliding windows of a padded NumPy array, as [batch, channels, *positions, *window]."""
         widths = [(0, 0), (0, 0), *zip(fixed(self.before), fixed(self.after))]
         return self.view.reference(np.pad(x, widths, constant_values=np.array(fill, x.dtype)))
 
 
-def interleaved(tiles: Value) -> Value:
-    """[batch, *positions, *strides, channels] as the image that they tile: [batch, *spatial, channels]."""
+def depth_to_space(tiles: Value) -> Value:
+    """Depth-to-space: rearranges [batch, *positions, *strides, channels] into an image [batch, *spatial,
+    channels]."""
     rank = tiles.ndim // 2 - 1
     order = [axis for i in range(1, rank + 1) for axis in (i, rank + i)]
     lengths = [tiles.shape[i] * tiles.shape[rank + i] for i in range(1, rank + 1)]
     return tiles.transpose(0, *order, -1).reshape(tiles.shape[0], *lengths, tiles.shape[-1])
 
 
-def cropped(padded: Value, before: Sequence[Size], x: Value) -> Value:
-    """The part of `padded` that is shaped like `x`, and lies so far along its spatial axes."""
+def crop_like(padded: Value, before: Sequence[Size], x: Value) -> Value:
+    """Crops `padded` to the shape of `x`, starting at the offsets `before` along its spatial axes."""
     return (
         padded if padded.shape == x.shape else apply(Slice((0, 0, *before), x.shape, (1,) * x.ndim), padded)
     )
 
 
-def each_image(op: WindowOp, x: Value, *weights: Value) -> Value:
-    """`op` on [examples, batch, channels, *spatial]."""
+def fold_batch(op: WindowOp, x: Value, *weights: Value) -> Value:
+    """The vmap rule of a window op: folds the leading axis of [examples, batch, channels, *spatial] into the
+    batch."""
     result = apply(op, x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), *weights)
     return result.reshape(*x.shape[:2], *result.shape[1:])
 
@@ -144,7 +150,8 @@ def each_image(op: WindowOp, x: Value, *weights: Value) -> Value:
 def settings(
     op: str, x: Value, window: Any, stride: PerAxis, dilation: PerAxis, padding: Padding
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], Shape, Shape]:
-    """The fields of a `WindowOp`, from the short forms that users write."""
+    """Checks a user's window, stride, dilation and padding, and expands them to the per-axis fields of a
+    `WindowOp`."""
     count = x.ndim - 2
     if count < 1:
         raise argument_error(op, f"the input must be [batch, channels, *spatial], and it is {x.type}")

@@ -1,4 +1,5 @@
-"""Graphs with host ops: native segments, with Python carrying out the host ops between them."""
+"""Runs a graph that has host ops, by compiling the segments between them and running the host ops in
+Python."""
 
 from __future__ import annotations
 
@@ -35,7 +36,8 @@ def compile_graph(backend: Backend, graph: Graph) -> Executable:
 def _without_arrays(graph: Graph) -> Graph:
     """A shallow copy with no values bound to its params and states.
 
-    Graphs are reference cycles, so each one that a pass makes would hold the weights until it is collected.
+    Graphs contain reference cycles, so each graph that a pass makes would otherwise keep the weights alive
+    until Python's garbage collector runs.
     """
     bare = Graph(graph.name)
     vars(bare).update(vars(graph), arrays={})
@@ -43,8 +45,8 @@ def _without_arrays(graph: Graph) -> Graph:
 
 
 class Segment:
-    """Some nodes as a graph of their own, compiled. It holds the weights that they read, so that it can pack
-    them, and takes the other values that they read as its `inputs`."""
+    """A run of nodes, compiled as a graph of its own. The weights that it reads become its params, so that it
+    can pack them, and the other values that it reads become its `inputs`."""
 
     def __init__(
         self,
@@ -54,8 +56,8 @@ class Segment:
         weights: Mapping[Value, Value],
         states: Sequence[Value] = (),
     ) -> None:
-        """`weights` has the param, the constant or the view of one that a value stands for. The part also
-        holds and updates the `states`."""
+        """`weights` maps a value to the param, constant or view of one that it always equals. The segment
+        also holds and updates the `states`."""
         whole = [*outputs, *states][0].graph
         part, made = Graph(whole.name), {value for node in nodes for value in node.outputs}
         part.requirements = dict(whole.requirements)
@@ -63,15 +65,15 @@ class Segment:
             x for x in [*(x for node in nodes for x in node.inputs), *outputs] if x not in made
         )
         rebuilt: dict[Value, Value] = {}
-        translation = {x: _rebuilt(weights[x], part, rebuilt) for x in read if x in weights}
-        translation |= {x: part.state(x.name, x.shape, x.dtype) for x in states}
-        self.inputs, self.outputs = [x for x in read if x not in translation], outputs
+        mapping = {x: _rebuilt(weights[x], part, rebuilt) for x in read if x in weights}
+        mapping |= {x: part.state(x.name, x.shape, x.dtype) for x in states}
+        self.inputs, self.outputs = [x for x in read if x not in mapping], outputs
         held = {*part.params, *part.states}
         names = (name for number in itertools.count() if (name := f"in{number}") not in held)
-        translation |= {x: part.input(name, x.shape, x.dtype) for x, name in zip(self.inputs, names)}
-        replay(nodes, part, translation)
-        part.set_outputs(*(translation[value] for value in outputs))
-        part.updates = {name: translation[whole.updates[name]] for name in part.states}
+        mapping |= {x: part.input(name, x.shape, x.dtype) for x, name in zip(self.inputs, names)}
+        replay(nodes, part, mapping)
+        part.set_outputs(*(mapping[value] for value in outputs))
+        part.updates = {name: mapping[whole.updates[name]] for name in part.states}
         self.held, self._names = held, list(part.inputs)
         self.executable = compile_graph(backend, part)
         self._limits = SizeLimits(self.executable.graph)
@@ -108,7 +110,8 @@ def _rebuilt(weight: Value, part: Graph, rebuilt: dict[Value, Value]) -> Value:
 
 
 class Body:
-    """A subgraph of a host op. Its inputs that are always the same weight are compiled into it."""
+    """A compiled subgraph of a control-flow op. Inputs that always receive the same weight become its
+    params."""
 
     def __init__(self, backend: Backend, graph: Graph, node: Node, weights: Mapping[Value, Value]) -> None:
         assert isinstance(node.op, HostOp)
@@ -144,9 +147,11 @@ class SegmentedExecutable(Executable):
         nodes = [node for node in graph.nodes if node.outputs[0] not in weights]
         runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: isinstance(node.op, HostOp))]
         last_read = {value: place for place, run in enumerate(runs) for node in run for value in node.inputs}
-        homes = _homes(graph, runs)
-        self.signal_safe = not homes
-        self._held = {name: x for name, x in zero_states(graph).items() if graph.states[name] not in homes}
+        residents = _resident_states(graph, runs)
+        self.signal_safe = not residents
+        self._held = {
+            name: x for name, x in zero_states(graph).items() if graph.states[name] not in residents
+        }
         self._states = {name: graph.states[name] for name in self._held}
         self._updates = {name: x for name, x in graph.updates.items() if name in self._states}
         last_read.update(dict.fromkeys([*graph.outputs.values(), *self._updates.values()], len(runs)))
@@ -158,7 +163,7 @@ class SegmentedExecutable(Executable):
             if not isinstance(run[0].op, HostOp):
                 kept = [value for node in run for value in node.outputs if last_read.get(value, 0) > place]
                 self._steps.append(
-                    Segment(backend, run, kept, weights, [x for x in homes if homes[x] == place])
+                    Segment(backend, run, kept, weights, [x for x in residents if residents[x] == place])
                 )
         wanted = [*graph.results, *(x for node in nodes if isinstance(node.op, HostOp) for x in node.inputs)]
         self._host_weights = [value for value in dict.fromkeys(wanted) if value in weights]
@@ -196,7 +201,7 @@ class SegmentedExecutable(Executable):
                 arrays.update(zip(step.outputs, run_host_op(step, operands, decided, control_flow)))
         outputs = [np.array(arrays[value], order="C") for value in graph.outputs.values()]
         states = {name: np.array(arrays[value]) for name, value in self._updates.items()}
-        self._held |= states  # an operator, so that no signal handler runs before the return
+        self._held |= states  # unlike a call, `|=` lets no signal handler run before the return
         return outputs
 
     def _run_control_flow(self, node: Node, sizes: Mapping[str, int], *operands: Array) -> Any:
@@ -230,26 +235,30 @@ class SegmentedExecutable(Executable):
         return {name: text for part in self._parts() for name, text in part.executable.code(form).items()}
 
 
-def _homes(graph: Graph, runs: Sequence[Sequence[Node]]) -> dict[Value, int]:
-    """In a shard, the states that one segment alone reads and updates, such as a cache, and its place.
+def _resident_states(graph: Graph, runs: Sequence[Sequence[Node]]) -> dict[Value, int]:
+    """Finds the states, such as a KV cache, that only one segment of a tensor-parallel shard reads and
+    updates, and maps each to that segment's index.
 
-    They stay on the device. Another graph's cannot, since a run that fails must leave them as they were.
+    Those states stay on the device. In any other graph they live on the host, since a run that fails midway
+    must leave them unchanged.
     """
     if not all(isinstance(node.op, AllReduce) for node in graph.nodes if isinstance(node.op, HostOp)):
         return {}
     places = {
         node: place for place, run in enumerate(runs) for node in run if not isinstance(node.op, HostOp)
     }
-    homes = {
+    residents = {
         graph.states[name]: places[new.node] for name, new in graph.updates.items() if new.node in places
     }
-    strays = {x for node in graph.nodes for x in node.inputs if x in homes and homes[x] != places.get(node)}
+    strays = {
+        x for node in graph.nodes for x in node.inputs if x in residents and residents[x] != places.get(node)
+    }
     strays.update(graph.results)
-    return {state: place for state, place in homes.items() if state not in strays}
+    return {state: place for state, place in residents.items() if state not in strays}
 
 
 def _weights(graph: Graph) -> dict[Value, Value]:
-    """The params, the constants and their views of fixed sizes, each standing for itself."""
+    """The graph's params, constants and static views of them, each mapped to itself."""
     weights = {value: value for value in graph.params.values()}
     for node in graph.nodes:
         arranges = isinstance(node.op, Constant | View) and not node.op.dimensions

@@ -1,1 +1,1 @@
-"""Derivatives and batching, of graphs and of Python functions. The rules stand with the ops."""
+"""Automatic differentiation and vmap, for graphs and Python functions. Each op defines its own rules."""

@@ -1,4 +1,4 @@
-"""Batching: a graph for one example, rebuilt for many. The examples lie along the first axis."""
+"""vmap on graphs: rebuilds a graph written for one example so that it handles a leading batch axis."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from shoal.transforms.decomposition import decomposition, require_rule
 def inline_batched(
     graph: Graph, into: Graph, operands: Sequence[Value], varying: Sequence[bool], size: Size
 ) -> list[Value]:
-    """The outputs of `graph` for `size` examples, built in another graph. Those that all share have no
-    batch axis, just as the operands that do not vary have none."""
-    translation = dict(zip(graph.inputs.values(), map(into.adopt, operands), strict=True))
+    """Inlines `graph` into another graph, batched over `size` examples, and returns its outputs. Only the
+    `varying` operands have a batch axis, and only the outputs that depend on them."""
+    mapping = dict(zip(graph.inputs.values(), map(into.adopt, operands), strict=True))
     batched = set(itertools.compress(graph.inputs.values(), varying))
     into.requirements |= graph.requirements
     for node in live_nodes(graph.nodes, graph.results):
-        inputs, flags = [translation[x] for x in node.inputs], tuple(x in batched for x in node.inputs)
+        inputs, flags = [mapping[x] for x in node.inputs], tuple(x in batched for x in node.inputs)
         results: Sequence[Value]
         if not any(flags):
-            results = copy_node(into, node, translation)
+            results = copy_node(into, node, mapping)
         elif node.op.is_composite and not node.op.has_rule("batch"):
             results = inline_batched(decomposition(node), into, inputs, flags, size)
         else:
@@ -32,9 +32,9 @@ def inline_batched(
             with into.building(node.origin):
                 at = RuleContext(node.inputs, node.outputs, flags, functools.partial(_batched_body, size))
                 results = as_values(node.op.batch(at, *inputs))
-        translation.update(zip(node.outputs, results, strict=True))
+        mapping.update(zip(node.outputs, results, strict=True))
         batched.update(old for old, new in zip(node.outputs, results) if new.ndim > old.ndim)
-    return [translation[value] for value in graph.results]
+    return [mapping[value] for value in graph.results]
 
 
 def _batched_body(size: Size, body: Graph, varying: Sequence[bool]) -> Graph:

@@ -1,4 +1,4 @@
-"""Bringing a graph down to ops that have the rule that a transform needs."""
+"""Decomposes composite ops until every op has the derivative or batching rule that a transform needs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ _LACKS = {"vjp": "reverse derivative", "jvp": "forward derivative", "batch": "ba
 
 
 def differentiable(graph: Graph, wrt: Collection[str], rule: RuleName) -> tuple[Graph, set[Value]]:
-    """A copy of `graph` that is ready for `rule`, and its values that vary with the sources named `wrt`."""
-    new, translation = clone_interface(graph)
+    """Returns a copy of `graph` in which ops that lack `rule` are decomposed, and the set of its values that
+    depend on the inputs or params named in `wrt`."""
+    new, mapping = clone_interface(graph)
     sources = new.sources
     varying = {sources[name] for name in wrt}
 
@@ -26,7 +27,7 @@ def differentiable(graph: Graph, wrt: Collection[str], rule: RuleName) -> tuple[
         for node in live_nodes(old.nodes, old.results):
             operands = [known[value] for value in node.inputs]
             varies = not node.op.flat and not varying.isdisjoint(operands)
-            if varies and (body := _stand_in(node, rule)):
+            if varies and (body := _replacement(node, rule)):
                 inner = dict(zip(body.inputs.values(), operands))
                 expand(body, inner)
                 results = tuple(inner[value] for value in body.results)
@@ -35,15 +36,16 @@ def differentiable(graph: Graph, wrt: Collection[str], rule: RuleName) -> tuple[
                 varying.update(value for value in results if varies and value.dtype.kind == "f")
             known.update(zip(node.outputs, results))
 
-    expand(graph, translation)
-    new.outputs = {name: translation[value] for name, value in graph.outputs.items()}
-    new.updates = {name: translation[value] for name, value in graph.updates.items()}
+    expand(graph, mapping)
+    new.outputs = {name: mapping[value] for name, value in graph.outputs.items()}
+    new.updates = {name: mapping[value] for name, value in graph.updates.items()}
     return new, varying
 
 
 def decomposition(node: Node) -> Graph:
-    """A composite node as a graph of simpler ops. One on 16-bit floats first becomes one on float32."""
-    if _has_halves(node):
+    """Decomposes a composite node into a graph of simpler ops. On 16-bit floats, it gives the same op in
+    float32 between casts."""
+    if _has_half_floats(node):
         return _in_float32(node)
     body, operands = _with_inputs_of(node)
     with body.building(node.origin):
@@ -62,23 +64,25 @@ def varying_names(graph: Graph, varying: Sequence[bool]) -> list[str]:
     return [name for name, varies in zip(graph.inputs, varying, strict=True) if varies]
 
 
-def _stand_in(node: Node, rule: RuleName) -> Graph | None:
-    """The graph to differentiate in place of a node, if the node itself will not do."""
+def _replacement(node: Node, rule: RuleName) -> Graph | None:
+    """The subgraph to differentiate in place of a node, or None if the node's own rule should be used."""
     if all(value.dtype.kind != "f" for value in node.outputs):
         return None
-    if _has_halves(node):
-        # The derivatives of these primitives count ties or multiply many elements, beyond what 16 bits hold.
+    if _has_half_floats(node):
+        # The derivatives of these primitives count ties or multiply many elements, which needs more range
+        # than 16-bit floats have.
         needs_range = isinstance(node.op, Max | Min | Prod | Scatter)
         return _in_float32(node) if node.op.is_composite or needs_range else None
     return decomposition(node) if node.op.is_composite and not node.op.has_rule(rule) else None
 
 
-def _has_halves(node: Node) -> bool:
+def _has_half_floats(node: Node) -> bool:
     return any(value.dtype in HALF_FLOATS for value in node.inputs)
 
 
 def _in_float32(node: Node) -> Graph:
-    """The node between casts. An op computes in float32 and rounds once, and so must its transforms."""
+    """Wraps a node on 16-bit floats in casts to and from float32, so that its derivative also rounds only
+    once."""
     body, operands = _with_inputs_of(node)
     with body.building(node.origin):
         results = body.apply(node.op, *(x.astype(x.dtype.widened) for x in operands))

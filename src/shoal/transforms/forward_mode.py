@@ -1,4 +1,4 @@
-"""Forward mode: tangents carried along beside a graph's values."""
+"""Forward-mode differentiation (jvp) of graphs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shoal.transforms.decomposition import differentiable, require_rule, varying
 
 
 def push_forward(graph: Graph, varying: Sequence[bool]) -> Graph:
-    """A new graph in which each varying input, and each float output, is followed by its tangent."""
+    """Returns the jvp of a graph: each varying input, and each float output, is followed by its tangent."""
     names = varying_names(graph, varying)
     new, active = differentiable(graph, names, "jvp")
     tangents: dict[Value, Value] = {}

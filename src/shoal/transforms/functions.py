@@ -1,5 +1,5 @@
-"""Transforms of functions, on Values. Each traces its function into a subgraph, which captures whatever the
-function closes over, and builds the transformed subgraph in the caller's graph."""
+"""`grad`, `jvp` and `vmap` of Python functions of Values. Each traces the function into a subgraph, which
+captures the Values that it closes over, transforms that subgraph, and inlines it into the caller's graph."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from shoal.transforms.reverse_mode import pull_back
 
 class Traced(NamedTuple):
     body: Graph
-    """Its inputs are the function's arguments, then `captured`."""
+    """The traced graph. Its inputs are the function's arguments, followed by the `captured` values."""
     captured: list[Value]
     structure: pytrees.Structure
-    """The tree that the body's outputs are the leaves of."""
+    """The pytree structure of the function's result, whose leaves are the graph's outputs."""
 
 
 def trace(function: Callable[..., Any], types: Sequence[TensorType], parent: Graph | None) -> Traced:
-    """Call `function` with a Value of each type."""
+    """Traces `function` into a subgraph, by calling it with a placeholder Value of each type."""
     with tracing(Graph("traced", parent=parent)) as body:
         arguments = [body.input(f"argument_{i}", x.shape, x.dtype) for i, x in enumerate(types)]
         leaves, structure = pytrees.flatten(function(*arguments))
@@ -125,7 +125,8 @@ def vmap(function: Callable[..., Any], in_axes: Any, out_axes: Any, /, *args: An
 
 
 def argument_positions(op: str, what: str, numbers: int | Sequence[int], count: int) -> list[int]:
-    """Distinct positions among `count` arguments, counted from the front."""
+    """Checks argument indices such as `argnums`, which may be negative, and returns them as distinct
+    non-negative ones."""
     listed = [integer(op, what, n) for n in (numbers if isinstance(numbers, Sequence) else [numbers])]
     if not all(-count <= number < count for number in listed):
         raise argument_error(op, f"{what} is {numbers}, and the call has {count} positional arguments")
@@ -136,7 +137,7 @@ def argument_positions(op: str, what: str, numbers: int | Sequence[int], count: 
 
 
 def _examples_first(leaves: Sequence[Any], axes: Sequence[int | None]) -> Mapping[int, Value]:
-    """The leaves that are mapped, by their place among all, each with its mapped axis first."""
+    """Returns vmap's mapped arguments, keyed by leaf index, each with its mapped axis moved to the front."""
     mapped = {}
     for place, (leaf, axis) in enumerate(zip(leaves, axes)):
         if axis is not None:

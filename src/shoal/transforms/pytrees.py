@@ -1,4 +1,4 @@
-"""Trees: nested lists, tuples, named tuples and dicts. None is a tree without leaves."""
+"""Pytrees, as in JAX: nested lists, tuples, named tuples and dicts. None is a tree without leaves."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from shoal.ops.operands import argument_error
 
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
-"""A tree without its leaves, and hashable: None for a leaf, or a type, a dict's keys and the children."""
+"""The hashable structure of a pytree: None for a leaf, or the container's type, its dict keys and its
+children."""
 
 _BRANCHES = (list, tuple, dict, type(None))
 
@@ -52,7 +53,7 @@ def matching_leaves(op: str, what: str, structure: Structure, tree: Any, prefix:
 
 
 def _collect(branch: Any, leaves: list[Any]) -> Structure:
-    # Every call of a compiled function comes through here, so a leaf costs no call of its own.
+    # This runs on every call of a jitted function, so leaves are handled inline, without recursion.
     is_dict, children = isinstance(branch, dict), []
     for child in branch.values() if is_dict else branch or ():
         if isinstance(child, _BRANCHES):

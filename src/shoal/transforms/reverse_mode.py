@@ -1,4 +1,4 @@
-"""Reverse mode: the gradients of a graph's outputs, appended to a copy of it."""
+"""Reverse-mode differentiation of graphs: the backward pass is appended to a copy of the graph."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def grad_with_loss(graph: Graph, wrt: Value | str | Iterable[Value | str]) -> Gr
     listed = [wrt] if isinstance(wrt, Value | str) or not isinstance(wrt, Iterable) else wrt
     names = [_source_name(sources, item) for item in listed]
     seed = unused_name("d_output", sources)
-    backward, gradients = pull_back(graph, names, {loss_name: seed}, _weights_input)
+    backward, gradients = pull_back(graph, names, {loss_name: seed}, _loss_seed_input)
     backward.defaults[seed] = 1.0
     for name, gradient in zip(names, gradients):
         backward.outputs[unused_name(f"d_{name}", backward.outputs)] = gradient
@@ -56,8 +56,9 @@ def _input_like(name: str, value: Value) -> Value:
     return value.graph.input(name, value.shape, value.dtype)
 
 
-def _weights_input(name: str, loss: Value) -> Value:
-    """A size that depends on values is not known when the inputs are given, so there a size of 1 will do."""
+def _loss_seed_input(name: str, loss: Value) -> Value:
+    """Declares the input that seeds the loss's gradient. Along a data-dependent dimension of the loss, which
+    the caller cannot know ahead, it may have size 1 and is broadcast."""
     graph, known = loss.graph, input_dimensions(loss.graph)
     late = [axis for axis, size in enumerate(loss.shape) if not names_in(size) <= known]
     shape = [named(unused_name(f"{name}_{i}", known)) if i in late else x for i, x in enumerate(loss.shape)]
@@ -76,7 +77,8 @@ def pull_back(
     seeds: Mapping[str, str],
     declare: Callable[[str, Value], Value] = _input_like,
 ) -> tuple[Graph, list[Value]]:
-    """A copy of `graph`, and in it the gradients of the sources named `wrt`.
+    """Returns a copy of `graph` with the backward pass appended, and the gradients of the inputs or params in
+    `wrt`.
 
     `seeds` maps the name of an output to that of a new input, which takes its cotangent.
     """
@@ -90,13 +92,17 @@ def pull_back(
     for node in new.nodes[::-1]:
         if any(value in parts for value in node.outputs):
             with new.building(node.origin):
-                cotangents = [_total(parts.pop(value)) if value in parts else None for value in node.outputs]
+                cotangents = [
+                    _accumulate(parts.pop(value)) if value in parts else None for value in node.outputs
+                ]
                 for operand, gradient in zip(node.inputs, _gradients(node, cotangents, varying)):
                     if gradient is not None and operand in varying:
                         parts[operand].append(fit_to_shape(gradient, operand.shape))
     with new.building(user_line()):
         sources = map(new.sources.__getitem__, wrt)
-        return new, [_total(parts[value]) if value in parts else ops.zeros_like(value) for value in sources]
+        return new, [
+            _accumulate(parts[value]) if value in parts else ops.zeros_like(value) for value in sources
+        ]
 
 
 def _gradients(node: Node, cotangents: Sequence[Value | None], varying: set[Value]) -> Sequence[Value | None]:
@@ -114,16 +120,17 @@ def _backward_body(body: Graph, varying: Sequence[bool], seeded: Sequence[bool])
     return rewrite(backward)
 
 
-def _total(parts: Sequence[Value]) -> Value:
+def _accumulate(parts: Sequence[Value]) -> Value:
     """The sum of a value's gradients from all its uses. A sum of 16-bit floats is rounded only once."""
-    if len(parts) > 1 and (joined := _rejoined(parts)) is not None:
+    if len(parts) > 1 and (joined := _as_concatenation(parts)) is not None:
         return joined
     dtype = parts[0].dtype
     return sum_of(x.astype(dtype.widened) for x in parts).astype(dtype) if len(parts) > 2 else sum_of(parts)
 
 
-def _rejoined(parts: Sequence[Value]) -> Value | None:
-    """The gradients of the pieces of a split, side by side: that is one write, where their sum is many."""
+def _as_concatenation(parts: Sequence[Value]) -> Value | None:
+    """If the parts are the zero-padded gradients of the pieces of a split, returns them concatenated, which
+    is cheaper than summing them. Otherwise returns None."""
     pads = [(x.op, x.operands[0]) for x in parts if isinstance(x.op, Pad) and scalar_of(x.operands[1]) == 0]
     axes = {axis for op, _ in pads for axis, pair in enumerate(zip(op.before, op.after)) if pair != (0, 0)}
     if len(pads) != len(parts) or len(axes) != 1:

@@ -1,7 +1,8 @@
-"""Counted loops in line with the rest of a graph, so that every pass sees their bodies and a run is native.
+"""Inlines loops with a known trip count into their graph, between `BeginLoop` and `EndLoop` markers. Every
+pass then sees the body, and the whole loop runs in native code.
 
-A loop's nodes are those that depend on its `BeginLoop`, up to its `EndLoop`. The others run once, wherever
-they stand, so passes may add and merge nodes as if there were no loops.
+A loop's body is the nodes that depend on its `BeginLoop`, up to its `EndLoop`. Any other node runs once,
+wherever it stands, so passes may add and merge nodes as if there were no loops.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ from shoal.ops.views import Reshape, View
 
 @dataclass(frozen=True)
 class BeginLoop(Op):
-    """From the first carried values and the scanned tensors to a turn's number, its values and its rows."""
+    """Marks the start of an inlined loop. It takes the initial carried values and the scanned tensors, and
+    gives the iteration number, the current carried values and the current rows."""
 
     number: int
-    """It keeps two loops on the same operands apart."""
+    """A unique number, which stops common-subexpression elimination from merging two loops on the same
+    operands."""
     turns: Size
     carried: int
 
@@ -39,39 +42,42 @@ class BeginLoop(Op):
 
 @dataclass(frozen=True)
 class EndLoop(Op):
-    """From a turn's number, the values that it leaves and its rows, to the last values and all the rows."""
+    """Marks the end of an inlined loop. It takes the iteration number, the new carried values and the rows to
+    stack, and gives the final carried values and the stacked rows."""
 
     turns: Size
     carried: int
 
     moves_data = True
 
-    def infer(self, check: Checks, turn: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
+    def infer(self, check: Checks, iteration: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
         collected = (x.with_shape((self.turns, *x.shape)) for x in operands[self.carried :])
         return *operands[: self.carried], *collected
 
 
 def inline_loops(graph: Graph) -> Graph:
-    """Any other loop stays a host op."""
+    """Inlines each loop whose trip count follows from sizes and whose shapes are fixed. Others stay host
+    ops."""
     numbers = itertools.count()
 
-    def rule(new: Graph, node: Node, translation: ValueMap) -> Sequence[Value] | None:
+    def rule(new: Graph, node: Node, mapping: ValueMap) -> Sequence[Value] | None:
         op = node.op
         assert isinstance(op, Loop)
-        if (turns := _turns(op, node)) is None or not _is_steady(op, node, turns):
+        if (turns := _trip_count(op, node)) is None or not _has_static_body(op, node, turns):
             return None
-        if not surely_at_least(turns, 1) and _checks_ahead(op, graph):
+        if not surely_at_least(turns, 1) and _has_invariant_checks(op, graph):
             return None
-        carried, scanned, rest = op.parts([translation[x] for x in node.inputs])
-        turn, *values = new.apply(BeginLoop(next(numbers), turns, op.carried), *carried, *scanned)
-        _, *results = inline(op.body, new, [turn, *values, *rest])
-        return new.apply(EndLoop(turns, op.carried), turn, *results)
+        carried, scanned, rest = op.parts([mapping[x] for x in node.inputs])
+        iteration, *values = new.apply(BeginLoop(next(numbers), turns, op.carried), *carried, *scanned)
+        _, *results = inline(op.body, new, [iteration, *values, *rest])
+        return new.apply(EndLoop(turns, op.carried), iteration, *results)
 
     return rewrite(graph, rule, Loop) if any(isinstance(x.op, Loop) for x in graph.nodes) else graph
 
 
 def hoisted(nodes: Sequence[Node]) -> list[Node]:
-    """The same nodes, with those that need run only once moved ahead of the loop that they stand in."""
+    """Loop-invariant code motion: reorders the nodes so that those that need run only once precede their
+    loop."""
     ordered: list[Node] = []
     loop: list[Node] = []
     changing: set[Value] = set()
@@ -87,12 +93,12 @@ def hoisted(nodes: Sequence[Node]) -> list[Node]:
     return ordered
 
 
-def _turns(op: Loop, node: Node) -> Size | None:
-    """How many it takes, if the sizes alone decide that."""
-    most, *flags = map(_known, (*node.inputs[:2], op.body.results[0]))
-    if most is None or flags != [1, 1]:
+def _trip_count(op: Loop, node: Node) -> Size | None:
+    """The loop's trip count if it depends only on sizes, and otherwise None."""
+    limit, *flags = map(_known, (*node.inputs[:2], op.body.results[0]))
+    if limit is None or flags != [1, 1]:
         return None
-    turns = maximum(most, 0)
+    turns = maximum(limit, 0)
     for x in op.parts(node.inputs)[1]:
         turns = minimum(turns, x.shape[0])
     return None if turns == ENDLESS else turns
@@ -106,8 +112,8 @@ def _known(value: Value) -> Size | None:
     return None if (number := scalar_of(value)) is None else int(number)
 
 
-def _is_steady(op: Loop, node: Node, turns: Size) -> bool:
-    """Whether every turn is the same native work, on tensors that are not known to be empty."""
+def _has_static_body(op: Loop, node: Node, turns: Size) -> bool:
+    """Whether every iteration has the same shapes and no host ops, and no tensor is known to be empty."""
     (carried, scanned, _), results = op.parts(node.inputs), op.body.results[1:]
     given = [*(x.type for x in carried), *(x.type.with_shape(x.shape[1:]) for x in scanned)]
     left = [x.type for x in results[: op.carried]]
@@ -121,8 +127,9 @@ def _is_steady(op: Loop, node: Node, turns: Size) -> bool:
     )
 
 
-def _checks_ahead(op: Loop, graph: Graph) -> bool:
-    """Whether the body checks sizes or indices that no turn changes. A loop of no turns must not fail so."""
+def _has_invariant_checks(op: Loop, graph: Graph) -> bool:
+    """Whether the body has loop-invariant checks of sizes or indices. Hoisted out of the loop, they would
+    fail even when the loop runs zero times."""
     changing = set(list(op.body.inputs.values())[: 1 + op.carried + op.scanned])
     for node in live_nodes(op.body.nodes, op.body.results):
         has_integers = any(x.dtype.kind in "iu" for x in node.inputs)

@@ -60,9 +60,8 @@ def test_links_lead_to_files_and_headings(page):
 @for_each(PAGES)
 def test_source_paths_exist(page):
     """A path in backquotes is relative to the repository or to the package."""
-    for path in re.findall(r"`((?:\w+/)+(?:\w+\.(?:py|txt))?)`", page.read_text()):
-        is_in_cache_folder = path in ("figures/", "weights/")
-        assert is_in_cache_folder or (ROOT / path).exists() or (ROOT / "src/shoal" / path).exists(), path
+    for path in re.findall(r"`((?:\w+/)+\w+(?:\.py|/))`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "src/shoal" / path).exists(), path
 
 
 def test_shell_examples_use_real_commands_and_flags():

@@ -1,3 +1,5 @@
+"""Tests of reading a cluster file: the JSON description of machines and links that `shoal plan` takes."""
+
 import json
 
 import pytest
@@ -25,11 +27,11 @@ def test_counts_and_the_three_ways_to_give_links(read):
     radio = {"latency_seconds": 0.004, "gigabytes_per_second": 0.02, "calibration": "uncalibrated"}
     machines = [PLAIN | {"name": "a"}, PLAIN | {"name": "b", "count": 2}, PLAIN | {"link": radio}]
     links = [{"between": ["b 2", "a"], "latency_seconds": 0, "gigabytes_per_second": 9}]
-    found = read({"machines": machines, "link": LINK, "links": links})
-    assert [x.name for x in found.machines] == ["a", "b 1", "b 2", "rank 3"]
-    assert found.machines[0] == Machine("a", 2 << 30, device(100, 20, "default"))
-    assert found.link(1, 2) == found.link(0, 1) == LinkProfile(0.001, 1, "default")
-    assert (found.link(0, 2), found.link(3, 1)) == (LinkProfile(0, 9, "default"), LinkProfile(**radio))
+    cluster = read({"machines": machines, "link": LINK, "links": links})
+    assert [x.name for x in cluster.machines] == ["a", "b 1", "b 2", "rank 3"]
+    assert cluster.machines[0] == Machine("a", 2 << 30, device(100, 20, "default"))
+    assert cluster.link(1, 2) == cluster.link(0, 1) == LinkProfile(0.001, 1, "default")
+    assert (cluster.link(0, 2), cluster.link(3, 1)) == (LinkProfile(0, 9, "default"), LinkProfile(**radio))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -49,7 +51,7 @@ def test_what_calibration_prints_reads_back(read):
     [
         ("{", "not valid JSON.*line 1"),
         ("[" * 100_000, "not valid JSON"),
-        ('{"link": 1, "link": 2}', "'link' stands twice"),
+        ('{"link": 1, "link": 2}', "'link' appears twice"),
         ("3", "expected an object"),
         ([], "one or more machines"),
         ([PLAIN | {"gflop": 1}], "machine 1: the key 'gflop' is unknown: did you mean 'gflops'"),
@@ -65,6 +67,6 @@ def test_what_calibration_prints_reads_back(read):
     ],
     ids=lambda item: str(item)[:20],
 )
-def test_mistakes_are_named(read, document, message):
+def test_errors_name_the_bad_entry(read, document, message):
     with pytest.raises(sh.ShoalError, match=f"cannot read the machines in .*{message}"):
         read(document)

@@ -1,3 +1,5 @@
+"""Tests of the cost model: the FLOPs and bytes of each op, and its predicted time on a device."""
+
 import numpy as np
 import pytest
 from plans import device
@@ -6,14 +8,14 @@ from support import SAMPLES, trace
 import shoal as sh
 from shoal import ops
 from shoal.ops.control_flow import HostOp
-from shoal.plan.cost.cost_model import CostModel, UnknownCost, rate, seconds
+from shoal.plan.cost.cost_model import _ELEMENT_FLOPS, CostModel, UnknownCost, op_seconds, throughput
 
 
-def work_of(build, *shapes, sizes=None):
+def cost_of(build, *shapes, sizes=None):
     graph = sh.Graph()
     result = build(*(graph.input(f"x{n}", shape) for n, shape in enumerate(shapes)))
-    (work,) = CostModel(graph, sizes or {}).works(result.node)
-    return work
+    (cost,) = CostModel(graph, sizes or {}).op_costs(result.node)
+    return cost
 
 
 @pytest.mark.parametrize(
@@ -28,15 +30,15 @@ def work_of(build, *shapes, sizes=None):
     ],
 )
 def test_flops_for_each_element_and_the_shape_of_the_matmul(build, shapes, each, shape):
-    work = work_of(build, *shapes)
-    assert (work.flops_each, work.shape) == (each, shape)
+    cost = cost_of(build, *shapes)
+    assert (cost.flops_each, cost.shape) == (each, shape)
 
 
-def test_a_rate_follows_from_arithmetic_or_from_bandwidth_where_that_binds():
-    square, row = (work_of(ops.matmul, (m, 1000), (1000, 1000)) for m in (1000, 1))
-    assert rate(square, device(100, 20)) == pytest.approx(100e9 / 2000)
-    assert rate(row, device(100, 20)) == pytest.approx(20e9 / 4008)
-    assert seconds(square, device(100, 20, dispatch_seconds=0.5)) == pytest.approx(0.52)
+def test_throughput_is_compute_bound_or_memory_bound():
+    square, row = (cost_of(ops.matmul, (m, 1000), (1000, 1000)) for m in (1000, 1))
+    assert throughput(square, device(100, 20)) == pytest.approx(100e9 / 2000)
+    assert throughput(row, device(100, 20)) == pytest.approx(20e9 / 4008)
+    assert op_seconds(square, device(100, 20, dispatch_seconds=0.5)) == pytest.approx(0.52)
 
 
 @pytest.mark.parametrize(
@@ -48,24 +50,26 @@ def test_weights_are_read_as_they_are_stored(dtype, format, kind, each):
     stored = graph.param("w", (128, int(256 * each) if format else 256), dtype)
     weights = ops.dequantize(stored, format) if format else stored.astype("float32")
     graph.set_outputs(graph.input("x", (1, 256)) @ weights.T)
-    pricer = CostModel(graph, {})
-    (work,) = [work for node in graph.nodes for work in pricer.works(node)]
-    assert (work.kind, work.nbytes) == (kind, 128 * 256 * each + 4 * (256 + 128))
+    (cost,) = CostModel(graph, {}).graph_costs()
+    assert (cost.kind, cost.nbytes) == (kind, 128 * 256 * each + 4 * (256 + 128))
 
 
-def test_what_would_be_a_guess_is_declined():
+def test_the_table_of_flops_names_only_registered_ops():
+    assert _ELEMENT_FLOPS.keys() <= sh.ir.REGISTRY.keys()
+
+
+def test_a_cost_that_would_be_a_guess_is_an_error():
     with pytest.raises(UnknownCost, match="the dynamic size 'rows' has no hint"):
-        work_of(ops.matmul, ("rows", 4), (4, 4))
-    assert work_of(ops.matmul, ("rows", 4), (4, 4), sizes={"rows": 3}).elements == 12
+        cost_of(ops.matmul, ("rows", 4), (4, 4))
+    assert cost_of(ops.matmul, ("rows", 4), (4, 4), sizes={"rows": 3}).elements == 12
     with pytest.raises(UnknownCost, match="cond is a host op"):
-        work_of(lambda x: ops.cond(x.sum() > 0, ops.exp, ops.sin, x), (4,))
+        cost_of(lambda x: ops.cond(x.sum() > 0, ops.exp, ops.sin, x), (4,))
     with pytest.raises(UnknownCost, match="not finite and positive"):
-        rate(work_of(ops.exp, (4,)), device(float("inf")))
+        throughput(cost_of(ops.exp, (4,)), device(float("inf")))
 
 
-def test_every_op_has_a_finite_price_or_is_left_to_the_host():
+def test_every_op_has_a_finite_cost_or_is_a_host_op():
     for (sample,) in (each.values for each in SAMPLES):
         graph, _ = trace(sample.build, *(np.zeros(shape, sample.dtypes[0].numpy) for shape in sample.shapes))
-        pricer = CostModel(graph, {})
         if not any(isinstance(node.op, HostOp) for node in graph.nodes):
-            assert 0 <= sum(seconds(x, device()) for node in graph.nodes for x in pricer.works(node)) < 1e-2
+            assert 0 <= sum(op_seconds(x, device()) for x in CostModel(graph, {}).graph_costs()) < 1e-2

@@ -1,3 +1,5 @@
+"""Tests of hardware profiles: which may be compared, matmul speed by shape, and links through rank 0."""
+
 import dataclasses
 import math
 
@@ -7,21 +9,21 @@ from plans import ETHERNET, FAST, device, machine
 from shoal.plan.cost.hardware import Cluster, GemmTiming, LinkProfile, why_unranked
 
 
-def test_measured_and_default_figures_rank_and_a_guess_does_not():
+def test_measured_and_default_profiles_are_ranked_and_a_guess_is_not():
     for calibration, reason in (("measured", None), ("default", None), ("uncalibrated", "is uncalibrated")):
         assert why_unranked(device(1e6, 1e6, calibration)) == reason
         assert why_unranked(LinkProfile(0, 1e6, calibration)) == reason
 
 
 @pytest.mark.parametrize("bad", [0, -1, math.nan, math.inf, 1e300, 1e-300])
-def test_no_rate_that_is_not_finite_and_positive_ranks(bad):
+def test_a_rate_that_is_not_finite_and_positive_is_not_ranked(bad):
     fields = ["gflops", "gigabytes_per_second", "copy_gigabytes_per_second", "elementwise_gflops"]
-    spoiled = [dataclasses.replace(device(), **{field: bad}) for field in fields]
-    spoiled += [device(samples=(GemmTiming("float32", 1, 1, 1, bad),)), LinkProfile(0, bad, "measured")]
-    assert all("has a rate of" in why_unranked(figures) for figures in spoiled)
+    invalid = [dataclasses.replace(device(), **{field: bad}) for field in fields]
+    invalid += [device(samples=(GemmTiming("float32", 1, 1, 1, bad),)), LinkProfile(0, bad, "measured")]
+    assert all("has a rate of" in why_unranked(profile) for profile in invalid)
 
 
-def test_nor_do_absurd_delays_sizes_or_numbers_of_samples():
+def test_absurd_delays_sizes_and_sample_counts_are_not_ranked():
     assert "delay" in why_unranked(device(dispatch_seconds=-1))
     assert "delay" in why_unranked(LinkProfile(math.nan, 1, "measured"))
     assert "below 1" in why_unranked(device(samples=(GemmTiming("half", 0, 1, 1, 5),)))
@@ -34,12 +36,12 @@ def test_the_speed_of_a_matmul_passes_through_the_samples_and_lies_between_them(
         ("float32", 256, 1024, 1024, 100),
         ("int8", 256, 1024, 1024, 170),
     ]
-    figures = device(samples=tuple(GemmTiming(*each) for each in samples))
+    profile = device(samples=tuple(GemmTiming(*each) for each in samples))
     for kind, *shape, gflops in samples:
-        assert figures.gflops_at(*shape, kind) == pytest.approx(gflops)
-    assert figures.gflops_at(64, 1024, 1024) == pytest.approx(math.sqrt(60 * 100))
-    assert figures.gflops_at(256, 1024, 1024, "convolution") == pytest.approx(100)
-    assert figures.gflops_at(1, 1024, 1024) < 10, "one row is bound by memory"
+        assert profile.gflops_at(*shape, kind) == pytest.approx(gflops)
+    assert profile.gflops_at(64, 1024, 1024) == pytest.approx(math.sqrt(60 * 100))
+    assert profile.gflops_at(256, 1024, 1024, "convolution") == pytest.approx(100)
+    assert profile.gflops_at(1, 1024, 1024) < 10, "one row is bound by memory"
 
 
 def test_ranks_with_no_link_go_through_rank_0_and_the_worse_calibration_counts():

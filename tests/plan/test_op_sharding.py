@@ -1,3 +1,5 @@
+"""Tests that a matmul or convolution computed in shards equals the unsharded op."""
+
 import numpy as np
 import pytest
 from support import assert_close, random_array
@@ -8,7 +10,7 @@ from shoal.formats.weight_conversion import Weight
 from shoal.ir import verify
 from shoal.ir.sizes import evaluate
 from shoal.plan.multi_device import MultiDeviceExecutable, sharded_steps
-from shoal.plan.partition.op_sharding import Piece, Sharding, shard, splits
+from shoal.plan.partition.op_sharding import OpShard, OpSharding, shard_ops, shardable_factors, unit_count
 from shoal.runtime import profiling
 
 
@@ -17,10 +19,10 @@ def random_matmul(rng, graph):
     dtype = str(rng.choice(["float32", "float32", "float64", "float16", "int32"]))
     left, right = [((), ()), ((3,), ()), ((2, 1), (3,))][rng.integers(3)]
     x = graph.input("x", (*left, "m" if rng.random() < 0.5 else m, k), dtype)
-    turned = rng.random() < 0.5
-    shape = (*right, n, k) if turned else (*right, k, n)
+    transposed = rng.random() < 0.5
+    shape = (*right, n, k) if transposed else (*right, k, n)
     w = graph.param("w", shape, dtype, random_array(rng, shape, dtype))
-    return x @ (w.swapaxes(-1, -2) if turned else w), {"m": m}
+    return x @ (w.swapaxes(-1, -2) if transposed else w), {"m": m}
 
 
 def random_conv(rng, graph):
@@ -32,57 +34,61 @@ def random_conv(rng, graph):
     return ops.conv(x, w, stride=stride, padding=padding, dilation=dilation, groups=groups), {"m": batch}
 
 
-def random_sharding(rng, split, sizes):
-    units = evaluate(split.units, sizes)
+def random_sharding(rng, factor, units):
     bounds = [0, *sorted(set(rng.integers(1, units + 1, 3).tolist()) | {units})]
-    return Sharding(split, tuple(Piece(n % 2, int(count)) for n, count in enumerate(np.diff(bounds))))
+    return OpSharding(factor, tuple(OpShard(n % 2, int(count)) for n, count in enumerate(np.diff(bounds))))
 
 
-def spread(graph, shardings, device):
+def on_two_devices(graph, shardings, device):
     workers = [sh.Session(device, 1).backend for _ in range(2)]
     return sh.Program(graph, MultiDeviceExecutable(graph, sharded_steps(graph, shardings, workers)))
 
 
 @pytest.mark.parametrize("build", [random_matmul, random_conv])
 @pytest.mark.parametrize("seed", range(40))
-def test_sharded_products_equal_the_unsharded_ones(build, seed):
+def test_sharded_ops_equal_the_unsharded_ones(build, seed):
     rng, graph, reference = np.random.default_rng(seed), sh.Graph(), sh.Session("reference")
     result, sizes = build(rng, graph)
     graph.set_outputs(result)
     whole, x = reference.compile(graph), graph.inputs["x"]
-    for split in splits(result.node):
-        shardings = {result.node: random_sharding(rng, split, sizes)}
-        sharded, (owners,) = shard(graph, shardings, own_params=seed % 2 == 0)
+    for factor in shardable_factors(result.node):
+        shardings = {
+            result.node: random_sharding(rng, factor, evaluate(unit_count(result.node, factor), sizes))
+        }
+        sharded, (workers,) = shard_ops(graph, shardings, split_params=seed % 2 == 0)
         verify(sharded)
-        assert list(owners.values()) == [piece.worker for piece in shardings[result.node].pieces]
-        programs = [reference.compile(sharded), spread(graph, shardings, "cpu" if seed == 1 else "reference")]
+        assert list(workers.values()) == [shard.worker for shard in shardings[result.node].shards]
+        parallel = on_two_devices(graph, shardings, "cpu" if seed == 1 else "reference")
+        programs = reference.compile(sharded), parallel
         for m in (sizes["m"], 1, 23):
             inputs = {"x": random_array(rng, x.type.shape_at({"m": m}), x.dtype)}
             for program in programs:
                 assert_close(program.run(inputs), whole.run(inputs))
 
 
-@pytest.mark.parametrize("way", ["columns", "k"])
-def test_packed_weights_part_between_blocks_and_stay_packed(way):
+@pytest.mark.parametrize("name", ["columns", "k"])
+def test_quantised_weights_are_split_between_blocks_and_stay_quantised(name):
     rng, graph = np.random.default_rng(0), sh.Graph()
     weight = Weight(random_array(rng, (48, 96))).converted("Q8_0")
     y = graph.input("x", (2, 96)) @ weight.elements(weight.declare(graph, "w")).T
     graph.set_outputs(y)
-    (split,) = (each for each in splits(y.node) if each.way == way)
-    assert split.units == {"columns": 48, "k": 3}[way]
-    sharded, _ = shard(graph, {y.node: Sharding(split, (Piece(0, 1), Piece(1, 2)))}, own_params=True)
+    (factor,) = (each for each in shardable_factors(y.node) if each.name == name)
+    assert unit_count(y.node, factor) == {"columns": 48, "k": 3}[name]
+    sharding = OpSharding(factor, (OpShard(0, 1), OpShard(1, 2)))
+    sharded, _ = shard_ops(graph, {y.node: sharding}, split_params=True)
     assert [x.nbytes for x in sharded.arrays.values()] == [16 * 102, 32 * 102]
     program, inputs = sh.Session("cpu").compile(sharded), {"x": random_array(rng, (2, 96))}
     assert_close(program.run(inputs), sh.Session("cpu").compile(graph).run(inputs))
     assert sum(x.name.startswith("quantised") for x in profiling.kernels(program, {})) == 2
 
 
-def test_params_and_state_of_a_spread_graph_are_set_and_read_by_their_own_names():
+def test_params_and_state_of_a_multi_device_graph_are_set_and_read_by_their_own_names():
     graph = sh.Graph()
     total, y = graph.state("total", (2, 4)), graph.input("x", (2, 3)) @ graph.param("w", (3, 4))
     graph.update(total, total + y)
     graph.set_outputs(y=y, again=y)
-    program = spread(graph, {y.node: Sharding(splits(y.node)[1], (Piece(0, 1), Piece(1, 3)))}, "reference")
+    sharding = OpSharding(shardable_factors(y.node)[1], (OpShard(0, 1), OpShard(1, 3)))
+    program = on_two_devices(graph, {y.node: sharding}, "reference")
     for scale in (1, 10):
         program.set_param("w", np.full((3, 4), scale))
         first, second = program.run({"x": np.ones((2, 3))})

@@ -1,6 +1,9 @@
+"""Tests of cutting a graph into pipeline stages that together compute the same outputs and state."""
+
 import language_models as tiny
 import numpy as np
 import pytest
+from plans import normal_param, stage_runner
 from random_graphs import RandomGraph
 from support import assert_close, random_array, trace
 
@@ -11,30 +14,17 @@ from shoal.ops.dot_product_attention import Attention
 from shoal.plan.partition.pipeline_stages import cut
 
 
-def chained(stages, device="cpu"):
-    programs = [sh.Session(device).compile(stage) for stage in stages]
-
-    def run(inputs):
-        known = dict(inputs)
-        for program in programs:
-            outputs = program.run({name: known[name] for name in program.inputs if name in known})
-            known |= dict(zip(program.outputs, outputs))
-        return outputs
-
-    return run
-
-
 def layers(count):
     rng, graph = np.random.default_rng(0), sh.Graph()
     x = graph.input("x", ("batch", 256))
     for layer in range(count):
-        weights = graph.param(f"w{layer}", (256, 256), value=rng.normal(0, 0.06, (256, 256)))
-        x = ops.tanh(x @ weights + graph.param(f"b{layer}", 256, value=rng.normal(0, 1, 256)))
+        weights = normal_param(graph, f"w{layer}", (256, 256), rng, 0.06)
+        x = ops.tanh(x @ weights + normal_param(graph, f"b{layer}", 256, rng))
     graph.set_outputs(y=x)
     return graph
 
 
-def test_equal_layers_are_dealt_evenly_and_keep_their_biases():
+def test_equal_layers_are_split_evenly_and_keep_their_biases():
     stages = cut(layers(6), 3)
     assert [list(stage.arrays) for stage in stages] == [
         [f"{kind}{layer}" for layer in pair for kind in "wb"] for pair in ((0, 1), (2, 3), (4, 5))
@@ -57,19 +47,19 @@ def test_skips_sizes_defaults_state_and_control_flow_cross_any_cut(count):
     graph.set_outputs(x=late + x, early=early, same=x, total=total, before=before, one=graph.constant(1))
     stages = cut(graph, count)
     assert len(stages) == count or 5 < len(stages) < count
-    whole, parts = sh.Session("reference").compile(graph), chained(stages)
+    whole, pipeline = sh.Session("reference").compile(graph), stage_runner(stages, "cpu")
     for shape in ((2, 3), (5, 1), (0, 4)):
         inputs = {"x": random_array(np.random.default_rng(0), shape, low=-1, high=1)}
-        assert_close(parts(inputs), whole.run(inputs))
+        assert_close(pipeline(inputs), whole.run(inputs))
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_keep_their_outputs_and_their_state(seed):
     case = RandomGraph(seed)
     whole = sh.Session("reference").compile(case.graph)
-    parts = chained(cut(case.graph, 2 + seed % 7), "reference")
+    pipeline = stage_runner(cut(case.graph, 2 + seed % 7))
     for _ in range(3):
-        for actual, expected in zip(parts(case.inputs), whole.run(case.inputs), strict=True):
+        for actual, expected in zip(pipeline(case.inputs), whole.run(case.inputs), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
@@ -81,7 +71,7 @@ def test_attention_that_is_spelled_out_stays_whole():
     assert sum(isinstance(node.op, Attention) for stage in cut(graph, 100) for node in stage.nodes) == 2
 
 
-def test_a_language_model_is_cut_at_its_residual_and_each_cache_stays_with_its_layer(tmp_path):
+def test_a_language_model_is_cut_at_its_residual_and_each_kv_cache_stays_with_its_layer(tmp_path):
     module = tiny.make_module(num_hidden_layers=6, hidden_size=256, intermediate_size=512)
     source = checkpoint.read(str(tiny.save_gguf(module, tmp_path / "model.gguf")))
     stages = cut(source.architecture.graph(source.weights, 32), 3)
@@ -92,6 +82,6 @@ def test_a_language_model_is_cut_at_its_residual_and_each_cache_stays_with_its_l
         assert [x.shape for x in stage.inputs.values() if 0 not in x.shape] == [("seq", 256)]
 
 
-def test_mistakes_are_named():
+def test_a_count_below_one_is_refused():
     with pytest.raises(sh.ShoalError, match="a count of 1 or more"):
         cut(layers(1), 0)

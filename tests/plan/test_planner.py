@@ -1,9 +1,11 @@
+"""Tests of the whole-model planner's choice of placement, on simulated clusters."""
+
 import itertools
 import json
 
 import numpy as np
 import pytest
-from plans import DIAL_UP, ETHERNET, FAST, MIB, blocks, cluster, machine
+from plans import DIAL_UP, ETHERNET, FAST, MIB, blocks, cluster, machine, stage_runner
 from random_graphs import RandomGraph
 from support import assert_close
 
@@ -14,34 +16,26 @@ from shoal.models.llama import Llama
 from shoal.ops.data_dependent import nonzero
 from shoal.plan.cost.hardware import Cluster, LinkProfile
 from shoal.plan.graph_profile import GraphProfile
-from shoal.plan.partition.pipeline_stages import raised
+from shoal.plan.partition.pipeline_stages import raise_composites
 from shoal.plan.placement import RankGroup
-from shoal.plan.placement_cost import Predictor
+from shoal.plan.placement_cost import PlacementCostModel
 from shoal.plan.planner import plan
 
 ONE, MANY = {"batch": 1}, {"batch": 512}
 
 
-def matrices(found):
-    return [len(graph.params) for graph in found.graphs()]
+def params_per_stage(result):
+    return [len(graph.params) for graph in result.graphs()]
 
 
-def run_stages(graphs, inputs):
-    known = dict(inputs)
-    for graph in graphs:
-        outputs = (
-            sh.Session("reference").compile(graph).run({x: known[x] for x in graph.inputs if x in known})
-        )
-        known |= dict(zip(graph.outputs, outputs))
-    return outputs
+def assert_stages_compute(graph, stages, inputs):
+    assert_close(stage_runner(stages)(inputs), stage_runner([graph])(inputs))
 
 
-def test_one_device_is_priced_by_its_arithmetic_or_its_bandwidth():
+def test_one_device_is_compute_bound_or_memory_bound():
     graph, alone = blocks(4), cluster(machine(100))
-    assert plan(graph, alone, MANY).chosen.latency_seconds == pytest.approx(
-        8 * 2 * 512 * MIB / 100e9, rel=0.02
-    )
-    chosen = plan(graph, alone, ONE).chosen
+    batched, chosen = (plan(graph, alone, sizes).chosen for sizes in (MANY, ONE))
+    assert batched.latency_seconds == pytest.approx(8 * 2 * 512 * MIB / 100e9, rel=0.02)
     assert chosen.latency_seconds == pytest.approx(32 * MIB / 20e9, rel=0.02)
     assert chosen.stages[0].memory_bytes[0] == pytest.approx(32 * MIB, rel=0.001)
 
@@ -56,53 +50,53 @@ def test_one_device_is_priced_by_its_arithmetic_or_its_bandwidth():
     ],
 )
 def test_the_link_and_the_objective_decide_the_strategy(link, objective, strategy):
-    found = plan(blocks(8), cluster(machine(), machine(), link=link), {"batch": 16}, objective)
-    assert (found.chosen.strategy, found.chosen.ranks[0]) == (strategy, 0)
-    assert {x.strategy for x, _ in found.alternatives} | {strategy} == {"single", "pipeline", "tensor"}
-    assert list(found.left_out) == [1] * (strategy == "single")
-    assert json.loads(json.dumps(found.report()))["placement"]["strategy"] == strategy
+    result = plan(blocks(8), cluster(machine(), machine(), link=link), {"batch": 16}, objective)
+    assert (result.chosen.strategy, result.chosen.ranks[0]) == (strategy, 0)
+    assert {x.strategy for x, _ in result.alternatives} | {strategy} == {"single", "pipeline", "tensor"}
+    assert list(result.left_out) == [1] * (strategy == "single")
+    assert json.loads(json.dumps(result.report()))["placement"]["strategy"] == strategy
 
 
 def test_stages_and_shares_follow_speed():
     unequal = cluster(machine(100), machine(300))
-    assert matrices(plan(blocks(8), unequal, MANY, "throughput", "pipeline")) == [4, 12]
+    assert params_per_stage(plan(blocks(8), unequal, MANY, "throughput", "pipeline")) == [4, 12]
     assert plan(blocks(8), unequal, MANY).chosen.stages[0].shares == pytest.approx((0.25, 0.75))
 
 
 def test_a_much_faster_machine_takes_it_all_and_a_much_slower_one_nothing():
-    found = plan(blocks(4), cluster(machine(10), machine(1000), machine(1), link=ETHERNET), MANY)
-    assert (found.chosen.layout, list(found.left_out)) == ("1", [0, 2])
+    result = plan(blocks(4), cluster(machine(10), machine(1000), machine(1), link=ETHERNET), MANY)
+    assert (result.chosen.layout, list(result.left_out)) == ("1", [0, 2])
 
 
 def test_memory_overrules_speed():
     tight = cluster(machine(100, 60 * MIB), machine(300, 18 * MIB), link=ETHERNET)
-    found = plan(blocks(8), tight, ONE, strategies=["pipeline"])
-    assert matrices(found) == [12, 4] and "No one device can hold the model" in found.reason
-    assert "rank 0 would need 64.0 MiB, and has 60.0 MiB" in [why for _, why in found.alternatives]
+    result = plan(blocks(8), tight, ONE, strategies=["pipeline"])
+    assert params_per_stage(result) == [12, 4] and "No one device can hold the model" in result.reason
+    assert "rank 0 would need 64.0 MiB, and has 60.0 MiB" in [why for _, why in result.alternatives]
     (stage,) = plan(blocks(8), tight, ONE, placement="tensor").chosen.stages
     assert 13 * MIB < stage.memory_bytes[1] <= 18 * MIB
     with pytest.raises(sh.ShoalError, match=r"needs 128\.0 MiB of memory, and the machines have 78\.0 MiB"):
         plan(blocks(16), tight, ONE)
 
 
-def test_a_product_too_large_for_any_machine_goes_into_shards():
+def test_a_matmul_too_large_for_any_machine_is_sharded():
     rng, graph = np.random.default_rng(0), sh.Graph()
-    graph.set_outputs(
-        ops.tanh(
-            graph.input("x", (1, 512)) @ graph.param("w", (512, 1024), value=rng.random((512, 1024)) / 99)
-        )
-    )
-    found = plan(graph, cluster(*[machine(memory=MIB, teams=False)] * 3), {})
-    assert found.chosen.layout == "0,1,2" and "To fit, 1 of its products" in found.reason
-    assert all(sum(x.nbytes for x in stage.arrays.values()) < MIB for stage in found.graphs())
-    inputs = {"x": rng.normal(size=(1, 512))}
-    assert_close(run_stages(found.graphs(), inputs), run_stages([graph], inputs))
+    weights = graph.param("w", (512, 1024), value=rng.random((512, 1024)) / 99)
+    graph.set_outputs(ops.tanh(graph.input("x", (1, 512)) @ weights))
+    result = plan(graph, cluster(*[machine(memory=MIB, teams=False)] * 3), {})
+    assert result.chosen.layout == "0,1,2" and "To fit, 1 of its matmuls" in result.reason
+    assert all(sum(x.nbytes for x in stage.arrays.values()) < MIB for stage in result.graphs())
+    assert_stages_compute(graph, result.graphs(), {"x": rng.normal(size=(1, 512))})
 
 
-def test_teams_on_two_hosts_make_a_mix():
+def test_tensor_parallel_groups_on_two_hosts_make_a_mix():
     hosts = [machine(memory=20 * MIB, host=name, cores=2) for name in "aabb"]
-    found = plan(blocks(8), cluster(*hosts, link=LinkProfile(1e-4, 0.11, "measured")), {"batch": 16})
-    assert (found.chosen.strategy, found.chosen.layout, matrices(found)) == ("mix", "0+1,2+3", [8, 8])
+    result = plan(blocks(8), cluster(*hosts, link=LinkProfile(1e-4, 0.11, "measured")), {"batch": 16})
+    assert (result.chosen.strategy, result.chosen.layout, params_per_stage(result)) == (
+        "mix",
+        "0+1,2+3",
+        [8, 8],
+    )
 
 
 def test_ranks_that_would_share_one_core_gain_nothing():
@@ -112,8 +106,8 @@ def test_ranks_that_would_share_one_core_gain_nothing():
 
 def test_many_machines():
     machines = [machine(100 + rank % 3, 40 * MIB) for rank in range(40)]
-    found = plan(blocks(80), cluster(*machines, link=ETHERNET), MANY, "throughput", strategies=["pipeline"])
-    assert len(found.chosen.ranks) > 30 and sum(matrices(found)) == 160
+    result = plan(blocks(80), cluster(*machines, link=ETHERNET), MANY, "throughput", strategies=["pipeline"])
+    assert len(result.chosen.ranks) > 30 and sum(params_per_stage(result)) == 160
 
 
 @pytest.mark.parametrize("objective", ["latency", "throughput"])
@@ -121,36 +115,33 @@ def test_many_machines():
 def test_no_cuts_in_any_order_beat_the_plan(seed, objective):
     rng, graph, sizes = np.random.default_rng(seed), blocks(3), {"batch": 64}
     machines = [machine(rng.uniform(20, 200), int(rng.uniform(10, 30) * MIB)) for _ in range(3)]
-    found = cluster(*machines, link=LinkProfile(1e-4, 10 ** rng.uniform(-2, 1), "measured"))
-    predictor = Predictor(GraphProfile(raised(graph), sizes), found)
+    trio = cluster(*machines, link=LinkProfile(1e-4, 10 ** rng.uniform(-2, 1), "measured"))
+    model = PlacementCostModel(GraphProfile(raise_composites(graph), sizes), trio)
     tried = [
-        predictor.placement([RankGroup((rank,), (1.0,)) for rank in order], cuts)
+        model.predict([RankGroup((rank,), (1.0,)) for rank in order], cuts)
         for count in (1, 2, 3)
         for order in itertools.permutations(range(3), count)
         if 0 not in order[1:]
-        for cuts in itertools.combinations(range(1, predictor.profile.stretches), count - 1)
+        for cuts in itertools.combinations(range(1, model.profile.num_segments), count - 1)
     ]
     best = min(each.seconds(objective) for each in tried if each.fits)
-    assert (
-        plan(graph, found, sizes, objective, strategies=["pipeline"]).chosen.seconds(objective) <= best * 1.06
-    )
+    chosen = plan(graph, trio, sizes, objective, strategies=["pipeline"]).chosen
+    assert chosen.seconds(objective) <= best * 1.06
 
 
 def test_a_guess_is_shown_and_never_ranked_however_good():
-    found = plan(blocks(4), cluster(machine(), machine(1e6, calibration="uncalibrated")), MANY)
-    ((guess, why),) = found.alternatives
-    assert found.chosen.layout == "0" and guess.latency_seconds < found.chosen.latency_seconds / 100
-    assert "uncalibrated" in why and found.left_out == {1: "its device is uncalibrated"}
+    result = plan(blocks(4), cluster(machine(), machine(1e6, calibration="uncalibrated")), MANY)
+    ((guess, why),) = result.alternatives
+    assert result.chosen.layout == "0" and guess.latency_seconds < result.chosen.latency_seconds / 100
+    assert "uncalibrated" in why and result.left_out == {1: "its device is uncalibrated"}
 
 
 @pytest.mark.parametrize("bad", [0.0, -5.0, float("nan"), float("inf")])
-def test_absurd_figures_from_a_node_leave_it_out_unless_it_is_asked_for(bad):
-    for pair in (
-        cluster(machine(), machine(bad)),
-        cluster(machine(), machine(), link=LinkProfile(0, bad, "measured")),
-    ):
-        found = plan(blocks(2), pair, MANY)
-        assert found.chosen.layout == "0" and "not finite and positive" in found.left_out[1]
+def test_a_node_with_an_invalid_profile_is_left_out_unless_it_is_requested(bad):
+    bad_link = LinkProfile(0, bad, "measured")
+    for pair in (cluster(machine(), machine(bad)), cluster(machine(), machine(), link=bad_link)):
+        result = plan(blocks(2), pair, MANY)
+        assert result.chosen.layout == "0" and "not finite and positive" in result.left_out[1]
         forced = plan(blocks(2), pair, MANY, placement="pipeline").chosen
         assert (forced.layout, forced.latency_seconds) == ("0,1", None)
 
@@ -161,11 +152,10 @@ def test_when_nothing_can_be_ranked_the_work_stays_local_and_the_report_says_so(
     pair, guesses = cluster(machine(), machine(1e4)), cluster(*[machine(calibration="uncalibrated")] * 2)
     cases = [(blocks(2), pair, {}, "'batch' has no hint"), (loop, pair, {}, "is a host op")]
     for graph, machines, sizes, why in [*cases, (blocks(2), guesses, MANY, "uncalibrated")]:
-        found = plan(graph, machines, sizes)
-        assert found.chosen.layout == "0" and found.graphs() == [graph]
-        assert (
-            found.reason.startswith("Nothing can be ranked, so the work stays local") and why in found.reason
-        )
+        result = plan(graph, machines, sizes)
+        assert result.chosen.layout == "0" and result.graphs() == [graph]
+        assert result.reason.startswith("No placements can be compared, so the model runs locally")
+        assert why in result.reason
     small = cluster(*[machine(memory=10 * MIB, teams=False)] * 3)
     assert plan(blocks(2), small).chosen.layout == "0,1"
 
@@ -181,16 +171,19 @@ def test_when_nothing_can_be_ranked_the_work_stays_local_and_the_report_says_so(
         (" 2+1 ", "2+1"),
     ],
 )
-def test_a_person_can_override_it(placement, layout):
-    assert (
-        plan(blocks(6), cluster(*[machine()] * 3, link=DIAL_UP), MANY, placement=placement).chosen.layout
-        == layout
-    )
+def test_the_user_can_override_the_placement(placement, layout):
+    slow = cluster(*[machine()] * 3, link=DIAL_UP)
+    assert plan(blocks(6), slow, MANY, placement=placement).chosen.layout == layout
 
 
 def test_a_pipeline_that_is_asked_for_gives_every_rank_real_work():
-    assert matrices(plan(blocks(2, 8), Cluster((machine(), machine())), placement="pipeline")) == [2, 2]
-    assert matrices(plan(blocks(2), cluster(machine(), machine(0.01)), MANY, placement="pipeline")) == [3, 1]
+    assert params_per_stage(plan(blocks(2, 8), Cluster((machine(), machine())), placement="pipeline")) == [
+        2,
+        2,
+    ]
+    assert params_per_stage(
+        plan(blocks(2), cluster(machine(), machine(0.01)), MANY, placement="pipeline")
+    ) == [3, 1]
 
 
 def test_an_override_can_set_the_shares():
@@ -215,7 +208,7 @@ def test_an_override_can_set_the_shares():
         ({"sizes": [1]}, "must be a dict"),
     ],
 )
-def test_mistakes_are_named(options, message):
+def test_a_bad_request_is_refused(options, message):
     with pytest.raises(sh.ShoalError, match=message):
         plan(blocks(1), cluster(machine(), machine(teams=False)), **options)
 
@@ -226,9 +219,8 @@ def test_any_graph_can_be_planned_and_its_stages_compute_it(seed):
     sizes = sh.runtime.inputs.check_inputs(case.graph, case.inputs)[1]
     assert 0 < plan(case.graph, machines, sizes).chosen.latency_seconds < 0.01
     stages = plan(case.graph, machines, sizes, placement="pipeline").graphs()
-    for actual, expected in zip(
-        run_stages(stages, case.inputs), run_stages([case.graph], case.inputs), strict=True
-    ):
+    pipeline, whole = stage_runner(stages), stage_runner([case.graph])
+    for actual, expected in zip(pipeline(case.inputs), whole(case.inputs), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -239,28 +231,23 @@ def test_a_graph_with_nothing_to_do_can_be_planned():
         assert plan(graph, cluster(machine(), machine()), placement=placement).chosen.layout == "0"
 
 
-def test_a_size_that_the_data_decides_stays_in_its_stage():
+def test_a_data_dependent_size_stays_in_its_stage():
     graph = sh.Graph()
     graph.set_outputs(ops.exp(nonzero(ops.floor(graph.input("x", 5) * 2), "count").astype("float32")) + 1)
     machines, inputs = cluster(*[machine()] * 5), {"x": [0, 1, 0.2, 3, 4]}
-    assert "has no price" in plan(graph, machines).reason
+    assert "cost is unknown" in plan(graph, machines).reason
     stages = plan(graph, machines, placement="pipeline").graphs()
     assert len(stages) > 1 and any(node.op.defined_dims for node in stages[-1].nodes)
-    assert_close(run_stages(stages, inputs), run_stages([graph], inputs))
+    assert_stages_compute(graph, stages, inputs)
 
 
 def test_predicted_memory_is_what_a_language_model_holds():
     model = Llama(4096, 128, 256, 4, 4, 2, 32, 1e-5, 64, (1.0,) * 16, tied=True)
     weights = {name: Weight(np.zeros(shape, np.float32)) for name, shape in model.shapes()}
-    found = plan(
-        model.graph(weights, 64),
-        cluster(machine(), machine()),
-        {"seq": 1, "past": 9, "keep": 1},
-        placement="pipeline",
-    )
-    for stage, graph in zip(found.chosen.stages, found.graphs(), strict=True):
-        assert stage.memory_bytes[0] == pytest.approx(
-            sh.Session("cpu").compile(graph).stats.weight_bytes, rel=0.05
-        )
-    slow = plan(model.graph(weights, 64), cluster(machine(), machine(0.1)), placement="pipeline")
+    whole, decode = model.graph(weights, 64), {"seq": 1, "past": 9, "keep": 1}
+    result = plan(whole, cluster(machine(), machine()), decode, placement="pipeline")
+    for stage, graph in zip(result.chosen.stages, result.graphs(), strict=True):
+        actual = sh.Session("cpu").compile(graph).stats.weight_bytes
+        assert stage.memory_bytes[0] == pytest.approx(actual, rel=0.05)
+    slow = plan(whole, cluster(machine(), machine(0.1)), placement="pipeline")
     assert [len(graph.states) for graph in slow.graphs()] == [6, 2], "even a slow rank gets a layer"

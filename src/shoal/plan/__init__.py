@@ -1,4 +1,7 @@
-"""Deciding where each part of a graph runs. Every `Session("auto")` imports this file, and only this."""
+"""The planner, which decides on which devices and machines each part of a graph runs.
+
+Every `Session("auto")` imports this file, so it imports nothing else of the package.
+"""
 
 import numbers
 from collections.abc import Mapping
@@ -9,7 +12,7 @@ from shoal.ir.types import MAX_ELEMENTS
 from shoal.system import cache_folder
 
 ACCELERATOR = "accelerator"
-"""How the names begin of the files of figures for devices that `auto` may choose besides the CPU."""
+"""The file-name prefix of the saved calibrations of accelerators, which `auto` may choose over the CPU."""
 
 
 def calibration_folder() -> Path:
@@ -24,6 +27,7 @@ def accelerator_files() -> list[Path]:
 
 
 def checked_sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
+    """Validate the hints for dynamic sizes that a user passed, and return them as plain integers."""
     if not isinstance(sizes, Mapping | None):
         raise ShoalError(f"sizes must be a dict of dynamic sizes by name, and it is {sizes!r}")
     for name, size in (sizes or {}).items():

@@ -1,4 +1,4 @@
-"""What `Session("auto")` does once an accelerator has been calibrated: plan on this machine's devices."""
+"""Device selection for `Session("auto")`, which plans over the CPU and the calibrated accelerators."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from shoal.plan.cost.calibration import known_machine
 from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine, why_unranked
 from shoal.plan.multi_device import DeviceStep, MultiDeviceExecutable, sharded_steps
 from shoal.plan.placement import Objective, Plan
-from shoal.plan.planner import NoRoom, plan, with_shards
+from shoal.plan.planner import InsufficientMemory, plan, with_op_sharding
 from shoal.runtime.segments import compile_graph
 
 _BETWEEN_THREADS = LinkProfile(5e-5, 1e6, "default")
-"""Python hands the arrays on. Each device's own figures count its copies."""
+"""The link between two devices of one process. It costs only a hand-over between Python threads, since each
+device's own profile accounts for copies to and from that device."""
 
 
 def plan_locally(
@@ -29,65 +30,70 @@ def plan_locally(
     objective: Objective = "latency",
     placement: str = "auto",
 ) -> Plan:
-    """For the devices of one process, of which the first is the CPU."""
+    """Plan a graph over the devices of one process. The first of `machines` must be the CPU."""
     links = dict.fromkeys(itertools.combinations(range(len(machines)), 2), _BETWEEN_THREADS)
-    found = plan(graph, Cluster(tuple(machines), links), sizes, objective, placement, ("single", "pipeline"))
-    return with_shards(found) if placement == "auto" else found
+    result = plan(graph, Cluster(tuple(machines), links), sizes, objective, placement, ("single", "pipeline"))
+    return with_op_sharding(result) if placement == "auto" else result
 
 
-def one_family(accelerators: Sequence[Machine]) -> list[Machine]:
-    """Those of the fastest one's kind, since one card may be both `cuda:0` and `webgpu`."""
-    ranked = [x.device for x in accelerators if not why_unranked(x.device)]
-    family = max(ranked, key=lambda device: device.gflops).name.partition(":")[0] if ranked else None
+def _fastest_family(accelerators: Sequence[Machine]) -> list[Machine]:
+    """The accelerators on the fastest one's back end, since one GPU may be both `cuda:0` and `webgpu`."""
+    rankable = [x.device for x in accelerators if not why_unranked(x.device)]
+    family = max(rankable, key=lambda device: device.gflops).name.partition(":")[0] if rankable else None
     return [x for x in accelerators if x.device.name.partition(":")[0] == family]
 
 
 class LocalDevices:
-    """The CPU and the calibrated accelerators. One is opened only when a plan uses it."""
+    """The CPU and the calibrated accelerators. An accelerator is opened only when a plan uses it."""
 
     def __init__(self, cpu: Backend) -> None:
-        self._cpu, self._saved = cpu, calibration_cache.accelerators()
-        self._home = known_machine(cpu.device(), cpu.threads)
-        self._opened: dict[Machine, Backend | None] = {self._home: cpu}
+        self._cpu, self._accelerators = cpu, calibration_cache.accelerators()
+        self._cpu_machine = known_machine(cpu.device(), cpu.threads)
+        self._opened: dict[Machine, Backend | None] = {self._cpu_machine: cpu}
 
     def strongest(self) -> Backend:
-        """The device for large work."""
-        fastest_first = sorted([self._home, *self._saved], key=lambda machine: -machine.device.gflops)
+        """The back end of the device with the most GFLOP/s, among those that can be opened."""
+        fastest_first = sorted([self._cpu_machine, *self._accelerators], key=lambda x: -x.device.gflops)
         return next(filter(None, map(self._open, fastest_first)))
 
     def compile(
         self, graph: Graph, sizes: Mapping[str, int] | None
     ) -> tuple[Executable, Backend, Plan | None]:
-        """Also the back end that has most of it. A device that is gone or refuses is passed over."""
-        remaining = list(self._saved)
-        while accelerators := one_family(remaining):
+        """Plan and compile a graph. Returns the executable, the back end of its first stage, and the plan.
+
+        If a device is missing or refuses the graph, it is dropped and the graph is planned again. If no plan
+        works, the graph is compiled for the CPU and the plan is None.
+        """
+        remaining = list(self._accelerators)
+        while accelerators := _fastest_family(remaining):
             try:
-                found = plan_locally(graph, [self._home, *accelerators], sizes)
-            except NoRoom:
+                result = plan_locally(graph, [self._cpu_machine, *accelerators], sizes)
+            except InsufficientMemory:
                 break
-            machines = found.cluster.machines
-            used = [machines[rank] for rank in range(len(machines)) if rank not in found.left_out]
-            if used == [self._home]:
-                return compile_graph(self._cpu, graph), self._cpu, found
+            machines = result.cluster.machines
+            used = [machines[rank] for rank in range(len(machines)) if rank not in result.left_out]
+            if used == [self._cpu_machine]:
+                return compile_graph(self._cpu, graph), self._cpu, result
             if not (failed := [machine for machine in used if not self._open(machine)]):
                 with contextlib.suppress(ShoalError):
-                    return *self._carry_out(graph, found), found
+                    return *self._compile_plan(graph, result), result
             remaining = [x for x in remaining if x not in (failed or used)]
         return compile_graph(self._cpu, graph), self._cpu, None
 
-    def _carry_out(self, graph: Graph, found: Plan) -> tuple[Executable, Backend]:
-        backends = [self._opened.get(machine) or self._cpu for machine in found.cluster.machines]
-        leaders = [backends[stage.ranks[0]] for stage in found.chosen.stages]
-        if found.shards:
-            workers = [backends[rank] for rank in found.shards.ranks]
-            steps = sharded_steps(found.shards.graph, found.shards.shardings, workers)
+    def _compile_plan(self, graph: Graph, result: Plan) -> tuple[Executable, Backend]:
+        backends = [self._opened.get(machine) or self._cpu for machine in result.cluster.machines]
+        leaders = [backends[stage.ranks[0]] for stage in result.chosen.stages]
+        if result.shards:
+            workers = [backends[rank] for rank in result.shards.ranks]
+            steps = sharded_steps(result.shards.graph, result.shards.shardings, workers)
         elif len(leaders) > 1:
-            steps = [[DeviceStep(*pair)] for pair in zip(found.graphs(), leaders)]
+            steps = [[DeviceStep(*pair)] for pair in zip(result.graphs(), leaders)]
         else:
             return compile_graph(leaders[0], graph), leaders[0]
         return MultiDeviceExecutable(graph, steps), leaders[0]
 
     def _open(self, machine: Machine) -> Backend | None:
+        """A device's back end, or None if the device is missing, emulated, or not the one calibrated."""
         if machine not in self._opened:
             self._opened[machine] = None
             with contextlib.suppress(ShoalError):

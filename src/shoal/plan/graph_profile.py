@@ -1,4 +1,4 @@
-"""A graph as the planner sees it: the work, the weights and the traffic between the places to cut it."""
+"""A graph as the planner sees it: the compute, memory and traffic between the points where it can be cut."""
 
 from __future__ import annotations
 
@@ -15,185 +15,186 @@ from shoal.kernels.specs.convolution import POINTS, TAPS
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.views import View
-from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, is_dense_3x3, rate, stored
+from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, base_value, is_dense_3x3, throughput
 from shoal.plan.cost.hardware import DeviceProfile
-from shoal.plan.partition.pipeline_stages import ASSUMED_SIZE, CutPoints
-from shoal.plan.partition.tensor_parallel import Region, deal, regions
+from shoal.plan.partition.pipeline_stages import ASSUMED_SIZE, GraphCutter
+from shoal.plan.partition.tensor_parallel import ShardedRegion, deal, sharded_regions
 
-_MOST_PLACES = 256
+_MAX_CUT_POINTS = 256
+"""The most cut points that the planner considers, since its search takes time quadratic in their number."""
 
 
-class Holding(NamedTuple):
-    """A use of a weight or a state. A stage holds it once, however often it uses it."""
+class TensorUse(NamedTuple):
+    """A use of a weight or a state by one segment. A stage stores a tensor once, however often it uses it."""
 
-    source: Value
+    tensor: Value
     nbytes: int
-    stretch: int
-    earlier: int
-    """The stretch of the use before, or -1."""
-
-
-class AllReduceCost(NamedTuple):
-    node: int
-    nbytes: int
+    segment: int
+    previous_segment: int
+    """The last earlier segment that uses the same tensor, or -1 if this use is the first."""
 
 
 class GraphProfile:
-    """Stretch s is the nodes between place s and place s + 1. The graph must be `raised`.
+    """The costs of a graph, divided into segments at the points where a pipeline stage may begin or end.
 
-    What has no price counts as nothing and a size with no hint as `ASSUMED_SIZE`, so that a graph can still
-    be cut when a person or the memory demands it. `declined` then says why no time may be predicted.
+    Segment s is the nodes between cut points s and s + 1. The graph must come from `raise_composites`.
+
+    An op of unknown cost counts as free, and a dynamic size with no hint as `ASSUMED_SIZE`, so that a graph
+    can still be cut when the user or a lack of memory demands it. `why_unpredictable` then says why no time
+    may be predicted.
     """
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self.graph, self.line = graph, CutPoints(graph)
+        self.graph, self.cutter = graph, GraphCutter(graph)
         missing = sorted(input_dimensions(graph) - sizes.keys())
-        self.declined = f"the dynamic size {missing[0]!r} has no hint" if missing else None
-        self.pricer = CostModel(graph, dict.fromkeys(self.line.dimensions, ASSUMED_SIZE) | dict(sizes))
-        crossing, splits = self.line.crossing_bytes(self.pricer.sizes), self.line.splits_kernel()
-        self.places = _thinned(self.line.places(), crossing * (1 + splits))
-        self.crossing, self.splits_kernel = crossing[self.places], splits[self.places]
-        self.stretches = len(self.places) - 1
-        self._stretch_of = self._stretches()
-        self._works = [self._priced(node) for node in graph.nodes]
-        self.node_stretches = np.array(list(self._stretch_of.values()), int)
-        self.launches = np.array([sum(work.launches for work in works) for works in self._works])
-        self.holdings = self._holdings()
-        self.held_bytes = np.array([x.nbytes for x in self.holdings], float)
-        self.held_at, self.held_before = (
-            np.array([(x.stretch, x.earlier) for x in self.holdings], int).reshape(-1, 2).T
-        )
-        self.live_bytes = self._live_bytes()
+        self.why_unpredictable = f"the dynamic size {missing[0]!r} has no hint" if missing else None
+        self.cost_model = CostModel(graph, dict.fromkeys(self.cutter.dimensions, ASSUMED_SIZE) | dict(sizes))
+        cut_bytes, breaks_fusion = self.cutter.cut_bytes(self.cost_model.sizes), self.cutter.breaks_fusion()
+        self.cut_points = _thin_out(self.cutter.cut_points(), cut_bytes * (1 + breaks_fusion))
+        self.cut_bytes, self.breaks_fusion = cut_bytes[self.cut_points], breaks_fusion[self.cut_points]
+        self.num_segments = len(self.cut_points) - 1
+        # A node that depends only on weights belongs to the segment of the next node that depends on inputs.
+        positions = np.cumsum([0, *(node.outputs[0] in self.cutter.defined_at for node in graph.nodes)])
+        self._node_segments = self._segment_at(positions[:-1])
+        self._op_costs = [self._known_costs(node) for node in graph.nodes]
+        self.launches = np.array([sum(cost.launches for cost in costs) for costs in self._op_costs])
+        self._uses = self._tensor_uses()
+        self.use_bytes = np.array([use.nbytes for use in self._uses], float)
+        self.use_segments = np.array([use.segment for use in self._uses], int)
+        self.previous_segments = np.array([use.previous_segment for use in self._uses], int)
+        self.activation_bytes = self._peak_activation_bytes()
         self._seconds: dict[DeviceProfile, Array] = {}
 
-    def work_seconds(self, device: DeviceProfile) -> Array:
-        """For each node, without the dispatch of its kernels."""
+    def compute_seconds(self, device: DeviceProfile) -> Array:
+        """Each node's time on a device, without the overhead of launching its kernels."""
         if device not in self._seconds:
-            price = functools.cache(lambda work: work.elements / rate(work, device))
-            self._seconds[device] = np.array([sum(map(price, works)) for works in self._works], float)
+            seconds = functools.cache(lambda cost: cost.elements / throughput(cost, device))
+            self._seconds[device] = np.array([sum(map(seconds, costs)) for costs in self._op_costs], float)
         return self._seconds[device]
 
-    def running_total(self, of_nodes: Array) -> Array:
-        """At each place, the sum for the nodes before it."""
-        return np.cumsum([0.0, *np.bincount(self.node_stretches, of_nodes, self.stretches)])
+    def prefix_sums(self, per_node: Array) -> Array:
+        """For each cut point, the sum of a per-node quantity over all the nodes before that point."""
+        return np.cumsum([0.0, *np.bincount(self._node_segments, per_node, self.num_segments)])
 
     @functools.cached_property
-    def regions(self) -> list[Region]:
-        return regions(self.graph)
+    def regions(self) -> list[ShardedRegion]:
+        return sharded_regions(self.graph)
 
     @functools.cached_property
-    def joins(self) -> list[AllReduceCost]:
-        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
-        return [
-            AllReduceCost(
-                numbers[x.node] if x.node else 0, self.pricer.count(x.size) * x.dtype.widened.itemsize
-            )
-            for x in (region.joined for region in self.regions)
-        ]
+    def all_reduce_bytes(self) -> dict[int, int]:
+        """The bytes of each all-reduce of tensor parallelism, by the index of the node that it follows."""
+        reduced = {region.nodes[-1] for region in self.regions}
+        return {
+            index: self.cost_model.evaluate(node.outputs[0].size) * node.outputs[0].dtype.widened.itemsize
+            for index, node in enumerate(self.graph.nodes)
+            if node in reduced
+        }
 
-    def memory_between(self, held: Array) -> Array:
-        """[start, stop]: what a stage needs, if it has so many bytes of each holding."""
-        count = len(self.places)
-        steps = np.zeros((count, count))
-        np.add.at(steps, (self.held_before + 1, self.held_at + 1), held)
-        np.add.at(steps, (self.held_at + 1, self.held_at + 1), -held)
-        live = np.maximum.accumulate(np.triu(np.tile([0.0, *self.live_bytes], (count, 1)), 1), 1)
-        return np.asarray(steps.cumsum(0).cumsum(1) + live)
+    def stage_memory(self, use_bytes: Array) -> Array:
+        """A matrix whose entry [start, stop] is the memory that a stage between those cut points needs.
 
-    def landmarks(self) -> list[Array]:
-        """How many states, and how many products, come before each place."""
+        `use_bytes` gives, for each `TensorUse`, how many bytes of the tensor the rank stores.
+        """
+        count = len(self.cut_points)
+        deltas = np.zeros((count, count))
+        np.add.at(deltas, (self.previous_segments + 1, self.use_segments + 1), use_bytes)
+        np.add.at(deltas, (self.use_segments + 1, self.use_segments + 1), -use_bytes)
+        activations = np.maximum.accumulate(np.triu(np.tile([0.0, *self.activation_bytes], (count, 1)), 1), 1)
+        return np.asarray(deltas.cumsum(0).cumsum(1) + activations)
+
+    def state_and_matmul_counts(self) -> list[Array]:
+        """Two arrays, which count the states (such as KV caches) and the matmuls before each cut point."""
         states = set(self.graph.states.values())
-        held = np.bincount(self.held_at, [x.source in states for x in self.holdings], self.stretches)
-        products = np.array([any(x.kind for x in works) for works in self._works])
-        return [np.cumsum([0, *held]), self.running_total(products)]
+        used = np.bincount(self.use_segments, [use.tensor in states for use in self._uses], self.num_segments)
+        is_matmul = np.array([any(cost.kind for cost in costs) for costs in self._op_costs])
+        return [np.cumsum([0, *used]), self.prefix_sums(is_matmul)]
 
-    def fractions(self, shares: Sequence[float]) -> tuple[Array, Array]:
-        """For each rank of a team, its part of every node's work, and of every holding."""
+    def shard_fractions(self, shares: Sequence[float]) -> tuple[Array, Array]:
+        """The fraction of each node's work, and of each `TensorUse`, that each tensor-parallel rank gets."""
         if len(shares) == 1:
-            return np.ones((1, len(self.graph.nodes))), np.ones((1, len(self.holdings)))
-        dealt = functools.cache(lambda units: np.divide(deal(units, shares), units))
-        parts = np.array([*(dealt(region.units) for region in self.regions), np.ones(len(shares))]).T
-        nodes, holdings = self._region_numbers
-        return parts[:, nodes], parts[:, holdings]
+            return np.ones((1, len(self.graph.nodes))), np.ones((1, len(self._uses)))
+        of_units = functools.cache(lambda units: np.divide(deal(units, shares), units))
+        fractions = np.array([*(of_units(region.units) for region in self.regions), np.ones(len(shares))]).T
+        nodes, uses = self._region_indices
+        return fractions[:, nodes], fractions[:, uses]
 
     @functools.cached_property
-    def inside_division(self) -> Array:
-        """At each place, whether a cut would pass on a value that a team holds in pieces."""
-        inside = np.zeros(len(self.line.nodes) + 1, bool)
-        pieces = {node for x in self.regions for node in x.nodes if node is not x.joined.node}
-        for value, places in self.line.lives():
-            inside[places] |= value.node in pieces
+    def inside_sharded_region(self) -> Array:
+        """For each cut point, whether a value that tensor parallelism leaves sharded is live across it."""
+        inside = np.zeros(len(self.cutter.nodes) + 1, bool)
+        sharded = {node for region in self.regions for node in region.nodes[:-1]}
+        for value, live_range in self.cutter.live_ranges():
+            inside[live_range] |= value.node in sharded
         inside[-1] = False
-        return np.asarray(inside[self.places])
+        return np.asarray(inside[self.cut_points])
 
     @functools.cached_property
-    def _region_numbers(self) -> tuple[list[int], list[int]]:
-        """Of each node and each holding. That of one which every rank has whole is -1."""
-        numbers = {x: n for n, region in enumerate(self.regions) for x in (*region.nodes, *region.held)}
-        return [numbers.get(x, -1) for x in self.graph.nodes], [
-            numbers.get(x.source, -1) for x in self.holdings
-        ]
+    def _region_indices(self) -> tuple[list[int], list[int]]:
+        """The index of the sharded region of each node and of each `TensorUse`, or -1 if it is replicated."""
+        indices = {x: n for n, region in enumerate(self.regions) for x in (*region.nodes, *region.tensors)}
+        return [indices.get(x, -1) for x in self.graph.nodes], [indices.get(x.tensor, -1) for x in self._uses]
 
-    def _priced(self, node: Node) -> list[OpCost]:
+    def _known_costs(self, node: Node) -> list[OpCost]:
         try:
-            return self.pricer.works(node)
+            return self.cost_model.op_costs(node)
         except UnknownCost as reason:
-            self.declined = self.declined or str(reason)
+            self.why_unpredictable = self.why_unpredictable or str(reason)
             return []
 
-    def _stretches(self) -> dict[Node, int]:
-        """A node that is off the line goes with the next that is on it."""
-        on_line = set(self.line.nodes)
-        before = np.cumsum([0, *(node in on_line for node in self.graph.nodes)])[:-1]
-        stretches = np.searchsorted(self.places, before, "right") - 1
-        return dict(zip(self.graph.nodes, np.minimum(stretches, self.stretches - 1).tolist()))
+    def _segment_at(self, positions: Array | int) -> Array:
+        return np.asarray(np.searchsorted(self.cut_points[:-1], positions, "right") - 1)
 
-    def _holdings(self) -> list[Holding]:
-        """A product has a packed copy of its weights, so a tied embedding is held twice."""
-        uses: defaultdict[tuple[Value, float | None], set[int]] = defaultdict(set)
+    def _tensor_uses(self) -> list[TensorUse]:
+        """List which segments use each weight and state.
+
+        A matmul keeps a packed copy of its weights, so a tied embedding counts as two tensors.
+        """
+        segments: defaultdict[tuple[Value, float | None], set[int]] = defaultdict(set)
         for name, state in self.graph.states.items():
-            place = np.searchsorted(self.places, self.line.spans[name][0], "right") - 1
-            uses[state, None].add(min(int(place), self.stretches - 1))
-        beneath: dict[Value, set[Value]] = {x: {x} for x in self.graph.params.values()}
-        for node, stretch in self._stretch_of.items():
-            sources = [beneath.get(value, set()) for value in node.inputs]
-            if node.outputs[0] not in self.line.born:
-                is_constant = not node.inputs and self.pricer.is_weight(node.outputs[0])
-                beneath |= {x: {x} if is_constant else set().union(*sources) for x in node.outputs}
+            segments[state, None].add(int(self._segment_at(self.cutter.state_spans[name][0])))
+        derived_from: dict[Value, set[Value]] = {x: {x} for x in self.graph.params.values()}
+        for node, segment in zip(self.graph.nodes, self._node_segments.tolist()):
+            sources = [derived_from.get(value, set()) for value in node.inputs]
+            if node.outputs[0] not in self.cutter.defined_at:
+                is_constant = not node.inputs and self.cost_model.is_weight(node.outputs[0])
+                derived_from |= {x: {x} if is_constant else set().union(*sources) for x in node.outputs}
                 continue
-            for position, found in enumerate(sources):
-                for source in found:
-                    uses[source, _packing(node) if position == 1 else None].add(stretch)
+            for position, weights in enumerate(sources):
+                for weight in weights:
+                    segments[weight, _packing_ratio(node) if position == 1 else None].add(segment)
         return [
-            Holding(source, int(self.pricer.count(source.type.nbytes) * (packing or 1)), stretch, earlier)
-            for (source, packing), stretches in uses.items()
-            for earlier, stretch in zip([-1, *sorted(stretches)], sorted(stretches))
+            TensorUse(x, int(self.cost_model.evaluate(x.type.nbytes) * (ratio or 1)), segment, previous)
+            for (x, ratio), users in segments.items()
+            for previous, segment in zip([-1, *sorted(users)], sorted(users))
         ]
 
-    def _live_bytes(self) -> Array:
-        """The most that intermediate results take in each stretch."""
-        states, end = set(self.graph.states.values()) | set(self.graph.updates.values()), len(self.line.nodes)
-        last: dict[Value, int] = {}
-        for value, places in self.line.lives():
-            owner = stored(value) if isinstance(value.op, View) else value
-            last[owner] = max(last.get(owner, 0), places.stop)
-        live = np.zeros(end + 1)
-        for value, stop in last.items():
-            if value not in states and value in self.line.born:
-                live[self.line.born[value] : stop] += self.pricer.count(value.type.nbytes)
-        return np.asarray(np.maximum.reduceat(live, self.places[:-1]))
+    def _peak_activation_bytes(self) -> Array:
+        """For each segment, the most memory that its live intermediate results take at one time."""
+        states, cutter = {*self.graph.states.values(), *self.graph.updates.values()}, self.cutter
+        live_until: dict[Value, int] = {}
+        for value, live_range in cutter.live_ranges():
+            base = base_value(value) if isinstance(value.op, View) else value
+            live_until[base] = max(live_until.get(base, 0), live_range.stop)
+        live_bytes = np.zeros(len(cutter.nodes) + 1)
+        for value, stop in live_until.items():
+            if value not in states and value in cutter.defined_at:
+                live_bytes[cutter.defined_at[value] : stop] += self.cost_model.evaluate(value.type.nbytes)
+        return np.asarray(np.maximum.reduceat(live_bytes, self.cut_points[:-1]))
 
 
-def _packing(node: Node) -> float | None:
-    """The size of a product's own copy of its weights, over theirs. Winograd's method keeps two forms."""
+def _packing_ratio(node: Node) -> float | None:
+    """The size of a node's packed copy of its weights relative to the original, or None if it packs none.
+
+    A Winograd convolution keeps its filters both plain and transformed.
+    """
     if not isinstance(node.op, Matmul | Conv):
         return None
     return 1 + POINTS / TAPS if is_dense_3x3(node) else 1
 
 
-def _thinned(places: Array, tolls: Array) -> Array:
-    """Of each run of neighbours, the place where least crosses."""
-    if len(places) <= _MOST_PLACES:
-        return places
-    runs = np.array_split(places[1:-1], _MOST_PLACES - 2)
-    return np.array([places[0], *(run[tolls[run].argmin()] for run in runs), places[-1]])
+def _thin_out(cut_points: Array, costs: Array) -> Array:
+    """Reduce the cut points to `_MAX_CUT_POINTS`, keeping the cheapest of each group of neighbours."""
+    if len(cut_points) <= _MAX_CUT_POINTS:
+        return cut_points
+    groups = np.array_split(cut_points[1:-1], _MAX_CUT_POINTS - 2)
+    return np.array([cut_points[0], *(group[costs[group].argmin()] for group in groups), cut_points[-1]])

@@ -1,4 +1,4 @@
-"""A graph on several devices of one process: its stages in turn, and the pieces of a sharded op at once."""
+"""Runs a graph on several devices of one process: stages in sequence, and the shards of an op in parallel."""
 
 from __future__ import annotations
 
@@ -11,43 +11,44 @@ from typing import NamedTuple
 
 from shoal.backends.base import Backend, Executable, Stats
 from shoal.ir import Array, Graph, Node
-from shoal.plan.partition.op_sharding import Sharding, shard
-from shoal.plan.partition.pipeline_stages import CutPoints
+from shoal.plan.partition.op_sharding import OpSharding, shard_ops
+from shoal.plan.partition.pipeline_stages import GraphCutter
 from shoal.runtime.segments import compile_graph
 
 
 class DeviceStep(NamedTuple):
-    """A graph whose inputs are the whole's, or the outputs of the same names from earlier steps."""
+    """A subgraph and its device. Its inputs are the whole graph's, or same-named outputs of earlier steps."""
 
     graph: Graph
     backend: Backend
 
 
 def sharded_steps(
-    graph: Graph, shardings: Mapping[Node, Sharding], workers: Sequence[Backend]
+    graph: Graph, shardings: Mapping[Node, OpSharding], workers: Sequence[Backend]
 ) -> list[list[DeviceStep]]:
-    """All that is not a piece runs on the first worker."""
-    sharded, owners = shard(graph, shardings)
-    line = CutPoints(sharded)
-    places = {node: place for place, node in enumerate(line.nodes)}
-    pieces = {
-        places[x]: (number, worker)
-        for number, group in enumerate(owners)
+    """Split a graph into steps, so that the shards of each op run in parallel on their workers.
+
+    Everything that is not a shard runs on the first worker.
+    """
+    sharded, shard_workers = shard_ops(graph, shardings)
+    cutter = GraphCutter(sharded)
+    positions = {node: position for position, node in enumerate(cutter.nodes)}
+    shards = {
+        positions[x]: (index, worker)
+        for index, group in enumerate(shard_workers)
         for x, worker in group.items()
-        if x in places
+        if x in positions
     }
-    cuts = sorted({*pieces, *(place + 1 for place in pieces)})
-    steps: dict[tuple[str, int], list[DeviceStep]] = {}
-    for start, stage in zip([0, *cuts], line.split(cuts)):
-        number, worker = pieces.get(start, (start, 0))
-        steps.setdefault(("pieces" if start in pieces else "home", number), []).append(
-            DeviceStep(stage, workers[worker])
-        )
+    cuts = sorted({*shards, *(position + 1 for position in shards)})
+    steps: dict[tuple[bool, int], list[DeviceStep]] = {}
+    for start, stage in zip([0, *cuts], cutter.split(cuts)):
+        index, worker = shards.get(start, (start, 0))
+        steps.setdefault((start in shards, index), []).append(DeviceStep(stage, workers[worker]))
     return list(steps.values())
 
 
 class MultiDeviceExecutable(Executable):
-    """Runs the steps in order. The parts of one step run at the same time, each from a thread of its own."""
+    """Runs a sequence of steps. The subgraphs within one step run concurrently, each on its own thread."""
 
     def __init__(self, graph: Graph, steps: Sequence[Sequence[DeviceStep]]) -> None:
         self.graph, self.signal_safe = graph, not graph.states
@@ -63,26 +64,26 @@ class MultiDeviceExecutable(Executable):
         return next(executable for graph, executable in self._parts if name in graph.states).read_state(name)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        known = dict(zip(self.graph.inputs, inputs))
+        values = dict(zip(self.graph.inputs, inputs))
 
         def run_part(graph: Graph, executable: Executable) -> dict[str, Array]:
-            outputs = executable.run_atomically([known[name] for name in graph.inputs], sizes)
+            outputs = executable.run_atomically([values[name] for name in graph.inputs], sizes)
             return dict(zip(graph.outputs, outputs))
 
         for first, *others in self._steps:
-            here, pending = [first], []
+            inline, pending = [first], []
             for part in others:
                 try:
-                    pending.append(_threads(os.getpid()).submit(run_part, *part))
-                except RuntimeError:  # a pool takes no more work once the main thread has ended
-                    here.append(part)
+                    pending.append(_thread_pool(os.getpid()).submit(run_part, *part))
+                except RuntimeError:  # a thread pool accepts no work once the main thread has ended
+                    inline.append(part)
             try:
-                made = [run_part(*part) for part in here]
+                results = [run_part(*part) for part in inline]
             finally:
                 futures.wait(pending)
-            for outputs in (*made, *(each.result() for each in pending)):
-                known |= outputs
-        return [known[name] for name in self.graph.outputs]
+            for outputs in (*results, *(each.result() for each in pending)):
+                values |= outputs
+        return [values[name] for name in self.graph.outputs]
 
     def stats(self) -> Stats:
         return Stats(*map(sum, zip(*(dataclasses.astuple(x.stats()) for _, x in self._parts))))
@@ -92,6 +93,6 @@ class MultiDeviceExecutable(Executable):
 
 
 @functools.cache
-def _threads(process: int) -> futures.ThreadPoolExecutor:
-    """A forked child has none of its parent's threads, so each process has a pool of its own."""
+def _thread_pool(pid: int) -> futures.ThreadPoolExecutor:
+    """The thread pool of a process. It is cached by pid, because a forked child inherits no threads."""
     return futures.ThreadPoolExecutor(thread_name_prefix="shoal-shard")

@@ -1,4 +1,4 @@
-"""What the planner decides, and the text in which a person overrides it."""
+"""The planner's results, `Placement` and `Plan`, and the parser of the placements that a user can request."""
 
 from __future__ import annotations
 
@@ -18,45 +18,48 @@ Objective: TypeAlias = Literal["latency", "throughput"]
 OBJECTIVES = ("latency", "throughput")
 STRATEGIES = ("single", "pipeline", "tensor", "mix")
 
-_MEMBER = re.compile(r"\s*(\d{1,6})\s*(?::\s*(\d{1,9}(?:\.\d{1,9})?)\s*)?", re.ASCII)
+_RANK_AND_SHARE = re.compile(r"\s*(\d{1,6})\s*(?::\s*(\d{1,9}(?:\.\d{1,9})?)\s*)?", re.ASCII)
 
 
 class RankGroup(NamedTuple):
-    """The ranks that run one stage together. Without shares, they get them by speed."""
+    """The ranks that run one stage, by tensor parallelism if there are several.
+
+    `shares` is each rank's fraction of the sharded work. If it is empty, the planner sets it by speed.
+    """
 
     ranks: tuple[int, ...]
     shares: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """A stage, and who runs it."""
+class StagePlacement:
+    """One pipeline stage of a placement: the ranks that run it, and its predicted memory and times."""
 
     ranks: tuple[int, ...]
     shares: tuple[float, ...]
-    """Each rank's part of the work that tensor parallelism divides."""
+    """Each rank's fraction of the work that tensor parallelism shards."""
     nodes: tuple[int, int]
-    """The stage's first node and the one after its last, among those that depend on inputs or state."""
+    """The stage's half-open range of nodes, counting only the nodes that depend on inputs or state."""
     memory_bytes: tuple[int, ...]
     received_bytes: int
     seconds: float | None
-    """Of its run, with its joins."""
+    """The predicted time of one run of the stage, including its all-reduces."""
     transfer_seconds: float | None
-    """Of what it receives."""
+    """The predicted time for the stage to receive its inputs."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Stages in their order. The times are None where they would be guesses."""
+    """An assignment of pipeline stages to ranks. Its times are None if they cannot be predicted."""
 
-    stages: tuple[Assignment, ...]
+    stages: tuple[StagePlacement, ...]
     latency_seconds: float | None
-    """From the inputs on rank 0 to the outputs there."""
+    """The predicted time from the inputs leaving rank 0 to the outputs arriving back there."""
     period_seconds: float | None
-    """Between the results of a stream of inputs."""
+    """The predicted time between results for a stream of inputs, which is the inverse of throughput."""
     fits: bool = True
     objection: str | None = None
-    """Why it cannot be ranked."""
+    """Why the placement cannot be compared with others, such as too little memory or no calibration."""
 
     @property
     def ranks(self) -> list[int]:
@@ -68,7 +71,7 @@ class Placement:
 
     @property
     def layout(self) -> str:
-        """As `parse_layout` reads it."""
+        """The placement's ranks in the syntax of `parse_layout`, such as `0+1,2`."""
         return ",".join("+".join(map(str, stage.ranks)) for stage in self.stages)
 
     def seconds(self, objective: Objective) -> float | None:
@@ -80,22 +83,24 @@ class Placement:
 
 @dataclass(frozen=True)
 class Plan:
+    """The planner's decision for one graph: the chosen placement, why it won, and the alternatives."""
+
     cluster: Cluster
     objective: Objective
     chosen: Placement
     reason: str
     alternatives: tuple[tuple[Placement, str], ...]
-    """Each with why it lost, best first."""
+    """The placements that lost, best first, each with the reason that it lost."""
     left_out: dict[int, str]
+    """For each rank that the chosen placement does not use, the reason."""
     graphs: Callable[[], list[Graph]] = dataclasses.field(repr=False, compare=False)
-    """Builds the graph of each stage."""
+    """A function that builds the graph of each pipeline stage."""
     choose_shards: Callable[[], ShardDecisions] = dataclasses.field(repr=False, compare=False)
-    """What the shard chooser makes of each product, if the rest of the graph is on the first rank."""
+    """A function that decides which matmuls to shard, given that the placement's first rank runs the rest."""
     shards: ShardDecisions | None = None
-    """Those choices, where they are part of the plan."""
+    """The per-op sharding decisions, if the plan shards individual ops over several devices."""
 
     def report(self) -> dict[str, Any]:
-        machines, link = self.cluster.machines, self.cluster.link
         return {
             "objective": self.objective,
             "placement": self.chosen.report(),
@@ -107,10 +112,10 @@ class Plan:
                     "name": machine.name,
                     "memory_bytes": machine.memory,
                     "device": {key: x for key, x in vars(machine.device).items() if key != "samples"},
-                    "link": vars(link(0, rank)) if rank else None,
+                    "link": vars(self.cluster.link(0, rank)) if rank else None,
                     "left_out": self.left_out.get(rank),
                 }
-                for rank, machine in enumerate(machines)
+                for rank, machine in enumerate(self.cluster.machines)
             ],
         }
 
@@ -123,41 +128,43 @@ def check_request(objective: object, placement: object) -> None:
 
 
 def parse_layout(text: object) -> list[RankGroup]:
-    """Commas part the stages and `+` the ranks of a team, each of which may have a share: `0:2+1:1,2`."""
-    teams = []
+    """Parse a layout such as `0:2+1:1,2` into the ranks of each pipeline stage.
+
+    Commas separate stages, `+` separates the ranks of a tensor-parallel group, and `:` gives a rank's share.
+    """
+    groups = []
     for stage in text.split(",") if isinstance(text, str) else [""]:
-        members = [found for member in stage.split("+") if (found := _MEMBER.fullmatch(member))]
+        members = [match for member in stage.split("+") if (match := _RANK_AND_SHARE.fullmatch(member))]
         if len(members) != stage.count("+") + 1:
-            raise ShoalError(
-                f"the placement must be auto, {', '.join(STRATEGIES)} or ranks such as 0+1,2, "
-                f"and it is {text!r}"
-            )
-        shares = [float(found[2]) for found in members if found[2]]
+            choices = f"auto, {', '.join(STRATEGIES)} or ranks such as 0+1,2"
+            raise ShoalError(f"the placement must be {choices}, and it is {text!r}")
+        shares = [float(match[2]) for match in members if match[2]]
         if shares and (len(shares) < len(members) or not all(shares)):
-            raise ShoalError(
-                f"in the placement {text!r}, give each rank of {stage!r} a share above 0, or none"
-            )
-        teams.append(RankGroup(tuple(int(found[1]) for found in members), normalised(shares)))
-    ranks = [rank for team in teams for rank in team.ranks]
+            raise ShoalError(f"the placement {text!r} must give all of {stage!r} a share above 0, or none")
+        groups.append(RankGroup(tuple(int(match[1]) for match in members), normalised(shares)))
+    ranks = [rank for group in groups for rank in group.ranks]
     if len(set(ranks)) < len(ranks):
         raise ShoalError(f"the placement {text!r} names a rank twice")
     if 0 in ranks[1:]:
         raise ShoalError(f"in the placement {text!r}, rank 0 must come first, or be left out")
-    return teams
+    return groups
 
 
 def normalised(amounts: Sequence[float]) -> tuple[float, ...]:
     return tuple(round(float(amount / sum(amounts)), 12) for amount in amounts)
 
 
-def shares_within(speeds: Sequence[float], limits: Sequence[float]) -> tuple[float, ...]:
-    """Shares by speed, none above its limit. If the limits sum to less than 1, all are over alike."""
+def capped_shares(speeds: Sequence[float], limits: Sequence[float]) -> tuple[float, ...]:
+    """Shares that sum to 1 and are proportional to speed, except that none exceeds its limit.
+
+    If the limits sum to less than 1, every share exceeds its limit by the same factor.
+    """
     limits = [max(limit, 0) for limit in limits]
     if sum(limits) <= 1:
         return normalised(limits if any(limits) else speeds)
-    shares, left = [0.0] * len(speeds), 1.0
-    waiting = sorted(range(len(speeds)), key=lambda each: limits[each] / speeds[each])
-    for place, each in enumerate(waiting):
-        shares[each] = min(left * speeds[each] / sum(speeds[x] for x in waiting[place:]), limits[each])
-        left -= shares[each]
+    shares, remaining = [0.0] * len(speeds), 1.0
+    order = sorted(range(len(speeds)), key=lambda each: limits[each] / speeds[each])
+    for position, each in enumerate(order):
+        shares[each] = min(remaining * speeds[each] / sum(speeds[x] for x in order[position:]), limits[each])
+        remaining -= shares[each]
     return normalised(shares)

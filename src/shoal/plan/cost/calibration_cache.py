@@ -1,4 +1,7 @@
-"""Measured figures, kept beside the kernel cache by hardware and version. A bad file counts as none."""
+"""The on-disk cache of calibrations, keyed by hardware and Shoal's version.
+
+A damaged file counts as a miss.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +33,13 @@ def find(device: Device, threads: int) -> Machine | None:
 
 
 def accelerators() -> list[Machine]:
-    """Those that this version has measured, without opening any. The hardware may since have changed."""
+    """The accelerators that this version of Shoal has calibrated.
+
+    No device is opened, so the hardware may have changed or gone since it was measured.
+    """
     saved = ((path, _read(path)) for path in accelerator_files())
-    found = [x for path, x in saved if x and path == _path(Device(x.device.name, x.device.description), 1)]
-    return sorted(found, key=lambda machine: machine.name)
+    current = [x for path, x in saved if x and path == _path(Device(x.device.name, x.device.description), 1)]
+    return sorted(current, key=lambda machine: machine.name)
 
 
 def _read(path: Path) -> Machine | None:

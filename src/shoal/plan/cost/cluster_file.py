@@ -1,4 +1,4 @@
-"""Machines that a JSON file describes. An entry has the form in which `shoal calibrate --json` prints one."""
+"""Reads a cluster file, which lists machines in JSON, in the form that `shoal calibrate --json` prints."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ MAX_FILE_BYTES = 16 << 20
 _SIZE = re.compile(r"\s*(\d{1,19}(?:\.\d{1,2})?)\s*(?:([kmgt])(i?))?b\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 _TEXT_KEYS = ("name", "device", "host", "description")
-_LEAST_PLAIN_BYTES = 1 << 12
-"""A smaller number was surely meant as gigabytes."""
+_MIN_PLAIN_BYTES = 1 << 12
+"""A memory size below this with no unit is refused, since its author surely meant gigabytes."""
 _MACHINE_KEYS = ("name", "memory", "device", "host", "cores", "teams", "count", "link")
 
 
@@ -32,7 +32,10 @@ def read_machines(path: PathLike) -> Cluster:
             raise ShoalError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         try:
             document = json.loads(
-                bytes(data), object_pairs_hook=_object, parse_float=_number, parse_int=records.parse_int
+                bytes(data),
+                object_pairs_hook=_parse_object,
+                parse_float=_parse_number,
+                parse_int=records.parse_int,
             )
         except (ValueError, RecursionError) as error:
             raise ShoalError(f"it is not valid JSON: {error}") from None
@@ -40,9 +43,9 @@ def read_machines(path: PathLike) -> Cluster:
 
 
 def describe(machine: Machine) -> dict[str, Any]:
-    """The entry that reads back as this machine."""
-    figures = {key: x for key, x in records.encode(machine.device).items() if key != "name"}
-    return {"name": machine.name, "memory": machine.memory, "device": machine.device.name} | figures
+    """The entry for a machine in a cluster file, which `read_machines` reads back as the same machine."""
+    profile = {key: x for key, x in records.encode(machine.device).items() if key != "name"}
+    return {"name": machine.name, "memory": machine.memory, "device": machine.device.name} | profile
 
 
 def _cluster(document: Any) -> Cluster:
@@ -50,34 +53,37 @@ def _cluster(document: Any) -> Cluster:
     if not isinstance(entries := document.get("machines"), list) or not entries:
         raise ShoalError("it needs a list of one or more machines, under the key 'machines'")
     with error_context("link"):
-        usual = _link(document["link"]) if "link" in document else None
+        default_link = _link(document["link"]) if "link" in document else None
     machines: list[Machine] = []
-    ports: list[LinkProfile | None] = []
+    uplinks: list[LinkProfile | None] = []
     for number, entry in enumerate(entries, 1):
         with error_context(f"machine {number}"):
             machines += (copies := _machines(entry, len(machines)))
             with error_context("link"):
-                ports += [_link(entry["link"]) if "link" in entry else usual] * len(copies)
+                uplinks += [_link(entry["link"]) if "link" in entry else default_link] * len(copies)
     ranks = {machine.name: rank for rank, machine in enumerate(machines)}
     if repeated := [x.name for rank, x in enumerate(machines) if ranks[x.name] != rank]:
         raise ShoalError(f"two machines are called {repeated[0]!r}")
     pairs = itertools.combinations(range(len(machines)), 2)
-    links = {(a, b): link for a, b in pairs if (link := _between(ports[a], ports[b]))}
+    links = {(a, b): link for a, b in pairs if (link := _slower_link(uplinks[a], uplinks[b]))}
     links |= _named_links(document.get("links", []), ranks)
-    if strays := [x.name for rank, x in enumerate(machines) if rank and (0, rank) not in links]:
-        raise ShoalError(f"nothing links {strays[0]!r} to {machines[0].name!r}: give it or the file a 'link'")
+    if unlinked := [x.name for rank, x in enumerate(machines) if rank and (0, rank) not in links]:
+        raise ShoalError(
+            f"nothing links {unlinked[0]!r} to {machines[0].name!r}: give it or the file a 'link'"
+        )
     return Cluster(tuple(machines), links)
 
 
 def _machines(entry: Any, first_rank: int) -> list[Machine]:
+    """The machines that one entry describes, which are several if it has a `count`."""
     _check_keys(entry, [*_MACHINE_KEYS, *(field.name for field in dataclasses.fields(DeviceProfile))])
-    figures = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
+    profile = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
     with error_context("device"):
         device_name = records.decode(str, entry.get("device", "cpu"))
-    device = records.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | figures)
-    own = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
-    given = {"name": f"rank {first_rank}", "memory": _bytes(entry.get("memory"))} | own
-    machine = records.decode(Machine, given | {"device": records.encode(device)})
+    device = records.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | profile)
+    optional = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
+    fields = {"name": f"rank {first_rank}", "memory": _parse_memory(entry.get("memory"))} | optional
+    machine = records.decode(Machine, fields | {"device": records.encode(device)})
     if type(count := entry.get("count", 1)) is not int or not 1 <= count <= MAX_MACHINES - first_rank:
         raise ShoalError(f"count is {reprlib.repr(count)}, and a file has from 1 to {MAX_MACHINES} machines")
     if count == 1:
@@ -95,10 +101,10 @@ def _named_links(entries: Any, ranks: dict[str, int]) -> dict[tuple[int, int], L
             link, ends = _link(entry, "between"), entry.get("between")
             if not (isinstance(ends, list) and len(ends) == 2 and ends[0] != ends[1]):
                 raise ShoalError(f"between must name two machines, and it is {reprlib.repr(ends)}")
-            pair = sorted(_rank_of(name, ranks) for name in ends)
-            if (pair[0], pair[1]) in links:
-                raise ShoalError(f"an earlier one is also between {reprlib.repr(ends)}")
-            links[pair[0], pair[1]] = link
+            a, b = sorted(_rank_of(name, ranks) for name in ends)
+            if (a, b) in links:
+                raise ShoalError(f"an earlier link is also between {reprlib.repr(ends)}")
+            links[a, b] = link
     return links
 
 
@@ -110,28 +116,24 @@ def _rank_of(name: Any, ranks: dict[str, int]) -> int:
 
 def _link(entry: Any, *others: str) -> LinkProfile:
     _check_keys(entry, [*others, *(field.name for field in dataclasses.fields(LinkProfile))])
-    return records.decode(
-        LinkProfile, {"calibration": "default"} | {k: x for k, x in entry.items() if k not in others}
-    )
+    fields = {key: x for key, x in entry.items() if key not in others}
+    return records.decode(LinkProfile, {"calibration": "default"} | fields)
 
 
-def _between(a: LinkProfile | None, b: LinkProfile | None) -> LinkProfile | None:
-    """The worse of what each machine's own link gives."""
+def _slower_link(a: LinkProfile | None, b: LinkProfile | None) -> LinkProfile | None:
+    """The link between two machines, which has the worse latency and bandwidth of their own two links."""
     if not a or not b or a is b:
         return a or b
-    both = a.then(b)
-    return (
-        both
-        if both in (a, b)
-        else dataclasses.replace(both, latency_seconds=max(a.latency_seconds, b.latency_seconds))
-    )
+    if (both := a.followed_by(b)) in (a, b):  # an invalid profile is passed on unchanged, to be reported
+        return both
+    return dataclasses.replace(both, latency_seconds=max(a.latency_seconds, b.latency_seconds))
 
 
-def _bytes(memory: Any) -> int:
-    if isinstance(memory, str) and (found := _SIZE.fullmatch(memory)):
-        power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
-        memory = min(int(float(found[1]) * (1024 if found[3] else 1000) ** power), 2**63 - 1)
-    elif type(memory) is not int or not _LEAST_PLAIN_BYTES <= memory < 2**63:
+def _parse_memory(memory: Any) -> int:
+    if isinstance(memory, str) and (match := _SIZE.fullmatch(memory)):
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        memory = min(int(float(match[1]) * (1024 if match[3] else 1000) ** power), 2**63 - 1)
+    elif type(memory) is not int or not _MIN_PLAIN_BYTES <= memory < 2**63:
         problem = "missing" if memory is None else reprlib.repr(memory)
         raise ShoalError(f'memory is {problem}: write it with its unit, as in "16 GiB", or in bytes')
     return int(memory)
@@ -146,20 +148,20 @@ def _check_keys(entry: Any, known: Collection[str]) -> None:
         raise ShoalError(f"the key {reprlib.repr(unknown[0])} is unknown: {hint}")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A null counts as absent, spaces around text do not count, and a number may stand in quotes."""
-    found: dict[str, Any] = {}
+def _parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object leniently: drop nulls, strip spaces around text, and accept numbers in quotes."""
+    fields: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
-            raise ShoalError(f"the key {reprlib.repr(key)} stands twice in one object")
+        if key in fields:
+            raise ShoalError(f"the key {reprlib.repr(key)} appears twice in one object")
         if isinstance(value, str):
             value = value.strip()
-            value = _number(value) if key not in _TEXT_KEYS and _NUMBER.fullmatch(value) else value
-        found[key] = value
-    return {key: value for key, value in found.items() if value is not None}
+            value = _parse_number(value) if key not in _TEXT_KEYS and _NUMBER.fullmatch(value) else value
+        fields[key] = value
+    return {key: value for key, value in fields.items() if value is not None}
 
 
-def _number(text: str) -> float:
-    """JSON has one kind of number, so 8.0 will do for a count, and 16e9 for bytes."""
+def _parse_number(text: str) -> float:
+    """Parse a number, as an int if it is whole, so that 8.0 is valid for a count and 16e9 for bytes."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 2**63 else number

@@ -1,4 +1,4 @@
-"""How much a node computes and reads, whatever the device, and what that takes on one."""
+"""The cost model: each op's FLOPs and memory traffic, and the time that those take on a given device."""
 
 from __future__ import annotations
 
@@ -25,53 +25,55 @@ from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import Pad, View
 from shoal.ops.window import WindowOp
-from shoal.plan.cost.hardware import GIGA, DeviceProfile, Kind, why_unusable
+from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmKind, why_invalid
 
-_STEPS = {"divide": 4, "sqrt": 4, "layer_norm": 12, "rms_norm": 8, "softmax": 32, "log_softmax": 32} | (
+_ELEMENT_FLOPS = {"divide": 4, "sqrt": 4, "rms_norm": 8, "layer_norm": 12, "power": 48, "softplus": 48} | (
     dict.fromkeys(["exp", "log", "log1p", "tanh", "sigmoid", "erf", "gelu", "sin", "cos"], 24)
-    | dict.fromkeys(["power", "softplus"], 48)
+    | dict.fromkeys(["softmax", "log_softmax"], 32)
 )
-"""The arithmetic for each element, of the ops that take more than a step or two."""
-_WIDE = 32
-_STORAGE: tuple[tuple[Kind, float], ...] = (("int4", 0.6), ("int6", 0.9), ("int8", 1.5), ("half", 2))
-"""By the most bytes that a weight takes."""
+"""The estimated FLOPs per element of the expensive non-matmul ops. An op that is not listed counts 2, or if
+it is a composite that is not elementwise, the cost of its decomposition."""
+_MIN_WINOGRAD_CHANNELS = 32
+_MAX_WEIGHT_BYTES: dict[GemmKind, float] = {"int4": 0.6, "int6": 0.9, "int8": 1.5, "half": 2}
+"""Each kind of matmul on compact weights, with the most bytes per weight that counts as that kind."""
 
 
 class UnknownCost(ShoalError):
-    """Something has no price. The message says why."""
+    """The cost of an op cannot be predicted, for the reason that the message gives."""
 
 
 class OpCost(NamedTuple):
+    """The device-independent cost of one op: how many elements it computes, and the FLOPs for each."""
+
     elements: int
     flops_each: float
     nbytes: float
-    """Read from memory, or written to it."""
+    """The bytes that the op reads from memory or writes to it."""
     launches: int = 1
-    kind: Kind | None = None
-    """For a product, whose `shape` is its m, k and n."""
+    kind: GemmKind | None = None
+    """The kind of a matmul-like op, whose `shape` is then its (M, K, N). It is None for every other op."""
     shape: tuple[int, int, int] = (1, 1, 1)
 
 
-def rate(work: OpCost, device: DeviceProfile) -> float:
-    """Elements a second: what the device computes at this shape, or what its memory feeds, if less."""
-    if reason := why_unusable(device):
+def throughput(cost: OpCost, device: DeviceProfile) -> float:
+    """The elements per second at which a device computes an op, whether compute or memory is the bound."""
+    if reason := why_invalid(device):
         raise UnknownCost(f"{device.name} {reason}")
-    if work.kind:
-        gflops = device.gflops_at(*work.shape, work.kind)
-    else:
-        gflops = device.elementwise_gflops or device.gflops / 2
-    seconds_each = max(
-        work.flops_each / gflops, work.nbytes / max(work.elements, 1) / device.gigabytes_per_second
-    )
-    return GIGA / seconds_each if seconds_each else math.inf
+    gflops = device.gflops_at(*cost.shape, cost.kind) if cost.kind else device.elementwise_gflops
+    compute_ns = cost.flops_each / (gflops or device.gflops / 2)
+    memory_ns = cost.nbytes / max(cost.elements, 1) / device.gigabytes_per_second
+    return GIGA / max(compute_ns, memory_ns) if compute_ns or memory_ns else math.inf
 
 
-def seconds(work: OpCost, device: DeviceProfile) -> float:
-    return work.launches * device.dispatch_seconds + work.elements / rate(work, device)
+def op_seconds(cost: OpCost, device: DeviceProfile) -> float:
+    return cost.launches * device.dispatch_seconds + cost.elements / throughput(cost, device)
 
 
 def flops_per_element(node: Node) -> Size:
-    """Exact for products. A view counts none, and any other op one."""
+    """The FLOPs per output element of a matmul, convolution or attention.
+
+    A view counts 0, and other ops 1.
+    """
     match node.op:
         case Matmul() | IntegerMatmul():
             return 2 * node.inputs[0].shape[-1]
@@ -87,31 +89,31 @@ def flops(node: Node, sizes: Mapping[str, int]) -> int:
 
 
 def is_dense_3x3(node: Node) -> bool:
-    """Whether it is the kind of convolution for which a back end may have a faster method than a matmul."""
+    """Whether a node is a wide 3x3 convolution at stride 1, which a back end may run by Winograd's method."""
     op = node.op
     if not isinstance(op, Conv) or op.window != (3, 3) or max(*op.strides, *op.dilations, op.groups) > 1:
         return False
-    return all(isinstance(size, int) and size >= _WIDE for size in node.inputs[1].shape[:2])
+    return all(isinstance(size, int) and size >= _MIN_WINOGRAD_CHANNELS for size in node.inputs[1].shape[:2])
 
 
-def stored(value: Value) -> Value:
-    """What a kernel reads for this value: views, casts and unpacking happen on the way."""
+def base_value(value: Value) -> Value:
+    """The value that a kernel reads from memory to get `value`, looking through views and conversions."""
     while isinstance(value.op, View | Cast | Dequantize):
         value = value.operands[0]
     return value
 
 
 class CostModel:
-    """The work of a graph's nodes at some sizes."""
+    """Counts the FLOPs and bytes of a graph's nodes, for given values of the dynamic sizes."""
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self.sizes = sizes
-        self._prepared = invariant_values(graph)
+        self._graph, self.sizes = graph, sizes
+        self._weights = invariant_values(graph)
         for node in graph.nodes:
-            if isinstance(node.op, View | Dequantize) and node.inputs[0] in self._prepared:
-                self._prepared.update(node.outputs)
+            if isinstance(node.op, View | Dequantize) and node.inputs[0] in self._weights:
+                self._weights.update(node.outputs)
 
-    def count(self, size: Size) -> int:
+    def evaluate(self, size: Size) -> int:
         try:
             return evaluate(size, self.sizes)
         except KeyError:
@@ -119,92 +121,99 @@ class CostModel:
             raise UnknownCost(f"the dynamic size {missing!r} has no hint") from None
 
     def is_weight(self, value: Value) -> bool:
-        """Whether it is ready before any run."""
-        return value in self._prepared
+        """Whether a value depends only on params and constants, so that it is computed before any run."""
+        return value in self._weights
 
     def stored_bytes(self, value: Value) -> float:
-        """Of a weight in the form that it is kept in. A broadcast adds none."""
-        source = stored(value)
-        elements = self.count(value.size)
-        if self.is_weight(value):
-            return min(elements * self._bytes_each(value), self.count(source.type.nbytes))
-        return min(elements, self.count(source.size)) * value.dtype.itemsize
+        """The bytes that a kernel reads for a value.
 
-    def works(self, node: Node) -> list[OpCost]:
-        """Raises `UnknownCost` rather than guess."""
+        Weights count as stored, and a broadcast adds nothing.
+        """
+        source = base_value(value)
+        elements = self.evaluate(value.size)
+        if self.is_weight(value):
+            return min(elements * self._bytes_per_element(value), self.evaluate(source.type.nbytes))
+        return min(elements, self.evaluate(source.size)) * value.dtype.itemsize
+
+    def op_costs(self, node: Node) -> list[OpCost]:
+        """The costs of the steps that compute a node, or none if it is free, as a view is.
+
+        A host op, or a dynamic size with no hint, raises `UnknownCost`, since any cost would be a guess.
+        """
         op = node.op
         if isinstance(op, HostOp):
-            raise UnknownCost(f"{op.name} is a host op, which has no price ({node.origin})")
-        elements = sum(self.count(value.size) for value in node.outputs)
+            raise UnknownCost(f"{op.name} is a host op, whose cost is unknown ({node.origin})")
+        elements = sum(self.evaluate(value.size) for value in node.outputs)
         if isinstance(op, View) or not elements or all(map(self.is_weight, node.outputs)):
             return []
         if isinstance(op, Matmul | IntegerMatmul | Conv | Attention):
-            return [self._product(node, elements)]
-        if (
-            op.is_composite
-            and op.name not in _STEPS
-            and not isinstance(op, Elementwise | WindowOp | Dequantize)
-        ):
+            return [self._matmul_cost(node, elements)]
+        has_own_cost = op.name in _ELEMENT_FLOPS or isinstance(op, Elementwise | WindowOp | Dequantize)
+        if op.is_composite and not has_own_cost:
             return self._decomposed(node)
-        return [self._sweep(node, elements)]
+        return [self._map_reduce_cost(node, elements)]
 
-    def _product(self, node: Node, elements: int) -> OpCost:
+    def graph_costs(self) -> list[OpCost]:
+        return [cost for node in self._graph.nodes for cost in self.op_costs(node)]
+
+    def _matmul_cost(self, node: Node, elements: int) -> OpCost:
         op, (x, y, *_), (result,) = node.op, node.inputs, node.outputs
-        each: float = self.count(flops_per_element(node))
-        nbytes = sum(map(self.stored_bytes, node.inputs)) + self.count(result.type.nbytes)
-        kind: Kind
+        per_element: float = self.evaluate(flops_per_element(node))
+        nbytes = sum(map(self.stored_bytes, node.inputs)) + self.evaluate(result.type.nbytes)
+        kind: GemmKind
         if isinstance(op, Attention):
-            kind, (m, k, n) = "attention", map(self.count, (*x.shape[-2:], y.shape[-2]))
+            kind, (m, k, n) = "attention", map(self.evaluate, (*x.shape[-2:], y.shape[-2]))
             if op.diagonal is not None and n:
-                each *= min(max(self.count(op.diagonal) + (m + 1) / 2, 1) / n, 1)
+                per_element *= min(max(self.evaluate(op.diagonal) + (m + 1) / 2, 1) / n, 1)
         elif isinstance(op, Conv):
-            k, n = int(each) // 2, self.count(y.shape[0]) // op.groups
+            k, n = int(per_element) // 2, self.evaluate(y.shape[0]) // op.groups
             kind, m = "convolution" if is_dense_3x3(node) else "float32", elements // (n * op.groups)
-            if y.shape[1] == 1 and op.groups > 1:
-                return OpCost(elements, each, nbytes)  # a depthwise convolution is no matmul
+            if y.shape[1] == 1 and op.groups > 1:  # a depthwise convolution does not run as a matmul
+                return OpCost(elements, per_element, nbytes)
         else:
-            kind = "integer" if isinstance(op, IntegerMatmul) else self._storage(y)
-            k, n = map(self.count, y.shape[-2:])
-            m = elements // (n * self.count(product(y.shape[:-2])))
-        launches = 2 if kind in ("int8", "int6", "int4") else 1  # the activations are quantised first
-        return OpCost(elements, each, nbytes, launches, kind, (max(m, 1), max(k, 1), max(n, 1)))
+            kind = "integer" if isinstance(op, IntegerMatmul) else self._weight_kind(y)
+            k, n = map(self.evaluate, y.shape[-2:])
+            m = elements // (n * self.evaluate(product(y.shape[:-2])))
+        launches = 2 if kind in ("int8", "int6", "int4") else 1  # an extra kernel quantises activations
+        return OpCost(elements, per_element, nbytes, launches, kind, (max(m, 1), max(k, 1), max(n, 1)))
 
-    def _sweep(self, node: Node, elements: int) -> OpCost:
-        op, written = node.op, sum(self.count(value.type.nbytes) for value in node.outputs)
-        steps = _STEPS.get(op.name, 2)
+    def _map_reduce_cost(self, node: Node, elements: int) -> OpCost:
+        op, written = node.op, sum(self.evaluate(value.type.nbytes) for value in node.outputs)
+        flops_each = _ELEMENT_FLOPS.get(op.name, 2)
         if isinstance(op, Elementwise | Cast | Concat | Pad) and any(map(self._is_computed, node.inputs)):
-            # It joins the kernel that computes an operand, and reads only the others.
+            # The op fuses into the kernel that computes one of its operands, so it reads only the others.
             others = sum(self.stored_bytes(x) for x in node.inputs if not self._is_computed(x))
-            return OpCost(elements, steps, others, launches=0)
+            return OpCost(elements, flops_each, others, launches=0)
         if isinstance(op, Scatter):
-            changed = node.inputs[-1]
-            in_place = node.inputs[0].name in node.inputs[0].graph.states
-            return OpCost(
-                self.count(changed.size), steps, 2 * (self.stored_bytes(changed) if in_place else written)
-            )
+            updates, in_place = node.inputs[-1], node.inputs[0].name in self._graph.states
+            nbytes = 2 * (self.stored_bytes(updates) if in_place else written)
+            return OpCost(self.evaluate(updates.size), flops_each, nbytes)
         read = written if isinstance(op, Gather) else sum(map(self.stored_bytes, node.inputs))
         if isinstance(op, WindowOp):
-            steps *= math.prod(op.window)
+            flops_each *= math.prod(op.window)
         elif isinstance(op, Reduction):
-            elements = self.count(node.inputs[0].size)
-        return OpCost(elements, steps, max(read, written), launches=1 if node.inputs else 0)
+            elements = self.evaluate(node.inputs[0].size)
+        return OpCost(elements, flops_each, max(read, written), launches=1 if node.inputs else 0)
 
     def _decomposed(self, node: Node) -> list[OpCost]:
-        parts = Graph()
+        subgraph = Graph()
         operands = [
-            (parts.param if self.is_weight(x) else parts.input)(f"x{position}", x.shape, x.dtype)
+            (subgraph.param if self.is_weight(x) else subgraph.input)(f"x{position}", x.shape, x.dtype)
             for position, x in enumerate(node.inputs)
         ]
-        with parts.building(node.origin):
+        with subgraph.building(node.origin):
             node.op.decompose(*operands)
-        pricer = CostModel(parts, self.sizes)
-        return [work for part in parts.nodes for work in pricer.works(part)]
+        return CostModel(subgraph, self.sizes).graph_costs()
 
     def _is_computed(self, value: Value) -> bool:
-        return stored(value).node is not None and not self.is_weight(value)
+        return base_value(value).node is not None and not self.is_weight(value)
 
-    def _bytes_each(self, value: Value) -> float:
-        """Kernels unpack blocks and widen 16-bit floats. Any other conversion is made ahead."""
+    def _bytes_per_element(self, value: Value) -> float:
+        """The bytes that a kernel reads per element of a value.
+
+        Kernels dequantise blocks and widen 16-bit weights as they read. Any other conversion happens
+        beforehand.
+        """
         while self.is_weight(value) and (
             isinstance(value.op, View)
             or (isinstance(value.op, Cast) and value.operands[0].dtype in HALF_FLOATS)
@@ -215,6 +224,6 @@ class CostModel:
             return block.nbytes / block.size
         return value.dtype.itemsize
 
-    def _storage(self, weights: Value) -> Kind:
-        each = self._bytes_each(weights)
-        return next((kind for kind, most in _STORAGE if each <= most), "float32")
+    def _weight_kind(self, weights: Value) -> GemmKind:
+        per_element = self._bytes_per_element(weights)
+        return next((kind for kind, limit in _MAX_WEIGHT_BYTES.items() if per_element <= limit), "float32")

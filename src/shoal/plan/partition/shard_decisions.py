@@ -1,76 +1,64 @@
-"""The shard chooser's verdicts on all the products of a graph."""
+"""Runs the per-op shard chooser on every matmul and convolution of a graph, and collects its decisions."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.ir import Graph, Node
 from shoal.plan.cost.hardware import Cluster
 from shoal.plan.graph_profile import GraphProfile
-from shoal.plan.partition.op_sharding import Sharding, splits
-from shoal.plan.partition.shard_chooser import ShardDecision, ShardWorker, choose
+from shoal.plan.partition.op_sharding import OpSharding, shardable_factors
+from shoal.plan.partition.shard_chooser import ShardDecision, ShardWorker, choose_sharding
 
 
-@dataclass(frozen=True)
-class ShardDecisions:
+class ShardDecisions(NamedTuple):
+    """Whether and how each matmul and convolution of a graph is sharded over workers."""
+
     graph: Graph
     ranks: list[int]
-    """Of the workers. The home comes first."""
-    choices: dict[Node, ShardDecision]
-
-    @staticmethod
-    def for_speed(profile: GraphProfile, cluster: Cluster, home: int) -> ShardDecisions:
-        return _chosen(profile, cluster, home)
-
-    @staticmethod
-    def to_fit(profile: GraphProfile, cluster: Cluster) -> ShardDecisions:
-        """Of only those products that are too large for any one machine."""
-        largest = max(machine.memory for machine in cluster.machines)
-        return _chosen(profile, cluster, 0, largest)
+    """The rank of each worker. The first is the local one, which runs the rest of the graph."""
+    by_node: dict[Node, ShardDecision]
 
     @property
-    def shardings(self) -> dict[Node, Sharding]:
-        return {node: choice.sharding for node, choice in self.choices.items() if choice.sharding}
+    def shardings(self) -> dict[Node, OpSharding]:
+        return {node: decision.sharding for node, decision in self.by_node.items() if decision.sharding}
 
     @property
     def saved_seconds(self) -> float:
-        return sum((x.home_seconds or 0) - (x.seconds or 0) for x in self.choices.values())
+        return sum((x.local_seconds or 0) - (x.seconds or 0) for x in self.by_node.values())
 
     def report(self) -> list[dict[str, Any]]:
         return [
             {"op": node.op.name, "operands": [str(x.type) for x in node.inputs], "origin": node.origin}
-            | choice.report(self.ranks)
-            for node, choice in self.choices.items()
+            | decision.report(self.ranks)
+            for node, decision in self.by_node.items()
         ]
 
 
-def _chosen(
-    profile: GraphProfile, cluster: Cluster, home: int, larger_than: int | None = None
-) -> ShardDecisions:
-    """Each product may take of a worker's memory the part that it is of the model, so that all fit."""
-    to_fit = larger_than is not None
-    ranks = [home, *(rank for rank in range(len(cluster.machines)) if rank != home)]
-    needs = {x: _bytes(profile, x) for x in profile.line.separable() if splits(x)}
-    whole = max(sum(needs.values()), profile.held_bytes.sum(), 1)
-    choices, alike = {}, {}
-    for node, nbytes in ((node, nbytes) for node, nbytes in needs.items() if nbytes > (larger_than or 0)):
-        key = (
-            node.op,
-            *((x.type, profile.pricer.stored_bytes(x), profile.pricer.is_weight(x)) for x in node.inputs),
-        )
-        if key not in alike:
+def decide_shards(profile: GraphProfile, cluster: Cluster, local: int, *, to_fit: bool) -> ShardDecisions:
+    """Decide which ops to shard for speed, given that the rank `local` runs the rest of the graph.
+
+    With `to_fit`, only the ops that are too large for any one machine are considered. An op that makes up a
+    fraction of the model may use that fraction of a worker's memory, so that all the shards fit together.
+    """
+    model, machines = profile.cost_model, cluster.machines
+    ranks = [local, *(rank for rank in range(len(machines)) if rank != local)]
+    nodes = filter(shardable_factors, profile.cutter.separable_nodes())
+    node_bytes = {node: sum(cost.nbytes for cost in model.op_costs(node)) for node in nodes}
+    total_bytes = max(sum(node_bytes.values()), profile.use_bytes.sum(), 1)
+    threshold = max(machine.memory for machine in machines) if to_fit else 0
+    decisions, cache = {}, {}
+    for node in (node for node in node_bytes if node_bytes[node] > threshold):
+        key = node.op, *((x.type, model.stored_bytes(x), model.is_weight(x)) for x in node.inputs)
+        if key not in cache:
             workers = []
             for rank in ranks:
-                machine, is_settled = cluster.machines[rank], rank == home and not to_fit
-                memory = machine.memory if is_settled else int(machine.memory * nbytes / whole)
-                workers.append(ShardWorker(machine.device, memory, cluster.link(home, rank)))
-            alike[key] = choose(node, profile.pricer, workers)
-        choices[node] = alike[key]
-    if profile.declined and not to_fit:
-        choices = dict.fromkeys(choices, ShardDecision(None, f"It stays local: {profile.declined}."))
-    return ShardDecisions(profile.graph, ranks, choices)
-
-
-def _bytes(profile: GraphProfile, node: Node) -> float:
-    return sum(work.nbytes for work in profile.pricer.works(node))
+                memory = machines[rank].memory
+                if to_fit or rank != local:  # otherwise the local rank is known to hold the whole model
+                    memory = int(memory * node_bytes[node] / total_bytes)
+                workers.append(ShardWorker(machines[rank].device, memory, cluster.link(local, rank)))
+            cache[key] = choose_sharding(node, model, workers)
+        decisions[node] = cache[key]
+    if (reason := profile.why_unpredictable) and not to_fit:
+        decisions = dict.fromkeys(decisions, ShardDecision(None, f"It is not sharded: {reason}."))
+    return ShardDecisions(profile.graph, ranks, decisions)

@@ -1,11 +1,11 @@
-"""Tensor parallelism: a pass that makes of one graph a graph for each rank of a team.
+"""Tensor parallelism: a pass that turns one graph into a graph for each rank of a tensor-parallel group.
 
-Products with weights are divided by columns, whatever follows stays divided for as long as it can, which
-takes attention by heads, and the next product takes those columns as its rows. Its partial results are then
-joined. Everything else, such as a residual stream, is computed by every rank.
+A matmul with weights becomes column-parallel. The ops after it stay sharded for as long as they can, which
+shards attention by heads, and the next matmul is row-parallel. An all-reduce then sums its partial results.
+Everything else, such as the residual stream, is replicated on every rank.
 """
 
-from shoal.plan.partition.tensor_parallel.propagation import Region, regions
+from shoal.plan.partition.tensor_parallel.propagation import ShardedRegion, sharded_regions
 from shoal.plan.partition.tensor_parallel.shard_graphs import deal, shards
 
-__all__ = ["Region", "deal", "regions", "shards"]
+__all__ = ["ShardedRegion", "deal", "sharded_regions", "shards"]

@@ -1,4 +1,4 @@
-"""Building each rank's graph from a division."""
+"""Builds each tensor-parallel rank's graph from the outcome of sharding propagation."""
 
 from __future__ import annotations
 
@@ -20,206 +20,226 @@ from shoal.ops.all_reduce import AllReduce
 from shoal.ops.creation import Constant, constant
 from shoal.ops.indexing import Gather
 from shoal.ops.views import narrow
-from shoal.plan.partition.tensor_parallel.propagation import Deal, Joining, ShardingPropagation
+from shoal.plan.partition.tensor_parallel.propagation import NodeSharding, ShardingPropagation, ValueSharding
 
-_WIDEST_STEP = 32
-"""Many units are dealt this many at a time, so that a rank's columns fill whole panels and vectors."""
-_STEPS_PER_RANK = 8
-_NOTHING = -0.0
-"""What a rank adds where it has nothing. Unlike 0.0, it leaves every number as it is."""
+_MAX_ALIGNMENT = 32
+"""On a long axis, shard sizes are multiples of this, so that a rank's columns fill whole weight panels and
+SIMD vectors."""
+_MIN_BLOCKS_PER_RANK = 8
+"""The alignment of shards is halved until there are this many aligned blocks for each rank."""
+_ADDITIVE_IDENTITY = -0.0
+"""What a rank contributes to an all-reduce where it has no data. Adding 0.0 would turn a result of -0.0 into
+0.0, while adding -0.0 changes nothing."""
 
 
 def deal(units: int, shares: Sequence[float]) -> list[int]:
-    """How many units each rank gets, so that the last finishes soonest if `shares` are their speeds."""
+    """Split `units` among ranks whose speeds are `shares`, so that the slowest rank finishes soonest."""
     if not (all(0 <= share < math.inf for share in shares) and 0 < sum(shares) < math.inf):
         raise ShoalError(f"shares must be finite, at least 0 and not all 0, and they are {list(shares)}")
-    step = _WIDEST_STEP
-    while step > 1 and units < step * _STEPS_PER_RANK * len(shares):
+    step = _MAX_ALIGNMENT
+    while step > 1 and units < step * _MIN_BLOCKS_PER_RANK * len(shares):
         step //= 2
     counts = [step * int(share / sum(shares) * (units // step)) for share in shares]
-    able = [rank for rank, share in enumerate(shares) if share]
-    while left := units - sum(counts):
-        soonest = min(able, key=lambda rank: (counts[rank] + step) / shares[rank])
-        counts[soonest if left >= step else max(able)] += min(left, step)
+    active = [rank for rank, share in enumerate(shares) if share]
+    while remaining := units - sum(counts):
+        first_done = min(active, key=lambda rank: (counts[rank] + step) / shares[rank])
+        counts[first_done if remaining >= step else max(active)] += min(remaining, step)
     return counts
 
 
 def shards(graph: Graph, shares: Sequence[float]) -> list[Graph]:
-    """A graph for each share. All have the same inputs and joins, and the first has the outputs.
+    """One graph per rank, for a tensor-parallel group whose ranks have these shares of the work.
 
-    A shard's params are views of its own slices of the graph's, and it has only its own part of a state.
+    All the graphs have the same inputs and all-reduces, and only the first has the outputs. A rank's params
+    are views of its slices of the original arrays, and it stores only its own shard of a sharded state.
     """
-    division = ShardingPropagation(graph)
-    return [_Shard(division, shares, rank).build() for rank in range(len(shares))]
+    propagation = ShardingPropagation(graph)
+    return [_RankGraphBuilder(propagation, shares, rank).build() for rank in range(len(shares))]
 
 
-class _Stretch(NamedTuple):
-    """What a rank has of every run."""
+class _RankSlice(NamedTuple):
+    """The range that one rank owns of a sharded axis, as fractions of the axis.
+
+    If the axis is made of several sections, such as fused Q, K and V, the rank owns this range of each.
+    """
 
     start: Fraction
     length: Fraction
 
-    def within(self, size: Size, cut: ShardSpec) -> tuple[int, int, int]:
-        """On an axis of this size: a run's length, and the first and the count of the rank's elements."""
-        run = evaluate(size // cut.runs, {})
+    def bounds(self, size: Size, spec: ShardSpec) -> tuple[int, int, int]:
+        """The length of one section of an axis, and the offset and length of the rank's range within it."""
+        run = evaluate(size // spec.runs, {})
         return run, int(run * self.start), int(run * self.length)
 
-    def shape_of(self, value: Value, cut: ShardSpec) -> Shape:
-        return replace_axis(value.shape, cut.axis, cut.runs * self.within(value.shape[cut.axis], cut)[2])
+    def shape_of(self, value: Value, spec: ShardSpec) -> Shape:
+        return replace_axis(value.shape, spec.axis, spec.runs * self.bounds(value.shape[spec.axis], spec)[2])
 
-    def of_array(self, array: Array, cut: ShardSpec) -> Array:
-        """A view, which has an axis for the runs if there are several."""
-        run, first, count = self.within(array.shape[cut.axis], cut)
-        if cut.runs != 1:
-            array = array.reshape(replace_axis(array.shape, cut.axis, -1, run))
-        return array[(slice(None),) * (cut.axis + (cut.runs != 1)) + (slice(first, first + count),)]
+    def of_array(self, array: Array, spec: ShardSpec) -> Array:
+        """A view of the rank's shard of an array. An axis of several sections becomes two axes."""
+        run, first, count = self.bounds(array.shape[spec.axis], spec)
+        if spec.runs != 1:
+            array = array.reshape(replace_axis(array.shape, spec.axis, -1, run))
+        return array[(slice(None),) * (spec.axis + (spec.runs != 1)) + (slice(first, first + count),)]
 
-    def of_value(self, value: Value, cut: ShardSpec) -> Value:
-        run, first, count = self.within(value.shape[cut.axis], cut)
-        runs = value.reshape(replace_axis(value.shape, cut.axis, cut.runs, run))
-        return narrow(runs, cut.axis + 1, first, count).reshape(self.shape_of(value, cut))
+    def of_value(self, value: Value, spec: ShardSpec) -> Value:
+        run, first, count = self.bounds(value.shape[spec.axis], spec)
+        runs = value.reshape(replace_axis(value.shape, spec.axis, spec.runs, run))
+        return narrow(runs, spec.axis + 1, first, count).reshape(self.shape_of(value, spec))
 
 
-class _Shard:
-    def __init__(self, division: ShardingPropagation, shares: Sequence[float], rank: int) -> None:
-        self._division, self._source, self._rank = division, division.graph, rank
-        self._graph = Graph(f"{division.graph.name}, shard {rank}")
-        self._counts = functools.cache(lambda units: deal(units, shares))
-        self._numbers = itertools.count()
-        self._whole: ValueMap = {}
-        self._parts: dict[tuple[Value, ShardSpec, _Stretch], Value] = {}
+class _RankGraphBuilder:
+    """Builds one rank's graph: its shards of the sharded nodes, and copies of the replicated ones."""
+
+    def __init__(self, propagation: ShardingPropagation, shares: Sequence[float], rank: int) -> None:
+        self._propagation, self._source, self._rank = propagation, propagation.graph, rank
+        self._graph = Graph(f"{propagation.graph.name}, shard {rank}")
+        self._unit_counts = functools.cache(lambda units: deal(units, shares))
+        self._all_reduce_ids = itertools.count()
+        self._whole_values: ValueMap = {}
+        self._shards: dict[tuple[Value, ShardSpec, _RankSlice], Value] = {}
 
     def build(self) -> Graph:
         source, graph = self._source, self._graph
         graph.requirements, graph.defaults = dict(source.requirements), dict(source.defaults)
-        self._whole = {x: graph.input(name, x.shape, x.dtype) for name, x in source.inputs.items()}
+        self._whole_values = {x: graph.input(name, x.shape, x.dtype) for name, x in source.inputs.items()}
         for state in source.states.values():
             self._declare_state(state)
-        for node in self._division.nodes:
-            if node.outputs[0] not in self._division.weights:
+        for node in self._propagation.nodes:
+            if node.outputs[0] not in self._propagation.weights:
                 with graph.building(node.origin):
                     self._compute(node)
         with graph.building("tensor parallelism"):
             self._finish()
-        joined = [node.outputs[0] for node in graph.nodes if isinstance(node.op, AllReduce)]
-        graph.nodes = live_nodes(graph.nodes, [*graph.results, *joined])
+        reduced = [node.outputs[0] for node in graph.nodes if isinstance(node.op, AllReduce)]
+        graph.nodes = live_nodes(graph.nodes, [*graph.results, *reduced])
         used = {*graph.results, *(x for node in graph.nodes for x in node.inputs)}
         graph.params = {name: x for name, x in graph.params.items() if x in used}
         graph.arrays = {name: graph.arrays[name] for name in graph.sources if name in graph.arrays}
         return graph
 
     def _finish(self) -> None:
+        """Set the graph's outputs and state updates. Ranks other than 0 output only an empty array."""
         source, graph = self._source, self._graph
         if self._rank == 0:
-            graph.outputs = {name: self._entire(x) for name, x in source.outputs.items()}
+            graph.outputs = {name: self._whole(x) for name, x in source.outputs.items()}
         else:
             graph.outputs = {"nothing": ops.broadcast_to(graph.constant(0.0), 0)}
         for name, new in source.updates.items():
             if name in graph.states:
-                part = self._division.parts.get(source.states[name])
-                graph.updates[name] = (
-                    self._part(new, part.cut, self._stretch(part.deal)) if part else self._entire(new)
-                )
+                if sharding := self._propagation.sharded.get(source.states[name]):
+                    graph.updates[name] = self._shard(new, sharding.spec, self._rank_slice(sharding))
+                else:
+                    graph.updates[name] = self._whole(new)
 
-    def _stretch(self, deal: Deal) -> _Stretch:
-        counts = self._counts(deal.units)
-        return _Stretch(
-            Fraction(sum(counts[: self._rank]), deal.units), Fraction(counts[self._rank], deal.units)
-        )
+    def _rank_slice(self, sharding: ValueSharding | NodeSharding) -> _RankSlice:
+        counts = self._unit_counts(units := sharding.granularity.units)
+        return _RankSlice(Fraction(sum(counts[: self._rank]), units), Fraction(counts[self._rank], units))
 
     def _declare_state(self, state: Value) -> None:
         graph, array = self._graph, self._source.arrays.get(state.name)
-        if not (part := self._division.parts.get(state)):
-            self._whole[state] = graph.state(state.name, state.shape, state.dtype)
-        elif (stretch := self._stretch(part.deal)).length:
-            own = graph.state(state.name, stretch.shape_of(state, part.cut), state.dtype)
-            self._parts[state, part.cut, stretch] = own
-            array = (
-                None if array is None else stretch.of_array(array, part.cut).reshape(own.type.shape_at({}))
-            )
+        if not (sharding := self._propagation.sharded.get(state)):
+            self._whole_values[state] = graph.state(state.name, state.shape, state.dtype)
+        elif (part := self._rank_slice(sharding)).length:
+            local = graph.state(state.name, part.shape_of(state, sharding.spec), state.dtype)
+            self._shards[state, sharding.spec, part] = local
+            if array is not None:
+                array = part.of_array(array, sharding.spec).reshape(local.type.shape_at({}))
         if array is not None:
             graph.arrays[state.name] = array
 
     def _compute(self, node: Node) -> None:
         result = node.outputs[0]
-        if joining := self._division.joinings.get(node):
-            self._whole[result] = self._joined(node, joining)
-        elif part := self._division.parts.get(result):
-            if (stretch := self._stretch(part.deal)).length:
-                for value, shard in zip(node.outputs, self._in_part(node, part.cut, stretch)):
-                    self._parts[value, self._division.parts[value].cut, stretch] = shard
+        if reduced := self._propagation.all_reduced.get(node):
+            self._whole_values[result] = self._all_reduce(node, reduced)
+        elif sharding := self._propagation.sharded.get(result):
+            if (part := self._rank_slice(sharding)).length:
+                for value, shard in zip(node.outputs, self._apply_to_shards(node, sharding.spec, part)):
+                    self._shards[value, self._propagation.sharded[value].spec, part] = shard
         else:
             self._copy(node)
 
     def _copy(self, node: Node) -> None:
-        operands = {x: self._entire(x) for x in node.inputs}
-        self._whole.update(zip(node.outputs, copy_node(self._graph, node, operands)))
+        operands = {x: self._whole(x) for x in node.inputs}
+        self._whole_values.update(zip(node.outputs, copy_node(self._graph, node, operands)))
 
-    def _entire(self, value: Value) -> Value:
-        """Weights are built when they are first wanted, and only in the forms that are."""
-        if value not in self._whole:
+    def _whole(self, value: Value) -> Value:
+        """The unsharded value in this rank's graph.
+
+        Weights are built on demand, so unused forms never exist.
+        """
+        if value not in self._whole_values:
             if value.node:
                 self._copy(value.node)
             else:
-                self._whole[value] = self._graph.param(value.name, value.shape, value.dtype)
+                self._whole_values[value] = self._graph.param(value.name, value.shape, value.dtype)
                 if value.name in self._source.arrays:
                     self._graph.arrays[value.name] = self._source.arrays[value.name]
-        return self._whole[value]
+        return self._whole_values[value]
 
-    def _part(self, value: Value, cut: ShardSpec, stretch: _Stretch) -> Value:
-        if (key := (value, cut, stretch)) not in self._parts:
-            weight, shape = value in self._division.weights, stretch.shape_of(value, cut)
-            if weight and not value.node:
-                self._parts[key] = self._sliced_param(value, cut, stretch).reshape(shape)
+    def _shard(self, value: Value, spec: ShardSpec, part: _RankSlice) -> Value:
+        """This rank's shard of a value. A weight is sliced as early as possible, ideally as a param."""
+        if (key := (value, spec, part)) not in self._shards:
+            is_weight, shape = value in self._propagation.weights, part.shape_of(value, spec)
+            if is_weight and not value.node:
+                shard = self._sliced_param(value, spec, part).reshape(shape)
             elif isinstance(value.op, Constant):
-                self._parts[key] = constant(self._graph, stretch.of_array(value.op.value.array, cut)).reshape(
-                    shape
-                )
-            elif weight and value.node and value.node.op.operand_specs(value.node, cut) is not None:
-                self._parts[key] = self._in_part(value.node, cut, stretch)[0]
+                shard = constant(self._graph, part.of_array(value.op.value.array, spec)).reshape(shape)
+            elif is_weight and value.node and value.node.op.operand_specs(value.node, spec) is not None:
+                shard = self._apply_to_shards(value.node, spec, part)[0]
             else:
-                self._parts[key] = stretch.of_value(self._entire(value), cut)
-        return self._parts[key]
+                shard = part.of_value(self._whole(value), spec)
+            self._shards[key] = shard
+        return self._shards[key]
 
-    def _sliced_param(self, param: Value, cut: ShardSpec, stretch: _Stretch) -> Value:
-        _, first, count = stretch.within(param.shape[cut.axis], cut)
-        runs = [cut.runs] * (cut.runs != 1)
-        ranges = ":," * (cut.axis + len(runs)) + f"{first}:{first + count}"
+    def _sliced_param(self, param: Value, spec: ShardSpec, part: _RankSlice) -> Value:
+        _, first, count = part.bounds(param.shape[spec.axis], spec)
+        runs = [spec.runs] * (spec.runs != 1)
+        ranges = ":," * (spec.axis + len(runs)) + f"{first}:{first + count}"
         name = unused_name(f"{param.name}[{ranges}]", {*self._source.sources, *self._graph.params})
         if param.name in self._source.arrays:
-            self._graph.arrays[name] = stretch.of_array(self._source.arrays[param.name], cut)
-        return self._graph.param(name, replace_axis(param.shape, cut.axis, *runs, count), param.dtype)
+            self._graph.arrays[name] = part.of_array(self._source.arrays[param.name], spec)
+        return self._graph.param(name, replace_axis(param.shape, spec.axis, *runs, count), param.dtype)
 
-    def _operands(self, node: Node, cuts: OperandSpecs, stretch: _Stretch) -> list[Value]:
-        return [self._part(x, cut, stretch) if cut else self._entire(x) for x, cut in zip(node.inputs, cuts)]
+    def _operands(self, node: Node, specs: OperandSpecs, part: _RankSlice) -> list[Value]:
+        return [self._shard(x, spec, part) if spec else self._whole(x) for x, spec in zip(node.inputs, specs)]
 
-    def _in_part(self, node: Node, cut: ShardSpec, stretch: _Stretch) -> Sequence[Value]:
-        op = node.op.for_shard(node, cut.axis, stretch.shape_of(node.outputs[0], cut)[cut.axis])
-        return self._graph.apply(op, *self._operands(node, node.op.operand_specs(node, cut) or [], stretch))
+    def _apply_to_shards(self, node: Node, spec: ShardSpec, part: _RankSlice) -> Sequence[Value]:
+        op = node.op.for_shard(node, spec.axis, part.shape_of(node.outputs[0], spec)[spec.axis])
+        return self._graph.apply(op, *self._operands(node, node.op.operand_specs(node, spec) or [], part))
 
-    def _joined(self, node: Node, joining: Joining) -> Value:
-        """16-bit floats are summed in float32 and rounded once, as one device would."""
-        result, stretch = node.outputs[0], self._stretch(joining.deal)
+    def _all_reduce(self, node: Node, sharding: NodeSharding) -> Value:
+        """Compute this rank's contribution to a node, and all-reduce it to get the whole result.
+
+        A column-parallel result is padded to full size first. 16-bit floats are summed in float32 and rounded
+        once, as on a single device.
+        """
+        result, part = node.outputs[0], self._rank_slice(sharding)
         dtype = DType.float64 if result.dtype is DType.float64 else DType.float32
-        if not stretch.length:
-            own = ops.broadcast_to(self._graph.constant(_NOTHING, dtype), result.shape)
+        if not part.length:
+            local = ops.broadcast_to(self._graph.constant(_ADDITIVE_IDENTITY, dtype), result.shape)
         elif isinstance(node.op, Gather):
-            own = self._looked_up(node, node.op.axis, stretch, dtype)
+            local = self._embedding_shard(node, node.op.axis, part, dtype)
         else:
-            operands = self._operands(node, joining.cuts, stretch)
-            own = apply(node.op, *(x.astype(dtype) if x.dtype.kind == "f" else x for x in operands))
-        if stretch.length and joining.axis is not None:
-            run, first, count = stretch.within(result.shape[joining.axis], ShardSpec(joining.axis))
-            widths = [(first, run - first - count) if x == joining.axis else (0, 0) for x in range(own.ndim)]
-            own = ops.pad(own, widths, constant_values=_NOTHING)
-        return apply(AllReduce(next(self._numbers)), own).astype(result.dtype)
+            operands = self._operands(node, sharding.specs, part)
+            local = apply(node.op, *(x.astype(dtype) if x.dtype.kind == "f" else x for x in operands))
+        if part.length and sharding.axis is not None:
+            run, first, count = part.bounds(result.shape[sharding.axis], ShardSpec(sharding.axis))
+            widths = [(0, 0)] * local.ndim
+            widths[sharding.axis] = first, run - first - count
+            local = ops.pad(local, widths, constant_values=_ADDITIVE_IDENTITY)
+        return apply(AllReduce(next(self._all_reduce_ids)), local).astype(result.dtype)
 
-    def _looked_up(self, node: Node, axis: int, stretch: _Stretch, dtype: DType) -> Value:
-        """The rows that this rank has. A bad index is still an error, which names the whole table's size."""
-        table, given = self._operands(node, [ShardSpec(axis), None], stretch)
-        rows, first, count = stretch.within(node.inputs[0].shape[axis], ShardSpec(axis))
-        zeros = ops.zeros_like(given, DType.int64, replace_axis((1,) * table.ndim, axis, rows))
-        indices = apply(node.op, zeros, given) + given.astype(DType.int64)
-        places = ops.where(indices < 0, indices + rows, indices) - first
-        here = (places >= 0) & (places < count)
-        return ops.where(here, apply(node.op, table, ops.where(here, places, 0)).astype(dtype), _NOTHING)
+    def _embedding_shard(self, node: Node, axis: int, part: _RankSlice, dtype: DType) -> Value:
+        """Look up the rows that this rank's shard of an embedding table has, and give zeros for the others.
+
+        A dummy gather from the whole table's shape keeps a bad index an error that names the table's full
+        size.
+        """
+        table, ids = self._operands(node, [ShardSpec(axis), None], part)
+        rows, first, count = part.bounds(node.inputs[0].shape[axis], ShardSpec(axis))
+        zeros = ops.zeros_like(ids, DType.int64, replace_axis((1,) * table.ndim, axis, rows))
+        indices = apply(node.op, zeros, ids) + ids.astype(DType.int64)
+        offsets = ops.where(indices < 0, indices + rows, indices) - first
+        owned = (offsets >= 0) & (offsets < count)
+        embeddings = apply(node.op, table, ops.where(owned, offsets, 0))
+        return ops.where(owned, embeddings.astype(dtype), _ADDITIVE_IDENTITY)

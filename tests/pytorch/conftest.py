@@ -2,13 +2,13 @@ import pytest
 import torch
 
 import shoal as sh
-from shoal.pytorch import segment
+from shoal.pytorch import compiled_partition
 
 
 @pytest.fixture
 def reference_device(monkeypatch):
     """Converters are the same on every device, and this one compiles nothing."""
-    monkeypatch.setattr(segment, "open_session", lambda: sh.Session("reference"))
+    monkeypatch.setattr(compiled_partition, "open_session", lambda: sh.Session("reference"))
 
 
 @pytest.fixture(autouse=True)

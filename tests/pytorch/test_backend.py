@@ -48,7 +48,7 @@ def test_bad_options_are_refused(options):
 def test_another_release_of_pytorch_is_named_as_the_cause(version, words, monkeypatch):
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.delattr("torch._functorch.partitioners.default_partition")
-    monkeypatch.delitem(sys.modules, "shoal.pytorch.capture", raising=False)
+    monkeypatch.delitem(sys.modules, "shoal.pytorch.aot_autograd", raising=False)
     with pytest.raises(sh.ShoalError, match=words):
         backend(None, [])
 

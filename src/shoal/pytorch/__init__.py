@@ -27,6 +27,6 @@ def backend(
         if not isinstance(setting, bool):
             raise ShoalError(f"the option {name!r} must be True or False, and it is {setting!r}")
     with blaming_a_later_release():
-        from shoal.pytorch.capture import compile_captured
+        from shoal.pytorch.aot_autograd import compile_captured
 
         return compile_captured(module, example_inputs, **settings)

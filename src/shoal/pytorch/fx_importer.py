@@ -12,10 +12,10 @@ import torch
 from torch.fx.node import map_arg
 
 from shoal.ir import DType, Graph, Value
-from shoal.pytorch.bindings import DTYPES, InputBinding, fills_its_storage, memory_order, tensor_type
 from shoal.pytorch.converters import FxNodeContext, Unsupported, converter_for
 from shoal.pytorch.converters.registry import conformed
 from shoal.pytorch.symbolic_sizes import Symbols
+from shoal.pytorch.tensor_bindings import DTYPES, InputBinding, fills_its_storage, memory_order, tensor_type
 
 _SHOWN_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _NUMBERS = {torch.SymInt: DType.int64, torch.SymFloat: DType.float64, torch.SymBool: DType.bool}

@@ -12,10 +12,10 @@ from torch.fx.node import map_arg
 
 from shoal.errors import ShoalError
 from shoal.ir.sizes import names_in, names_within
-from shoal.pytorch.bindings import fills_its_storage
 from shoal.pytorch.converters import Unsupported, converter_for
 from shoal.pytorch.fx_importer import ValueMap, op_name
 from shoal.pytorch.symbolic_sizes import Symbols
+from shoal.pytorch.tensor_bindings import fills_its_storage
 
 aten = torch.ops.aten
 _ALREADY_CHECKED = {aten._assert_tensor_metadata.default}

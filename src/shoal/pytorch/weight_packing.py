@@ -27,7 +27,7 @@ from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
 from shoal.ops.operands import Cast
 from shoal.ops.views import View
-from shoal.pytorch.in_place import InPlaceProgram
+from shoal.pytorch.zero_copy import InPlaceProgram
 from shoal.session import Session
 
 LEAST_PACKED_ELEMENTS = 1 << 15

@@ -13,11 +13,11 @@ from shoal.backends.cpu.openmp import OpenMpBackend
 from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.ir.sizes import named
-from shoal.pytorch.bindings import OutputBinding
 from shoal.pytorch.converters.indexing import BAD_INDEX
 from shoal.pytorch.fx_importer import ValueMap
 from shoal.pytorch.partitioner import dimensions_of
 from shoal.pytorch.symbolic_sizes import Symbols
+from shoal.pytorch.tensor_bindings import OutputBinding
 from shoal.pytorch.weight_packing import Programs
 from shoal.session import Session, session_over
 

@@ -14,8 +14,8 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition
 
 from shoal.pytorch.decompositions import decompositions, drop_attention_statistics
+from shoal.pytorch.fx_runner import build_runner
 from shoal.pytorch.partitioner import Stages
-from shoal.pytorch.runner import build_runner
 from shoal.pytorch.saved_activations import save_channels_last
 from shoal.pytorch.versions import blaming_a_later_release
 from shoal.system import collector_paused

@@ -11,8 +11,8 @@ import torch
 
 from shoal.ir import Size
 from shoal.ir.sizes import evaluate, names_in
+from shoal.pytorch.compiled_partition import CompiledPartition
 from shoal.pytorch.partitioner import Side, Stages
-from shoal.pytorch.segment import CompiledPartition
 
 
 def build_runner(stages: Stages, weights: Collection[Any]) -> Callable[[list[Any]], Any]:

@@ -1,4 +1,4 @@
-"""`jit` and the transforms of Python functions."""
+"""Tests of `jit`, `grad`, `vmap`, `jvp` and `hvp` on Python functions."""
 
 import collections
 import dataclasses
@@ -114,11 +114,11 @@ def test_numpy_scalars_and_casts_are_not_weak():
     "function",
     [ops.minimum, lambda x, n: x + (n + 1), lambda x, n: ops.cond(x.sum() > 0, lambda: x + n, lambda: x)],
 )
-def test_a_python_int_that_the_dtype_cannot_hold_is_refused(function):
+def test_a_python_int_out_of_range_for_the_dtype_is_refused(function):
     jitted, x = sh.jit(function, device="reference"), np.uint8([1])
     assert jitted(x, 200).dtype == "uint8"
     for number in (300, -5):
-        with pytest.raises(sh.ShoalError, match="meets an array of uint8, which cannot hold it"):
+        with pytest.raises(sh.ShoalError, match="is out of range for an array of uint8"):
             jitted(x, number)
 
 
@@ -149,7 +149,7 @@ class Boxed:
         (Boxed, lambda k: k.factor),
     ],
 )
-def test_static_values_that_are_equal_but_differ_in_type_or_sign_compile_apart(wrap, unwrap):
+def test_static_values_that_are_equal_but_differ_in_type_or_sign_compile_separately(wrap, unwrap):
     seen, numbers = [], [1, 1.0, True, np.float32(1), 0.0, -0.0, 0, False]
 
     def by_argument(x, static):
@@ -173,7 +173,7 @@ def test_arange_needs_no_graph_in_a_traced_function():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "complaint"),
+    ("mistake", "message"),
     [
         (lambda x: ops.add(x, x, out=x), r"add: .*'out'.*add\(x, y\)"),
         (lambda x: ops.softmax(), r"softmax: missing.*softmax\(x, axis=-1\)"),
@@ -190,8 +190,8 @@ def test_arange_needs_no_graph_in_a_traced_function():
         (lambda x: sh.vmap(product)(X), r"product: missing.*product\(x, y\)"),
     ],
 )
-def test_wrong_arguments_name_the_function_and_its_signature(mistake, complaint):
-    with pytest.raises(sh.ShoalError, match=rf"{complaint}.*test_jit.py:\d+") as caught:
+def test_wrong_arguments_name_the_function_and_its_signature(mistake, message):
+    with pytest.raises(sh.ShoalError, match=rf"{message}.*test_jit.py:\d+") as caught:
         mistake(sh.Graph().input("x", (3,)))
     assert isinstance(caught.value, TypeError)
 
@@ -242,8 +242,8 @@ def test_jvp_matches_dicts_by_key_and_sees_a_changed_closure():
         return tree["a"] * scale + 2 * tree["b"], tree["a"] > 0
 
     for scale in (1.0, 5.0):
-        value, change, aux = sh.jvp(function, [{"a": 1.0, "b": 1.0}], [{"b": 0.0, "a": 1.0}], has_aux=True)
-        assert (value, change, aux) == (scale + 2, scale, True)
+        value, tangent, aux = sh.jvp(function, [{"a": 1.0, "b": 1.0}], [{"b": 0.0, "a": 1.0}], has_aux=True)
+        assert (value, tangent, aux) == (scale + 2, scale, True)
 
 
 def test_hvp():
@@ -269,9 +269,11 @@ def test_vmap_and_grad_compose_both_ways():
         return (table[index] ** 2).sum()
 
     indices = np.array([[0, 2], [2, 2]])
-    each = sh.vmap(sh.grad(loss), (None, 0))(X, indices)
-    assert_close(each, 2 * X * np.array([[1, 0, 1], [0, 0, 2]])[..., None])
-    assert_close(sh.grad(lambda table: sh.vmap(lambda i: loss(table, i))(indices).sum())(X), each.sum(0))
+    per_example = sh.vmap(sh.grad(loss), (None, 0))(X, indices)
+    assert_close(per_example, 2 * X * np.array([[1, 0, 1], [0, 0, 2]])[..., None])
+    assert_close(
+        sh.grad(lambda table: sh.vmap(lambda i: loss(table, i))(indices).sum())(X), per_example.sum(0)
+    )
 
 
 def test_transforms_work_on_the_values_of_a_graph_with_dynamic_sizes(device):
@@ -298,14 +300,14 @@ def test_control_flow_composes_with_transforms(device):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "complaint"),
+    ("mistake", "message"),
     [
         (lambda: sh.grad(ops.sum)(np.arange(3)), r"only floats have derivatives.*int64\[3\]"),
         (lambda: sh.grad(ops.sin)(3), "only floats have derivatives.*the int 3"),
         (lambda: sh.grad(ops.sin)(X), r"must return a float scalar.*float64\[3, 4\]"),
         (lambda: sh.grad(ops.sum, 1)(X), "argnums is 1, and the call has 1"),
         (lambda: sh.grad(ops.sum, has_aux=True)(X), r"must return \(loss, aux\)"),
-        (lambda: sh.grad(X), "it takes a function"),
+        (lambda: sh.grad(X), "expected a function"),
         (lambda: sh.jit(lambda x: x if x > 0 else -x)(1.0), "cannot branch"),
         (lambda: sh.jit(lambda x: x)("text"), "holds a str.*static_argnums"),
         (lambda: sh.jit(lambda x: x)(2**70), "does not fit"),
@@ -322,6 +324,6 @@ def test_control_flow_composes_with_transforms(device):
         (lambda: sh.vmap(ops.sin, out_axes=None)(X), "differs between examples"),
     ],
 )
-def test_mistakes_are_named_with_the_users_line(mistake, complaint):
-    with pytest.raises(sh.ShoalError, match=rf"{complaint}.*test_jit.py:\d+"):
+def test_mistakes_are_named_with_the_users_line(mistake, message):
+    with pytest.raises(sh.ShoalError, match=rf"{message}.*test_jit.py:\d+"):
         mistake()

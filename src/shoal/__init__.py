@@ -1,4 +1,4 @@
-"""Shoal compiles ML models to native code."""
+"""Shoal compiles ML models to native code. This module exports the public API."""
 
 from shoal import ops
 from shoal.backends import devices
@@ -11,7 +11,8 @@ from shoal.session import Session
 from shoal.transforms import reverse_mode
 
 grad_with_loss = checks_arguments(reverse_mode.grad_with_loss)
-grad_with_loss.__module__ = __name__  # pickle looks a function up by its module and name
+# pickle finds a function by its module and name, so the wrapper must name this module as its own.
+grad_with_loss.__module__ = __name__
 
 __all__ = [
     "Graph",

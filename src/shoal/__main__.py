@@ -1,4 +1,4 @@
-"""`python -m shoal` is the `shoal` command."""
+"""The entry point of `python -m shoal`, which runs the `shoal` command line."""
 
 from shoal.cli import main
 

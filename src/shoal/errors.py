@@ -1,4 +1,4 @@
-"""The one exception that users need to catch, and where in their code it arose."""
+"""Shoal's exception types, and helpers that point an error at the line of the user's code that caused it."""
 
 import functools
 import inspect
@@ -9,52 +9,52 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-Function = TypeVar("Function", bound=Callable[..., Any])
+_PACKAGE_DIR = os.path.dirname(__file__) + os.sep
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ShoalError(Exception):
-    """Something that the caller can put right: the message names the cause."""
+    """The base class of all errors that a user can cause and correct. The message names the cause."""
 
 
 class ArgumentError(ShoalError, TypeError):
-    """A function was given arguments that it does not take."""
+    """A function was called with arguments that do not match its signature."""
 
 
-def checks_arguments(function: Function, name: str | None = None) -> Function:
-    """`function`, but a call that does not fit it raises an `ArgumentError` with its name and signature.
+def checks_arguments(function: F, name: str | None = None) -> F:
+    """Wrap `function` so that a call with wrong arguments raises `ArgumentError` and shows the signature.
 
     A TypeError from the user's own code, such as a function being traced, passes through unchanged.
     """
 
     @functools.wraps(function)
-    def checked(*arguments: Any, **options: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*arguments, **options)
+            return function(*args, **kwargs)
         except TypeError as error:
             files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-            if isinstance(error, ShoalError) or not all(file.startswith(_PACKAGE) for file in files):
+            if isinstance(error, ShoalError) or not all(file.startswith(_PACKAGE_DIR) for file in files):
                 raise
-            called = name or getattr(function, "__name__", type(function).__name__)
-            problem = str(error).removeprefix(f"{getattr(function, '__qualname__', called)}() ")
-            usage = f"{called}{_parameters(function)}"
-            raise ArgumentError(f"{called}: {problem}. The signature is {usage} ({user_line()})") from error
+            callee = name or getattr(function, "__name__", type(function).__name__)
+            problem = str(error).removeprefix(f"{getattr(function, '__qualname__', callee)}() ")
+            usage = f"{callee}{_format_signature(function)}"
+            raise ArgumentError(f"{callee}: {problem}. The signature is {usage} ({user_line()})") from error
 
-    return cast(Function, checked)
+    return cast(F, checked)
 
 
-def _parameters(function: Callable[..., Any]) -> str:
-    """The signature, without its annotations."""
+def _format_signature(function: Callable[..., Any]) -> str:
+    """Return a function's parameter list as text, without type annotations."""
     try:
         parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-in functions have none
+    except ValueError:  # Some built-in functions have no signature to inspect.
         return "(...)"
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
 def user_line() -> str:
-    """The innermost caller outside Shoal, as `model.py:12`."""
+    """Return the file and line of the innermost stack frame outside Shoal, as in `model.py:12`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_DIR):
         frame = frame.f_back
     return "" if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,4 +1,4 @@
-"""Python functions of arrays, compiled: `jit`, and the transforms that compile when they meet arrays."""
+"""`jit`, `grad`, `vmap`, `jvp` and `hvp`: JAX-style transforms that trace and compile Python functions."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,30 +22,30 @@ from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.transforms import functions, pytrees
 
-Function: TypeAlias = Callable[..., Any]
+Func: TypeAlias = Callable[..., Any]
 
-CACHED_PROGRAMS = 64
-"""How many programs a function keeps. Past that, the one that was used longest ago goes."""
+MAX_CACHED_PROGRAMS = 64
+"""The number of compiled programs that a function caches. The least recently used one is evicted first."""
 
 
 @checks_arguments
 def jit(
-    function: Function | None = None,
+    function: Func | None = None,
     static_argnums: int | Sequence[int] = (),
     *,
     device: str = "auto",
     threads: int | None = None,
-) -> Function:
-    """`function`, traced and compiled once for each structure, shapes and dtypes of its arguments.
+) -> Func:
+    """Wrap `function` so that it is traced and compiled once for each argument structure, shape and dtype.
 
-    It takes and returns nested lists, tuples and dicts of arrays and numbers. The arguments at
-    `static_argnums` stay Python values, which must be hashable, and each new one compiles again. Without a
-    function, this gives a decorator, as in `@jit(static_argnums=1)`.
+    The wrapper takes and returns nested lists, tuples and dicts of arrays and numbers. The arguments at
+    `static_argnums` stay Python values, which must be hashable, and each new value compiles again. Without a
+    function, `jit` returns a decorator, as in `@jit(static_argnums=1)`.
     """
     if function is None:
         return functools.partial(jit, static_argnums=static_argnums, device=device, threads=threads)
-    _require_function("jit", function)
-    staged = _staged(checks_arguments(function), Session(device, threads).compile, trace_integers=True)
+    _require_callable("jit", function)
+    staged = _stage(checks_arguments(function), Session(device, threads).compile, trace_integers=True)
 
     def with_static(*args: Any, **kwargs: Any) -> Any:
         positions = functions.argument_positions("jit", "static_argnums", static_argnums, len(args))
@@ -55,52 +55,55 @@ def jit(
 
 
 @checks_arguments
-def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """A function that gives `function`'s float scalar, and its gradient by the arguments at `argnums`.
+def value_and_grad(function: Func, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Func:
+    """Return a function that computes both the scalar `function` and its gradient with respect to `argnums`.
 
-    With `has_aux`, `function` returns `(loss, aux)`, and this gives `((loss, aux), gradient)`.
+    With `has_aux`, `function` returns `(loss, aux)`, and the new function returns `((loss, aux), gradient)`.
     """
-    return _transformed(
+    return _transform(
         "grad", function, functools.partial(functions.value_and_grad, function, argnums, has_aux)
     )
 
 
 @checks_arguments
-def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """A function that gives the gradient of `function`'s float scalar by the arguments at `argnums`.
+def grad(function: Func, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Func:
+    """Return a function that computes the gradient of the scalar `function` with respect to `argnums`.
 
-    With `has_aux`, `function` returns `(loss, aux)`, and this gives `(gradient, aux)`.
+    With `has_aux`, `function` returns `(loss, aux)`, and the new function returns `(gradient, aux)`.
     """
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = functions.value_and_grad(function, argnums, has_aux, *args, **kwargs)
-        return (found, value[1]) if has_aux else found
+        value, gradients = functions.value_and_grad(function, argnums, has_aux, *args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
 
-    return _transformed("grad", function, gradient)
+    return _transform("grad", function, gradient)
 
 
 @checks_arguments
-def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
-    """`function`, mapped over an axis of its arguments.
+def vmap(function: Func, in_axes: Any = 0, out_axes: Any = 0) -> Func:
+    """Vectorize `function`: return a function that maps it over a batch axis of its arguments.
 
-    `in_axes` and `out_axes` are an axis, None for what all examples share, or trees of those.
+    `in_axes` and `out_axes` are each an axis, None for a value that is not batched, or a pytree of those.
     """
-    return _transformed("vmap", function, functools.partial(functions.vmap, function, in_axes, out_axes))
+    return _transform("vmap", function, functools.partial(functions.vmap, function, in_axes, out_axes))
 
 
 @checks_arguments
-def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
-    """`function(*primals)` and its derivative along `tangents`. With `has_aux`, the aux comes third."""
+def jvp(function: Func, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+    """Return `function(*primals)` and its forward-mode derivative in the direction of `tangents`.
+
+    With `has_aux`, `function` returns `(result, aux)`, and `aux` is returned as a third item.
+    """
     transformed = functools.partial(functions.jvp, function, has_aux=has_aux)
-    return _transformed("jvp", function, transformed)(primals, tangents)
+    return _transform("jvp", function, transformed)(primals, tangents)
 
 
 @checks_arguments
-def hvp(function: Function, primals: Any, tangents: Any) -> Any:
-    """The Hessian of a scalar function at `primals`, times `tangents`.
+def hvp(function: Func, primals: Any, tangents: Any) -> Any:
+    """Return the Hessian-vector product: the Hessian of a scalar function at `primals`, times `tangents`.
 
-    Both are tuples with an item for each argument, and so is the result if there are several. A lone argument
-    that is not a list or a tuple may stand bare.
+    `primals` and `tangents` are tuples with an item per argument, and so is the result if there are several
+    arguments. A single argument that is not a list or a tuple may be passed without the enclosing tuple.
     """
     if not isinstance(primals, tuple | list):
         primals, tangents = (primals,), (tangents,)
@@ -109,231 +112,214 @@ def hvp(function: Function, primals: Any, tangents: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Static:
-    """A leaf that stays a Python value."""
+    """An argument that is not traced: it stays a Python value and is part of the compilation cache's key."""
 
     value: Any
-    spelling: tuple[Hashable, ...]
+    fingerprint: tuple[Hashable, ...]
 
 
-def _spelling(item: Any, seen: set[int]) -> Iterator[Hashable]:
-    """What `==` overlooks in an object: the types within it, and how its numbers are written.
+def _fingerprint(item: Any, seen: set[int]) -> Iterator[Hashable]:
+    """Yield the details of an object that `==` ignores: the types inside it and the repr of its numbers.
 
-    So 1, 1.0 and True differ, as do 0.0 and -0.0, at any depth.
+    In a cache key, these details tell 1, 1.0 and True apart, and 0.0 from -0.0, at any depth of nesting.
     """
-    kind: Any = type(item)
-    yield kind
-    parts: Any = ()
-    if kind in (int, bool):
+    cls: Any = type(item)
+    yield cls
+    children: Any = ()
+    if cls in (int, bool):
         yield item
     elif isinstance(item, numbers.Number | np.generic):
         yield repr(item)
-    elif kind is not str and kind.__eq__ is not object.__eq__ and id(item) not in seen:
+    elif cls is not str and cls.__eq__ is not object.__eq__ and id(item) not in seen:
         if isinstance(item, Mapping):
-            parts = [x for pair in item.items() for x in pair]
+            children = [x for pair in item.items() for x in pair]
         elif isinstance(item, tuple | list | set | frozenset):
-            parts = item
+            children = item
         elif dataclasses.is_dataclass(item):
-            parts = [getattr(item, each.name) for each in dataclasses.fields(item) if each.compare]
+            children = [getattr(item, field.name) for field in dataclasses.fields(item) if field.compare]
         else:
-            parts = [object.__getstate__(item)]
-    for part in parts:
-        yield from _spelling(part, seen | {id(item)})
+            children = [object.__getstate__(item)]
+    for child in children:
+        yield from _fingerprint(child, seen | {id(item)})
 
 
-def _key_spelling(structure: pytrees.Structure) -> Iterator[Hashable]:
-    """The `_spelling` of the keys of a tree's dicts, other than strings."""
+def _dict_key_fingerprint(structure: pytrees.Structure) -> Iterator[Hashable]:
+    """Yield the fingerprint of every non-string dict key in a pytree, so that keys 1 and 1.0 differ."""
     if structure is not None:
         _, keys, children = structure
         for key in keys or ():
-            yield from () if type(key) is str else _spelling(key, set())
+            yield from () if type(key) is str else _fingerprint(key, set())
         for child in children:
-            yield from _key_spelling(child)
+            yield from _dict_key_fingerprint(child)
 
 
-_Kind: TypeAlias = tuple[Shape, Any] | type | _Static
-"""All that tracing sees of a leaf: an array's shape and dtype, a traced number's type, or the leaf itself."""
+_LeafSpec: TypeAlias = tuple[Shape, Any] | type | _Static
+"""What tracing knows of a pytree leaf: an array's shape and dtype, a number's type, or a static value."""
 
 
-class _Compiled(NamedTuple):
-    program: Program | None
-    names: list[str | None]
-    """The input that each leaf goes to, unless it is static."""
-    scalars: list[tuple[str, np.dtype[Any]]]
-    """The scalar inputs. Made into arrays here, numbers keep a run on its fast path."""
-    structure: pytrees.Structure
-    key_spelling: tuple[Hashable, ...]
-    range_checks: list[Callable[[Mapping[str, Any]], None]]
-
-
-def _transformed(op: str, function: Function, transformed: Function) -> Function:
-    _require_function(op, function)
+def _transform(op: str, function: Func, transformed: Func) -> Func:
+    """Stage `transformed`, which is a transform such as `grad` applied to `function`, under the same name."""
+    _require_callable(op, function)
     checked = checks_arguments(functools.wraps(function)(transformed))
-    return functools.wraps(function)(_staged(checked, _shared_program, trace_integers=False))
+    return functools.wraps(function)(_stage(checked, _shared_program, trace_integers=False))
 
 
-def _require_function(op: str, function: object) -> None:
+def _require_callable(op: str, function: object) -> None:
     if not callable(function):
-        raise argument_error(op, f"it takes a function, and got {type(function).__name__}")
+        raise argument_error(op, f"expected a function, and got {type(function).__name__}")
 
 
-def _staged(function: Function, compile_graph: Callable[[Graph], Program], trace_integers: bool) -> Function:
-    """A function of Values as one that takes arrays too. Within a trace it joins that trace."""
+def _stage(function: Func, compile_graph: Callable[[Graph], Program], trace_integers: bool) -> Func:
+    """Wrap a function of Values so that a call with arrays traces it, compiles it and runs the program.
 
-    def call(structure: pytrees.Structure, kinds: Sequence[_Kind], *values: Value) -> Any:
+    A call made during another trace compiles nothing: the function's ops are inlined into that trace.
+    """
+
+    def call(structure: pytrees.Structure, specs: Sequence[_LeafSpec], *values: Value) -> Any:
         traced = iter(values)
-        for value, kind in zip(values, [kind for kind in kinds if not isinstance(kind, _Static)]):
-            if kind in (bool, int, float):
+        for value, spec in zip(values, [spec for spec in specs if not isinstance(spec, _Static)]):
+            if spec in (bool, int, float):
                 value.graph.weak[value] = set()
-        leaves = [kind.value if isinstance(kind, _Static) else next(traced) for kind in kinds]
+        leaves = [spec.value if isinstance(spec, _Static) else next(traced) for spec in specs]
         args, kwargs = pytrees.unflatten(structure, leaves)
         return function(*args, **kwargs)
 
-    @functools.lru_cache(CACHED_PROGRAMS)
-    def compiled(structure: pytrees.Structure, kinds: tuple[_Kind, ...], *keys: Hashable) -> _Compiled:
-        types = _types(kinds)
-        body, _, results = functions.trace(
-            functools.partial(call, structure, kinds), list(types.values()), None
-        )
-        names = dict(zip(types, body.inputs))
-        scalars = [(names[i], x.dtype.numpy) for i, x in types.items() if not x.shape]
-        program = compile_graph(body) if body.outputs else None
-        places = [names.get(i) for i in range(len(kinds))]
-        return _Compiled(
-            program, places, scalars, results, tuple(_key_spelling(structure)), _range_checks(body)
-        )
+    @functools.lru_cache(MAX_CACHED_PROGRAMS)
+    def specialize(
+        structure: pytrees.Structure, specs: tuple[_LeafSpec, ...], *keys: Hashable
+    ) -> tuple[Func, tuple[Hashable, ...]]:
+        """Compile for one call signature. Return a function of the leaves, and the dict keys' fingerprint."""
+        types = _traced_types(specs)
+        graph, _, tree = functions.trace(functools.partial(call, structure, specs), [*types.values()], None)
+        names = [*map(dict(zip(types, graph.inputs)).get, range(len(specs)))]
+        scalars = [(name, x.dtype.numpy) for name, x in graph.inputs.items() if not x.shape]
+        program, range_checks = compile_graph(graph) if graph.outputs else None, _range_checks(graph)
+
+        def run(leaves: Sequence[Any]) -> Any:
+            inputs: dict[Any, Any] = dict(zip(names, leaves))
+            inputs.pop(None, None)  # Static leaves have no graph input, so their name is None.
+            for name, dtype in scalars:  # `Program.run` takes its fast path only if all inputs are arrays.
+                inputs[name] = np.array(inputs[name], dtype)
+            for check in range_checks:
+                check(inputs)
+            return pytrees.unflatten(tree, program.run(inputs) if program else ())
+
+        return run, tuple(_dict_key_fingerprint(structure))
 
     def staged(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytrees.flatten((args, kwargs))
-        kinds = tuple(
-            [(x.shape, x.dtype) if type(x) is np.ndarray else _kind(x, trace_integers) for x in leaves]
+        specs = tuple(
+            [(x.shape, x.dtype) if type(x) is np.ndarray else _leaf_spec(x, trace_integers) for x in leaves]
         )
-        if TRACED.get() or Value in kinds:
+        if TRACED.get() or Value in specs:
             with tracing(enclosing_graph(leaves)) as graph:
-                result = call(structure, kinds, *(values := _as_values(graph, leaves, kinds)).values())
-            for place in (place for place, kind in enumerate(kinds) if kind is int):
-                _require_fit(leaves[place], _narrowed(values[place]))
+                result = call(structure, specs, *(values := _as_values(graph, leaves, specs)).values())
+            for i in (i for i, spec in enumerate(specs) if spec is int):
+                _require_in_range(leaves[i], _converted_dtypes(values[i]))
             return result
-        found = compiled(structure, kinds)
-        if found.key_spelling and found.key_spelling != (keys := tuple(_key_spelling(structure))):
-            found = compiled(structure, kinds, *keys)
-        program, names, scalars, results, _, range_checks = found
-        inputs: dict[Any, Any] = dict(zip(names, leaves))
-        inputs.pop(None, None)
-        for name, dtype in scalars:
-            inputs[name] = np.array(inputs[name], dtype)
-        for check in range_checks:
-            check(inputs)
-        return pytrees.unflatten(results, program.run(inputs) if program else ())
+        run, traced_keys = specialize(structure, specs)
+        if traced_keys and traced_keys != (keys := tuple(_dict_key_fingerprint(structure))):
+            run, _ = specialize(structure, specs, *keys)
+        return run(leaves)
 
     return staged
 
 
 def _range_checks(graph: Graph) -> list[Callable[[Mapping[str, Any]], None]]:
-    """A check of a call's inputs for each traced Python int that meets an array of another integer dtype."""
+    """Return checks on a call's inputs that each traced Python int fits the dtypes it is converted to."""
 
     def check(value: Value, nodes: list[Node], dtypes: list[DType], inputs: Mapping[str, Any]) -> None:
         if nodes:
             known = {x: inputs[name] for name, x in graph.inputs.items()}
-            _require_fit(int(evaluate_values(nodes, [value], known, {})[0]), dtypes)
+            _require_in_range(int(evaluate_values(nodes, [value], known, {})[0]), dtypes)
         else:
-            _require_fit(int(inputs[value.name]), dtypes)
+            _require_in_range(int(inputs[value.name]), dtypes)
 
-    narrowed = {value: dtypes for value in graph.weak if (dtypes := _narrowed(value))}
-    return [functools.partial(check, x, live_nodes(graph.nodes, [x]), narrowed[x]) for x in narrowed]
-
-
-def _narrowed(number: Value) -> list[DType]:
-    """The other integer dtypes that a weak Value has taken on."""
-    return sorted(
-        dtype for dtype in number.graph.weak[number] if dtype.kind in "iu" and dtype != number.dtype
-    )
+    converted = {value: dtypes for value in graph.weak if (dtypes := _converted_dtypes(value))}
+    return [functools.partial(check, x, live_nodes(graph.nodes, [x]), converted[x]) for x in converted]
 
 
-def _require_fit(number: int, dtypes: Sequence[DType]) -> None:
-    """As in NumPy, a Python int that an array's dtype cannot hold is an error, and does not wrap."""
+def _converted_dtypes(x: Value) -> list[DType]:
+    """Return the other integer dtypes that type promotion has converted a weakly typed Value to."""
+    return sorted(dtype for dtype in x.graph.weak[x] if dtype.kind in "iu" and dtype != x.dtype)
+
+
+def _require_in_range(number: int, dtypes: Sequence[DType]) -> None:
+    """Raise if a Python int is out of range for one of the dtypes. As in NumPy, it must not wrap around."""
     for dtype in dtypes:
         if not dtype.limits[0] <= number <= dtype.limits[1]:
-            raise argument_error(
-                "jit", f"the Python int {number} meets an array of {dtype}, which cannot hold it"
-            )
+            raise argument_error("jit", f"the Python int {number} is out of range for an array of {dtype}")
 
 
-def _kind(leaf: Any, trace_integers: bool) -> _Kind:
-    kind = type(leaf)
-    if kind is Value or kind is float:
-        return kind
-    if trace_integers and kind in (int, bool):
+def _leaf_spec(leaf: Any, trace_integers: bool) -> _LeafSpec:
+    cls = type(leaf)
+    if cls is Value or cls is float:
+        return cls
+    if trace_integers and cls in (int, bool):
         if not -(2**63) <= leaf < 2**63:
             raise argument_error("jit", f"the argument {leaf} does not fit in an int64: see static_argnums")
-        return kind
-    if hasattr(kind, "__array__"):
+        return cls
+    if hasattr(cls, "__array__"):
         try:
             array = np.asarray(leaf)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise argument_error(
-                "jit", f"a {kind.__name__} among the arguments gives no array: {error}"
-            ) from None
+            raise argument_error("jit", f"cannot convert a {cls.__name__} to an array: {error}") from None
         return array.shape, array.dtype
-    if trace_integers and kind is not _Static:
-        raise argument_error(
-            "jit", f"an argument holds a {kind.__name__}, which is not an array: see static_argnums"
-        )
-    return leaf if kind is _Static else _static(leaf)
+    if trace_integers and cls is not _Static:
+        raise argument_error("jit", f"an argument holds a {cls.__name__}, not an array: see static_argnums")
+    return leaf if cls is _Static else _static(leaf)
 
 
 def _static(leaf: Any) -> _Static:
     try:
         hash(leaf)
-    except TypeError:
-        raise argument_error(
-            "jit", f"a static argument must be hashable, and a {type(leaf).__name__} is not"
-        ) from None
-    return _Static(leaf, tuple(_spelling(leaf, set())))
+    except TypeError as error:
+        raise argument_error("jit", f"a static argument must be hashable: {error}") from None
+    return _Static(leaf, tuple(_fingerprint(leaf, set())))
 
 
-def _types(kinds: Sequence[_Kind]) -> dict[int, TensorType]:
-    """The type of each leaf that is traced, by its place. Python floats are as wide as the widest array."""
-    arrays = {
-        i: TensorType(_dtype(kind[1]), kind[0]) for i, kind in enumerate(kinds) if isinstance(kind, tuple)
-    }
+def _traced_types(specs: Sequence[_LeafSpec]) -> dict[int, TensorType]:
+    """Map the index of each traced leaf to its type. A Python float is float64 only if some array is."""
+    try:
+        arrays = {i: TensorType(as_dtype(x[1]), x[0]) for i, x in enumerate(specs) if isinstance(x, tuple)}
+    except ShoalError as error:
+        raise argument_error("jit", str(error)) from None
     double = any(tensor.dtype is DType.float64 for tensor in arrays.values())
     dtypes = {bool: DType.bool, int: DType.int64, float: DType.float64 if double else DType.float32}
-    scalars = {i: TensorType(dtypes[kind], ()) for i, kind in enumerate(kinds) if kind in dtypes}
+    scalars = {i: TensorType(dtypes[spec], ()) for i, spec in enumerate(specs) if spec in dtypes}
     return dict(sorted((arrays | scalars).items()))
 
 
-def _dtype(given: Any) -> DType:
-    try:
-        return as_dtype(given)
-    except ShoalError as error:
-        raise argument_error("jit", str(error)) from None
-
-
-def _as_values(graph: Graph, leaves: Sequence[Any], kinds: Sequence[_Kind]) -> dict[int, Value]:
-    """The leaves that are traced, by their place, with arrays and numbers as constants."""
-    kinds = [(x.shape, x.dtype) if isinstance(x, Value) else kind for x, kind in zip(leaves, kinds)]
+def _as_values(graph: Graph, leaves: Sequence[Any], specs: Sequence[_LeafSpec]) -> dict[int, Value]:
+    """Map the index of each traced leaf to a Value in `graph`. Arrays and numbers become constants."""
+    specs = [(x.shape, x.dtype) if isinstance(x, Value) else spec for x, spec in zip(leaves, specs)]
     return {
         i: leaves[i] if isinstance(leaves[i], Value) else graph.constant(leaves[i], tensor.dtype)
-        for i, tensor in _types(kinds).items()
+        for i, tensor in _traced_types(specs).items()
     }
 
 
 def _shared_program(graph: Graph) -> Program:
-    """Equal graphs share a program, since `grad(f)(x)` in a loop makes a new function at each turn."""
+    """Compile a graph, or reuse the program of a structurally equal graph that was compiled recently.
+
+    A cache on the function would not do, because `grad(f)(x)` in a loop makes a new function each time.
+    """
     graph = rewrite(graph)
     values = [*graph.inputs.values(), *(value for node in graph.nodes for value in node.outputs)]
-    place = {value: position for position, value in enumerate(values)}
-    nodes = tuple((node.op, node.origin, *map(place.get, node.inputs)) for node in graph.nodes)
-    outline = (tuple(value.type for value in values), nodes, tuple(map(place.get, graph.results)))
-    return _recent_program(_Outlined(outline, graph))
+    index = {value: i for i, value in enumerate(values)}
+    nodes = tuple((node.op, node.origin, *map(index.get, node.inputs)) for node in graph.nodes)
+    structure = (tuple(value.type for value in values), nodes, tuple(map(index.get, graph.results)))
+    return _compile_cached(_GraphKey(structure, graph))
 
 
 @dataclass(frozen=True)
-class _Outlined:
-    outline: Hashable
-    graph: Graph = field(compare=False)
+class _GraphKey:
+    """A cache key that carries a graph, but is hashed and compared by the graph's structure alone."""
+
+    structure: Hashable
+    graph: Graph = dataclasses.field(compare=False)
 
 
-@functools.lru_cache(CACHED_PROGRAMS)
-def _recent_program(key: _Outlined) -> Program:
+@functools.lru_cache(MAX_CACHED_PROGRAMS)
+def _compile_cached(key: _GraphKey) -> Program:
     return Session().compile(key.graph)

@@ -1,4 +1,4 @@
-"""The front door: pick a device, and compile graphs for it."""
+"""`Session`, the main entry point: it selects a device and compiles graphs into programs for that device."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ MAX_THREADS = 1024
 
 
 class Session:
-    """A device and a number of threads, which defaults to the cores that this process may use.
+    """Compiles graphs for one device. `threads` defaults to the number of cores that this process may use.
 
-    `auto` is the CPU until an accelerator has been calibrated. Then the planner places each graph.
+    The device `auto` means the CPU until an accelerator has been calibrated. From then on, the planner
+    chooses the devices for each graph.
     """
 
     plan: Plan | None = None
-    """Where `auto` put the last graph and why, if it had a choice."""
-    _choices: LocalDevices | None = None
+    """The placement that `auto` chose for the last graph, with its reasons. None if there was no choice."""
+    _auto_devices: LocalDevices | None = None
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         if threads is not None and not (
@@ -44,30 +45,31 @@ class Session:
         if device == "auto" and accelerator_files():
             from shoal.plan import auto_device
 
-            self._choices = auto_device.LocalDevices(self._backend)
+            self._auto_devices = auto_device.LocalDevices(self._backend)
 
     @functools.cached_property
     def backend(self) -> Backend:
-        """For `auto`, that of the last graph, and before the first, the one for large work."""
-        return self._choices.strongest() if self._choices else self._backend
+        """The session's back end. For `auto` it is the last graph's, or the fastest before any compile."""
+        return self._auto_devices.strongest() if self._auto_devices else self._backend
 
     @functools.cached_property
     def device(self) -> str:
         return self.backend.device().name
 
     def compile(self, graph: Graph, sizes: Mapping[str, int] | None = None) -> Program:
-        """Verify and compile a graph. Later changes to the graph do not reach the program.
+        """Verify and compile a graph. Later changes to the graph do not affect the program.
 
-        `sizes` has typical dynamic sizes, without which `auto` keeps a graph that has any on the CPU.
+        `sizes` gives a typical value for each dynamic dimension, so that `auto` can estimate costs. Without
+        it, `auto` keeps a graph with dynamic dimensions on the CPU.
         """
         if not isinstance(graph, Graph):
             raise ShoalError(f"compile takes a Graph, and got {type(graph).__name__}: see shoal.load")
         sizes = checked_sizes(sizes)
         with collector_paused(), allocating(f"compiling {graph.name!r}"):
             verify(graph)
-            if not self._choices:
+            if not self._auto_devices:
                 return Program(graph, compile_graph(self._backend, graph))
-            executable, self.backend, self.plan = self._choices.compile(graph, sizes)
+            executable, self.backend, self.plan = self._auto_devices.compile(graph, sizes)
             self.device = self.backend.device().name
             return Program(graph, executable)
 
@@ -76,7 +78,7 @@ class Session:
 
 
 def session_over(backend: Backend) -> Session:
-    """A session on a back end that has no name in the list of devices."""
+    """Create a session on a back end object that no device name selects, such as a browser tab's."""
     session = Session("reference", backend.threads)
     session._backend = backend
     return session

@@ -7,12 +7,12 @@ from shoal.pytorch import compiled_partition
 
 @pytest.fixture
 def reference_device(monkeypatch):
-    """Converters are the same on every device, and this one compiles nothing."""
+    """Run the converted graphs on the reference device, which saves compiling kernels to test a converter."""
     monkeypatch.setattr(compiled_partition, "open_session", lambda: sh.Session("reference"))
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """PyTorch keeps what it compiled by the function's code, which tests share."""
+    """Clear TorchDynamo's cache, which is keyed by code objects that tests share, and fix the seed."""
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""What PyTorch expects of a back end: strides, aliasing, mutation, sizes, dtypes and its own ops."""
+"""Tests of the torch.compile back end: strides, aliasing, mutation, dynamic sizes, fallbacks, prepacking."""
 
 import importlib.metadata
 import sys
@@ -8,26 +8,26 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import assert_agree, check, compiled, observe
+from eager_comparison import assert_agree, check_against_eager, compiled, run_with_gradients
 from torch import nn
 
 import shoal as sh
 from shoal.pytorch import backend
-from shoal.pytorch.weight_packing import PATIENCE
+from shoal.pytorch.weight_packing import REPACK_DELAY
 
 
 @pytest.fixture
 def programs(monkeypatch):
-    """Every program that is compiled, with the threads of its session."""
-    made, compile_graph = [], sh.Session.compile
+    """Record every compiled program, with its thread count and whether it has prepacked weights."""
+    recorded, compile_graph = [], sh.Session.compile
 
     def record(session, graph):
-        made.append(program := compile_graph(session, graph))
+        recorded.append(program := compile_graph(session, graph))
         program.threads, program.packed = session.threads, bool(graph.params)
         return program
 
     monkeypatch.setattr(sh.Session, "compile", record)
-    return made
+    return recorded
 
 
 def test_the_entry_point_names_the_back_end():
@@ -42,14 +42,14 @@ def test_bad_options_are_refused(options):
 
 
 @pytest.mark.parametrize(
-    ("version", "words"),
+    ("version", "message"),
     [("2.9.1+cpu", r"needs PyTorch 2.13 or later, and this is 2.9.1\+cpu"), ("3.0.0a0", "up to 2.*on 3.0")],
 )
-def test_another_release_of_pytorch_is_named_as_the_cause(version, words, monkeypatch):
+def test_an_unsupported_pytorch_version_is_named_as_the_cause(version, message, monkeypatch):
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.delattr("torch._functorch.partitioners.default_partition")
     monkeypatch.delitem(sys.modules, "shoal.pytorch.aot_autograd", raising=False)
-    with pytest.raises(sh.ShoalError, match=words):
+    with pytest.raises(sh.ShoalError, match=message):
         backend(None, [])
 
 
@@ -62,9 +62,9 @@ def test_any_strides_go_in_without_a_copy_and_come_out_as_in_eager_mode(monkeypa
     inputs = [base.T, base[1:, 2:7:2], base[0].expand(3, 8), base[0].unfold(0, 4, 2), base[2, 3], image]
     seen, run = [], sh.Program.run
     monkeypatch.setattr(
-        sh.Program, "run", lambda self, given: seen.extend(given.values()) or run(self, given)
+        sh.Program, "run", lambda self, feeds: seen.extend(feeds.values()) or run(self, feeds)
     )
-    actual, expected = observe(compiled(function), inputs), observe(function, inputs)
+    actual, expected = run_with_gradients(compiled(function), inputs), run_with_gradients(function, inputs)
     assert_agree(actual, expected)
     assert [x.stride() for x in actual] == [x.stride() for x in expected]
     assert {x.ctypes.data for x in seen} == {x.data_ptr() for x in actual[-len(inputs) :]}
@@ -74,12 +74,12 @@ def test_any_strides_go_in_without_a_copy_and_come_out_as_in_eager_mode(monkeypa
 def test_outputs_alias_what_they_do_in_eager_mode_and_outlive_later_calls():
     function = compiled(lambda x: (x.view(-1), x.clone(), y := x + 1, y[1], x + 1))
     x = torch.zeros(2, 1 << 14)
-    flat, clone, y, row, twin = function(x)
+    flat, clone, y, row, duplicate = function(x)
     x += 1
     y += 5
     for _ in range(3):
         function(x)
-    assert [each.unique().tolist() for each in (flat, clone, row, twin)] == [[1], [0], [6], [1]]
+    assert [each.unique().tolist() for each in (flat, clone, row, duplicate)] == [[1], [0], [6], [1]]
 
 
 def test_inputs_change_in_place_even_where_they_overlap():
@@ -95,12 +95,12 @@ def test_inputs_change_in_place_even_where_they_overlap():
     assert_agree([*results, ours], [*function(theirs[:4], theirs[2:]), theirs])
 
 
-def test_a_seed_gives_eager_modes_draws_in_one_program(programs):
+def test_random_ops_match_eager_mode_under_a_seed_and_do_not_split_the_program(programs):
     def function(x):
         x = F.dropout(x.exp().transpose(1, 2), 0.3).contiguous()
         return F.dropout1d(x + torch.randn_like(x), 0.5) * torch.rand(1)
 
-    check(function, [torch.randn(4, 5, 6, requires_grad=True)])
+    check_against_eager(function, [torch.randn(4, 5, 6, requires_grad=True)])
     assert len(programs) == 2
 
 
@@ -116,7 +116,9 @@ def test_one_program_serves_all_sizes(programs):
         )
 
     sizes = [(3, 7, 2), (5, 10, -4), (2, 22, 9)]
-    check(function, *([torch.randn(b, n), start, 0.5 * n] for b, n, start in sizes), dynamic=True)
+    check_against_eager(
+        function, *([torch.randn(b, n), start, 0.5 * n] for b, n, start in sizes), dynamic=True
+    )
     assert len(programs) == 1
 
 
@@ -130,7 +132,7 @@ def test_sizes_may_depend_on_data():
             assert_agree([ours(x)], [function(x)])
 
 
-def test_lacking_ops_run_in_pytorch_with_one_warning(programs):
+def test_unsupported_ops_fall_back_to_pytorch_with_one_warning(programs):
     def function(x):
         return torch.lgamma(x.exp()) * 2 + torch.fft.rfft(x + 1).abs().sum()
 
@@ -139,7 +141,7 @@ def test_lacking_ops_run_in_pytorch_with_one_warning(programs):
         warnings.simplefilter("always")
         ours = compiled(function)
         for _ in range(2):
-            assert_agree(observe(ours, [x]), observe(function, [x]))
+            assert_agree(run_with_gradients(ours, [x]), run_with_gradients(function, [x]))
     (message,) = [str(each.message) for each in caught if "Shoal" in str(each.message)]
     assert all(name in message for name in ("aten.lgamma", "aten.digamma", "aten.abs on complex64"))
     assert "aten.exp" not in message
@@ -164,8 +166,8 @@ def test_custom_ops_and_control_flow_run_in_pytorch():
 
 def test_tensors_on_other_devices_stay_there():
     with pytest.warns(UserWarning, match=r"aten\.mul on meta"):
-        there, here = compiled(lambda x, y: (x * 2, y * 2))(torch.ones(3, device="meta"), torch.ones(2))
-    assert (there.device.type, there.shape, here.tolist()) == ("meta", (3,), [2, 2])
+        meta, cpu = compiled(lambda x, y: (x * 2, y * 2))(torch.ones(3, device="meta"), torch.ones(2))
+    assert (meta.device.type, meta.shape, cpu.tolist()) == ("meta", (3,), [2, 2])
 
 
 def test_graph_breaks():
@@ -173,7 +175,7 @@ def test_graph_breaks():
         y = x.tanh().T
         return y * 2 if y.sum() > 0 else y - 1
 
-    check(
+    check_against_eager(
         function,
         [torch.ones(2, 3, requires_grad=True)],
         [-torch.ones(2, 3, requires_grad=True)],
@@ -183,9 +185,11 @@ def test_graph_breaks():
 
 def test_autocast_and_16_bit_floats():
     with torch.autocast("cpu"):
-        check(nn.Sequential(nn.Linear(8, 8), nn.GELU()), [torch.randn(4, 8)], tolerance=2e-2)
+        check_against_eager(nn.Sequential(nn.Linear(8, 8), nn.GELU()), [torch.randn(4, 8)], tolerance=2e-2)
     x = torch.full((3, 5), 20000, dtype=torch.float16)
-    check(lambda x: (x.mean(), x * 1e-5, x.bfloat16() > 0.1, x.double().sqrt()), [x], tolerance=1e-3)
+    check_against_eager(
+        lambda x: (x.mean(), x * 1e-5, x.bfloat16() > 0.1, x.double().sqrt()), [x], tolerance=1e-3
+    )
 
 
 def test_logarithms_are_exact_at_the_powers_of_their_base():
@@ -193,17 +197,17 @@ def test_logarithms_are_exact_at_the_powers_of_their_base():
         return twos.log2(), twos.double().log2(), tens.log10(), tens.double().log10()
 
     exponents = torch.arange(-149.0, 128), torch.arange(11.0)
-    found = compiled(function)(2 ** exponents[0], 10 ** exponents[1])
-    assert [x.tolist() for x in found] == [x.tolist() for x in exponents for _ in range(2)]
+    actual = compiled(function)(2 ** exponents[0], 10 ** exponents[1])
+    assert [x.tolist() for x in actual] == [x.tolist() for x in exponents for _ in range(2)]
 
 
 def test_16_bit_ops_round_once_where_eager_mode_rounds_each_step():
     def function(x, weights, grid):
         return F.conv_transpose2d(x, weights, stride=2), F.grid_sample(x, grid, "nearest", "reflection", True)
 
-    given = [torch.randn(shape).bfloat16() for shape in [(2, 3, 5, 20), (3, 2, 3, 3), (2, 13, 10, 2)]]
-    exact = [x.bfloat16() for x in function(*(x.double() for x in given))]
-    torch.testing.assert_close(list(compiled(function)(*given)), exact, rtol=2**-7, atol=1e-5)
+    inputs = [torch.randn(shape).bfloat16() for shape in [(2, 3, 5, 20), (3, 2, 3, 3), (2, 13, 10, 2)]]
+    exact = [x.bfloat16() for x in function(*(x.double() for x in inputs))]
+    torch.testing.assert_close(list(compiled(function)(*inputs)), exact, rtol=2**-7, atol=1e-5)
 
 
 def test_a_bad_index_is_an_error_that_names_the_line():
@@ -234,7 +238,7 @@ def step(optimizer, layer, **options):
     optimizer([layer.weight], lr=1, **options).step()
 
 
-CHANGES = {
+WEIGHT_UPDATES = {
     "in place": lambda layer: layer.weight[3, 5].add_(1),
     "one element through data": lambda layer: layer.weight.data.view(-1)[4321].add_(1),
     "the last element through NumPy": lambda layer: layer.weight.detach().numpy().put(-1, 2),
@@ -256,33 +260,35 @@ def convolution():
 def test_a_matmul_reads_its_weights_in_place(programs):
     layer, x = nn.Linear(256, 160), torch.randn(3, 256)
     ours = compiled(layer)
-    for change in CHANGES.values():
+    for update in WEIGHT_UPDATES.values():
         ours(x)
-        change(layer)
+        update(layer)
         assert_agree([ours(x)], [layer(x)])
     assert [program.packed for program in programs] == [False]
 
 
 @torch.no_grad()
-def test_packed_filters_follow_every_change(programs):
+def test_packed_filters_see_every_kind_of_weight_update(programs):
     layer, x = convolution()
     ours = compiled(layer)
-    for change in CHANGES.values():
-        for _ in range(PATIENCE + 1):
+    for update in WEIGHT_UPDATES.values():
+        for _ in range(REPACK_DELAY + 1):
             ours(x)
-        change(layer)
+        update(layer)
         assert_agree([ours(x)], [layer(x)])
-    assert sum(program.packed for program in programs) == len(CHANGES) - 1  # the bias is not packed
+    assert (
+        sum(program.packed for program in programs) == len(WEIGHT_UPDATES) - 1
+    )  # A bias update does not repack.
 
 
 @torch.inference_mode()
 def test_modules_that_share_a_graph_are_each_packed_once(programs):
     (first, x), (second, _) = convolution(), convolution()
-    first.weight[0, 0, 0, 0] = torch.nan  # which must not count as a change
+    first.weight[0, 0, 0, 0] = torch.nan  # NaN != NaN must not be mistaken for a changed filter.
     apply = compiled(lambda m, x: m(x))
-    for layer in [first, second] * (PATIENCE + 2):
+    for layer in [first, second] * (REPACK_DELAY + 2):
         assert_agree([apply(layer, x)], [layer(x)])
-    for _ in range(2 * PATIENCE):
+    for _ in range(2 * REPACK_DELAY):
         first.weight[1, 2, 0, 1] += 1
         assert_agree([apply(first, x)], [first(x)])
     assert sum(program.packed for program in programs) == 2
@@ -313,7 +319,7 @@ def test_packing_can_be_turned_off(programs):
 
 
 def unaligned(x):
-    """A copy at an odd address, as in a safetensors file whose header has an odd length."""
+    """Copy a tensor to an odd address, as in a memory-mapped safetensors file with an odd header length."""
     return torch.frombuffer(bytearray(x.nbytes + 1), dtype=x.dtype, offset=1).view(x.shape).copy_(x)
 
 
@@ -328,7 +334,7 @@ def test_unaligned_weights_are_not_copied(rows, monkeypatch):
     expected, seen, run = ours(x, *weights), [], sh.Program.run
     assert_agree([expected], [function(x, *weights)])
     monkeypatch.setattr(
-        sh.Program, "run", lambda self, given: seen.extend(given.values()) or run(self, given)
+        sh.Program, "run", lambda self, feeds: seen.extend(feeds.values()) or run(self, feeds)
     )
     assert torch.equal(ours(x, *mapped), expected)
     assert all(array.flags.aligned for array in seen)
@@ -337,7 +343,7 @@ def test_unaligned_weights_are_not_copied(rows, monkeypatch):
 
 
 @torch.no_grad()
-def test_unaligned_filters_are_packed_and_followed():
+def test_unaligned_filters_are_packed_and_their_updates_are_seen():
     layer, x = convolution()
     layer.weight.data, layer.bias.data = unaligned(layer.weight), unaligned(layer.bias)
     ours = compiled(layer)

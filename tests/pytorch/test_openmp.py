@@ -1,4 +1,4 @@
-"""Programs on PyTorch's OpenMP threads."""
+"""Tests of running Shoal programs on PyTorch's OpenMP thread pool."""
 
 import multiprocessing
 import os
@@ -28,7 +28,7 @@ def expected():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
-def test_a_run_takes_pytorchs_threads_and_starts_none(expected):
+def test_a_run_uses_pytorchs_threads_and_starts_none(expected):
     program, before = on_openmp(), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -40,7 +40,7 @@ def test_a_run_takes_pytorchs_threads_and_starts_none(expected):
         torch.set_num_threads(before)
 
 
-def test_programs_run_side_by_side_and_after_errors(expected):
+def test_programs_run_concurrently_and_after_errors(expected):
     def run_often(program):
         with pytest.raises(sh.ShoalError, match="out of range"):
             program.run(INPUTS | {"x1": np.arange(192) + 1})
@@ -50,7 +50,7 @@ def test_programs_run_side_by_side_and_after_errors(expected):
         assert all(pool.map(run_often, [on_openmp(), on_openmp(), on_openmp("no such library")]))
 
 
-def test_a_forked_child_runs_without_them(expected):
+def test_a_forked_child_runs_without_the_openmp_threads(expected):
     program = on_openmp()
     program.run(INPUTS)
     child = multiprocessing.get_context("fork").Process(

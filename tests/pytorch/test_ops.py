@@ -1,11 +1,11 @@
-"""A table of PyTorch's ops against eager mode. Each row is one graph, so that tracing is paid for once."""
+"""Compares a table of PyTorch ops with eager mode. Each row holds many ops, so that it is traced once."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import check
+from eager_comparison import check_against_eager
 
 pytestmark = pytest.mark.usefixtures("reference_device")
 
@@ -37,7 +37,7 @@ def binary(x, y):
     ]
 
 
-def whole_numbers(x, y, small):
+def integer_ops(x, y, small):
     divided = [x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x / y]
     bits = [x & y, x | 3, x ^ y, ~x, x << 2, x >> 1, (x > 0) + (y > 3), (x > 0).sum(), (x > 0).any(1)]
     mixed = [small + 200, small * x, small < 2.5, x * 0.5, x.add(y, alpha=3), (x * 1.5).to(torch.uint8)]
@@ -60,10 +60,17 @@ def reductions(x):
         x.argmax(),
         x.argmin(1),
     ]
-    spread = [x.var(1), x.std(), torch.var_mean(x, 2, correction=0), x.norm(dim=1), x.norm(1), x.norm(3, 0)]
+    statistics = [
+        x.var(1),
+        x.std(),
+        torch.var_mean(x, 2, correction=0),
+        x.norm(dim=1),
+        x.norm(1),
+        x.norm(3, 0),
+    ]
     return (
         plain,
-        spread,
+        statistics,
         x.cumsum(1),
         x.topk(2),
         x.sort(1),
@@ -90,17 +97,17 @@ def layouts(x):
         x[:, :1].expand(2, 3, 5),
         (x + 1).as_strided((3, 4), (2, 3), 1),
     ]
-    joined = [
+    concatenated = [
         torch.cat([x, torch.empty(0), x.long()], 1),
         torch.stack([x, x], -1),
         x.repeat(2, 1, 2, 1),
         x.roll(2, 2),
     ]
     padded = [F.pad(x, (1, -2, 0, 1), value=3), F.pad(x, (2, 1), "reflect"), F.pad(x, (1, 2), "circular")]
-    return [view * 2 for view in views], joined, padded, x.tril(1)
+    return [view * 2 for view in views], concatenated, padded, x.tril(1)
 
 
-def writes(x):
+def mutations(x):
     y = x.clone()
     y[:, 1::2] = 5
     y[1, :, 1:3] += x[0, :, 3:]
@@ -109,11 +116,11 @@ def writes(x):
     return y
 
 
-def indexing(x, rows, places):
-    read = [x[rows], x[:, rows - 2], x[rows, :, rows[:, None]], x[:, rows, rows], x.gather(2, places)]
+def indexing(x, rows, indices):
+    read = [x[rows], x[:, rows - 2], x[rows, :, rows[:, None]], x[:, rows, rows], x.gather(2, indices)]
     put = [x.index_put((rows, rows), x[0, 0], accumulate=True), x.index_add(2, rows, x[..., :3])]
-    reduced = [x.scatter_reduce(2, places, x, how, include_self=False) for how in ("mean", "amax", "prod")]
-    scattered = [x.scatter(2, places, 1.5), x.scatter_add(2, places, x), F.one_hot(rows, 3)]
+    reduced = [x.scatter_reduce(2, indices, x, how, include_self=False) for how in ("mean", "amax", "prod")]
+    scattered = [x.scatter(2, indices, 1.5), x.scatter_add(2, indices, x), F.one_hot(rows, 3)]
     return read, put, reduced, scattered, x.index_select(1, rows), x.masked_scatter(x > 0, -x)
 
 
@@ -130,10 +137,10 @@ def convolutions(x, w, b):
 
 
 def pools(x):
-    largest = F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.adaptive_max_pool2d(x, (3, 4))
+    maxima = F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.adaptive_max_pool2d(x, (3, 4))
     means = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (3, 2))
     return (
-        largest,
+        maxima,
         means,
         F.avg_pool3d(x, 2),
         F.interpolate(x, scale_factor=2),
@@ -148,16 +155,16 @@ def norms(x, w, b):
 
 def attentions(q, k, v, mask):
     attend = F.scaled_dot_product_attention
-    hidden = (mask > 0) & (torch.arange(3) > 0)[:, None]
+    bool_mask = (mask > 0) & (torch.arange(3) > 0)[:, None]
     return (
         attend(q, k, v, is_causal=True, enable_gqa=True),
         attend(q[:, :2], k, v, mask, scale=0.3),
-        attend(q[:, 2:], k, v, hidden),
-        attend(q[0, :2], k[0], v[0], hidden),
+        attend(q[:, 2:], k, v, bool_mask),
+        attend(q[0, :2], k[0], v[0], bool_mask),
     )
 
 
-def products(x, y):
+def matmuls(x, y):
     return (
         x @ y,
         x[0] @ y[:, 0],
@@ -166,14 +173,14 @@ def products(x, y):
     )
 
 
-def restrided(x, length):
-    """Pooling to one pixel restrides what has its channels last, and the gradient undoes that."""
+def as_strided_ops(x, length):
+    """Global pooling of a channels-last tensor makes PyTorch emit `as_strided` ops in both passes."""
     pooled = F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1)
-    pasted = torch.as_strided_scatter(x.detach().mT * 2, x[0, 0, :2].detach(), (2, 5), (17, 2), 3)
-    return pooled, pasted, torch._weight_norm(x, length, 0), x.detach().round().histc(4, -1, 1)
+    scattered = torch.as_strided_scatter(x.detach().mT * 2, x[0, 0, :2].detach(), (2, 5), (17, 2), 3)
+    return pooled, scattered, torch._weight_norm(x, length, 0), x.detach().round().histc(4, -1, 1)
 
 
-def lists(x, y):
+def foreach_ops(x, y):
     xs, ys = [x, y[0]], [y, x[1].abs()]
     mixed = torch._foreach_addcdiv(xs, xs, ys, [2, 3]), torch._foreach_addcmul(xs, xs, ys, 0.5)
     paired = torch._foreach_add(xs, ys, alpha=2), torch._foreach_lerp(xs, ys, 0.1)
@@ -184,23 +191,23 @@ def lists(x, y):
 TABLE = {
     unary: [SPECIAL],
     binary: [SPECIAL, SPECIAL[:, None].clamp(-3, 3)],
-    whole_numbers: [integers(9, 3, 5, low=-9), torch.tensor([2, -3, 4, -1, 7]), integers(99, 5).byte()],
+    integer_ops: [integers(9, 3, 5, low=-9), torch.tensor([2, -3, 4, -1, 7]), integers(99, 5).byte()],
     activations: [floats(3, 8, grad=True)],
     reductions: [floats(2, 4, 5)],
     layouts: [floats(2, 4, 5)],
-    writes: [floats(2, 4, 5, grad=True)],
+    mutations: [floats(2, 4, 5, grad=True)],
     indexing: [floats(2, 4, 5), torch.tensor([1, 0, 1]), integers(5, 2, 3, 4)],
     losses: [floats(6, 4, grad=True), floats(4, 6).T * 2, integers(4, 6), floats(4, 3, grad=True)],
     convolutions: [floats(2, 4, 7, 6, grad=True), floats(4, 2, 3, 3, grad=True), floats(4, grad=True)],
     pools: [floats(2, 3, 7, 6, grad=True)],
     norms: [floats(2, 4, 5, grad=True), floats(5, grad=True), floats(5, grad=True)],
     attentions: [floats(2, 4, 3, 8, grad=True), *floats(2, 2, 2, 5, 8, grad=True), floats(3, 5)],
-    restrided: [floats(2, 3, 4, 5, grad=True), floats(2, 1, 1, 1, grad=True)],
-    lists: [floats(2, 3), floats(3, 2).T],
-    products: [floats(2, 4, 5, grad=True), floats(5, 3, grad=True)],
+    as_strided_ops: [floats(2, 3, 4, 5, grad=True), floats(2, 1, 1, 1, grad=True)],
+    foreach_ops: [floats(2, 3), floats(3, 2).T],
+    matmuls: [floats(2, 4, 5, grad=True), floats(5, 3, grad=True)],
 }
 
 
 @pytest.mark.parametrize("function", TABLE, ids=lambda function: function.__name__)
 def test_ops_agree_with_eager(function):
-    check(function, TABLE[function])
+    check_against_eager(function, TABLE[function])

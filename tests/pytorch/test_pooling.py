@@ -1,9 +1,9 @@
-"""Which element of a window max pooling picks."""
+"""Max pooling must return the same index as PyTorch when a window holds ties or NaNs."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import check
+from eager_comparison import check_against_eager
 
 
 def indexed_pools(x):
@@ -16,8 +16,8 @@ def indexed_pools(x):
 
 
 @pytest.mark.usefixtures("reference_device")
-def test_the_last_nan_wins_and_else_the_first_largest():
+def test_the_index_is_that_of_the_last_nan_or_else_the_first_maximum():
     values = torch.tensor([torch.nan, -torch.inf, -torch.inf, -torch.inf, 1, 1, 2])
     x = values[torch.randint(7, (2, 3, 7, 6))]
     x[0, 0] = -torch.inf
-    check(indexed_pools, [x.requires_grad_()])
+    check_against_eager(indexed_pools, [x.requires_grad_()])

@@ -1,4 +1,4 @@
-"""The back end behind `torch.compile(module, backend="shoal")`. PyTorch finds it by its entry point."""
+"""The back end for `torch.compile(module, backend="shoal")`. PyTorch finds it through an entry point."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.pytorch.versions import blaming_a_later_release, require_pytorch
+from shoal.pytorch.versions import explain_version_errors, require_pytorch
 
 __all__ = ["backend"]
 
@@ -18,15 +18,15 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compile a graph that TorchDynamo captured. The modes are Inductor's, and all mean the same here."""
+    """Compile an FX graph that TorchDynamo captured. `mode` selects Inductor's presets, and is ignored."""
     require_pytorch()
-    settings = {"pack_weights": True, **(options or {})}
-    for name, setting in settings.items():
+    options = {"pack_weights": True, **(options or {})}
+    for name, value in options.items():
         if name != "pack_weights":
             raise ShoalError(f"unknown option {name!r}: the only one is 'pack_weights'")
-        if not isinstance(setting, bool):
-            raise ShoalError(f"the option {name!r} must be True or False, and it is {setting!r}")
-    with blaming_a_later_release():
-        from shoal.pytorch.aot_autograd import compile_captured
+        if not isinstance(value, bool):
+            raise ShoalError(f"the option {name!r} must be True or False, and it is {value!r}")
+    with explain_version_errors():
+        from shoal.pytorch.aot_autograd import compile_fx
 
-        return compile_captured(module, example_inputs, **settings)
+        return compile_fx(module, example_inputs, **options)

@@ -1,4 +1,4 @@
-"""One stage of a graph as a program that takes and returns tensors."""
+"""Compiles one partition of an FX graph into a Shoal program that takes and returns PyTorch tensors."""
 
 from __future__ import annotations
 
@@ -14,48 +14,49 @@ from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.ir.sizes import named
 from shoal.pytorch.converters.indexing import BAD_INDEX
-from shoal.pytorch.fx_importer import ValueMap
-from shoal.pytorch.partitioner import dimensions_of
-from shoal.pytorch.symbolic_sizes import Symbols
+from shoal.pytorch.fx_importer import FxImporter
+from shoal.pytorch.symbolic_sizes import SymbolicDims
 from shoal.pytorch.tensor_bindings import OutputBinding
-from shoal.pytorch.weight_packing import Programs
+from shoal.pytorch.weight_packing import PrepackingProgram
 from shoal.session import Session, session_over
 
 
 def open_session() -> Session:
-    """The CPU, on PyTorch's threads. TorchDynamo compiles again when their number changes."""
+    """Open a CPU session on PyTorch's OpenMP threads. TorchDynamo recompiles if the thread count changes."""
     threads = Session("cpu", torch.get_num_threads()).threads
     return session_over(OpenMpBackend(threads, torch._C.__file__))
 
 
 class CompiledPartition:
-    def __init__(
-        self, nodes: Sequence[Any], results: Sequence[Any], symbols: Symbols, weights: Collection[Any]
-    ) -> None:
-        translation = ValueMap(symbols)
-        for node in nodes:
-            translation.add(node)
-        graph = translation.graph
-        self._outlets = [OutputBinding(translation.values[node], node.meta["val"]) for node in results]
-        graph.set_outputs(*(outlet.value for outlet in self._outlets))
-        self.tensors, self.numbers = translation.tensors, translation.numbers
-        self.dimensions = sorted(dimensions_of(graph))
-        # The tensors need not show every dimension, so each comes first as the length of an empty input.
-        rulers = {name: graph.input(name, (named(name), 0), DType.bool) for name in self.dimensions}
-        graph.inputs = rulers | graph.inputs
-        steady = {inlet.name: place for place, (x, inlet) in enumerate(self.tensors.items()) if x in weights}
-        self._programs = Programs(open_session(), graph, steady)
-        self._inlets = list(self.tensors.values())
+    """Runs a list of FX nodes as one Shoal program, and returns the tensors of the nodes in `outputs`."""
 
-    def run(self, dimensions: Sequence[int], numbers: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-        inputs = {inlet.name: inlet.array(tensor) for inlet, tensor in zip(self._inlets, tensors)}
-        for name, size in zip(self.dimensions, dimensions):
+    def __init__(
+        self, nodes: Sequence[Any], outputs: Sequence[Any], dims: SymbolicDims, weights: Collection[Any]
+    ) -> None:
+        importer = FxImporter(dims)
+        for node in nodes:
+            importer.add(node)
+        graph = importer.graph
+        self._outputs = [OutputBinding(importer.values[node], node.meta["val"]) for node in outputs]
+        graph.set_outputs(*(binding.value for binding in self._outputs))
+        self.tensor_inputs, self.scalar_inputs = importer.tensor_inputs, importer.scalar_inputs
+        self.dim_names = sorted(importer.used_dims())
+        # The shapes of the input tensors may not determine every dynamic dimension. So each dimension is
+        # passed explicitly, ahead of the tensors, as an empty array of shape (size, 0).
+        dim_inputs = {name: graph.input(name, (named(name), 0), DType.bool) for name in self.dim_names}
+        graph.inputs = dim_inputs | graph.inputs
+        indices = {x.name: i for i, (node, x) in enumerate(self.tensor_inputs.items()) if node in weights}
+        self._program = PrepackingProgram(open_session(), graph, indices)
+
+    def run(self, sizes: Sequence[int], scalars: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        inputs = {binding.name: binding.array(x) for binding, x in zip(self.tensor_inputs.values(), tensors)}
+        for name, size in zip(self.dim_names, sizes):
             inputs[name] = np.empty((size, 0), bool)
-        for value, number in zip(self.numbers.values(), numbers):
-            inputs[value.name] = np.array(number, value.dtype.numpy)
+        for value, scalar in zip(self.scalar_inputs.values(), scalars):
+            inputs[value.name] = np.array(scalar, value.dtype.numpy)
         try:
-            arrays = self._programs.run(inputs, tensors)
+            arrays = self._program.run(inputs, tensors)
         except ShoalError as error:
-            plainly = re.sub(rf"index {BAD_INDEX} .*? size \d+", "an index is out of range", str(error))
-            raise ShoalError(plainly) from None
-        return [outlet.tensor(array) for outlet, array in zip(self._outlets, arrays)]
+            message = re.sub(rf"index {BAD_INDEX} .*? size \d+", "an index is out of range", str(error))
+            raise ShoalError(message) from None
+        return [binding.tensor(array) for binding, array in zip(self._outputs, arrays)]

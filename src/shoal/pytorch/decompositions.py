@@ -1,4 +1,4 @@
-"""What PyTorch breaks up before Shoal sees a graph: all that it can, except the ops that have converters."""
+"""The decomposition table for AOTAutograd, which expands ATen ops that have no converter into simpler ops."""
 
 from __future__ import annotations
 
@@ -11,77 +11,91 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, is_contiguous_or_false
 
-from shoal.pytorch.converters import converter_for
+from shoal.pytorch.converters.registry import converter_for
 
 aten = torch.ops.aten
 
-_BEYOND_CORE = """
+_EXTRA_DECOMPOSITIONS = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d dist grid_sampler_2d
     narrow_copy permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d view_copy
 """
-_ON_LISTS = """
+_FOREACH_OPS = """
     abs add addcdiv addcmul clamp_max clamp_min copy div lerp maximum minimum mul neg norm pow reciprocal
     rsqrt sign sqrt sub
 """
-"""The ops that optimizers and gradient clipping apply to lists of tensors, as `_foreach_add` and so on."""
+"""The `_foreach_*` ops, which optimizers and gradient clipping apply to lists of tensors."""
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Random ops stay whole too, so that a seed gives the draws that it gives in eager mode."""
-    more = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
+    """Return the decomposition of each ATen op. Ops that have a converter are left out.
+
+    PyTorch's decompositions of random ops are left out too, so that a seed gives the same random numbers as
+    in eager mode.
+    """
+    extra = get_decompositions([getattr(aten, name) for name in _EXTRA_DECOMPOSITIONS.split()])
     table = {
         op: decomposition
-        for op, decomposition in (_core_aten_decompositions_post_autograd() | more).items()
+        for op, decomposition in (_core_aten_decompositions_post_autograd() | extra).items()
         if not converter_for(op) and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    for name in _ON_LISTS.split():
+    for name in _FOREACH_OPS.split():
         packet = getattr(aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())
-        table |= {op: functools.partial(_one_by_one, name) for op in overloads if not op._schema.is_mutable}
+        table |= {op: functools.partial(_foreach, name) for op in overloads if not op._schema.is_mutable}
     return table | {
         aten.native_dropout.default: _dropout,
-        aten.rand_like.default: functools.partial(_drawn_like, torch.rand),
-        aten.randn_like.default: functools.partial(_drawn_like, torch.randn),
+        aten.rand_like.default: functools.partial(_random_like, torch.rand),
+        aten.randn_like.default: functools.partial(_random_like, torch.randn),
     }
 
 
-def _one_by_one(name: str, *arguments: Any, **options: Any) -> Any:
-    rows = zip(*(x if isinstance(x, list | tuple) else itertools.repeat(x) for x in arguments))
-    if name in ("addcdiv", "addcmul") and len(arguments) == 4:
-        if isinstance(arguments[3], torch.Tensor):  # it holds a factor for each row
+def _foreach(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Decompose a `_foreach_*` op into one ordinary op for each tensor in its lists."""
+    rows = zip(*(x if isinstance(x, list | tuple) else itertools.repeat(x) for x in args))
+    if name in ("addcdiv", "addcmul") and len(args) == 4:
+        if isinstance(args[3], torch.Tensor):  # The scale factors come as a tensor, not as Python numbers.
             return NotImplemented
         return [getattr(aten, name)(*tensors, value=factor) for *tensors, factor in rows]
     renamed = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
-    return [getattr(aten, renamed.get(name, name))(*row, **options) for row in rows]
+    return [getattr(aten, renamed.get(name, name))(*row, **kwargs) for row in rows]
 
 
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
-    """The mask needs only the shape of `x`, so PyTorch can draw it before Shoal starts."""
+    """Decompose dropout so that its random mask depends only on the shape of `x`, and not on its values.
+
+    PyTorch can then generate the mask before the Shoal program starts, so dropout does not split the program.
+    """
     if train is False or x.device.type != "cpu":
         return NotImplemented
     order, _ = compute_elementwise_output_logical_to_physical_perm(x)
-    blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
-    kept = aten.bernoulli.p(blank, 1 - p).permute([order.index(axis) for axis in range(x.ndim)])
-    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+    empty = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
+    mask = aten.bernoulli.p(empty, 1 - p).permute([order.index(axis) for axis in range(x.ndim)])
+    return x * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
 
 
-def _drawn_like(draw: Callable[..., Any], x: Any, *, memory_format: Any = None, **options: Any) -> Any:
+def _random_like(factory: Callable[..., Any], x: Any, *, memory_format: Any = None, **kwargs: Any) -> Any:
     if memory_format not in (None, torch.preserve_format) or not is_contiguous_or_false(x):
         return NotImplemented
-    given = {name: option for name, option in options.items() if option is not None}
-    return draw(x.shape, **{"dtype": x.dtype, "device": x.device, **given})
+    overrides = {name: option for name, option in kwargs.items() if option is not None}
+    return factory(x.shape, **{"dtype": x.dtype, "device": x.device, **overrides})
 
 
-def attention_backward(d: Any, q: Any, k: Any, v: Any, *settings: Any, **options: Any) -> Any:
-    """The gradients of attention from its operands alone. This body runs only if its converter declines."""
-    saved = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, *settings, **options)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(d, q, k, v, *saved, *settings, **options)
+def attention_backward(grad: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compute attention's gradients without the forward pass's saved output and logsumexp.
+
+    This function is the target of an FX node that Shoal normally converts. The body is the PyTorch fallback.
+    """
+    saved = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, *args, **kwargs)
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, *saved, *args, **kwargs)
 
 
-def drop_attention_statistics(joint: Any) -> None:
-    """Shoal's gradient computes the weights again, so the forward pass need not find their logsumexp."""
+def drop_attention_logsumexp(joint: Any) -> None:
+    """Retarget the attention backward nodes of a joint graph, so that the logsumexp need not be saved.
+
+    Shoal's gradient recomputes the attention weights, so the forward pass can skip the logsumexp entirely.
+    """
     target = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     for node in joint.find_nodes(op="call_function", target=target):
         joint._find_nodes_lookup_table.remove(node)

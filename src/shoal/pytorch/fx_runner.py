@@ -1,4 +1,4 @@
-"""The function that PyTorch calls: its own nodes, with a call of a program for each stage of Shoal's."""
+"""Builds the function that PyTorch calls: an FX graph in which each Shoal partition is a single call."""
 
 from __future__ import annotations
 
@@ -9,88 +9,86 @@ from typing import Any
 
 import torch
 
-from shoal.ir import Size
 from shoal.ir.sizes import evaluate, names_in
 from shoal.pytorch.compiled_partition import CompiledPartition
-from shoal.pytorch.partitioner import Side, Stages
+from shoal.pytorch.partitioner import FxPartitioning, RunsOn
 
 
-def build_runner(stages: Stages, weights: Collection[Any]) -> Callable[[list[Any]], Any]:
-    """`weights` are the placeholders whose tensors seldom change."""
-    written = {x.args[0] for x in stages.nodes if x.target is torch.ops.aten.copy_.default}
-    graph = _Builder(stages, set(weights) - written).graph
-    # The arguments come in a list that the function empties, so that each is freed after its last use.
+def build_runner(partitioning: FxPartitioning, weights: Collection[Any]) -> Callable[[list[Any]], Any]:
+    """Return the callable for a partitioned graph. `weights` are the placeholders that may be prepacked."""
+    mutated = {x.args[0] for x in partitioning.nodes if x.target is torch.ops.aten.copy_.default}
+    graph = _RunnerBuilder(partitioning, set(weights) - mutated).graph
+    # A boxed function takes its arguments in a list and clears it, so a tensor is freed after its last use.
     graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-    forward = torch.fx.GraphModule(stages.module, graph).forward
+    forward = torch.fx.GraphModule(partitioning.module, graph).forward
 
-    def run(arguments: list[Any]) -> Any:
-        return forward(arguments)
+    def run(args: list[Any]) -> Any:
+        return forward(args)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-class _Builder:
-    def __init__(self, stages: Stages, weights: Collection[Any]) -> None:
+class _RunnerBuilder:
+    """Builds a new FX graph, stage by stage, from copies of PyTorch's nodes and calls to Shoal programs."""
+
+    def __init__(self, partitioning: FxPartitioning, weights: Collection[Any]) -> None:
         self.graph = torch.fx.Graph()
-        self._stages, self._weights = stages, weights
-        self._copies: dict[Any, Any] = {}
-        sides, numbers = stages.sides, stages.numbers
-        own = defaultdict(list)
-        for node in stages.nodes:
-            if sides[node] is not Side.EITHER:
-                own[numbers[node] if sides[node] is Side.SHOAL else 0].append(node)
-        work = {number: stages.with_free_operands(nodes) for number, nodes in own.items()}
-        self._shared = {
-            x for nodes in work.values() for node in nodes for x in stages.needs[node] if x not in nodes
-        }
-        """The results that are needed outside the program that computes them."""
-        in_pytorch, members = work.pop(0), defaultdict(list)
-        for node in stages.nodes:
+        self._runs_on, self._dims, self._weights = partitioning.runs_on, partitioning.dims, weights
+        self._new_nodes: dict[Any, Any] = {}
+        stages, deps, owned = partitioning.stages, partitioning.deps, defaultdict(list)
+        for node in partitioning.nodes:
+            if self._runs_on[node] is not RunsOn.EITHER:
+                owned[stages[node] if self._runs_on[node] is RunsOn.SHOAL else 0].append(node)
+        parts = {stage: partitioning.with_recomputed_deps(nodes) for stage, nodes in owned.items()}
+        self._live_out = {x for part in parts.values() for node in part for x in deps[node] if x not in part}
+        """The nodes whose results are used outside the partition that computes them."""
+        in_pytorch, schedule = parts.pop(0), defaultdict(list)
+        for node in partitioning.nodes:
             if node in in_pytorch:
-                members[numbers[node] + numbers[node] % 2].append(node)
-            for number in (number for number, nodes in work.items() if node in nodes):
-                members[number].append(node)
-        for number, nodes in sorted(members.items()):
-            if number % 2:
+                schedule[stages[node] + stages[node] % 2].append(node)
+            for stage in (stage for stage, part in parts.items() if node in part):
+                schedule[stage].append(node)
+        for stage, nodes in sorted(schedule.items()):
+            if stage % 2:
                 self._call_program(nodes)
             else:
-                self._copies.update((node, self._copy(node)) for node in nodes)
+                self._new_nodes.update((node, self._copy_node(node)) for node in nodes)
 
-    def _copy(self, node: Any) -> Any:
-        size = self._stages.symbols.size_of(node) if self._stages.sides[node] is Side.EITHER else None
-        return self.graph.node_copy(node, self._copies.__getitem__) if size is None else self._compute(size)
+    def _copy_node(self, node: Any) -> Any:
+        """Copy a node into the new FX graph. A size is instead recomputed from the dynamic dimensions.
 
-    def _compute(self, size: Size) -> Any:
-        """A size from the symbols. The graph's own way to it may start at a tensor that is never stored."""
+        The original node may read its size from a tensor that exists only inside a Shoal program.
+        """
+        if self._runs_on[node] is not RunsOn.EITHER or (size := self._dims.size_of(node)) is None:
+            return self.graph.node_copy(node, self._new_nodes.__getitem__)
         names = sorted(names_in(size))
 
         def compute_size(*values: int) -> int:
             return evaluate(size, dict(zip(names, values)))
 
-        return self.graph.call_function(compute_size, tuple(map(self._dimension, names))) if names else size
+        return self.graph.call_function(compute_size, tuple(map(self._read_dim, names))) if names else size
 
-    def _dimension(self, name: str) -> Any:
-        node, axis = self._stages.symbols.sources[name]
-        source = self._copies[node]
+    def _read_dim(self, name: str) -> Any:
+        node, axis = self._dims.sources[name]
+        source = self._new_nodes[node]
         return source if axis is None else self.graph.call_method("size", (source, axis))
 
     def _call_program(self, nodes: list[Any]) -> None:
-        stages = self._stages
-        results = [node for node in nodes if node in self._shared and stages.sides[node] is Side.SHOAL]
-        if not results:
+        outputs = [node for node in nodes if node in self._live_out and self._runs_on[node] is RunsOn.SHOAL]
+        if not outputs:
             return
-        computed = [node for node in nodes if stages.symbols.size_of(node) is None]
-        segment = CompiledPartition(computed, results, stages.symbols, self._weights)
+        computed = [node for node in nodes if self._dims.size_of(node) is None]
+        partition = CompiledPartition(computed, outputs, self._dims, self._weights)
 
-        def run_on_shoal(*arguments: Any) -> list[Any]:
-            return segment.run(*arguments)
+        def run_on_shoal(*args: Any) -> list[Any]:
+            return partition.run(*args)
 
-        arguments = (
-            [self._dimension(name) for name in segment.dimensions],
-            [self._copies[node] for node in segment.numbers],
-            [self._copies[node] for node in segment.tensors],
+        args = (
+            [self._read_dim(name) for name in partition.dim_names],
+            [self._new_nodes[node] for node in partition.scalar_inputs],
+            [self._new_nodes[node] for node in partition.tensor_inputs],
         )
-        call = self.graph.call_function(run_on_shoal, arguments)
-        for place, node in enumerate(results):
-            self._copies[node] = self.graph.call_function(operator.getitem, (call, place))
+        call = self.graph.call_function(run_on_shoal, args)
+        for i, node in enumerate(outputs):
+            self._new_nodes[node] = self.graph.call_function(operator.getitem, (call, i))

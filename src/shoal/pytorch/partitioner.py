@@ -1,4 +1,4 @@
-"""Deciding which nodes Shoal computes, and gathering them into as few programs as the rest allow."""
+"""Decides which FX nodes Shoal runs and which fall back to PyTorch, and groups Shoal's into few programs."""
 
 from __future__ import annotations
 
@@ -11,121 +11,127 @@ import torch
 from torch.fx.node import map_arg
 
 from shoal.errors import ShoalError
-from shoal.ir.sizes import names_in, names_within
-from shoal.pytorch.converters import Unsupported, converter_for
-from shoal.pytorch.fx_importer import ValueMap, op_name
-from shoal.pytorch.symbolic_sizes import Symbols
-from shoal.pytorch.tensor_bindings import fills_its_storage
+from shoal.ir.sizes import names_in
+from shoal.pytorch.converters.registry import Unsupported, converter_for
+from shoal.pytorch.fake_tensors import fills_storage
+from shoal.pytorch.fx_importer import FxImporter, op_name
+from shoal.pytorch.symbolic_sizes import SymbolicDims
 
 aten = torch.ops.aten
-_ALREADY_CHECKED = {aten._assert_tensor_metadata.default}
+_CHECKED_AT_TRACE_TIME = {aten._assert_tensor_metadata.default}
 
 
-class Side(enum.Enum):
+class RunsOn(enum.Enum):
+    """The runtime that executes an FX node."""
+
     PYTORCH = enum.auto()
     SHOAL = enum.auto()
     EITHER = enum.auto()
-    """A view, a size or a tensor made from nothing. Whoever needs it makes it, so it is never copied."""
+    """Views, sizes and factory ops such as `zeros`. Each partition that needs one recomputes it, so the
+    result is never copied between PyTorch and Shoal."""
 
 
-class Stages:
-    """Every node's side and stage. PyTorch runs the even stages, and each odd one is a program."""
+class FxPartitioning:
+    """Assigns each node of an FX graph to PyTorch or to Shoal, and to a numbered stage.
+
+    Stages run in order. PyTorch runs the even ones, and each odd one is compiled into one Shoal program.
+    """
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.nodes = [node for node in module.graph.nodes if node.target not in _ALREADY_CHECKED]
-        self.symbols = Symbols()
-        self.sides: dict[Any, Side] = {}
-        self.needs: dict[Any, list[Any]] = {}
-        """The nodes that each is computed from, with those that show the dimensions that it uses."""
-        self.lacking: set[str] = set()
-        self._verdicts: dict[object, set[str] | Unsupported] = {}
-        self.symbols.learn_from(*module.graph.find_nodes(op="placeholder"))
+        self.nodes = [node for node in module.graph.nodes if node.target not in _CHECKED_AT_TRACE_TIME]
+        self.dims = SymbolicDims()
+        self.runs_on: dict[Any, RunsOn] = {}
+        self.deps: dict[Any, list[Any]] = {}
+        """Each node's dependencies: its operands, and the nodes that supply the dynamic sizes it uses."""
+        self.fallback_ops: set[str] = set()
+        self._support_cache: dict[object, set[str] | Unsupported] = {}
+        self.dims.learn_from(*module.graph.find_nodes(op="placeholder"))
         for node in self.nodes:
-            self.needs[node] = list(node.all_input_nodes)
-            self.sides[node] = self._side(node)
-            if self.sides[node] is Side.PYTORCH and node.op != "placeholder":
-                self.symbols.learn_from(node)
-        self.numbers = self._numbered()
+            self.deps[node] = list(node.all_input_nodes)
+            self.runs_on[node] = self._choose_runtime(node)
+            if self.runs_on[node] is RunsOn.PYTORCH and node.op != "placeholder":
+                self.dims.learn_from(node)
+        self.stages = self._assign_stages()
 
-    def with_free_operands(self, nodes: Iterable[Any]) -> set[Any]:
-        """The nodes, and all that they need which either side can make."""
-        found, pending = set(), list(nodes)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += [x for x in self.needs[node] if self.sides[x] is Side.EITHER]
-        return found
+    def with_recomputed_deps(self, nodes: Iterable[Any]) -> set[Any]:
+        """Return `nodes` plus the views, sizes and factory ops that their partition must recompute."""
+        closure, worklist = set(), list(nodes)
+        while worklist:
+            if (node := worklist.pop()) not in closure:
+                closure.add(node)
+                worklist += [x for x in self.deps[node] if self.runs_on[x] is RunsOn.EITHER]
+        return closure
 
-    def _side(self, node: Any) -> Side:
+    def _choose_runtime(self, node: Any) -> RunsOn:
         if node.op != "call_function":
-            return Side.PYTORCH
+            return RunsOn.PYTORCH
         if node.target is operator.getitem:
-            return self.sides[node.args[0]]
-        if (size := self.symbols.size_of(node)) is not None and not _has_effects(node):
-            self.needs[node] = self._sources(names_in(size))
-            return Side.EITHER
-        verdict = self._verdict(node)
-        if isinstance(verdict, Unsupported):
-            if not _belongs_to_pytorch(node):
-                self.lacking.add(" ".join([op_name(node), *verdict.args]))
-            return Side.PYTORCH
-        if _shows_its_storage(node):
-            return Side.PYTORCH
-        self.needs[node] += self._sources(verdict)
-        reads = any(isinstance(x.meta.get("val"), torch.Tensor) for x in node.all_input_nodes)
-        return Side.EITHER if _is_view(node) or not reads else Side.SHOAL
+            return self.runs_on[node.args[0]]
+        if (size := self.dims.size_of(node)) is not None and not _has_side_effects(node):
+            self.deps[node] = self._dim_sources(names_in(size))
+            return RunsOn.EITHER
+        support = self._check_support(node)
+        if isinstance(support, Unsupported):
+            if not _is_expected_fallback(node):
+                self.fallback_ops.add(" ".join([op_name(node), *support.args]))
+            return RunsOn.PYTORCH
+        # `as_strided` could read the gaps between a result's elements, and Shoal stores no gaps.
+        if any(map(_is_as_strided, node.users)) and not fills_storage(node.meta["val"]):
+            return RunsOn.PYTORCH
+        self.deps[node] += self._dim_sources(support)
+        reads_tensors = any(isinstance(x.meta.get("val"), torch.Tensor) for x in node.all_input_nodes)
+        return RunsOn.EITHER if _is_view(node) or not reads_tensors else RunsOn.SHOAL
 
-    def _verdict(self, node: Any) -> set[str] | Unsupported:
-        """The dimensions that the node's translation uses, or why it has none."""
+    def _check_support(self, node: Any) -> set[str] | Unsupported:
+        """Try to convert a node. Return the dynamic dimensions that it uses, or the reason for failure."""
         if not converter_for(node.target):
             return Unsupported()
-        # Layers repeat, and so do their nodes. Only `as_strided` and its kin see more than types.
-        operands = map_arg((node, node.args, node.kwargs), lambda x: _described(x.meta.get("val")))
-        key = node if _sees_storage(node) else (node.target, repr(operands))
-        if key not in self._verdicts:
-            self._verdicts[key] = self._try(node)
-        return self._verdicts[key]
+        # Models repeat their layers, so the answer is cached by op and operand types. The `as_strided` ops
+        # depend on more than types, and are checked one by one.
+        operands = map_arg((node, node.args, node.kwargs), lambda x: _type_key(x.meta.get("val")))
+        key = node if _is_as_strided(node) else (node.target, repr(operands))
+        if key not in self._support_cache:
+            self._support_cache[key] = self._try_convert(node)
+        return self._support_cache[key]
 
-    def _try(self, node: Any) -> set[str] | Unsupported:
-        trial = ValueMap(self.symbols)
+    def _try_convert(self, node: Any) -> set[str] | Unsupported:
+        importer = FxImporter(self.dims)
         try:
-            trial.add(node)
+            importer.add(node)
         except Unsupported as reason:
             return reason
-        except (ShoalError, TypeError):  # the latter for an overload with arguments of its own
+        except (ShoalError, TypeError):  # TypeError: the overload has arguments that the converter lacks.
             return Unsupported("with these arguments")
-        return dimensions_of(trial.graph)
+        return importer.used_dims()
 
-    def _sources(self, dimensions: Iterable[str]) -> list[Any]:
-        return [self.symbols.sources[name].node for name in dimensions]
+    def _dim_sources(self, names: Iterable[str]) -> list[Any]:
+        return [self.dims.sources[name].node for name in names]
 
-    def _numbered(self) -> dict[Any, int]:
-        """The earliest stages that keep effects in their order, and reads on their side of every write."""
-        numbers: dict[Any, int] = {}
-        latest = last_effect = last_write = 0
+    def _assign_stages(self) -> dict[Any, int]:
+        """Give each node the earliest stage that its dependencies allow.
+
+        Side effects keep their order, and no node moves across an op that mutates a tensor.
+        """
+        stages: dict[Any, int] = {}
+        latest = last_effect = last_mutation = 0
         for node in self.nodes:
-            number = max([last_write, *(numbers[x] for x in self.needs[node])])
-            if self.sides[node] is Side.SHOAL:
-                number |= 1
-            elif self.sides[node] is Side.PYTORCH:
-                if _writes(node) or node.op == "output":
-                    number = last_write = latest + latest % 2
-                if _has_effects(node):
-                    number = last_effect = max(number + number % 2, last_effect)
-                number += number % 2
-            numbers[node], latest = number, max(latest, number)
-        return numbers
+            stage = max([last_mutation, *(stages[x] for x in self.deps[node])])
+            if self.runs_on[node] is RunsOn.SHOAL:
+                stage |= 1
+            elif self.runs_on[node] is RunsOn.PYTORCH:
+                if _mutates(node) or node.op == "output":
+                    stage = last_mutation = latest + latest % 2
+                if _has_side_effects(node):
+                    stage = last_effect = max(stage + stage % 2, last_effect)
+                stage += stage % 2
+            stages[node], latest = stage, max(latest, stage)
+        return stages
 
 
-def dimensions_of(graph: Any) -> set[str]:
-    shapes = tuple(value.shape for value in graph.inputs.values())
-    return names_within((shapes, tuple(graph.requirements))).union(*(x.op.dimensions for x in graph.nodes))
-
-
-def _described(fake: Any) -> Any:
+def _type_key(fake: Any) -> Any:
     if isinstance(fake, tuple | list):
-        return [*map(_described, fake)]
+        return [*map(_type_key, fake)]
     if isinstance(fake, torch.Tensor):
         return fake.dtype, fake.device, fake.layout, fake.is_nested or fake.shape
     return type(fake), fake
@@ -135,7 +141,7 @@ def _is_view(node: Any) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
-def _writes(node: Any) -> bool:
+def _mutates(node: Any) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
@@ -143,25 +149,21 @@ def _is_random(node: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _has_effects(node: Any) -> bool:
-    hidden = isinstance(node.target, torch._ops.HigherOrderOperator)
-    foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
-    return node.op == "call_function" and (hidden or foreign or _is_random(node) or node.is_impure())
+def _has_side_effects(node: Any) -> bool:
+    higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+    custom = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return node.op == "call_function" and (higher_order or custom or _is_random(node) or node.is_impure())
 
 
-def _belongs_to_pytorch(node: Any) -> bool:
-    """Views, random draws, the writing back of changed inputs, checks, and arithmetic on Python's numbers."""
-    fake = node.meta.get("val")
-    gives_tensors = isinstance(fake, torch.Tensor | tuple | list)
-    replays_draws = "rng_state" in str(node.target)
-    return _is_view(node) or _is_random(node) or replays_draws or _writes(node) or not gives_tensors
+def _is_expected_fallback(node: Any) -> bool:
+    """Return whether a node is meant to run in PyTorch, so that the user gets no warning about it.
+
+    Such nodes are views, random ops, write-backs of mutated inputs, assertions, and Python scalar arithmetic.
+    """
+    returns_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    uses_rng_state = "rng_state" in str(node.target)
+    return _is_view(node) or _is_random(node) or uses_rng_state or _mutates(node) or not returns_tensors
 
 
-def _sees_storage(node: Any) -> bool:
+def _is_as_strided(node: Any) -> bool:
     return "as_strided" in str(node.target)
-
-
-def _shows_its_storage(node: Any) -> bool:
-    """Whether `as_strided` could see the gaps in a result, which Shoal does not keep."""
-    is_restrided = any(map(_sees_storage, node.users))
-    return is_restrided and not fills_its_storage(node.meta["val"])

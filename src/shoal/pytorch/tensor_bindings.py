@@ -1,8 +1,7 @@
-"""Tensors in and out of a program, in the memory where they lie and with the strides that they have."""
+"""Passes PyTorch tensors into and out of a Shoal program without copies, keeping their strides."""
 
 from __future__ import annotations
 
-import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,100 +12,89 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from shoal import ops
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, TensorType, Value
-from shoal.pytorch.converters import Unsupported
-from shoal.pytorch.converters.shapes import span_of, strided
-from shoal.pytorch.symbolic_sizes import Symbols
-
-DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
-_ANY_SIZE = 1009
-"""Stands for every symbol when strides are put in order."""
+from shoal.pytorch.converters.registry import Unsupported
+from shoal.pytorch.converters.shapes import storage_span, strided_view
+from shoal.pytorch.fake_tensors import DTYPES, memory_order, size_hint
+from shoal.pytorch.symbolic_sizes import SymbolicDims
 
 
-def tensor_type(fake: Any, symbols: Symbols) -> TensorType:
+def tensor_type(fake: Any, dims: SymbolicDims) -> TensorType:
+    """Return the Shoal type of a FakeTensor, or raise `Unsupported` for its device, layout or dtype."""
     if fake.device.type != "cpu":
         raise Unsupported(f"on {fake.device.type}")
     if fake.layout != torch.strided or fake.is_nested:
         raise Unsupported("on sparse or nested tensors")
     if fake.dtype not in DTYPES:
         raise Unsupported(f"on {str(fake.dtype).removeprefix('torch.')}")
-    return TensorType(DTYPES[fake.dtype], tuple(map(symbols.size, fake.shape)))
+    return TensorType(DTYPES[fake.dtype], tuple(map(dims.size, fake.shape)))
 
 
-def fills_its_storage(fake: Any) -> bool:
-    return _typical(fake.storage_offset()) == 0 and is_non_overlapping_and_dense_or_false(fake)
-
-
-def memory_order(fake: Any) -> list[int]:
-    """A tensor's axes, outermost first."""
-    shape, strides = ([_typical(number) for number in numbers] for numbers in (fake.shape, fake.stride()))
-    return sorted(range(fake.ndim), key=lambda axis: (-strides[axis], shape[axis] == 1))
-
-
-def _typical(number: Any) -> int:
-    return number if isinstance(number, int) else _at_any_size(number.node.expr)
-
-
-@functools.lru_cache(maxsize=1024)
-def _at_any_size(expression: Any) -> int:
-    return int(expression.subs(dict.fromkeys(expression.free_symbols, _ANY_SIZE)))
-
-
-def _inverse(order: list[int]) -> list[int]:
+def _inverse_permutation(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
 class InputBinding:
-    """A program's input for tensors like `fake`. The input is their memory, and `value` is a view of it."""
+    """Binds tensors with the shape and strides of the FakeTensor `fake` to one input of a Shoal graph.
 
-    def __init__(self, graph: Graph, name: str, fake: Any, symbols: Symbols) -> None:
+    The graph input is the tensor's data in memory order. `value` is a view of that input with the tensor's
+    logical shape.
+    """
+
+    def __init__(self, graph: Graph, name: str, fake: Any, dims: SymbolicDims) -> None:
         self.name = name
-        self._dtype, shape = tensor_type(fake, symbols)
+        self._dtype, shape = tensor_type(fake, dims)
         self._order = memory_order(fake)
-        self._repeated = [_typical(stride) == 0 for stride in fake.stride()]
-        self._last: tuple[object, Any] = (None, None)
-        self._gapped: tuple[int, ...] | None = None
-        """The strides, if they leave gaps or overlap."""
+        self._broadcast = [size_hint(stride) == 0 for stride in fake.stride()]
+        self._cached: tuple[object, Any] = (None, None)
+        self._irregular_strides: tuple[int, ...] | None = None
+        """The tensor's strides if they are static and leave gaps or overlap, and otherwise None."""
         static = all(isinstance(number, int) for number in (*fake.shape, *fake.stride()))
         if static and not fake.is_contiguous() and not is_non_overlapping_and_dense_or_false(fake):
-            self._gapped = fake.stride()
-            memory = graph.input(name, span_of(fake.shape, fake.stride()), self._dtype)
-            self.value = strided(memory, fake.shape, fake.stride())
+            self._irregular_strides = fake.stride()
+            memory = graph.input(name, storage_span(fake.shape, fake.stride()), self._dtype)
+            self.value = strided_view(memory, fake.shape, fake.stride())
         else:
-            held = [1 if self._repeated[axis] and shape[axis] != 0 else shape[axis] for axis in self._order]
-            memory = graph.input(name, held, self._dtype)
-            self.value = ops.broadcast_to(ops.transpose(memory, _inverse(self._order)), shape)
+            stored = [1 if self._broadcast[i] and shape[i] != 0 else shape[i] for i in self._order]
+            memory = graph.input(name, stored, self._dtype)
+            self.value = ops.broadcast_to(ops.transpose(memory, _inverse_permutation(self._order)), shape)
 
     def array(self, tensor: Any) -> Array:
-        """The input for a tensor, which must outlive it. Only unexpected strides cost a copy."""
-        place, last = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_neg()), self._last
-        if place == last[0]:
-            array: Array = last[1]
+        """Return the NumPy array to feed to the program for `tensor`, which must outlive that array.
+
+        The array shares the tensor's memory, unless the strides differ from those that were compiled for.
+        """
+        key, cached = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_neg()), self._cached
+        if key == cached[0]:
+            array: Array = cached[1]
             return array
-        array = self._arranged(tensor)
-        if array.ctypes.data == place[0]:
-            self._last = place, array
+        array = self._convert(tensor)
+        if array.ctypes.data == key[0]:
+            self._cached = key, array
         return array
 
-    def _arranged(self, tensor: Any) -> Array:
+    def _convert(self, tensor: Any) -> Array:
         if tensor.is_neg() or tensor._is_zerotensor():
-            plain = tensor.clone()
-            return self._arranged(plain).copy()
-        if self._gapped is None:
-            whole = _borrowed(tensor, self._dtype, tensor.shape, tensor.stride())
-            once = whole[(*(slice(1 if repeated else None) for repeated in self._repeated), ...)]
-            return np.asarray(once.transpose(self._order), order="C")
-        span = span_of(tensor.shape, self._gapped)
-        if tensor.stride() == self._gapped:
-            return _borrowed(tensor, self._dtype, (span,), (1,))
+            materialized = tensor.clone()
+            return self._convert(materialized).copy()
+        if (strides := self._irregular_strides) is None:
+            source = _borrow(tensor, self._dtype, tensor.shape, tensor.stride())
+            stored = source[(*(slice(1 if broadcast else None) for broadcast in self._broadcast), ...)]
+            return np.asarray(stored.transpose(self._order), order="C")
+        span = storage_span(tensor.shape, strides)
+        if tensor.stride() == strides:
+            return _borrow(tensor, self._dtype, (span,), (1,))
         memory = np.empty(span, self._dtype.numpy)
-        steps = [stride * memory.itemsize for stride in self._gapped]
-        places = np.ndarray(tensor.shape, memory.dtype, memory.view(np.uint8).data, strides=steps)
-        places[...] = _borrowed(tensor, self._dtype, tensor.shape, tensor.stride())
+        byte_strides = [stride * memory.itemsize for stride in strides]
+        target = np.ndarray(tensor.shape, memory.dtype, memory.view(np.uint8).data, strides=byte_strides)
+        target[...] = _borrow(tensor, self._dtype, tensor.shape, tensor.stride())
         return memory
 
 
-def _borrowed(tensor: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    """An array on a tensor's memory. `Tensor.numpy` would forbid resizing the tensor from then on."""
+def _borrow(tensor: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """Return a read-only NumPy view of a tensor's memory that does not keep the tensor alive.
+
+    `Tensor.numpy` is avoided because it marks the tensor's storage as not resizable, for good.
+    """
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if not tensor.data_ptr():
@@ -122,12 +110,12 @@ def _borrowed(tensor: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[
 
 
 class OutputBinding:
-    """A program's output that becomes a tensor with the strides of `fake`."""
+    """Turns one output of a Shoal program into a tensor with the strides of the FakeTensor `fake`."""
 
     def __init__(self, value: Value, fake: Any) -> None:
         order = memory_order(fake)
         self.value = ops.transpose(value, order)
-        self._axes = None if order == sorted(order) else _inverse(order)
+        self._axes = None if order == sorted(order) else _inverse_permutation(order)
         self._is_bfloat16 = value.dtype is DType.bfloat16
 
     def tensor(self, array: Array) -> Any:

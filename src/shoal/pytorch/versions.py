@@ -1,4 +1,4 @@
-"""Which releases of PyTorch the back end serves. It uses private names, which any release may change."""
+"""Checks of the PyTorch version. The back end uses private PyTorch APIs, which any release may change."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from shoal.errors import ShoalError
 
-OLDEST, NEWEST = (2, 13), (2, 14)
-"""The releases that it has been tried with. The `torch` extra asks for the same."""
+MIN_VERSION, MAX_VERSION = "2.13", "2.14"
+"""The oldest and newest PyTorch that the back end is tested with. The `torch` extra pins the same range."""
 
 _ADVICE = 'Run pip install ".[torch]"'
 
@@ -19,32 +19,32 @@ def require_pytorch() -> None:
         import torch
     except ImportError:
         raise ShoalError(f"the torch.compile back end needs PyTorch. {_ADVICE}") from None
-    if _release() < OLDEST:
+    if _major_minor(torch.__version__) < _major_minor(MIN_VERSION):
         raise ShoalError(
-            f"the torch.compile back end needs PyTorch {_spelled(OLDEST)} or later, "
+            f"the torch.compile back end needs PyTorch {MIN_VERSION} or later, "
             f"and this is {torch.__version__}. {_ADVICE}"
         )
 
 
 @contextlib.contextmanager
-def blaming_a_later_release() -> Iterator[None]:
-    """A later release is given its chance. These errors are what a moved name or a new signature raises."""
+def explain_version_errors() -> Iterator[None]:
+    """On a PyTorch newer than `MAX_VERSION`, report errors from a changed API as a version mismatch.
+
+    A newer PyTorch is not refused up front, because it may work. A moved name or a changed signature shows up
+    as an AttributeError, an ImportError or a TypeError.
+    """
+    import torch
+
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
-        if _release() <= NEWEST:
+        if _major_minor(torch.__version__) <= _major_minor(MAX_VERSION):
             raise
         raise ShoalError(
-            f"the torch.compile back end knows PyTorch up to {_spelled(NEWEST)}, "
-            f"and it failed on {_spelled(_release())} ({error}). {_ADVICE}"
+            f"the torch.compile back end supports PyTorch up to {MAX_VERSION}, "
+            f"and it failed on {torch.__version__} ({error}). {_ADVICE}"
         ) from error
 
 
-def _release() -> tuple[int, ...]:
-    import torch
-
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-
-
-def _spelled(release: tuple[int, ...]) -> str:
-    return ".".join(map(str, release))
+def _major_minor(version: str) -> list[int]:
+    return [*map(int, re.findall(r"\d+", version)[:2])]

@@ -1,6 +1,6 @@
-"""How each of PyTorch's ops is written in Shoal's, a file per family."""
+"""Converters from ATen ops to Shoal ops, a file per family. Importing a file registers its converters."""
 
-from shoal.pytorch.converters import (
+from shoal.pytorch.converters import (  # noqa: F401
     attention,
     creation,
     elementwise,
@@ -10,18 +10,3 @@ from shoal.pytorch.converters import (
     reductions,
     shapes,
 )
-from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converter_for
-
-__all__ = [
-    "FxNodeContext",
-    "Unsupported",
-    "attention",
-    "converter_for",
-    "creation",
-    "elementwise",
-    "indexing",
-    "layers",
-    "pooling",
-    "reductions",
-    "shapes",
-]

@@ -1,4 +1,4 @@
-"""Attention and its gradient, and the fused layers that `torch.nn` uses in inference."""
+"""Converters for attention, its backward op, and the fused transformer layers of `torch.nn` inference."""
 
 from __future__ import annotations
 
@@ -7,46 +7,48 @@ from typing import Any
 
 from shoal import ops
 from shoal.ir import Value
-from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
-from shoal.pytorch.converters.shapes import fixed
+from shoal.pytorch.converters.registry import FxContext, Unsupported, converts, upcast
+from shoal.pytorch.converters.shapes import require_static
 
 _PADDING_MASK = 1
 
 
-def _visible(q: Value, k: Value) -> Value:
-    """PyTorch's causal mask, which lines up the first query with the first key."""
+def _causal_mask(q: Value, k: Value) -> Value:
+    """Build PyTorch's causal mask, which is top-left aligned: query i attends to keys 0 to i."""
     return ops.arange(q.graph, k.shape[-2]) <= ops.arange(q.graph, q.shape[-2])[:, None]
 
 
-def _scaled(q: Value, scale: float | None) -> tuple[Value, float]:
-    """The queries and the scale. A scale that is dynamic goes into the queries."""
+def _resolve_scale(q: Value, scale: float | None) -> tuple[Value, float]:
+    """Return the queries and a constant softmax scale. For a dynamic head_dim, the queries are prescaled."""
     if scale is not None:
         return q, scale
-    if isinstance(features := q.shape[-1], int):
-        return q, features**-0.5
-    return q * ops.rsqrt(q.graph.constant(features, q.dtype)), 1.0
+    if isinstance(head_dim := q.shape[-1], int):
+        return q, head_dim**-0.5
+    return q * ops.rsqrt(q.graph.constant(head_dim, q.dtype)), 1.0
 
 
-def _grouped(x: Value, k: Value) -> Value:
-    """[batch, heads, ...] as [batch, heads of the keys, heads that share each, ...]."""
-    shared = 1 if x.shape[1] == 1 else k.shape[1]
-    return x.reshape(x.shape[0], shared, x.shape[1] // shared, *x.shape[2:])
+def _group_heads(x: Value, k: Value) -> Value:
+    """Reshape [batch, heads, ...] to [batch, kv_heads, group size, ...] for grouped-query attention."""
+    kv_heads = 1 if x.shape[1] == 1 else k.shape[1]
+    return x.reshape(x.shape[0], kv_heads, x.shape[1] // kv_heads, *x.shape[2:])
 
 
 def _attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None) -> Value:
     if causal and q.shape[-2] != k.shape[-2]:
-        mask, causal = _visible(q, k) if mask is None else ops.where(_visible(q, k), mask, -math.inf), False
-    q, scale = _scaled(q, scale)
+        visible, causal = _causal_mask(q, k), False
+        mask = visible if mask is None else ops.where(visible, mask, -math.inf)
+    q, scale = _resolve_scale(q, scale)
     if q.shape[1] == k.shape[1]:
         return ops.attention(q, k, v, mask, scale=scale, causal=causal)
-    mask = mask if mask is None or mask.ndim < 4 else _grouped(mask, k)
-    result = ops.attention(_grouped(q, k), _grouped(k, k), _grouped(v, k), mask, scale=scale, causal=causal)
-    return result.reshape(*q.shape[:3], v.shape[3])
+    mask = mask if mask is None or mask.ndim < 4 else _group_heads(mask, k)
+    shape = (*q.shape[:3], v.shape[3])
+    q, k, v = [_group_heads(x, k) for x in (q, k, v)]
+    return ops.attention(q, k, v, mask, scale=scale, causal=causal).reshape(shape)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    at: FxNodeContext,
+    ctx: FxContext,
     q: Value,
     k: Value,
     v: Value,
@@ -57,22 +59,23 @@ def _attention(
 ) -> list[Value]:
     if dropout:
         raise Unsupported("with dropout")
-    q, k, v = wide(q), wide(k), wide(v)
+    q, k, v = upcast(q), upcast(k), upcast(v)
     result = _attend(q, k, v, attn_mask, causal, scale)
-    # The second result is the logsumexp of the scores. It costs nothing unless something uses it.
-    q, scale = _scaled(q, scale)
-    scores = (_grouped(q, k) @ _grouped(k, k).swapaxes(-1, -2)).reshape(*q.shape[:3], k.shape[2]) * scale
+    # The op's second result is the logsumexp of the scores. It is removed as dead code if nothing uses it.
+    q, scale = _resolve_scale(q, scale)
+    scores = _group_heads(q, k) @ _group_heads(k, k).swapaxes(-1, -2)
+    scores = scores.reshape(*q.shape[:3], k.shape[2]) * scale
     scores = scores if attn_mask is None else scores + attn_mask
-    scores = ops.where(_visible(q, k), scores, -math.inf) if causal else scores
-    peak = scores.max(-1, keepdims=True)
-    total = ops.log(ops.exp(scores - peak).sum(-1, keepdims=True)) + peak
-    return [result, ops.where(peak == -math.inf, 0, total)]
+    scores = ops.where(_causal_mask(q, k), scores, -math.inf) if causal else scores
+    row_max = scores.max(-1, keepdims=True)
+    logsumexp = ops.log(ops.exp(scores - row_max).sum(-1, keepdims=True)) + row_max
+    return [result, ops.where(row_max == -math.inf, 0, logsumexp)]
 
 
 @converts("attention_backward")
 def _attention_backward(
-    at: FxNodeContext,
-    d: Value,
+    ctx: FxContext,
+    grad: Value,
     q: Value,
     k: Value,
     v: Value,
@@ -84,20 +87,20 @@ def _attention_backward(
     def forward(q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
         return _attend(q, k, v, mask, causal, scale)
 
-    return at.gradients(forward, [q, k, v] if attn_mask is None else [q, k, v, attn_mask], d)[:3]
+    return ctx.vjp(forward, [q, k, v] if attn_mask is None else [q, k, v, attn_mask], grad)[:3]
 
 
 def _linear(x: Value, weight: Value, bias: Value) -> Value:
-    return wide(x) @ wide(weight).T + wide(bias)
+    return upcast(x) @ upcast(weight).T + upcast(bias)
 
 
 @converts("_native_multi_head_attention")
 def _multi_head_attention(
-    at: FxNodeContext,
+    ctx: FxContext,
     q: Value,
     k: Value,
     v: Value,
-    width: int,
+    embed_dim: int,
     heads: int,
     in_weight: Value,
     in_bias: Value,
@@ -108,22 +111,25 @@ def _multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> list[Value]:
-    """It is spelled out for the sake of the weights. If nothing uses them, the compiler makes it one op."""
-    features = fixed(width) // heads
+    """Convert `nn.MultiheadAttention` to matmuls and a softmax, since it also returns the attention weights.
+
+    If nothing uses those weights, the compiler recognizes the pattern and fuses it into one attention op.
+    """
+    head_dim = require_static(embed_dim) // heads
     q, k, v = (
-        _linear(x, weight, bias).reshape(*x.shape[:2], heads, features).swapaxes(1, 2)
+        _linear(x, weight, bias).reshape(*x.shape[:2], heads, head_dim).swapaxes(1, 2)
         for x, weight, bias in zip((q, k, v), ops.split(in_weight, 3), ops.split(in_bias, 3))
     )
-    scores = q @ k.swapaxes(-1, -2) * features**-0.5
+    scores = q @ k.swapaxes(-1, -2) * head_dim**-0.5
     if mask is not None:
         scores = ops.where(mask[:, None, None] if mask_type == _PADDING_MASK else mask, -math.inf, scores)
     weights = ops.softmax(scores)
-    result = _linear((weights @ v).swapaxes(1, 2).reshape(at.shape), out_weight, out_bias)
+    result = _linear((weights @ v).swapaxes(1, 2).reshape(ctx.shape), out_weight, out_bias)
     return [result, weights.mean(1) if average_weights else weights]
 
 
 @converts("_transformer_encoder_layer_fwd")
-def _encoder_layer(at: FxNodeContext, x: Value, *rest: Any) -> Value:
+def _encoder_layer(ctx: FxContext, x: Value, *rest: Any) -> Value:
     attention, (use_gelu, norm_first, eps), norms, linears, masking = (
         rest[start:end] for start, end in ((0, 6), (6, 9), (9, 13), (13, 17), (17, 19))
     )
@@ -131,12 +137,12 @@ def _encoder_layer(at: FxNodeContext, x: Value, *rest: Any) -> Value:
     attention = (*attention, mask, False, False, mask_type)
 
     def attend(x: Value) -> Value:
-        return _multi_head_attention(at, x, x, x, *attention)[0]
+        return _multi_head_attention(ctx, x, x, x, *attention)[0]
 
     def feed_forward(x: Value) -> Value:
         return _linear((ops.gelu if use_gelu else ops.relu)(_linear(x, *linears[:2])), *linears[2:])
 
-    x = wide(x)
+    x = upcast(x)
     for sublayer, affine in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if norm_first:
             x = x + sublayer(ops.layer_norm(x, *affine, eps=eps))

@@ -1,4 +1,4 @@
-"""Elementwise ops. Operands arrive in the dtype that PyTorch computes the result in."""
+"""Converters for elementwise ops. Operands are first cast to the dtype that PyTorch computes the op in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shoal.ops import trigonometry
 from shoal.ops.activations import Gelu
 from shoal.ops.creation import scalar_of
 from shoal.ops.operands import Operand
-from shoal.pytorch.converters.registry import FxNodeContext, converts
+from shoal.pytorch.converters.registry import FxContext, converts
 
 
 def _truncate(x: Value) -> Value:
@@ -36,11 +36,12 @@ def _power(x: Value, y: Value) -> Value:
 
 
 def _logarithm(base: int, x: Value) -> Value:
-    """Exact at the powers of the base, where a `floor` or a `ceil` would make a whole step of any error."""
+    """Compute log2 or log10, exactly at powers of the base, where a later `floor` could be off by one."""
     quotient = ops.log(x) / math.log(base)
-    whole = ops.round(quotient)
-    near = abs(quotient - whole) < 1e-4  # a subnormal number may be a power that is rounded coarsely
-    return ops.where(near & (base**whole == x), whole, quotient)
+    nearest = ops.round(quotient)
+    # Subnormals are so coarse that `base**nearest` can round to an `x` that is far from that power.
+    near = abs(quotient - nearest) < 1e-4
+    return ops.where(near & (base**nearest == x), nearest, quotient)
 
 
 def _round(x: Value, decimals: int = 0) -> Value:
@@ -54,16 +55,16 @@ def _elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand 
     return ops.where(x > 0, x, trigonometry.expm1(x * input_scale) * alpha) * scale
 
 
-def _silu_backward(d: Value, x: Value) -> Value:
-    step = ops.sigmoid(x)
-    return d * step * (1 + x * (1 - step))
+def _silu_backward(grad: Value, x: Value) -> Value:
+    sigmoid = ops.sigmoid(x)
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
 
 
-_NAMED_ALIKE = """abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp floor floor_divide fmod gelu log
+_SAME_NAME = """abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp floor floor_divide fmod gelu log
     log1p relu remainder rsqrt sigmoid silu sin sqrt tanh"""
-_INVERTED = "sin cos tan tan2 sinh cosh tanh"
-_ARITHMETIC: dict[str, Callable[..., Value]] = {
-    **{name: getattr(ops, name) for name in _NAMED_ALIKE.split()},
+_INVERSE_TRIG = "sin cos tan tan2 sinh cosh tanh"
+_POINTWISE: dict[str, Callable[..., Value]] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
     "mul": ops.multiply,
     "div true_divide": _divide,
     "neg": ops.negative,
@@ -77,7 +78,8 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "sign": lambda x: x if x.dtype is DType.bool else ops.where(ops.isnan(x), 0, ops.sign(x)),
     "round": _round,
     "trunc": _truncate,
-    "bitwise_not": ops.invert,
+    **{f"logical_{name}": getattr(ops, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "bitwise_not logical_not": ops.invert,
     "bitwise_left_shift __lshift__": ops.left_shift,
     "bitwise_right_shift __rshift__": ops.right_shift,
     "prims.fma": lambda x, y, z: x * y + z,
@@ -85,74 +87,62 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
     **{name: getattr(trigonometry, name) for name in ("tan", "sinh", "cosh", "expm1")},
-    **{f"a{name}": getattr(trigonometry, f"arc{name}") for name in _INVERTED.split()},
+    **{f"a{name}": getattr(trigonometry, f"arc{name}") for name in _INVERSE_TRIG.split()},
     "hardtanh": lambda x, low=-1, high=1: ops.clip(x, low, high),
     "leaky_relu": lambda x, slope=0.01: ops.where(x > 0, x, x * slope),
     "elu": _elu,
     "silu_backward": _silu_backward,
-    "sigmoid_backward": lambda d, y: d * (1 - y) * y,
-    "tanh_backward": lambda d, y: d * (1 - y * y),
-    "threshold_backward": lambda d, x, threshold: ops.where(x <= threshold, 0, d),
-    "gelu_backward": lambda d, x, approximate="none": Gelu(approximate == "tanh").partials(x, x)[0](d),
-}
-_COMPARISONS: dict[str, Callable[..., Value]] = {
-    "eq": ops.equal,
-    "ne": ops.not_equal,
-    "lt": ops.less,
-    "le": ops.less_equal,
-    "gt": ops.greater,
-    "ge": ops.greater_equal,
-}
-_LOGIC: dict[str, Callable[..., Value]] = {
-    "logical_and": ops.bitwise_and,
-    "logical_or": ops.bitwise_or,
-    "logical_xor": ops.bitwise_xor,
-    "logical_not": ops.invert,
+    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "threshold_backward": lambda grad, x, threshold: ops.where(x <= threshold, 0, grad),
+    "gelu_backward": lambda grad, x, approximate="none": Gelu(approximate == "tanh").partials(x, x)[0](grad),
 }
 
 
-def _compute(function: Callable[..., Value], at: FxNodeContext, *operands: Any, **options: Any) -> Value:
-    return function(*(x if x is None else at.value(x) for x in operands), **options)
+def _pointwise(function: Callable[..., Value], ctx: FxContext, *operands: Any, **kwargs: Any) -> Value:
+    return function(*(x if x is None else ctx.value(x) for x in operands), **kwargs)
 
 
-def _compare(function: Callable[..., Value], at: FxNodeContext, x: Any, y: Any) -> Value:
-    dtype = at.operands.common_dtype()
-    return function(at.value(x, dtype), at.value(y, dtype))
+for _names, _function in _POINTWISE.items():
+    converts(_names, _function)(_pointwise)
 
 
-for _names, _function in (_ARITHMETIC | _LOGIC).items():
-    converts(_names)(functools.partial(_compute, _function))
-for _names, _function in _COMPARISONS.items():
-    converts(_names)(functools.partial(_compare, _function))
+@converts("eq", ops.equal)
+@converts("ne", ops.not_equal)
+@converts("lt", ops.less)
+@converts("le", ops.less_equal)
+@converts("gt", ops.greater)
+@converts("ge", ops.greater_equal)
+def _compare(function: Callable[..., Value], ctx: FxContext, x: Any, y: Any) -> Value:
+    dtype = ctx.promoted_dtype()
+    return function(ctx.value(x, dtype), ctx.value(y, dtype))
 
 
-def scaled(at: FxNodeContext, x: Any, factor: Any) -> Value:
-    return at.value(x) if isinstance(factor, int | float) and factor == 1 else at.value(x) * at.value(factor)
+def scale_by(ctx: FxContext, x: Any, factor: Any) -> Value:
+    value = ctx.value(x)
+    return value if isinstance(factor, int | float) and factor == 1 else value * ctx.value(factor)
 
 
-@converts("add")
-def _add(at: FxNodeContext, x: Any, y: Any, alpha: Any = 1) -> Value:
-    return at.value(x) + scaled(at, y, alpha)
-
-
-@converts("sub")
-def _subtract(at: FxNodeContext, x: Any, y: Any, alpha: Any = 1) -> Value:
-    return at.value(x) - scaled(at, y, alpha)
+@converts("add", ops.add)
+@converts("sub", ops.subtract)
+def _add_or_subtract(function: Callable[..., Value], ctx: FxContext, x: Any, y: Any, alpha: Any = 1) -> Value:
+    return function(ctx.value(x), scale_by(ctx, y, alpha))
 
 
 @converts("addcdiv")
-def _add_quotient(at: FxNodeContext, x: Value, dividend: Value, divisor: Value, value: Any = 1) -> Value:
-    """Eager mode scales before it divides. PyTorch's decomposition divides first, which may overflow."""
-    return at.value(x) + scaled(at, dividend, value) / at.value(divisor)
+def _addcdiv(ctx: FxContext, x: Value, dividend: Value, divisor: Value, value: Any = 1) -> Value:
+    """Scale and then divide, as eager mode does. PyTorch's decomposition divides first, and may overflow."""
+    return ctx.value(x) + scale_by(ctx, dividend, value) / ctx.value(divisor)
 
 
 @converts("ldexp")
-def _ldexp(at: FxNodeContext, x: Value, exponent: Value) -> Value:
-    """A float times 2 to an integer is exact in eager mode, even where that power is out of range."""
-    result, rest = at.value(x), at.value(exponent)
+def _ldexp(ctx: FxContext, x: Value, exponent: Value) -> Value:
+    """Compute `x * 2**exponent`. As in eager mode, an integer exponent works even if the power overflows."""
+    result, rest = ctx.value(x), ctx.value(exponent)
     if x.dtype.kind != "f" or exponent.dtype.kind == "f":
         return result * 2**rest
-    # Three normal powers span the whole range. With the largest last, a subnormal result is rounded once.
+    # The exponent is split into three steps, each a power of two that is a normal float. The largest step is
+    # applied last, so that a subnormal result is rounded only once.
     limit, steps = -np.finfo(result.dtype.numpy).minexp, []
     for _ in range(3):
         steps.append(ops.clip(rest, -limit, limit))
@@ -163,15 +153,11 @@ def _ldexp(at: FxNodeContext, x: Value, exponent: Value) -> Value:
 
 
 @converts("where.self")
-def _where(at: FxNodeContext, condition: Value, x: Value, y: Value) -> Value:
-    return ops.where(condition, at.value(x, at.dtype), at.value(y, at.dtype))
+def _where(ctx: FxContext, condition: Value, x: Value, y: Value) -> Value:
+    return ops.where(condition, ctx.value(x, ctx.dtype), ctx.value(y, ctx.dtype))
 
 
-@converts("isnan")
-def _isnan(at: FxNodeContext, x: Value) -> Value:
-    return ops.isnan(x)
-
-
-@converts("isinf")
-def _isinf(at: FxNodeContext, x: Value) -> Value:
-    return ops.isinf(x)
+@converts("isnan", ops.isnan)
+@converts("isinf", ops.isinf)
+def _classify(function: Callable[..., Value], ctx: FxContext, x: Value) -> Value:
+    return function(x)

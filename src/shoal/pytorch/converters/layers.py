@@ -1,4 +1,4 @@
-"""Products, convolution and norms, each kept whole, with its gradient."""
+"""Converters for matmuls, convolutions and normalization layers, and for their backward ops."""
 
 from __future__ import annotations
 
@@ -12,57 +12,57 @@ from shoal.ir import Shape, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.normalization import LayerNorm, RmsNorm
-from shoal.pytorch.converters.elementwise import scaled
-from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
+from shoal.pytorch.converters.elementwise import scale_by
+from shoal.pytorch.converters.registry import FxContext, Unsupported, converts, upcast
 
 
 @converts("mm.default bmm.default mv dot")
-def _matmul(at: FxNodeContext, x: Value, y: Value) -> Value:
-    return wide(x) @ wide(y)
+def _matmul(ctx: FxContext, x: Value, y: Value) -> Value:
+    return upcast(x) @ upcast(y)
 
 
 @converts("addmm.default baddbmm.default addmv")
-def _add_matmul(at: FxNodeContext, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    result = scaled(at, _matmul(at, x, y), alpha)
-    return result if isinstance(beta, int | float) and beta == 0 else result + scaled(at, bias, beta)
+def _addmm(ctx: FxContext, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    result = scale_by(ctx, _matmul(ctx, x, y), alpha)
+    return result if isinstance(beta, int | float) and beta == 0 else result + scale_by(ctx, bias, beta)
 
 
 @converts("_trilinear")
-def _trilinear(at: FxNodeContext, *arguments: Any) -> Value:
-    """Three tensors, the axes to add to each, and the axes along which to sum their product."""
-    x, y, z = (ops.expand_dims(wide(each), axes) for each, axes in zip(arguments[:3], arguments[3:6]))
-    return (x * y * z).sum(arguments[6])
+def _trilinear(ctx: FxContext, *args: Any) -> Value:
+    """Convert the op behind `nn.Bilinear`: unsqueeze three tensors, multiply them, and sum over some axes."""
+    x, y, z = (ops.expand_dims(upcast(operand), axes) for operand, axes in zip(args[:3], args[3:6]))
+    return (x * y * z).sum(args[6])
 
 
 def _per_channel(vector: Value, x: Value) -> Value:
-    return wide(vector).reshape(vector.size, *[1] * (x.ndim - 2))
+    return upcast(vector).reshape(vector.size, *[1] * (x.ndim - 2))
 
 
-def _all_but_channels(x: Value) -> tuple[int, ...]:
-    return (0, *range(2, x.ndim))
+def _axes_except(x: Value, axis: int) -> list[int]:
+    return [n for n in range(x.ndim) if n != axis % x.ndim]
 
 
-def _convolve(x: Value, weights: Value, shape: Shape, *settings: Any) -> Value:
-    """`shape` is that of the result."""
-    *steps, transposed, _, groups = settings
-    stride, padding, dilation = (list(each) * (x.ndim - 2) if len(each) == 1 else each for each in steps)
+def _convolve(x: Value, weights: Value, shape: Shape, *args: Any) -> Value:
+    """Build a convolution or a transposed one from ATen's arguments. `shape` is the shape of the output."""
+    *steps, transposed, _, groups = args
+    stride, padding, dilation = (list(item) * (x.ndim - 2) if len(item) == 1 else item for item in steps)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return conv_transpose(x, weights, shape[2:], **options) if transposed else ops.conv(x, weights, **options)
 
 
 @converts("convolution")
-def _convolution(at: FxNodeContext, x: Value, weights: Value, bias: Value | None, *settings: Any) -> Value:
+def _convolution(ctx: FxContext, x: Value, weights: Value, bias: Value | None, *args: Any) -> Value:
     if x.dtype.kind != "f":
         raise Unsupported("on integers")
-    result = _convolve(wide(x), wide(weights), at.shape, *settings)
+    result = _convolve(upcast(x), upcast(weights), ctx.shape, *args)
     return result if bias is None else result + _per_channel(bias, x)
 
 
 @converts("convolution_backward")
-def _convolution_backward(at: FxNodeContext, d: Value, x: Value, weights: Value, *rest: Any) -> list[Value]:
-    _bias_shape, *settings, _wanted = rest
-    found = at.gradients(lambda x, weights: _convolve(x, weights, d.shape, *settings), [x, weights], d)
-    return [*found, wide(d).sum(_all_but_channels(d))]
+def _convolution_backward(ctx: FxContext, grad: Value, x: Value, weights: Value, *rest: Any) -> list[Value]:
+    _bias_shape, *args, _output_mask = rest
+    grads = ctx.vjp(lambda x, weights: _convolve(x, weights, grad.shape, *args), [x, weights], grad)
+    return [*grads, upcast(grad).sum(_axes_except(grad, 1))]
 
 
 def _last_axes(x: Value, shape: Sequence[Size]) -> tuple[int, ...]:
@@ -70,85 +70,85 @@ def _last_axes(x: Value, shape: Sequence[Size]) -> tuple[int, ...]:
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None = None) -> Value:
-    x = x if weight is None else x * wide(weight)
-    return x if bias is None else x + wide(bias)
+    x = x if weight is None else x * upcast(weight)
+    return x if bias is None else x + upcast(bias)
 
 
 @converts("native_layer_norm")
 def _layer_norm(
-    at: FxNodeContext, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
+    ctx: FxContext, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
-    x, axes = wide(x), _last_axes(x, shape)
+    x, axes = upcast(x), _last_axes(x, shape)
     result = _affine(ops.layer_norm(x, axis=axes, eps=eps), weight, bias)
     return [result, ops.mean(x, axes, keepdims=True), LayerNorm(axes, eps).statistics(x)[1]]
 
 
 @converts("native_layer_norm_backward")
 def _layer_norm_backward(
-    at: FxNodeContext,
-    d: Value,
+    ctx: FxContext,
+    grad: Value,
     x: Value,
     shape: Sequence[Size],
     mean: Value,
-    inverse: Value,
+    rstd: Value,
     weight: Value | None,
     *_: Any,
 ) -> list[Value]:
-    d, normal, rows = wide(d), (wide(x) - wide(mean)) * wide(inverse), range(x.ndim - len(shape))
-    by_input = LayerNorm(_last_axes(x, shape), 0).projected(_affine(d, weight), normal) * wide(inverse)
-    return [by_input, (d * normal).sum(rows), d.sum(rows)]
+    grad, x_hat, rows = upcast(grad), (upcast(x) - upcast(mean)) * upcast(rstd), range(x.ndim - len(shape))
+    grad_x = LayerNorm(_last_axes(x, shape), 0).projected(_affine(grad, weight), x_hat) * upcast(rstd)
+    return [grad_x, (grad * x_hat).sum(rows), grad.sum(rows)]
 
 
 @converts("_fused_rms_norm")
 def _rms_norm(
-    at: FxNodeContext, x: Value, shape: Sequence[Size], weight: Value | None, eps: float | None
+    ctx: FxContext, x: Value, shape: Sequence[Size], weight: Value | None, eps: float | None
 ) -> list[Value]:
-    x, axes = wide(x), _last_axes(x, shape)
+    x, axes = upcast(x), _last_axes(x, shape)
     eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
     return [_affine(ops.rms_norm(x, axis=axes, eps=eps), weight), RmsNorm(axes, eps).statistics(x)[1]]
 
 
 @converts("_weight_norm_interface")
-def _weight_norm(at: FxNodeContext, direction: Value, length: Value, axis: int = 0) -> list[Value]:
-    """PyTorch's decomposition would round the norms to float16, whose range they may leave."""
-    x = wide(direction)
-    norms = ops.sqrt((x * x).sum([n for n in range(x.ndim) if n != axis % x.ndim], keepdims=True))
-    return [x * (wide(length).reshape(norms.shape) / norms), norms]
+def _weight_norm(ctx: FxContext, direction: Value, length: Value, axis: int = 0) -> list[Value]:
+    """Convert weight norm directly: PyTorch's decomposition rounds norms to float16, which may overflow."""
+    x = upcast(direction)
+    norms = ops.sqrt((x * x).sum(_axes_except(x, axis), keepdims=True))
+    return [x * (upcast(length).reshape(norms.shape) / norms), norms]
 
 
 @converts("_weight_norm_interface_backward")
 def _weight_norm_backward(
-    at: FxNodeContext, d: Value, direction: Value, length: Value, norms: Value, axis: int
+    ctx: FxContext, grad: Value, direction: Value, length: Value, norms: Value, axis: int
 ) -> list[Value]:
-    d, direction = wide(d), wide(direction)
-    along = (d * direction).sum([n for n in range(d.ndim) if n != axis % d.ndim], keepdims=True)
-    length, norms = (wide(x).reshape(along.shape) for x in (length, norms))
-    return [length / norms * (d - direction * (along / (norms * norms))), along / norms]
+    grad, direction = upcast(grad), upcast(direction)
+    dot = (grad * direction).sum(_axes_except(grad, axis), keepdims=True)
+    length, norms = (upcast(x).reshape(dot.shape) for x in (length, norms))
+    return [length / norms * (grad - direction * (dot / (norms * norms))), dot / norms]
 
 
 def _channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    return _affine(x, *(each if each is None else _per_channel(each, x) for each in (weight, bias)))
+    return _affine(x, *(param if param is None else _per_channel(param, x) for param in (weight, bias)))
 
 
 @converts("native_group_norm")
 def _group_norm(
-    at: FxNodeContext, x: Value, weight: Value | None, bias: Value | None, *settings: Any
+    ctx: FxContext, x: Value, weight: Value | None, bias: Value | None, *args: Any
 ) -> list[Value]:
-    *_, groups, eps = settings
-    grouped = wide(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    *_, groups, eps = args
+    grouped = upcast(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     axes = tuple(range(2, grouped.ndim))
     result = _channel_affine(ops.layer_norm(grouped, axis=axes, eps=eps).reshape(x.shape), weight, bias)
     return [result, ops.mean(grouped, axes, keepdims=True), LayerNorm(axes, eps).statistics(grouped)[1]]
 
 
-def _normalised(x: Value, mean: Value, inverse: Value, weight: Value | None, bias: Value | None) -> Value:
-    scale = _affine(inverse, weight)
-    return _channel_affine(wide(x) - _per_channel(mean, x), scale, bias)
+def _apply_batch_norm(x: Value, mean: Value, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
+    scale = _affine(rstd, weight)
+    return _channel_affine(upcast(x) - _per_channel(mean, x), scale, bias)
 
 
 @converts("_native_batch_norm_legit_no_training")
-def _frozen_batch_norm(
-    at: FxNodeContext,
+def _batch_norm_inference(
+    ctx: FxContext,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -157,21 +157,21 @@ def _frozen_batch_norm(
     _: float,
     eps: float,
 ) -> list[Value]:
-    result = _normalised(x, mean, ops.rsqrt(wide(var) + eps), weight, bias)
-    return [result, *(at.filled(0, unused) for unused in at.types[1:3])]
+    result = _apply_batch_norm(x, mean, ops.rsqrt(upcast(var) + eps), weight, bias)
+    return [result, *(ctx.full(0, unused) for unused in ctx.types[1:3])]
 
 
 @converts("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
 def _batch_norm(
-    at: FxNodeContext, x: Value, weight: Value | None, bias: Value | None, *rest: Any
+    ctx: FxContext, x: Value, weight: Value | None, bias: Value | None, *rest: Any
 ) -> list[Value]:
-    """The results end with the new running statistics, if there are any."""
+    """Convert batch norm. Return the output, the mean and rstd, and then any updated running statistics."""
     *running, training, momentum, eps = rest
     if not training:
-        return [*_frozen_batch_norm(at, x, weight, bias, running[0], running[1], momentum, eps), *running]
-    x, axes = wide(x), _all_but_channels(x)
+        return [*_batch_norm_inference(ctx, x, weight, bias, running[0], running[1], momentum, eps), *running]
+    x, axes = upcast(x), _axes_except(x, 1)
     mean, var = ops.mean(x, axes), ops.var(x, axes)
-    inverse, count = ops.rsqrt(var + eps), at.value(product(x.shape[axis] for axis in axes))
-    seen = (mean, var * (count / (count - 1)))
-    updated = [wide(old) * (1 - momentum) + new * momentum for old, new in zip(running, seen)]
-    return [_normalised(x, mean, inverse, weight, bias), mean, inverse, *updated]
+    rstd, count = ops.rsqrt(var + eps), ctx.value(product(x.shape[axis] for axis in axes))
+    batch_stats = (mean, var * (count / (count - 1)))
+    updated = [upcast(old) * (1 - momentum) + new * momentum for old, new in zip(running, batch_stats)]
+    return [_apply_batch_norm(x, mean, rstd, weight, bias), mean, rstd, *updated]

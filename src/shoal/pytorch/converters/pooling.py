@@ -1,9 +1,8 @@
-"""Pooling and its gradients, over any number of spatial axes."""
+"""Converters for 2-D and 3-D max, average and adaptive pooling, and for their backward ops."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,24 +11,28 @@ from shoal import ops
 from shoal.ir import Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.pooling import MaxPool
-from shoal.pytorch.converters.registry import FxNodeContext, Unsupported, converts, wide
+from shoal.pytorch.converters.registry import FxContext, Unsupported, converts, upcast
 
-_NOWHERE = np.iinfo(np.int32).max
-
-
-def _batched(x: Value, count: int) -> Value:
-    """PyTorch lets the batch axis be left out."""
-    return x if x.ndim == count + 2 else x[None]
+_NOT_MAX = np.iinfo(np.int32).max
 
 
-def _per_axis(count: int, window: Any, stride: Any, *others: Any) -> list[list[int]]:
-    listed = ([each] if isinstance(each, int) else list(each) for each in (window, stride or window, *others))
-    return [each * count if len(each) == 1 else each for each in listed]
+def _spatial_rank(ctx: FxContext) -> int:
+    return 3 if "3d" in str(ctx.node.target) else 2
 
 
+def _batched(ctx: FxContext, x: Value) -> Value:
+    """Add a batch axis to a pooling input that has none. PyTorch accepts inputs with and without one."""
+    return x if x.ndim == _spatial_rank(ctx) + 2 else x[None]
+
+
+def _per_axis(rank: int, window: Any, stride: Any, *others: Any) -> list[list[int]]:
+    lists = ([item] if isinstance(item, int) else list(item) for item in (window, stride or window, *others))
+    return [item * rank if len(item) == 1 else item for item in lists]
+
+
+@converts("max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(
-    count: int,
-    at: FxNodeContext,
+    ctx: FxContext,
     x: Value,
     window: Any,
     stride: Any = (),
@@ -37,38 +40,40 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> list[Value]:
-    x = _batched(x, count)
-    window, stride, padding, dilation = _per_axis(count, window, stride, padding, dilation)
+    x, rank = _batched(ctx, x), _spatial_rank(ctx)
+    window, stride, padding, dilation = _per_axis(rank, window, stride, padding, dilation)
     result = ops.max_pool(x, window, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
     pool = result.op
     assert isinstance(pool, MaxPool)
-    windows, taps = pool.windows(x, x.dtype.limits[0]), range(count + 1, 2 * count + 1)
-    ranks = _ranks(windows, ops.expand_dims(ops.moveaxis(result, 1, -1), taps), pool.flat_indices(x))
-    return [result, ops.moveaxis(_index_of(ranks.min(taps)), -1, 1)]
+    windows, taps = pool.windows(x, x.dtype.limits[0]), range(rank + 1, 2 * rank + 1)
+    keys = _argmax_keys(windows, ops.expand_dims(ops.moveaxis(result, 1, -1), taps), pool.flat_indices(x))
+    return [result, ops.moveaxis(_index_from_key(keys.min(taps)), -1, 1)]
 
 
-def _ranks(x: Value, largest: Value, indices: Value) -> Value:
-    """Numbers whose minimum is at the element that PyTorch picks: the last NaN, or else the first largest."""
-    return ops.where(ops.isnan(x), ~indices, ops.where(x == largest, indices, _NOWHERE))
+def _argmax_keys(x: Value, largest: Value, indices: Value) -> Value:
+    """Encode indices as keys whose minimum is PyTorch's argmax: the last NaN, or else the first maximum."""
+    return ops.where(ops.isnan(x), ~indices, ops.where(x == largest, indices, _NOT_MAX))
 
 
-def _index_of(rank: Value) -> Value:
-    return ops.where(rank < 0, ~rank, rank)
+def _index_from_key(key: Value) -> Value:
+    return ops.where(key < 0, ~key, key)
 
 
-def _max_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value, *rest: Any) -> Value:
-    def flat(each: Value) -> Value:
-        """[batch, places, channels], which is how they lie."""
-        each = _batched(each, count)
-        return each.reshape(*each.shape[:2], product(each.shape[2:])).swapaxes(1, 2)
+@converts("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+@converts("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
+def _max_pool_backward(ctx: FxContext, grad: Value, x: Value, *rest: Any) -> Value:
+    def flat(image: Value) -> Value:
+        """Reshape an image to [batch, pixels, channels], which matches its channels-last memory layout."""
+        image = _batched(ctx, image)
+        return image.reshape(*image.shape[:2], product(image.shape[2:])).swapaxes(1, 2)
 
-    spread = ops.scatter(ops.zeros_like(flat(wide(x))), flat(rest[-1]), flat(wide(d)), 1, "add")
-    return spread.swapaxes(1, 2).reshape(x.shape)
+    grad_x = ops.scatter(ops.zeros_like(flat(upcast(x))), flat(rest[-1]), flat(upcast(grad)), 1, "add")
+    return grad_x.swapaxes(1, 2).reshape(x.shape)
 
 
+@converts("avg_pool2d avg_pool3d")
 def _avg_pool(
-    count: int,
-    at: FxNodeContext,
+    ctx: FxContext,
     x: Value,
     window: Any,
     stride: Any = (),
@@ -79,75 +84,58 @@ def _avg_pool(
 ) -> Value:
     if divisor is not None or x.dtype.kind != "f":
         raise Unsupported("on integers or with a divisor")
-    window, stride, padding = _per_axis(count, window, stride, padding)
+    x = _batched(ctx, x)
+    window, stride, padding = _per_axis(_spatial_rank(ctx), window, stride, padding)
     return ops.avg_pool(
-        _batched(x, count),
-        window,
-        stride=stride,
-        padding=padding,
-        ceil_mode=ceil_mode,
-        count_padding=count_padding,
+        x, window, stride=stride, padding=padding, ceil_mode=ceil_mode, count_padding=count_padding
     )
 
 
-def _avg_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value, *settings: Any) -> list[Value]:
-    return at.gradients(lambda x: _avg_pool(count, at, x, *settings), [x], d)
+@converts("avg_pool2d_backward avg_pool3d_backward")
+def _avg_pool_backward(ctx: FxContext, grad: Value, x: Value, *args: Any) -> list[Value]:
+    return ctx.vjp(lambda x: _avg_pool(ctx, x, *args), [x], grad)
 
 
-def _adaptive_avg_pool(at: FxNodeContext, x: Value, sizes: Sequence[Size]) -> Value:
-    x = wide(x)
+@converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_avg_pool(ctx: FxContext, x: Value, sizes: Sequence[Size]) -> Value:
+    x = upcast(x)
     for axis, size in enumerate(sizes, x.ndim - len(sizes)):
         x = _adaptive_mean(x, axis, size)
     return x
 
 
-def _stretches(x: Value, axis: int, size: Size) -> tuple[Value, Value]:
-    """The [size, longest] places of `size` stretches that cover an axis, and which are not mere repeats."""
-    length, number = x.shape[axis], ops.arange(x.graph, size)[:, None]
-    start, end = number * length // size, ((number + 1) * length + (size - 1)) // size
-    places = start + ops.arange(x.graph, length // size + 2)
-    return ops.minimum(places, end - 1), places < end
+def _adaptive_windows(x: Value, axis: int, size: Size) -> tuple[Value, Value]:
+    """Return the input indices of the `size` adaptive pooling windows along an axis, and a validity mask.
+
+    Both have a row per window. A short window is padded by repeating its last index, with False in the mask.
+    """
+    length, window = x.shape[axis], ops.arange(x.graph, size)[:, None]
+    start, end = window * length // size, ((window + 1) * length + (size - 1)) // size
+    indices = start + ops.arange(x.graph, length // size + 2)
+    return ops.minimum(indices, end - 1), indices < end
 
 
 def _adaptive_mean(x: Value, axis: int, size: Size) -> Value:
     if (length := x.shape[axis]) % size == 0:
         return x.reshape(*x.shape[:axis], size, length // size, *x.shape[axis + 1 :]).mean(axis + 1)
-    places, counted = _stretches(x, axis, size)
-    counted = counted.reshape(*counted.shape, *[1] * (x.ndim - 1 - axis))
-    return ops.where(counted, ops.take(x, places, axis), 0).sum(axis + 1) / counted.sum(1)
+    indices, valid = _adaptive_windows(x, axis, size)
+    valid = valid.reshape(*valid.shape, *[1] * (x.ndim - 1 - axis))
+    return ops.where(valid, ops.take(x, indices, axis), 0).sum(axis + 1) / valid.sum(1)
 
 
-def _adaptive_max_pool(at: FxNodeContext, x: Value, sizes: Sequence[Size]) -> list[Value]:
+@converts("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(ctx: FxContext, x: Value, sizes: Sequence[Size]) -> list[Value]:
     first = x.ndim - len(sizes)
-    indices = ops.broadcast_to(
-        ops.arange(x.graph, product(x.shape[first:])).reshape(x.shape[first:]), x.shape
-    )
+    argmax = ops.broadcast_to(ops.arange(x.graph, product(x.shape[first:])).reshape(x.shape[first:]), x.shape)
     for axis, size in enumerate(sizes, first):
-        places = _stretches(x, axis, size)[0]
-        taken = ops.take(x, places, axis)
-        ranks = _ranks(taken, taken.max(axis + 1, keepdims=True), ops.take(indices, places, axis))
-        indices = _index_of(ranks.min(axis + 1))
-        x = taken.max(axis + 1)
-    return [x, indices]
+        indices = _adaptive_windows(x, axis, size)[0]
+        windows = ops.take(x, indices, axis)
+        keys = _argmax_keys(windows, windows.max(axis + 1, keepdims=True), ops.take(argmax, indices, axis))
+        argmax = _index_from_key(keys.min(axis + 1))
+        x = windows.max(axis + 1)
+    return [x, argmax]
 
 
-def _adaptive_avg_pool_backward(count: int, at: FxNodeContext, d: Value, x: Value) -> list[Value]:
-    return at.gradients(lambda x: _adaptive_avg_pool(at, x, d.shape[-count:]), [x], d)
-
-
-def _register(count: int) -> None:
-    converts(f"_adaptive_avg_pool{count}d")(_adaptive_avg_pool)
-    converts(f"adaptive_max_pool{count}d")(_adaptive_max_pool)
-    counting: dict[str, Callable[..., Any]] = {
-        f"max_pool{count}d_with_indices": _max_pool,
-        f"max_pool{count}d_with_indices_backward adaptive_max_pool{count}d_backward": _max_pool_backward,
-        f"avg_pool{count}d": _avg_pool,
-        f"avg_pool{count}d_backward": _avg_pool_backward,
-        f"_adaptive_avg_pool{count}d_backward": _adaptive_avg_pool_backward,
-    }
-    for names, converter in counting.items():
-        converts(names)(functools.partial(converter, count))
-
-
-_register(2)
-_register(3)
+@converts("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+def _adaptive_avg_pool_backward(ctx: FxContext, grad: Value, x: Value) -> list[Value]:
+    return ctx.vjp(lambda x: _adaptive_avg_pool(ctx, x, grad.shape[-_spatial_rank(ctx) :]), [x], grad)

@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. All that the machine must have is Python 3.11 or later.
+# Each target installs its dependencies into .venv, so the machine needs only Python 3.11 or later.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,7 +7,7 @@ MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
-# llama.cpp, a peer, is built for this processor. That takes a C++ compiler and some minutes.
+# llama.cpp, a benchmark baseline, is built for this CPU. The build needs a C++ compiler and some minutes.
 export CMAKE_ARGS := -DGGML_NATIVE=ON
 
 .PHONY: help demo test test-models lint bench gpu-check
@@ -17,15 +17,15 @@ help:
 	@echo "make test    run the tests; ARGS go to pytest"
 	@echo "make test-models   run the tests that download MiniLM and SmolLM2"
 	@echo "make lint    check style, types and the layers of imports"
-	@echo "make bench   race the peers; SUITE names some suites (see docs/performance.md); ARGS may hold --quick"
-	@echo "make gpu-check   on an NVIDIA card, with this Python's CuPy and PyTorch: check answers, then race PyTorch"
+	@echo "make bench   benchmark against other runtimes; SUITE names some suites (see docs/performance.md); ARGS may hold --quick"
+	@echo "make gpu-check   on an NVIDIA GPU, with this Python's CuPy and PyTorch: check results, then benchmark against PyTorch"
 
 demo: $(VENV)/demo.installed
 	@mkdir -p build
 	$(BIN)/shoal compile $(MINILM) -o build/minilm.shoal
 	$(BIN)/python examples/rank_sentences.py --model build/minilm.shoal
 
-# In the order of their names, the slow files do not come last.
+# Test files are handed to the workers in name order, which keeps the slow files from starting last.
 test: $(VENV)/dev.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -49,7 +49,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# The stem is an extra of pyproject.toml. OpenVINO brings a telemetry package, and runs without it.
+# The pattern's stem names an extra in pyproject.toml. OpenVINO's telemetry package is removed: it is not needed.
 $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-binary llama-cpp-python --editable '.[$*]'
 	$(if $(filter bench,$*),$(BIN)/pip uninstall --quiet --yes openvino-telemetry)

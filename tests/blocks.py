@@ -1,4 +1,4 @@
-"""Quantised weights, and activations for them."""
+"""Test helpers that make random block-quantised weights, and activations to multiply them with."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from shoal.ops.block_quantization import dequantize
 
 
 def random_blocks(rng, name, rows, depth):
-    """Any bytes, but with sane scales."""
+    """Return a block-quantised matrix of random bytes, except that its scales are small and finite."""
     block = BLOCK_FORMATS[name]
     blocks = rng.integers(0, 256, (rows, depth // block.size, block.nbytes), np.uint8)
     for byte in block.halves:
@@ -18,11 +18,12 @@ def random_blocks(rng, name, rows, depth):
 
 
 def exactly_representable(rng, rows, depth):
-    """Activations that quantising leaves as they are, so that the kernel must match the reference closely."""
+    """Return activations that int8 quantisation leaves exact, so a kernel must match the reference well."""
     x = rng.integers(-127, 128, (rows, depth // 16, 16)).astype(np.float32)
     x[..., 3] = 127
     return x.reshape(rows, depth) * 2.0 ** rng.integers(-9, -5, (rows, depth // 32)).repeat(32, 1).astype("f")
 
 
 def linear(name, weights):
+    """Return a function that applies a linear layer whose weights are quantised in the format `name`."""
     return lambda x: x @ dequantize(x.graph.param(name, weights.shape, "uint8", weights), name).T + 1

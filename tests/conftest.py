@@ -1,3 +1,5 @@
+"""pytest fixtures and hooks for all tests: the `device` parameter, markers, and a private kernel cache."""
+
 import dataclasses
 import gc
 import os
@@ -11,18 +13,19 @@ from shoal.backends.cpu import target_machine
 from shoal.errors import ShoalError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+# A shell's background job ignores SIGINT. Restore the handler, or the child processes that tests interrupt
+# would inherit the ignored signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's kernel cache."""
+    """Use a temporary kernel cache, so that tests neither read nor fill the user's."""
     os.environ["SHOAL_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "every_device(but=()): `device` is each accelerator too")
+    config.addinivalue_line("markers", "every_device(but=()): also run on each accelerator")
     config.addinivalue_line("markers", "real_model: downloads a model, so it needs SHOAL_TEST_MODELS=1")
 
 
@@ -32,18 +35,18 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
-    """Spares the garbage collector its walks through the peers' modules and the tables of cases."""
+    """Freeze the objects made by test collection, so that the garbage collector never scans them again."""
     gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
-    """`device` is cpu and reference. The mark `every_device` adds the accelerators, less any in `but`."""
-    given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
-    if "device" in metafunc.fixturenames and "device" not in given:
+    """Parametrize `device` over cpu and reference. The `every_device` mark adds accelerators not in `but`."""
+    parametrized = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "device" in metafunc.fixturenames and "device" not in parametrized:
         mark = metafunc.definition.get_closest_marker("every_device")
         names = CHOSEN_DEVICES or ["cpu", "reference", *(ACCELERATORS if mark else ())]
-        left_out = mark.kwargs.get("but", ()) if mark else ()
-        metafunc.parametrize("device", [name for name in names if name not in left_out], indirect=True)
+        excluded = mark.kwargs.get("but", ()) if mark else ()
+        metafunc.parametrize("device", [name for name in names if name not in excluded], indirect=True)
 
 
 @pytest.fixture
@@ -54,8 +57,10 @@ def device(request):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A test in float64, say, has nothing to check on a device that says it has none. Nor has one with long
-    loops on an old lavapipe, but CI brings a new one."""
+    """Skip a test that needs a dtype which its device does not support, such as float64.
+
+    A test is also skipped if an old lavapipe cuts a long loop short, except in CI, which installs a new one.
+    """
     try:
         return (yield)
     except UnsupportedDtype as error:
@@ -63,21 +68,21 @@ def pytest_runtest_call(item):
             raise
         pytest.skip(str(error))
     except ShoalError as error:
-        if "65,535 turns" not in str(error) or os.environ.get("CI"):
+        if "65,535" not in str(error) or os.environ.get("CI"):
             raise
         pytest.skip(str(error))
 
 
 @pytest.fixture
 def schedule_for(monkeypatch):
-    """Use another processor's vector width and tiles, in this processor's instructions."""
+    """Return a function that makes kernels use another CPU's vector width and tile sizes on this CPU."""
 
     def choose(name):
         if name:
             target = dataclasses.replace(
                 target_machine.GENERIC[name].target, int8_dot=None, register_constraint=None
             )
-            borrowed = dataclasses.replace(target_machine.host_machine(), target=target)
-            monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: borrowed)
+            machine = dataclasses.replace(target_machine.host_machine(), target=target)
+            monkeypatch.setattr(target_machine, "_host_machine", lambda requested: machine)
 
     return choose

@@ -1,4 +1,4 @@
-"""Seeded random graphs that stress views, fusion, dynamic sizes and state."""
+"""Generators of seeded random graphs, for fuzzing views, fusion, dynamic sizes and state."""
 
 import random
 
@@ -13,7 +13,7 @@ from shoal.ir.sizes import evaluate
 from shoal.ops.int8 import integer_conv, integer_matmul
 from shoal.ops.sorting import ArgSort
 
-MOST_ELEMENTS = 60_000
+MAX_ELEMENTS = 60_000
 ARRANGEMENTS = {
     "uniform": lambda array, declare: declare(np.full_like(array, array.flat[0])),
     "broadcast scalar": lambda array, declare: ops.broadcast_to(declare(array.flat[0]), array.shape),
@@ -25,11 +25,15 @@ ARRANGEMENTS = {
     "strided": lambda array, declare: declare(array.repeat(2, -1))[..., ::2],
     "split runs": lambda array, declare: declare(array.reshape(array.shape[::-1]).T).T.reshape(array.shape),
 }
-"""Ways to make a Value of an array's type that is not plain row-major data. `declare` makes a source."""
+"""Functions that build a Value of an array's shape and dtype from uniform, broadcast or strided data.
+Their argument `declare` adds an array to the graph as an input, param, state or constant."""
 
 
 class RandomGraph:
-    """Every op keeps values of about unit size, and none jumps, so that one tolerance fits all."""
+    """A random graph whose ops are continuous and keep values near 1 in size, so one tolerance fits all.
+
+    Each step of the construction calls a randomly chosen `move_*` method, which adds a few ops to the graph.
+    """
 
     def __init__(self, seed, steps=14):
         self.pick, self.rng = random.Random(seed), np.random.default_rng(seed)
@@ -37,34 +41,34 @@ class RandomGraph:
         self.sizes = {name: self.pick.choice([1, 2, 3, 5, 8, 17, 32, 41]) for name in "ab"}
         choices = [1, 2, 3, 4, 6, 7, 16, 24, 33, 64] + ["a", "b"] * 2 * (seed % 2)
         while not self.values:
-            self.keep(
+            self.add_value(
                 self.source([self.pick.choice(choices) for _ in range(self.pick.randint(1, 4))], "input")
             )
-        moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
-        moves += [self.move_binary, self.move_unary, self.move_transpose, self.move_reshape] * 2
+        generators = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
+        generators += [self.move_binary, self.move_unary, self.move_transpose, self.move_reshape] * 2
         for _ in range(steps):
             x = self.pick.choice(self.values[-3:] if self.pick.random() < 0.8 else self.values)
             if x.ndim:
-                self.keep(self.pick.choice(moves)(x))
+                self.add_value(self.pick.choice(generators)(x))
         for state in self.graph.states.values():
             self.graph.update(
                 state, self.pick.choice([x for x in [*self.values, state] if x.type == state.type])
             )
         self.graph.set_outputs(self.values[-1], *self.pick.sample(self.values, min(2, len(self.values))))
 
-    def keep(self, x):
-        if x is not None and 0 < evaluate(x.size, self.sizes) <= MOST_ELEMENTS:
+    def add_value(self, x):
+        if x is not None and 0 < evaluate(x.size, self.sizes) <= MAX_ELEMENTS:
             self.values.append(x)
 
     def source(self, shape, role=None):
         shape = sh.Graph().input("x", shape).shape
         array = random_array(self.rng, [evaluate(size, self.sizes) for size in shape], low=-1, high=1)
         if role is None and all(isinstance(size, int) for size in shape):
-            return self.arranged(array)
+            return self.with_random_layout(array)
         return self.declare(array, role, shape)
 
-    def arranged(self, array, roles=("input", "param", "state", "constant")):
-        """A source like `array`, half the time uniform or seen through a view."""
+    def with_random_layout(self, array, roles=("input", "param", "state", "constant")):
+        """Add an operand like `array` to the graph. Half the time it is uniform or is read through a view."""
         role = self.pick.choice(roles)
         if array.ndim == 0 or self.pick.random() < 0.5:
             return self.declare(array, role)
@@ -85,7 +89,7 @@ class RandomGraph:
     def length(self, x, axis):
         return evaluate(x.shape[axis], self.sizes)
 
-    def partner(self, x):
+    def broadcastable_operand(self, x):
         def fits(y):
             return y.ndim <= x.ndim and all(b in (1, a) for a, b in zip(x.shape[::-1], y.shape[::-1]))
 
@@ -98,12 +102,12 @@ class RandomGraph:
 
     def move_binary(self, x):
         combine = self.pick.choice([ops.add, ops.subtract, ops.multiply, ops.maximum])
-        return combine(*self.pick.sample([x, self.partner(x)], 2)) * 0.75
+        return combine(*self.pick.sample([x, self.broadcastable_operand(x)], 2)) * 0.75
 
     def move_where(self, x):
         axis = self.axis(x)
         odd = (ops.arange(self.graph, x.shape[axis]) % 3 == 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        return ops.where(odd, x, self.partner(x))
+        return ops.where(odd, x, self.broadcastable_operand(x))
 
     def move_transpose(self, x):
         return x.transpose(self.pick.sample(range(x.ndim), x.ndim))
@@ -156,7 +160,7 @@ class RandomGraph:
     def move_index(self, x):
         axis = self.axis(x)
         indices = self.rng.integers(-self.length(x, axis), self.length(x, axis), 9)
-        indices = self.arranged(indices, ["input", "constant"])
+        indices = self.with_random_layout(indices, ["input", "constant"])
         taken = ops.take(x, indices, axis)
         return taken if self.pick.random() < 0.6 else ops.scatter(x, indices[::-1], taken * 0.3, axis, "add")
 
@@ -173,14 +177,14 @@ class RandomGraph:
         return ops.conv(x, weights, groups=groups, **options) / (3 * (channels // groups) ** 0.5)
 
     def results(self, device, threads=1):
-        """The outputs of two runs, and then the states."""
+        """Run the graph twice on a device, and return the outputs of both runs and then the final states."""
         program = sh.Session(device, threads).compile(self.graph)
         outputs = program.run(self.inputs) + program.run(self.inputs)
         return outputs + [program.get_state(name) for name in self.graph.states]
 
 
 class TemplateGraph(RandomGraph):
-    """One use of a kernel template, on operands that are often uniform, constant, broadcast or transposed."""
+    """A random graph for one kernel template, on operands that are often uniform, constant or strided."""
 
     TEMPLATES = (
         "bytes",
@@ -206,17 +210,17 @@ class TemplateGraph(RandomGraph):
         return [self.pick.choice(each) for each in choices]
 
     def floats(self, *shape, roles=("input", "input", "param", "constant")):
-        return self.arranged(random_array(self.rng, shape, low=-1, high=1), roles)
+        return self.with_random_layout(random_array(self.rng, shape, low=-1, high=1), roles)
 
     def integers(self, shape, roles):
         dtype = self.pick.choice(["uint8", "int8"])
         values, zero = (random_array(self.rng, each, dtype, -128, 255) for each in (shape, ()))
-        return self.arranged(values, roles), self.arranged(zero, roles)
+        return self.with_random_layout(values, roles), self.with_random_layout(zero, roles)
 
     def bytes(self):
-        batch, rows, depth, columns = self.sizes([(), (2,)], [1, 7], [4, 13, 64], [16, 35, 64])
-        x, x_zero = self.integers((*batch, rows, depth), ["input"])
-        y, y_zero = self.integers((*batch[: self.pick.randint(0, 1)], depth, columns), self.WEIGHTS)
+        batch, m, k, n = self.sizes([(), (2,)], [1, 7], [4, 13, 64], [16, 35, 64])
+        x, x_zero = self.integers((*batch, m, k), ["input"])
+        y, y_zero = self.integers((*batch[: self.pick.randint(0, 1)], k, n), self.WEIGHTS)
         return integer_matmul(x, y, x_zero, y_zero)
 
     def byte_conv(self):
@@ -228,16 +232,16 @@ class TemplateGraph(RandomGraph):
     def blocks(self):
         name, rows, columns = self.sizes([*BLOCK_FORMATS], [1, 5], [16, 32, 41])
         weights = random_blocks(self.rng, name, columns, 256)
-        # Only these keep the blocks' scales sane. The float16 0x1111 is about 0.0006.
+        # Other ways to rearrange the bytes would corrupt the block scales. As a float16, 0x1111 is 0.0006.
         weights = self.pick.choice([weights, weights[[0] * columns], np.full_like(weights, 0x11)])
         blocks = self.declare(weights, self.pick.choice(self.WEIGHTS))
-        x = self.arranged(exactly_representable(self.rng, rows, 256), ["input", "constant"])
+        x = self.with_random_layout(exactly_representable(self.rng, rows, 256), ["input", "constant"])
         return x @ ops.dequantize(blocks, name).T
 
     def panels(self):
-        batch, rows, depth, columns = self.sizes([(), (3,)], [1, 4, 24], [1, 7, 48], [5, 16, 64])
-        right = self.floats(*batch[: self.pick.randint(0, 1)], depth, columns)
-        return self.floats(*batch, rows, depth) @ right
+        batch, m, k, n = self.sizes([(), (3,)], [1, 4, 24], [1, 7, 48], [5, 16, 64])
+        right = self.floats(*batch[: self.pick.randint(0, 1)], k, n)
+        return self.floats(*batch, m, k) @ right
 
     def winograd(self):
         side, filters = self.sizes([6, 7, 24], [32, 40])
@@ -261,12 +265,12 @@ class TemplateGraph(RandomGraph):
 
     def scatter(self):
         shape, axis = self.sizes([3, 9], [4, 19]), self.pick.randint(0, 1)
-        indices = self.arranged(self.rng.integers(0, shape[axis], shape), ["input", "constant"])
+        indices = self.with_random_layout(self.rng.integers(0, shape[axis], shape), ["input", "constant"])
         mode = self.pick.choice(["set", "add"])
         return ops.scatter(self.floats(*shape), indices, self.floats(*shape), axis, mode)
 
     def pieces(self):
-        """Enough for their kernels to be shared, with offsets that are read at run time."""
+        """Concatenate eight equal pieces, enough for them to share one kernel with run-time offsets."""
         width, axis, right = self.pick.choice([1, 3, 8]), self.pick.randint(0, 1), self.floats(7, 5)
         change = self.pick.choice([ops.tanh, ops.softmax, lambda piece: piece @ right])
         return ops.concatenate(map(change, ops.split(self.floats(8 * width, 7), 8)), axis)

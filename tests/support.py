@@ -1,4 +1,4 @@
-"""Helpers that the tests share."""
+"""Test helpers to trace and run a function, compare arrays, and skip when a device or program is missing."""
 
 import os
 import shutil
@@ -14,10 +14,10 @@ from shoal.runtime.op_table import TOLERANCE
 from shoal.runtime.op_table import random_array as random_array
 
 ACCELERATORS = ["mlx", "webgpu", "cuda", "rocm"]
-"""One name for each back end but the CPU's. `metal` and `vulkan` are `webgpu` again."""
+"""A device name for each accelerator back end. `metal` and `vulkan` are left out as aliases of `webgpu`."""
 EMULATED_IN_CI = ["mlx", "webgpu"]
 CHOSEN_DEVICES = os.environ.get("SHOAL_TEST_DEVICES", "").replace(",", " ").split()
-"""If there are any, every test that takes a `device` runs on just these."""
+"""The devices named in SHOAL_TEST_DEVICES. If any are, tests that take a `device` run only on those."""
 
 SAMPLES = [
     pytest.param(sample, id=f"{name}-{position}")
@@ -27,13 +27,13 @@ SAMPLES = [
 
 
 def require_program(name):
-    """Skip without the program, except in CI, where that is a failure."""
+    """Skip the test if an executable is not installed. In CI, fail it instead."""
     if shutil.which(name) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def require_device(name):
-    """Skip without the device, unless it was chosen or CI has it: then that is a failure."""
+    """Return a device, or skip the test if it is missing. Fail if the user chose it or CI should have it."""
     try:
         return find_device(name)
     except sh.ShoalError as error:
@@ -42,9 +42,9 @@ def require_device(name):
 
 
 def trace(function, *arrays, dynamic=False):
-    """The graph of `function` on inputs like `arrays`, and a dict of those arrays.
+    """Trace `function` into a graph with inputs typed like `arrays`. Return the graph and its input dict.
 
-    With `dynamic`, every size above 1 is a dimension, named after its value so that equal sizes match.
+    With `dynamic`, every size above 1 is a dynamic dimension, named after its value so equal sizes match.
     """
     graph = sh.Graph()
     inputs = {f"x{position}": np.asarray(array) for position, array in enumerate(arrays)}
@@ -57,14 +57,14 @@ def trace(function, *arrays, dynamic=False):
 
 
 def run(function, *arrays, device="cpu", threads=2, dynamic=False):
-    """The result of `function` compiled for a device: one array, or a list of several."""
+    """Compile `function` for a device and run it on `arrays`. Return one array, or a list of several."""
     graph, inputs = trace(function, *arrays, dynamic=dynamic)
     outputs = sh.Session(device, threads).compile(graph).run(inputs)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
 def assert_close(actual, expected, tolerance=None):
-    """Equal types and shapes; equal integers; floats within a tolerance relative to the largest element."""
+    """Assert equal dtypes, shapes and integers, and floats within a tolerance of the largest element."""
     if isinstance(expected, list):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected):

@@ -1,7 +1,7 @@
-"""The public surface as lines of text: a signature, a name, or a command with its flags.
+"""Lists Shoal's public API as lines of text: a signature, a dotted name, or a CLI command with its flags.
 
-A name may go on into what a user receives, where `[]` stands for any item of a list or dict:
-`shoal.mesh.Pipeline.placement[].rank`.
+A dotted name may continue into the attributes of returned objects, where `[]` stands for any item of a list
+or dict: `shoal.mesh.Pipeline.placement[].rank`.
 """
 
 import importlib
@@ -25,7 +25,7 @@ PUBLIC_MODULES = [
     "shoal.mesh",
     "shoal.onnx_backend",
 ]
-RECEIVED = {
+NO_PUBLIC_CONSTRUCTOR = {
     "shoal.Program",
     "shoal.llm.Model",
     "shoal.mesh.Mesh",
@@ -44,14 +44,16 @@ def signature(name, function):
 def command_lines(name="shoal", command=None):
     command = command or typer.main.get_command(cli._app())
     yield " ".join([name, *sorted(flag for option in command.params for flag in option.opts)])
-    for word, below in getattr(command, "commands", {}).items():
-        yield from command_lines(f"{name} {word}", below)
+    for subname, subcommand in getattr(command, "commands", {}).items():
+        yield from command_lines(f"{name} {subname}", subcommand)
 
 
 def exported_lines():
-    """A line for each name in a public module's `__all__`."""
+    """Yield a line of the API listing for each name in each public module's `__all__`."""
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for name in module.__all__:
             item, path = getattr(module, name), f"{module.__name__}.{name}"
-            called = callable(item) and path not in RECEIVED and item not in (sh.ShoalError, sh.Value)
-            yield signature(path, item) if called else path
+            has_signature = (
+                callable(item) and path not in NO_PUBLIC_CONSTRUCTOR and item not in (sh.ShoalError, sh.Value)
+            )
+            yield signature(path, item) if has_signature else path

@@ -1,4 +1,4 @@
-"""The public surface is what its snapshot says, and still offers every line of every release's."""
+"""The public API must match its checked-in snapshot, and stay backward compatible with every release."""
 
 import ast
 import importlib
@@ -9,7 +9,7 @@ from pathlib import Path
 import language_models as tiny
 import numpy as np
 import pytest
-from surface import PUBLIC_MODULES, RECEIVED, command_lines, exported_lines, signature
+from surface import NO_PUBLIC_CONSTRUCTOR, PUBLIC_MODULES, command_lines, exported_lines, signature
 
 import shoal as sh
 from shoal import llm, mesh, train
@@ -20,7 +20,7 @@ RELEASED = sorted(Path(__file__).parent.glob("released/*/public_surface.txt"))
 
 @pytest.fixture(scope="module")
 def instances(tmp_path_factory):
-    """One of each class whose attributes are set on its instances."""
+    """Create an instance of each public class that has instance attributes, so that they can be looked up."""
     graph = sh.Graph()
     graph.set_outputs((graph.input("x", ("n", 2)) * graph.param("w", 2, value=[1, 2])).mean())
     session, folder = sh.Session("reference"), tmp_path_factory.mktemp("model")
@@ -53,27 +53,27 @@ def look_up(path, instances):
 
 
 def current_line(line, instances):
-    """What stands today in the place of a name or a signature."""
-    path, called, _ = line.partition("(")
-    item = look_up(path, {} if called else instances)
-    return signature(path, item) if called else path
+    """Look up a line of an API snapshot in the current code, and return it with its current signature."""
+    path, has_signature, _ = line.partition("(")
+    item = look_up(path, {} if has_signature else instances)
+    return signature(path, item) if has_signature else path
 
 
 def parameters(line):
-    """The positional parameters and the keyword-only ones, each with its default or None, and the stars."""
-    found = ast.parse(f"def f({re.sub('<.*?>', '...', line.partition('(')[2])}: pass").body[0].args
-    names = ["/"] * len(found.posonlyargs) + [each.arg for each in found.args]
-    defaults = [None] * (len(names) - len(found.defaults)) + [ast.unparse(x) for x in found.defaults]
-    keywords = {each.arg: x and ast.unparse(x) for each, x in zip(found.kwonlyargs, found.kw_defaults)}
+    """Parse a signature into positional and keyword-only parameters with their defaults, and its varargs."""
+    arguments = ast.parse(f"def f({re.sub('<.*?>', '...', line.partition('(')[2])}: pass").body[0].args
+    names = ["/"] * len(arguments.posonlyargs) + [arg.arg for arg in arguments.args]
+    defaults = [None] * (len(names) - len(arguments.defaults)) + [ast.unparse(x) for x in arguments.defaults]
+    keywords = {arg.arg: x and ast.unparse(x) for arg, x in zip(arguments.kwonlyargs, arguments.kw_defaults)}
     return (
         list(zip(names, defaults)),
         keywords,
-        {star for star in ("vararg", "kwarg") if getattr(found, star)},
+        {star for star in ("vararg", "kwarg") if getattr(arguments, star)},
     )
 
 
-def takes_every_call_of(new, old):
-    """Whether a signature differs from an older one only by optional parameters and new defaults."""
+def is_backward_compatible(new, old):
+    """Return whether a signature differs from an older one only by added optional parameters or defaults."""
     (positional, keywords, stars), (old_positional, old_keywords, old_stars) = map(parameters, (new, old))
     added = dict(positional[len(old_positional) :]) | keywords
     return (
@@ -86,7 +86,10 @@ def takes_every_call_of(new, old):
 
 
 def test_the_snapshot_is_current(instances):
-    """`SHOAL_UPDATE_SURFACE=1` records changes. To make a member of a class public, add its line by hand."""
+    """Compare the public API with public_surface.txt, which `SHOAL_UPDATE_SURFACE=1` rewrites.
+
+    To make a member of a class public, add its line to that file by hand.
+    """
     exported = {*exported_lines(), *command_lines()}
     names = {line.partition("(")[0] for line in exported}
     listed = [line for line in SNAPSHOT.read_text().splitlines() if line.startswith("shoal.")]
@@ -98,20 +101,24 @@ def test_the_snapshot_is_current(instances):
 
 
 @pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.parent.name)
-def test_all_that_a_release_offered_is_still_offered(release, instances):
+def test_the_api_of_every_release_is_still_supported(release, instances):
     commands = {line.partition(" -")[0]: set(line.split()) for line in command_lines()}
 
     def offered(line):
         if not line.startswith("shoal."):
             return set(line.split()) <= commands.get(line.partition(" -")[0], set())
         now = current_line(line, instances)
-        return now == line or line.partition("(")[0] in RECEIVED or takes_every_call_of(now, line)
+        return (
+            now == line
+            or line.partition("(")[0] in NO_PUBLIC_CONSTRUCTOR
+            or is_backward_compatible(now, line)
+        )
 
     assert [line for line in release.read_text().splitlines() if not offered(line)] == []
 
 
 @pytest.mark.parametrize(
-    ("new", "kept"),
+    ("new", "compatible"),
     [
         ("f(a, b=1, c=2, *, k=None, more=0)", True),
         ("f(a=0, b=1, k=None, **options)", True),
@@ -124,5 +131,5 @@ def test_all_that_a_release_offered_is_still_offered(release, instances):
         ("f(a, b=1)", False),
     ],
 )
-def test_which_changes_of_a_signature_keep_its_callers_working(new, kept):
-    assert takes_every_call_of(new, "f(a, b=1, *, k=None)") is kept
+def test_which_changes_of_a_signature_keep_its_callers_working(new, compatible):
+    assert is_backward_compatible(new, "f(a, b=1, *, k=None)") is compatible

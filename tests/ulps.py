@@ -1,4 +1,4 @@
-"""Errors in units of the last place (ULP), and numbers to measure them on."""
+"""Test helpers that measure a float32 function's error in units in the last place (ULP)."""
 
 import numpy as np
 from support import run
@@ -9,16 +9,16 @@ EDGES = np.array(
 
 
 def numbers(count=400_000):
-    """Every magnitude, the range where models live, and the edges."""
+    """Return float32 test inputs: random bit patterns, values typical of models, and the edge cases."""
     rng = np.random.default_rng(0)
-    anywhere = rng.integers(0, 2**32, count, np.uint32).view(np.float32)
+    any_bits = rng.integers(0, 2**32, count, np.uint32).view(np.float32)
     return np.concatenate(
-        [anywhere, rng.normal(0, 3, count).astype("f"), rng.uniform(-90, 90, count).astype("f"), EDGES]
+        [any_bits, rng.normal(0, 3, count).astype("f"), rng.uniform(-90, 90, count).astype("f"), EDGES]
     )
 
 
 def ulps(actual, exact):
-    """The largest error where the rounded answer is finite. Elsewhere the answer must be exact."""
+    """Return the largest error in ULP. Where the exact result is not finite, `actual` must equal it."""
     with np.errstate(all="ignore"):
         rounded = exact.astype(np.float32)
         finite = np.isfinite(rounded)
@@ -27,5 +27,6 @@ def ulps(actual, exact):
 
 
 def exactly(function, *arrays):
+    """Evaluate `function` in float64 on the reference device, as the ground truth for float32 results."""
     with np.errstate(invalid="ignore"):
         return run(function, *(x.astype(np.float64) for x in arrays), device="reference")

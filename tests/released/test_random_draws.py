@@ -1,4 +1,4 @@
-"""Both random streams give the numbers that release ffd4b0e gave."""
+"""`train.Random` and ONNX's random ops must produce the same numbers for a seed as in release ffd4b0e."""
 
 import numpy as np
 import onnx
@@ -7,7 +7,7 @@ import pytest
 import shoal as sh
 from shoal import train
 
-FRACTION = 2**24
+MANTISSA_SCALE = 2**24
 
 
 @pytest.mark.parametrize(
@@ -17,24 +17,24 @@ FRACTION = 2**24
         ([7, 2**40], [[5255378, 13687377], [9594663, 7380277]], [1.8650341, 0.4412963]),
     ],
 )
-def test_the_draws_of_train_random(key, uniform, normal, device):
-    def draw(key):
+def test_train_random_gives_the_released_numbers(key, uniform, normal, device):
+    def sample(key):
         random = train.Random(key)
         return random.uniform((2, 2)), random.normal((2, 1))
 
-    drawn = sh.jit(draw, device=device)(np.array(key, np.int64))
-    assert (drawn[0] * FRACTION).tolist() == uniform
-    assert drawn[1].ravel() == pytest.approx(normal, 1e-4)
+    samples = sh.jit(sample, device=device)(np.array(key, np.int64))
+    assert (samples[0] * MANTISSA_SCALE).tolist() == uniform
+    assert samples[1].ravel() == pytest.approx(normal, 1e-4)
 
 
-def test_the_keys_that_a_trainer_derives():
+def test_a_trainer_derives_the_released_random_keys():
     graph = sh.Graph()
-    graph.set_outputs(graph.param("w", (), value=0) + train.Random(graph).uniform(()) * FRACTION)
+    graph.set_outputs(graph.param("w", (), value=0) + train.Random(graph).uniform(()) * MANTISSA_SCALE)
     trainer = train.Trainer(graph, train.SGD(0), seed=7, session=sh.Session("reference"))
     assert [trainer.step({})["loss"] for _ in range(3)] == [4451467, 4120345, 15583867]
 
 
-def test_the_draws_of_an_onnx_model_and_of_its_stored_graph(tmp_path, device):
+def test_an_onnx_model_and_its_saved_graph_give_the_released_numbers(tmp_path, device):
     text = """<ir_version: 8, opset_import: ["" : 17]>
         g () => (u, n) { u = RandomUniform<shape=[3], seed=5.0>() n = RandomNormal<shape=[3]>() }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
@@ -46,6 +46,6 @@ def test_the_draws_of_an_onnx_model_and_of_its_stored_graph(tmp_path, device):
     for name in ("model.onnx", "model.shoal"):
         program = sh.Session(device).compile(sh.load(tmp_path / name))
         for uniform, normal in runs:
-            drawn = program.run({})
-            assert (drawn[0] * FRACTION).tolist() == uniform
-            np.testing.assert_array_equal(drawn[1], np.float32(normal))
+            samples = program.run({})
+            assert (samples[0] * MANTISSA_SCALE).tolist() == uniform
+            np.testing.assert_array_equal(samples[1], np.float32(normal))

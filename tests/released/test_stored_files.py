@@ -1,4 +1,4 @@
-"""What each release stored still opens, and gives the answers that it gave then."""
+"""The `.shoal` files and checkpoints that each release wrote must still load and give the same results."""
 
 import json
 import runpy
@@ -17,14 +17,14 @@ train_until, SAVED_STEP, LAST_STEP = map(
 )
 
 
-def each(pattern):
+def for_each_file(pattern):
     files = sorted(HERE.glob(f"*/{pattern}"))
     assert files
     return pytest.mark.parametrize("path", files, ids=lambda path: f"{path.parent.name}-{path.stem}")
 
 
-@each("*.shoal")
-def test_a_stored_graph_gives_the_same_answers(path, device, tmp_path):
+@for_each_file("*.shoal")
+def test_a_stored_graph_gives_the_same_outputs(path, device, tmp_path):
     graph, answers = sh.load(path), load_file(path.with_suffix(".answers.safetensors"))
     sh.save(graph, tmp_path / "again.shoal")
     assert str(sh.load(tmp_path / "again.shoal")) == str(graph)
@@ -33,8 +33,8 @@ def test_a_stored_graph_gives_the_same_answers(path, device, tmp_path):
     assert_close(sh.Session(device).compile(graph).run(inputs), [answers[name] for name in graph.outputs])
 
 
-@each("*.checkpoint")
-def test_a_checkpoint_resumes_with_the_same_rows_and_random_draws(path, tmp_path):
+@for_each_file("*.checkpoint")
+def test_a_checkpoint_resumes_with_the_same_batches_and_random_numbers(path, tmp_path):
     expected = json.loads(path.with_name("histories.json").read_text())[path.stem]
     history = train_until(LAST_STEP, *path.stem.split("_", 1), shutil.copy(path, tmp_path))
     assert history.keys() == expected.keys()

@@ -1,6 +1,6 @@
-"""Writes the files that a release stores, and the answers that it gives for them, into a folder.
+"""Writes a release's compatibility fixtures into a folder: `.shoal` files, checkpoints and expected outputs.
 
-Run it once for each release, on that release's own code, and never write that folder again:
+Run this script once for each release, on that release's own code, and never write that folder again:
 
     PYTHONPATH=CHECKOUT/src python tests/released/write_fixtures.py tests/released/COMMIT
 """
@@ -58,7 +58,7 @@ g (float[n, 2, 3] x) => (lstm, scanned, stacked, noise, found, inner) {
 
 
 def every_op():
-    """Each sample of each registered op, with its operands as params."""
+    """Build one graph that holds every test sample of every registered op, with the operands as params."""
     from shoal.ir import REGISTRY
     from shoal.ir.rewrite import as_values
     from shoal.runtime.op_table import operands
@@ -76,7 +76,7 @@ def every_op():
 
 
 def backward():
-    """The gradients of a network with dynamic sizes, attention and both kinds of control flow."""
+    """Build the gradient graph of a network that has dynamic sizes, attention, a loop and a conditional."""
     rng, graph = np.random.default_rng(0), sh.Graph("network")
 
     def weight(name, *shape):
@@ -97,7 +97,7 @@ def backward():
 
 
 def imported():
-    """What the ONNX importer makes of loops, random numbers and sizes that depend on values."""
+    """Import an ONNX model that has loops, random numbers and data-dependent shapes."""
     import onnx
 
     with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,10 @@ def imported():
 
 
 def train_until(steps, loop, optimizer, checkpoint):
-    """The history of a run with dropout, clipping, a state and a bfloat16 param. It resumes if it can."""
+    """Train up to step `steps`, resuming from `checkpoint` if it exists, and return the metrics' history.
+
+    The run covers dropout, gradient clipping, a state and a bfloat16 param.
+    """
     graph = sh.Graph()
     x, w = graph.input("x", ("batch", 3)), graph.param("w", (3, 2), value=np.ones((3, 2)))
     bias, seen = graph.param("bias", (2,), "bfloat16", [0.5, 0.25]), graph.state("seen", (3,))

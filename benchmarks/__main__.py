@@ -8,21 +8,22 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, machine
-from benchmarks.processes import empty_cache
-from benchmarks.race import CAREFUL, QUICK
+from benchmarks.isolation import empty_cache
+from benchmarks.timing import CAREFUL, QUICK
 
-SUITES = (
-    "inference",
-    "breadth",
-    "startup",
-    "training",
-    "pytorch",
-    "llm",
-    "mesh",
-    "tensor",
-    "planning",
-    "browser",
-)
+SUITES = {
+    "inference": "inference",
+    "breadth": "onnx_coverage",
+    "startup": "startup",
+    "training": "training",
+    "pytorch": "pytorch",
+    "llm": "llm",
+    "mesh": "mesh",
+    "tensor": "tensor_parallel",
+    "planning": "planning",
+    "browser": "browser",
+}
+"""The name of each suite on the command line, and the module under `benchmarks` that runs it."""
 
 
 def main() -> None:
@@ -50,9 +51,8 @@ def main() -> None:
     with empty_cache():
         for suite in options.suites or SUITES:
             ratios: dict[str, float] = {}
-            for table in importlib.import_module(f"benchmarks.{suite}").run(
-                QUICK if options.quick else CAREFUL
-            ):
+            module = importlib.import_module(f"benchmarks.{SUITES[suite]}")
+            for table in module.run(QUICK if options.quick else CAREFUL):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append({"suite": suite, **dataclasses.asdict(table)})
                 ratios |= chart.headlines(table)

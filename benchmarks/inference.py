@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 import shoal as sh
-from benchmarks import THREADS, chart, runtimes
+from benchmarks import THREADS, chart, onnx_runtimes
 from benchmarks.machine import FmaLoop
-from benchmarks.models import MINILM, RESNET, VIT, Model, image, tokens
-from benchmarks.race import Pace, race
+from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Inputs, Runner
+from benchmarks.pretrained_models import MINILM, RESNET, VIT, Model, image, tokens
 from benchmarks.report import ERROR, RATIO, SHARE, WHOLE, Figure, Row, Table, milliseconds
-from benchmarks.runtimes import ONNX_RUNTIME, SHOAL, Inputs, Runner
+from benchmarks.timing import Pace, race
 from shoal.ir.sizes import evaluate, product, total
 from shoal.runtime.inputs import check_inputs
 
@@ -61,11 +61,11 @@ def run(pace: Pace) -> Iterator[Table]:
 def _race_model(model: Model, cases: list[Case], pace: Pace) -> Iterator[tuple[Row, Row]]:
     path, fma_loop = model.onnx_path(), FmaLoop()
     runners = {
-        SHOAL: runtimes.open_shoal(path),
-        ONNX_RUNTIME: runtimes.open_onnx_runtime(path),
-        _OPENVINO: runtimes.open_openvino(path),
+        SHOAL: onnx_runtimes.open_shoal(path),
+        ONNX_RUNTIME: onnx_runtimes.open_onnx_runtime(path),
+        _OPENVINO: onnx_runtimes.open_openvino(path),
         "PyTorch": _open_pytorch(model),
-    } | ({_ONE_THREAD: runtimes.open_shoal(path, threads=1)} if model == VIT else {})
+    } | ({_ONE_THREAD: onnx_runtimes.open_shoal(path, threads=1)} if model == VIT else {})
     for label, inputs, target, headline in cases:
         contestants = {name: functools.partial(runner, inputs) for name, runner in runners.items()}
         seconds, errors = race(contestants, contestants[ONNX_RUNTIME](), pace, {_PEAK: fma_loop})

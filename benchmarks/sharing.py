@@ -15,10 +15,10 @@ from pathlib import Path
 
 import shoal as sh
 from benchmarks import THREADS
-from benchmarks.models import MINILM, RESNET, Model, image, tokens
-from benchmarks.processes import fresh_process
+from benchmarks.isolation import fresh_process
+from benchmarks.onnx_runtimes import Inputs
+from benchmarks.pretrained_models import MINILM, RESNET, Model, image, tokens
 from benchmarks.report import RATIO, Figure, Row, Table, mebibytes
-from benchmarks.runtimes import Inputs
 from shoal.system import trim_heap
 
 _COPIES, _ROUNDS = 4, 5

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 import shoal as sh
-from benchmarks import THREADS, runtimes, sharing
-from benchmarks.models import MINILM, VIT, Model, image, tokens
-from benchmarks.processes import empty_cache, fresh_process
-from benchmarks.race import Pace, race
+from benchmarks import THREADS, onnx_runtimes, sharing
+from benchmarks.isolation import empty_cache, fresh_process
+from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Inputs
+from benchmarks.pretrained_models import MINILM, VIT, Model, image, tokens
 from benchmarks.report import RATIO, WHOLE, Figure, Row, Table, mebibytes
-from benchmarks.runtimes import ONNX_RUNTIME, SHOAL, Inputs
+from benchmarks.timing import Pace, race
 from shoal import ops
 
 _WIDTH = 64
@@ -53,7 +53,7 @@ class WholeProcess:
 
     def __call__(self, runtime: str) -> list[Any]:
         self.peak_bytes = int(
-            self._python("benchmarks.runtimes", runtime, self._model, self._inputs, self._output)
+            self._python("benchmarks.onnx_runtimes", runtime, self._model, self._inputs, self._output)
         )
         return [np.load(self._output)]
 
@@ -107,8 +107,8 @@ def _one_op(folder: Path, pace: Pace) -> Row:
     path, inputs = str(folder / "one.onnx"), {"x": np.linspace(-1, 1, 8, dtype=np.float32)[None]}
     onnx.save(onnx.parser.parse_model(text), path)
     contestants = {
-        SHOAL: functools.partial(runtimes.open_shoal(path), inputs),
-        ONNX_RUNTIME: functools.partial(runtimes.open_onnx_runtime(path), inputs),
+        SHOAL: functools.partial(onnx_runtimes.open_shoal(path), inputs),
+        ONNX_RUNTIME: functools.partial(onnx_runtimes.open_onnx_runtime(path), inputs),
     }
     seconds = race(contestants, [np.maximum(inputs["x"], 0)], pace).seconds
     ours, theirs = (Figure(seconds[name] * 1e6, "{:.2f} µs") for name in contestants)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks import sublayers
-from benchmarks.dit import contest
-from benchmarks.race import Pace
+from benchmarks import dit_sublayers
+from benchmarks.dit import compare
 from benchmarks.report import Table
+from benchmarks.timing import Pace
 
 
 def run(pace: Pace) -> Iterator[Table]:
-    yield sublayers.table(pace)
-    yield from contest.tables(pace)
+    yield dit_sublayers.table(pace)
+    yield from compare.tables(pace)

@@ -8,13 +8,13 @@ import statistics
 from collections.abc import Callable, Iterator
 
 import shoal as sh
-from benchmarks import runtimes
-from benchmarks.browser import peer
-from benchmarks.browser.tabs import chromium, shoal_tab
-from benchmarks.models import MINILM, tokens
-from benchmarks.race import Pace, check_answers, time_in_turns
+from benchmarks import onnx_runtimes
+from benchmarks.browser import onnxruntime_web
+from benchmarks.browser.chromium_tab import chromium, shoal_tab
+from benchmarks.onnx_runtimes import SHOAL, Inputs
+from benchmarks.pretrained_models import MINILM, tokens
 from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.runtimes import SHOAL, Inputs
+from benchmarks.timing import Pace, check_answers, time_in_turns
 from shoal.runtime.program import Program
 
 PEER = "onnxruntime-web"
@@ -28,9 +28,9 @@ def run(pace: Pace) -> Iterator[Table]:
     path = MINILM.onnx_path()
     with contextlib.ExitStack() as stack:
         browser = stack.enter_context(chromium())
-        rival = stack.enter_context(peer.opened(browser, path))
+        rival = stack.enter_context(onnxruntime_web.opened(browser, path))
         executable = stack.enter_context(shoal_tab(browser)).compile(graph := sh.load(path))
-        program, oracle = Program(graph, executable), runtimes.open_onnx_runtime(path)
+        program, oracle = Program(graph, executable), onnx_runtimes.open_onnx_runtime(path)
 
         def time_shoal(inputs: Inputs) -> float:
             program.run(inputs)
@@ -49,7 +49,7 @@ def run(pace: Pace) -> Iterator[Table]:
         yield Table(
             "In a browser",
             f"Median milliseconds for a run by the browser's clock, in Chromium {browser.version} "
-            f"with one thread each, against {PEER} {peer.VERSION}. "
+            f"with one thread each, against {PEER} {onnxruntime_web.VERSION}. "
             "The time with the link is by the coordinator's clock, over loopback, with Playwright watching.",
             rows,
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.memory import peak_bytes
+from benchmarks.peak_memory import peak_bytes
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 

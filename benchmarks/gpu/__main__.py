@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.gpu import DEVICE, parity, race
-from benchmarks.processes import empty_cache
+from benchmarks.isolation import empty_cache
 from benchmarks.report import Table
 from shoal import ShoalError
 from shoal.backends import find_device

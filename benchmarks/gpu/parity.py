@@ -14,8 +14,8 @@ import numpy as np
 
 import shoal as sh
 from benchmarks.gpu import DEVICE, workloads
-from benchmarks.race import relative_error
 from benchmarks.report import Figure, Row, Table
+from benchmarks.timing import relative_error
 from shoal import ops
 from shoal.backends import open_backend
 from shoal.llm.runner import ModelRunner
@@ -151,7 +151,7 @@ def _edges() -> float:
 
 def _shared_with_pytorch() -> float:
     """The input is written on a stream of PyTorch's just before the run, and is overwritten just after."""
-    from benchmarks.gpu.contest import PLACE, torch
+    from benchmarks.gpu.timing import PLACE, torch
 
     inputs = workloads.uniform(x=(1 << (22 if PLACE == "cuda" else 4),))
     program = sh.Session(DEVICE).compile(workloads.graph_of(lambda x: [x + x], inputs))

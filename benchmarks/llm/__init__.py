@@ -16,12 +16,12 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from benchmarks import THREADS
-from benchmarks.llm.bandwidth import ReadLoop
-from benchmarks.llm.files import KINDS, REPOSITORY, gguf_path
-from benchmarks.llm.peer import SETTINGS, Peer
-from benchmarks.race import Contestant, Pace, relative_error, time_in_turns
+from benchmarks.llm.gguf_files import KINDS, REPOSITORY, gguf_path
+from benchmarks.llm.llama_cpp_baseline import SETTINGS, Peer
+from benchmarks.llm.memory_bandwidth import ReadLoop
+from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.report import RATIO, SHARE, Figure, Row, Table
-from benchmarks.runtimes import SHOAL
+from benchmarks.timing import Contestant, Pace, relative_error, time_in_turns
 from shoal import llm
 from shoal.ir import Array
 from shoal.llm import checkpoint
@@ -166,7 +166,15 @@ def _command(label: str, model: str, pace: Pace) -> Row:
 def _run_command(model: str) -> tuple[float, int]:
     """The seconds to its first byte of text, and its peak memory."""
     options = [f"--max-tokens={_COMMAND_TOKENS}", "--ignore-eos", "--device=cpu", f"--threads={THREADS}"]
-    command = [sys.executable, "-m", "benchmarks.command", "generate", model, _COMMAND_PROMPT, *options]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.cli_peak_memory",
+        "generate",
+        model,
+        _COMMAND_PROMPT,
+        *options,
+    ]
     started = time.perf_counter()
     with subprocess.Popen(
         command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, stderr=subprocess.PIPE

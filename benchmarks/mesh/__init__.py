@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.dit.contest import CASES, write_start
-from benchmarks.mesh.teams import Team, race_teams, team_of
-from benchmarks.models import MINILM
-from benchmarks.race import Pace, check_answers
+from benchmarks.dit.compare import CASES, write_start
+from benchmarks.mesh.job_driver import Team, race_teams, team_of
+from benchmarks.pretrained_models import MINILM
 from benchmarks.report import RATIO, Figure, Row, Table
+from benchmarks.timing import Pace, check_answers
 
 _TARGET = 1.7
 _ENGINES = {"mpi": "Shoal on MPI", "zmq": "Shoal on ZeroMQ"}
@@ -51,7 +51,7 @@ def run(pace: Pace) -> Iterator[Table]:
 
 
 def _shoal(work: str, engine: str, folder: str = "") -> Team:
-    return team_of("benchmarks.mesh.in_shoal", work, engine, folder, on_mpi=engine == "mpi")
+    return team_of("benchmarks.mesh.shoal_job", work, engine, folder, on_mpi=engine == "mpi")
 
 
 def _check(answers: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _check(answers: Mapping[str, Any]) -> None:
 
 
 def _gloo(world: int, folder: str) -> Team:
-    command = [sys.executable, "-m", "benchmarks.mesh.in_pytorch", folder, str(world)]
+    command = [sys.executable, "-m", "benchmarks.mesh.ddp_job", folder, str(world)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     return [([*command, str(rank)], environment) for rank in range(world)]
 

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.planning.accuracy import predictions
-from benchmarks.planning.scenes import SCENES
-from benchmarks.race import Pace
+from benchmarks.planning.prediction_accuracy import predictions
+from benchmarks.planning.scenarios import SCENES
 from benchmarks.report import RATIO, SHARE, Figure, Row, Table
+from benchmarks.timing import Pace
 
 _ISOLATED = ("unshare", "--map-root-user", "--net")
 _BRISK = Pace(rounds=3, seconds=0.2, pause=0.04)
@@ -32,7 +32,7 @@ def run(pace: Pace) -> Iterator[Table]:
 def try_scene(name: str, pace: Pace, *works: str) -> list[Any]:
     """In a process of its own, since a scene decides the coordinator's network."""
     scene = SCENES[name]
-    command = [sys.executable, "-m", "benchmarks.planning.trials", name, json.dumps(pace), *works]
+    command = [sys.executable, "-m", "benchmarks.planning.placement_trials", name, json.dumps(pace), *works]
     if scene.apart:
         if subprocess.run(
             ["sh", "-c", '"$@" tc qdisc show', "sh", *_ISOLATED], capture_output=True

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 
-from benchmarks.processes import fresh_process
+from benchmarks.isolation import fresh_process
+from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.pytorch import worker
-from benchmarks.race import Pace, check_answers, time_in_turns
 from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.runtimes import SHOAL
+from benchmarks.timing import Pace, check_answers, time_in_turns
 
 _EAGER, _INDUCTOR = "Eager", "Inductor"
 _BACKENDS = {_EAGER: None, _INDUCTOR: "inductor", SHOAL: "shoal"}

@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks import machine
 from benchmarks.pytorch import run, worker
-from benchmarks.race import CAREFUL, QUICK
+from benchmarks.timing import CAREFUL, QUICK
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pytorch", description=__doc__)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benchmarks import THREADS
-from benchmarks.models import tokens
+from benchmarks.pretrained_models import tokens
 from shoal.ir import Array
 
 
@@ -65,7 +65,7 @@ def dit_training(small: bool) -> Work:
 def resnet_training(small: bool) -> Work:
     import torch
 
-    from benchmarks.zoo import SPECIMENS
+    from benchmarks.model_zoo import SPECIMENS
 
     model, size = SPECIMENS["resnet18"].build(), 64 if small else 224
     images, labels = torch.randn(8, 3, size, size), torch.randint(1000, (8,))

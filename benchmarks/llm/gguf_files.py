@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from benchmarks.llm import peer
-from benchmarks.models import EXPORTS
+from benchmarks.llm import llama_cpp_baseline
+from benchmarks.pretrained_models import EXPORTS
 from shoal.formats import hub
 from shoal.system import atomic_path
 
@@ -22,7 +22,7 @@ def gguf_path(kind: str) -> Path:
             if kind == "BF16":
                 _convert(scratch)
             else:
-                peer.quantize(gguf_path("BF16"), scratch, kind)
+                llama_cpp_baseline.quantize(gguf_path("BF16"), scratch, kind)
     return path
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from benchmarks import THREADS
-from benchmarks.memory import peak_bytes
+from benchmarks.peak_memory import peak_bytes
 
 Inputs: TypeAlias = dict[str, Any]
 Runner: TypeAlias = Callable[[Inputs], Sequence[Any]]

@@ -14,8 +14,8 @@ import torch as torch
 import shoal as sh
 from benchmarks.gpu import DEVICE
 from benchmarks.gpu.workloads import Inputs
-from benchmarks.race import DISQUALIFYING_ERROR, QUICK, Contestant, Pace, relative_error, time_in_turns
 from benchmarks.report import RATIO, WHOLE, Figure, Row
+from benchmarks.timing import DISQUALIFYING_ERROR, QUICK, Contestant, Pace, relative_error, time_in_turns
 
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
 """Only a quick run, which rehearses this program, may have PyTorch on the CPU."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from benchmarks.gpu import contest, workloads
-from benchmarks.gpu.contest import EAGER, SHOAL, torch
-from benchmarks.race import Contestant
+from benchmarks.gpu import timing, workloads
+from benchmarks.gpu.timing import EAGER, SHOAL, torch
 from benchmarks.report import SHARE, Figure, Row, Table
+from benchmarks.timing import Contestant
 
 _SHAPE = (64, 1024, 1152)
 _NAMES = {"layer": "`ada_layer_norm`", "gate": "`gated_residual`"}
@@ -20,20 +20,20 @@ def table(quick: bool) -> Table:
         "The DiT ops",
         f"Median microseconds for float32{list(shape)}, in runs of 20 calls on arrays that are on the card. "
         "GB/s counts each large operand and result once. "
-        f"The card copies {contest.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
+        f"The card copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
         [_race(kind, shape, backward, quick) for kind in _NAMES for backward in (False, True)],
     )
 
 
 def _race(kind: str, shape: workloads.Shape, backward: bool, quick: bool) -> Row:
     graph, inputs = workloads.dit_op(kind, shape, backward=backward)
-    tensors = [contest.tensor(x) for x in inputs.values()]
+    tensors = [timing.tensor(x) for x in inputs.values()]
     function = functools.partial(_backward if backward else _forward, kind)
     eager = _eager_backward(kind, *tensors) if backward else functools.partial(function, *tensors)
-    peers = {EAGER: eager} | contest.compiled(function, lambda each: functools.partial(each, *tensors))
-    times = contest.race({SHOAL: contest.in_shoal(graph, inputs)} | peers, eager(), 20, quick)
+    peers = {EAGER: eager} | timing.compiled(function, lambda each: functools.partial(each, *tensors))
+    times = timing.race({SHOAL: timing.in_shoal(graph, inputs)} | peers, eager(), 20, quick)
     nbytes = inputs["x"].nbytes * (3 if backward or kind == "gate" else 2)
-    share = nbytes / times.seconds[SHOAL] / contest.copy_rate(quick)
+    share = nbytes / times.seconds[SHOAL] / timing.copy_rate(quick)
     return {
         "Op": _NAMES[kind] + ", backward" * backward,
         **times.cells(),

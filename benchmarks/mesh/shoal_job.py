@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 import shoal as sh
-from benchmarks.dit.contest import CASES
-from benchmarks.dit.in_shoal import loss_graph
+from benchmarks.dit.compare import CASES
+from benchmarks.dit.shoal_step import loss_graph
 from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
-from benchmarks.mesh.turns import STEPS, seconds_between, take_turns
-from benchmarks.models import MINILM, tokens
+from benchmarks.mesh.job_rounds import STEPS, seconds_between, take_turns
+from benchmarks.pretrained_models import MINILM, tokens
 from shoal import mesh, train
 
 _INPUTS, _LENGTH = 40, 128

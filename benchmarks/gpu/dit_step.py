@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.gpu import contest, workloads
-from benchmarks.gpu.contest import EAGER, SHOAL, torch
-from benchmarks.race import Contestant
+from benchmarks.gpu import timing, workloads
+from benchmarks.gpu.timing import EAGER, SHOAL, torch
 from benchmarks.report import Row, Table
+from benchmarks.timing import Contestant
 
 _SHAPES = [(8, 64, 128), (4, 256, 384), (32, 256, 1152)]
 
@@ -24,7 +24,7 @@ def table(quick: bool) -> Table:
 
 def _race(shape: workloads.Shape, quick: bool) -> Row:
     graph, inputs = workloads.sublayers(shape)
-    tensors = [contest.tensor(x, trained=name in workloads.TRAINED) for name, x in inputs.items()]
+    tensors = [timing.tensor(x, trained=name in workloads.TRAINED) for name, x in inputs.items()]
     trained = [x for x in tensors if x.requires_grad]
 
     def contestant(loss_of: Callable[..., Any]) -> Contestant:
@@ -34,8 +34,8 @@ def _race(shape: workloads.Shape, quick: bool) -> Row:
 
         return step
 
-    peers = {EAGER: contestant(_loss)} | contest.compiled(_loss, contestant)
-    times = contest.race({SHOAL: contest.in_shoal(graph, inputs)} | peers, peers[EAGER](), 5, quick)
+    peers = {EAGER: contestant(_loss)} | timing.compiled(_loss, contestant)
+    times = timing.race({SHOAL: timing.in_shoal(graph, inputs)} | peers, peers[EAGER](), 5, quick)
     return {"B, S, D": ", ".join(map(str, shape)), **times.cells(), **times.speed(target=1)}
 
 

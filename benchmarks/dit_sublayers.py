@@ -16,9 +16,9 @@ import torch
 
 import shoal as sh
 from benchmarks import THREADS
-from benchmarks.race import Contestant, Pace, race
+from benchmarks.onnx_runtimes import SHOAL, Inputs
 from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.runtimes import SHOAL, Inputs
+from benchmarks.timing import Contestant, Pace, race
 from shoal import ops
 
 _EPS = 1e-5

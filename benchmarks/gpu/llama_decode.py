@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import shoal as sh
-from benchmarks.gpu import DEVICE, contest, workloads
-from benchmarks.gpu.contest import EAGER, PLACE, SHOAL, torch
-from benchmarks.race import Contestant
+from benchmarks.gpu import DEVICE, timing, workloads
+from benchmarks.gpu.timing import EAGER, PLACE, SHOAL, torch
 from benchmarks.report import SHARE, Figure, Row, Table
+from benchmarks.timing import Contestant
 from shoal.formats.weight_conversion import Weight
 from shoal.llm.runner import ModelRunner
 from shoal.models.llama import EMBEDDING, Llama
@@ -34,24 +34,24 @@ def table(quick: bool) -> Table:
     ends = itertools.cycle(range(past + 1, len(tokens) + 1))
 
     def contestant(forward: Callable[..., Any]) -> Contestant:
-        given = contest.tensor([[0], [0]])
+        given = timing.tensor([[0], [0]])
         steps = itertools.cycle(
             [torch.tensor([[tokens[place]], [place]]) for place in range(past, len(tokens))]
         )
         return lambda: [forward(given.copy_(next(steps))).cpu()]
 
     contestants: dict[str, Contestant] = {SHOAL: lambda: [decoder.next_logits(tokens[: next(ends)])[0]]}
-    contestants |= {EAGER: contestant(peer.forward)} | contest.compiled(peer.forward, contestant)
-    times = contest.race(contestants, [expected], _STEPS, quick, _BFLOAT16_ERROR)
+    contestants |= {EAGER: contestant(peer.forward)} | timing.compiled(peer.forward, contestant)
+    times = timing.race(contestants, [expected], _STEPS, quick, _BFLOAT16_ERROR)
     nbytes = sum(weight.array.nbytes for weight in weights.values())
-    share = Figure(nbytes / times.seconds[SHOAL] / contest.copy_rate(quick), SHARE)
+    share = Figure(nbytes / times.seconds[SHOAL] / timing.copy_rate(quick), SHARE)
     row: Row = {**times.cells(), **times.speed(target=1), **times.rate(nbytes), "Of the copy rate": share}
     return Table(
         "A Llama decode step",
         f"Median microseconds for a token after {past}, with {nbytes / 1e9:.2f} GB of bfloat16 weights in "
         f"{model.depth} layers. Shoal's activations are float32, and PyTorch's bfloat16. "
         "GB/s counts the weights. "
-        f"The card copies {contest.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
+        f"The card copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
         [row],
     )
 
@@ -62,11 +62,11 @@ class _InPyTorch:
     def __init__(self, model: Llama, weights: Mapping[str, Weight], dtype: Any) -> None:
         def merged(*names: str) -> Any:
             bits = np.concatenate([weights[name].array.view(np.int16) for name in names])
-            return contest.fixed(torch.tensor(bits, device=PLACE).view(torch.bfloat16).to(dtype))
+            return timing.fixed(torch.tensor(bits, device=PLACE).view(torch.bfloat16).to(dtype))
 
         def cache() -> Any:
             shape = (1, model.kv_heads, model.context, model.head_size)
-            return contest.fixed(torch.zeros(shape, dtype=dtype, device=PLACE))
+            return timing.fixed(torch.zeros(shape, dtype=dtype, device=PLACE))
 
         groups = [
             "attn_norm",
@@ -77,7 +77,7 @@ class _InPyTorch:
             "ffn_down",
         ]
         self.model, self.embedding, self.norm = model, merged(EMBEDDING), merged("output_norm.weight")
-        self.frequencies = contest.tensor(np.array(model.frequencies * 2, np.float32))
+        self.frequencies = timing.tensor(np.array(model.frequencies * 2, np.float32))
         self.layers = [
             [
                 *(merged(*(f"blk.{n}.{name}.weight" for name in group.split())) for group in groups),

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from benchmarks.mesh.teams import Team, race_teams, team_of
-from benchmarks.race import Pace
+from benchmarks.mesh.job_driver import Team, race_teams, team_of
 from benchmarks.report import RATIO, SHARE, Figure, Row, Table
+from benchmarks.timing import Pace
 from shoal.llm import checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +26,7 @@ def run(pace: Pace) -> Iterator[Table]:
 
 def joining(pace: Pace) -> Table:
     teams = {
-        _PEER: team_of("benchmarks.tensor.in_mpi", on_mpi=True),
+        _PEER: team_of("benchmarks.tensor_parallel.mpi_job", on_mpi=True),
         "Shoal, ranks started by MPI": _shoal("join", "mpi"),
         "Shoal, ranks joined by ZeroMQ": _shoal("join", "zmq"),
     }
@@ -67,7 +67,7 @@ def decoding(pace: Pace) -> Table:
 
 
 def _shoal(work: str, where: str) -> Team:
-    return team_of("benchmarks.tensor.in_shoal", work, where, on_mpi=where == "mpi")
+    return team_of("benchmarks.tensor_parallel.shoal_job", work, where, on_mpi=where == "mpi")
 
 
 def _ratio(theirs: list[float], ours: list[float]) -> float:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks.race import Pace
+from benchmarks.timing import Pace
 from shoal.mesh.bootstrap.launch import mpiexec
 from shoal.system.network_namespace import loopback_only
 

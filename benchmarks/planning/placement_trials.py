@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import shoal as sh
-from benchmarks.models import MINILM, tokens
-from benchmarks.planning.scenes import SCENES, Site
-from benchmarks.planning.works import language_model, step
-from benchmarks.race import Pace, race
-from benchmarks.runtimes import Inputs
+from benchmarks.onnx_runtimes import Inputs
+from benchmarks.planning.llm_workload import language_model, step
+from benchmarks.planning.scenarios import SCENES, Site
+from benchmarks.pretrained_models import MINILM, tokens
+from benchmarks.timing import Pace, race
 from shoal import mesh
 from shoal.ir import Array
 from shoal.plan.cost.hardware import Cluster, DeviceProfile, LinkProfile, Machine

@@ -17,9 +17,9 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks.models import EXPORTS, image, tokens
-from benchmarks.processes import fresh_process
-from benchmarks.runtimes import Inputs
+from benchmarks.isolation import fresh_process
+from benchmarks.onnx_runtimes import Inputs
+from benchmarks.pretrained_models import EXPORTS, image, tokens
 from shoal.formats import hub
 
 _FEATURES = 64

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.dit import worker
-from benchmarks.memory import peak_bytes
-from benchmarks.processes import fresh_process
-from benchmarks.race import Pace, check_answers, time_in_turns
+from benchmarks.isolation import fresh_process
+from benchmarks.onnx_runtimes import SHOAL
+from benchmarks.peak_memory import peak_bytes
 from benchmarks.report import RATIO, Figure, Row, Table, mebibytes, milliseconds
-from benchmarks.runtimes import SHOAL
+from benchmarks.timing import Pace, check_answers, time_in_turns
 from shoal.formats.array_files import write_arrays
 from shoal.models import DiT
 
@@ -51,7 +51,7 @@ def _race_case(name: str, model: DiT, batch_size: int, pace: Pace) -> tuple[Row,
         write_start(model, batch_size, Path(folder))
         processes, sizes = {SHOAL: ours, _PYTORCH: theirs}, dataclasses.asdict(model)
         imported = {
-            side: process.submit(worker.start, f"benchmarks.dit.in_{side.lower()}", sizes, folder).result()
+            side: process.submit(worker.start, f"benchmarks.dit.{side.lower()}_step", sizes, folder).result()
             for side, process in processes.items()
         }
         contestants = {side: functools.partial(_step, process) for side, process in processes.items()}

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from benchmarks.mesh.turns import take_turns
-from benchmarks.tensor import JOINS, WIDTH
+from benchmarks.mesh.job_rounds import take_turns
+from benchmarks.tensor_parallel import JOINS, WIDTH
 from shoal.mesh.diagnostics.all_reduce_bench import rows_for
 
 _WARM_UP = 200

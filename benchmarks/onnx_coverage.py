@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks import runtimes
-from benchmarks.models import MINILM, tokens
-from benchmarks.race import Pace, race, time_in_turns
+from benchmarks import onnx_runtimes
+from benchmarks.model_zoo import SPECIMENS, Specimen
+from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Runner
+from benchmarks.pretrained_models import MINILM, tokens
 from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.runtimes import ONNX_RUNTIME, SHOAL, Runner
-from benchmarks.zoo import SPECIMENS, Specimen
+from benchmarks.timing import Pace, race, time_in_turns
 from shoal.formats import hub
 
 QUANTISED_MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
@@ -35,7 +35,7 @@ def run(pace: Pace) -> Iterator[Table]:
 
 
 def _open(path: str) -> dict[str, Runner]:
-    return {SHOAL: runtimes.open_shoal(path), ONNX_RUNTIME: runtimes.open_onnx_runtime(path)}
+    return {SHOAL: onnx_runtimes.open_shoal(path), ONNX_RUNTIME: onnx_runtimes.open_onnx_runtime(path)}
 
 
 def _verdict(seconds: dict[str, float]) -> Row:
@@ -57,7 +57,7 @@ def _race_quantised(pace: Pace) -> Iterator[Row]:
     """Rounding to bytes magnifies the last bits of floats, so each runtime is held to the float model."""
     runners, original = (
         _open(str(hub.resolve(QUANTISED_MINILM))),
-        runtimes.open_onnx_runtime(MINILM.onnx_path()),
+        onnx_runtimes.open_onnx_runtime(MINILM.onnx_path()),
     )
     for batch, length in [(1, 16), (1, 128), (8, 128)][: 1 if pace.quick else None]:
         inputs = tokens(batch, length)

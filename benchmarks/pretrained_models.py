@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.processes import fresh_process
-from benchmarks.runtimes import Inputs
+from benchmarks.isolation import fresh_process
+from benchmarks.onnx_runtimes import Inputs
 from shoal.formats import hub
 
 EXPORTS = Path(__file__).parent.parent / "build" / "models"

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import shoal as sh
 from benchmarks import THREADS
-from benchmarks.models import MINILM, RESNET, VIT, image, tokens
-from benchmarks.planning.works import language_model, step
-from benchmarks.race import Pace, time_in_turns
+from benchmarks.onnx_runtimes import Inputs
+from benchmarks.planning.llm_workload import language_model, step
+from benchmarks.pretrained_models import MINILM, RESNET, VIT, image, tokens
 from benchmarks.report import SHARE, Figure, Row, Table
-from benchmarks.runtimes import Inputs
+from benchmarks.timing import Pace, time_in_turns
 from shoal.plan.cost.calibration import calibrate
 from shoal.plan.cost.hardware import Cluster
 from shoal.plan.planner import plan

@@ -3,7 +3,7 @@
 import atexit
 import sys
 
-from benchmarks.memory import peak_bytes
+from benchmarks.peak_memory import peak_bytes
 from shoal.cli import main
 
 atexit.register(lambda: print(peak_bytes(), file=sys.stderr))

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from playwright.sync_api import Browser, Page
 
-from benchmarks.browser.tabs import program
-from benchmarks.runtimes import Inputs
+from benchmarks.browser.chromium_tab import program
+from benchmarks.onnx_runtimes import Inputs
 
 VERSION = "1.31.1"
 _FOLDER = Path(__file__).parents[2] / "build" / f"onnxruntime-web-{VERSION}"

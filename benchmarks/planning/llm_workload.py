@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 import shoal as sh
-from benchmarks.llm.files import gguf_path
-from benchmarks.runtimes import Inputs
+from benchmarks.llm.gguf_files import gguf_path
+from benchmarks.onnx_runtimes import Inputs
 from shoal.llm import checkpoint
 
 _CONTEXT = 1024

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from benchmarks.mesh.turns import take_turns
-from benchmarks.tensor import JOINS, MODEL, NEW_TOKENS, PROMPT_TOKENS, WIDTH
+from benchmarks.mesh.job_rounds import take_turns
+from benchmarks.tensor_parallel import JOINS, MODEL, NEW_TOKENS, PROMPT_TOKENS, WIDTH
 from shoal import llm, mesh
 from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce
 

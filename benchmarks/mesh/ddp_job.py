@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import distributed
 
-from benchmarks.dit.contest import CASES
-from benchmarks.dit.in_pytorch import as_params, predict
+from benchmarks.dit.compare import CASES
+from benchmarks.dit.pytorch_step import as_params, predict
 from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
-from benchmarks.mesh.turns import STEPS, seconds_between, take_turns
+from benchmarks.mesh.job_rounds import STEPS, seconds_between, take_turns
 
 
 class Model(torch.nn.Module):  # type: ignore[misc]

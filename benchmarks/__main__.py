@@ -1,4 +1,4 @@
-"""Race Shoal against its peers, and print the results as Markdown. Run nothing else meanwhile."""
+"""Benchmark Shoal against other runtimes, and print the results as Markdown. Keep the machine idle."""
 
 import argparse
 import dataclasses
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import chart, machine
 from benchmarks.isolation import empty_cache
-from benchmarks.timing import CAREFUL, QUICK
+from benchmarks.timing import FULL, QUICK
 
 SUITES = {
     "inference": "inference",
@@ -31,28 +31,26 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
     )
-    parser.add_argument(
-        "--quick", action="store_true", help="few cases in one round: shows only that it runs"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    parser.add_argument("--quick", action="store_true", help="a smoke test: a few cases, one round each")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     parser.add_argument(
         "--chart",
         type=Path,
         default=Path("build/speed.svg"),
         metavar="FILE",
-        help="where to draw the headlines",
+        help="where to write the chart of headline speedups",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)!r}: choose from {', '.join(SUITES)}")
-    machine.keep_to_cores()
+    machine.pin_to_cores()
     description, tables = machine.description(), []
-    print(description + (" A quick run: the figures are rough." if options.quick else ""), flush=True)
+    print(description + (" A quick run: the timings are rough." if options.quick else ""), flush=True)
     with empty_cache():
         for suite in options.suites or SUITES:
             ratios: dict[str, float] = {}
             module = importlib.import_module(f"benchmarks.{SUITES[suite]}")
-            for table in module.run(QUICK if options.quick else CAREFUL):
+            for table in module.run(QUICK if options.quick else FULL):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append({"suite": suite, **dataclasses.asdict(table)})
                 ratios |= chart.headlines(table)
@@ -67,4 +65,4 @@ if __name__ == "__main__":
     try:
         main()
     except ModuleNotFoundError as error:
-        sys.exit(f"{error}. `make bench` installs the peers.")
+        sys.exit(f"{error}. `make bench` installs the baseline libraries.")

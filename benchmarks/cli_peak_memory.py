@@ -1,4 +1,4 @@
-"""The `shoal` command, which ends by printing its peak memory on standard error."""
+"""Runs the `shoal` command line, and prints the process's peak memory on standard error at exit."""
 
 import atexit
 import sys

@@ -1,6 +1,6 @@
-"""The loss and gradients of six sublayers, each x = gated_residual(x, ada_layer_norm(x) @ W, gate).
+"""Times the loss and gradients of six DiT sublayers, each x = gated_residual(x, ada_layer_norm(x) @ W, gate).
 
-Every contestant takes x and the six W as inputs, so none can lay the weights out before the race.
+Every implementation takes x and the six W as inputs, so none can prepack the weights before it is timed.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ import torch
 import shoal as sh
 from benchmarks import THREADS
 from benchmarks.onnx_runtimes import SHOAL, Inputs
-from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.timing import Contestant, Pace, race
+from benchmarks.report import ERROR, RATIO, Metric, Row, Table, milliseconds
+from benchmarks.timing import Runner, TimingConfig, check_and_time
 from shoal import ops
 
 _EPS = 1e-5
 _TRAINED = ("x", *(f"w{layer}" for layer in range(6)))
-"""The inputs that get gradients. They follow scale, shift and gate."""
+"""The names of the inputs that get gradients. In the argument list they follow scale, shift and gate."""
 _POSITIONS = tuple(range(3, 3 + len(_TRAINED)))
 
 Norm = Literal["layer", "rms"]
@@ -33,7 +33,7 @@ class Case(NamedTuple):
     shape: tuple[int, int, int]
     norm: Norm
     target: float
-    """The least speed over the fastest peer."""
+    """The minimum speedup over the fastest baseline that this case should reach."""
     headline: bool = False
 
 
@@ -47,22 +47,22 @@ CASES = [
 ]
 
 
-def table(pace: Pace) -> Table:
+def table(config: TimingConfig) -> Table:
     torch.set_num_threads(THREADS)
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # spares it a hand-over between threads
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # This saves JAX a thread hand-off.
     return Table(
         "Six DiT sublayers",
         "Median milliseconds for the loss and the gradients of x and the six W. Shoal runs the graph from "
         "`grad_with_loss`, and `sh.jit` the same step as a function. "
         "The error is relative to the reference device.",
-        [_race_case(case, pace) for case in (CASES[:1] if pace.quick else CASES)],
+        [_bench_case(case, config) for case in (CASES[:1] if config.quick else CASES)],
     )
 
 
-def _race_case(case: Case, pace: Pace) -> Row:
+def _bench_case(case: Case, config: TimingConfig) -> Row:
     inputs, norm = _inputs(*case.shape), case.norm
-    torch.compiler.reset()  # past a few shapes it would fall back to eager
-    peers = {
+    torch.compiler.reset()  # After a few recompilations, torch.compile would fall back to eager mode.
+    baselines = {
         "PyTorch": _pytorch(functools.partial(_pytorch_loss, norm), inputs),
         "torch.compile": _pytorch(
             torch.compile(functools.partial(_pytorch_loss, norm), dynamic=False, fullgraph=True), inputs
@@ -70,25 +70,24 @@ def _race_case(case: Case, pace: Pace) -> Row:
         "JAX jit": _jax(norm, inputs),
     }
     ours = {SHOAL: _shoal(norm, inputs, "cpu"), "`sh.jit`": _shoal_jit(norm, inputs)}
-    seconds, errors = race(ours | peers, _shoal(norm, inputs, "reference")(), pace)
-    fastest = min(peers, key=seconds.__getitem__)
+    seconds, errors = check_and_time(ours | baselines, _shoal(norm, inputs, "reference")(), config)
+    fastest = min(baselines, key=seconds.__getitem__)
     shape = ", ".join(map(str, case.shape)) + (", RMS norm" if norm == "rms" else "")
     headline = f"DiT sublayers ({shape}), over {fastest}" if case.headline else ""
-    speed = Figure(seconds[fastest] / seconds[SHOAL], RATIO, at_least=case.target, headline=headline)
+    speed = Metric(seconds[fastest] / seconds[SHOAL], RATIO, at_least=case.target, headline=headline)
     return {
         "B, S, D": shape,
         **milliseconds(seconds),
         "Speed over the fastest peer": speed,
-        "Error": Figure(errors[SHOAL], ERROR, at_most=2e-4),
+        "Error": Metric(errors[SHOAL], ERROR, at_most=2e-4),
     }
 
 
 def _inputs(batch: int, length: int, width: int) -> Inputs:
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     inputs = {name: 0.5 * normal((batch, 1, width)) for name in ("scale", "shift", "gate")}
-    inputs["x"] = 1 + normal(
-        (batch, length, width)
-    )  # off centre, so that the loss does not cancel to nothing
+    # The input has a mean of 1, so that the summed loss does not cancel to nearly zero.
+    inputs["x"] = 1 + normal((batch, length, width))
     return inputs | {name: normal((width, width)) / width**0.5 for name in _TRAINED[1:]}
 
 
@@ -117,7 +116,7 @@ def _jax_loss(norm: Norm, scale: Any, shift: Any, gate: Any, x: Any, *weights: A
     return x.sum()
 
 
-def _shoal(norm: Norm, inputs: Inputs, device: str) -> Contestant:
+def _shoal(norm: Norm, inputs: Inputs, device: str) -> Runner:
     graph = sh.Graph()
     graph.set_outputs(_shoal_loss(norm, *(graph.input(name, x.shape) for name, x in inputs.items())))
     return functools.partial(
@@ -125,12 +124,12 @@ def _shoal(norm: Norm, inputs: Inputs, device: str) -> Contestant:
     )
 
 
-def _shoal_jit(norm: Norm, inputs: Inputs) -> Contestant:
+def _shoal_jit(norm: Norm, inputs: Inputs) -> Runner:
     step = _flat(sh.value_and_grad(functools.partial(_shoal_loss, norm), _POSITIONS))
     return functools.partial(sh.jit(step, device="cpu", threads=THREADS), *inputs.values())
 
 
-def _pytorch(loss_of: Callable[..., Any], inputs: Inputs) -> Contestant:
+def _pytorch(loss_of: Callable[..., Any], inputs: Inputs) -> Runner:
     tensors = [torch.tensor(array, requires_grad=name in _TRAINED) for name, array in inputs.items()]
     trained = operator.itemgetter(*_POSITIONS)(tensors)
 
@@ -141,13 +140,13 @@ def _pytorch(loss_of: Callable[..., Any], inputs: Inputs) -> Contestant:
     return step
 
 
-def _jax(norm: Norm, inputs: Inputs) -> Contestant:
+def _jax(norm: Norm, inputs: Inputs) -> Runner:
     compiled = jax.jit(_flat(jax.value_and_grad(functools.partial(_jax_loss, norm), _POSITIONS)))
     arrays = jax.device_put(list(inputs.values()))
 
     def step() -> Any:
         results = compiled(*arrays)
-        results[-1].block_until_ready()  # the results of one program are ready together
+        results[-1].block_until_ready()  # All results of one JAX program become ready together.
         return results
 
     return step

@@ -1,4 +1,4 @@
-"""Latency on real models, against ONNX Runtime, OpenVINO and PyTorch."""
+"""The `inference` suite: latency on real models, against ONNX Runtime, OpenVINO and PyTorch."""
 
 from __future__ import annotations
 
@@ -12,85 +12,85 @@ import torch
 import shoal as sh
 from benchmarks import THREADS, chart, onnx_runtimes
 from benchmarks.machine import FmaLoop
-from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Inputs, Runner
+from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, InferenceFn, Inputs
 from benchmarks.pretrained_models import MINILM, RESNET, VIT, Model, image, tokens
-from benchmarks.report import ERROR, RATIO, SHARE, WHOLE, Figure, Row, Table, milliseconds
-from benchmarks.timing import Pace, race
+from benchmarks.report import ERROR, INTEGER, PERCENT, RATIO, Metric, Row, Table, milliseconds
+from benchmarks.timing import TimingConfig, check_and_time
 from shoal.ir.sizes import evaluate, product, total
 from shoal.runtime.inputs import check_inputs
 
 _ONE_THREAD, _PEAK = "one thread", "peak"
-_OPENVINO, _OVER_BOTH = "OpenVINO", "Over the faster of it and OpenVINO"
+_OPENVINO, _OVER_FASTEST = "OpenVINO", "Over the faster of it and OpenVINO"
 
 
 class Case(NamedTuple):
     label: str
     inputs: Inputs
     target: float
-    """The least speed over ONNX Runtime."""
+    """The minimum speedup over ONNX Runtime that this case should reach."""
     headline: bool = True
 
 
-def run(pace: Pace) -> Iterator[Table]:
+def run(config: TimingConfig) -> Iterator[Table]:
     torch.set_num_threads(THREADS)
     shapes = {(1, 16): 1.15, (1, 128): 1.15, (8, 128): 1.1, (1, 7): 1.1, (3, 37): 1.1, (5, 101): 1.1}
     texts = [Case(f"{b}x{n} tokens", tokens(b, n), target, n % 16 == 0) for (b, n), target in shapes.items()]
     cases = {
-        MINILM: texts[:1] if pace.quick else texts,
+        MINILM: texts[:1] if config.quick else texts,
         VIT: [Case("one image", image(), 1.0)],
         RESNET: [Case("one image", image(), 0.85)],
     }
-    rows = [pair for model in cases for pair in _race_model(model, cases[model], pace)]
+    rows = [pair for model in cases for pair in _bench_model(model, cases[model], config)]
     speeds = [speed for speed, _ in rows]
     headlines = chart.headlines(Table("", "", speeds))
-    mean = Figure(statistics.geometric_mean(headlines.values()), RATIO, at_least=1.15)
+    mean = Metric(statistics.geometric_mean(headlines.values()), RATIO, at_least=1.15)
     yield Table(
         "Inference",
         "Median milliseconds for a run. PyTorch is eager, and the others open the same ONNX file.",
-        [*speeds, {"Model": "Geometric mean, without the odd shapes", _OVER_BOTH: mean}],
+        [*speeds, {"Model": "Geometric mean, without the odd shapes", _OVER_FASTEST: mean}],
     )
     yield Table(
         "Accuracy and efficiency",
         "The error is relative to ONNX Runtime's largest output. GFLOP/s count the model's matmuls and "
         "convolutions as direct sums, which Winograd's method shortens, and the peak is a loop of FMAs on "
-        "registers that ran in the same race.",
+        "registers that is timed in the same rounds.",
         [efficiency for _, efficiency in rows],
     )
 
 
-def _race_model(model: Model, cases: list[Case], pace: Pace) -> Iterator[tuple[Row, Row]]:
+def _bench_model(model: Model, cases: list[Case], config: TimingConfig) -> Iterator[tuple[Row, Row]]:
     path, fma_loop = model.onnx_path(), FmaLoop()
-    runners = {
+    models = {
         SHOAL: onnx_runtimes.open_shoal(path),
         ONNX_RUNTIME: onnx_runtimes.open_onnx_runtime(path),
         _OPENVINO: onnx_runtimes.open_openvino(path),
         "PyTorch": _open_pytorch(model),
     } | ({_ONE_THREAD: onnx_runtimes.open_shoal(path, threads=1)} if model == VIT else {})
     for label, inputs, target, headline in cases:
-        contestants = {name: functools.partial(runner, inputs) for name, runner in runners.items()}
-        seconds, errors = race(contestants, contestants[ONNX_RUNTIME](), pace, {_PEAK: fma_loop})
-        peak, alone = fma_loop.flops / seconds.pop(_PEAK), seconds.pop(_ONE_THREAD, None)
+        runners = {name: functools.partial(infer, inputs) for name, infer in models.items()}
+        seconds, errors = check_and_time(runners, runners[ONNX_RUNTIME](), config, {_PEAK: fma_loop})
+        peak, single_thread = fma_loop.flops / seconds.pop(_PEAK), seconds.pop(_ONE_THREAD, None)
         rate, speed = _flops(sh.load(path), inputs) / seconds[SHOAL], seconds[ONNX_RUNTIME] / seconds[SHOAL]
         heading: Row = {"Model": f"{model.name}, {label}"}
         efficiency = heading | {
-            "Error": Figure(errors[SHOAL], ERROR, at_most=1e-4),
-            "GFLOP/s": Figure(rate / 1e9, WHOLE),
-            "FMA peak": Figure(peak / 1e9, WHOLE),
-            "Share of peak": Figure(rate / peak, SHARE),
+            "Error": Metric(errors[SHOAL], ERROR, at_most=1e-4),
+            "GFLOP/s": Metric(rate / 1e9, INTEGER),
+            "FMA peak": Metric(peak / 1e9, INTEGER),
+            "Share of peak": Metric(rate / peak, PERCENT),
         }
-        if alone:
-            efficiency["Speed over one thread"] = Figure(alone / seconds[SHOAL], RATIO, at_least=1.8)
-        peer = min(ONNX_RUNTIME, _OPENVINO, key=seconds.__getitem__)
-        name = f"{heading['Model']}, over {peer}" if headline else ""
-        verdict = {
-            "Speed over ONNX Runtime": Figure(speed, RATIO, at_least=target),
-            _OVER_BOTH: Figure(seconds[peer] / seconds[SHOAL], RATIO, at_least=1, headline=name),
+        if single_thread:
+            efficiency["Speed over one thread"] = Metric(single_thread / seconds[SHOAL], RATIO, at_least=1.8)
+        baseline = min(ONNX_RUNTIME, _OPENVINO, key=seconds.__getitem__)
+        name = f"{heading['Model']}, over {baseline}" if headline else ""
+        speedups = {
+            "Speed over ONNX Runtime": Metric(speed, RATIO, at_least=target),
+            _OVER_FASTEST: Metric(seconds[baseline] / seconds[SHOAL], RATIO, at_least=1, headline=name),
         }
-        yield heading | milliseconds(seconds) | verdict, efficiency
+        yield heading | milliseconds(seconds) | speedups, efficiency
 
 
-def _open_pytorch(model: Model) -> Runner:
-    module = model.module().to(memory_format=torch.channels_last)  # the layout of its fastest convolutions
+def _open_pytorch(model: Model) -> InferenceFn:
+    module = model.module().to(memory_format=torch.channels_last)  # PyTorch convolves fastest in this layout.
 
     def run_module(inputs: Inputs) -> list[Any]:
         with torch.inference_mode():
@@ -100,7 +100,7 @@ def _open_pytorch(model: Model) -> Runner:
 
 
 def _flops(graph: sh.Graph, inputs: Inputs) -> int:
-    """Counted before the passes, so that no padding or repeated work of the compiler's can add to it."""
+    """Count matmul and convolution FLOPs in the unoptimized graph, so compiler padding cannot add to them."""
     multiply_adds = []
     for node in graph.nodes:
         if node.op.name == "matmul":

@@ -1,4 +1,4 @@
-"""Work in processes of its own, where memory and caches owe nothing to what ran before."""
+"""Isolates a measurement from earlier ones, with a fresh process or an empty kernel cache."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from unittest import mock
 
 
 def fresh_process() -> ProcessPoolExecutor:
-    """One process, which imports only the modules of the functions that it is given."""
+    """Return an executor with one spawned process, which imports only what the submitted functions need."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 @contextlib.contextmanager
 def empty_cache() -> Iterator[None]:
-    """An empty kernel cache, for this process and those that it starts."""
+    """Point this process and its children at an empty temporary kernel cache."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SHOAL_CACHE_DIR=folder):
         yield

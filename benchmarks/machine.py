@@ -1,4 +1,4 @@
-"""The machine that a race runs on: its name, its cores, and the most arithmetic that they can do."""
+"""Describes the benchmark machine, pins the process to cores, and measures the cores' peak FLOP/s."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder
 from shoal.kernels.lang.expr import fma
 
-_CONTESTANTS = {
+_PACKAGES = {
     "shoal": "Shoal",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
@@ -28,12 +28,12 @@ _CONTESTANTS = {
     "llama-cpp-python": "llama-cpp-python",
 }
 _FMA_STEPS = 100_000_000
-"""So many that waking the threads does not count."""
+"""The iterations of the FMA loop: enough that the time to wake the threads is negligible."""
 
 
 def description() -> str:
     versions = []
-    for package, name in _CONTESTANTS.items():
+    for package, name in _PACKAGES.items():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(package)}")
     machine = host_machine()
@@ -41,8 +41,8 @@ def description() -> str:
     return f"{processor}, {THREADS} threads, float32 unless stated. {', '.join(versions)}."
 
 
-def keep_to_cores() -> None:
-    """Confine this process to as many cores as it has threads, which is the only limit that JAX obeys."""
+def pin_to_cores() -> None:
+    """Pin this process to `THREADS` cores. CPU affinity is the only limit on threads that JAX obeys."""
     if hasattr(os, "sched_setaffinity"):
         allowed = sorted(os.sched_getaffinity(0))
         distinct = list({_siblings(cpu): cpu for cpu in allowed}.values())
@@ -50,11 +50,11 @@ def keep_to_cores() -> None:
 
 
 class FmaLoop:
-    """Multiply-adds on registers alone, on every thread. No program can do `flops` in less time."""
+    """The compute roofline: a call runs `flops` operations as register-only FMAs, across all threads."""
 
     def __init__(self) -> None:
         target = host_machine().target
-        # More independent chains than the latency of an FMA times the units, with registers to spare.
+        # To saturate the FMA units, the independent accumulators must outnumber FMA latency times FMA units.
         lanes, chains = target.lanes(), target.registers * 3 // 4
 
         def fma_loop(k: Builder) -> None:
@@ -86,7 +86,7 @@ def _processor_name() -> str:
 
 
 def _siblings(cpu: int) -> str:
-    """The same text for the hardware threads of one core."""
+    """Return a key for a logical CPU's physical core, which the core's hardware threads all share."""
     try:
         return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:

@@ -1,4 +1,4 @@
-"""Models of many kinds, as PyTorch modules with their inputs, and their ONNX files from both exporters."""
+"""A zoo of PyTorch models with sample inputs, and their export to ONNX with both of PyTorch's exporters."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from shoal.formats import hub
 _FEATURES = 64
 
 
-class Specimen(NamedTuple):
+class ZooModel(NamedTuple):
     name: str
     label: str
     build: Callable[[], nn.Module]
-    """A module that takes the inputs in their order, and returns one tensor."""
+    """Builds the PyTorch module, which takes the inputs positionally and returns one tensor."""
     inputs: Inputs
     dynamic: tuple[int, ...]
-    """The axes of every input that the file leaves open."""
+    """The axes of every input that are dynamic in the exported ONNX file."""
     exporters: tuple[str, ...] = ("dynamo", "torchscript")
 
     def onnx_path(self, exporter: str) -> str:
@@ -42,7 +42,7 @@ class Specimen(NamedTuple):
                 process.submit(export, self, exporter, path).result()
         return str(path)
 
-    def answer(self) -> list[Any]:
+    def reference_output(self) -> list[Any]:
         with torch.inference_mode():
             return [self.build().eval()(*map(torch.from_numpy, self.inputs.values()))]
 
@@ -76,7 +76,7 @@ class _Block(nn.Module):  # type: ignore[misc]
 
 
 def _resnet18() -> nn.Module:
-    """timm's layers under timm's names, since timm itself needs torchvision."""
+    """Build ResNet-18 with timm's layer names and load timm's weights. timm itself would need torchvision."""
     network = nn.Sequential()
     stem = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "act1": nn.ReLU()}
     stages = {
@@ -91,7 +91,7 @@ def _resnet18() -> nn.Module:
 
 
 def _mobilenet() -> nn.Module:
-    """Random weights, and the norms' statistics from random images, so that no layer's values die out."""
+    """Build MobileNetV2 with random weights. Batch norm is calibrated so that activations do not vanish."""
     torch.manual_seed(0)
     config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
     model = _FirstOutput(transformers.MobileNetV2ForImageClassification(config), "pixel_values")
@@ -117,7 +117,7 @@ def _whisper() -> nn.Module:
 
 
 class _Tagger(nn.Module):  # type: ignore[misc]
-    """Two recurrent layers, and a label for each step. The weights are random."""
+    """A sequence tagger with random weights: two recurrent layers, and a linear classifier at each step."""
 
     def __init__(self, kind: str, units: int, directions: int) -> None:
         super().__init__()
@@ -129,27 +129,27 @@ class _Tagger(nn.Module):  # type: ignore[misc]
         return self.labels(self.layers(x)[0])
 
 
-def _recurrent(kind: str, units: int, directions: int, batch: int, steps: int) -> Specimen:
-    """The dynamo exporter would fix the number of steps."""
+def _recurrent(kind: str, units: int, directions: int, batch: int, steps: int) -> ZooModel:
+    """Describe an LSTM or GRU model. Only TorchScript exports it, as dynamo would fix the sequence length."""
     label = f"{'Bidirectional ' * (directions - 1)}{kind}, {units} units, {batch}x{steps} steps"
     inputs = {"x": np.random.default_rng(0).standard_normal((batch, steps, _FEATURES), np.float32)}
     build, name = functools.partial(_Tagger, kind, units, directions), f"{kind}-{units}-{directions}-{batch}"
-    return Specimen(name.lower(), label, build, inputs, (0, 1), ("torchscript",))
+    return ZooModel(name.lower(), label, build, inputs, (0, 1), ("torchscript",))
 
 
-def _only(inputs: Mapping[str, Any], count: int) -> Inputs:
+def _first_inputs(inputs: Mapping[str, Any], count: int) -> Inputs:
     return dict(list(inputs.items())[:count])
 
 
-_SOUND = {"input_features": np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32) / 2}
-SPECIMENS = {
-    each.name: each
-    for each in (
-        Specimen("gpt2", "GPT-2, 128 tokens", _gpt2, _only(tokens(1, 128), 2), (0, 1)),
-        Specimen("whisper", "Whisper-tiny's encoder, 30 s", _whisper, _SOUND, (0,)),
-        Specimen("bert", "BERT-base, 128 tokens", _bert, tokens(1, 128), (0, 1)),
-        Specimen("resnet18", "ResNet-18, one image", _resnet18, image(), (0,)),
-        Specimen("mobilenet", "MobileNetV2, one image", _mobilenet, image(), (0,)),
+_AUDIO = {"input_features": np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32) / 2}
+ZOO = {
+    model.name: model
+    for model in (
+        ZooModel("gpt2", "GPT-2, 128 tokens", _gpt2, _first_inputs(tokens(1, 128), 2), (0, 1)),
+        ZooModel("whisper", "Whisper-tiny's encoder, 30 s", _whisper, _AUDIO, (0,)),
+        ZooModel("bert", "BERT-base, 128 tokens", _bert, tokens(1, 128), (0, 1)),
+        ZooModel("resnet18", "ResNet-18, one image", _resnet18, image(), (0,)),
+        ZooModel("mobilenet", "MobileNetV2, one image", _mobilenet, image(), (0,)),
         _recurrent("LSTM", 64, 1, batch=1, steps=16),
         _recurrent("LSTM", 128, 2, batch=1, steps=100),
         _recurrent("LSTM", 256, 1, batch=32, steps=50),
@@ -158,15 +158,15 @@ SPECIMENS = {
 }
 
 
-def export(specimen: Specimen, exporter: str, path: Path) -> None:
-    """The graph goes into place after its weights, so that an export that was cut short is made again."""
+def export(entry: ZooModel, exporter: str, path: Path) -> None:
+    """Export a model to ONNX. The graph file is moved into place last, so a partial export is redone."""
     names, axes = (
-        list(specimen.inputs),
-        {axis: ("batch", "length", "width", "depth")[axis] for axis in specimen.dynamic},
+        list(entry.inputs),
+        {axis: ("batch", "length", "width", "depth")[axis] for axis in entry.dynamic},
     )
-    # An example with one row would fix the batch at 1.
-    examples = tuple(torch.from_numpy(np.concatenate([x, x])) for x in specimen.inputs.values())
-    module = _Positional(specimen.build()).eval()
+    # The example batch is doubled, because the exporter would specialize a batch size of 1.
+    examples = tuple(torch.from_numpy(np.concatenate([x, x])) for x in entry.inputs.values())
+    module = _Positional(entry.build()).eval()
     options: dict[str, Any] = {"dynamo": False, "dynamic_axes": dict.fromkeys(names, axes)}
     if exporter == "dynamo":
         options = {"dynamic_shapes": (tuple(axes for _ in names),)}

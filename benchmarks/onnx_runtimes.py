@@ -1,6 +1,7 @@
-"""Each runtime, opened on an ONNX file with the same threads and precision. Each is imported only on use.
+"""Opens an ONNX file in Shoal, ONNX Runtime or OpenVINO, with the same thread count and precision.
 
-Run as a module, this is the whole process that opens a model and runs it once.
+Each runtime is imported only on use. Run as a script, this module opens a model, runs it once and prints its
+peak memory, which is the process that the start-up benchmark times.
 """
 
 from __future__ import annotations
@@ -17,18 +18,18 @@ from benchmarks import THREADS
 from benchmarks.peak_memory import peak_bytes
 
 Inputs: TypeAlias = dict[str, Any]
-Runner: TypeAlias = Callable[[Inputs], Sequence[Any]]
+InferenceFn: TypeAlias = Callable[[Inputs], Sequence[Any]]
 
 SHOAL, ONNX_RUNTIME = "Shoal", "ONNX Runtime"
 
 
-def open_shoal(path: str, threads: int = THREADS) -> Runner:
+def open_shoal(path: str, threads: int = THREADS) -> InferenceFn:
     import shoal as sh
 
     return sh.Session("cpu", threads).compile(sh.load(path)).run
 
 
-def open_onnx_runtime(path: str) -> Runner:
+def open_onnx_runtime(path: str) -> InferenceFn:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -38,7 +39,7 @@ def open_onnx_runtime(path: str) -> Runner:
     return functools.partial(session.run, [output.name for output in session.get_outputs()])
 
 
-def open_openvino(path: str) -> Runner:
+def open_openvino(path: str) -> InferenceFn:
     if importlib.util.find_spec("openvino_telemetry"):
         raise SystemExit("OpenVINO would send telemetry: run `pip uninstall openvino-telemetry`")
     import openvino
@@ -47,7 +48,8 @@ def open_openvino(path: str) -> Runner:
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
-        "ENABLE_HYPER_THREADING": True,  # or it would use one thread where the two share a core
+        # Without this, OpenVINO uses one thread when the two logical CPUs share a physical core.
+        "ENABLE_HYPER_THREADING": True,
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()

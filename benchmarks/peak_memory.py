@@ -1,11 +1,11 @@
-"""How much memory this process has used."""
+"""Measures the peak resident memory of the current process."""
 
 import resource
 import sys
 
 
 def peak_bytes() -> int:
-    """The most that has been resident at once. On Linux, `getrusage` would count the parent's peak too."""
+    """Return the peak resident set size. Linux uses /proc, since `getrusage` includes the parent's peak."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with open("/proc/self/status") as status:

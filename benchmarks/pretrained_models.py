@@ -1,4 +1,4 @@
-"""The models of the races: their ONNX files, their PyTorch twins and their inputs."""
+"""The main benchmark models (MiniLM, ViT and ResNet-50) as ONNX files and PyTorch modules, with inputs."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _VOCABULARY = 30_522
 class Model(NamedTuple):
     name: str
     repository: str
-    """Where PyTorch's weights are."""
+    """The Hugging Face repository that holds the model's PyTorch weights."""
     file: str
-    """An ONNX file on the hub, or the name to export one under."""
+    """The hub URI of the model's ONNX file, or else the local file name to export it to."""
 
     def onnx_path(self) -> str:
         if self.file.startswith(hub.SCHEME):
@@ -34,7 +34,7 @@ class Model(NamedTuple):
         return str(EXPORTS / self.file)
 
     def module(self) -> Any:
-        """The PyTorch model, whose first output is the ONNX file's."""
+        """Load the PyTorch module. Its first output corresponds to the ONNX file's output."""
         import transformers
 
         transformers.logging.set_verbosity_error()
@@ -61,7 +61,7 @@ def image() -> Inputs:
 
 
 def _export(model: Model, folder: Path) -> None:
-    """The graph goes into place after its weights, so that an export that was cut short is made again."""
+    """Export a model to ONNX. The graph file is moved into place last, so a partial export is redone."""
     import torch
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Tables of measured figures, each beside its target."""
+"""Formats benchmark results as Markdown tables, with each measurement beside its target."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-RATIO, SHARE, ERROR, WHOLE = "{:.2f}x", "{:.0%}", "{:.0e}", "{:,.0f}"
+RATIO, PERCENT, ERROR, INTEGER = "{:.2f}x", "{:.0%}", "{:.0e}", "{:,.0f}"
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
     value: float
     form: str = ""
-    """A format string. Without one, the value has about three significant digits."""
+    """The format string for the value. By default the value is shown with about three significant digits."""
     at_least: float | None = None
     at_most: float | None = None
     headline: str = ""
-    """Its label in the chart, if it is one of the ratios there."""
+    """The label of this value's bar in the headline chart, or empty if the value is not charted."""
 
     def __str__(self) -> str:
         if self.at_least is not None:
@@ -29,10 +29,10 @@ class Figure:
         return f"{self._text(self.value)} (target {target}{'' if met else ', **missed**'})"
 
     def _text(self, number: float) -> str:
-        return (self.form or (WHOLE if number >= 100 else "{:#.3g}")).format(number).rstrip(".")
+        return (self.form or (INTEGER if number >= 100 else "{:#.3g}")).format(number).rstrip(".")
 
 
-Row: TypeAlias = dict[str, Figure | str]
+Row: TypeAlias = dict[str, Metric | str]
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Table:
 
 
 def milliseconds(seconds: Mapping[str, float]) -> Row:
-    return {name: Figure(time * 1e3) for name, time in seconds.items()}
+    return {name: Metric(time * 1e3) for name, time in seconds.items()}
 
 
-def mebibytes(size: int) -> Figure:
-    return Figure(size / 2**20, "{:,.0f} MiB")
+def mebibytes(size: int) -> Metric:
+    return Metric(size / 2**20, "{:,.0f} MiB")

@@ -1,6 +1,7 @@
-"""What programs and callers share: the memory of several programs, and a small call beside a large one.
+"""Measures the memory of several programs that share weights, and a small call's latency during a large one.
 
-Run it alone with `python -m benchmarks.sharing`. It reads /proc, so it needs Linux.
+The `startup` suite includes this benchmark, and `python -m benchmarks.sharing` runs it alone. It reads /proc,
+so it needs Linux.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ from benchmarks import THREADS
 from benchmarks.isolation import fresh_process
 from benchmarks.onnx_runtimes import Inputs
 from benchmarks.pretrained_models import MINILM, RESNET, Model, image, tokens
-from benchmarks.report import RATIO, Figure, Row, Table, mebibytes
+from benchmarks.report import RATIO, Metric, Row, Table, mebibytes
 from shoal.system import trim_heap
 
-_COPIES, _ROUNDS = 4, 5
+_NUM_PROGRAMS, _ROUNDS = 4, 5
 
 
 def run() -> Iterator[Table]:
@@ -35,7 +36,9 @@ def run() -> Iterator[Table]:
         ],
     )
     yield Table(
-        "Overlapping calls", f"Two callers of one MiniLM-L6 Program, {THREADS} threads.", [_overlap()]
+        "Overlapping calls",
+        f"Two callers of one MiniLM-L6 Program, {THREADS} threads.",
+        [_concurrent_calls()],
     )
 
 
@@ -45,56 +48,59 @@ def _memory(name: str, measure: Callable[[Model], list[int]], model: Model) -> R
     return {
         "Programs": name,
         "One": mebibytes(one),
-        f"All {_COPIES}": mebibytes(several),
-        "Ratio": Figure(several / one, RATIO, at_most=1.2),
+        f"All {_NUM_PROGRAMS}": mebibytes(several),
+        "Ratio": Metric(several / one, RATIO, at_most=1.2),
     }
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     gc.collect()
     trim_heap()
     return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _programs(model: Model) -> list[int]:
-    """Each measure is how much the process has grown, so it includes the graphs and the arenas."""
+    """Open a model several times, and return the growth in resident memory after each, arenas included."""
 
     def open_and_run() -> sh.Program:
         program = sh.Session("cpu", THREADS).compile(sh.load(model.onnx_path()))
         program.run(tokens(1, 16))
         return program
 
-    open_and_run()  # for the imports and the kernel cache
-    start, programs, sizes = _resident(), [], []
-    for _ in range(_COPIES):
+    open_and_run()  # A warm-up, so that imports and kernel compilation are not counted.
+    start, programs, sizes = _resident_bytes(), [], []
+    for _ in range(_NUM_PROGRAMS):
         programs.append(open_and_run())
-        sizes.append(_resident() - start)
+        sizes.append(_resident_bytes() - start)
     return sizes
 
 
 def _torch_graphs(model: Model) -> list[int]:
-    """The weights are counted one by one, since PyTorch's own memory grows with each graph that it traces."""
+    """Compile a module for several batch sizes, and return the bytes of weights held after each.
+
+    The weight arrays are summed directly, because PyTorch's own memory grows with each graph that it traces.
+    """
     import torch
 
     module, sizes = model.module(), []
     compiled = torch.compile(module, backend="shoal", dynamic=False)
-    own = sum(x.nbytes for x in module.state_dict().values())
-    for batch in range(1, _COPIES + 1):
+    module_bytes = sum(x.nbytes for x in module.state_dict().values())
+    for batch in range(1, _NUM_PROGRAMS + 1):
         inputs = tokens(1, 16) if model == MINILM else image()
         with torch.no_grad():
             compiled(**{name: torch.from_numpy(x.repeat(batch, 0)) for name, x in inputs.items()})
-        sizes.append(own + _held_by_shoal())
+        sizes.append(module_bytes + _packed_weight_bytes())
     return sizes
 
 
-def _held_by_shoal() -> int:
+def _packed_weight_bytes() -> int:
     from shoal.compiler.weight_preparation import _cache
 
     arrays = {id(x): x for weight in _cache.values() for x in (weight.memory, *weight.params)}
     return sum(x.nbytes for x in arrays.values())
 
 
-def _overlap() -> Row:
+def _concurrent_calls() -> Row:
     program = sh.Session("cpu", THREADS).compile(sh.load(MINILM.onnx_path()))
     small, large = tokens(1, 32), tokens(32, 256)
 
@@ -112,10 +118,10 @@ def _overlap() -> Row:
             during.append(seconds(small))
             call.result()
     return {
-        "32 x 256, ms": Figure(large_alone * 1e3),
-        "1 x 32 alone, ms": Figure(alone * 1e3),
-        "1 x 32 during it, ms": Figure(statistics.median(during) * 1e3),
-        "Slowest of those over the large call": Figure(max(during) / large_alone, "{:.3f}", at_most=0.1),
+        "32 x 256, ms": Metric(large_alone * 1e3),
+        "1 x 32 alone, ms": Metric(alone * 1e3),
+        "1 x 32 during it, ms": Metric(statistics.median(during) * 1e3),
+        "Slowest of those over the large call": Metric(max(during) / large_alone, "{:.3f}", at_most=0.1),
     }
 
 

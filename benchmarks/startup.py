@@ -1,4 +1,4 @@
-"""Everything but the kernels: start-up, memory, the cost of a call, and compile time."""
+"""The `startup` suite: process start-up time, memory, per-call overhead, recompilation and compile time."""
 
 from __future__ import annotations
 
@@ -19,32 +19,32 @@ from benchmarks import THREADS, onnx_runtimes, sharing
 from benchmarks.isolation import empty_cache, fresh_process
 from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Inputs
 from benchmarks.pretrained_models import MINILM, VIT, Model, image, tokens
-from benchmarks.report import RATIO, WHOLE, Figure, Row, Table, mebibytes
-from benchmarks.timing import Pace, race
+from benchmarks.report import INTEGER, RATIO, Metric, Row, Table, mebibytes
+from benchmarks.timing import TimingConfig, check_and_time
 from shoal import ops
 
 _WIDTH = 64
 
 
-def run(pace: Pace) -> Iterator[Table]:
+def run(config: TimingConfig) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        rows = [*_start_up(folder, pace), *_peak_memory(folder), _one_op(folder, pace)]
+        rows = [*_start_up(folder, config), *_peak_memory(folder), _one_op(folder, config)]
     yield Table("Start-up and overhead", "A process starts Python, opens the model and runs it once.", rows)
-    yield Table("New shapes", "MiniLM-L6 at one new shape after another.", [_new_shapes(pace)])
+    yield Table("New shapes", "MiniLM-L6 at one new shape after another.", [_new_shapes(config)])
     yield from sharing.run()
     yield Table(
         "Compile time",
         "Each graph in a new process with an empty cache. Linear growth keeps the time per node level.",
         [
-            *_compile_times("Residual MLP", _residual_block, pace),
-            *_compile_times("Elementwise chain", _link, pace),
+            *_compile_times("Residual MLP", _residual_block, config),
+            *_compile_times("Elementwise chain", _chain_step, config),
         ],
     )
 
 
 class WholeProcess:
-    """Calling it runs a model once in a new process."""
+    """A callable that starts a new Python process, which opens a model and runs it once."""
 
     def __init__(self, model: Model, inputs: Inputs, folder: Path) -> None:
         self._model, self._inputs, self._output = model.onnx_path(), folder / "in.npz", folder / "out.npy"
@@ -72,19 +72,19 @@ class WholeProcess:
         return subprocess.check_output([sys.executable, "-m", *arguments], cwd=Path(__file__).parent.parent)
 
 
-def _start_up(folder: Path, pace: Pace) -> Iterator[Row]:
+def _start_up(folder: Path, config: TimingConfig) -> Iterator[Row]:
     process = WholeProcess(MINILM, tokens(1, 16), folder)
-    ways: dict[str, tuple[Callable[[], Any], float | None]] = {
+    variants: dict[str, tuple[Callable[[], Any], float | None]] = {
         "MiniLM-L6 process, empty cache": (process.cold, 10),
         "MiniLM-L6 process, warm cache": (functools.partial(process, SHOAL), 2.5),
         "`shoal run` on MiniLM-L6, warm cache": (process.command, None),
     }
-    peer = functools.partial(process, ONNX_RUNTIME)
-    contestants = {name: way for name, (way, _) in ways.items()} | {ONNX_RUNTIME: peer}
-    seconds = race(contestants, peer(), pace._replace(seconds=0)).seconds
-    for name, (_, target) in ways.items():
+    baseline = functools.partial(process, ONNX_RUNTIME)
+    runners = {name: runner for name, (runner, _) in variants.items()} | {ONNX_RUNTIME: baseline}
+    seconds = check_and_time(runners, baseline(), config._replace(seconds=0)).seconds
+    for name, (_, target) in variants.items():
         yield _compared(
-            name, Figure(seconds[name], "{:.2f} s"), Figure(seconds[ONNX_RUNTIME], "{:.2f} s"), target
+            name, Metric(seconds[name], "{:.2f} s"), Metric(seconds[ONNX_RUNTIME], "{:.2f} s"), target
         )
 
 
@@ -100,54 +100,57 @@ def _peak_memory(folder: Path) -> Iterator[Row]:
             )
 
 
-def _one_op(folder: Path, pace: Pace) -> Row:
+def _one_op(folder: Path, config: TimingConfig) -> Row:
     import onnx.parser
 
     text = '<ir_version: 8, opset_import: ["": 17]> one (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
     path, inputs = str(folder / "one.onnx"), {"x": np.linspace(-1, 1, 8, dtype=np.float32)[None]}
     onnx.save(onnx.parser.parse_model(text), path)
-    contestants = {
+    runners = {
         SHOAL: functools.partial(onnx_runtimes.open_shoal(path), inputs),
         ONNX_RUNTIME: functools.partial(onnx_runtimes.open_onnx_runtime(path), inputs),
     }
-    seconds = race(contestants, [np.maximum(inputs["x"], 0)], pace).seconds
-    ours, theirs = (Figure(seconds[name] * 1e6, "{:.2f} µs") for name in contestants)
+    seconds = check_and_time(runners, [np.maximum(inputs["x"], 0)], config).seconds
+    ours, theirs = (Metric(seconds[name] * 1e6, "{:.2f} µs") for name in runners)
     return _compared("A run of a one-op program", ours, theirs, 0.5)
 
 
-def _compared(what: str, ours: Figure, theirs: Figure, target: float | None) -> Row:
-    ratio = Figure(ours.value / theirs.value, RATIO, at_most=target)
+def _compared(what: str, ours: Metric, theirs: Metric, target: float | None) -> Row:
+    ratio = Metric(ours.value / theirs.value, RATIO, at_most=target)
     return {"Measure": what, SHOAL: ours, ONNX_RUNTIME: theirs, "Ratio": ratio}
 
 
-def _new_shapes(pace: Pace) -> Row:
+def _new_shapes(config: TimingConfig) -> Row:
     program = sh.Session("cpu", THREADS).compile(sh.load(MINILM.onnx_path()))
-    before, longest = program.stats.compilations, 10 if pace.quick else 200
+    before, longest = program.stats.compilations, 10 if config.quick else 200
     for length in range(1, longest + 1):
         program.run(tokens(1 + length % 4, length))
     return {
         "Shapes": f"lengths 1 to {longest}, batches of 1 to 4",
-        "Kernels compiled for them": Figure(program.stats.compilations - before, WHOLE, at_most=0),
+        "Kernels compiled for them": Metric(program.stats.compilations - before, INTEGER, at_most=0),
     }
 
 
-def _compile_times(name: str, layer: Callable[[sh.Value], sh.Value], pace: Pace) -> Iterator[Row]:
-    """A fixed cost makes any growth from the smallest graph look mild, so each is compared with the last."""
+def _compile_times(name: str, layer: Callable[[sh.Value], sh.Value], config: TimingConfig) -> Iterator[Row]:
+    """Time compilation at several graph sizes, and compare each time per node with the previous size's.
+
+    A comparison with the smallest graph would hide superlinear growth behind the fixed cost of compiling.
+    """
     last = None
-    for nodes in (100, 300) if pace.quick else (1_000, 3_000, 10_000):
+    for nodes in (100, 300) if config.quick else (1_000, 3_000, 10_000):
         times = []
-        for _ in range(min(pace.rounds, 3)):
+        for _ in range(min(config.rounds, 3)):
             with empty_cache(), fresh_process() as process:
                 times.append(process.submit(_compile_time, layer, nodes).result())
-        each = statistics.median(times) / nodes
+        per_node = statistics.median(times) / nodes
         yield {
             "Graph": name,
-            "Nodes": Figure(nodes, WHOLE),
-            "Seconds": Figure(each * nodes),
-            "µs per node": Figure(each * 1e6),
-            "Over the row above": Figure(each / last, RATIO, at_most=1.25) if last else "",
+            "Nodes": Metric(nodes, INTEGER),
+            "Seconds": Metric(per_node * nodes),
+            "µs per node": Metric(per_node * 1e6),
+            "Over the row above": Metric(per_node / last, RATIO, at_most=1.25) if last else "",
         }
-        last = each
+        last = per_node
 
 
 def _compile_time(layer: Callable[[sh.Value], sh.Value], nodes: int) -> float:
@@ -162,13 +165,13 @@ def _compile_time(layer: Callable[[sh.Value], sh.Value], nodes: int) -> float:
 
 
 def _residual_block(x: sh.Value) -> sh.Value:
-    """Its kernels repeat, as a real model's do."""
+    """Add one residual MLP block. All blocks compile to the same kernels, as a real model's layers do."""
     number = len(x.graph.params)
     weight = x.graph.param(f"weight{number}", (_WIDTH, _WIDTH), value=np.eye(_WIDTH))
     bias = x.graph.param(f"bias{number}", (_WIDTH,), value=np.zeros(_WIDTH))
     return x + ops.gelu(ops.layer_norm(x) @ weight + bias)
 
 
-def _link(x: sh.Value) -> sh.Value:
-    """No two are equal, and all of them could fuse."""
+def _chain_step(x: sh.Value) -> sh.Value:
+    """Add one step of an elementwise chain. Each step has its own constant, and all steps could fuse."""
     return ops.tanh(x * (1 + 1 / (1 + len(x.graph.nodes)))) + x

@@ -1,4 +1,7 @@
-"""A fair race. A machine's speed drifts, so only times from the same race may be compared."""
+"""Interleaved timing of several implementations, after a check of their outputs.
+
+A machine's speed drifts, so only times from the same call of `time_interleaved` may be compared.
+"""
 
 from __future__ import annotations
 
@@ -13,30 +16,31 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Contestant: TypeAlias = Callable[[], Any]
-"""Does all the work before it returns. Its answer is a sequence of things that NumPy reads as arrays."""
+Runner: TypeAlias = Callable[[], Any]
+"""One implementation under test. A call finishes all its work, and returns a sequence of array-likes."""
 
-DISQUALIFYING_ERROR = 1e-3
-_MOST_LOAD = 0.25
-"""In cores. A pool that waits for every thread, as PyTorch's does, is many times slower on a shared core."""
-_MOST_STOLEN = 0.1
-_BUSY, _STOLEN = slice(1, 4), slice(8, 9)
-"""Columns of /proc/stat."""
-_SHORTEST_SAMPLE = 2e-4
-"""Quicker calls are timed several at once, so that reading the clock does not count."""
+MAX_RELATIVE_ERROR = 1e-3
+_MAX_BACKGROUND_LOAD = 0.25
+"""The number of cores that other processes may keep busy before a warning. A thread pool that waits for all
+its threads, as PyTorch's does, is many times slower when it has to share a core."""
+_MAX_STEAL = 0.1
+_BUSY, _STEAL = slice(1, 4), slice(8, 9)
+"""The columns of /proc/stat for busy time (user, nice, system) and for time stolen by the hypervisor."""
+_MIN_SAMPLE_SECONDS = 2e-4
+"""Calls shorter than this are timed in batches, so that the cost of reading the clock is negligible."""
 
 
-class Pace(NamedTuple):
+class TimingConfig(NamedTuple):
     rounds: int
     seconds: float
-    """How long a contestant runs in each round."""
+    """The time for which each runner is called repeatedly in each round."""
     pause: float
-    """How long the last contestant's threads are given to stop spinning."""
+    """The seconds to sleep between runners, so that the previous runner's threads stop spinning."""
     quick: bool = False
 
 
-CAREFUL = Pace(rounds=7, seconds=0.4, pause=0.25)
-QUICK = Pace(rounds=1, seconds=0.05, pause=0.1, quick=True)
+FULL = TimingConfig(rounds=7, seconds=0.4, pause=0.25)
+QUICK = TimingConfig(rounds=1, seconds=0.05, pause=0.1, quick=True)
 
 
 class Result(NamedTuple):
@@ -44,55 +48,55 @@ class Result(NamedTuple):
     errors: dict[str, float]
 
 
-def race(
-    contestants: Mapping[str, Contestant],
+def check_and_time(
+    runners: Mapping[str, Runner],
     expected: Sequence[Any],
-    pace: Pace,
-    yardsticks: Mapping[str, Contestant] | None = None,
+    config: TimingConfig,
+    rooflines: Mapping[str, Runner] | None = None,
 ) -> Result:
-    """Check every answer, then time the contestants in turn. Yardsticks are timed too, and give no answer."""
-    errors = check_answers({name: contestant() for name, contestant in contestants.items()}, expected)
-    return Result(time_in_turns({**contestants, **(yardsticks or {})}, pace), errors)
+    """Check each runner's output, then time them all. `rooflines` are timed too, but have no output."""
+    errors = check_outputs({name: runner() for name, runner in runners.items()}, expected)
+    return Result(time_interleaved({**runners, **(rooflines or {})}, config), errors)
 
 
-def check_answers(answers: Mapping[str, Sequence[Any]], expected: Sequence[Any]) -> dict[str, float]:
-    """Each answer's relative error. A wrong answer ends the benchmark."""
-    errors = {name: relative_error(answer, expected) for name, answer in answers.items()}
-    if wrong := {name: error for name, error in errors.items() if not error < DISQUALIFYING_ERROR}:
-        raise SystemExit(f"wrong answers, with these relative errors: {wrong}")
+def check_outputs(outputs: Mapping[str, Sequence[Any]], expected: Sequence[Any]) -> dict[str, float]:
+    """Return each runner's relative error, or exit the benchmark if any output is wrong."""
+    errors = {name: relative_error(output, expected) for name, output in outputs.items()}
+    if wrong := {name: error for name, error in errors.items() if not error < MAX_RELATIVE_ERROR}:
+        raise SystemExit(f"wrong outputs, with these relative errors: {wrong}")
     return errors
 
 
-def time_in_turns(contestants: Mapping[str, Contestant], pace: Pace) -> dict[str, float]:
-    """For each contestant, the median of its rounds' median times. Each round has another go first."""
-    names = list(contestants)
+def time_interleaved(runners: Mapping[str, Runner], config: TimingConfig) -> dict[str, float]:
+    """Time the runners in rounds, rotating which goes first. Return each one's median of round medians."""
+    names = list(runners)
     rounds: dict[str, list[float]] = {name: [] for name in names}
-    loads, started, stolen = [], time.perf_counter(), _core_seconds(_STOLEN)
-    for number in range(pace.rounds):
+    loads, started, stolen = [], time.perf_counter(), _core_seconds(_STEAL)
+    for number in range(config.rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            loads.append(_pause(pace.pause))
-            rounds[name].append(_turn(contestants[name], pace.seconds))
-    if (load := statistics.median(loads)) > _MOST_LOAD:
-        print(f"warning: other work kept {load:.1f} cores busy, so this race is not fair", file=sys.stderr)
-    if (lost := (_core_seconds(_STOLEN) - stolen) / (time.perf_counter() - started)) > _MOST_STOLEN:
-        print(f"warning: the hypervisor took {lost:.2f} cores, so this race is not fair", file=sys.stderr)
+            loads.append(_pause(config.pause))
+            rounds[name].append(_time_round(runners[name], config.seconds))
+    if (load := statistics.median(loads)) > _MAX_BACKGROUND_LOAD:
+        print(f"warning: other work kept {load:.1f} cores busy: timings are unreliable", file=sys.stderr)
+    if (lost := (_core_seconds(_STEAL) - stolen) / (time.perf_counter() - started)) > _MAX_STEAL:
+        print(f"warning: the hypervisor took {lost:.2f} cores: timings are unreliable", file=sys.stderr)
     return {name: statistics.median(times) for name, times in rounds.items()}
 
 
-def relative_error(answer: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The worst array's largest difference, over the largest element that was expected in it."""
+def relative_error(output: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Return the largest error in any array, relative to the largest magnitude in the expected array."""
     errors = []
-    for pair in zip(answer, expected, strict=True):
-        actual, wanted = (np.asarray(array).astype(np.float64) for array in pair)
-        if actual.shape != wanted.shape:
+    for pair in zip(output, expected, strict=True):
+        actual, reference = (np.asarray(array).astype(np.float64) for array in pair)
+        if actual.shape != reference.shape:
             return math.inf
-        errors.append(np.abs(actual - wanted).max() / np.abs(wanted).max())
+        errors.append(np.abs(actual - reference).max() / np.abs(reference).max())
     return float(np.max(errors))
 
 
 def _pause(seconds: float) -> float:
-    """Sleep, and return how many of this process's cores were still busy in the second half."""
+    """Sleep, and return how many of this process's cores were busy during the second half of the sleep."""
     time.sleep(seconds / 2)
     before = _core_seconds(_BUSY)
     time.sleep(seconds / 2)
@@ -108,20 +112,23 @@ def _core_seconds(columns: slice) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _turn(contestant: Contestant, seconds: float) -> float:
-    """The median time of a call. The first wakes threads and fills caches, so only a long one counts."""
-    first = _sample(contestant, 1)
+def _time_round(runner: Runner, seconds: float) -> float:
+    """Call a runner for about `seconds`, and return the median time of a call.
+
+    The first call is a warm-up, unless it takes the whole round, in which case it is the only sample.
+    """
+    first = _sample(runner, 1)
     if first >= seconds:
         return first
-    calls = math.ceil(_SHORTEST_SAMPLE / _sample(contestant, 1)) if first < 10 * _SHORTEST_SAMPLE else 1
-    deadline, samples = time.perf_counter() + seconds, [_sample(contestant, calls)]
+    calls = math.ceil(_MIN_SAMPLE_SECONDS / _sample(runner, 1)) if first < 10 * _MIN_SAMPLE_SECONDS else 1
+    deadline, samples = time.perf_counter() + seconds, [_sample(runner, calls)]
     while time.perf_counter() < deadline:
-        samples.append(_sample(contestant, calls))
+        samples.append(_sample(runner, calls))
     return statistics.median(samples)
 
 
-def _sample(contestant: Contestant, calls: int) -> float:
+def _sample(runner: Runner, calls: int) -> float:
     started = time.perf_counter()
     for _ in itertools.repeat(None, calls):
-        contestant()
+        runner()
     return (time.perf_counter() - started) / calls

@@ -1,4 +1,4 @@
-"""A training step, against PyTorch and JAX: a stack of six DiT sublayers, and then the whole model."""
+"""The `training` suite: six DiT sublayers against PyTorch and JAX, and a whole DiT step against PyTorch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from benchmarks import dit_sublayers
 from benchmarks.dit import compare
 from benchmarks.report import Table
-from benchmarks.timing import Pace
+from benchmarks.timing import TimingConfig
 
 
-def run(pace: Pace) -> Iterator[Table]:
-    yield dit_sublayers.table(pace)
-    yield from compare.tables(pace)
+def run(config: TimingConfig) -> Iterator[Table]:
+    yield dit_sublayers.table(config)
+    yield from compare.tables(config)

@@ -1,10 +1,10 @@
-"""Train a diffusion transformer on scikit-learn's handwritten digits, and have it draw some.
+"""Train a diffusion transformer on scikit-learn's handwritten digits, and generate some.
 
     pip install ".[plot]" scikit-learn
     python examples/digits.py
 
 The model learns a rectified flow: at a point on the line from an image to noise, it predicts the line's
-direction. Stop the run at any moment, and the same command goes on from the last checkpoint.
+direction. The run can be stopped at any time, and the same command resumes from the last checkpoint.
 """
 
 import argparse
@@ -24,58 +24,58 @@ try:
 except ImportError as error:
     sys.exit(f'{error}. This example needs: pip install ".[plot]" scikit-learn')
 
-SIDE, CLASSES, DARKEST = 8, 10, 16
+IMAGE_SIZE, CLASSES, MAX_PIXEL = 8, 10, 16
 NO_CLASS = CLASSES
-UNLABELLED_SHARE = 0.1
+LABEL_DROPOUT = 0.1
 SAMPLING_STEPS, GUIDANCE = 16, 2.0
 SHOWN_PER_CLASS = 8
 
 
 def loss_graph(model, batch_size, seed):
     graph = sh.Graph("digits")
-    images = graph.input("images", (batch_size, 1, SIDE, SIDE))
+    images = graph.input("images", (batch_size, 1, IMAGE_SIZE, IMAGE_SIZE))
     labels = graph.input("labels", (batch_size,), "int64")
-    return with_loss(graph, model, images, labels, train.Random(graph), seed)
+    return add_loss(graph, model, images, labels, train.Random(graph), seed)
 
 
-def with_loss(graph, model, images, labels, random, seed):
+def add_loss(graph, model, images, labels, random, seed):
     params = {name: graph.param(name, x.shape, value=x) for name, x in model.init(seed).items()}
     batch_size = images.shape[0]
     noise, times = random.normal(images.shape), ops.sigmoid(random.normal(batch_size))
-    labels = ops.where(random.uniform(batch_size) < UNLABELLED_SHARE, NO_CLASS, labels)
+    labels = ops.where(random.uniform(batch_size) < LABEL_DROPOUT, NO_CLASS, labels)
     noisy = images + times[:, None, None, None] * (noise - images)
     graph.set_outputs(loss=ops.square(model(params, noisy, times, labels) - (noise - images)).mean())
     return graph
 
 
 def sample(model, params, labels, seed, device):
-    """Walk from noise to images, leaning away from what the model predicts when it is told no class."""
+    """Generate an image for each label by Euler steps from noise, with classifier-free guidance."""
 
     def denoise(params, images, now):
         both = ops.concatenate([images, images])
-        asked = images.graph.constant(np.concatenate([labels, np.full_like(labels, NO_CLASS)]))
-        guided, unguided = ops.split(model(params, both, ops.broadcast_to(now, asked.shape), asked), 2)
+        classes = images.graph.constant(np.concatenate([labels, np.full_like(labels, NO_CLASS)]))
+        guided, unguided = ops.split(model(params, both, ops.broadcast_to(now, classes.shape), classes), 2)
         return images - (unguided + GUIDANCE * (guided - unguided)) / SAMPLING_STEPS
 
     denoise = sh.jit(denoise, device=device)
-    images = np.random.default_rng(seed).standard_normal((len(labels), 1, SIDE, SIDE), np.float32)
+    images = np.random.default_rng(seed).standard_normal((len(labels), 1, IMAGE_SIZE, IMAGE_SIZE), np.float32)
     for step in range(SAMPLING_STEPS):
         images = denoise(params, images, 1 - step / SAMPLING_STEPS)
-    return np.clip((images[:, 0] + 1) * DARKEST / 2, 0, DARKEST)
+    return np.clip((images[:, 0] + 1) * MAX_PIXEL / 2, 0, MAX_PIXEL)
 
 
-def draw_samples(images, path):
-    """A column for each digit."""
+def plot_samples(images, path):
+    """Save generated images as a grid, with a column for each digit."""
     framed = np.pad(images[: SHOWN_PER_CLASS * CLASSES], [(0, 0), (1, 1), (1, 1)])
-    grid = np.block([list(row) for row in framed.reshape(-1, CLASSES, SIDE + 2, SIDE + 2)])
+    grid = np.block([list(row) for row in framed.reshape(-1, CLASSES, IMAGE_SIZE + 2, IMAGE_SIZE + 2)])
     figure = Figure(figsize=(grid.shape[1] / 16, grid.shape[0] / 16), dpi=96)
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.imshow(grid, cmap="gray_r", vmin=0, vmax=DARKEST, interpolation="nearest")
+    axes.imshow(grid, cmap="gray_r", vmin=0, vmax=MAX_PIXEL, interpolation="nearest")
     axes.set_axis_off()
     figure.savefig(path)
 
 
-def draw_losses(losses, path):
+def plot_losses(losses, path):
     window = max(len(losses) // 50, 1)
     figure = Figure(figsize=(6, 3.5), dpi=96, layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss", yscale="log")
@@ -85,13 +85,16 @@ def draw_losses(losses, path):
 
 
 def training_data(digits):
-    return {"images": (digits.images[:, None] * 2 / DARKEST - 1).astype(np.float32), "labels": digits.target}
+    return {
+        "images": (digits.images[:, None] * 2 / MAX_PIXEL - 1).astype(np.float32),
+        "labels": digits.target,
+    }
 
 
 def main(options):
     digits = load_digits()
     data = training_data(digits)
-    model = models.DiT(SIDE, 1, CLASSES, patch=2, width=options.width, depth=options.depth, heads=4)
+    model = models.DiT(IMAGE_SIZE, 1, CLASSES, patch=2, width=options.width, depth=options.depth, heads=4)
     rate = train.cosine_schedule(2e-3, options.steps, warmup=options.steps // 20)
     trainer = train.Trainer(
         loss_graph(model, options.batch_size, options.seed),
@@ -111,10 +114,12 @@ def main(options):
 
     labels = np.tile(np.arange(CLASSES), options.samples)
     images = sample(model, trainer.params, labels, options.seed, options.device)
-    draw_samples(images, options.output / "samples.png")
-    draw_losses(losses, options.output / "loss.png")
-    judged = SVC(gamma=0.001).fit(digits.data, digits.target).predict(images.reshape(len(labels), -1))
-    print(f"A classifier agrees with the label asked for on {np.mean(judged == labels):.1%} of {len(labels)}")
+    plot_samples(images, options.output / "samples.png")
+    plot_losses(losses, options.output / "loss.png")
+    predicted = SVC(gamma=0.001).fit(digits.data, digits.target).predict(images.reshape(len(labels), -1))
+    print(
+        f"A classifier agrees with the label asked for on {np.mean(predicted == labels):.1%} of {len(labels)}"
+    )
     print(f"Wrote samples.png and loss.png to {options.output}")
 
 
@@ -125,7 +130,9 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--depth", type=int, default=4)
-    parser.add_argument("--samples", type=int, default=20, help="how many of each digit to draw and judge")
+    parser.add_argument(
+        "--samples", type=int, default=20, help="how many of each digit to generate and classify"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
     if (options := parser.parse_args()).samples < 1:
@@ -135,4 +142,4 @@ if __name__ == "__main__":
     except (sh.ShoalError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from the last checkpoint.")
+        sys.exit("Stopped. The same command resumes from the last checkpoint.")

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import shoal as sh
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 QUERY = "How can I make my program run faster?"
 SENTENCES = [
     "The soup needs a little more salt.",
@@ -28,7 +28,7 @@ SENTENCES = [
 def tokenize(texts):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.enable_truncation(MAX_TOKENS)
     encoded = tokenizer.encode_batch(texts)
     return {
         "input_ids": np.array([text.ids for text in encoded]),
@@ -38,7 +38,7 @@ def tokenize(texts):
 
 
 def embed(program, tokens):
-    """A unit vector for each text, along the mean of its tokens' states."""
+    """Return a unit-length embedding for each text, by mean pooling over its tokens' hidden states."""
     (states,) = program.run(tokens)
     sums = (states * tokens["attention_mask"][..., None]).sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)

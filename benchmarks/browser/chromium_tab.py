@@ -1,4 +1,4 @@
-"""Headless Chromium, which can reach only loopback, and a tab of it as a Shoal device."""
+"""Launches headless Chromium, restricted to loopback, and opens a tab of it as a Shoal back end."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FLAGS = [
 ]
 
 
-def program(name: str) -> str:
+def executable_path(name: str) -> str:
     if (found := shutil.which(name)) is None:
         raise SystemExit(f"the browser suite needs {name} on PATH")
     return found
@@ -39,24 +39,26 @@ def program(name: str) -> str:
 @contextlib.contextmanager
 def chromium() -> Iterator[Browser]:
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=_FLAGS)
+        yield playwright.chromium.launch(executable_path=executable_path("chromium"), args=_FLAGS)
 
 
 @contextlib.contextmanager
 def shoal_tab(browser: Browser) -> Iterator[WasmBackend]:
-    """The page that a coordinator serves, with no mesh around it, so that the tab's own times can be read."""
-    token, lines, done = auth.new_token(), queue.SimpleQueue[TabConnection](), threading.Event()
+    """Open Shoal's browser page as a back end without a mesh, so that the tab's own timings can be read."""
+    token, connections, done = auth.new_token(), queue.SimpleQueue[TabConnection](), threading.Event()
 
-    def welcome(line: TabConnection) -> None:
-        lines.put(line)
+    def on_connect(connection: TabConnection) -> None:
+        connections.put(connection)
         done.wait()
 
     listener = socket.create_server(("127.0.0.1", 0))
-    with http_server.server(listener, welcome, print) as server, browser.new_page() as page:
+    with http_server.server(listener, on_connect, print) as server, browser.new_page() as page:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
-            line = lines.get(timeout=60)
-            yield WasmBackend(Tab(line, line.greet(token, http_server.edition()).memory, silently))
+            connection = connections.get(timeout=60)
+            yield WasmBackend(
+                Tab(connection, connection.greet(token, http_server.edition()).memory, silently)
+            )
         finally:
             done.set()

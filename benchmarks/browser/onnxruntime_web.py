@@ -1,4 +1,4 @@
-"""onnxruntime-web, from npm, in a tab of its own."""
+"""The browser suite's baseline: installs onnxruntime-web from npm, and runs a model with it in a tab."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from playwright.sync_api import Browser, Page
 
-from benchmarks.browser.chromium_tab import program
+from benchmarks.browser.chromium_tab import executable_path
 from benchmarks.onnx_runtimes import Inputs
 
 VERSION = "1.31.1"
@@ -27,7 +27,7 @@ _OPEN = """async () => {
     const options = { executionProviders: ["wasm"], graphOptimizationLevel: "all" };
     window.session = await ort.InferenceSession.create("/model.onnx", options);
 }"""
-_ANSWER = """async (inputs) => {
+_RUN = """async (inputs) => {
     const tensor = ([shape, data]) => new ort.Tensor("int64", BigInt64Array.from(data, BigInt), shape);
     window.feeds = Object.fromEntries(Object.entries(inputs).map(([name, input]) => [name, tensor(input)]));
     return Object.values(await session.run(feeds)).map(({ dims, data }) => [dims, data.join(" ")]);
@@ -39,37 +39,37 @@ _TIME = """async () => {
 }"""
 
 
-class Peer:
+class OrtWebTab:
     def __init__(self, page: Page) -> None:
         self._page = page
         page.evaluate(_OPEN)
 
-    def answer(self, inputs: Inputs) -> list[Any]:
+    def run(self, inputs: Inputs) -> list[Any]:
         plain = {name: [list(array.shape), array.ravel().tolist()] for name, array in inputs.items()}
-        outputs = self._page.evaluate(_ANSWER, plain)
+        outputs = self._page.evaluate(_RUN, plain)
         return [np.array(text.split(), np.float32).reshape(shape) for shape, text in outputs]
 
     def time_again(self) -> float:
-        """The seconds of a run on the last inputs."""
+        """Run the model again on the last inputs, and return the seconds by the browser's clock."""
         return float(self._page.evaluate(_TIME))
 
 
-class _Files(http.server.SimpleHTTPRequestHandler):
+class _QuietHandler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *arguments: object) -> None:
         pass
 
 
 @contextlib.contextmanager
-def opened(browser: Browser, model: str) -> Iterator[Peer]:
+def open_tab(browser: Browser, model: str) -> Iterator[OrtWebTab]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "dist").symlink_to(_installed())
         Path(folder, "model.onnx").symlink_to(model)
-        files = functools.partial(_Files, directory=folder)
+        files = functools.partial(_QuietHandler, directory=folder)
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as server, browser.new_page() as page:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:
                 page.goto(f"http://127.0.0.1:{server.server_port}/")
-                yield Peer(page)
+                yield OrtWebTab(page)
             finally:
                 server.shutdown()
 
@@ -78,5 +78,7 @@ def _installed() -> Path:
     dist = _FOLDER / "node_modules" / "onnxruntime-web" / "dist"
     if not dist.exists():
         options = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund", f"--prefix={_FOLDER}"]
-        subprocess.run([program("npm"), "install", *options, f"onnxruntime-web@{VERSION}"], check=True)
+        subprocess.run(
+            [executable_path("npm"), "install", *options, f"onnxruntime-web@{VERSION}"], check=True
+        )
     return dist

@@ -1,1 +1,1 @@
-"""A whole DiT's training step. Its two sides are modules apart, so that a process can import just one."""
+"""The DiT training step benchmark. Shoal and PyTorch have a module each, so a process imports only one."""

@@ -1,4 +1,4 @@
-"""The step in eager PyTorch, with its fused layers wherever it has one."""
+"""The DiT training step in eager PyTorch, using PyTorch's fused ops wherever one exists."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
 
 
 def training_step(
-    sizes: dict[str, int], start: Mapping[str, Any], batch: dict[str, Any]
+    sizes: dict[str, int], initial_params: Mapping[str, Any], batch: dict[str, Any]
 ) -> Callable[[], float]:
     torch.set_num_threads(THREADS)
-    params = as_params(start)
-    images, times, labels, wanted = map(torch.from_numpy, batch.values())
+    params = as_params(initial_params)
+    images, times, labels, targets = map(torch.from_numpy, batch.values())
     optimizer = torch.optim.AdamW(params.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = functional.mse_loss(predict(sizes, params, images, times, labels), wanted)
+        loss = functional.mse_loss(predict(sizes, params, images, times, labels), targets)
         loss.backward()
         optimizer.step()
         return float(loss.detach())
@@ -32,15 +32,15 @@ def training_step(
     return step
 
 
-def as_params(start: Mapping[str, Any]) -> dict[str, Any]:
+def as_params(initial_params: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: torch.from_numpy(x.T.copy() if name.endswith(".weight") else x).requires_grad_()
-        for name, x in start.items()
+        for name, x in initial_params.items()
     }
 
 
 def predict(sizes: dict[str, int], params: Mapping[str, Any], images: Any, times: Any, labels: Any) -> Any:
-    """The same function as `shoal.models.DiT`."""
+    """Compute the forward pass of `shoal.models.DiT` in PyTorch."""
     batch, channels, width, patch = len(images), sizes["channels"], sizes["width"], sizes["patch"]
     side = sizes["image_size"] // patch
 
@@ -77,8 +77,8 @@ def predict(sizes: dict[str, int], params: Mapping[str, Any], images: Any, times
 
 @functools.cache
 def _positions(side: int, width: int) -> Any:
-    places = torch.cartesian_prod(torch.arange(side), torch.arange(side))
-    angles = (places[:, :, None] * _frequencies(width // 4)).flatten(1)
+    positions = torch.cartesian_prod(torch.arange(side), torch.arange(side))
+    angles = (positions[:, :, None] * _frequencies(width // 4)).flatten(1)
     return torch.cat([angles.sin(), angles.cos()], -1).float()
 
 

@@ -1,4 +1,4 @@
-"""What a contestant's process does. It imports neither library until it is told which."""
+"""The worker process of the DiT benchmark. It imports Shoal or PyTorch only when `start` names one."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _step: Callable[[], float]
 
 
 def start(module: str, sizes: dict[str, int], folder: str) -> int:
-    """Build the module's model, and return how much memory the process had taken before it did."""
+    """Import `module` and build its training step. Return the peak memory after the import alone."""
     global _step
-    side, imported = importlib.import_module(module), peak_bytes()
+    library, imported = importlib.import_module(module), peak_bytes()
     with np.load(Path(folder, "params.npz")) as params, np.load(Path(folder, "batch.npz")) as batch:
-        _step = side.training_step(sizes, params, dict(batch))
+        _step = library.training_step(sizes, params, dict(batch))
     return imported
 
 
 def step() -> float:
-    """Make one update, and return the loss before it."""
+    """Run one optimizer step, and return the loss from before the update."""
     return _step()

@@ -1,6 +1,6 @@
-"""`make gpu-check`: the `cuda` device checked against the reference, and raced against PyTorch.
+"""`make gpu-check`: the `cuda` device checked against the reference, and benchmarked against PyTorch.
 
-It needs NumPy, ml_dtypes, CuPy and PyTorch, and neither a network nor an installed Shoal.
+The check needs NumPy, ml_dtypes, CuPy and PyTorch, and neither a network nor an installed Shoal.
 """
 
 import importlib
@@ -12,6 +12,6 @@ _MODULES = {"join": "all_reduce", "ops": "dit_ops", "step": "dit_step", "llama":
 
 
 def race(stage: str, quick: bool) -> Table:
-    """Only the process that runs a race imports PyTorch."""
+    """Run one benchmark stage. Its module is imported here, so that only the child process loads PyTorch."""
     table: Table = importlib.import_module(f"{__name__}.{_MODULES[stage]}").table(quick)
     return table

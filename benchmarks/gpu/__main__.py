@@ -1,4 +1,4 @@
-"""Check the cuda device's answers, then race it against PyTorch. Run nothing else on the card meanwhile."""
+"""Check the cuda device's results, then benchmark it against PyTorch. Keep the GPU otherwise idle."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from shoal import ShoalError
 from shoal.backends import find_device
 from shoal.system import format_bytes, usable_cores
 
-RACES = {"join": 45, "ops": 120, "step": 150, "llama": 300}
-"""Each with the most seconds that it may take, so that one which hangs leaves time for the rest."""
-STAGES = {"parity": 150} | RACES
+BENCHMARKS = {"join": 45, "ops": 120, "step": 150, "llama": 300}
+"""The timeout in seconds of each benchmark stage, so that a stage that hangs leaves time for the others."""
+STAGES = {"parity": 150} | BENCHMARKS
 DEADLINE_SECONDS = 460
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 
 
 def main() -> int:
@@ -32,23 +32,23 @@ def main() -> int:
     parser.add_argument(
         "stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; all by default"
     )
-    parser.add_argument("--quick", action="store_true", help="a few tiny cases: shows only that it runs")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    parser.add_argument("--quick", action="store_true", help="a smoke test: a few tiny cases")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     options = parser.parse_args()
     if unknown := set(options.stages) - set(STAGES):
         parser.error(f"there is no stage {min(unknown)!r}: choose from {', '.join(STAGES)}")
     started, tables, failed = time.monotonic(), [], []
     try:
-        card = find_device(DEVICE)
+        gpu = find_device(DEVICE)
     except ShoalError as error:
         print(f"gpu-check needs an NVIDIA card, and {error}", file=sys.stderr)
         return 1
-    description = f"{card.description}, {format_bytes(card.memory)}."
-    print(description + (" A quick run: the figures mean nothing." if options.quick else ""), flush=True)
+    description = f"{gpu.description}, {format_bytes(gpu.memory)}."
+    print(description + (" A quick run: the timings mean nothing." if options.quick else ""), flush=True)
     with empty_cache():
         for stage in options.stages or STAGES:
             seconds = max(min(STAGES[stage], started + DEADLINE_SECONDS - time.monotonic()), 0)
-            table, passed = _carry_out(stage, options.quick, seconds)
+            table, passed = _run_in_subprocess(stage, options.quick, seconds)
             print(
                 f"\n{table.markdown()}" if table.rows else f"\n### {table.title}\n\n{table.note}", flush=True
             )
@@ -56,22 +56,22 @@ def main() -> int:
             failed += [] if passed else [stage]
             if options.json:
                 options.json.write_text(json.dumps({"card": description, "tables": tables}, indent=1))
-    verdict = f"FAILED in {', '.join(failed)}" if failed else "passed"
-    print(f"\ngpu-check {verdict}, after {time.monotonic() - started:.0f} s.")
+    outcome = f"FAILED in {', '.join(failed)}" if failed else "passed"
+    print(f"\ngpu-check {outcome}, after {time.monotonic() - started:.0f} s.")
     return int(bool(failed))
 
 
-def _carry_out(stage: str, quick: bool, seconds: float) -> tuple[Table, bool]:
-    """In other processes, since a fault on a card spoils all that its process does afterwards."""
+def _run_in_subprocess(stage: str, quick: bool, seconds: float) -> tuple[Table, bool]:
+    """Run a stage in child processes, because a GPU fault breaks the CUDA context of the whole process."""
     try:
-        with _processes(1 if stage in RACES else min(usable_cores(), _MOST_PROCESSES)) as pool:
-            if stage in RACES:
+        with _processes(1 if stage in BENCHMARKS else min(usable_cores(), _MAX_PROCESSES)) as pool:
+            if stage in BENCHMARKS:
                 return pool.submit(race, stage, quick).result(seconds), True
             return parity.summary(list(pool.map(parity.carry_out, parity.checks(quick), timeout=seconds)))
     except TimeoutError:
         problem = f"It did not end within {seconds:.0f} s."
     except (Exception, SystemExit) as error:
-        print(error.__cause__ or "", file=sys.stderr)  # the other process's traceback
+        print(error.__cause__ or "", file=sys.stderr)  # The cause holds the child process's traceback.
         problem = f"{type(error).__name__}: {error}"
     return Table(f"FAILED: {stage}", problem, []), False
 

@@ -1,4 +1,4 @@
-"""The two DiT ops, forward and backward. Their speed is that of memory."""
+"""The `ops` stage: times the memory-bound `ada_layer_norm` and `gated_residual`, forward and backward."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 from benchmarks.gpu import timing, workloads
 from benchmarks.gpu.timing import EAGER, SHOAL, torch
-from benchmarks.report import SHARE, Figure, Row, Table
-from benchmarks.timing import Contestant
+from benchmarks.report import PERCENT, Metric, Row, Table
+from benchmarks.timing import Runner
 
 _SHAPE = (64, 1024, 1152)
 _NAMES = {"layer": "`ada_layer_norm`", "gate": "`gated_residual`"}
@@ -18,28 +18,30 @@ def table(quick: bool) -> Table:
     shape = (2, 4, 8) if quick else _SHAPE
     return Table(
         "The DiT ops",
-        f"Median microseconds for float32{list(shape)}, in runs of 20 calls on arrays that are on the card. "
+        f"Median microseconds for float32{list(shape)}, in runs of 20 calls on arrays that are on the GPU. "
         "GB/s counts each large operand and result once. "
-        f"The card copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
-        [_race(kind, shape, backward, quick) for kind in _NAMES for backward in (False, True)],
+        f"The GPU copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
+        [_bench(kind, shape, backward, quick) for kind in _NAMES for backward in (False, True)],
     )
 
 
-def _race(kind: str, shape: workloads.Shape, backward: bool, quick: bool) -> Row:
+def _bench(kind: str, shape: workloads.Shape, backward: bool, quick: bool) -> Row:
     graph, inputs = workloads.dit_op(kind, shape, backward=backward)
     tensors = [timing.tensor(x) for x in inputs.values()]
     function = functools.partial(_backward if backward else _forward, kind)
     eager = _eager_backward(kind, *tensors) if backward else functools.partial(function, *tensors)
-    peers = {EAGER: eager} | timing.compiled(function, lambda each: functools.partial(each, *tensors))
-    times = timing.race({SHOAL: timing.in_shoal(graph, inputs)} | peers, eager(), 20, quick)
+    baselines = {EAGER: eager} | timing.compiled(
+        function, lambda compiled: functools.partial(compiled, *tensors)
+    )
+    times = timing.check_and_time({SHOAL: timing.shoal_runner(graph, inputs)} | baselines, eager(), 20, quick)
     nbytes = inputs["x"].nbytes * (3 if backward or kind == "gate" else 2)
-    share = nbytes / times.seconds[SHOAL] / timing.copy_rate(quick)
+    fraction = nbytes / times.seconds[SHOAL] / timing.copy_rate(quick)
     return {
         "Op": _NAMES[kind] + ", backward" * backward,
         **times.cells(),
         **times.speed(),
         **times.rate(nbytes),
-        "Of the copy rate": Figure(share, SHARE, at_least=0.8),
+        "Of the copy rate": Metric(fraction, PERCENT, at_least=0.8),
     }
 
 
@@ -50,15 +52,15 @@ def _forward(kind: str, x: Any, a: Any, b: Any) -> list[Any]:
 
 
 def _backward(kind: str, x: Any, a: Any, b: Any, cotangent: Any) -> list[Any]:
-    """For the compiler, which drops what the gradients do not need of the forward pass."""
+    """The backward pass for torch.compile, which removes the forward ops that the gradients do not need."""
     gradients = torch.func.vjp(lambda *xs: _forward(kind, *xs)[0], x, a, b)[1](cotangent)
-    return [gradients[position] for position in workloads.wanted(kind)]
+    return [gradients[position] for position in workloads.grad_argnums(kind)]
 
 
-def _eager_backward(kind: str, *tensors: Any) -> Contestant:
-    """The forward pass is done once, outside the race."""
+def _eager_backward(kind: str, *tensors: Any) -> Runner:
+    """Return a runner for eager mode's backward pass alone. The forward pass runs once here, untimed."""
     *operands, cotangent = (x.detach() for x in tensors)
-    wanted = [operands[position].requires_grad_() for position in workloads.wanted(kind)]
+    leaves = [operands[position].requires_grad_() for position in workloads.grad_argnums(kind)]
     return functools.partial(
-        torch.autograd.grad, _forward(kind, *operands), wanted, cotangent, retain_graph=True
+        torch.autograd.grad, _forward(kind, *operands), leaves, cotangent, retain_graph=True
     )

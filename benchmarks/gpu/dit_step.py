@@ -1,4 +1,4 @@
-"""The DiT step: the loss and gradients of six sublayers."""
+"""The `step` stage: times the loss and gradients of six DiT sublayers on the GPU."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.gpu import timing, workloads
 from benchmarks.gpu.timing import EAGER, SHOAL, torch
 from benchmarks.report import Row, Table
-from benchmarks.timing import Contestant
+from benchmarks.timing import Runner
 
 _SHAPES = [(8, 64, 128), (4, 256, 384), (32, 256, 1152)]
 
@@ -17,25 +17,27 @@ def table(quick: bool) -> Table:
     return Table(
         "Six DiT sublayers",
         "Median microseconds for the loss and the gradients of x and the six W, in runs of 5 steps on arrays "
-        "that are on the card. All are in float32, without TF32.",
-        [_race(shape, quick) for shape in ([(2, 4, 8)] if quick else _SHAPES)],
+        "that are on the GPU. All are in float32, without TF32.",
+        [_bench(shape, quick) for shape in ([(2, 4, 8)] if quick else _SHAPES)],
     )
 
 
-def _race(shape: workloads.Shape, quick: bool) -> Row:
+def _bench(shape: workloads.Shape, quick: bool) -> Row:
     graph, inputs = workloads.sublayers(shape)
     tensors = [timing.tensor(x, trained=name in workloads.TRAINED) for name, x in inputs.items()]
     trained = [x for x in tensors if x.requires_grad]
 
-    def contestant(loss_of: Callable[..., Any]) -> Contestant:
+    def torch_runner(loss_of: Callable[..., Any]) -> Runner:
         def step() -> list[Any]:
             loss = loss_of(*tensors)
             return [loss.detach(), *torch.autograd.grad(loss, trained)]
 
         return step
 
-    peers = {EAGER: contestant(_loss)} | timing.compiled(_loss, contestant)
-    times = timing.race({SHOAL: timing.in_shoal(graph, inputs)} | peers, peers[EAGER](), 5, quick)
+    baselines = {EAGER: torch_runner(_loss)} | timing.compiled(_loss, torch_runner)
+    times = timing.check_and_time(
+        {SHOAL: timing.shoal_runner(graph, inputs)} | baselines, baselines[EAGER](), 5, quick
+    )
     return {"B, S, D": ", ".join(map(str, shape)), **times.cells(), **times.speed(target=1)}
 
 

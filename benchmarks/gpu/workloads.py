@@ -1,4 +1,4 @@
-"""The graphs that are checked and raced, with random inputs."""
+"""The graphs that `make gpu-check` verifies and times, with random inputs and weights."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def graph_of(function: Callable[..., Sequence[sh.Value]], inputs: Inputs) -> sh.
 
 
 def dit_op(kind: str, shape: Shape, *, backward: bool) -> tuple[sh.Graph, Inputs]:
-    """`ada_layer_norm` of this kind, or `gated_residual`. Backward, it gives the `wanted` gradients."""
+    """Build the forward or the backward graph of `ada_layer_norm`, or of `gated_residual` for kind "gate"."""
     row = (shape[0], 1, shape[2])
     inputs = uniform(
         x=shape, a=shape if kind == "gate" else row, b=row, **{COTANGENT: shape} if backward else {}
@@ -60,21 +60,21 @@ def dit_op(kind: str, shape: Shape, *, backward: bool) -> tuple[sh.Graph, Inputs
         return ops.ada_layer_norm(x, scale, shift, "layer" if kind == "layer" else "rms", EPS)
 
     def gradients(*values: sh.Value) -> Sequence[sh.Value]:
-        found: Sequence[sh.Value] = sh.grad(lambda *xs: (forward(*xs) * values[3]).sum(), wanted(kind))(
-            *values[:3]
-        )
-        return found
+        actual: Sequence[sh.Value] = sh.grad(
+            lambda *xs: (forward(*xs) * values[3]).sum(), grad_argnums(kind)
+        )(*values[:3])
+        return actual
 
     return graph_of(gradients if backward else lambda *xs: [forward(*xs)], inputs), inputs
 
 
-def wanted(kind: str) -> tuple[int, ...]:
-    """The operands whose gradients take any work: that of a residual's `x` is the cotangent itself."""
+def grad_argnums(kind: str) -> tuple[int, ...]:
+    """Return the operands to differentiate. A residual's `x` is skipped: its gradient is the cotangent."""
     return (1, 2) if kind == "gate" else (0, 1, 2)
 
 
 def sublayers(shape: Shape) -> tuple[sh.Graph, Inputs]:
-    """The loss and gradients of six sublayers, each x = gated_residual(x, ada_layer_norm(x) @ W, gate)."""
+    """Build the gradient graph of six sublayers, each x = gated_residual(x, ada_layer_norm(x) @ W, gate)."""
 
     def loss(
         scale: sh.Value, shift: sh.Value, gate: sh.Value, x: sh.Value, *weights: sh.Value
@@ -85,14 +85,14 @@ def sublayers(shape: Shape) -> tuple[sh.Graph, Inputs]:
 
     row, width = (shape[0], 1, shape[2]), shape[2]
     inputs = uniform(scale=row, shift=row, gate=row, x=shape, **dict.fromkeys(TRAINED[1:], (width, width)))
-    inputs["x"] += 1  # off centre, so that the loss does not cancel to nothing
+    inputs["x"] += 1  # A mean of 1 keeps the summed loss from cancelling to nearly zero.
     for name in TRAINED[1:]:
         inputs[name] *= 3 / width**0.5
     return sh.grad_with_loss(graph_of(loss, inputs), TRAINED), inputs
 
 
 def llama_weights(model: Llama, storage: str | None = None) -> dict[str, Weight]:
-    """bfloat16, or quantised. The matrices are stretches of one random array, which is quicker to make."""
+    """Return random bfloat16 or quantised weights. For speed, all matrices are slices of one random array."""
     rng, shapes = np.random.default_rng(0), dict(model.shapes())
     (noise,) = uniform(noise=(2 * max(map(math.prod, shapes.values())),)).values()
     pool = (noise * np.float32(3 / model.width**0.5)).astype(DType.bfloat16.numpy)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M against llama.cpp, on the same GGUF files."""
+"""The `llm` suite: SmolLM2-135M's speed and perplexity against llama.cpp, on the same GGUF files."""
 
 from __future__ import annotations
 
@@ -17,43 +17,43 @@ import numpy as np
 
 from benchmarks import THREADS
 from benchmarks.llm.gguf_files import KINDS, REPOSITORY, gguf_path
-from benchmarks.llm.llama_cpp_baseline import SETTINGS, Peer
+from benchmarks.llm.llama_cpp_baseline import SETTINGS, LlamaCpp
 from benchmarks.llm.memory_bandwidth import ReadLoop
 from benchmarks.onnx_runtimes import SHOAL
-from benchmarks.report import RATIO, SHARE, Figure, Row, Table
-from benchmarks.timing import Contestant, Pace, relative_error, time_in_turns
+from benchmarks.report import PERCENT, RATIO, Metric, Row, Table
+from benchmarks.timing import Runner, TimingConfig, relative_error, time_interleaved
 from shoal import llm
 from shoal.ir import Array
 from shoal.llm import checkpoint
 from shoal.llm.runner import ModelRunner
 
-_PEER, _READS = "llama.cpp", "reads"
+_BASELINE, _READS = "llama.cpp", "reads"
 _TARGETS = {"BF16": 1.2, "Q8_0": 1.2, "Q4_0": 1.2, "Q4_K_M": None}
 _PROMPT, _LONG_CONTEXT, _STEPS = 256, 2048, 32
 _CAPACITY = _LONG_CONTEXT + 256
 _WINDOW = 512
-_HEATS = 2
-"""Rounds in which the peer's settings race one another. The winner meets Shoal."""
-_DISQUALIFYING_ERROR = 0.15
-"""The two round activations differently. Perplexity is the fine check, and this catches only nonsense."""
+_TUNING_ROUNDS = 2
+"""The rounds spent finding llama.cpp's fastest setting, which is then timed against Shoal."""
+_MAX_LOGIT_ERROR = 0.15
+"""A loose bound, since Shoal and llama.cpp quantise activations differently. Perplexity is the fine check."""
 _TEXT = topics["types"] + topics["compound"]
 _COMMAND_PROMPT, _COMMAND_TOKENS = "Once upon a time", 64
 _MEMORY_ALLOWANCE = 300e6
 
 
-def run(pace: Pace) -> Iterator[Table]:
-    kinds, reads = ("Q4_0",) if pace.quick else KINDS, ReadLoop()
+def run(config: TimingConfig) -> Iterator[Table]:
+    kinds, read_loop = ("Q4_0",) if config.quick else KINDS, ReadLoop()
     yield Table(
         "Language models",
-        f"Tokens a second for SmolLM2-135M; a decode is {_STEPS} tokens. llama.cpp races in {len(SETTINGS)} "
+        f"Tokens a second for SmolLM2-135M; a decode is {_STEPS} tokens. llama.cpp runs in {len(SETTINGS)} "
         "settings, and its best is shown. GB/s count the weights alone, and the bandwidth is that of a loop "
-        "of reads in the same race. Weights that stay in the processor's cache can take the share past 100%.",
-        [row for kind in kinds if kind in _TARGETS for row in _speeds(kind, reads, pace)],
+        "of reads timed in the same rounds. Weights that stay in cache can take the share past 100%.",
+        [row for kind in kinds if kind in _TARGETS for row in _speeds(kind, read_loop, config)],
     )
     yield Table(
         "Perplexity",
         f"On Python's language reference, in windows of {_WINDOW} tokens.",
-        [_perplexities(kind, 1 if pace.quick else 4) for kind in kinds],
+        [_perplexities(kind, 1 if config.quick else 4) for kind in kinds],
     )
     models = {kind: str(gguf_path(kind)) for kind in kinds if _TARGETS.get(kind)}
     yield Table(
@@ -61,8 +61,8 @@ def run(pace: Pace) -> Iterator[Table]:
         f"The whole command with a warm cache, for {_COMMAND_TOKENS} tokens. Memory is bounded by 1.2 times "
         "the weights, plus the part of the KV cache that is filled, plus 300 MB.",
         [
-            _command(*pair, pace)
-            for pair in (models | ({} if pace.quick else {"safetensors": REPOSITORY})).items()
+            _command(*pair, config)
+            for pair in (models | ({} if config.quick else {"safetensors": REPOSITORY})).items()
         ],
     )
 
@@ -72,109 +72,111 @@ def _open(kind: str) -> tuple[llm.Model, ModelRunner, list[int]]:
     return model, ModelRunner(model.program, model.vocabulary), model.encode(_TEXT)
 
 
-def _speeds(kind: str, reads: ReadLoop, pace: Pace) -> Iterator[Row]:
-    model, decoder, tokens = _open(kind)
-    works = [
+def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Row]:
+    model, runner, tokens = _open(kind)
+    workloads = [
         (f"prefill of {_PROMPT}", _prefill, _PROMPT, _TARGETS[kind]),
         (f"decode after {_PROMPT}", _decode, _PROMPT, _TARGETS[kind]),
         (f"decode after {_LONG_CONTEXT:,}", _decode, _LONG_CONTEXT, None),
     ]
     with contextlib.ExitStack() as stack:
-        peers = {
-            str(setting): stack.enter_context(contextlib.closing(Peer(gguf_path(kind), _CAPACITY, setting)))
+        baselines = {
+            str(setting): stack.enter_context(
+                contextlib.closing(LlamaCpp(gguf_path(kind), _CAPACITY, setting))
+            )
             for setting in SETTINGS
         }
-        engines: dict[str, ModelRunner | Peer] = {SHOAL: decoder, **peers}
-        for label, work, length, target in works[: 2 if pace.quick else None]:
+        engines: dict[str, ModelRunner | LlamaCpp] = {SHOAL: runner, **baselines}
+        for label, workload, length, target in workloads[: 2 if config.quick else None]:
             _check([engine.next_logits(tokens[:length], reuse=False)[0] for engine in engines.values()])
-            contestants: dict[str, Contestant] = {
-                name: functools.partial(work, engine, tokens, length) for name, engine in engines.items()
+            runners: dict[str, Runner] = {
+                name: functools.partial(workload, engine, tokens, length) for name, engine in engines.items()
             }
-            heats = time_in_turns({name: contestants[name] for name in peers}, pace._replace(rounds=_HEATS))
-            best, count = min(peers, key=heats.__getitem__), _STEPS if work is _decode else length
-            seconds = time_in_turns({SHOAL: contestants[SHOAL], best: contestants[best], _READS: reads}, pace)
+            tuning = time_interleaved(
+                {name: runners[name] for name in baselines}, config._replace(rounds=_TUNING_ROUNDS)
+            )
+            best, count = min(baselines, key=tuning.__getitem__), _STEPS if workload is _decode else length
+            seconds = time_interleaved(
+                {SHOAL: runners[SHOAL], best: runners[best], _READS: read_loop}, config
+            )
             headline = f"SmolLM2 {kind}, {label}, over llama.cpp" if target else ""
             row: Row = {
                 "File": kind,
                 "Work": label,
-                SHOAL: Figure(count / seconds[SHOAL]),
-                _PEER: Figure(count / seconds[best]),
+                SHOAL: Metric(count / seconds[SHOAL]),
+                _BASELINE: Metric(count / seconds[best]),
                 "Its best setting": best,
-                "Speed over llama.cpp": Figure(
+                "Speed over llama.cpp": Metric(
                     seconds[best] / seconds[SHOAL], RATIO, at_least=target, headline=headline
                 ),
             }
-            if work is _decode:
-                rate, peak = model.bytes_per_token * count / seconds[SHOAL], reads.nbytes / seconds[_READS]
-                row |= {"GB/s": Figure(rate / 1e9), "Bandwidth": Figure(peak / 1e9)}
-                row["Share"] = Figure(rate / peak, SHARE)
+            if workload is _decode:
+                rate, peak = (
+                    model.bytes_per_token * count / seconds[SHOAL],
+                    read_loop.nbytes / seconds[_READS],
+                )
+                row |= {"GB/s": Metric(rate / 1e9), "Bandwidth": Metric(peak / 1e9)}
+                row["Share"] = Metric(rate / peak, PERCENT)
             yield row
 
 
-def _prefill(engine: ModelRunner | Peer, tokens: list[int], length: int) -> None:
+def _prefill(engine: ModelRunner | LlamaCpp, tokens: list[int], length: int) -> None:
     engine.next_logits(tokens[:length], reuse=False)[0].argmax()
 
 
-def _decode(engine: ModelRunner | Peer, tokens: list[int], length: int) -> None:
-    """The cache holds the first `length` tokens. Both are fed the text, so that they do the same work."""
+def _decode(engine: ModelRunner | LlamaCpp, tokens: list[int], length: int) -> None:
+    """Decode after `length` cached tokens. The tokens come from a fixed text, so engines do equal work."""
     for end in range(length + 1, length + _STEPS + 1):
         engine.next_logits(tokens[:end])[0].argmax()
 
 
 def _check(logits: list[Array]) -> None:
     ours, *theirs = logits
-    if not (error := max(relative_error([ours], [each]) for each in theirs)) < _DISQUALIFYING_ERROR:
+    if not (error := max(relative_error([ours], [each]) for each in theirs)) < _MAX_LOGIT_ERROR:
         raise SystemExit(f"the logits differ from llama.cpp's by {error:.2f} of the largest")
 
 
 def _perplexities(kind: str, windows: int) -> Row:
-    _, decoder, tokens = _open(kind)
+    _, runner, tokens = _open(kind)
     texts = [tokens[start : start + _WINDOW] for start in range(0, windows * _WINDOW, _WINDOW)]
-    with contextlib.closing(Peer(gguf_path(kind), _WINDOW)) as peer:
+    with contextlib.closing(LlamaCpp(gguf_path(kind), _WINDOW)) as baseline:
         ours, theirs = (
-            math.exp(statistics.fmean(_loss(engine, text) for text in texts)) for engine in (decoder, peer)
+            math.exp(statistics.fmean(_loss(engine, text) for text in texts)) for engine in (runner, baseline)
         )
     return {
         "File": kind,
-        SHOAL: Figure(ours, "{:.3f}"),
-        _PEER: Figure(theirs, "{:.3f}"),
-        "Difference": Figure(abs(ours / theirs - 1), "{:.2%}", at_most=0.01),
+        SHOAL: Metric(ours, "{:.3f}"),
+        _BASELINE: Metric(theirs, "{:.3f}"),
+        "Difference": Metric(abs(ours / theirs - 1), "{:.2%}", at_most=0.01),
     }
 
 
-def _loss(engine: ModelRunner | Peer, tokens: list[int]) -> float:
+def _loss(engine: ModelRunner | LlamaCpp, tokens: list[int]) -> float:
     logits = engine.all_logits(tokens)[:-1]
     logits -= logits.max(-1, keepdims=True)
     totals = np.exp(logits).sum(-1, dtype=np.float64)
     return float(np.mean(np.log(totals) - logits[np.arange(len(logits)), tokens[1:]]))
 
 
-def _command(label: str, model: str, pace: Pace) -> Row:
+def _command(label: str, model: str, config: TimingConfig) -> Row:
     source = checkpoint.read(model)
     filled = len(source.read_tokenizer().encode(_COMMAND_PROMPT)) + _COMMAND_TOKENS
     weights = sum(weight.array.nbytes for weight in source.weights.values())
     bound = 1.2 * weights + source.architecture.cache_bytes(filled) + _MEMORY_ALLOWANCE
-    _, *warm = (_run_command(model) for _ in range(1 + min(pace.rounds, 5)))
+    _, *warm = (_run_command(model) for _ in range(1 + min(config.rounds, 5)))
     seconds, peaks = zip(*warm)
     return {
         "Model": label,
-        "First token": Figure(statistics.median(seconds), "{:.2f} s", at_most=2),
-        "Peak memory": Figure(max(peaks) / 1e6, "{:,.0f} MB", at_most=bound / 1e6),
+        "First token": Metric(statistics.median(seconds), "{:.2f} s", at_most=2),
+        "Peak memory": Metric(max(peaks) / 1e6, "{:,.0f} MB", at_most=bound / 1e6),
     }
 
 
 def _run_command(model: str) -> tuple[float, int]:
-    """The seconds to its first byte of text, and its peak memory."""
+    """Run `shoal generate`, and return the seconds to its first byte of output and its peak memory."""
     options = [f"--max-tokens={_COMMAND_TOKENS}", "--ignore-eos", "--device=cpu", f"--threads={THREADS}"]
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.cli_peak_memory",
-        "generate",
-        model,
-        _COMMAND_PROMPT,
-        *options,
-    ]
+    arguments = ["generate", model, _COMMAND_PROMPT, *options]
+    command = [sys.executable, "-m", "benchmarks.cli_peak_memory", *arguments]
     started = time.perf_counter()
     with subprocess.Popen(
         command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, stderr=subprocess.PIPE

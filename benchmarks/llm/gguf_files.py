@@ -1,4 +1,4 @@
-"""SmolLM2 as GGUF files, written by the `gguf` package and quantised by llama.cpp. Each is made once."""
+"""Creates and caches SmolLM2's GGUF files, written by the `gguf` package and quantised by llama.cpp."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def gguf_path(kind: str) -> Path:
 
 
 def _convert(path: Path) -> None:
-    """What llama.cpp's converter does for this model."""
+    """Convert SmolLM2's Hugging Face checkpoint to a BF16 GGUF file, as llama.cpp's converter would."""
     import gguf
-    import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
+    import ml_dtypes  # noqa: F401  (importing it registers bfloat16 with NumPy)
     from safetensors.numpy import load_file
 
     config, tokenizer, tokenizer_config = (

@@ -1,4 +1,4 @@
-"""llama.cpp, through the thin bindings to its C API."""
+"""The llm suite's baseline: llama.cpp, called through llama-cpp-python's low-level C bindings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Setting(NamedTuple):
 
 
 SETTINGS = [Setting(flash, cache) for cache in ("F16", "F32") for flash in (True, False)]
-"""Which is fastest depends on the work, so all of them race. The first is llama.cpp's default."""
+"""The llama.cpp settings to time, since the fastest depends on the workload. The first is its default."""
 
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_SILENCE, None)
@@ -37,8 +37,8 @@ def quantize(source: Path, destination: Path, kind: str) -> None:
         raise SystemExit(f"llama.cpp could not quantise {source} to {kind}")
 
 
-class Peer:
-    """A model with a cache, and the calls of Shoal's `Decoder`. Its weights are repacked, as by default."""
+class LlamaCpp:
+    """A llama.cpp model and KV cache with the methods of Shoal's `ModelRunner`. Weight repacking stays on."""
 
     def __init__(self, path: Path, capacity: int, setting: Setting = SETTINGS[0]) -> None:
         self._model = llama_cpp.llama_model_load_from_file(
@@ -60,7 +60,7 @@ class Peer:
         return self._run(tokens, 0, keep=len(tokens)).copy()
 
     def next_logits(self, tokens: list[int], *, reuse: bool = True) -> tuple[Array, int]:
-        """To spare it a comparison, `tokens` is trusted to agree with what the cache holds."""
+        """Return the next logits and the number of cached tokens reused, which are assumed to match."""
         reused = min(self._cached, len(tokens) - 1) if reuse else 0
         return self._run(tokens[reused:], reused, keep=1)[0], reused
 

@@ -1,4 +1,4 @@
-"""The fastest that the threads can read memory."""
+"""Measures the peak memory read bandwidth of the benchmark's threads, the roofline for decoding."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder
 
 _STREAMS = 4
-"""A core keeps more reads in flight over several streams than over one."""
+"""The sequential streams that each thread reads. A core keeps more loads in flight with several than one."""
 _STREAM_LENGTH = (1 << 24) + 1040
-"""Far more than a cache holds, and such that the streams fall in different sets of it."""
+"""The floats in a stream: far more than fit in cache, and padded so streams map to different cache sets."""
 
 
 class ReadLoop:
-    """Sums `nbytes` of memory on every thread."""
+    """A callable that reads and sums `nbytes` of memory in total, split across the threads."""
 
     def __init__(self) -> None:
         lanes = host_machine().target.lanes()
@@ -28,9 +28,9 @@ class ReadLoop:
         def read_loop(k: Builder) -> None:
             memory, result = k.array_parameter(DType.float32), k.array_parameter(DType.float32)
             sums = [k.variable(k.load(result, stream * lanes, lanes)) for stream in range(_STREAMS)]
-            with k.loop(0, _STREAM_LENGTH, lanes) as place:
+            with k.loop(0, _STREAM_LENGTH, lanes) as offset:
                 for stream, total in enumerate(sums):
-                    total.set(total.get() + k.load(memory, place + stream * _STREAM_LENGTH, lanes))
+                    total.set(total.get() + k.load(memory, offset + stream * _STREAM_LENGTH, lanes))
             for stream, total in enumerate(sums):
                 k.store(result, stream * lanes, total.get())
             k.finish()

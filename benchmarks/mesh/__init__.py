@@ -1,4 +1,4 @@
-"""Two one-thread ranks against one: MiniLM in a pipeline, and the digits DiT in data-parallel training."""
+"""The `mesh` suite: scaling from one rank to two, for pipelined MiniLM and data-parallel DiT training."""
 
 from __future__ import annotations
 
@@ -10,34 +10,39 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.dit.compare import CASES, write_start
-from benchmarks.mesh.job_driver import Team, race_teams, team_of
+from benchmarks.dit.compare import CASES, write_initial_state
+from benchmarks.mesh.job_driver import JobSpec, job_spec, time_jobs
 from benchmarks.pretrained_models import MINILM
-from benchmarks.report import RATIO, Figure, Row, Table
-from benchmarks.timing import Pace, check_answers
+from benchmarks.report import RATIO, Metric, Row, Table
+from benchmarks.timing import TimingConfig, check_outputs
 
 _TARGET = 1.7
 _ENGINES = {"mpi": "Shoal on MPI", "zmq": "Shoal on ZeroMQ"}
-_ALONE = "alone"
+_SINGLE_PROCESS = "alone"
 
 
-def run(pace: Pace) -> Iterator[Table]:
-    MINILM.onnx_path()  # ranks under MPI have no network to fetch it through
-    seconds, _ = race_teams({x: _shoal("pipeline", x) for x in (_ALONE, *_ENGINES)}, pace, _check)
+def run(config: TimingConfig) -> Iterator[Table]:
+    MINILM.onnx_path()  # Download the model here, because the MPI ranks run without network access.
+    seconds, _ = time_jobs({x: _shoal("pipeline", x) for x in (_SINGLE_PROCESS, *_ENGINES)}, config, _check)
     yield Table(
         "MiniLM in a pipeline",
         "Inputs of 1 x 128 tokens a second. One rank is a plain program, and every rank has one thread.",
-        [_row(label, seconds[_ALONE], seconds[engine], _TARGET) for engine, label in _ENGINES.items()],
+        [
+            _row(label, seconds[_SINGLE_PROCESS], seconds[engine], _TARGET)
+            for engine, label in _ENGINES.items()
+        ],
     )
     name, model, batch_size = CASES[0]
     with tempfile.TemporaryDirectory() as folder:
-        write_start(model, batch_size, Path(folder))
-        teams = {x: _shoal("training", x, folder) for x in (_ALONE, *_ENGINES)}
-        seconds, turns = race_teams(teams | {f"gloo {n}": _gloo(n, folder) for n in (1, 2)}, pace, _check)
+        write_initial_state(model, batch_size, Path(folder))
+        jobs = {x: _shoal("training", x, folder) for x in (_SINGLE_PROCESS, *_ENGINES)}
+        seconds, reports = time_jobs(jobs | {f"gloo {n}": _gloo(n, folder) for n in (1, 2)}, config, _check)
     rows = [
-        _row(label, seconds[_ALONE], seconds[engine], _TARGET)
+        _row(label, seconds[_SINGLE_PROCESS], seconds[engine], _TARGET)
         | {
-            f"{part.capitalize()}, ms": Figure(1e3 * statistics.median(turn[part] for turn in turns[engine]))
+            f"{part.capitalize()}, ms": Metric(
+                1e3 * statistics.median(report[part] for report in reports[engine])
+            )
             for part in ("compute", "communication")
         }
         for engine, label in _ENGINES.items()
@@ -50,25 +55,25 @@ def run(pace: Pace) -> Iterator[Table]:
     )
 
 
-def _shoal(work: str, engine: str, folder: str = "") -> Team:
-    return team_of("benchmarks.mesh.shoal_job", work, engine, folder, on_mpi=engine == "mpi")
+def _shoal(workload: str, engine: str, folder: str = "") -> JobSpec:
+    return job_spec("benchmarks.mesh.shoal_job", workload, engine, folder, on_mpi=engine == "mpi")
 
 
-def _check(answers: Mapping[str, Any]) -> None:
-    check_answers({name: [answer] for name, answer in answers.items()}, [answers[_ALONE]])
+def _check(outputs: Mapping[str, Any]) -> None:
+    check_outputs({name: [output] for name, output in outputs.items()}, [outputs[_SINGLE_PROCESS]])
 
 
-def _gloo(world: int, folder: str) -> Team:
+def _gloo(world: int, folder: str) -> JobSpec:
     command = [sys.executable, "-m", "benchmarks.mesh.ddp_job", folder, str(world)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     return [([*command, str(rank)], environment) for rank in range(world)]
 
 
 def _row(label: str, one: list[float], two: list[float], target: float | None = None) -> Row:
-    """The machine's speed drifts, so the gain is taken within each round."""
+    """Build a row of throughputs. The speedup is a median of per-round ratios, as machine speed drifts."""
     return {
         "Runtime": label,
-        "One rank": Figure(1 / statistics.median(one)),
-        "Two ranks": Figure(1 / statistics.median(two)),
-        "Gain": Figure(statistics.median(a / b for a, b in zip(one, two)), RATIO, at_least=target),
+        "One rank": Metric(1 / statistics.median(one)),
+        "Two ranks": Metric(1 / statistics.median(two)),
+        "Gain": Metric(statistics.median(a / b for a, b in zip(one, two)), RATIO, at_least=target),
     }

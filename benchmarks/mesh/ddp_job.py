@@ -1,4 +1,4 @@
-"""A rank of PyTorch's DistributedDataParallel on Gloo. The arguments are a folder, the world and the rank."""
+"""The mesh suite's baseline: one rank of PyTorch DDP on Gloo. Arguments: FOLDER WORLD_SIZE RANK."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import distributed
 from benchmarks.dit.compare import CASES
 from benchmarks.dit.pytorch_step import as_params, predict
 from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
-from benchmarks.mesh.job_rounds import STEPS, seconds_between, take_turns
+from benchmarks.mesh.job_rounds import STEPS, mean_interval, serve_rounds
 
 
 class Model(torch.nn.Module):  # type: ignore[misc]
@@ -33,33 +33,35 @@ def main(folder: Path, world: int, rank: int) -> None:
     model = Model(as_params(np.load(folder / "params.npz")))
     if world > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    *inputs, wanted = (torch.from_numpy(x).chunk(world)[rank] for x in np.load(folder / "batch.npz").values())
+    *inputs, targets = (
+        torch.from_numpy(x).chunk(world)[rank] for x in np.load(folder / "batch.npz").values()
+    )
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
 
-    def goes_on(decision: bool) -> bool:
+    def broadcast_continue(decision: bool) -> bool:
         distributed.broadcast(flag := torch.tensor(int(decision)), 0)
         return bool(flag)
 
-    def turn() -> dict[str, Any]:
-        moments, losses = [], torch.zeros(STEPS)
+    def run_round() -> dict[str, Any]:
+        timestamps, losses = [], torch.zeros(STEPS)
         for step in range(STEPS):
             optimizer.zero_grad()
-            loss = torch.nn.functional.mse_loss(model(*inputs), wanted)
+            loss = torch.nn.functional.mse_loss(model(*inputs), targets)
             loss.backward()
             optimizer.step()
             losses[step] = loss.detach() / world
-            moments.append(time.perf_counter())
+            timestamps.append(time.perf_counter())
         distributed.all_reduce(losses)
-        return {"seconds": seconds_between(moments), "answer": losses.tolist()}
+        return {"seconds": mean_interval(timestamps), "output": losses.tolist()}
 
     def lead() -> dict[str, Any]:
-        goes_on(True)
-        return turn()
+        broadcast_continue(True)
+        return run_round()
 
     if rank == 0:
-        take_turns(lead)
-    while goes_on(False):
-        turn()
+        serve_rounds(lead)
+    while broadcast_continue(False):
+        run_round()
     distributed.destroy_process_group()
 
 

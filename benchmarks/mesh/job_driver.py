@@ -1,4 +1,4 @@
-"""Racing teams of processes, whose leaders take a turn when they are told to."""
+"""Launches multi-process benchmark jobs, and times them in interleaved rounds by signalling each leader."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks.timing import Pace
+from benchmarks.timing import TimingConfig
 from shoal.mesh.bootstrap.launch import mpiexec
 from shoal.system.network_namespace import loopback_only
 
-Team = list[tuple[list[str], Mapping[str, str]]]
-"""The command and the environment of each process. The first takes a turn for each line that it reads."""
+JobSpec = list[tuple[list[str], Mapping[str, str]]]
+"""The command and environment of each process in a job. The first process is the leader, which runs one
+round for each empty line on its standard input."""
 
 
-def team_of(module: str, *arguments: str, on_mpi: bool = False) -> Team:
-    """One process, or two under MPI."""
+def job_spec(module: str, *arguments: str, on_mpi: bool = False) -> JobSpec:
+    """Describe a job that runs `python -m module`, as one process or as two MPI ranks."""
     command = [sys.executable, "-m", module, *arguments]
     if not on_mpi:
         return [(command, os.environ)]
@@ -27,31 +28,31 @@ def team_of(module: str, *arguments: str, on_mpi: bool = False) -> Team:
     return [(loopback_only(command), environment)]
 
 
-def race_teams(
-    teams: Mapping[str, Team], pace: Pace, check: Callable[[dict[str, Any]], object]
+def time_jobs(
+    jobs: Mapping[str, JobSpec], config: TimingConfig, check: Callable[[dict[str, Any]], object]
 ) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
-    """Each team's seconds for one piece of work in each round, and all that it reported.
+    """Time the jobs in interleaved rounds. Return each job's seconds per round, and its full JSON reports.
 
-    `check` is given their answers first.
+    Before any timing, `check` is called with every job's output from a warm-up round.
     """
     with contextlib.ExitStack() as stack:
         leaders = {}
-        for name, team in teams.items():
-            for command, environment in reversed(team):
+        for name, job in jobs.items():
+            for command, environment in reversed(job):
                 pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
                 leaders[name] = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-            stack.callback(_dismiss, leaders[name])
-        check({name: _turn(leader)["answer"] for name, leader in leaders.items()})
+            stack.callback(_stop, leaders[name])
+        check({name: _request_round(leader)["output"] for name, leader in leaders.items()})
         names = list(leaders)
-        turns: dict[str, list[Any]] = {name: [] for name in names}
-        for number in range(pace.rounds):
+        reports: dict[str, list[Any]] = {name: [] for name in names}
+        for number in range(config.rounds):
             first = number % len(names)
             for name in names[first:] + names[:first]:
-                turns[name].append(_turn(leaders[name]))
-    return {name: [turn["seconds"] for turn in turns[name]] for name in names}, turns
+                reports[name].append(_request_round(leaders[name]))
+    return {name: [report["seconds"] for report in reports[name]] for name in names}, reports
 
 
-def _turn(leader: subprocess.Popen[str]) -> Any:
+def _request_round(leader: subprocess.Popen[str]) -> Any:
     assert leader.stdin and leader.stdout
     print(file=leader.stdin, flush=True)
     while not (line := leader.stdout.readline()).startswith("{"):
@@ -60,6 +61,6 @@ def _turn(leader: subprocess.Popen[str]) -> Any:
     return json.loads(line)
 
 
-def _dismiss(leader: subprocess.Popen[str]) -> None:
+def _stop(leader: subprocess.Popen[str]) -> None:
     with contextlib.suppress(OSError):
         print("stop", file=leader.stdin, flush=True)

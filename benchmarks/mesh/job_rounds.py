@@ -1,4 +1,4 @@
-"""What the leader of each team does: take a turn for each empty line of input, and report it as JSON."""
+"""The loop of a benchmark job's leader process: run a round when the driver asks, and report it as JSON."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 
 STEPS = 16
 _WARM_UP = 3
-"""The first results of a turn also pay for waking threads and for filling a pipeline."""
+"""The steps at the start of a round that are not timed, since they also wake threads and fill a pipeline."""
 
 
-def take_turns(turn: Callable[[], dict[str, Any]]) -> None:
-    """Any line that is not empty ends it, since mpiexec does not always pass on the end of its input."""
+def serve_rounds(run_round: Callable[[], dict[str, Any]]) -> None:
+    """Run a round per empty input line. Any other line stops the loop, as mpiexec may not forward EOF."""
     while sys.stdin.readline() == "\n":
-        print(json.dumps(turn()), flush=True)
+        print(json.dumps(run_round()), flush=True)
 
 
-def seconds_between(moments: Sequence[float]) -> float:
-    """The mean time from one result to the next."""
-    return (moments[-1] - moments[_WARM_UP]) / (len(moments) - 1 - _WARM_UP)
+def mean_interval(timestamps: Sequence[float]) -> float:
+    """Return the mean time between consecutive timestamps, leaving out the warm-up steps."""
+    return (timestamps[-1] - timestamps[_WARM_UP]) / (len(timestamps) - 1 - _WARM_UP)

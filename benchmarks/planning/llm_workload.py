@@ -1,4 +1,4 @@
-"""The runs that the planner is asked about."""
+"""The language model workload of the planning suite: SmolLM2's graph, and the inputs for one step."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def language_model(format: str) -> sh.Graph:
     return source.architecture.graph(source.weights, _CONTEXT)
 
 
-def step(new: int, past: int) -> Inputs:
-    """The inputs of a language model's graph, for the logits that follow so many tokens."""
+def step_inputs(new: int, past: int) -> Inputs:
+    """Return the graph inputs for a step that processes `new` tokens after `past` cached ones."""
     sizes = {"past": past, "keep": 1}
     empty = {name: np.empty((size, 0), np.float32) for name, size in sizes.items()}
     return {"tokens": np.arange(100, 100 + new, dtype=np.int32), **empty}

@@ -1,4 +1,4 @@
-"""Pairs of ranks that differ in speed, or in the link between them."""
+"""Two-rank scenarios for the planner, with a slow node or a slow link, and the testbed that sets them up."""
 
 from __future__ import annotations
 
@@ -14,39 +14,39 @@ from shoal.mesh.transport.auth import new_token
 from shoal.terminal import silently
 
 
-class Scene(NamedTuple):
+class Scenario(NamedTuple):
     node: str = ""
-    """The instruction set that the node keeps to. By default, the processor's best."""
-    apart: bool = False
-    """Whether the node has a network namespace of its own."""
+    """The instruction set that the worker node is limited to. By default it uses the CPU's best."""
+    isolated: bool = False
+    """Whether the worker node runs in its own network namespace, so that its link can be throttled."""
     rate: str = ""
     ratios: tuple[float, ...] = (0.5, 1, 2)
-    """The node's work over the coordinator's, in the placements that are tried."""
+    """The ratios of the worker node's work to the coordinator's, one for each placement that is tried."""
 
 
-SCENES = {
-    "a slower node": Scene(node="sse2", ratios=(0.125, 0.25, 0.5, 1)),
-    "20 Mbit/s": Scene(apart=True, rate="20mbit"),
+SCENARIOS = {
+    "a slower node": Scenario(node="sse2", ratios=(0.125, 0.25, 0.5, 1)),
+    "20 Mbit/s": Scenario(isolated=True, rate="20mbit"),
 }
 
 
-class Site:
-    """Where a scene's nodes run. One that is `apart` needs this process to be in a namespace of its own."""
+class Testbed:
+    """Starts a scenario's nodes. An isolated scenario needs this process in a private network namespace."""
 
-    def __init__(self, scene: Scene, stack: contextlib.ExitStack) -> None:
-        self.scene, self._stack = scene, stack
-        self._address, self._there = "127.0.0.1", []
-        if scene.apart:
+    def __init__(self, scenario: Scenario, stack: contextlib.ExitStack) -> None:
+        self.scenario, self._stack = scenario, stack
+        self._address, self._node_prefix = "127.0.0.1", []
+        if scenario.isolated:
             holder = self._start(["unshare", "--net", "sh", "-c", "echo; exec cat"], stdout=subprocess.PIPE)
             assert holder.stdout and holder.stdout.readline()
-            self._address, self._there = "192.0.2.1", ["nsenter", f"--target={holder.pid}", "--net"]
+            self._address, self._node_prefix = "192.0.2.1", ["nsenter", f"--target={holder.pid}", "--net"]
             _run([], f"ip link add name wire type veth peer name wire netns {holder.pid}")
-            for host, where in enumerate(([], self._there), 1):
-                _run(where, f"ip address add 192.0.2.{host}/24 dev wire")
-                _run(where, "ip link set wire up")
+            for host, prefix in enumerate(([], self._node_prefix), 1):
+                _run(prefix, f"ip address add 192.0.2.{host}/24 dev wire")
+                _run(prefix, "ip link set wire up")
 
     def connect(self) -> mesh.Mesh:
-        """A mesh with a node of its own, since each holds one placement at a time."""
+        """Start a new worker node and connect a mesh to it. A mesh holds only one placement at a time."""
         with socket.create_server((self._address, 0)) as free:
             peers, token = f"{self._address}:{free.getsockname()[1]}", new_token()
         node = [
@@ -59,16 +59,16 @@ class Site:
             "--threads=1",
             f"--peers={peers}",
         ]
-        environment = os.environ | {"SHOAL_CPU": self.scene.node, "SHOAL_TOKEN": token}
-        self._start([*self._there, *node], env=environment, stderr=subprocess.DEVNULL)
+        environment = os.environ | {"SHOAL_CPU": self.scenario.node, "SHOAL_TOKEN": token}
+        self._start([*self._node_prefix, *node], env=environment, stderr=subprocess.DEVNULL)
         ranks = mesh.connect(2, engine="zmq", peers=peers, token=token, device="cpu", threads=1, say=silently)
         return self._stack.enter_context(ranks)
 
-    def throttle(self, wanted: bool) -> None:
-        """Weights are sent at full speed, so that the benchmark ends."""
-        queue = f"tbf rate {self.scene.rate} burst 4kb latency 500ms" if wanted else "pfifo"
-        for where in ([], self._there) if self.scene.rate else ():
-            _run(where, f"tc qdisc replace dev wire root {queue}")
+    def throttle(self, enabled: bool) -> None:
+        """Turn the link's rate limit on or off. Weights are sent without the limit, to save time."""
+        queue = f"tbf rate {self.scenario.rate} burst 4kb latency 500ms" if enabled else "pfifo"
+        for prefix in ([], self._node_prefix) if self.scenario.rate else ():
+            _run(prefix, f"tc qdisc replace dev wire root {queue}")
 
     def _start(self, command: list[str], **options: object) -> subprocess.Popen[bytes]:
         process: subprocess.Popen[bytes] = subprocess.Popen(command, stdin=subprocess.PIPE, **options)  # type: ignore[call-overload]
@@ -77,5 +77,5 @@ class Site:
         return process
 
 
-def _run(where: list[str], line: str) -> None:
-    subprocess.run([*where, *line.split()], check=True)
+def _run(prefix: list[str], line: str) -> None:
+    subprocess.run([*prefix, *line.split()], check=True)

@@ -1,4 +1,4 @@
-"""`torch.compile` with Shoal against Inductor and eager mode, each in its own process with empty caches."""
+"""The `pytorch` suite: `torch.compile` on Shoal against Inductor and eager mode, each in a fresh process."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from concurrent.futures import Executor
 from benchmarks.isolation import fresh_process
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.pytorch import worker
-from benchmarks.report import ERROR, RATIO, Figure, Row, Table, milliseconds
-from benchmarks.timing import Pace, check_answers, time_in_turns
+from benchmarks.report import ERROR, RATIO, Metric, Row, Table, milliseconds
+from benchmarks.timing import TimingConfig, check_outputs, time_interleaved
 
 _EAGER, _INDUCTOR = "Eager", "Inductor"
 _BACKENDS = {_EAGER: None, _INDUCTOR: "inductor", SHOAL: "shoal"}
-_MOST_ROUNDS = 5
-_LEAST_GENERATION_SPEEDUP = 1.2
+_MAX_ROUNDS = 5
+_MIN_GENERATION_SPEEDUP = 1.2
 
 
-def run(pace: Pace, cases: Iterable[str] = tuple(worker.CASES)) -> Iterator[Table]:
-    """Inductor takes a minute to compile, so a quick run leaves it out."""
-    rows = [_race(name, pace) for name in cases]
+def run(config: TimingConfig, cases: Iterable[str] = tuple(worker.CASES)) -> Iterator[Table]:
+    """Yield tables of run times and cold compile times. A quick run skips Inductor, which compiles slowly."""
+    rows = [_bench_case(name, config) for name in cases]
     yield Table(
         "Through torch.compile",
         "Median milliseconds. A training step is forward, backward and PyTorch's fused AdamW. "
@@ -36,27 +36,30 @@ def run(pace: Pace, cases: Iterable[str] = tuple(worker.CASES)) -> Iterator[Tabl
     )
 
 
-def _race(case: str, pace: Pace) -> tuple[Row, Row]:
-    sides = [side for side in _BACKENDS if side != _INDUCTOR or not pace.quick]
+def _bench_case(case: str, config: TimingConfig) -> tuple[Row, Row]:
+    backends = [backend for backend in _BACKENDS if backend != _INDUCTOR or not config.quick]
     with contextlib.ExitStack() as stack:
-        steps, cold, answers = {}, {}, {}
-        for side in sides:
+        steps, cold, outputs = {}, {}, {}
+        for backend in backends:
             caches, process = stack.enter_context(tempfile.TemporaryDirectory()), fresh_process()
             started = stack.enter_context(process).submit(
-                worker.start, case, _BACKENDS[side], caches, pace.quick
+                worker.start, case, _BACKENDS[backend], caches, config.quick
             )
-            cold[side], answers[side] = started.result()
-            steps[side] = functools.partial(_step, process)
-        errors = check_answers(answers, answers[_EAGER])
-        seconds = time_in_turns(steps, pace._replace(rounds=min(pace.rounds, _MOST_ROUNDS)))
-    speed: Row = {"Work": case, **milliseconds(seconds), "Error": Figure(errors[SHOAL], ERROR)}
-    compiling: Row = {"Work": case, **{side: Figure(cold[side]) for side in sides if side != _EAGER}}
-    least = _LEAST_GENERATION_SPEEDUP if case == worker.GENERATION else None
-    speed["Speed over eager"] = Figure(seconds[_EAGER] / seconds[SHOAL], RATIO, at_least=least)
-    if _INDUCTOR in sides:
+            cold[backend], outputs[backend] = started.result()
+            steps[backend] = functools.partial(_step, process)
+        errors = check_outputs(outputs, outputs[_EAGER])
+        seconds = time_interleaved(steps, config._replace(rounds=min(config.rounds, _MAX_ROUNDS)))
+    speed: Row = {"Work": case, **milliseconds(seconds), "Error": Metric(errors[SHOAL], ERROR)}
+    compiling: Row = {
+        "Work": case,
+        **{backend: Metric(cold[backend]) for backend in backends if backend != _EAGER},
+    }
+    target = _MIN_GENERATION_SPEEDUP if case == worker.GENERATION else None
+    speed["Speed over eager"] = Metric(seconds[_EAGER] / seconds[SHOAL], RATIO, at_least=target)
+    if _INDUCTOR in backends:
         ratio = seconds[_INDUCTOR] / seconds[SHOAL]
-        speed["Speed over Inductor"] = Figure(ratio, RATIO, at_least=1, headline=f"{case}, over Inductor")
-        compiling["Ratio"] = Figure(cold[SHOAL] / cold[_INDUCTOR], RATIO, at_most=1 / 3)
+        speed["Speed over Inductor"] = Metric(ratio, RATIO, at_least=1, headline=f"{case}, over Inductor")
+        compiling["Ratio"] = Metric(cold[SHOAL] / cold[_INDUCTOR], RATIO, at_most=1 / 3)
     return speed, compiling
 
 

@@ -1,4 +1,7 @@
-"""What a contestant's process does. It imports PyTorch only once its caches are set."""
+"""The workloads of the pytorch suite, and the worker process that runs one with a given back end.
+
+PyTorch is imported inside functions, because the cache directories must be set before it loads.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from benchmarks.pretrained_models import tokens
 from shoal.ir import Array
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     module: Any
-    answer: Callable[[Any], list[Any]]
-    """Runs the module, compiled or not, and returns the tensors to check."""
+    run: Callable[[Any], list[Any]]
+    """Calls the module that it is given, compiled or not, and returns the tensors to check."""
     finish: Callable[[], object] = lambda: None
 
 
-def bert_inference(small: bool) -> Work:
+def bert_inference(small: bool) -> Workload:
     import torch
     import transformers
 
@@ -33,56 +36,57 @@ def bert_inference(small: bool) -> Work:
         model = transformers.BertModel.from_pretrained("google-bert/bert-base-uncased")
     inputs = {name: torch.from_numpy(array) for name, array in tokens(1, 128).items()}
 
-    def answer(module: Any) -> list[Any]:
+    def run(module: Any) -> list[Any]:
         with torch.no_grad():
             return list(module(**inputs).values())
 
-    return Work(model.eval(), answer)
+    return Workload(model.eval(), run)
 
 
-def dit_training(small: bool) -> Work:
+def dit_training(small: bool) -> Workload:
     import torch
 
     model = importlib.import_module("diffusers").DiTTransformer2DModel(
         num_attention_heads=6, attention_head_dim=64, num_layers=1 if small else 12, sample_size=32
     )
-    for block in model.transformer_blocks:  # Inductor draws other random numbers than eager mode does
+    # Label dropout is turned off, because Inductor's random numbers differ from eager mode's.
+    for block in model.transformer_blocks:
         block.norm1.emb.class_embedder.dropout_prob = 0
-    images, wanted = torch.randn(2, 4, 4, 32, 32)
+    images, targets = torch.randn(2, 4, 4, 32, 32)
     times, labels = torch.randint(1000, (2, 4))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
-    def answer(module: Any) -> list[Any]:
+    def run(module: Any) -> list[Any]:
         optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(module(images, times, labels).sample, wanted)
+        loss = torch.nn.functional.mse_loss(module(images, times, labels).sample, targets)
         loss.backward()
-        # The keys' bias shifts all scores alike, so its gradient is only rounding error.
+        # The key bias shifts all attention scores equally, so its gradient is only noise and is not checked.
         return [loss, *(x.grad for name, x in model.named_parameters() if not name.endswith("to_k.bias"))]
 
-    return Work(model.train(), answer, optimizer.step)
+    return Workload(model.train(), run, optimizer.step)
 
 
-def resnet_training(small: bool) -> Work:
+def resnet_training(small: bool) -> Workload:
     import torch
 
-    from benchmarks.model_zoo import SPECIMENS
+    from benchmarks.model_zoo import ZOO
 
-    model, size = SPECIMENS["resnet18"].build(), 64 if small else 224
+    model, size = ZOO["resnet18"].build(), 64 if small else 224
     images, labels = torch.randn(8, 3, size, size), torch.randint(1000, (8,))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
-    def answer(module: Any) -> list[Any]:
+    def run(module: Any) -> list[Any]:
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(module(images), labels)
         loss.backward()
-        # Rounding tips some ReLUs the other way, which moves the gradients before them by a few percent.
+        # Only the last layer is checked: rounding flips ReLUs, moving earlier gradients by a few percent.
         return [loss, *(x.grad for x in model.fc.parameters())]
 
-    return Work(model.train(), answer, optimizer.step)
+    return Workload(model.train(), run, optimizer.step)
 
 
-def gpt2_generation(small: bool) -> Work:
-    """The model as `from_pretrained` leaves it, with its weights mapped from the file."""
+def gpt2_generation(small: bool) -> Workload:
+    """Generate with distilgpt2 straight from `from_pretrained`, so its weights stay memory-mapped."""
     import torch
     import transformers
 
@@ -96,12 +100,12 @@ def gpt2_generation(small: bool) -> Work:
     prompt = {name: torch.from_numpy(tokens(1, 12)[name]) for name in ("input_ids", "attention_mask")}
     settings = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
 
-    def answer(forward: Any) -> list[Any]:
+    def run(forward: Any) -> list[Any]:
         model.forward = forward
         result = model.generate(**prompt, **settings, return_dict_in_generate=True, output_logits=True)
         return [result.sequences, *result.logits]
 
-    return Work(model.forward, answer)
+    return Workload(model.forward, run)
 
 
 GENERATION = "distilgpt2 generation, 32 tokens"
@@ -112,27 +116,27 @@ CASES = {
     GENERATION: gpt2_generation,
 }
 
-_work: Work
+_workload: Workload
 
 
 def start(case: str, backend: str | None, caches: str, small: bool) -> tuple[float, list[Array]]:
-    """Build and compile the work. Returns the seconds that its first call took, and its answer."""
-    global _work
-    # Inductor keeps its precompiled headers in the folder for temporary files.
+    """Build and compile a workload. Return the seconds that its first call took, and that call's outputs."""
+    global _workload
+    # TMPDIR is set too, because Inductor caches its precompiled headers in the temporary directory.
     os.environ.update(SHOAL_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches, TMPDIR=caches)
     tempfile.tempdir = None
     import torch
 
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
-    _work = CASES[case](small)
+    _workload = CASES[case](small)
     started = time.perf_counter()
     if backend:
-        _work = _work._replace(module=torch.compile(_work.module, backend=backend))
-    answer = _work.answer(_work.module)
-    return time.perf_counter() - started, [tensor.detach().numpy() for tensor in answer]
+        _workload = _workload._replace(module=torch.compile(_workload.module, backend=backend))
+    outputs = _workload.run(_workload.module)
+    return time.perf_counter() - started, [tensor.detach().numpy() for tensor in outputs]
 
 
 def step() -> None:
-    _work.answer(_work.module)
-    _work.finish()
+    _workload.run(_workload.module)
+    _workload.finish()

@@ -1,4 +1,4 @@
-"""Convolutions whose taps along the last axis become filters, against the reference."""
+"""The rewrite for convolutions with few output channels gives the same results as the reference device."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ CASES = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("shape", "filters", "options"), CASES.values(), ids=CASES)
-def test_it_matches_the_reference(shape, filters, options, dynamic):
+def test_few_filters_conv_matches_the_reference(shape, filters, options, dynamic):
     x, weights = (random_array(np.random.default_rng(0), each, "float32", -1, 1) for each in (shape, filters))
     graph, inputs = trace(lambda x: ops.conv(x, weights, **options), x, dynamic=dynamic)
     program = sh.Session("cpu").compile(graph)
@@ -31,5 +31,5 @@ def test_it_matches_the_reference(shape, filters, options, dynamic):
 def test_an_infinity_reaches_only_its_own_windows():
     x = np.ones((1, 32, 20), "f")
     x[0, 5, 10] = np.inf
-    found = run(lambda x: ops.conv(x, np.ones((2, 32, 3), "f")), x)
-    assert found[0].tolist() == [[96] * 8 + [np.inf] * 3 + [96] * 7] * 2
+    actual = run(lambda x: ops.conv(x, np.ones((2, 32, 3), "f")), x)
+    assert actual[0].tolist() == [[96] * 8 + [np.inf] * 3 + [96] * 7] * 2

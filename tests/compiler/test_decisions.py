@@ -1,4 +1,4 @@
-"""What the compiler decides: which ops it recognises, which kernels it makes, what memory it plans."""
+"""The compiler's decisions: which patterns it recognises, which ops it fuses, and how it plans memory."""
 
 import math
 from collections import Counter
@@ -18,8 +18,8 @@ from shoal.ops.convolution import Conv, conv_transpose
 from shoal.runtime import profiling
 
 
-def planned(function, *shapes, dynamic=False):
-    """The plan for a function, whose answer is checked too."""
+def checked_plan(function, *shapes, dynamic=False):
+    """Check a function's CPU results against the reference device, and return its launch plan for AVX2."""
     rng = np.random.default_rng(0)
     graph, inputs = trace(
         function, *(random_array(rng, shape, low=-1, high=1) for shape in shapes), dynamic=dynamic
@@ -41,7 +41,7 @@ def centred(x):
     return x - x.mean(-1, keepdims=True)
 
 
-def spelled_norm(x):
+def spelled_out_rms_norm(x):
     return x / ops.sqrt((x**2).mean(-1, keepdims=True) + 1e-5)
 
 
@@ -50,20 +50,20 @@ def spelled_norm(x):
     [
         ("gelu", lambda x: x * (ops.erf(x / np.float32(2**0.5)) + 1) * 0.5),
         ("gelu", lambda x: (0.5 * x) * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))),
-        ("layer_norm", lambda x: spelled_norm(centred(x))),
+        ("layer_norm", lambda x: spelled_out_rms_norm(centred(x))),
         ("rms_norm", lambda x: x * ops.rsqrt((x * x).sum(-1, keepdims=True) / 16 + 1e-6)),
         ("attention", lambda x: ops.softmax(x @ x.swapaxes(1, 2) / 4 + x[:, :1, :6]) @ x),
         (
             "attention",
             lambda x: ops.softmax(ops.where(np.tri(6) > 0, (x * 0.5) @ x.swapaxes(1, 2), -np.inf)) @ x,
         ),
-        ("ada_layer_norm", lambda x: spelled_norm(centred(x)) * (1 + x[:, :1]) + x[:, 1:2]),
+        ("ada_layer_norm", lambda x: spelled_out_rms_norm(centred(x)) * (1 + x[:, :1]) + x[:, 1:2]),
         ("ada_layer_norm", lambda x: x[:, 1:2] + (x[:, :1] + 1) * ops.rms_norm(x)),
         ("gated_residual", lambda x: x + x[:, :1] * ops.tanh(x)),
     ],
 )
 def test_spelled_out_ops_are_recognised(name, function):
-    assert planned(function, (2, 6, 16)).raised.outputs["output_0"].op.name == name
+    assert checked_plan(function, (2, 6, 16)).raised.outputs["output_0"].op.name == name
 
 
 @pytest.mark.parametrize(
@@ -77,23 +77,23 @@ def test_spelled_out_ops_are_recognised(name, function):
     ],
 )
 def test_near_misses_are_left_alone(function):
-    found = {node.op.name for node in planned(function, (2, 6, 16)).raised.nodes}
+    found = {node.op.name for node in checked_plan(function, (2, 6, 16)).raised.nodes}
     assert not found & {"gelu", "rms_norm", "layer_norm", "attention"}
 
 
-def test_constants_fold_and_dead_and_repeated_work_goes():
-    def work(x):
+def test_constant_folding_dead_code_and_common_subexpressions():
+    def function(x):
         ops.sin(x)
         return ops.exp(x) * ops.cos(x.graph.constant([1.0, 2.0])).sum() + ops.exp(x * 1)
 
-    plan = planned(work, (3, 2))
+    plan = checked_plan(function, (3, 2))
     assert Counter(node.op.name for node in plan.graph.nodes) == Counter(
         ["exp", "constant", "multiply", "add"]
     )
     assert kernels(plan) == ["sweep"]
 
 
-def test_a_transformer_layer_is_seven_matrix_kernels_and_two_norms():
+def test_a_transformer_layer_fuses_into_six_matmuls_one_attention_and_two_norms():
     def layer(x):
         q, k, v = (
             (x @ weight(x, 64, 64) + weight(x, 64)).reshape(2, -1, 2, 32).swapaxes(1, 2) for _ in range(3)
@@ -101,7 +101,7 @@ def test_a_transformer_layer_is_seven_matrix_kernels_and_two_norms():
         x = ops.layer_norm(x + ops.attention(q, k, v).swapaxes(1, 2).reshape(x.shape) @ weight(x, 64, 64))
         return ops.layer_norm(x + ops.gelu(x @ weight(x, 64, 128)) @ weight(x, 128, 64), weight(x, 64))
 
-    assert Counter(kernels(planned(layer, (2, 9, 64)))) == {"matmul": 6, "attention": 1, "sweep": 2}
+    assert Counter(kernels(checked_plan(layer, (2, 9, 64)))) == {"matmul": 6, "attention": 1, "sweep": 2}
 
 
 def test_a_convolution_writes_into_the_padding_of_the_next():
@@ -109,16 +109,16 @@ def test_a_convolution_writes_into_the_padding_of_the_next():
         x = ops.conv(x, weight(x, 16, 3, 1, 1))
         return (x + ops.conv(ops.relu(x), weight(x, 16, 16, 3, 3), weight(x, 16), padding=1)).mean((2, 3))
 
-    plan = planned(block, (1, 3, 12, 12))
+    plan = checked_plan(block, (1, 3, 12, 12))
     full = [launch.template.name for launch in plan.launches if math.prod(launch.shape) >= 12 * 12 * 16]
     assert full == ["matmul", "matmul", "sweep"]
 
 
 def test_views_move_no_data():
-    def work(x):
+    def function(x):
         return ops.tanh(x.transpose(2, 0, 1).reshape(-1, 4, 6)[1:].swapaxes(0, 2)) * 2
 
-    assert kernels(planned(work, (4, 6, 5))) == ["sweep"]
+    assert kernels(checked_plan(function, (4, 6, 5))) == ["sweep"]
 
 
 @pytest.mark.parametrize("forward", [ops.ada_layer_norm, ops.gated_residual])
@@ -131,7 +131,8 @@ def test_all_three_modulation_gradients_take_one_pass(forward):
     inputs = {name: random_array(np.random.default_rng(0), x.shape) for name, x in backward.inputs.items()}
     assert_close(*(sh.Session(device).compile(backward).run(inputs) for device in ("cpu", "reference")))
     launches = make_launch_plan(backward, capabilities(AVX2)).launches
-    computing = [launch for launch in launches if launch.nodes]  # one gradient may be a copy of an input
+    # One gradient may be a plain copy of an input, and such a launch has no graph nodes.
+    computing = [launch for launch in launches if launch.nodes]
     assert sum(math.prod(launch.shape) == 4 * 64 * 32 for launch in computing) == 1
 
 
@@ -142,11 +143,11 @@ def test_a_deep_graph_needs_no_recursion_two_slots_and_few_kernels():
             x = ops.tanh(x @ w) + 0.5
         return x
 
-    plan = planned(deep, (3, 16))
+    plan = checked_plan(deep, (3, 16))
     assert (len(plan.slots), len({repr(launch.template) for launch in plan.launches})) == (2, 1)
 
 
-def test_attention_holds_no_matrix_of_scores():
+def test_attention_never_stores_the_score_matrix():
     graph = sh.Graph()
     x = graph.input("x", (1, "seq", 8))
     graph.set_outputs(ops.attention(x, x, x))
@@ -156,23 +157,29 @@ def test_attention_holds_no_matrix_of_scores():
 
 
 @pytest.mark.parametrize("mask", [None, "float", "bool"])
-def test_attention_over_a_cache_that_is_updated_in_place(mask):
+def test_attention_over_a_kv_cache_that_is_updated_in_place(mask):
     graph = sh.Graph()
     new, past = graph.input("new", (2, "seq", 32)), graph.input("past", ("past", 0)).shape[0]
     cache, length = graph.state("cache", (2, 700, 32)), past + new.shape[1]
     graph.update(cache, updated := ops.scatter(cache, ops.arange(graph, new.shape[1]) + past, new, 1))
     bias = ops.sin(ops.arange(graph, length)[None] + ops.arange(graph, new.shape[1])[:, None])
-    seen, queries = updated[:, :length], ops.concatenate([new, -new])
-    given = {None: None, "float": bias, "bool": bias > -0.5}[mask]
+    visible, queries = updated[:, :length], ops.concatenate([new, -new])
+    mask_value = {None: None, "float": bias, "bool": bias > -0.5}[mask]
     graph.set_outputs(
-        ops.attention(queries, seen, seen, None if given is None else given[:, : seen.shape[1]], causal=True)
+        ops.attention(
+            queries,
+            visible,
+            visible,
+            None if mask_value is None else mask_value[:, : visible.shape[1]],
+            causal=True,
+        )
     )
     cpu, reference = (sh.Session(device).compile(graph) for device in ("cpu", "reference"))
-    done, rng = 0, np.random.default_rng(0)
+    position, rng = 0, np.random.default_rng(0)
     for count in (1, 1, 2, 120, 3, 1, 1, 4, 400, 1):
-        inputs = {"new": random_array(rng, (2, count, 32)), "past": np.empty((done, 0), "f")}
+        inputs = {"new": random_array(rng, (2, count, 32)), "past": np.empty((position, 0), "f")}
         assert_close(cpu.run(inputs), reference.run(inputs))
-        done += count
+        position += count
     plan = make_launch_plan(graph, capabilities(AVX2))
     assert all(evaluate(x.size, {"seq": 1, "past": 9}) < 700 for slot in plan.slots for x in slot.occupants)
 
@@ -193,18 +200,18 @@ def test_names_never_reach_generated_code():
     assert "evil" not in str([program._executable.code(form) for form in ("kernel", "llvm")])
 
 
-def test_one_row_times_an_input_is_a_reduction_that_packs_nothing():
-    assert kernels(planned(lambda x, y: x @ y, (1, 50), (50, 70))) == ["sweep"]
-    assert kernels(planned(lambda x, y: x @ y.T, (1, 50), (70, 50))) == ["sweep"]
-    assert kernels(planned(lambda x, y: x @ y, (3, 1, 50), (50, 70))) == ["matmul"]
+def test_a_gemv_by_an_input_becomes_a_reduction_that_packs_nothing():
+    assert kernels(checked_plan(lambda x, y: x @ y, (1, 50), (50, 70))) == ["sweep"]
+    assert kernels(checked_plan(lambda x, y: x @ y.T, (1, 50), (70, 50))) == ["sweep"]
+    assert kernels(checked_plan(lambda x, y: x @ y, (3, 1, 50), (50, 70))) == ["matmul"]
 
 
-def test_weights_that_are_joined_or_padded_are_still_packed_ahead():
-    def joined(x):
+def test_concatenated_or_padded_weights_are_still_prepacked():
+    def concatenated(x):
         a, b = (x.graph.param(name, (8, 5), value=np.eye(8, 5)) for name in "ab")
         return x @ ops.concatenate([a, ops.pad(b, [(0, 0), (1, 2)])], 1)
 
-    assert [launch.template.packed for launch in planned(joined, (3, 8)).launches] == [True]
+    assert [launch.template.packed for launch in checked_plan(concatenated, (3, 8)).launches] == [True]
 
 
 def test_group_norm_after_a_convolution_reads_whole_vectors_of_channels():
@@ -212,13 +219,15 @@ def test_group_norm_after_a_convolution_reads_whole_vectors_of_channels():
         y = ops.conv(x, np.random.default_rng(0).normal(size=(24, 1, 1, 2)).astype("f"))
         return ops.silu(ops.layer_norm(y.reshape(y.shape[0], 6, -1)).reshape(y.shape)).max((2, 3))
 
-    sweeps = [launch.template for launch in planned(normalised, (2, 1, 5, 8)).launches[1:]]
-    planned(normalised, (2, 1, 5, 8), dynamic=True)
-    assert all(sweep.inner == 24 or sweep.span == 4 for sweep in sweeps)
+    specs = [launch.template for launch in checked_plan(normalised, (2, 1, 5, 8)).launches[1:]]
+    checked_plan(normalised, (2, 1, 5, 8), dynamic=True)
+    assert all(spec.inner == 24 or spec.reduced == 4 for spec in specs)
 
 
-def test_a_sum_over_images_of_any_size_is_shared_out_by_their_rows():
-    plan = planned(lambda x: ops.conv(x, weight(x, 16, 1, 1, 1)).sum((0, 2, 3)), (2, 1, 5, 8), dynamic=True)
+def test_a_sum_over_images_of_dynamic_size_is_split_by_image_rows():
+    plan = checked_plan(
+        lambda x: ops.conv(x, weight(x, 16, 1, 1, 1)).sum((0, 2, 3)), (2, 1, 5, 8), dynamic=True
+    )
     assert [launch.shape for launch in plan.launches[1:]] == [("n2*n5", "n8", 16), (1, "n2*n5", 16)]
 
 
@@ -228,8 +237,8 @@ def test_the_gradient_of_filters_is_summed_image_by_image_where_they_are_large(c
         return sh.grad(lambda weights: ops.sin(ops.conv(x, weights, padding=1, groups=groups)).sum())(weights)
 
     shapes = (3, channels, 16, 17), (filters, channels // groups, 3, 3)
-    products = [x for x in planned(gradient, *shapes).launches if x.template.name == "matmul"]
-    assert products[-1].shape[0] == 3 * groups
+    matmuls = [x for x in checked_plan(gradient, *shapes).launches if x.template.name == "matmul"]
+    assert matmuls[-1].shape[0] == 3 * groups
     x, weights = (random_array(np.random.default_rng(0), shape, "float64") for shape in shapes)
     step = 1e-6 * random_array(np.random.default_rng(1), shapes[1], "float64")
     ends = [
@@ -247,7 +256,7 @@ def test_the_gradient_of_filters_is_summed_image_by_image_where_they_are_large(c
         ((2, 3), (1, 2), {"stride": (2, 3), "dilation": (1, 2)}),
     ],
 )
-def test_a_transposed_convolution_of_a_small_image_spends_no_product_on_zeros(image, window, options):
+def test_a_transposed_convolution_of_a_small_image_multiplies_no_zeros(image, window, options):
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(2, 600, *image)), rng.normal(size=(600, 3, *window))
     expected = torch.conv_transpose2d(torch.tensor(x), torch.tensor(weights), **options).numpy()
@@ -256,17 +265,19 @@ def test_a_transposed_convolution_of_a_small_image_spends_no_product_on_zeros(im
     )
     program = sh.Session("cpu").compile(graph)
     assert_close(program.run(inputs), [expected])
-    products = [x.flops for x in profiling.kernels(program, {}) if x.name.startswith("matmul")]
-    assert products == [2 * x.size * weights[0].size]
+    matmuls = [x.flops for x in profiling.kernels(program, {}) if x.name.startswith("matmul")]
+    assert matmuls == [2 * x.size * weights[0].size]
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_overlays_and_phases_give_any_part_of_a_transposed_convolution_alike(seed, monkeypatch):
+def test_both_decompositions_of_a_transposed_convolution_match_torch_on_any_crop(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     image, window, stride, dilation, before, lengths = rng.integers(
         1, [[5], [6], [4], [3], [4], [12]], (6, 2)
     )
-    if seed % 4 < 2:  # phases apply only where each strided axis has an undilated window of whole strides
+    # The sub-pixel decomposition needs each strided axis to have an undilated window that is a multiple of
+    # the stride, so half of the seeds get one.
+    if seed % 4 < 2:
         window, dilation = window * stride, np.where(stride > 1, 1, dilation)
     x, weights = rng.normal(size=(2, 4, *image)), rng.normal(size=(4, 3, *window))
     options = {"stride": stride.tolist(), "dilation": dilation.tolist(), "groups": 1 + seed % 2}
@@ -274,7 +285,7 @@ def test_overlays_and_phases_give_any_part_of_a_transposed_convolution_alike(see
     (top, left), (height, width) = (before - 1).tolist(), lengths.tolist()
     expected = np.pad(whole, [(0, 0), (0, 0), (0, 16), (0, 16)])[..., top : top + height, left : left + width]
     for overlays in (False, True):
-        monkeypatch.setattr(Conv, "_wastes_products", lambda *_, answer=overlays: answer)
+        monkeypatch.setattr(Conv, "_phases_cost_more", lambda *_, answer=overlays: answer)
         found = run(
             lambda *xs: conv_transpose(*xs, (height, width), padding=[(top, 0), (left, 0)], **options),
             *(x, weights),
@@ -283,19 +294,19 @@ def test_overlays_and_phases_give_any_part_of_a_transposed_convolution_alike(see
         assert_close(found, expected)
 
 
-def test_a_rows_product_has_the_same_bits_alone_and_in_a_batch():
+def test_a_matmul_row_has_the_same_bits_alone_and_in_a_batch():
     x, weights = np.random.default_rng(0).standard_normal((2, 40, 40), "f")
-    products = [run(lambda x: x @ weights, x[:rows])[0].tobytes() for rows in (1, 2, 40)]
-    assert len(set(products)) == 1
+    first_rows = [run(lambda x: x @ weights, x[:rows])[0].tobytes() for rows in (1, 2, 40)]
+    assert len(set(first_rows)) == 1
 
 
-def test_a_row_of_embeddings_looks_each_index_up_once():
-    def scores(places):
-        rows = ops.take(weight(places, 9, 32), (abs(places) * 8).astype("int64"), 0)
-        return (rows.reshape(5, 96) * weight(places, 96)).sum(1)
+def test_an_embedding_lookup_loads_whole_rows_without_vector_gathers():
+    def scores(x):
+        rows = ops.take(weight(x, 9, 32), (abs(x) * 8).astype("int64"), 0)
+        return (rows.reshape(5, 96) * weight(x, 96)).sum(1)
 
     graph, _ = trace(scores, np.zeros((5, 3), "f"))
-    planned(scores, (5, 3))
+    checked_plan(scores, (5, 3))
     assert not any(
         "masked.gather" in x for x in profiling.code(sh.Session("cpu").compile(graph), "llvm").values()
     )
@@ -319,7 +330,7 @@ def test_a_gather_keeps_its_channels_last():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_long_columns_are_reduced_in_bands_without_storing_the_terms(dynamic):
+def test_a_long_column_reduction_is_split_and_keeps_its_prologue_fused(dynamic):
     graph = sh.Graph()
     x, y = (graph.input(name, ("n" if dynamic else 5, 240, 24)) for name in "xy")
     graph.set_outputs((x * y).sum((0, 1)), x.max((0, 1)))
@@ -330,7 +341,7 @@ def test_long_columns_are_reduced_in_bands_without_storing_the_terms(dynamic):
     assert program.stats.arena_bytes < inputs["x"].nbytes / 8
 
 
-def test_a_product_of_weights_is_worked_out_when_they_are_set():
+def test_a_matmul_of_weights_is_precomputed_when_they_are_set():
     rng, graph = np.random.default_rng(0), sh.Graph()
     shapes = {"w": (24, 40), "a": (24, 3), "b": (3, 40), "table": (5, 24)}
     w, a, b, table = (graph.param(name, shape) for name, shape in shapes.items())

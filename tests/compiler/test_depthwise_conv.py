@@ -1,4 +1,4 @@
-"""The depthwise kernel, against the reference."""
+"""The depthwise convolution kernel gives the same results as the reference device."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def compiled(graph, threads=2):
 
 @pytest.mark.parametrize("schedule", ["", "sse2"])
 @pytest.mark.parametrize(("shape", "window", "options"), CASES.values(), ids=CASES)
-def test_it_matches_the_reference(shape, window, options, schedule, schedule_for):
+def test_depthwise_conv_matches_the_reference(shape, window, options, schedule, schedule_for):
     schedule_for(schedule)
     rng, channels = np.random.default_rng(0), shape[1]
     arrays = [random_array(rng, x, "float32", -1, 1) for x in (shape, (channels, 1, *window), (channels,))]
@@ -45,10 +45,10 @@ def test_any_size_of_image_and_any_threads_give_the_same_bits():
         np.testing.assert_array_equal(one.run(inputs), three.run(inputs))
 
 
-def test_an_infinite_weight_meets_the_padding():
+def test_an_infinite_weight_times_zero_padding_gives_nan():
     weights = np.ones((8, 1, 3, 3), "f")
     weights[2, 0, 0, 0] = np.inf
     graph, inputs = trace(lambda x: ops.conv(x, weights, padding=1, groups=8), np.ones((1, 8, 4, 4), "f"))
-    (found,) = compiled(graph).run(inputs)
-    assert np.isnan(found[0, 2, 0]).all() and np.isinf(found[0, 2, 1:, 1:]).all()
-    assert np.isfinite(np.delete(found, 2, 1)).all()
+    (actual,) = compiled(graph).run(inputs)
+    assert np.isnan(actual[0, 2, 0]).all() and np.isinf(actual[0, 2, 1:, 1:]).all()
+    assert np.isfinite(np.delete(actual, 2, 1)).all()

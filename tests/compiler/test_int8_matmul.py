@@ -1,4 +1,4 @@
-"""Integer matmuls and convolutions are exact, whichever instructions they take."""
+"""Integer matmuls and convolutions are exact, whichever int8 instructions their kernels use."""
 
 import numpy as np
 import pytest
@@ -16,9 +16,9 @@ def exact(x, y, x_zero, y_zero):
     return ((x.astype(np.int64) - x_zero) @ (y.astype(np.int64) - y_zero)).astype(np.int32)
 
 
-def has_byte_kernel(program):
-    wanted = target_machine.host_machine().target.int8_dot is not None
-    return any(name.startswith("byte_matmul") for name in profiling.code(program, "kernel")) == wanted
+def uses_int8_kernel_if_supported(program):
+    is_supported = target_machine.host_machine().target.int8_dot is not None
+    return any(name.startswith("byte_matmul") for name in profiling.code(program, "kernel")) == is_supported
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
@@ -32,7 +32,7 @@ def test_the_largest_products_do_not_saturate(dtype, weights):
     )
     program = sh.Session("cpu").compile(graph)
     assert_close(program.run(inputs), [exact(x, y, x_zero, y_zero)])
-    assert has_byte_kernel(program)
+    assert uses_int8_kernel_if_supported(program)
 
 
 @pytest.mark.parametrize("weights", RANGES.values(), ids=RANGES)
@@ -55,7 +55,7 @@ def test_a_param_may_be_set_to_any_weights():
     program = sh.Session("cpu").compile(graph)
     program.set_param("w", np.full((8, 5), -128, np.int8))
     assert_close(program.run({"x": x}), [np.full((3, 5), -128 * 255 * 8, np.int32)])
-    assert has_byte_kernel(program)
+    assert uses_int8_kernel_if_supported(program)
 
 
 @pytest.mark.parametrize(
@@ -65,11 +65,11 @@ def test_convolutions(channels, groups, bits):
     rng = np.random.default_rng(0)
     x, weights = random_array(rng, (2, channels, 7, 6), "uint8", 0, 255), (18, channels // groups, 3, 2)
     weights, zeros = (random_array(rng, shape, *RANGES[bits]) for shape in (weights, (18,)))
-    sliding = {"stride": (2, 1), "dilation": (1, 2), "padding": 1, "groups": groups}
+    options = {"stride": (2, 1), "dilation": (1, 2), "padding": 1, "groups": groups}
 
     def in_integers(x):
-        return integer_conv(x, *map(x.graph.constant, (weights, np.uint8(9), zeros)), **sliding)
+        return integer_conv(x, *map(x.graph.constant, (weights, np.uint8(9), zeros)), **options)
 
     centred = x - 9.0, weights.astype(np.float64) - zeros[:, None, None, None]
-    expected = run(lambda *pair: sh.ops.conv(*pair, **sliding).astype("int32"), *centred, device="reference")
+    expected = run(lambda *pair: sh.ops.conv(*pair, **options).astype("int32"), *centred, device="reference")
     assert_close(run(in_integers, x), expected)

@@ -29,7 +29,7 @@ CASES = {
 def test_pieces_share_a_kernel(function, dynamic, device):
     arrays = random_array(np.random.default_rng(0), (PIECES, 5, 8))
     graph = sh.Graph()
-    inputs = {f"x{place}": array for place, array in enumerate(arrays)}
+    inputs = {f"x{index}": array for index, array in enumerate(arrays)}
     graph.set_outputs(*function(ops, *(graph.input(name, ("n" if dynamic else 5, 8)) for name in inputs)))
     assert_close(sh.Session(device).compile(graph).run(inputs), list(function(np, *arrays)))
     assert (

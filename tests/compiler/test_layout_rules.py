@@ -1,4 +1,4 @@
-"""A template gets its operands in the layouts that it assumes, however the graph arranges them."""
+"""A kernel gets its operands in the layouts that it requires, whatever views the graph takes of them."""
 
 import numpy as np
 import pytest
@@ -16,22 +16,22 @@ from shoal.ops.int8 import integer_matmul
 
 @pytest.mark.every_device
 @pytest.mark.parametrize("weight", [1, 0, -128])
-def test_uniform_byte_weights(weight, device):
+def test_int8_weights_that_are_all_equal(weight, device):
     x, weights = np.uint8([[1, 2, 3, 250]]), np.full((4, 16), weight, np.int8)
 
-    def product(x):
+    def matmul(x):
         return integer_matmul(x, *map(x.graph.constant, (weights, np.uint8(0), np.int8(0))))
 
-    assert_close(run(product, x, device=device), x.astype(np.int32) @ weights)
+    assert_close(run(matmul, x, device=device), x.astype(np.int32) @ weights)
 
 
-def test_uniform_weights_are_packed_ahead_of_the_runs():
-    def product(x):
+def test_weights_that_are_all_equal_are_still_prepacked():
+    def matmul(x):
         return integer_matmul(
             x, *map(x.graph.constant, (np.ones((32, 16), np.int8), np.uint8(0), np.int8(0)))
         )
 
-    plan = make_launch_plan(trace(product, np.ones((1, 32), np.uint8))[0], capabilities(AVX2))
+    plan = make_launch_plan(trace(matmul, np.ones((1, 32), np.uint8))[0], capabilities(AVX2))
     (launch,) = (launch for launch in plan.launches if launch.template.name == "byte_matmul")
     assert launch.buffers[launch.template.right.buffer].role == "weight"
 
@@ -48,5 +48,5 @@ def test_panels_that_are_not_dense_are_copied(arrange):
 
     panels = arrange(data, declare)
     graph.set_outputs(apply(PackedMatmul(2 * width), graph.input("x", x.shape), panels), panels)
-    found, given = sh.Session("cpu").compile(graph).run(inputs)
-    assert_close(found, x @ given.swapaxes(1, 2).reshape(3, 7, -1))
+    actual, panel_values = sh.Session("cpu").compile(graph).run(inputs)
+    assert_close(actual, x @ panel_values.swapaxes(1, 2).reshape(3, 7, -1))

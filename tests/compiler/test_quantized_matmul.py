@@ -1,3 +1,5 @@
+"""Matmuls by block-quantised weights match the same matmuls by the dequantised weights."""
+
 import numpy as np
 import pytest
 from blocks import exactly_representable, linear, random_blocks

@@ -1,3 +1,5 @@
+"""Seeded random graphs give the same results when compiled as on the reference device."""
+
 import numpy as np
 import pytest
 from random_graphs import RandomGraph, TemplateGraph
@@ -18,6 +20,7 @@ def test_cpu_matches_the_reference_with_the_same_bits_on_any_threads(seed, monke
 @pytest.mark.parametrize("seed", range(60))
 def test_templates_read_operands_in_any_layout(seed, device):
     case = TemplateGraph(seed)
-    # Activations that a view has rearranged are rounded to int8 on their way to block-quantised weights.
+    # A matmul by block-quantised weights rounds its activations to int8, which is inexact once a view has
+    # rearranged them, so it needs a looser tolerance.
     tolerance = 2e-2 if case.template == "blocks" else 1e-4
     assert_close(case.results(device), case.results("reference"), tolerance)

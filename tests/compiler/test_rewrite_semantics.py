@@ -1,4 +1,4 @@
-"""Folding, identities and recognised patterns keep the meaning of their source, at the extremes too."""
+"""Constant folding, identities and pattern matching preserve a graph's results, even for extreme values."""
 
 import math
 
@@ -16,8 +16,8 @@ from shoal.ops.loops import scan
 EXTREMES = np.float32([0, -0.0, 1e-30, -1e-30, 0.3, -2, 1e20, -1e20, 1e38, -1e38, np.inf, -np.inf, np.nan])
 
 
-def agrees_with_its_source(function, *arrays, device):
-    """The reference device runs no passes."""
+def assert_matches_unoptimised(function, *arrays, device):
+    """Compare a device's results with those of the reference device, which runs no compiler passes."""
     actual, expected = (run(function, *arrays, device=name) for name in (device, "reference"))
     np.testing.assert_allclose(actual.astype("d"), expected.astype("d"), rtol=1e-4, atol=1e-35)
 
@@ -34,12 +34,12 @@ def agrees_with_its_source(function, *arrays, device):
         (1e30, 1e-30, 1e8, 1e-8, 1),
     ],
 )
-def test_attention_scales_its_operands_before_their_product(query, key, q_scale, k_scale, scale, device):
+def test_attention_scales_queries_and_keys_before_their_matmul(query, key, q_scale, k_scale, scale, device):
     def attend(q, k, v):
         return ops.softmax((q * q_scale) @ (k * k_scale) * scale) @ v
 
     arrays = np.float32([[query]] * 2), np.float32([[key, -key]]), np.float32([[1], [2]])
-    agrees_with_its_source(attend, *arrays, device=device)
+    assert_matches_unoptimised(attend, *arrays, device=device)
     assert (
         make_launch_plan(trace(attend, *arrays)[0], capabilities(AVX2)).raised.results[0].op.name
         == "attention"
@@ -65,7 +65,8 @@ def test_the_scales_that_exporters_write_cost_no_kernel_even_with_a_kv_cache():
     assert launches(0.5, 0.5, 1) == launches(1, 1, 0.25)
 
 
-@pytest.mark.every_device(but=["reference", "webgpu"])  # WGSL lets a driver reassociate the last two
+# WebGPU is left out because WGSL lets a driver reassociate the arithmetic of the last two cases.
+@pytest.mark.every_device(but=["reference", "webgpu"])
 @pytest.mark.parametrize(
     "function",
     [
@@ -76,7 +77,7 @@ def test_the_scales_that_exporters_write_cost_no_kernel_even_with_a_kv_cache():
     ],
 )
 def test_gelu(function, device):
-    agrees_with_its_source(function, EXTREMES, device=device)
+    assert_matches_unoptimised(function, EXTREMES, device=device)
 
 
 @pytest.mark.parametrize("centre", [False, True])
@@ -86,7 +87,7 @@ def test_norms(size, centre):
         x = x - x.mean(-1, keepdims=True) if centre else x
         return x / ops.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
 
-    agrees_with_its_source(norm, np.float32([[1, 3, -2.3, 0.7, 5.1]]) * np.float32(size), device="cpu")
+    assert_matches_unoptimised(norm, np.float32([[1, 3, -2.3, 0.7, 5.1]]) * np.float32(size), device="cpu")
 
 
 @pytest.mark.parametrize("exponent", [0.5, -1, 1, 2, 3, 4])
@@ -107,31 +108,31 @@ def negative_size(x):
 
 
 CONTROL_FLOW = {
-    "cond": lambda x, work: ops.cond(x.sum() > 0, lambda: work(x), lambda: x[:1]),
-    "while": lambda x, work: ops.while_loop(lambda y: y.sum() > 0, lambda y: y - work(x), x[:1]),
-    "nested": lambda x, work: ops.cond(
-        x.sum() < 9, lambda: ops.cond(x.sum() > 0, lambda: work(x), lambda: x[:1]), lambda: x[:1]
+    "cond": lambda x, failing: ops.cond(x.sum() > 0, lambda: failing(x), lambda: x[:1]),
+    "while": lambda x, failing: ops.while_loop(lambda y: y.sum() > 0, lambda y: y - failing(x), x[:1]),
+    "nested": lambda x, failing: ops.cond(
+        x.sum() < 9, lambda: ops.cond(x.sum() > 0, lambda: failing(x), lambda: x[:1]), lambda: x[:1]
     ),
 }
 
 
 @pytest.mark.every_device
-@pytest.mark.parametrize(("work", "complaint"), [(bad_index, "index 9"), (negative_size, "negative size")])
+@pytest.mark.parametrize(("failing", "message"), [(bad_index, "index 9"), (negative_size, "negative size")])
 @pytest.mark.parametrize("control", CONTROL_FLOW.values(), ids=CONTROL_FLOW)
-def test_an_error_waits_until_its_code_runs(control, work, complaint, device):
+def test_an_error_waits_until_its_code_runs(control, failing, message, device):
     graph = sh.Graph()
-    graph.set_outputs(control(graph.input("x", ("n",)), work))
+    graph.set_outputs(control(graph.input("x", ("n",)), failing))
     program = sh.Session(device).compile(graph)
     assert program.run({"x": -np.ones(4)})[0].tolist() == [-1]
-    with pytest.raises(sh.ShoalError, match=complaint):
+    with pytest.raises(sh.ShoalError, match=message):
         program.run({"x": np.ones(4)})
 
 
-@pytest.mark.parametrize("work", [bad_index, negative_size])
-def test_a_counted_loop_of_no_iterations_raises_nothing(work, device):
+@pytest.mark.parametrize("failing", [bad_index, negative_size])
+def test_a_counted_loop_of_no_iterations_raises_nothing(failing, device):
     graph = sh.Graph()
     x, rows = graph.input("x", ("n",)), graph.input("rows", ("count", 1))
-    graph.set_outputs(*scan(lambda _, total, row: [total + row + work(x)], [x[:1]], [rows]))
+    graph.set_outputs(*scan(lambda _, total, row: [total + row + failing(x)], [x[:1]], [rows]))
     program = sh.Session(device).compile(graph)
     assert program.run({"x": np.ones(4), "rows": np.ones((0, 1))})[0].tolist() == [1]
     with pytest.raises(sh.ShoalError):

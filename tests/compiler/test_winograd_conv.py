@@ -1,3 +1,5 @@
+"""The Winograd kernel matches direct convolution, and is chosen only where it pays off."""
+
 import numpy as np
 import pytest
 from support import assert_close, random_array, trace
@@ -8,7 +10,7 @@ from shoal.runtime import profiling
 
 
 def block(shape, filters, padding=1):
-    """Two convolutions, so that the second reads channels last, with steps to fuse after each."""
+    """A graph of two convolutions, each with an epilogue to fuse. The second one's input is channels-last."""
     rng, graph = np.random.default_rng(0), sh.Graph()
     x = graph.input("x", shape)
     for number, count in enumerate((32, filters)):
@@ -27,7 +29,7 @@ def kernels(program, **sizes):
 
 @pytest.mark.parametrize("schedule", ["", "avx512"])
 @pytest.mark.parametrize("padding", [1, [(0, 2), (0, 0)]])
-def test_it_matches_the_reference_at_any_size_with_the_same_bits_on_any_threads(
+def test_winograd_matches_the_reference_at_any_size_with_the_same_bits_on_any_threads(
     padding, schedule, schedule_for
 ):
     schedule_for(schedule)
@@ -41,7 +43,7 @@ def test_it_matches_the_reference_at_any_size_with_the_same_bits_on_any_threads(
         assert len({result.tobytes() for result in results}) == 1
 
 
-def test_infinities_and_nans_reach_just_the_results_that_they_would_directly():
+def test_infinities_and_nans_propagate_as_in_direct_convolution():
     rng, graph = np.random.default_rng(0), sh.Graph()
     x, weights = random_array(rng, (1, 32, 12, 12)), random_array(rng, (32, 32, 3, 3))
     x[0, 3, 1, 2], x[0, 5, 6, 7], x[0, 0, 11, 0], weights[9, 4, 0, 1] = np.inf, np.nan, -np.inf, np.inf
@@ -54,7 +56,7 @@ def test_infinities_and_nans_reach_just_the_results_that_they_would_directly():
 
 
 @pytest.mark.parametrize(("batch", "expected"), [(1, 0), (4, 2)])
-def test_filters_that_change_are_transformed_in_the_run_if_there_are_pixels_enough(batch, expected):
+def test_changing_filters_use_winograd_only_with_enough_pixels(batch, expected):
     def with_gradient(x, weights):
         return ops.conv(x, weights, padding=1), sh.grad(
             lambda x: ops.conv(x, weights, padding=1).max(1).sum()

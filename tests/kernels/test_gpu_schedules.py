@@ -1,4 +1,4 @@
-"""Each workgroup schedule at the sizes where it changes course, on every GPU that generates kernels."""
+"""Tests each GPU schedule at the sizes where its code path changes, on every GPU that generates kernels."""
 
 import numpy as np
 import pytest
@@ -22,9 +22,9 @@ def arrays(*shapes, dtype="float32"):
     return [random_array(rng, shape, dtype) for shape in shapes]
 
 
-def check(function, *given, device, dynamic=False):
-    expected = run(function, *given, device="reference")
-    assert_close(run(function, *given, device=device, dynamic=dynamic), expected)
+def check(function, *operands, device, dynamic=False):
+    expected = run(function, *operands, device="reference")
+    assert_close(run(function, *operands, device=device, dynamic=dynamic), expected)
 
 
 def steps(graph, gpu):
@@ -32,7 +32,7 @@ def steps(graph, gpu):
     return [step for launch in launches for step in choose(launch.template, int, gpu).steps]
 
 
-def weighted(weights):
+def linear_relu(weights):
     return lambda x: ops.relu(x @ x.graph.param("w", weights.shape, weights.dtype, weights).astype(x.dtype))
 
 
@@ -58,30 +58,30 @@ def test_a_fused_backward_op_is_one_pass_that_sums_its_columns(shape, device):
     row = (shape[0], 1, shape[2])
     forward, inputs = trace(ops.ada_layer_norm, *arrays(shape, row, row))
     graph, inputs["d_output"] = sh.grad_with_loss(forward, list(inputs)), arrays(shape)[0][::-1] ** 2
-    assert any(step.name == "reduce" and step.band > 1 for step in steps(graph, Gpu()))
+    assert any(step.name == "reduce" and step.rows_per_block > 1 for step in steps(graph, Gpu()))
     assert_close(*(sh.Session(each).compile(graph).run(inputs) for each in (device, "reference")))
 
 
 @pytest.mark.parametrize("shapes", [[(70, 33), (33, 67)], [(2, 8, 36), (2, 36, 132)], [(3, 1, 70), (70, 9)]])
-@pytest.mark.parametrize("turned", [False, True])
-def test_products_in_any_layout(shapes, turned, device):
-    def product(x, y):
-        return (x.swapaxes(-1, -2) @ y.swapaxes(-1, -2) if turned else x @ y) * 2
+@pytest.mark.parametrize("transposed", [False, True])
+def test_matmuls_in_any_layout(shapes, transposed, device):
+    def matmul(x, y):
+        return (x.swapaxes(-1, -2) @ y.swapaxes(-1, -2) if transposed else x @ y) * 2
 
-    given = [x.swapaxes(-1, -2) if turned else x for x in arrays(*shapes)]
-    check(product, *given, device=device, dynamic=turned)
+    operands = [x.swapaxes(-1, -2) if transposed else x for x in arrays(*shapes)]
+    check(matmul, *operands, device=device, dynamic=transposed)
 
 
-def test_a_product_large_enough_for_wide_tiles(device):
-    given = arrays((32, 130, 3), (32, 3, 132))
-    assert [step.width for step in steps(trace(ops.matmul, *given)[0], Gpu())] == [128]
-    check(ops.matmul, *given, device=device)
+def test_a_matmul_large_enough_for_wide_tiles(device):
+    operands = arrays((32, 130, 3), (32, 3, 132))
+    assert [step.width for step in steps(trace(ops.matmul, *operands)[0], Gpu())] == [128]
+    check(ops.matmul, *operands, device=device)
 
 
 @pytest.mark.parametrize("stored", ["float32", "bfloat16", "float16"])
-def test_weights_serve_one_row_and_many_from_two_kernels(stored, device):
+def test_one_gemv_and_one_gemm_kernel_serve_every_m(stored, device):
     graph, (weights,) = sh.Graph(), arrays((200, 21), dtype=stored)
-    graph.set_outputs(weighted(weights)(graph.input("x", ("rows", 200))))
+    graph.set_outputs(linear_relu(weights)(graph.input("x", ("rows", 200))))
     program, reference = (sh.Session(each).compile(graph) for each in (device, "reference"))
     for rows in (1, 0, 3, 5, 70, 2):
         inputs = {"x": arrays((rows, 200))[0]}
@@ -90,17 +90,17 @@ def test_weights_serve_one_row_and_many_from_two_kernels(stored, device):
     assert program.stats.weight_bytes < 1.1 * weights.nbytes
 
 
-def test_only_large_plain_products_go_to_the_library():
+def test_only_large_matmuls_with_plain_strides_go_to_blas():
     def kinds(function, *shapes):
         graph = trace(function, *arrays(*shapes))[0]
         return [type(step).__name__ for step in steps(graph, Gpu(has_blas=True))]
 
     (halves,) = arrays((256, 256), dtype="bfloat16")
-    assert kinds(ops.matmul, (256, 256), (256, 256)) == ["Gemm"]
-    assert kinds(weighted(halves), (256, 256)) == ["Map", "Gemm", "Map"]
-    assert kinds(weighted(halves), (1, 256)) == ["RowProduct"]
-    assert kinds(ops.matmul, (16, 16), (16, 16)) == ["TiledProduct"]
-    assert kinds(ops.conv, (1, 64, 32, 32), (64, 64, 3, 3)) == ["TiledProduct"]
+    assert kinds(ops.matmul, (256, 256), (256, 256)) == ["BlasGemm"]
+    assert kinds(linear_relu(halves), (256, 256)) == ["Map", "BlasGemm", "Map"]
+    assert kinds(linear_relu(halves), (1, 256)) == ["Gemv"]
+    assert kinds(ops.matmul, (16, 16), (16, 16)) == ["Gemm"]
+    assert kinds(ops.conv, (1, 64, 32, 32), (64, 64, 3, 3)) == ["Gemm"]
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
@@ -133,11 +133,11 @@ def test_workgroups_that_share_a_querys_keys_keep_the_edge_cases(spelled_out, de
             return ops.softmax(q @ k.swapaxes(-1, -2) + mask) @ v + 1
         return ops.attention(q, k, v, mask) + 1
 
-    *given, mask = arrays((5, 1, 4), (5, 700, 4), (5, 700, 3), (5, 1, 700))
+    *operands, mask = arrays((5, 1, 4), (5, 700, 4), (5, 700, 3), (5, 1, 700))
     mask[0], mask[1, :, :600], mask[2, :, 300], mask[3, :, 300] = -np.inf, -np.inf, np.nan, 200
-    chosen = [step.name for step in steps(trace(attend, *given, mask)[0], Gpu())]
+    chosen = [step.name for step in steps(trace(attend, *operands, mask)[0], Gpu())]
     assert chosen == ["query_attention", "merge_attention"]
-    check(attend, *given, mask, device=device)
+    check(attend, *operands, mask, device=device)
 
 
 def test_a_scatter_takes_equal_indices_in_order(device):
@@ -171,21 +171,21 @@ def test_a_size_beyond_32_bits_is_a_number_but_no_index(device):
         sh.Session(device).compile(graph).run({"x": np.zeros(1300, int)})
 
 
-def normal(x):
-    """A GPU may take subnormal numbers for zero."""
+def is_not_subnormal(x):
+    """Mask out subnormal numbers, which a GPU may flush to zero."""
     return ~(np.abs(x) < 2.0**-126) | (x == 0)
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("exp", 2), ("log", 2), ("tanh", 3), ("erf", 3), ("sin", 4), ("cos", 4)]
+    ("name", "max_ulps"), [("exp", 2), ("log", 2), ("tanh", 3), ("erf", 3), ("sin", 4), ("cos", 4)]
 )
-def test_maths_is_within_a_few_ulp(name, most, device):
+def test_maths_is_within_a_few_ulp(name, max_ulps, device):
     x, function = numbers(50_000), getattr(ops, name)
     exact = exactly(function, x)
-    kept = normal(x) & normal(exact)
+    kept = is_not_subnormal(x) & is_not_subnormal(exact)
     error = ulps(run(function, x, device=device)[kept], exact[kept])
     print(f"{device}, {name}: {error:.2f} ULP")
-    assert error <= most
+    assert error <= max_ulps
 
 
 def test_power_and_fmod_without_float64(device):
@@ -193,7 +193,12 @@ def test_power_and_fmod_without_float64(device):
     grid = [axis.ravel() for axis in np.meshgrid(*[np.float32([*EDGES, 2, -2, 3, -3, 0.5, 2.5])] * 2)]
     x = np.concatenate([numbers(5_000), grid[0]])
     y = np.concatenate([np.round(rng.uniform(-4, 4, len(x) - len(grid[1])), 1).astype("f"), grid[1]])
-    for function, other, most in [(ops.power, y, 6), (ops.fmod, y, 0), (ops.fmod, rng.permutation(x), 0)]:
+    for function, other, max_ulps in [(ops.power, y, 6), (ops.fmod, y, 0), (ops.fmod, rng.permutation(x), 0)]:
         exact = exactly(function, x, other)
-        kept = normal(x) & normal(other) & normal(exact) & ((np.abs(other) <= 4) | (most == 0) | (x == 1))
-        assert ulps(run(function, x, other, device=device)[kept], exact[kept]) <= most
+        kept = (
+            is_not_subnormal(x)
+            & is_not_subnormal(other)
+            & is_not_subnormal(exact)
+            & ((np.abs(other) <= 4) | (max_ulps == 0) | (x == 1))
+        )
+        assert ulps(run(function, x, other, device=device)[kept], exact[kept]) <= max_ulps

@@ -1,3 +1,5 @@
+"""Views of layouts address the same elements as the same views of NumPy arrays."""
+
 import itertools
 import random
 
@@ -7,12 +9,12 @@ from shoal.kernels.lang.layout import Layout
 
 
 def addresses(layout):
-    runs = layout.runs
-    places = [
-        sum(i * run.stride for i, run in zip(at, runs))
-        for at in itertools.product(*(range(r.size) for r in runs))
+    sub_axes = layout.runs
+    offsets = [
+        sum(i * sub.stride for i, sub in zip(indices, sub_axes))
+        for indices in itertools.product(*(range(r.size) for r in sub_axes))
     ]
-    return np.reshape(places, layout.shape) + layout.offset
+    return np.reshape(offsets, layout.shape) + layout.offset
 
 
 def test_views_of_layouts_address_what_numpy_does():

@@ -1,4 +1,4 @@
-"""The float32 maths library against float64, in units of the last place (ULP)."""
+"""Checks the float32 maths library against float64 results, with error bounds in ULPs."""
 
 import math
 
@@ -9,7 +9,7 @@ from ulps import EDGES, exactly, numbers, ulps
 
 from shoal import ops
 
-MOST_ULPS = {
+MAX_ULPS = {
     "exp": 1.5,
     "log": 1,
     "tanh": 2,
@@ -22,13 +22,14 @@ MOST_ULPS = {
 }
 
 
-@pytest.mark.parametrize("name", MOST_ULPS)
+@pytest.mark.parametrize("name", MAX_ULPS)
 def test_error_is_within_bounds(name):
     x, function = numbers(), getattr(ops, name)
-    x = x[~(x < -87)] if name == "sigmoid" else x  # below this its formula's exp overflows, and it gives 0
+    # Below about -87 the exp in sigmoid's formula overflows, and the result is 0 rather than a subnormal.
+    x = x[~(x < -87)] if name == "sigmoid" else x
     error = ulps(run(function, x), exactly(function, x))
     print(f"{name}: {error:.2f} ULP")
-    assert error <= MOST_ULPS[name]
+    assert error <= MAX_ULPS[name]
 
 
 def test_gelu_is_within_bounds_and_its_tail_is_within_the_rounding_of_its_formula():

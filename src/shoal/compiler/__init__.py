@@ -1,1 +1,1 @@
-"""From a graph to a plan: passes, fusion, lowering to kernel templates, and memory."""
+"""The compiler, from a graph to a plan of kernel launches: passes, lowering, fusion and memory planning."""

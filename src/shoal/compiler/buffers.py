@@ -1,4 +1,4 @@
-"""Tensors during lowering: a source of elements, seen through a layout."""
+"""Buffers, the strided views of them that lowering assigns to values, and the loop orders of those views."""
 
 from __future__ import annotations
 
@@ -8,27 +8,29 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from shoal.ir import Array, DType, Shape, Size, Value
-from shoal.ir.sizes import evaluate
-from shoal.kernels.lang.layout import Layout, axis_of, memoized
+from shoal.ir.sizes import evaluate, product
+from shoal.kernels.lang.layout import Layout, canonical_axis, memoized
 
 TYPICAL_SIZES: dict[str, int] = defaultdict(lambda: 60)
-"""A stand-in for every dynamic size, in choices that affect speed and never the answer."""
+"""The size hint that stands in for every dynamic dimension, in choices that affect speed but not results."""
 
 
-def typical(size: Size) -> int:
+def size_hint(size: Size) -> int:
+    """A concrete estimate of a possibly dynamic size, for performance heuristics."""
     return evaluate(size, TYPICAL_SIZES)
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Elements in memory. A temporary that no other kernel reads never gets any."""
+    """A flat array in device memory. A temporary that is only read within the kernel that computes it stays
+    in registers, and is never allocated."""
 
     dtype: DType
     size: Size
     role: Literal["input", "output", "weight", "state", "temporary", "carried", "external"] = "temporary"
-    """One that is `carried` is a temporary that a turn of a loop writes for the next."""
+    """What a buffer is for. A `carried` buffer is a temporary that one loop iteration writes for the next."""
     value: Value | None = None
-    """What a weight holds, or which input or state this is."""
+    """The graph value that a weight, input or state buffer holds."""
 
     @property
     def nbytes(self) -> Size:
@@ -45,7 +47,8 @@ class ExternalBuffer(Buffer):
 
 @dataclass(eq=False)
 class Immediate:
-    """Elements that need no memory: the `literal`, `size` or `position` step of a kernel's body."""
+    """A tensor that needs no memory, since kernels compute its elements in line: a scalar constant
+    (`literal`), a dynamic size (`size`) or an iota (`position`)."""
 
     dtype: DType
     op: str
@@ -53,6 +56,8 @@ class Immediate:
 
 
 class TensorView(NamedTuple):
+    """A tensor during lowering: a buffer or an immediate, viewed through a strided layout."""
+
     source: Buffer | Immediate
     layout: Layout
 
@@ -60,12 +65,32 @@ class TensorView(NamedTuple):
     def dtype(self) -> DType:
         return self.source.dtype
 
-    def seen(self, layout: Layout | None) -> TensorView | None:
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @staticmethod
+    def empty(dtype: DType, shape: Shape, order: tuple[int, ...] | None = None) -> TensorView:
+        """A contiguous tensor in a new temporary buffer. `order` lists its axes from the outermost in memory,
+        and defaults to row-major."""
+        layout = Layout.dense(shape) if order is None else IterationOrder(shape, shape, order).dense()
+        return TensorView(Buffer(dtype, product(shape)), layout)
+
+    def merge_axes(self, *groups: Sequence[int]) -> TensorView:
+        """A view with one axis for each group of this tensor's axes, which never needs a copy. An empty group
+        gives an axis of size 1."""
+        axes, offset = self.layout
+        merged = tuple(canonical_axis(sub for axis in group for sub in axes[axis]) for group in groups)
+        return TensorView(self.source, Layout(merged, offset))
+
+    def with_layout(self, layout: Layout | None) -> TensorView | None:
+        """The same buffer through another layout, or None if the layout is None because a view failed."""
         return None if layout is None else TensorView(self.source, layout)
 
 
 class IterationOrder(NamedTuple):
-    """An order in which to walk a shape: split into `sizes`, which are then permuted, outermost first."""
+    """A loop order over a tensor: `shape` is split into `sizes`, and `permutation` lists those from the
+    outermost loop to the innermost."""
 
     shape: Shape
     sizes: Shape
@@ -76,52 +101,46 @@ class IterationOrder(NamedTuple):
         return IterationOrder(shape, shape, tuple(range(len(shape))))
 
     @staticmethod
-    def by_runs(layout: Layout, shape: Shape) -> IterationOrder:
-        """Row-major, but split wherever the layout is."""
-        return IterationOrder(shape, tuple(run.size for run in layout.runs), tuple(range(len(layout.runs))))
+    def by_sub_axes(layout: Layout, shape: Shape) -> IterationOrder:
+        """The row-major loop order of a shape, with a separate loop for each sub-axis of `layout`."""
+        return IterationOrder(shape, tuple(sub.size for sub in layout.runs), tuple(range(len(layout.runs))))
 
     @staticmethod
     @memoized
-    def of(layout: Layout, shape: Shape) -> IterationOrder | None:
-        """The order in which a layout's elements lie in memory, unless it repeats some."""
-        runs = layout.runs
-        permutation = sorted(range(len(runs)), key=lambda run: -abs(typical(runs[run].stride)))
-        reach = 1
-        for size, stride in (runs[run] for run in reversed(permutation)):
-            if abs(typical(stride)) < reach:
+    def from_strides(layout: Layout, shape: Shape) -> IterationOrder | None:
+        """The loop order that visits a layout's elements in memory order, or None if the layout is broadcast
+        or overlapping."""
+        subs = layout.runs
+        permutation = sorted(range(len(subs)), key=lambda n: -abs(size_hint(subs[n].stride)))
+        extent = 1
+        for size, stride in (subs[n] for n in reversed(permutation)):
+            if abs(size_hint(stride)) < extent:
                 return None
-            reach += (typical(size) - 1) * abs(typical(stride))
-        return IterationOrder(shape, tuple(run.size for run in runs), tuple(permutation))
+            extent += (size_hint(size) - 1) * abs(size_hint(stride))
+        return IterationOrder(shape, tuple(sub.size for sub in subs), tuple(permutation))
 
     @memoized
     def flatten(self, layout: Layout) -> Layout | None:
-        """A layout of this order's shape, as one axis that is walked in this order."""
+        """A layout of this order's shape as a single axis in loop order, or None if that needs a copy."""
         split = layout.reshape(self.sizes)
         return None if split is None else split.transpose(self.permutation).flat()
 
     def flatten_all(self, tensors: Sequence[TensorView]) -> list[TensorView] | None:
-        flat = [found for tensor in tensors if (found := tensor.seen(self.flatten(tensor.layout)))]
+        flat = [found for tensor in tensors if (found := tensor.with_layout(self.flatten(tensor.layout)))]
         return flat if len(flat) == len(tensors) else None
 
     @memoized
     def dense(self) -> Layout:
-        """The layout of a new buffer whose elements lie in this order."""
-        walked = Layout.dense([self.sizes[axis] for axis in self.permutation])
-        back = sorted(range(len(self.sizes)), key=self.permutation.__getitem__)
-        layout = walked.transpose(back).reshape(self.shape)
+        """The layout of a new buffer whose elements are contiguous in this loop order."""
+        permuted = Layout.dense([self.sizes[axis] for axis in self.permutation])
+        inverse = sorted(range(len(self.sizes)), key=self.permutation.__getitem__)
+        layout = permuted.transpose(inverse).reshape(self.shape)
         assert layout is not None
         return layout
 
 
 def axis_order(layout: Layout) -> tuple[int, ...]:
-    """The axes as they lie in memory, outermost first. Those that do not move keep their places."""
-    moving = [axis for axis in range(len(layout.axes)) if layout.varies(axis)]
-    by_stride = iter(sorted(moving, key=lambda axis: -abs(typical(layout.axes[axis][-1].stride))))
-    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(layout.axes)))
-
-
-def regroup(layout: Layout, *groups: Sequence[int]) -> Layout:
-    """One axis for each group of axes. Joining axes never cuts across a run."""
-    return Layout(
-        tuple(axis_of(run for axis in group for run in layout.axes[axis]) for group in groups), layout.offset
-    )
+    """A layout's axes sorted by decreasing stride. Broadcast axes and axes of size 1 keep their positions."""
+    strided = [axis for axis in range(len(layout.axes)) if layout.varies(axis)]
+    by_stride = iter(sorted(strided, key=lambda axis: -abs(size_hint(layout.axes[axis][-1].stride))))
+    return tuple(next(by_stride) if axis in strided else axis for axis in range(len(layout.axes)))

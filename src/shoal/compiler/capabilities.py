@@ -1,23 +1,28 @@
-"""What a back end tells the compiler about itself. Passes ask this, and never a device's name."""
+"""What a back end tells the compiler about itself. Passes consult this record, never a device's name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.ir import DType, Node
-from shoal.kernels.lang.target import ByteProducts
+from shoal.kernels.lang.target import Int8DotKind
 
 
 @dataclass(frozen=True)
 class Capabilities:
     claims: Callable[[Node], bool]
-    """Whether the back end has a kernel of its own for a composite op."""
+    """Whether the back end has its own kernel for a composite op, which is then not decomposed."""
     panel_width: Callable[[DType], int]
-    """How many columns of a matmul's weights its kernel wants side by side. Blocks are `uint8`."""
+    """The width, in columns, of the panels that the back end's GEMM wants weights of a dtype packed in. The
+    dtype `uint8` stands for block-quantised weights."""
     rearranges_operands: bool = True
-    """Whether a matmul gains from copying its operands in each run. One that stages tiles does not."""
-    int8_dot: ByteProducts | None = None
-    """How its integer matmul kernel sums products of bytes, if it has such a kernel."""
+    """Whether the back end's GEMM gains from having its operands repacked in each run. A GPU's does not,
+    since it stages tiles through shared memory."""
+    int8_dot: Int8DotKind | None = None
+    """The kind of int8 dot-product instruction that the back end's integer GEMM uses, or None if
+    it has none."""
     has_convolutions: bool = False
-    """Whether it has the Winograd and depthwise kernels, and runs its vectors along any other's filters."""
+    """Whether the back end has Winograd and depthwise convolution kernels, and vectorises other convolutions
+    over their output channels."""
     calls_blas: bool = False
-    """Whether a matmul may go to a vendor's library, for which the host must know the operands' offsets."""
+    """Whether a matmul may go to the vendor's BLAS, in which case the host must know
+    its operands' offsets."""

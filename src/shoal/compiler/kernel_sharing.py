@@ -1,6 +1,7 @@
-"""Making one kernel of many that differ only in where they read and write, such as the pieces of a concat.
+"""Merges kernels that differ only in their buffer offsets, such as the copies of a concat, to compile once.
 
-The numbers that differ leave the code. Each launch gets them in a small constant, its kernel's last buffer.
+The offsets that differ are taken out of the code. Each launch passes its own in a small int32 constant, which
+becomes the shared kernel's last buffer.
 """
 
 from __future__ import annotations
@@ -21,14 +22,15 @@ from shoal.ir import Dim, DType, Graph, Size
 from shoal.ir.sizes import Monomial, total
 from shoal.kernels.specs.body import Step
 from shoal.kernels.specs.matmul import MatmulSpec
-from shoal.kernels.specs.template import Access, Template, stored_number
+from shoal.kernels.specs.template import Access, Template, runtime_offset
 
-_MOST_SPECIALISED = 4
+_MAX_SPECIALISED = 4
 """Up to this many variants of a kernel keep their offsets as constants in the code."""
 
 
 def share_kernels(launches: Sequence[Launch], graph: Graph, capabilities: Capabilities) -> list[Launch]:
-    """The same launches with fewer distinct templates. The constants that they need are added to `graph`."""
+    """Return equivalent launches that need fewer distinct kernels. Their offset tables are added to `graph`
+    as constants."""
     families: dict[object, dict[int, tuple[Size, ...]]] = defaultdict(dict)
     for number, launch in enumerate(launches):
         offsets = _offsets(launch.template)
@@ -38,16 +40,19 @@ def share_kernels(launches: Sequence[Launch], graph: Graph, capabilities: Capabi
             families[repr(_with_offsets(launch.template, itertools.repeat(0))), dimensions][number] = offsets
     shared = list(launches)
     for family in families.values():
-        if len(set(family.values())) > _MOST_SPECIALISED:
-            for number, launch in zip(family, _shared([launches[number] for number in family], graph)):
+        if len(set(family.values())) > _MAX_SPECIALISED:
+            for number, launch in zip(
+                family, _share_one_kernel([launches[number] for number in family], graph)
+            ):
                 shared[number] = launch
     return shared
 
 
-def _shared(family: Sequence[Launch], graph: Graph) -> Sequence[Launch]:
-    """An offset is a polynomial in the dynamic sizes, and any coefficient that differs is stored.
+def _share_one_kernel(family: Sequence[Launch], graph: Graph) -> Sequence[Launch]:
+    """Rewrite launches that differ only in offsets to use one kernel. Each offset is a polynomial in the
+    dynamic sizes, and each coefficient that differs between launches is loaded at run time.
 
-    Its common factor stays in the code, where it tells a GPU's schedule how far the accesses are aligned.
+    A coefficient's greatest common divisor stays in the code, so that GPU schedules still know the alignment.
     """
     template, columns, offsets = family[0].template, list[list[int]](), []
     for variants in zip(*(map(_terms, _offsets(launch.template)) for launch in family)):
@@ -57,7 +62,7 @@ def _shared(family: Sequence[Launch], graph: Graph) -> Sequence[Launch]:
             coefficient: Size = numbers[0]
             if len(set(numbers)) > 1:
                 common = math.gcd(*numbers)
-                coefficient = common * stored_number(len(template.buffers), len(columns))
+                coefficient = common * runtime_offset(len(template.buffers), len(columns))
                 columns.append([number // common for number in numbers])
             terms.append(coefficient * Dim({monomial: 1}) if monomial else coefficient)
         offsets.append(total(terms))
@@ -77,7 +82,7 @@ def _terms(offset: Size) -> Mapping[Monomial, int]:
 
 
 def _accesses(template: Template) -> dict[str, Any]:
-    """The fields through which the kernel reaches memory: its operands and its fused steps."""
+    """The fields of a kernel spec that hold buffer offsets: its operands and its body."""
     return {name: x for name, x in vars(template).items() if isinstance(x, Access) or name == "body"}
 
 
@@ -92,14 +97,14 @@ def _offsets(template: Template) -> tuple[Size, ...]:
 
 
 def _with_offsets(template: Template, offsets: Iterable[Size]) -> Template:
-    """The template with other offsets, given in the order of `_offsets`."""
-    following = iter(offsets)
+    """A copy of a kernel spec with new buffer offsets, given in the order in which `_offsets` lists them."""
+    remaining = iter(offsets)
 
-    def moved(x: Any) -> Any:
-        return x._replace(layout=x.layout._replace(offset=next(following)))
+    def with_next_offset(x: Any) -> Any:
+        return x._replace(layout=x.layout._replace(offset=next(remaining)))
 
     fields = _accesses(template)
-    changed = {name: moved(x) for name, x in fields.items() if name != "body"}
+    changes = {name: with_next_offset(x) for name, x in fields.items() if name != "body"}
     if "body" in fields:
-        changed["body"] = tuple(moved(step) if _touches_memory(step) else step for step in fields["body"])
-    return dataclasses.replace(template, **changed)
+        changes["body"] = tuple(with_next_offset(x) if _touches_memory(x) else x for x in fields["body"])
+    return dataclasses.replace(template, **changes)

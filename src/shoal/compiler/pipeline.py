@@ -1,4 +1,4 @@
-"""The compiler from end to end: a graph in, a plan of kernel launches out."""
+"""The compiler's pipeline: runs the passes, lowers and fuses the graph, and returns a plan of launches."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.kernel_sharing import share_kernels
-from shoal.compiler.lower.loops import lower_loop, turn_dimension
+from shoal.compiler.lower.loops import iteration_dimension, lower_loop
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower_node
 from shoal.compiler.memory_plan import Slot, plan_arena
 from shoal.compiler.passes.conv_few_filters import few_filters
-from shoal.compiler.passes.decompose import decompose, reshape_work, widen
+from shoal.compiler.passes.decompose import decompose, widen
 from shoal.compiler.passes.depthwise_conv import depthwise
 from shoal.compiler.passes.group_norm import group_norm
 from shoal.compiler.passes.inline_loops import BeginLoop, hoisted
+from shoal.compiler.passes.narrow_ops import reshape_work
 from shoal.compiler.passes.pack_weights import PreparedWeight, pack_weights
 from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.quantized_matmul import keep_quantised
@@ -34,7 +35,8 @@ from shoal.kernels.lang.layout import Layout
 Pass: TypeAlias = Callable[[Graph, Capabilities], Graph]
 
 RAISING: tuple[Pass, ...] = (simplify, recognise)
-"""The passes that leave a graph in the terms that users know."""
+"""The first passes, which simplify a graph and recognise composite ops. Their output has only ops that users
+know, so error messages and the planner work from it."""
 LOWERING: tuple[Pass, ...] = (
     keep_quantised,
     widen,
@@ -51,26 +53,31 @@ LOWERING: tuple[Pass, ...] = (
 
 @dataclass
 class LaunchPlan:
+    """A compiled graph before code generation: its kernel launches in order, and the buffers that
+    they use."""
+
     raised: Graph
+    """The graph after simplification and pattern matching, before it is lowered to primitives."""
     graph: Graph
     launches: list[Launch]
     inputs: list[Buffer]
     outputs: list[Buffer]
     states: dict[str, Buffer]
     caches: list[Buffer]
-    """The states of which a run changes only a part."""
+    """The states that a run updates only in part, by an in-place scatter, such as a KV cache."""
     slots: list[Slot]
 
     @property
+    def _buffers(self) -> dict[Buffer, None]:
+        return dict.fromkeys(buffer for launch in self.launches for buffer in launch.buffers)
+
+    @property
     def weights(self) -> list[Buffer]:
-        return list(
-            dict.fromkeys(x for launch in self.launches for x in launch.buffers if x.role == "weight")
-        )
+        return [x for x in self._buffers if x.role == "weight"]
 
     @property
     def external_arrays(self) -> dict[Buffer, Array]:
-        buffers = (x for launch in self.launches for x in launch.buffers)
-        return {x: x.array for x in buffers if isinstance(x, ExternalBuffer)}
+        return {x: x.array for x in self._buffers if isinstance(x, ExternalBuffer)}
 
     @property
     def is_dynamic(self) -> bool:
@@ -83,45 +90,49 @@ class LaunchPlan:
 
 
 def run_passes(graph: Graph, passes: Sequence[Pass], capabilities: Capabilities) -> Graph:
-    """`SHOAL_DEBUG` lists any of `dump`, `verify`, and `no-` before the name of a pass."""
+    """Run graph passes in order, as `SHOAL_DEBUG` directs: `dump` prints the graph after each pass, `verify`
+    checks it, and `no-` before a pass's name skips that pass."""
     debug = os.environ.get("SHOAL_DEBUG", "").split(",")
-    given = graph
+    original = graph
     for step in passes:
         if f"no-{step.__name__}" not in debug:
             graph = step(graph, capabilities)
             if "dump" in debug:
                 print(f"after {step.__name__}: {graph}", file=sys.stderr)
             if "verify" in debug:
-                verify(
-                    graph,
-                    names_within(tuple(given.requirements)).union(*(n.op.dimensions for n in given.nodes)),
-                )
+                dimensions = (node.op.dimensions for node in original.nodes)
+                verify(graph, names_within(tuple(original.requirements)).union(*dimensions))
     return graph
 
 
 def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
     raised = run_passes(graph, RAISING, capabilities)
     graph = run_passes(raised, LOWERING, capabilities)
-    to = Lowering(graph, capabilities)
+    ctx = Lowering(graph, capabilities)
     inputs = [Buffer(x.dtype, x.size, "input", x) for x in graph.inputs.values()]
     states = {name: Buffer(x.dtype, x.size, "state", x) for name, x in graph.states.items()}
     params = [Buffer(x.dtype, x.size, "weight", x) for x in graph.params.values()]
     for value, buffer in zip(graph.sources.values(), [*inputs, *params, *states.values()]):
-        to.tensors[value] = TensorView(buffer, Layout.dense(value.shape))
-    nodes, turn = iter(hoisted(_run_time_nodes(graph))), functools.cache(lambda: turn_dimension(graph))
+        ctx.tensors[value] = TensorView(buffer, Layout.dense(value.shape))
+    nodes, dimension = (
+        iter(hoisted(_run_time_nodes(graph))),
+        functools.cache(lambda: iteration_dimension(graph)),
+    )
     for node in nodes:
         if isinstance(node.op, BeginLoop):
-            lower_loop(node, nodes, to, turn())
+            lower_loop(node, nodes, ctx, dimension())
         else:
-            lower_node(node, to)
-    outputs = [_output(to, value) for value in graph.outputs.values()]
-    _update_states(to, graph, states)
-    launches = share_kernels(to.fuser.schedule.launches(), graph, capabilities)
-    caches = [buffer for buffer in states.values() if buffer.value in to.overwritable]
+            lower_node(node, ctx)
+    outputs = [_output(ctx, value) for value in graph.outputs.values()]
+    _update_states(ctx, graph, states)
+    launches = share_kernels(ctx.fuser.schedule.launches(), graph, capabilities)
+    caches = [buffer for buffer in states.values() if buffer.value in ctx.updated_in_place]
     return LaunchPlan(raised, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
 
 
 def _run_time_nodes(graph: Graph) -> list[Node]:
+    """The nodes that must be computed in each run: all live ones, except those that only feed prepared
+    weights."""
     needed = set(graph.results)
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs) and not isinstance(node.op, PreparedWeight):
@@ -129,29 +140,27 @@ def _run_time_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if not needed.isdisjoint(node.outputs)]
 
 
-def _output(to: Lowering, value: Value) -> Buffer:
-    """The buffer that a run returns: the one that holds the value, if it holds it just so, or a copy."""
-    source, layout = tensor = to.tensors[value]
-    if (
-        isinstance(source, Buffer)
-        and source.role == "temporary"
-        and source.size == value.size
-        and layout.is_dense()
-    ):
+def _output(ctx: Lowering, value: Value) -> Buffer:
+    """The buffer in which a run returns an output. A temporary that holds exactly the value, row-major, is
+    promoted to an output buffer, and anything else is copied into a new one."""
+    source, layout = tensor = ctx.tensors[value]
+    is_dense = layout.is_dense()
+    if is_dense and isinstance(source, Buffer) and source.role == "temporary" and source.size == value.size:
         source.role = "output"
         return source
     output = Buffer(value.dtype, value.size, "output")
-    to.fuser.store(tensor, TensorView(output, Layout.dense(value.shape)), None)
+    ctx.fuser.store(tensor, TensorView(output, Layout.dense(value.shape)), None)
     return output
 
 
-def _update_states(to: Lowering, graph: Graph, states: dict[str, Buffer]) -> None:
-    """Overwrite the states last. A new value that is a view of any state is copied before they change."""
+def _update_states(ctx: Lowering, graph: Graph, states: dict[str, Buffer]) -> None:
+    """Store the states' new values, after everything else. A new value that is a view of any state is first
+    copied to a temporary, since another update could overwrite it."""
     new = {}
     for name, value in graph.updates.items():
-        tensor = to.tensors[value]
-        if tensor != to.tensors[graph.states[name]]:
+        tensor = ctx.tensors[value]
+        if tensor != ctx.tensors[graph.states[name]]:
             aliased = isinstance(tensor.source, Buffer) and tensor.source.role == "state"
-            new[name] = to.row_major(tensor, None) if aliased else tensor
+            new[name] = ctx.row_major(tensor, None) if aliased else tensor
     for name, tensor in new.items():
-        to.fuser.store(tensor, to.tensors[graph.states[name]], None)
+        ctx.fuser.store(tensor, ctx.tensors[graph.states[name]], None)

@@ -1,4 +1,5 @@
-"""Computing the packed weights that kernels read from the params, once for all the programs on a device."""
+"""Computes the prepacked weights that kernels read from a graph's params, and shares them
+between programs."""
 
 from __future__ import annotations
 
@@ -16,21 +17,23 @@ from shoal.system.immutable_arrays import is_immutable
 
 
 @dataclass
-class _Weight:
+class _CachedWeight:
     memory: Any
-    """What `upload` returned. Nothing writes to it again."""
+    """The device memory that `upload` returned for a prepared weight. It is never written again."""
     params: list[Array]
-    """The cache's key has their addresses, which no other array can take while they are held."""
+    """The arrays that a prepared weight was computed from. The cache key includes their addresses, so they
+    are kept alive to stop other arrays from reusing those."""
 
 
-_cache: weakref.WeakValueDictionary[Hashable, _Weight] = weakref.WeakValueDictionary()
+_cache: weakref.WeakValueDictionary[Hashable, _CachedWeight] = weakref.WeakValueDictionary()
 
 
 class WeightPreparer:
-    """Calls `upload` with a weight's contents whenever they are new: at once if it needs no param.
+    """Computes each weight buffer's contents and passes them to `upload`: at once if the weight depends on no
+    param, and otherwise whenever one of its params is set and all of them have values.
 
-    Given a `device`, `upload` must return new memory there, and `bind` makes the program read it. Programs
-    that compute a weight by the same ops from the same immutable arrays are bound to the same memory.
+    Given a `device`, `upload` must return new memory on it, and `bind` makes the program read that memory.
+    Programs that compute a weight by the same ops from the same immutable arrays then share one copy.
     """
 
     def __init__(
@@ -44,26 +47,26 @@ class WeightPreparer:
         self._upload, self._bind, self._device = upload, bind, device
         self._params = graph.params
         self._order = {node: position for position, node in enumerate(graph.nodes)}
-        self._given: dict[Value, Array] = {}
-        self._users: dict[Value, list[Buffer]] = defaultdict(list)
+        self._param_arrays: dict[Value, Array] = {}
+        self._dependents: dict[Value, list[Buffer]] = defaultdict(list)
         self._ancestors = {buffer: _ancestors(buffer.value) for buffer in buffers if buffer.value is not None}
-        self._bound: dict[Buffer, _Weight] = {}
+        self._bound: dict[Buffer, _CachedWeight] = {}
         for buffer, values in self._ancestors.items():
             for param in (x for x in values if not x.node):
-                self._users[param].append(buffer)
+                self._dependents[param].append(buffer)
             self._refresh(buffer)
 
     def set(self, name: str, array: Array) -> None:
         param = self._params[name]
-        self._given[param] = array
-        for buffer in self._users[param]:
+        self._param_arrays[param] = array
+        for buffer in self._dependents[param]:
             self._refresh(buffer)
 
     def _refresh(self, buffer: Buffer) -> None:
         values = self._ancestors[buffer]
-        if not all(x.node or x in self._given for x in values):
+        if not all(x.node or x in self._param_arrays for x in values):
             return
-        known = {x: self._given[x] for x in values if not x.node}
+        known = {x: self._param_arrays[x] for x in values if not x.node}
         params = list(known.values())
         require_unchanged(params)
         key: Hashable = object()
@@ -73,7 +76,7 @@ class WeightPreparer:
         if (weight := _cache.get(key)) is None:
             nodes = sorted({x.node for x in values if x.node}, key=self._order.__getitem__)
             memory = self._upload(buffer, evaluate_values(nodes, values[:1], known, {})[0])
-            weight = _cache.setdefault(key, _Weight(memory, params))
+            weight = _cache.setdefault(key, _CachedWeight(memory, params))
             for array in params:
                 release_pages(array)
         self._bind(buffer, weight.memory)
@@ -81,7 +84,8 @@ class WeightPreparer:
 
 
 def _ancestors(value: Value) -> list[Value]:
-    """A value and all that it is computed from, in an order that depends on nothing else in the graph."""
+    """A value and everything that it is computed from, in an order that the rest of the graph does not
+    affect."""
     seen, pending = {value: None}, [value]
     while pending:
         fresh = dict.fromkeys(operand for operand in pending.pop().operands if operand not in seen)
@@ -91,7 +95,8 @@ def _ancestors(value: Value) -> list[Value]:
 
 
 def _structure(values: Sequence[Value]) -> Hashable:
-    """Equal for the `_ancestors` of one computation in any graph. Attributes as text tell 0.0 from -0.0."""
+    """A cache key for the computation that `_ancestors` lists, equal for the same computation in any graph.
+    Op attributes are also compared as text, to tell 0.0 from -0.0."""
     numbers = {x: number for number, x in enumerate(values)}
     return tuple(
         (x.node.op, repr(x.node.op.attributes), *map(numbers.get, (*x.node.inputs, *x.node.outputs)))

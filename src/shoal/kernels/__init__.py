@@ -1,1 +1,1 @@
-"""The kernel language, its maths library, and the templates that are written in it."""
+"""Kernel generation: the kernel language, specs of what kernels compute, and their CPU and GPU schedules."""

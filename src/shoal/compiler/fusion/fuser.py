@@ -1,9 +1,9 @@
-"""Fusion and layout choice: deciding which kernel does each piece of work, and in which order it walks.
+"""The fuser, which assigns each op to a kernel and chooses that kernel's loop order and output layouts.
 
-Work arrives in the graph's order. It joins the group that computes one of its operands if it can read that
-operand *in step*, meaning the very element that the group has in registers at that point. Its result then
-lies in the group's order. That is how layouts are chosen: a convolution's result has its channels last, and
-so has everything computed from it.
+Ops arrive in graph order. A consumer is fused into the group of one of its producers if, at every point, it
+reads just the element that the group has in registers. Its result is then laid out in that group's loop
+order. This is how layouts propagate: a convolution's output is channels-last, and so is everything computed
+from it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from shoal.compiler.buffers import Buffer, IterationOrder, TensorView, typical
+from shoal.compiler.buffers import Buffer, IterationOrder, TensorView, size_hint
 from shoal.compiler.fusion.groups import Anchor, FusedOp, FusionGroup
 from shoal.compiler.fusion.launch_order import LaunchOrder
 from shoal.compiler.passes.decompose import composite_of
@@ -20,269 +20,285 @@ from shoal.ir import DType, Graph, Node, Shape, Size
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import exact_quotient, product
 from shoal.kernels.lang.layout import Layout, SubAxis, memoized
-from shoal.kernels.specs.body import WRITES
+from shoal.kernels.specs.body import STORE_OPS
 from shoal.ops.reductions import Reduction
 
-MOST_FUSED_STEPS = 64
-_ROWS_SUMMED_TOGETHER = (*range(32, 3, -1), *range(33, 65))
-_MOST_ROWS_SUMMED = 256
-_LEAST_BANDED_SPAN, _MOST_BANDED_COLUMNS = 256, 8192
-_BAND_ROWS = range(8, 129)
+MAX_FUSED_STEPS = 64
+_COLUMN_SUM_ROWS = (*range(32, 3, -1), *range(33, 65))
+"""How many rows each partial sum of a fused column sum may cover, in order of preference."""
+_MAX_COLUMN_SUM_ROWS = 256
+_MIN_SPLIT_ROWS, _MAX_SPLIT_COLUMNS = 256, 8192
+_SPLIT_ROWS = range(8, 129)
 
 
 def _reduction_prologues(graph: Graph) -> dict[Node, Size]:
-    """Nodes such as the square in sum(x * x), with the length of the rows that are reduced.
+    """Find the nodes that should fuse into the reduction that follows them, such as the square in sum(x * x),
+    and map each to the reduction's length.
 
-    Only the reduction wants their result, and their operand is stored anyway. Fused into the kernel before,
-    they would be stored too.
+    Only the reduction uses such a node, and the node's operand is stored anyway. Fusing it into its producer
+    instead would store a second tensor.
     """
-    uses, found = use_counts(graph), {}
+    uses, prologues = use_counts(graph), {}
     for node in graph.nodes:
         if isinstance(node.op, Reduction) and (x := node.inputs[0]).node and x.ndim - 1 in node.op.axes:
             shared = any(y.shape == x.shape and uses[y] > sum(z is y for z in x.operands) for y in x.operands)
             if uses[x] == 1 and shared:
-                found[x.node] = node.op.count(x)
-    return found
+                prologues[x.node] = node.op.count(x)
+    return prologues
 
 
 class Fuser:
     def __init__(self, graph: Graph) -> None:
         self.schedule = LaunchOrder()
-        self._reduced_over = _reduction_prologues(graph)
-        self._parts: dict[Node, dict[FusionGroup, None]] = defaultdict(dict)
-        """The groups that have work from each composite op."""
+        self._prologues = _reduction_prologues(graph)
+        self._groups_of_composite: dict[Node, dict[FusionGroup, None]] = defaultdict(dict)
+        """For each decomposed composite op, the fusion groups that hold some of its primitives."""
 
     def elementwise(
         self, op: str, dtype: DType, operands: Sequence[TensorView], shape: Shape, node: Node
     ) -> TensorView:
-        """Compute from operands that all have `shape`."""
-        work = FusedOp(op, operands, _flat(Buffer(dtype, product(shape))), node)
-        return self._computed(work, shape, [x.layout for x in operands])
+        """Schedule an elementwise op on operands that are broadcast to `shape`, and return its result."""
+        result = Buffer(dtype, product(shape))
+        order = self._place(FusedOp(op, operands, _flat(result), node), shape, [x.layout for x in operands])
+        return TensorView(result, order.dense())
 
     def gather(
-        self, first: TensorView, indices: TensorView, axis: SubAxis, like: Layout, node: Node
+        self, table: TensorView, indices: TensorView, axis: SubAxis, like: Layout, node: Node
     ) -> TensorView:
-        """Read from `first`, moved along an axis, in the order of the indices or else of `like`."""
-        result = _flat(Buffer(first.dtype, product(like.shape)))
-        work = FusedOp("gather", [first, indices], result, node, tuple(axis))
-        return self._computed(work, like.shape, [indices.layout, like])
-
-    def _computed(self, work: FusedOp, shape: Shape, leaders: Sequence[Layout]) -> TensorView:
-        return TensorView(work.target.source, self._place(work, shape, leaders).dense())
+        """Schedule a gather along `axis`, where `table` views index 0 of that axis. Unless it fuses with a
+        producer, its loop order follows the layout of the indices, or else `like`."""
+        result = Buffer(table.dtype, product(like.shape))
+        fused = FusedOp("gather", [table, indices], _flat(result), node, tuple(axis))
+        return TensorView(result, self._place(fused, like.shape, [indices.layout, like]).dense())
 
     def store(
-        self, source: TensorView, target: TensorView, node: Node | None, *, ahead: bool = False
+        self, source: TensorView, target: TensorView, node: Node | None, *, hoist: bool = False
     ) -> None:
-        """Copy into part or all of a buffer, if need be `ahead` of the loop that has begun."""
-        if 0 not in (shape := target.layout.shape):
-            self._place(
-                FusedOp("store", [source], target, node), shape, [target.layout, source.layout], ahead
-            )
+        """Schedule a copy into all or part of a buffer. With `hoist`, it runs before the current loop."""
+        if 0 not in target.shape:
+            fused = FusedOp("store", [source], target, node)
+            self._place(fused, target.shape, [target.layout, source.layout], hoist)
 
-    def store_if_free(self, source: TensorView, target: TensorView, node: Node) -> bool:
-        """Copy, but only if the kernel that computes `source` can write `target` too, in whole vectors."""
-        found = self._find_host(FusedOp("store", [source], target, node), target.layout.shape, [])
+    def store_if_fusable(self, source: TensorView, target: TensorView, node: Node) -> bool:
+        """Schedule a copy only if it fuses into the producer of `source` and writes `target` with contiguous
+        stores. Returns whether it did."""
+        found = self._find_producer_group(FusedOp("store", [source], target, node), target.shape, [])
         if found is None or not found[2].target.layout.is_contiguous(0, 1):
             return False
-        self._join(found[0], found[2])
+        self._fuse(found[0], found[2])
         return True
 
-    def reduce(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
-        """Reduce a flat tensor over the middle axis of `domain`."""
-        if combine == "add" and (partial := self._sum_rows_in_passing(x, domain, node)):
+    def reduce(self, op: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
+        """Schedule a reduction of a flat tensor over the middle axis of `domain`, and return its output
+        buffer. A reduction down columns may be done in two stages, through a buffer of partial results."""
+        if op == "add" and (partial := self._fuse_column_sum(x, domain, node)):
             x, domain = _flat(partial[0]), partial[1]
             if domain[1] == 1:
                 return partial[0]
-        elif (bands := self._best_domain(combine, x, domain, node)) != domain:
-            banded = self._reduce(combine, x, bands, node)
-            x, domain = _flat(banded), (domain[0], domain[1] // bands[1], domain[2])
-        return self._reduce(combine, x, domain, node)
+        elif (split := self._best_domain(op, x, domain, node)) != domain:
+            partials = self._reduce(op, x, split, node)
+            x, domain = _flat(partials), (domain[0], domain[1] // split[1], domain[2])
+        return self._reduce(op, x, domain, node)
 
-    def _best_domain(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Shape:
-        """Bands are better than none, but not at the price of storing the operand."""
-        if not (choices := [bands for bands in _bands(domain, node) if x.layout.reshape(bands)]):
+    def _best_domain(self, op: str, x: TensorView, domain: Shape, node: Node) -> Shape:
+        """The domain for the first stage of a reduction. Splitting long columns into blocks of rows is
+        preferred, unless only the unsplit reduction fuses with its producer and so avoids storing the
+        operand."""
+        if not (choices := [split for split in _split_domains(domain, node) if x.layout.reshape(split)]):
             return domain
-        hosted = (
-            each for each in [*choices, domain] if self._reducer(_reduction(combine, x, each, node), each)
-        )
-        return next(hosted, choices[0])
+        fusable = (d for d in [*choices, domain] if self._group_for_reduction(_reduction(op, x, d, node), d))
+        return next(fusable, choices[0])
 
-    def _reduce(self, combine: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
-        work = _reduction(combine, x, domain, node)
-        host = self._reducer(work, domain) or self.schedule.new_group(product(domain))
-        host.domain = domain
-        self._join(host, work)
-        assert isinstance(work.target.source, Buffer)
-        return work.target.source
+    def _reduce(self, op: str, x: TensorView, domain: Shape, node: Node) -> Buffer:
+        fused = _reduction(op, x, domain, node)
+        group = self._group_for_reduction(fused, domain) or self.schedule.new_group(product(domain))
+        group.domain = domain
+        self._fuse(group, fused)
+        assert isinstance(fused.target.source, Buffer)
+        return fused.target.source
 
-    def _reducer(self, work: FusedOp, domain: Shape) -> FusionGroup | None:
-        for host in self._hosts(work):
-            alike = host.size == product(domain) and not host.anchor and host.domain in (None, domain)
-            if alike and self._takes(host, [work], domain):
-                return host
+    def _group_for_reduction(self, fused: FusedOp, domain: Shape) -> FusionGroup | None:
+        """An existing fusion group that can take a reduction over `domain`, or None."""
+        for group in self._candidates(fused):
+            fits = group.size == product(domain) and not group.anchor and group.domain in (None, domain)
+            if fits and self._can_fuse(group, [fused], domain):
+                return group
         return None
 
-    def _sum_rows_in_passing(self, x: TensorView, domain: Shape, node: Node) -> tuple[Buffer, Shape] | None:
-        """A sum down the columns can join a kernel that reduces along the rows, as sums of a few rows.
+    def _fuse_column_sum(self, x: TensorView, domain: Shape, node: Node) -> tuple[Buffer, Shape] | None:
+        """Try to fuse a sum down the columns into a kernel that reduces along the rows, as in a norm's
+        backward pass. That kernel then writes a partial sum for each block of rows.
 
-        Returns those, and the domain that is left to reduce.
+        Returns the partial sums and the domain that is left to reduce, or None if no such kernel exists.
         """
-        outer, span, inner = domain
-        if not isinstance(span, int) or x.dtype.kind != "f":
+        outer, reduced, inner = domain
+        if not isinstance(reduced, int) or x.dtype.kind != "f":
             return None
-        rows = next((rows for rows in _ROWS_SUMMED_TOGETHER if span % rows == 0), span)
-        partial = Buffer(x.dtype, outer * (span // rows) * inner)
-        work = FusedOp("accumulate", [x], _spread_over(partial, (outer * (span // rows), rows, inner)), node)
-        along_rows = (outer * span, inner, 1)
-        for host in self._hosts(work) if rows <= _MOST_ROWS_SUMMED else ():
-            if not host.anchor and host.domain == along_rows and self._takes(host, [work], along_rows):
-                self._join(host, work)
-                return partial, (outer, span // rows, inner)
+        rows = next((rows for rows in _COLUMN_SUM_ROWS if reduced % rows == 0), reduced)
+        blocks = outer * (reduced // rows)
+        partial = Buffer(x.dtype, blocks * inner)
+        fused = FusedOp("accumulate", [x], _reduction_output(partial, (blocks, rows, inner)), node)
+        along_rows = (outer * reduced, inner, 1)
+        for group in self._candidates(fused) if rows <= _MAX_COLUMN_SUM_ROWS else ():
+            if not group.anchor and group.domain == along_rows and self._can_fuse(group, [fused], along_rows):
+                self._fuse(group, fused)
+                return partial, (outer, reduced // rows, inner)
         return None
 
     def anchor(self, anchor: Anchor, domain: Shape, dtype: DType) -> Buffer:
-        """Start a group whose template computes a row-major result over `domain`."""
+        """Start a fusion group with a matmul, convolution or attention, and return its row-major output
+        buffer."""
         result = Buffer(dtype, product(domain))
-        group = self.schedule.new_anchored(anchor, domain)
-        self._join(group, FusedOp("result", [], _flat(result), None))
+        group = self.schedule.new_anchored_group(anchor, domain)
+        self._fuse(group, FusedOp("result", [], _flat(result), None))
         return result
 
     def _place(
-        self, work: FusedOp, shape: Shape, leaders: Sequence[Layout], ahead: bool = False
+        self, fused: FusedOp, shape: Shape, preferred: Sequence[Layout], hoist: bool = False
     ) -> IterationOrder:
-        """Find the work a group, and return the order in which that walks the work's shape."""
-        orders = [
-            *filter(None, (IterationOrder.of(layout, shape) for layout in leaders)),
-            IterationOrder.row_major(shape),
-        ]
-        found = None if ahead else self._find_host(work, shape, orders)
-        begin = self.schedule.new_group_ahead if ahead else self.schedule.new_group
-        host, order, walked = found or next(
-            (begin(product(shape)), order, walked) for order in orders if (walked := _in_order(work, order))
+        """Fuse an op into a producer's group or start a new group for it, and return the chosen loop order. A
+        new group takes the memory order of the first `preferred` layout that works, or else row-major."""
+        orders = [order for layout in preferred if (order := IterationOrder.from_strides(layout, shape))]
+        orders.append(IterationOrder.row_major(shape))
+        found = None if hoist else self._find_producer_group(fused, shape, orders)
+        group, order, flat = found or next(
+            (self.schedule.new_group(product(shape), hoist=hoist), order, flat)
+            for order in orders
+            if (flat := _flattened(fused, order))
         )
-        self._join(host, walked)
+        self._fuse(group, flat)
         return order
 
-    def _find_host(
-        self, work: FusedOp, shape: Shape, orders: list[IterationOrder]
+    def _find_producer_group(
+        self, fused: FusedOp, shape: Shape, orders: list[IterationOrder]
     ) -> tuple[FusionGroup, IterationOrder, FusedOp] | None:
+        """Find a group that an op can fuse into. Returns it, the loop order, and the op flattened in that
+        order."""
         size = product(shape)
-        span = self._reduced_over.get(work.node) if work.node and work.op not in WRITES else None
-        for host in self._hosts(work):
-            if span is not None and host.domain and (host.anchor or host.domain[1] != span):
+        reduced = self._prologues.get(fused.node) if fused.node and fused.op not in STORE_OPS else None
+        for group in self._candidates(fused):
+            if reduced is not None and group.domain and (group.anchor or group.domain[1] != reduced):
                 continue
-            own = [IterationOrder.of(x.layout, shape) for x in work.operands if x.source in host.results]
-            for order in [*filter(None, own), *orders]:
-                walked = _in_order(work, order)
-                if walked and size != host.size:
-                    walked = _once_per_span(walked, size, host)
-                if walked and self._takes(host, [walked], host.domain):
-                    return host, order, walked
+            produced = (x.layout for x in fused.operands if x.source in group.results)
+            for order in [*filter(None, (IterationOrder.from_strides(x, shape) for x in produced)), *orders]:
+                flat = _flattened(fused, order)
+                if flat and size != group.size:
+                    flat = _as_reduction_epilogue(flat, size, group)
+                if flat and self._can_fuse(group, [flat], group.domain):
+                    return group, order, flat
         return None
 
-    def _hosts(self, work: FusedOp) -> list[FusionGroup]:
-        """The groups worth asking to take the work, best first."""
-        related = dict.fromkeys([*self.schedule.producers(work.operands), *self._siblings(work)])
-        hosts = self.schedule.open_to(work, related)
-        return sorted(hosts, key=lambda group: (group.domain is not None, group.position), reverse=True)
+    def _candidates(self, fused: FusedOp) -> list[FusionGroup]:
+        """The producer and sibling groups that an op might fuse into, best first: those with an anchor or a
+        reduction, and then the latest."""
+        related = dict.fromkeys([*self.schedule.producers(fused.operands), *self._siblings(fused)])
+        groups = self.schedule.schedulable(fused, related)
+        return sorted(groups, key=lambda group: (group.domain is not None, group.position), reverse=True)
 
-    def _siblings(self, work: FusedOp) -> Iterator[FusionGroup]:
-        """Groups with other parts of the same composite op, which read one of the work's operands too."""
-        sources = {x.source for x in work.operands if isinstance(x.source, Buffer)}
-        for group in self._parts.get(composite_of(work.node), ()) if work.node else ():
-            reads = (x.source for each in group.works for x in each.operands)
+    def _siblings(self, fused: FusedOp) -> Iterator[FusionGroup]:
+        """The candidates for horizontal fusion: groups that hold other primitives of the same composite op
+        and read one of this op's operands."""
+        sources = {x.source for x in fused.operands if isinstance(x.source, Buffer)}
+        for group in self._groups_of_composite.get(composite_of(fused.node), ()) if fused.node else ():
+            reads = (x.source for each in group.ops for x in each.operands)
             if group in self.schedule.groups and not group.anchor and not sources.isdisjoint(reads):
                 yield group
 
-    def _takes(self, host: FusionGroup, works: Sequence[FusedOp], domain: Shape | None) -> bool:
-        if len(host.works) + len(works) > MOST_FUSED_STEPS:
+    def _can_fuse(self, group: FusionGroup, ops: Sequence[FusedOp], domain: Shape | None) -> bool:
+        if len(group.ops) + len(ops) > MAX_FUSED_STEPS:
             return False
-        if not all(self.schedule.in_step(host, work) for work in works):
+        if not all(self.schedule.same_indexing(group, fused) for fused in ops):
             return False
-        unchecked = works if host.domain else [*host.works, *works]
-        return domain is None or all(_fits(work, domain, host.anchor) for work in unchecked)
+        unchecked = ops if group.domain else [*group.ops, *ops]
+        return domain is None or all(_fits_domain(fused, domain, group.anchor) for fused in unchecked)
 
-    def _join(self, host: FusionGroup, work: FusedOp) -> None:
-        """Add the work to a group, with any other groups that only lead up to it."""
-        for other in self.schedule.producers(work.operands):
-            if other is not host and self.schedule.is_open(other) and self._absorbs(host, other, work):
-                self.schedule.merge(host, other)
-        self.schedule.add(host, work)
-        if work.node and (composite := composite_of(work.node)) is not work.node:
-            self._parts[composite][host] = None
+    def _fuse(self, group: FusionGroup, fused: FusedOp) -> None:
+        """Add an op to a group, and merge into that group any of the op's other producers that can be fused
+        too."""
+        for other in self.schedule.producers(fused.operands):
+            if other is not group and self.schedule.is_open(other) and self._can_merge(group, other, fused):
+                self.schedule.merge(group, other)
+        self.schedule.add(group, fused)
+        if fused.node and (composite := composite_of(fused.node)) is not fused.node:
+            self._groups_of_composite[composite][group] = None
 
-    def _absorbs(self, host: FusionGroup, other: FusionGroup, work: FusedOp) -> bool:
-        if other.awaited or other.anchor or other.size != host.size or not self.schedule.in_step(other, work):
+    def _can_merge(self, group: FusionGroup, other: FusionGroup, fused: FusedOp) -> bool:
+        """Whether `other`, a producer of an op that is joining `group`, can be merged into `group` too."""
+        if other.has_dependents or other.anchor or other.size != group.size:
             return False
-        if other.domain and (host.anchor or other.domain != host.domain):
+        if other.domain and (group.anchor or other.domain != group.domain):
             return False
-        writes = any(each.op in WRITES for each in other.works)
-        return not writes and self._takes(host, other.works, host.domain)
+        if any(each.op in STORE_OPS for each in other.ops):
+            return False
+        return self.schedule.same_indexing(other, fused) and self._can_fuse(group, other.ops, group.domain)
 
 
-def _reduction(combine: str, x: TensorView, domain: Shape, node: Node) -> FusedOp:
-    return FusedOp("reduce", [x], _spread_over(Buffer(x.dtype, domain[0] * domain[2]), domain), node, combine)
+def _reduction(op: str, x: TensorView, domain: Shape, node: Node) -> FusedOp:
+    return FusedOp("reduce", [x], _reduction_output(Buffer(x.dtype, domain[0] * domain[2]), domain), node, op)
 
 
 def _flat(buffer: Buffer) -> TensorView:
     return TensorView(buffer, Layout.dense([buffer.size]))
 
 
-def _bands(domain: Shape, node: Node) -> list[Shape]:
-    """For a reduction down a few long columns, the domains of those that reduce bands of rows, best first.
+def _split_domains(domain: Shape, node: Node) -> list[Shape]:
+    """For a reduction down a few long columns, the domains that reduce it in blocks of rows, best first.
 
-    Threads can share the bands, and each band lies together in memory. If no fixed height divides the
-    span, a band is as high as a dynamic axis is long.
+    Threads can share the blocks, and each block is contiguous in memory. If no fixed number of rows divides
+    the reduced size, a block may be as long as the last reduced axis, where that is dynamic.
     """
-    outer, span, inner = domain
-    if inner == 1 or typical(span) < _LEAST_BANDED_SPAN or typical(outer * inner) > _MOST_BANDED_COLUMNS:
+    outer, reduced, inner = domain
+    if inner == 1 or size_hint(reduced) < _MIN_SPLIT_ROWS or size_hint(outer * inner) > _MAX_SPLIT_COLUMNS:
         return []
-    root = math.sqrt(typical(span))
-    heights: list[Size] = [*sorted(_BAND_ROWS, key=lambda rows: abs(math.log(rows / 2 / root)))]
+    root = math.sqrt(size_hint(reduced))
+    block_rows: list[Size] = [*sorted(_SPLIT_ROWS, key=lambda rows: abs(math.log(rows / 2 / root)))]
     if isinstance(node.op, Reduction) and len(node.op.axes) > 1:
         last = node.inputs[0].shape[max(node.op.axes)]
-        heights += [] if isinstance(last, int) or last == span else [last]
-    return [(outer * count, rows, inner) for rows in heights if (count := exact_quotient(span, rows))]
+        block_rows += [] if isinstance(last, int) or last == reduced else [last]
+    return [(outer * count, rows, inner) for rows in block_rows if (count := exact_quotient(reduced, rows))]
 
 
-def _in_order(work: FusedOp, order: IterationOrder) -> FusedOp | None:
-    """The work with its layouts flattened. A new result is dense in any order, so it is flat already."""
-    flat = order.flatten_all(work.tensors if work.op == "store" else work.operands)
+def _flattened(fused: FusedOp, order: IterationOrder) -> FusedOp | None:
+    """An op with its layouts flattened to one axis in a loop order, or None if one of them cannot be. An op's
+    new result buffer is laid out in loop order, so it is flat already."""
+    flat = order.flatten_all(fused.tensors if fused.op == "store" else fused.operands)
     if flat is None:
         return None
-    if work.op == "store":
-        return work._replace(operands=flat[:-1], target=flat[-1])
-    return work._replace(operands=flat)
+    if fused.op == "store":
+        return fused._replace(operands=flat[:-1], target=flat[-1])
+    return fused._replace(operands=flat)
 
 
-def _once_per_span(work: FusedOp, size: Size, host: FusionGroup) -> FusedOp | None:
-    """Work on the results of a group's reduction, restated over the group's whole domain."""
-    domain = host.domain
-    if host.anchor or not domain or size != domain[0] * domain[2]:
+def _as_reduction_epilogue(fused: FusedOp, size: Size, group: FusionGroup) -> FusedOp | None:
+    """Broadcast an op on a group's reduced results over the group's whole domain, so that it can fuse after
+    the reduction. Returns None if the shapes do not allow it."""
+    domain = group.domain
+    if group.anchor or not domain or size != domain[0] * domain[2]:
         return None
-    if not all(x.layout.reshape(domain[::2]) for x in work.tensors):
+    if not all(x.layout.reshape(domain[::2]) for x in fused.tensors):
         return None
-    *operands, target = (TensorView(x.source, _spread(x.layout, domain)) for x in work.tensors)
-    return work._replace(operands=operands, target=target)
+    *operands, target = (x._replace(layout=_broadcast_reduced(x.layout, domain)) for x in fused.tensors)
+    return fused._replace(operands=operands, target=target)
 
 
-def _spread_over(reduced: Buffer, domain: Shape) -> TensorView:
-    return TensorView(reduced, _spread(Layout.dense([reduced.size]), domain))
+def _reduction_output(buffer: Buffer, domain: Shape) -> TensorView:
+    return TensorView(buffer, _broadcast_reduced(Layout.dense([buffer.size]), domain))
 
 
 @memoized
-def _spread(layout: Layout, domain: Shape) -> Layout:
-    """A flat layout over the outer and the inner axis, repeated along the reduced one."""
+def _broadcast_reduced(layout: Layout, domain: Shape) -> Layout:
+    """Broadcast a flat layout over [outer, inner] along the reduced axis of `domain`, keeping it flat."""
     kept = layout.reshape((domain[0], 1, domain[2]))
     assert kept is not None
-    return Layout((kept.axes[0], Layout.dense([domain[1]], 0).axes[0], kept.axes[2]), kept.offset).flat()
+    return Layout((kept.axes[0], (SubAxis(domain[1], 0),), kept.axes[2]), kept.offset).flat()
 
 
-def _fits(work: FusedOp, domain: Shape, anchor: Anchor | None) -> bool:
-    """Whether the work can be walked over a domain: after an anchor, only in whole vectors or long pieces."""
-    layouts = [layout for x in work.tensors if (layout := x.layout.reshape(domain))]
-    if len(layouts) < len(work.tensors) or anchor is None:
-        return len(layouts) == len(work.tensors)
+def _fits_domain(fused: FusedOp, domain: Shape, anchor: Anchor | None) -> bool:
+    """Whether an op's layouts can be reshaped to a kernel's domain. In an anchor's epilogue, loads must also
+    be broadcasts or whole vectors, and stores contiguous for eight elements or a whole vector."""
+    layouts = [layout for x in fused.tensors if (layout := x.layout.reshape(domain))]
+    if len(layouts) < len(fused.tensors) or anchor is None:
+        return len(layouts) == len(fused.tensors)
     *operands, target = layouts
-    whole = all(not layout.varies(2) or layout.is_contiguous(2, anchor.lanes) for layout in operands)
-    return whole and target.contiguous_piece(2, anchor.lanes) >= min(anchor.lanes, 8)
+    vector_loads = all(not layout.varies(2) or layout.is_contiguous(2, anchor.lanes) for layout in operands)
+    return vector_loads and target.contiguous_lanes(2, anchor.lanes) >= min(anchor.lanes, 8)

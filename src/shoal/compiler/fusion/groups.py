@@ -1,4 +1,4 @@
-"""Groups: the work of one kernel, and its translation into a template."""
+"""Fusion groups, which hold the ops of one kernel, and their translation into kernel specs and launches."""
 
 from __future__ import annotations
 
@@ -11,21 +11,23 @@ from shoal.compiler.buffers import Buffer, Immediate, TensorView
 from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Node, Shape, Size
 from shoal.ir.sizes import exact_quotient, minimum
-from shoal.kernels.lang.layout import Layout
-from shoal.kernels.specs.body import WRITES, Body, Step
+from shoal.kernels.lang.layout import Layout, is_multiple
+from shoal.kernels.specs.body import STORE_OPS, Body, Step
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.template import Access, Template
 
 START = (-1, 0)
-"""A position before that of any group."""
-MakeTemplate: TypeAlias = Callable[[tuple[DType, ...], Sequence[Access], Body], Template]
+"""A position in the launch order that comes before every fusion group's."""
+MakeSpec: TypeAlias = Callable[[tuple[DType, ...], Sequence[Access], Body], Template]
+"""Builds a kernel spec from its buffers' dtypes, its anchor op's operands and its fused epilogue."""
 
 
 class FusedOp(NamedTuple):
-    """One step of a kernel's body. In a group, every layout is one axis, walked in the group's order.
+    """One op in a fusion group. Once it is in the group, all its layouts are flattened to one axis in the
+    group's loop order.
 
-    A `store` or an `accumulate` takes its operand to `target`. Any other step fills a new buffer, in the
-    order of the walk.
+    A `store` or an `accumulate` writes its operand to `target`. Any other op fills a new buffer, in loop
+    order.
     """
 
     op: str
@@ -44,17 +46,19 @@ class FusedOp(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """The heavy op at the head of a group. It reads its operands from memory, in its own way."""
+    """The heavy op that starts a fusion group, such as a matmul. It has its own schedule, reads its operands
+    from memory, and takes the group's other ops as its epilogue."""
 
     operands: Sequence[TensorView]
-    make: MakeTemplate
+    make_spec: MakeSpec
     lanes: int
-    """How many consecutive results it hands to the fused steps at a time."""
+    """How many consecutive results the anchor op hands to its epilogue at a time."""
     node: Node
 
 
 class CountedLoop(NamedTuple):
-    """A loop, whose launches run so many `times`, with the `dimension` counting up from 0."""
+    """A loop in the launch plan: its launches repeat `times` times, while the dynamic dimension named
+    `dimension` counts the iterations from 0."""
 
     number: int
     dimension: str
@@ -62,83 +66,96 @@ class CountedLoop(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One kernel launch: the kernel's spec, the buffers to pass to it, and what profiles and errors need."""
+
     template: Template
     buffers: list[Buffer]
     shape: Shape
     nodes: list[Node]
-    """The graph's nodes whose work it does."""
+    """The graph nodes that a kernel launch computes, with decomposed ops traced back to their composites."""
     fault_origins: dict[int, Node]
-    """The node behind each step that can meet a bad index."""
+    """For each body step of a kernel that can hit an out-of-range index, the graph node to blame in the
+    error."""
     traffic: list[Size]
-    """The bytes that it reads or writes in each buffer."""
+    """The number of bytes that a kernel launch reads or writes in each of its buffers."""
     changes_state: bool
     loop: CountedLoop | None
 
 
 @dataclass(eq=False)
 class FusionGroup:
+    """The ops that are fused into one kernel, over an iteration domain of `size` points."""
+
     size: Size
     position: tuple[int, int]
-    """Kernels run in the order of their positions."""
+    """The fusion group's sort key in the launch order: kernels run by increasing position."""
     loop: CountedLoop | None
     domain: Shape | None = None
-    """The template's three axes, once an anchor or a reduction has decided them."""
+    """The kernel's three-dimensional iteration domain, once an anchor op or a reduction has fixed it."""
     anchor: Anchor | None = None
-    works: list[FusedOp] = field(default_factory=list)
+    ops: list[FusedOp] = field(default_factory=list)
     results: dict[Buffer, Layout] = field(default_factory=dict)
-    """The buffers that the works fill, each with the layout through which it is read in step."""
+    """The buffers that the group's ops compute, each with the layout that a fused consumer must read it
+    through."""
     after: tuple[int, int] = START
-    """The position of the last group that must run before this one."""
-    awaited: bool = False
-    """Whether another group must run after this one, which can then no longer move."""
+    """The launch position of the last fusion group that must run before this one."""
+    has_dependents: bool = False
+    """Whether another fusion group must run after this one, which stops this one from moving later."""
 
     def reads_only_in_place(self, target: TensorView) -> bool:
-        """Whether the group reads the target's buffer only at the element that it would be writing."""
+        """Whether the group reads `target`'s buffer only at the element that a store to `target` would write
+        at the same point, which makes an in-place update safe."""
         indirect = [*(self.anchor.operands if self.anchor else ())]
-        indirect += [work.operands[0] for work in self.works if work.op == "gather"]
-        direct = [x.layout for work in self.works for x in work.operands if x.source is target.source]
+        indirect += [fused.operands[0] for fused in self.ops if fused.op == "gather"]
+        direct = [x.layout for fused in self.ops for x in fused.operands if x.source is target.source]
         return all(x.source is not target.source for x in indirect) and set(direct) <= {target.layout}
 
     def launch(self, needed: Collection[Buffer]) -> Launch:
-        """The group as a kernel that stores those of its results that are `needed`."""
-        domain = self.domain or self._map_axes()
+        """Turn the fusion group into a kernel launch that stores only the results that are `needed`."""
+        domain = self.domain or self._elementwise_domain()
         builder = _BodyBuilder(domain)
         operands = self.anchor.operands if self.anchor else ()
-        accesses = [Access(builder.slot(x), x.layout) for x in operands]
-        for work in self.works:
-            builder.add(work, self.results, needed)
+        accesses = [Access(builder.buffer_index(x), x.layout) for x in operands]
+        for fused in self.ops:
+            builder.add(fused, self.results, needed)
         body, dtypes = tuple(builder.steps), tuple(buffer.dtype for buffer in builder.buffers)
-        nodes = [work.node for work in self.works if work.node]
+        nodes = [fused.node for fused in self.ops if fused.node]
         if self.anchor:
-            template, nodes = self.anchor.make(dtypes, accesses, body), [self.anchor.node, *nodes]
+            template, nodes = self.anchor.make_spec(dtypes, accesses, body), [self.anchor.node, *nodes]
         else:
             template = MapReduceSpec(dtypes, domain[0], domain[1], domain[2], body)
-        whole = {x.source for x in operands}
-        touched = [x.size if x in whole else minimum(x.size, self.size) for x in builder.buffers]
+        anchor_inputs = {x.source for x in operands}
+        touched = [x.size if x in anchor_inputs else minimum(x.size, self.size) for x in builder.buffers]
         return Launch(
             template,
             list(builder.buffers),
             domain,
             nodes=list(dict.fromkeys(map(composite_of, nodes))),
-            fault_origins=builder.fault_origins if self.works else {0: nodes[0]},
+            fault_origins=builder.fault_origins if self.ops else {0: nodes[0]},
             traffic=[count * dtype.itemsize for count, dtype in zip(touched, dtypes)],
-            changes_state=any(work.changes_state for work in self.works),
+            changes_state=any(fused.changes_state for fused in self.ops),
             loop=self.loop,
         )
 
-    def _map_axes(self) -> tuple[Size, Size, Size]:
-        """The longest inner axis along which every operand has one stride."""
+    def _elementwise_domain(self) -> tuple[Size, Size, Size]:
+        """The iteration domain of a purely elementwise group, with the longest inner axis along which every
+        operand has a single stride."""
         inner = self.size
-        for runs in (x.layout.axes[0] for work in self.works for x in work.tensors):
-            if len(runs) > 1 and exact_quotient(run := runs[-1].size, inner) is None:
-                if exact_quotient(inner, run) is not None:
-                    inner = run
+        for sub_axes in (x.layout.axes[0] for fused in self.ops for x in fused.tensors):
+            if len(sub_axes) > 1 and exact_quotient(length := sub_axes[-1].size, inner) is None:
+                if is_multiple(inner, length):
+                    inner = length
                 else:
-                    inner = math.gcd(inner, run) if isinstance(inner, int) and isinstance(run, int) else 1
+                    inner = (
+                        math.gcd(inner, length) if isinstance(inner, int) and isinstance(length, int) else 1
+                    )
         return self.size // inner, 1, inner
 
 
 class _BodyBuilder:
+    """Translates a fusion group's ops into the steps of a kernel body, and numbers the buffers that
+    they use."""
+
     def __init__(self, domain: Shape) -> None:
         self.domain = domain
         self.steps: list[Step] = []
@@ -147,40 +164,40 @@ class _BodyBuilder:
         self._results: dict[Buffer | Immediate, int] = {}
         self._leaves: dict[str, int] = {}
 
-    def slot(self, tensor: TensorView) -> int:
+    def buffer_index(self, tensor: TensorView) -> int:
         assert isinstance(tensor.source, Buffer)
         return self.buffers.setdefault(tensor.source, len(self.buffers))
 
-    def add(self, work: FusedOp, results: Collection[Buffer], needed: Collection[Buffer]) -> None:
-        if work.op == "gather":
-            table, indices = work.operands
-            detail = (self.slot(table), *work.detail)
-            number = self._step(
-                Step("gather", table.dtype, (self._read(indices),), self._layout(table), detail)
-            )
-            assert work.node is not None
-            self.fault_origins[number] = work.node
-        elif work.op in WRITES:
-            number = self._read(work.operands[0])
+    def add(self, fused: FusedOp, results: Collection[Buffer], needed: Collection[Buffer]) -> None:
+        if fused.op == "gather":
+            table, indices = fused.operands
+            detail, index = (self.buffer_index(table), *fused.detail), self._read(indices)
+            number = self._step(Step("gather", table.dtype, (index,), self._layout(table), detail))
+            assert fused.node is not None
+            self.fault_origins[number] = fused.node
+        elif fused.op in STORE_OPS:
+            number = self._read(fused.operands[0])
         else:
-            args = tuple(map(self._read, work.operands))
-            number = self._step(Step(work.op, work.target.dtype, args, detail=work.detail))
-        if work.target.source in results:
-            self._results[work.target.source] = number
-        if work.target.source in needed:
-            target, op = work.target, work.op if work.op in WRITES else "store"
-            self._step(Step(op, target.dtype, (number,), self._layout(target), self.slot(target)))
+            args = tuple(map(self._read, fused.operands))
+            number = self._step(Step(fused.op, fused.target.dtype, args, detail=fused.detail))
+        if fused.target.source in results:
+            self._results[fused.target.source] = number
+        if fused.target.source in needed:
+            target, op = fused.target, fused.op if fused.op in STORE_OPS else "store"
+            self._step(Step(op, target.dtype, (number,), self._layout(target), self.buffer_index(target)))
 
     def _read(self, tensor: TensorView) -> int:
         source = tensor.source
         if source in self._results:
             return self._results[source]
         if isinstance(source, Buffer):
-            step = Step("load", source.dtype, (), self._layout(tensor), self.slot(tensor))
+            step = Step("load", source.dtype, (), self._layout(tensor), self.buffer_index(tensor))
         else:
             layout = self._layout(tensor) if source.op == "position" else None
             step = Step(source.op, source.dtype, (), layout, source.detail)
-        key = repr(step)  # 0.0 equals -0.0, and NaN does not equal itself
+        # Loads and constants are deduplicated by their text, since == would merge 0.0 with -0.0 and never
+        # match a NaN.
+        key = repr(step)
         if key not in self._leaves:
             self._leaves[key] = self._step(step)
         return self._leaves[key]

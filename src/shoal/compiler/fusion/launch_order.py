@@ -1,7 +1,7 @@
-"""The order of the kernels, kept valid while work is still being added to them.
+"""Keeps the kernel launch order consistent with data dependencies while ops are being fused into groups.
 
-A group may take on work only if it is the last of those that the work depends on, or if nothing waits for it
-yet, so that it can move behind them.
+A group may take an op only if the group runs no earlier than everything that the op depends on, or if nothing
+depends on the group yet, so that it can move later.
 """
 
 from __future__ import annotations
@@ -10,21 +10,22 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shoal.compiler.buffers import Buffer, Immediate, TensorView, typical
+from shoal.compiler.buffers import Buffer, Immediate, TensorView, size_hint
 from shoal.compiler.fusion.groups import START, Anchor, CountedLoop, FusedOp, FusionGroup, Launch
 from shoal.ir import Shape, Size
 from shoal.ir.sizes import names_within, product
-from shoal.kernels.specs.body import WRITES
+from shoal.kernels.specs.body import STORE_OPS
 
-_FEW = 16
-"""Work on no more numbers than this runs as early as it can, so that nothing which needs it is held back."""
+_MAX_EAGER_ELEMENTS = 16
+"""A kernel on at most this many elements is scheduled as early as possible, so that it does not hold back the
+kernels that need its result."""
 
 
 class LaunchOrder:
     def __init__(self) -> None:
         self.groups: dict[FusionGroup, None] = {}
         self.loop: CountedLoop | None = None
-        """That of the groups which are begun now."""
+        """The loop that newly created fusion groups belong to, or None outside any loop."""
         self._writers: dict[Buffer | Immediate, list[FusionGroup]] = defaultdict(list)
         self._state_readers: dict[Buffer | Immediate, dict[FusionGroup, None]] = defaultdict(dict)
         self._fallible: dict[FusionGroup, None] = {}
@@ -32,44 +33,44 @@ class LaunchOrder:
         self._fence = START
 
     def fence(self, loop: CountedLoop | None) -> None:
-        """Begin or end a loop. The groups so far take no more work, and run before all that follow."""
+        """Mark the start or the end of a loop. Existing groups accept no more ops, and run before all later
+        ones."""
         now = next(self._clock)
         self._fence, self.loop = (now, now), loop
 
     def is_open(self, group: FusionGroup) -> bool:
+        """Whether a fusion group can still take ops, because no loop has started or ended since
+        its position."""
         return group.position > self._fence
 
-    def new_group(self, size: Size) -> FusionGroup:
+    def new_group(self, size: Size, *, hoist: bool = False) -> FusionGroup:
+        """Append an empty fusion group, or with `hoist`, place it just before the current loop."""
         now = next(self._clock)
-        group = FusionGroup(size, (now, now), self.loop, after=self._fence)
+        if hoist:
+            group = FusionGroup(size, position := (self._fence[0] - 1, now), None, after=position)
+        else:
+            group = FusionGroup(size, (now, now), self.loop, after=self._fence)
         self.groups[group] = None
         return group
 
-    def new_group_ahead(self, size: Size) -> FusionGroup:
-        """One that runs just before the loop which has begun."""
-        position = (self._fence[0] - 1, next(self._clock))
-        group = FusionGroup(size, position, None, after=position)
-        self.groups[group] = None
-        return group
-
-    def is_steady(self, tensor: TensorView) -> bool:
-        """Whether a loop has begun, in every turn of which the tensor is the same."""
+    def is_loop_invariant(self, tensor: TensorView) -> bool:
+        """Whether lowering is inside a loop and the tensor has the same contents in every iteration of it."""
         source, layout = tensor
         if self.loop is None or any(map(self.is_open, self.producers([tensor]))):
             return False
         detail = source.detail if isinstance(source, Immediate) else None
         return self.loop.dimension not in names_within((layout.offset, detail))
 
-    def new_anchored(self, anchor: Anchor, domain: Shape) -> FusionGroup:
+    def new_anchored_group(self, anchor: Anchor, domain: Shape) -> FusionGroup:
         group = self.new_group(product(domain))
         group.anchor, group.domain = anchor, domain
-        self._follow(group, self.producers(anchor.operands))
+        self._add_dependencies(group, self.producers(anchor.operands))
         self._note_reads(group, anchor.operands)
         return group
 
     def modify(self, anchor: Anchor, domain: Shape, *, can_fail: bool) -> None:
-        """Add a group whose template changes its first operand in place."""
-        group = self.new_anchored(anchor, domain)
+        """Add a kernel that writes its first operand in place and takes no epilogue, such as a scatter."""
+        group = self.new_anchored_group(anchor, domain)
         self._writers[anchor.operands[0].source].append(group)
         if can_fail:
             self._fallible[group] = None
@@ -77,72 +78,78 @@ class LaunchOrder:
     def producers(self, tensors: Iterable[TensorView]) -> list[FusionGroup]:
         return list(dict.fromkeys(group for x in tensors for group in self._writers.get(x.source, ())))
 
-    def open_to(self, work: FusedOp, groups: Iterable[FusionGroup]) -> list[FusionGroup]:
-        """Those of the groups that could take the work without breaking the order."""
-        last = max((group.position for group in self._before(work)), default=START)
-        return [x for x in filter(self.is_open, groups) if not x.awaited or x.position >= last]
+    def schedulable(self, fused: FusedOp, groups: Iterable[FusionGroup]) -> list[FusionGroup]:
+        """The subset of `groups` into which an op could be fused without breaking the launch order's
+        dependencies."""
+        last = max((group.position for group in self._dependencies(fused)), default=START)
+        return [x for x in filter(self.is_open, groups) if not x.has_dependents or x.position >= last]
 
-    def in_step(self, group: FusionGroup, work: FusedOp) -> bool:
-        """Whether the work and the group only ever touch the same element of a buffer that either writes."""
-        for position, (source, layout) in enumerate(work.operands):
+    def same_indexing(self, group: FusionGroup, fused: FusedOp) -> bool:
+        """Whether fusing an op into a group is free of hazards: at each point, both touch only the same
+        element of any buffer that either writes. An op that updates a state also cannot join a group that may
+        fault."""
+        for position, (source, layout) in enumerate(fused.operands):
             if group in self._writers.get(source, ()):
-                indirect = work.op == "gather" and position == 0
+                indirect = fused.op == "gather" and position == 0
                 if indirect or not isinstance(source, Buffer) or group.results.get(source) != layout:
                     return False
-        if work.changes_state:
-            return group not in self._fallible and group.reads_only_in_place(work.target)
+        if fused.changes_state:
+            return group not in self._fallible and group.reads_only_in_place(fused.target)
         return True
 
-    def add(self, host: FusionGroup, work: FusedOp) -> None:
-        self._follow(host, self._before(work))
-        few = not host.works and not host.anchor and typical(host.size) <= _FEW
-        if host.after > host.position or few:
-            host.position = (host.after[0], next(self._clock))
-        self._record(host, work)
+    def add(self, group: FusionGroup, fused: FusedOp) -> None:
+        """Add an op to a fusion group, and move the group after everything that the op depends on."""
+        self._add_dependencies(group, self._dependencies(fused))
+        is_tiny = not group.ops and not group.anchor and size_hint(group.size) <= _MAX_EAGER_ELEMENTS
+        if group.after > group.position or is_tiny:
+            group.position = (group.after[0], next(self._clock))
+        self._record(group, fused)
 
-    def merge(self, host: FusionGroup, other: FusionGroup) -> None:
-        """Move all the work of a group that nothing waits for. `add` must follow, to place the host."""
+    def merge(self, group: FusionGroup, other: FusionGroup) -> None:
+        """Move all the ops of `other`, which must have no dependents, into `group`. The caller must then call
+        `add`, which updates the group's position."""
         del self.groups[other]
-        host.after = max(host.after, other.after)
+        group.after = max(group.after, other.after)
         self._fallible.pop(other, None)
-        for work in other.works:
-            self._writers[work.target.source].remove(other)
-            for operand in work.operands:
+        for fused in other.ops:
+            self._writers[fused.target.source].remove(other)
+            for operand in fused.operands:
                 self._state_readers[operand.source].pop(other, None)
-            self._record(host, work)
+            self._record(group, fused)
 
     def launches(self) -> list[Launch]:
-        """The kernels in order, without those whose results nobody needs."""
+        """The kernel launches in order, leaving out dead groups whose results nothing reads."""
         needed = {x for x in self._writers if isinstance(x, Buffer) and x.role != "temporary"}
         launches = []
         for group in sorted(self.groups, key=lambda group: group.position, reverse=True):
-            if not group.works or any(work.target.source in needed for work in group.works):
+            if not group.ops or any(fused.target.source in needed for fused in group.ops):
                 launches.append(group.launch(needed))
                 needed.update(launches[-1].buffers)
         return launches[::-1]
 
-    def _before(self, work: FusedOp) -> list[FusionGroup]:
-        """What must have run first: the operands' writers, and before a state changes, its readers and every
-        kernel that can fail."""
-        earlier = self.producers(work.operands)
-        if work.changes_state:
-            earlier += [*self._state_readers.get(work.target.source, ()), *self._fallible]
+    def _dependencies(self, fused: FusedOp) -> list[FusionGroup]:
+        """The fusion groups that must run before an op: its operands' producers, and if it updates a state,
+        that state's readers and every kernel that can fault, so that a failed run leaves the state unchanged.
+        """
+        earlier = self.producers(fused.operands)
+        if fused.changes_state:
+            earlier += [*self._state_readers.get(fused.target.source, ()), *self._fallible]
         return earlier
 
-    def _follow(self, group: FusionGroup, earlier: Iterable[FusionGroup]) -> None:
+    def _add_dependencies(self, group: FusionGroup, earlier: Iterable[FusionGroup]) -> None:
         for other in earlier:
             if other is not group:
-                other.awaited, group.after = True, max(group.after, other.position)
+                other.has_dependents, group.after = True, max(group.after, other.position)
 
-    def _record(self, group: FusionGroup, work: FusedOp) -> None:
-        group.works.append(work)
-        self._writers[work.target.source].append(group)
-        if work.op not in WRITES:
-            assert isinstance(work.target.source, Buffer)
-            group.results[work.target.source] = work.target.layout
-        if work.op == "gather":
+    def _record(self, group: FusionGroup, fused: FusedOp) -> None:
+        group.ops.append(fused)
+        self._writers[fused.target.source].append(group)
+        if fused.op not in STORE_OPS:
+            assert isinstance(fused.target.source, Buffer)
+            group.results[fused.target.source] = fused.target.layout
+        if fused.op == "gather":
             self._fallible[group] = None
-        self._note_reads(group, work.operands)
+        self._note_reads(group, fused.operands)
 
     def _note_reads(self, group: FusionGroup, tensors: Iterable[TensorView]) -> None:
         for source, _ in tensors:

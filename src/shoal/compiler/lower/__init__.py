@@ -1,1 +1,1 @@
-"""Lowering: from a graph's nodes to buffers, layouts and operations for the fuser."""
+"""Lowering: from a graph's nodes to buffers, layouts and ops for the fuser."""

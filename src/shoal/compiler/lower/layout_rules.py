@@ -1,6 +1,6 @@
-"""What a template assumes of the layout of an operand that it reads from memory.
+"""The constraints that kernels put on the layouts of the operands that they read from memory.
 
-Every operand of a template is given with one of these rules, and `Lowering.anchor` copies any that breaks it.
+Lowering pairs each operand of an anchor op with one of these rules, and copies any operand that breaks it.
 """
 
 from __future__ import annotations
@@ -9,50 +9,51 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from shoal.compiler.buffers import TensorView
-from shoal.ir.sizes import exact_quotient
-from shoal.kernels.lang.layout import Layout
+from shoal.kernels.lang.layout import Layout, is_multiple
 
 _WORD_BYTES = 4
 _GPU_VECTOR_BYTES = 16
 
 LayoutRule: TypeAlias = Callable[[TensorView], bool]
-"""Whether a template can read a tensor as it lies. A row-major copy must satisfy every rule."""
+"""Tests whether a kernel can read a tensor in its current layout. A row-major copy must pass every rule."""
 
 
 def any_layout(tensor: TensorView) -> bool:
-    """The template computes each element's address from the layout."""
+    """The layout rule that accepts everything, for kernels that compute each address from the layout."""
     return True
 
 
 def dense_rows(tensor: TensorView) -> bool:
-    """The elements along the last axis are contiguous."""
+    """The layout rule that a tensor's last axis must be contiguous."""
     return Layout(tensor.layout.axes[-1:]).is_dense()
 
 
 def evenly_spaced_rows(tensor: TensorView) -> bool:
-    """One stride leads from each row of a matrix to the next."""
+    """The layout rule that a matrix's rows must be a single stride apart."""
     return len(tensor.layout.axes[-2]) <= 1
 
 
 def aligned_rows(tensor: TensorView) -> bool:
-    """Rows are contiguous, and each begins where a GPU can load a whole vector."""
+    """The layout rule that rows must be contiguous and start on 16-byte boundaries, for a GPU's
+    vector loads."""
     *outer, _ = tensor.layout.axes
-    starts = [tensor.layout.offset, *(run.stride for axis in outer for run in axis)]
-    aligned = (exact_quotient(start * tensor.dtype.itemsize, _GPU_VECTOR_BYTES) for start in starts)
-    return dense_rows(tensor) and None not in aligned
+    starts = [tensor.layout.offset, *(sub.stride for axis in outer for sub in axis)]
+    is_aligned = all(is_multiple(start * tensor.dtype.itemsize, _GPU_VECTOR_BYTES) for start in starts)
+    return dense_rows(tensor) and is_aligned
 
 
-def word_runs(tensor: TensorView) -> bool:
-    """A row is made of contiguous runs, each a whole number of 32-bit words."""
+def whole_words(tensor: TensorView) -> bool:
+    """The layout rule that a row must consist of contiguous segments, each a whole number of 32-bit words."""
     size, stride = tensor.layout.axes[-1][-1]
     return stride == 1 and isinstance(size, int) and size * tensor.dtype.itemsize % _WORD_BYTES == 0
 
 
 def dense_panels(tensor: TensorView) -> bool:
-    """Each matrix of the last two axes is contiguous and row-major."""
+    """The layout rule that each matrix over the last two axes must be contiguous and row-major."""
     return Layout(tensor.layout.axes[-2:]).is_dense()
 
 
 def whole_buffer(tensor: TensorView) -> bool:
-    """The tensor is row-major from the start of its buffer, so the template needs no layout for it."""
+    """The layout rule that a tensor must be row-major from its buffer's start, so that a kernel needs no
+    layout."""
     return tensor.layout.is_dense()

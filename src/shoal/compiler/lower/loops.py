@@ -1,6 +1,7 @@
-"""Lowering a loop. The number of its turn is a dimension, so rows are views and results are plain stores.
+"""Lowers a counted loop that was inlined in the graph. The iteration index is a dynamic dimension, so a row
+of a scanned input is a view, and a row of a stacked output is a plain store.
 
-A carried value has two halves, which take turns: one is read while the other is written.
+Each loop-carried value is double-buffered: an iteration reads one half of its buffer and writes the other.
 """
 
 from __future__ import annotations
@@ -18,43 +19,45 @@ from shoal.ir.sizes import named, names_within
 from shoal.kernels.lang.layout import Layout
 
 
-def turn_dimension(graph: Graph) -> str:
-    """Loops in line never nest, so they all share one, and equal bodies have equal kernels."""
+def iteration_dimension(graph: Graph) -> str:
+    """Pick an unused dimension name for the iteration index. Inlined loops never nest, so they all share this
+    name, and equal loop bodies get equal kernels."""
     taken = names_within(tuple(x.shape for x in graph.inputs.values()))
     return unused_name("turn", taken.union(*(node.op.dimensions for node in graph.nodes)))
 
 
-def lower_loop(begin: Node, following: Iterator[Node], to: Lowering, dimension: str) -> None:
-    """Takes the loop's nodes from those `following`, up to its end."""
+def lower_loop(begin: Node, nodes: Iterator[Node], ctx: Lowering, dimension: str) -> None:
+    """Lower the loop that starts at `begin`, consuming its body from `nodes` up to and including its
+    `EndLoop`."""
     op = begin.op
     assert isinstance(op, BeginLoop)
-    turn, carried = named(dimension), begin.inputs[: op.carried]
-    pairs = [Buffer(x.dtype, 2 * x.size, "carried") for x in carried]
-    for x, pair in zip(carried, pairs):
-        to.fuser.store(to.tensors[x], _piece(pair, x, 0), begin)
-    given = [
-        TensorView(Immediate(DType.int64, "size", turn), Layout(())),
-        *(_piece(pair, x, turn % 2) for x, pair in zip(carried, pairs)),
-        *(_row(to, x, turn) for x in begin.inputs[op.carried :]),
+    iteration, carried = named(dimension), begin.inputs[: op.carried]
+    carries = [Buffer(x.dtype, 2 * x.size, "carried") for x in carried]
+    for x, buffer in zip(carried, carries):
+        ctx.fuser.store(ctx.tensors[x], _slot_view(buffer, x, 0), begin)
+    arguments = [
+        TensorView(Immediate(DType.int64, "size", iteration), Layout(())),
+        *(_slot_view(buffer, x, iteration % 2) for x, buffer in zip(carried, carries)),
+        *(_row(ctx, x, iteration) for x in begin.inputs[op.carried :]),
     ]
-    with to.looping(CountedLoop(op.number, dimension, op.turns)):
-        to.tensors.update(zip(begin.outputs, given))
-        while not isinstance((node := next(following)).op, EndLoop):
-            lower_node(node, to)
-        blocks = [Buffer(x.dtype, x.size) for x in node.outputs[op.carried :]]
-        places = [(turn + 1) % 2] * len(pairs) + [turn] * len(blocks)
-        for x, buffer, place in zip(node.inputs[1:], [*pairs, *blocks], places):
-            to.fuser.store(to.tensors[x], _piece(buffer, x, place), node)
-    places = [op.turns % 2] * len(pairs) + [0] * len(blocks)
-    for x, buffer, place in zip(node.outputs, [*pairs, *blocks], places):
-        to.tensors[x] = _piece(buffer, x, place)
+    with ctx.loop_scope(CountedLoop(op.number, dimension, op.turns)):
+        ctx.tensors.update(zip(begin.outputs, arguments))
+        while not isinstance((node := next(nodes)).op, EndLoop):
+            lower_node(node, ctx)
+        stacked = [Buffer(x.dtype, x.size) for x in node.outputs[op.carried :]]
+        slots = [(iteration + 1) % 2] * len(carries) + [iteration] * len(stacked)
+        for x, buffer, slot in zip(node.inputs[1:], [*carries, *stacked], slots):
+            ctx.fuser.store(ctx.tensors[x], _slot_view(buffer, x, slot), node)
+    slots = [op.turns % 2] * len(carries) + [0] * len(stacked)
+    for x, buffer, slot in zip(node.outputs, [*carries, *stacked], slots):
+        ctx.tensors[x] = _slot_view(buffer, x, slot)
 
 
-def _piece(buffer: Buffer, like: Value, place: Size) -> TensorView:
-    return TensorView(buffer, Layout.dense(like.shape, offset=place * like.size))
+def _slot_view(buffer: Buffer, like: Value, slot: Size) -> TensorView:
+    return TensorView(buffer, Layout.dense(like.shape, offset=slot * like.size))
 
 
-def _row(to: Lowering, x: Value, turn: Size) -> TensorView:
-    starts, shape = (turn, *[0] * (x.ndim - 1)), (1, *x.shape[1:])
-    source, layout = to.view(x, lambda layout: layout.slice(starts, shape, [1] * x.ndim))
+def _row(ctx: Lowering, x: Value, iteration: Size) -> TensorView:
+    starts, shape = (iteration, *[0] * (x.ndim - 1)), (1, *x.shape[1:])
+    source, layout = ctx.view(x, lambda layout: layout.slice(starts, shape, [1] * x.ndim))
     return TensorView(source, Layout(layout.axes[1:], layout.offset))

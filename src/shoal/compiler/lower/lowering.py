@@ -1,55 +1,62 @@
-"""Lowering: views become layouts, and every other node becomes work for the fuser."""
+"""The state of lowering, in which view ops become layouts and every other node becomes ops for the fuser."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, typical
+from shoal.compiler.buffers import Buffer, Immediate, TensorView, axis_order, size_hint
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.fuser import Fuser
-from shoal.compiler.fusion.groups import Anchor, CountedLoop, MakeTemplate
+from shoal.compiler.fusion.groups import Anchor, CountedLoop, MakeSpec
 from shoal.compiler.lower.layout_rules import LayoutRule
 from shoal.ir import DType, Graph, Node, Scalar, Shape, Size, Value
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import product
-from shoal.kernels.lang.layout import Layout, SubAxis, axis_of
+from shoal.kernels.lang.layout import Layout, SubAxis, canonical_axis
 from shoal.ops.indexing import Scatter
 from shoal.ops.views import Windows
 
-_MOST_CACHED_BYTES = 8 << 20
+_MAX_CACHED_BYTES = 8 << 20
+
+Operand = tuple[TensorView, LayoutRule]
 
 
 class Lowering:
-    """The tensor behind each value lowered so far, and the moves that every op's lowering is made of."""
+    """The context of every op's lowering: the tensor for each value lowered so far, the fuser, and helpers
+    that make views, copies and kernels."""
 
     def __init__(self, graph: Graph, capabilities: Capabilities) -> None:
         self.panel_width = capabilities.panel_width
         self.rearranges_operands = capabilities.rearranges_operands
-        self.overwritable = _updated_in_place(graph)
+        self.updated_in_place = _updated_in_place(graph)
         self.windowed = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Windows)}
         self.fuser = Fuser(graph)
         self.checked_indices: set[tuple[Value, Size]] = set()
-        """Indices that a gather has held to a size, so that the scatter in its gradient cannot fail."""
+        """The index tensors that a gather has bounds-checked, each with the axis size. A scatter with the
+        same indices and size, as in the gather's gradient, cannot fault."""
         self.tensors: dict[Value, TensorView] = {}
         self._copies: dict[tuple[TensorView, tuple[int, ...]], TensorView] = {}
 
     @contextlib.contextmanager
-    def looping(self, loop: CountedLoop) -> Iterator[None]:
-        """What is copied or checked in this block is forgotten after it, since a loop may take no turns."""
+    def loop_scope(self, loop: CountedLoop) -> Iterator[None]:
+        """Lower a loop's body. Copies and index checks made inside it are forgotten afterwards, since the
+        loop may run for zero iterations."""
         outside = dict(self.tensors), dict(self._copies), set(self.checked_indices)
         self.fuser.schedule.fence(loop)
         yield
         self.fuser.schedule.fence(None)
         self.tensors, self._copies, self.checked_indices = outside
 
-    def stays_cached(self, tensor: TensorView) -> bool:
-        """Whether a loop reads it often enough, and it is small enough."""
-        is_small = isinstance(tensor.source, Buffer) and typical(tensor.source.nbytes) <= _MOST_CACHED_BYTES
+    def stays_in_cache(self, tensor: TensorView) -> bool:
+        """Whether a tensor is likely to stay in the CPU's cache, because it is small and is read inside a
+        loop."""
+        is_small = isinstance(tensor.source, Buffer) and size_hint(tensor.source.nbytes) <= _MAX_CACHED_BYTES
         return is_small and self.fuser.schedule.loop is not None
 
     def view(self, value: Value, change: Callable[[Layout], Layout | None]) -> TensorView:
-        """`value` through another layout. If its own cannot be changed so, that of a copy can."""
+        """Apply a view operation to a value's layout. If the layout cannot express it, the value is copied
+        first."""
         tensor = self.tensors[value]
         if (layout := change(tensor.layout)) is None:
             tensor = self.copy(tensor, axis_order(tensor.layout), value.node)
@@ -60,59 +67,63 @@ class Lowering:
     def broadcast(self, value: Value, shape: Shape) -> TensorView:
         return self.view(value, lambda layout: layout.broadcast(shape))
 
-    def in_memory(self, tensor: TensorView, node: Node | None) -> TensorView:
-        """`tensor`, stored if it was not. What is broadcast stays broadcast."""
+    def materialize(self, tensor: TensorView, node: Node | None) -> TensorView:
+        """Store a constant or an iota in a buffer, keeping its broadcast axes broadcast. A tensor that
+        already has a buffer is returned unchanged."""
         if isinstance(tensor.source, Buffer):
             return tensor
-        shape = tensor.layout.shape
+        shape = tensor.shape
         distinct = [size if tensor.layout.varies(axis) else 1 for axis, size in enumerate(shape)]
         axes = tuple(axis if size != 1 else () for axis, size in zip(tensor.layout.axes, distinct))
         stored = self.row_major(TensorView(tensor.source, Layout(axes, tensor.layout.offset)), node)
-        stretched = stored.seen(stored.layout.broadcast(shape))
-        assert stretched is not None
-        return stretched
+        view = stored.with_layout(stored.layout.broadcast(shape))
+        assert view is not None
+        return view
 
     def row_major(self, tensor: TensorView, node: Node | None) -> TensorView:
         return self.copy(tensor, tuple(range(len(tensor.layout.axes))), node)
 
     def copy(self, tensor: TensorView, axes: tuple[int, ...], node: Node | None) -> TensorView:
-        """`tensor` with one run to an axis, and its axes in memory in this order."""
+        """A contiguous copy of a tensor with its axes in memory in the given order, outermost first. Each
+        such copy is made once, and a loop-invariant one is hoisted out of the loop."""
         if (key := (tensor, axes)) not in self._copies:
-            shape = tensor.layout.shape
-            self._copies[key] = TensorView(
-                Buffer(tensor.dtype, product(shape)), IterationOrder(shape, shape, axes).dense()
-            )
-            self.fuser.store(tensor, self._copies[key], node, ahead=self.fuser.schedule.is_steady(tensor))
+            copy = self._copies[key] = TensorView.empty(tensor.dtype, tensor.shape, axes)
+            self.fuser.store(tensor, copy, node, hoist=self.fuser.schedule.is_loop_invariant(tensor))
         return self._copies[key]
 
-    def anchor(
-        self, node: Node, make: MakeTemplate, lanes: int, *operands: tuple[TensorView, LayoutRule]
-    ) -> Anchor:
-        """A template and its operands. Each comes with the template's rule for its layout, and is made to
-        satisfy that."""
-        return Anchor([self._conforming(tensor, rule, node) for tensor, rule in operands], make, lanes, node)
+    def anchor(self, node: Node, make_spec: MakeSpec, lanes: int, *operands: Operand) -> Anchor:
+        """Describe an op that has its own kernel. Each operand comes with the kernel's rule for its layout,
+        and is copied if it breaks that rule."""
+        return Anchor([self._conforming(*operand, node) for operand in operands], make_spec, lanes, node)
+
+    def fused_kernel(self, node: Node, make_spec: MakeSpec, domain: Shape, *operands: Operand) -> TensorView:
+        """Lower a matmul, convolution or attention to a kernel that can take an epilogue over `domain`, and
+        return its row-major output."""
+        dtype, shape = node.outputs[0].type
+        anchor = self.anchor(node, make_spec, self.panel_width(dtype), *operands)
+        return TensorView(self.fuser.anchor(anchor, domain, dtype), Layout.dense(shape))
 
     def _conforming(self, tensor: TensorView, rule: LayoutRule, node: Node) -> TensorView:
-        if rule(tensor := self.in_memory(tensor, node)):
+        if rule(tensor := self.materialize(tensor, node)):
             return tensor
-        # A matrix that is broadcast over a batch is copied only once, unless the rule forbids that too.
+        # A matrix that is broadcast over the batch axis is copied once and stays broadcast, if the kernel's
+        # layout rule allows that.
         batch, *rest = tensor.layout.axes
-        distinct = Layout((axis_of(run for run in batch if run.stride != 0), *rest), tensor.layout.offset)
+        distinct = Layout(
+            (canonical_axis(sub for sub in batch if sub.stride != 0), *rest), tensor.layout.offset
+        )
         dense = Layout.dense(distinct.shape)
-        spread = Layout((_with_repeats(batch, product(distinct.shape[1:])), *dense.axes[1:]))
-        if rule(TensorView(tensor.source, spread)):
-            return TensorView(self.row_major(TensorView(tensor.source, distinct), node).source, spread)
+        rebroadcast = Layout((_keeping_broadcasts(batch, product(distinct.shape[1:])), *dense.axes[1:]))
+        if rule(TensorView(tensor.source, rebroadcast)):
+            return TensorView(self.row_major(TensorView(tensor.source, distinct), node).source, rebroadcast)
         copy = self.row_major(tensor, node)
         assert rule(copy), (rule, copy)
         return copy
 
     def prefer_row_major(self, value: Value, node: Node) -> None:
-        """Have `value` written in row-major order from the start, if that takes no extra kernel."""
-        tensor, copy = (
-            self.tensors[value],
-            TensorView(Buffer(value.dtype, value.size), Layout.dense(value.shape)),
-        )
-        if self.fuser.store_if_free(tensor, copy, node):
+        """Have a value's producer write it in row-major order, if that fuses and so takes no extra kernel."""
+        copy = TensorView.empty(value.dtype, value.shape)
+        if self.fuser.store_if_fusable(self.tensors[value], copy, node):
             self.tensors[value] = copy
 
 
@@ -120,17 +131,19 @@ def filled(dtype: DType, number: Scalar, shape: Shape) -> TensorView:
     return TensorView(Immediate(dtype, "literal", number), Layout.dense(shape, 0))
 
 
-def _with_repeats(runs: Sequence[SubAxis], stride: Size) -> tuple[SubAxis, ...]:
-    """An axis whose distinct elements lie `stride` apart, and which repeats them wherever `runs` do."""
+def _keeping_broadcasts(sub_axes: Sequence[SubAxis], stride: Size) -> tuple[SubAxis, ...]:
+    """A batch axis whose distinct elements lie `stride` apart, with stride 0 wherever `sub_axes` has stride
+    0."""
     packed = []
-    for run in reversed(runs):
-        packed.append(SubAxis(run.size, 0 if run.stride == 0 else stride))
-        stride *= 1 if run.stride == 0 else run.size
-    return axis_of(reversed(packed))
+    for sub in reversed(sub_axes):
+        packed.append(SubAxis(sub.size, 0 if sub.stride == 0 else stride))
+        stride *= 1 if sub.stride == 0 else sub.size
+    return canonical_axis(reversed(packed))
 
 
 def _updated_in_place(graph: Graph) -> set[Value]:
-    """The states whose only use is a scatter that sets some of their elements, such as a cache of keys."""
+    """The states that can be updated in place, such as a KV cache: those whose only use is the scatter that
+    sets some of their elements to give their new value."""
     uses = use_counts(graph)
     return {
         state

@@ -1,18 +1,11 @@
-"""Lowering matmul and attention, and arranging their operands the way that their kernels read fastest."""
+"""Lowers matmul and attention, and arranges their operands in the layouts that their kernels read fastest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.compiler.buffers import Buffer, TensorView, regroup, typical
-from shoal.compiler.lower.layout_rules import (
-    aligned_rows,
-    any_layout,
-    dense_panels,
-    dense_rows,
-    evenly_spaced_rows,
-    word_runs,
-)
+from shoal.compiler.buffers import Buffer, TensorView, size_hint
+from shoal.compiler.lower import layout_rules as rules
 from shoal.compiler.lower.lowering import Lowering, filled
 from shoal.compiler.passes.int8_matmul import Int8Matmul
 from shoal.compiler.passes.pack_weights import PackedMatmul
@@ -28,137 +21,121 @@ from shoal.kernels.specs.template import Access, Template
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.linalg import Matmul
 
-_WORTH_A_COPY = 48
-"""The depth, and the number of columns, from which a matmul gains more from a copy than it costs."""
-_STRIP_WIDTHS = (8, 6, 12, 10, 7, 9, 5, 4)
+_MIN_SIZE_TO_REPACK = 48
+"""Repacking a matmul's operand in each run pays off only if both K and N are at least this large."""
+_LEFT_PANEL_HEIGHTS = (8, 6, 12, 10, 7, 9, 5, 4)
 
 
-def lower_matmul(op: Matmul | PackedMatmul, node: Node, to: Lowering) -> TensorView:
+def lower_matmul(op: Matmul | PackedMatmul, node: Node, ctx: Lowering) -> TensorView:
     (x, y), (dtype, shape) = node.inputs, node.outputs[0].type
-    (*batch, rows, columns), depth, packed = shape, x.shape[-1], isinstance(op, PackedMatmul)
-    if 0 in (depth, y.shape[-2]):
+    (*batch, size_m, size_n), size_k, packed = shape, x.shape[-1], isinstance(op, PackedMatmul)
+    if 0 in (size_k, y.shape[-2]):
         return filled(dtype, 0, shape)
-    if len(to.tensors[x].layout.axes[-1]) > 1:
-        to.prefer_row_major(x, node)
-    left = _batched(to, x, batch, (rows, depth), node)
-    right = _batched(to, y, batch, y.shape[-3:] if packed else (depth, columns), node)
-    left, right = _sharing_rows(left, right)
-    width = to.panel_width(dtype)
-    if to.rearranges_operands and min(typical(depth), typical(columns)) >= _WORTH_A_COPY:
-        left = _untransposed(to, left, node)
-        if not packed and (panels := _free_panels(to, right, width, node)):
+    if len(ctx.tensors[x].layout.axes[-1]) > 1:
+        ctx.prefer_row_major(x, node)
+    left = _batched(ctx, x, batch, (size_m, size_k), node)
+    right = _batched(ctx, y, batch, y.shape[-3:] if packed else (size_k, size_n), node)
+    left, right = _fold_batch_into_m(left, right)
+    if ctx.rearranges_operands and min(size_hint(size_k), size_hint(size_n)) >= _MIN_SIZE_TO_REPACK:
+        left = _pack_transposed_left(ctx, left, node)
+        if not packed and (panels := _pack_in_producer(ctx, right, ctx.panel_width(dtype), node)):
             right, packed = panels, True
-    cached = to.stays_cached(right)
+    cached = ctx.stays_in_cache(right)
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return MatmulSpec(dtypes, dtype, columns, accesses[0], accesses[1], packed, body, cached=cached)
+    def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
+        return MatmulSpec(dtypes, dtype, size_n, accesses[0], accesses[1], packed, body, cached=cached)
 
-    domain = (*left.layout.shape[:2], columns)
-    anchor = to.anchor(node, make, width, (left, any_layout), (right, dense_panels if packed else any_layout))
-    return TensorView(to.fuser.anchor(anchor, domain, dtype), Layout.dense(shape))
+    operands = (left, rules.any_layout), (right, rules.dense_panels if packed else rules.any_layout)
+    return ctx.fused_kernel(node, make_spec, (*left.shape[:2], size_n), *operands)
 
 
-def lower_quantised_matmul(op: QuantizedMatmul, node: Node, to: Lowering) -> TensorView:
-    (x, panels, *groups), (dtype, shape) = node.inputs, node.outputs[0].type
-    rows = product(shape[:-1])
+def lower_quantized_matmul(op: QuantizedMatmul, node: Node, ctx: Lowering) -> TensorView:
+    (x, panels, scales, totals), dtype = node.inputs, node.outputs[0].dtype
 
     def matrix(value: Value) -> TensorView:
-        tensor = to.tensors[value]
-        return TensorView(tensor.source, regroup(tensor.layout, [], range(value.ndim - 1), [value.ndim - 1]))
+        return ctx.tensors[value].merge_axes([], range(value.ndim - 1), [value.ndim - 1])
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        left, right, scales, totals = accesses
-        return QuantizedMatmulSpec(
-            dtypes, dtype, op.columns, left, right, True, body, op.format, scales, totals
-        )
+    def make_spec(dtypes: tuple[DType, ...], x: Sequence[Access], body: Body) -> Template:
+        return QuantizedMatmulSpec(dtypes, dtype, op.size_n, x[0], x[1], True, body, op.format, x[2], x[3])
 
-    operands = [(matrix(x), aligned_rows), (_batched(to, panels, [], panels.shape, node), dense_panels)]
-    operands += [(matrix(each), dense_rows) for each in groups]
-    anchor = to.anchor(node, make, to.panel_width(dtype), *operands)
-    return TensorView(to.fuser.anchor(anchor, (1, rows, op.columns), dtype), Layout.dense(shape))
+    tensors = matrix(x), _batched(ctx, panels, [], panels.shape, node), matrix(scales), matrix(totals)
+    operands = zip(tensors, (rules.aligned_rows, rules.dense_panels, rules.dense_rows, rules.dense_rows))
+    return ctx.fused_kernel(node, make_spec, (1, product(x.shape[:-1]), op.size_n), *operands)
 
 
-def lower_byte_matmul(op: Int8Matmul, node: Node, to: Lowering) -> TensorView:
+def lower_int8_matmul(op: Int8Matmul, node: Node, ctx: Lowering) -> TensorView:
     (x, panels), (dtype, shape) = node.inputs, node.outputs[0].type
-    left = _batched(to, x, shape[:-2], x.shape[-2:], node)
-    left, right = _sharing_rows(left, _batched(to, panels, shape[:-2], panels.shape[-3:], node))
-    cached = to.stays_cached(right)
+    left = _batched(ctx, x, shape[:-2], x.shape[-2:], node)
+    left, right = _fold_batch_into_m(left, _batched(ctx, panels, shape[:-2], panels.shape[-3:], node))
+    cached = ctx.stays_in_cache(right)
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return Int8MatmulSpec(dtypes, dtype, op.columns, accesses[0], accesses[1], True, body, cached=cached)
+    def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
+        return Int8MatmulSpec(dtypes, dtype, op.size_n, accesses[0], accesses[1], True, body, cached=cached)
 
-    anchor = to.anchor(node, make, to.panel_width(dtype), (left, word_runs), (right, dense_panels))
-    return TensorView(
-        to.fuser.anchor(anchor, (*left.layout.shape[:2], op.columns), dtype), Layout.dense(shape)
-    )
+    operands = (left, rules.whole_words), (right, rules.dense_panels)
+    return ctx.fused_kernel(node, make_spec, (*left.shape[:2], op.size_n), *operands)
 
 
-def lower_attention(op: Attention, node: Node, to: Lowering) -> TensorView:
-    (q, k, v, *masks), (dtype, shape) = node.inputs, node.outputs[0].type
-    (*batch, queries, features), (keys, depth) = shape, k.shape[-2:]
-    for value in (k, v):  # each block of queries reads them all, so their rows should lie together
-        if not Layout(to.tensors[value].layout.axes[-2:]).is_dense():
-            to.prefer_row_major(value, node)
-    matrices = [(q, (queries, depth)), (k, (keys, depth)), (v, (keys, features))]
-    matrices += [(mask, (queries, keys)) for mask in masks]
-    operands = [_batched(to, value, batch, matrix, node) for value, matrix in matrices]
+def lower_attention(op: Attention, node: Node, ctx: Lowering) -> TensorView:
+    (_, k, v, *_), (dtype, shape) = node.inputs, node.outputs[0].type
+    (*batch, queries, value_dim), (keys, head_dim) = shape, k.shape[-2:]
+    # Every block of queries reads all the keys and values, so each head's should be contiguous.
+    for value in (k, v):
+        if not rules.dense_panels(ctx.tensors[value]):
+            ctx.prefer_row_major(value, node)
+    matrices = (queries, head_dim), (keys, head_dim), (keys, value_dim), (queries, keys)
+    tensors = [_batched(ctx, value, batch, matrix, node) for value, matrix in zip(node.inputs, matrices)]
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        q, k, v, *mask = accesses
-        settings = (op.scale, op.diagonal, op.zero_rows)
-        return AttentionSpec(dtypes, dtype, q, k, v, mask[0] if mask else None, *settings, body)
+    def make_spec(dtypes: tuple[DType, ...], x: Sequence[Access], body: Body) -> Template:
+        mask = x[3] if len(x) > 3 else None
+        return AttentionSpec(dtypes, dtype, x[0], x[1], x[2], mask, op.scale, op.diagonal, op.zero_rows, body)
 
-    rules = [any_layout, any_layout, evenly_spaced_rows, *[any_layout] * len(masks)]
-    anchor = to.anchor(node, make, to.panel_width(dtype), *zip(operands, rules))
-    return TensorView(
-        to.fuser.anchor(anchor, (product(batch), queries, features), dtype), Layout.dense(shape)
-    )
+    operands = zip(tensors, (rules.any_layout, rules.any_layout, rules.evenly_spaced_rows, rules.any_layout))
+    return ctx.fused_kernel(node, make_spec, (product(batch), queries, value_dim), *operands)
 
 
-def _batched(to: Lowering, value: Value, batch: Sequence[Size], last: Shape, node: Node) -> TensorView:
-    """`value` in memory, with one batch axis and then the `last` axes."""
-    tensor, count = to.in_memory(to.broadcast(value, (*batch, *last)), node), len(batch)
-    return TensorView(
-        tensor.source, regroup(tensor.layout, range(count), *([count + n] for n in range(len(last))))
-    )
+def _batched(ctx: Lowering, value: Value, batch: Sequence[Size], last: Shape, node: Node) -> TensorView:
+    """A matmul or attention operand in memory, broadcast to `batch + last` with the batch axes merged."""
+    tensor, count = ctx.materialize(ctx.broadcast(value, (*batch, *last)), node), len(batch)
+    return tensor.merge_axes(range(count), *([count + n] for n in range(len(last))))
 
 
-def _sharing_rows(left: TensorView, right: TensorView) -> tuple[TensorView, TensorView]:
-    """If the whole batch has one right operand, it is one tall matrix on the left."""
+def _fold_batch_into_m(left: TensorView, right: TensorView) -> tuple[TensorView, TensorView]:
+    """If a batched matmul's right operand is broadcast over the batch, merge the batch into M instead."""
     if right.layout.varies(0):
         return left, right
-    tall = TensorView(left.source, regroup(left.layout, [], [0, 1], [2]))
-    return tall, TensorView(right.source, Layout(((), *right.layout.axes[1:]), right.layout.offset))
+    return left.merge_axes([], [0, 1], [2]), right.merge_axes([], *([n] for n in range(1, len(right.shape))))
 
 
-def _untransposed(to: Lowering, left: TensorView, node: Node) -> TensorView:
-    """A transposed left operand costs a cache line a step. In narrow strips it is read in sequence."""
-    batch, rows, depth = left.layout.shape
-    transposed = left.layout.axes[1] == (SubAxis(rows, 1),) and left.layout.varies(2)
-    if not transposed or typical(rows) <= _STRIP_WIDTHS[0]:
+def _pack_transposed_left(ctx: Lowering, left: TensorView, node: Node) -> TensorView:
+    """Repack a matmul's left operand if it is transposed, which would cost a cache line for each step along
+    K. Panels of a few rows let the microkernel read it sequentially."""
+    batch, size_m, size_k = left.shape
+    transposed = left.layout.axes[1] == (SubAxis(size_m, 1),) and left.layout.varies(2)
+    if not transposed or size_hint(size_m) <= _LEFT_PANEL_HEIGHTS[0]:
         return left
-    width = next((width for width in _STRIP_WIDTHS if rows % width == 0), None)
-    if width is None:
-        return to.row_major(left, node)
-    strips = _strips(left.dtype, (batch, rows // width, depth, width))
-    copy = TensorView(strips.source, regroup(strips.layout, [0], [1, 3], [2]))
-    to.fuser.store(left, copy, node)
+    height = next((height for height in _LEFT_PANEL_HEIGHTS if size_m % height == 0), None)
+    if height is None:
+        return ctx.row_major(left, node)
+    copy = _empty_panels(left.dtype, (batch, size_m // height, size_k, height)).merge_axes([0], [1, 3], [2])
+    ctx.fuser.store(left, copy, node)
     return copy
 
 
-def _free_panels(to: Lowering, right: TensorView, width: int, node: Node) -> TensorView | None:
-    """The right operand already packed, if the kernel that computes it can do that on the way."""
-    batch, depth, columns = right.layout.shape
-    if not isinstance(columns, int) or columns % width:
+def _pack_in_producer(ctx: Lowering, right: TensorView, width: int, node: Node) -> TensorView | None:
+    """Pack a matmul's right operand into panels in the epilogue of its producer, or return None if that does
+    not fuse."""
+    batch, size_k, size_n = right.shape
+    if not isinstance(size_n, int) or size_n % width:
         return None
-    panels = _strips(right.dtype, (batch, columns // width, depth, width))
-    copy = TensorView(panels.source, regroup(panels.layout, [0], [2], [1, 3]))
-    return panels if to.fuser.store_if_free(right, copy, node) else None
+    panels = _empty_panels(right.dtype, (batch, size_n // width, size_k, width))
+    return panels if ctx.fuser.store_if_fusable(right, panels.merge_axes([0], [2], [1, 3]), node) else None
 
 
-def _strips(dtype: DType, shape: Shape) -> TensorView:
-    """A buffer of [batch, strips, depth, width]. A gap keeps the strips out of each other's cache sets."""
-    batch, count, depth, width = shape
-    pitch = depth * width + CACHE_LINE // dtype.itemsize
-    outer, inner = Layout.dense((batch, count), pitch), Layout.dense((depth, width))
+def _empty_panels(dtype: DType, shape: Shape) -> TensorView:
+    """A new buffer of GEMM panels, [batch, panels, K, width], padded so that they fall in different cache
+    sets."""
+    batch, count, size_k, width = shape
+    pitch = size_k * width + CACHE_LINE // dtype.itemsize
+    outer, inner = Layout.dense((batch, count), pitch), Layout.dense((size_k, width))
     return TensorView(Buffer(dtype, batch * count * pitch), Layout(outer.axes + inner.axes))

@@ -1,4 +1,4 @@
-"""How each primitive is lowered."""
+"""The lowering rule of each primitive op, from a graph node to a tensor view and ops for the fuser."""
 
 from __future__ import annotations
 
@@ -6,16 +6,11 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, regroup, typical
+from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, size_hint
+from shoal.compiler.lower import matmul
 from shoal.compiler.lower.convolution import lower_depthwise, lower_winograd
 from shoal.compiler.lower.layout_rules import any_layout, dense_rows
 from shoal.compiler.lower.lowering import Lowering, filled
-from shoal.compiler.lower.matmul import (
-    lower_attention,
-    lower_byte_matmul,
-    lower_matmul,
-    lower_quantised_matmul,
-)
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.int8_matmul import Int8Matmul
 from shoal.compiler.passes.pack_weights import PackedMatmul, PreparedWeight
@@ -42,21 +37,21 @@ from shoal.ops.reductions import Reduction
 from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose, Windows
 
 
-def lower_node(node: Node, to: Lowering) -> None:
-    (result,) = node.outputs
-    to.tensors[result] = (
-        filled(result.dtype, 0, result.shape) if 0 in result.shape else lower(node.op, node, to)
-    )
+def lower_node(node: Node, ctx: Lowering) -> None:
+    """Lower one node and record its result's tensor. A result that is statically empty needs no kernel."""
+    (y,) = node.outputs
+    ctx.tensors[y] = filled(y.dtype, 0, y.shape) if 0 in y.shape else lower(node.op, node, ctx)
 
 
 @functools.singledispatch
-def lower(op: Op, node: Node, to: Lowering) -> TensorView:
-    """The tensor for the result of a node, which is not empty."""
+def lower(op: Op, node: Node, ctx: Lowering) -> TensorView:
+    """Lower a node whose result is not empty, and return that result's tensor. An op that is defined
+    elsewhere adds its rule with `lower.register`."""
     raise ShoalError(f"{op.name}: this device has no kernel for it ({node.origin})")
 
 
 @lower.register
-def _weight(op: Constant | PreparedWeight, node: Node, to: Lowering) -> TensorView:
+def _weight(op: Constant | PreparedWeight, node: Node, ctx: Lowering) -> TensorView:
     (value,) = node.outputs
     if (number := scalar_of(value)) is not None:
         return filled(value.dtype, number, value.shape)
@@ -64,190 +59,185 @@ def _weight(op: Constant | PreparedWeight, node: Node, to: Lowering) -> TensorVi
 
 
 @lower.register
-def _size(op: SizeOf, node: Node, to: Lowering) -> TensorView:
+def _size(op: SizeOf, node: Node, ctx: Lowering) -> TensorView:
     return TensorView(Immediate(DType.int64, "size", op.size), Layout(()))
 
 
 @lower.register
-def _iota(op: Iota, node: Node, to: Lowering) -> TensorView:
+def _iota(op: Iota, node: Node, ctx: Lowering) -> TensorView:
     return TensorView(Immediate(DType.int64, "position"), Layout.dense([op.size]))
 
 
 @lower.register
-def _reshape(op: Reshape, node: Node, to: Lowering) -> TensorView:
-    tensor = to.tensors[node.inputs[0]]
-    if seen := tensor.seen(tensor.layout.reshape(op.shape)):
-        return seen
-    return TensorView(to.row_major(tensor, node.inputs[0].node).source, Layout.dense(op.shape))
+def _reshape(op: Reshape, node: Node, ctx: Lowering) -> TensorView:
+    tensor = ctx.tensors[node.inputs[0]]
+    if view := tensor.with_layout(tensor.layout.reshape(op.shape)):
+        return view
+    return TensorView(ctx.row_major(tensor, node.inputs[0].node).source, Layout.dense(op.shape))
 
 
 @lower.register
-def _transpose(op: Transpose, node: Node, to: Lowering) -> TensorView:
-    return to.view(node.inputs[0], lambda layout: layout.transpose(op.axes))
+def _transpose(op: Transpose, node: Node, ctx: Lowering) -> TensorView:
+    return ctx.view(node.inputs[0], lambda layout: layout.transpose(op.axes))
 
 
 @lower.register
-def _broadcast(op: BroadcastTo, node: Node, to: Lowering) -> TensorView:
-    return to.broadcast(node.inputs[0], op.shape)
+def _broadcast(op: BroadcastTo, node: Node, ctx: Lowering) -> TensorView:
+    return ctx.broadcast(node.inputs[0], op.shape)
 
 
 @lower.register
-def _slice(op: Slice, node: Node, to: Lowering) -> TensorView:
-    return to.view(node.inputs[0], lambda layout: layout.slice(op.starts, op.shape, op.steps))
+def _slice(op: Slice, node: Node, ctx: Lowering) -> TensorView:
+    return ctx.view(node.inputs[0], lambda layout: layout.slice(op.starts, op.shape, op.steps))
 
 
 @lower.register
-def _windows(op: Windows, node: Node, to: Lowering) -> TensorView:
-    return to.view(
-        node.inputs[0], lambda layout: layout.windows(node.outputs[0].shape, op.strides, op.dilations)
-    )
-
-
-@lower.register
-def _elementwise(op: Elementwise | Cast, node: Node, to: Lowering) -> TensorView:
-    if op.name not in PRIMITIVES and not isinstance(op, Cast):
-        return lower.dispatch(Op)(op, node, to)
-    dtype, shape = node.outputs[0].type
-    return to.fuser.elementwise(op.name, dtype, [to.broadcast(x, shape) for x in node.inputs], shape, node)
-
-
-@lower.register
-def _concat(op: Concat, node: Node, to: Lowering) -> TensorView:
-    result = _new_like(node, to, max(node.inputs, key=lambda part: typical(part.size)))
+def _windows(op: Windows, node: Node, ctx: Lowering) -> TensorView:
     shape = node.outputs[0].shape
+    return ctx.view(node.inputs[0], lambda layout: layout.windows(shape, op.strides, op.dilations))
+
+
+@lower.register
+def _elementwise(op: Elementwise | Cast, node: Node, ctx: Lowering) -> TensorView:
+    if op.name not in PRIMITIVES and not isinstance(op, Cast):
+        return lower.dispatch(Op)(op, node, ctx)
+    dtype, shape = node.outputs[0].type
+    return ctx.fuser.elementwise(op.name, dtype, [ctx.broadcast(x, shape) for x in node.inputs], shape, node)
+
+
+@lower.register
+def _concat(op: Concat, node: Node, ctx: Lowering) -> TensorView:
+    result = _empty_like(node, ctx, max(node.inputs, key=lambda part: size_hint(part.size)))
     start: Size = 0
     for part in node.inputs:
-        region = _region(result, {op.axis: (start, part.shape[op.axis])}, shape)
-        to.fuser.store(to.broadcast(part, region.layout.shape), region, node)
+        region = _region(result, {op.axis: (start, part.shape[op.axis])})
+        ctx.fuser.store(ctx.broadcast(part, region.shape), region, node)
         start += part.shape[op.axis]
     return result
 
 
 @lower.register
-def _pad(op: Pad, node: Node, to: Lowering) -> TensorView:
-    (x, fill), shape = node.inputs, node.outputs[0].shape
-    result = _new_like(node, to, x)
-    inside: dict[int, tuple[Size, Size]] = {}
-    borders = []
+def _pad(op: Pad, node: Node, ctx: Lowering) -> TensorView:
+    x, fill = node.inputs
+    result = _empty_like(node, ctx, x)
+    interior: dict[int, tuple[Size, Size]] = {}
     for axis, (before, size, after) in enumerate(zip(op.before, x.shape, op.after)):
-        borders += [
-            _region(result, inside | {axis: side}, shape) for side in ((0, before), (before + size, after))
-        ]
-        inside[axis] = (before, size)
-    for border in borders:
-        to.fuser.store(to.broadcast(fill, border.layout.shape), border, node)
-    to.fuser.store(to.tensors[x], _region(result, inside, shape), node)
+        for side in ((0, before), (before + size, after)):
+            border = _region(result, interior | {axis: side})
+            ctx.fuser.store(ctx.broadcast(fill, border.shape), border, node)
+        interior[axis] = (before, size)
+    ctx.fuser.store(ctx.tensors[x], _region(result, interior), node)
     return result
 
 
-def _new_like(node: Node, to: Lowering, model: Value) -> TensorView:
-    """A buffer for the node's result, with its axes in the order that `model` has in memory.
-
-    If windows will slide over it, its channels come last whatever the model has.
-    """
+def _empty_like(node: Node, ctx: Lowering, like: Value) -> TensorView:
+    """A new buffer for a concat's or a pad's result, with its axes in the same memory order as `like`. If the
+    result feeds a convolution or pooling and has enough channels, it is channels-last instead."""
     dtype, shape = node.outputs[0].type
-    order = axis_order(to.tensors[model].layout)
-    if node.outputs[0] in to.windowed and len(shape) > 2 and typical(shape[1]) >= to.panel_width(dtype):
+    order = axis_order(ctx.tensors[like].layout)
+    if node.outputs[0] in ctx.windowed and len(shape) > 2 and size_hint(shape[1]) >= ctx.panel_width(dtype):
         order = (0, *range(2, len(shape)), 1)
-    return TensorView(Buffer(dtype, product(shape)), IterationOrder(shape, shape, order).dense())
+    return TensorView.empty(dtype, shape, order)
 
 
-def _region(whole: TensorView, ranges: dict[int, tuple[Size, Size]], shape: Shape) -> TensorView:
-    starts, sizes = zip(*(ranges.get(axis, (0, size)) for axis, size in enumerate(shape)))
-    region = whole.seen(whole.layout.slice(starts, sizes, [1] * len(shape)))
+def _region(tensor: TensorView, ranges: dict[int, tuple[Size, Size]]) -> TensorView:
+    """A slice of a tensor, where `ranges` gives the start and the length along some of its axes."""
+    starts, sizes = zip(*(ranges.get(axis, (0, size)) for axis, size in enumerate(tensor.shape)))
+    region = tensor.with_layout(tensor.layout.slice(starts, sizes, [1] * len(sizes)))
     assert region is not None
     return region
 
 
 @lower.register
-def _gather(op: Gather, node: Node, to: Lowering) -> TensorView:
+def _gather(op: Gather, node: Node, ctx: Lowering) -> TensorView:
     (x, indices), shape = node.inputs, node.outputs[0].shape
-    table = to.in_memory(to.tensors[x], node)
+    table = ctx.materialize(ctx.tensors[x], node)
     if any(len(axis) > 1 for axis in table.layout.axes):
-        table = to.copy(table, axis_order(table.layout), node)
-    to.checked_indices.add((_unarranged(indices), x.shape[op.axis]))
+        table = ctx.copy(table, axis_order(table.layout), node)
+    ctx.checked_indices.add((_strip_views(indices), x.shape[op.axis]))
     first, stride = _at_index_zero(table, op.axis, shape)
     like = IterationOrder(shape, shape, axis_order(table.layout)).dense()
-    return to.fuser.gather(first, to.broadcast(indices, shape), SubAxis(x.shape[op.axis], stride), like, node)
+    axis = SubAxis(x.shape[op.axis], stride)
+    return ctx.fuser.gather(first, ctx.broadcast(indices, shape), axis, like, node)
 
 
 @lower.register
-def _scatter(op: Scatter, node: Node, to: Lowering) -> TensorView:
+def _scatter(op: Scatter, node: Node, ctx: Lowering) -> TensorView:
     x, indices, updates = node.inputs
-    result = to.tensors[x]
-    if x not in to.overwritable:
-        result = TensorView(Buffer(x.dtype, x.size), Layout.dense(x.shape))
-        to.fuser.store(to.tensors[x], result, node)
+    result = ctx.tensors[x]
+    if x not in ctx.updated_in_place:
+        result = TensorView.empty(x.dtype, x.shape)
+        ctx.fuser.store(ctx.tensors[x], result, node)
     if 0 in updates.shape:
         return result
     first, stride = _at_index_zero(result, op.axis, updates.shape)
-    given = [to.in_memory(to.broadcast(value, updates.shape), node) for value in (indices, updates)]
+    inputs = [ctx.materialize(ctx.broadcast(value, updates.shape), node) for value in (indices, updates)]
     axes = (range(op.axis), [op.axis], range(op.axis + 1, x.ndim))
-    operands = [TensorView(each.source, regroup(each.layout, *axes)) for each in (first, *given)]
+    operands = [each.merge_axes(*axes) for each in (first, *inputs)]
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
+    def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return ScatterSpec(dtypes, accesses[0], x.shape[op.axis], stride, accesses[1], accesses[2], op.mode)
 
-    checked = (_unarranged(indices), x.shape[op.axis]) in to.checked_indices
-    anchor = to.anchor(node, make, 1, *((each, any_layout) for each in operands))
-    to.fuser.schedule.modify(anchor, operands[2].layout.shape, can_fail=not checked)
+    checked = (_strip_views(indices), x.shape[op.axis]) in ctx.checked_indices
+    anchor = ctx.anchor(node, make_spec, 1, *((each, any_layout) for each in operands))
+    ctx.fuser.schedule.modify(anchor, operands[2].shape, can_fail=not checked)
     return result
 
 
 @lower.register
-def _sort(op: SortRows, node: Node, to: Lowering) -> TensorView:
-    (x,), (result,) = node.inputs, node.outputs
-    places = TensorView(Buffer(result.dtype, result.size), Layout.dense(result.shape))
-    operands = [
-        TensorView(each.source, regroup(each.layout, range(x.ndim - 1), [x.ndim - 1]))
-        for each in (places, to.tensors[x])
-    ]
+def _sort(op: SortRows, node: Node, ctx: Lowering) -> TensorView:
+    (x,), indices = node.inputs, TensorView.empty(*node.outputs[0].type)
+    operands = [each.merge_axes(range(x.ndim - 1), [x.ndim - 1]) for each in (indices, ctx.tensors[x])]
 
-    def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
+    def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return SortSpec(dtypes, accesses[0], accesses[1], op.descending)
 
-    anchor = to.anchor(node, make, 1, *zip(operands, (any_layout, dense_rows)))
-    to.fuser.schedule.modify(anchor, operands[1].layout.shape, can_fail=True)
-    return places
+    anchor = ctx.anchor(node, make_spec, 1, *zip(operands, (any_layout, dense_rows)))
+    ctx.fuser.schedule.modify(anchor, operands[1].shape, can_fail=True)
+    return indices
 
 
-def _unarranged(value: Value) -> Value:
+def _strip_views(value: Value) -> Value:
+    """The value behind any reshapes and transposes, which holds the same set of elements."""
     while isinstance(value.op, Reshape | Transpose):
         value = value.operands[0]
     return value
 
 
 def _at_index_zero(tensor: TensorView, axis: int, shape: Shape) -> tuple[TensorView, Size]:
-    """The first slice along an axis, broadcast to `shape`, and the stride from there to the others."""
+    """Slice a gathered or scattered tensor at index 0 of `axis` and broadcast it to `shape`. Returns that
+    view and the axis's stride, by which the kernel scales each index."""
     axes, offset = tensor.layout
-    first = tensor.seen(Layout((*axes[:axis], (), *axes[axis + 1 :]), offset).broadcast(shape))
+    first = tensor.with_layout(Layout((*axes[:axis], (), *axes[axis + 1 :]), offset).broadcast(shape))
     assert first is not None
-    return first, axes[axis][0].stride if axes[axis] else 0
+    return first, tensor.layout.stride(axis)
 
 
 @lower.register
-def _reduction(op: Reduction, node: Node, to: Lowering) -> TensorView:
+def _reduction(op: Reduction, node: Node, ctx: Lowering) -> TensorView:
     (value,), shape = node.inputs, node.outputs[0].shape
-    x, span = to.tensors[value], op.count(value)
-    if span in (0, 1):
-        return x if span == 1 else filled(x.dtype, identity(op.combine, x.dtype), shape)
-    # Walk the runs in their order in memory, except that the reduced ones stand together.
-    order = IterationOrder.of(x.layout, value.shape) or IterationOrder.by_runs(x.layout, value.shape)
-    reduced = [axis in op.axes for axis, runs in enumerate(x.layout.axes) for _ in runs]
-    inner = list(itertools.takewhile(lambda run: not reduced[run], order.permutation[::-1]))[::-1]
-    outer = [run for run in order.permutation if not reduced[run] and run not in inner]
-    middle = [run for run in order.permutation if reduced[run]]
-    domain = tuple(product(order.sizes[run] for run in runs) for runs in (outer, middle, inner))
-    flat = x.seen(order._replace(permutation=(*outer, *middle, *inner)).flatten(x.layout))
+    x, count = ctx.tensors[value], op.count(value)
+    if count in (0, 1):
+        return x if count == 1 else filled(x.dtype, identity(op.combine, x.dtype), shape)
+    # A reduction loops over the sub-axes in memory order, except that the reduced ones are moved together
+    # to form the middle axis of [outer, reduced, inner].
+    order = IterationOrder.from_strides(x.layout, value.shape)
+    order = order or IterationOrder.by_sub_axes(x.layout, value.shape)
+    reduced = [axis in op.axes for axis, sub_axes in enumerate(x.layout.axes) for _ in sub_axes]
+    inner = list(itertools.takewhile(lambda sub: not reduced[sub], order.permutation[::-1]))[::-1]
+    outer = [sub for sub in order.permutation if not reduced[sub] and sub not in inner]
+    middle = [sub for sub in order.permutation if reduced[sub]]
+    domain = tuple(product(order.sizes[sub] for sub in subs) for subs in (outer, middle, inner))
+    flat = x.with_layout(order._replace(permutation=(*outer, *middle, *inner)).flatten(x.layout))
     assert flat is not None
     kept = tuple(1 if is_reduced else size for size, is_reduced in zip(order.sizes, reduced))
     layout = IterationOrder(shape, kept, (*outer, *middle, *inner)).dense()
-    return TensorView(to.fuser.reduce(op.combine, flat, domain, node), layout)
+    return TensorView(ctx.fuser.reduce(op.combine, flat, domain, node), layout)
 
 
-lower.register(Matmul | PackedMatmul, lower_matmul)
-lower.register(QuantizedMatmul, lower_quantised_matmul)
-lower.register(Int8Matmul, lower_byte_matmul)
+lower.register(Matmul | PackedMatmul, matmul.lower_matmul)
+lower.register(QuantizedMatmul, matmul.lower_quantized_matmul)
+lower.register(Int8Matmul, matmul.lower_int8_matmul)
 lower.register(WinogradConv, lower_winograd)
 lower.register(DepthwiseConv, lower_depthwise)
-lower.register(Attention, lower_attention)
+lower.register(Attention, matmul.lower_attention)

@@ -1,23 +1,24 @@
-"""Choosing the convolutions that the depthwise kernel takes."""
+"""The pass that selects convolutions for the depthwise kernel: those with one filter per channel."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from shoal.compiler.capabilities import Capabilities
+from shoal.compiler.passes.rewriting import replace_nodes
 from shoal.ir import Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ops.convolution import Conv
 from shoal.ops.views import moveaxis
 
-_LEAST_CHANNELS = 8
-_LONGEST_STRIDE, _LONGEST_REACH = 2, 37
-"""These bound the patch of inputs that a task holds."""
+_MIN_CHANNELS = 8
+_MAX_STRIDE, _MAX_DILATED_WINDOW = 2, 37
+"""Limits on a depthwise convolution's stride and dilated window, which bound the input patch that a task
+copies into scratch memory."""
 
 
 @dataclass(frozen=True)
 class DepthwiseConv(Op):
-    """Channels come last in the image and the result. The filters are [taps, channels]."""
+    """A depthwise convolution whose input and output are channels-last. The filters are [taps, channels]."""
 
     conv: Conv
 
@@ -28,24 +29,17 @@ class DepthwiseConv(Op):
 
 
 def depthwise(graph: Graph, capabilities: Capabilities) -> Graph:
-    if not capabilities.has_convolutions or not any(map(_suits, graph.nodes)):
-        return graph
+    def build(op: Conv, node: Node, x: Value, weights: Value) -> Value:
+        filters = weights.reshape(op.groups, -1).T
+        return moveaxis(apply(DepthwiseConv(op), moveaxis(x, 1, -1), filters), -1, 1)
 
-    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (isinstance(node.op, Conv) and _suits(node)):
-            return None
-        x, weights = (translation[value] for value in node.inputs)
-        filters = weights.reshape(node.op.groups, -1).T
-        return moveaxis(apply(DepthwiseConv(node.op), moveaxis(x, 1, -1), filters), -1, 1)
-
-    return rewrite(graph, rule, Conv)
+    return replace_nodes(graph, Conv, _is_supported, build) if capabilities.has_convolutions else graph
 
 
-def _suits(node: Node) -> bool:
-    op = node.op
-    if not (isinstance(op, Conv) and len(op.window) <= 2 and op.groups >= _LEAST_CHANNELS):
+def _is_supported(op: Conv, node: Node) -> bool:
+    if len(op.window) > 2 or op.groups < _MIN_CHANNELS:
         return False
     x, weights = node.inputs
-    plain = x.dtype is DType.float32 and x.size != 0 and x.shape[1] == op.groups
-    compact = max(op.strides) <= _LONGEST_STRIDE and max(op.view.reach) <= _LONGEST_REACH
-    return plain and compact and weights.shape[:2] == (op.groups, 1)
+    is_depthwise = x.shape[1] == op.groups and weights.shape[:2] == (op.groups, 1)
+    is_compact = max(op.strides) <= _MAX_STRIDE and max(op.view.reach) <= _MAX_DILATED_WINDOW
+    return is_depthwise and is_compact and x.dtype is DType.float32 and x.size != 0

@@ -1,4 +1,5 @@
-"""Weight packing. What depends on weights alone is rearranged when they are set, and not in each run."""
+"""Weight prepacking. Values that depend only on weights are computed and packed when the weights are set,
+rather than in each run."""
 
 from __future__ import annotations
 
@@ -18,11 +19,12 @@ from shoal.ops.operands import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import BroadcastTo, Pad, Transpose, View, Windows
 
-_LARGEST_FIXED_PRODUCT = 1 << 24
+_MAX_MATMUL_ELEMENTS = 1 << 24
+"""A matmul of weights by weights is precomputed only if its result has at most this many elements."""
 
 
 class PreparedWeight(Op):
-    """Its operand, computed ahead of the runs and stored in row-major order."""
+    """An identity op that marks its operand to be computed when the params are set, and stored row-major."""
 
     moves_data = True
 
@@ -35,64 +37,66 @@ class PreparedWeight(Op):
 
 @dataclass(frozen=True)
 class PackedMatmul(Op):
-    """A matmul whose right operand is cut into panels of columns: [..., panels, depth, width]."""
+    """A matmul whose right operand is prepacked into panels of columns: [..., panels, K, width]."""
 
-    columns: int
+    size_n: int
 
     def infer(self, check: Checks, x: TensorType, panels: TensorType) -> TensorType:
-        return Matmul().infer(check, x, x.with_shape((*panels.shape[:-3], panels.shape[-2], self.columns)))
+        return Matmul().infer(check, x, x.with_shape((*panels.shape[:-3], panels.shape[-2], self.size_n)))
 
 
 def pack_weights(graph: Graph, capabilities: Capabilities) -> Graph:
-    fixed = invariant_values(graph) | _already_prepared(graph)
+    """Prepack the weights of each matmul into the back end's panels, and precompute other costly uses of
+    weights."""
+    weights_only = invariant_values(graph) | _already_prepared(graph)
     costly: set[Value] = set()
     packed: dict[Value, Value] = {}
 
-    def rule(new: Graph, node: Node, mapped: ValueMap) -> Value | tuple[Value, ...] | None:
-        if node.outputs[0] in fixed or isinstance(node.op, PreparedWeight):
+    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | tuple[Value, ...] | None:
+        if node.outputs[0] in weights_only or isinstance(node.op, PreparedWeight):
             if isinstance(node.op, Transpose | Matmul) or costly.intersection(node.inputs):
                 costly.update(node.outputs)
             return None
-        if isinstance(node.op, Matmul) and node.inputs[1] in fixed and node.inputs[1].size != 0:
+        if isinstance(node.op, Matmul) and node.inputs[1] in weights_only and node.inputs[1].size != 0:
             x, weights = node.inputs
             if weights not in packed:
-                panels = panels_of(_without_widening(mapped[weights]), capabilities.panel_width(x.dtype))
+                panels = panels_of(_without_widening(translation[weights]), capabilities.panel_width(x.dtype))
                 packed[weights] = apply(PreparedWeight(), panels)
-            return apply(PackedMatmul(evaluate(weights.shape[-1], {})), mapped[x], packed[weights])
-        # A transposed weight would be read with a stride in every run, and a product worked out again.
-        return copy_node(
-            new,
-            node,
-            {x: apply(PreparedWeight(), mapped[x]) if x in costly else mapped[x] for x in node.inputs},
-        )
+            return apply(PackedMatmul(evaluate(weights.shape[-1], {})), translation[x], packed[weights])
+        # Weights that pass through a transpose or a matmul are precomputed. Otherwise every run would read
+        # them with a stride, or repeat the matmul.
+        prepared = {x: apply(PreparedWeight(), translation[x]) for x in node.inputs if x in costly}
+        return copy_node(new, node, {x: prepared.get(x, translation[x]) for x in node.inputs})
 
     return rewrite(graph, rule)
 
 
 def invariant_values(graph: Graph) -> set[Value]:
-    """The params and constants, and what cheap ops make of them without repeating them.
+    """The values that can be precomputed from weights: params, constants, and the results of cheap ops on
+    them that do not expand them by broadcasting.
 
-    That may take one matmul, as a low-rank update or a projected table of positions does.
+    Each may have at most one matmul on any path from the weights, as a LoRA update or a projected table of
+    positions has.
     """
-    fixed = set(graph.params.values())
-    multiplied: set[Value] = set()
+    weights_only = set(graph.params.values())
+    after_matmul: set[Value] = set()
     for node in graph.nodes:
         result = node.outputs[0]
-        if fixed.issuperset(node.inputs) and result.type.is_static and not node.op.dimensions:
+        if weights_only.issuperset(node.inputs) and result.type.is_static and not node.op.dimensions:
             same_size = any(x.size == result.size for x in node.inputs)
             if isinstance(node.op, Elementwise | Cast | BroadcastTo | Windows):
-                fixed.update([result] if same_size else [])
+                weights_only.update([result] if same_size else [])
             elif isinstance(node.op, Constant | View | Concat | Pad | Reduction):
-                fixed.add(result)
-            elif isinstance(node.op, Matmul) and multiplied.isdisjoint(node.inputs):
-                fixed.update([result] if evaluate(result.size, {}) <= _LARGEST_FIXED_PRODUCT else [])
-            if isinstance(node.op, Matmul) or not multiplied.isdisjoint(node.inputs):
-                multiplied.add(result)
-    return fixed
+                weights_only.add(result)
+            elif isinstance(node.op, Matmul) and after_matmul.isdisjoint(node.inputs):
+                weights_only.update([result] if evaluate(result.size, {}) <= _MAX_MATMUL_ELEMENTS else [])
+            if isinstance(node.op, Matmul) or not after_matmul.isdisjoint(node.inputs):
+                after_matmul.add(result)
+    return weights_only
 
 
 def _already_prepared(graph: Graph) -> set[Value]:
-    """All that an earlier pass's prepared weights are computed from."""
+    """Every value that feeds a `PreparedWeight` which an earlier pass inserted."""
     sources: set[Value] = set()
     for node in reversed(graph.nodes):
         if isinstance(node.op, PreparedWeight) or node.outputs[0] in sources:
@@ -101,20 +105,21 @@ def _already_prepared(graph: Graph) -> set[Value]:
 
 
 def _without_widening(weights: Value) -> Value:
-    """Views of 16-bit weights rather than of their cast. The kernel widens them, and reads half the bytes."""
+    """If weights are views of float16 or bfloat16 weights cast to a wider float, return the same views of the
+    16-bit originals. The GEMM kernel widens them as it loads, and so reads half the bytes."""
     source, views = weights, []
     while isinstance(source.op, View):
         views.append(source.op)
         source = source.operands[0]
-    if not (
-        isinstance(source.op, Cast) and source.operands[0].dtype in HALF_FLOATS and source.dtype.kind == "f"
-    ):
+    is_float_cast = isinstance(source.op, Cast) and source.dtype.kind == "f"
+    if not is_float_cast or source.operands[0].dtype not in HALF_FLOATS:
         return weights
     return functools.reduce(lambda x, view: apply(view, x), reversed(views), source.operands[0])
 
 
 def panels_of(weights: Value, width: int) -> Value:
-    """[..., depth, columns] as [..., panels, depth, width], filled out with zeros."""
-    *batch, depth, columns = weights.shape
-    padded = pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -columns % width)])
-    return padded.reshape(*batch, depth, -1, width).swapaxes(-2, -3)
+    """Pack [..., K, N] weights into GEMM panels, [..., panels, K, width], padding the last panel
+    with zeros."""
+    *batch, size_k, size_n = weights.shape
+    padded = pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -size_n % width)])
+    return padded.reshape(*batch, size_k, -1, width).swapaxes(-2, -3)

@@ -1,4 +1,5 @@
-"""Matmuls on block-quantised weights: the weights stay packed, and activations become int8 by groups."""
+"""Rewrites matmuls by block-quantised weights, so that the weights stay quantised and the activations are
+quantised to int8 in groups at run time."""
 
 from __future__ import annotations
 
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.int8_matmul import keep_integers
+from shoal.compiler.passes.int8_matmul import use_int8_matmul
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS
@@ -20,12 +21,13 @@ from shoal.ops.logic import where
 from shoal.ops.maths import round
 from shoal.ops.views import Transpose, squeeze
 
-_LARGEST_QUANT = 127
+_MAX_QUANT = 127
 
 
 @dataclass(frozen=True)
 class Interleave(Op):
-    """Rows of blocks as the panels that the kernel reads: [panels, bytes of a row, width]."""
+    """Packs rows of quantised blocks into the GEMM kernel's interleaved panels: [panels, bytes per row,
+    width]."""
 
     format: str
     width: int
@@ -50,51 +52,55 @@ class Interleave(Op):
 
 @dataclass(frozen=True)
 class QuantizedMatmul(Op):
-    """Operands are int8 activations, the interleaved weights, and each activation group's scale and total."""
+    """A matmul by block-quantised weights. Its operands are the int8 activations, the interleaved weights,
+    and the scale and the dequantised sum of each group of activations."""
 
     format: str
-    columns: int
+    size_n: int
 
     def infer(self, check: Checks, x: TensorType, *others: TensorType) -> TensorType:
-        return TensorType(DType.float32, (*x.shape[:-1], self.columns))
+        return TensorType(DType.float32, (*x.shape[:-1], self.size_n))
 
 
 def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Rewrite `x @ dequantize(weights).T`, and integer matmuls."""
-    graph = keep_integers(graph, capabilities)
+    """Rewrite `x @ dequantize(weights).T` and integer matmuls to use kernels that read the
+    quantised weights."""
+    graph = use_int8_matmul(graph, capabilities)
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
-    fixed, width = invariant_values(graph), capabilities.panel_width(DType.uint8)
+    weights_only, width = invariant_values(graph), capabilities.panel_width(DType.uint8)
 
-    quantised = functools.cache(_quantised)
+    quantize = functools.cache(_quantize_activations)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (found := blocks_of(node, fixed)):
+        if not (found := blocks_of(node, weights_only)):
             return None
         (format, blocks), x = found, translation[node.inputs[0]]
         panels = apply(PreparedWeight(), apply(Interleave(format, width), translation[blocks]))
-        quants, scales, totals = quantised(x, BLOCK_FORMATS[format].group)
+        quants, scales, totals = quantize(x, BLOCK_FORMATS[format].group)
         return apply(QuantizedMatmul(format, evaluate(blocks.shape[0], {})), quants, panels, scales, totals)
 
     return rewrite(graph, rule, Matmul)
 
 
-def blocks_of(matmul: Node, fixed: set[Value]) -> tuple[str, Value] | None:
-    """The format and the blocks, if a matmul is `x @ dequantize(blocks).T` and they are fixed."""
-    turned = matmul.inputs[1]
-    if turned.op != Transpose((1, 0)) or 0 in turned.shape:
+def blocks_of(matmul: Node, weights_only: set[Value]) -> tuple[str, Value] | None:
+    """If a matmul is `x @ dequantize(blocks).T` and the blocks depend only on weights, return the block
+    format's name and the blocks."""
+    transposed = matmul.inputs[1]
+    if transposed.op != Transpose((1, 0)) or 0 in transposed.shape:
         return None
-    (weights,) = turned.operands
-    if not isinstance(weights.op, Dequantize) or weights.operands[0] not in fixed:
+    (weights,) = transposed.operands
+    if not isinstance(weights.op, Dequantize) or weights.operands[0] not in weights_only:
         return None
     return weights.op.format, weights.operands[0]
 
 
-def _quantised(x: Value, size: int) -> tuple[Value, Value, Value]:
-    """`x` as int8, and the scale and the total of each group of `size` along its last axis."""
+def _quantize_activations(x: Value, size: int) -> tuple[Value, Value, Value]:
+    """Quantise activations to symmetric int8, in groups of `size` along the last axis. Returns the int8
+    values, each group's scale, and the sum of each group's dequantised values."""
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
-    largest = abs(groups).max(-1, keepdims=True)
-    quants = round(groups * where(largest > 1e-30, _LARGEST_QUANT / largest, 0))
-    scales = largest * (1 / _LARGEST_QUANT)
+    amax = abs(groups).max(-1, keepdims=True)
+    quants = round(groups * where(amax > 1e-30, _MAX_QUANT / amax, 0))
+    scales = amax * (1 / _MAX_QUANT)
     totals = quants.sum(-1, keepdims=True) * scales
     return quants.astype(DType.int8).reshape(x.shape), squeeze(scales, -1), squeeze(totals, -1)

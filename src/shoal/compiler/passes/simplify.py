@@ -1,4 +1,4 @@
-"""Constant folding, identities and common subexpressions, in one walk."""
+"""Constant folding, algebraic identities and common subexpression elimination, in one walk over the graph."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shoal.ops.evaluate import evaluate_node
 from shoal.ops.operands import Cast
 from shoal.ops.views import BroadcastTo, Reshape, Transpose, View, broadcast_to, reshape, transpose
 
-MOST_FOLDED_ELEMENTS = 1 << 20
+MAX_FOLDED_ELEMENTS = 1 << 20
 
 
 def simplify(graph: Graph, capabilities: Capabilities) -> Graph:
@@ -38,22 +38,24 @@ class _Simplifier:
         return self._seen[key]
 
     def _folded(self, value: Value) -> Value:
-        """`value`, or a constant in its place. A large constant that is one number becomes a broadcast."""
+        """Constant-fold a value if its operands are known, and otherwise return it unchanged. A constant
+        whose elements are all equal becomes a broadcast scalar, and iotas and views stay as they are."""
         node = value.node
         if node is None or value in self._contents or len(node.outputs) > 1:
             return value
-        if isinstance(node.op, HostOp | BeginLoop):
+        if isinstance(node.op, HostOp | BeginLoop) or not all(x in self._contents for x in node.inputs):
             return value
-        if not value.type.is_static or not all(x in self._contents for x in node.inputs):
-            return value
-        if evaluate(value.size, {}) > MOST_FOLDED_ELEMENTS or node.op.dimensions:
+        if not value.type.is_static or evaluate(value.size, {}) > MAX_FOLDED_ELEMENTS or node.op.dimensions:
             return value
         try:
             (array,) = evaluate_node(node, [self._contents[x] for x in node.inputs], {})
         except ShoalError:
-            return value  # it may be in a branch or a loop that never runs, so only a run may raise this
+            # An op that fails to fold may be in a branch or a loop that never runs. Its error is left
+            # for the run to raise.
+            return value
         lazy = isinstance(node.op, Iota) or (isinstance(node.op, View) and array.size > 1)
-        # Kernels read prepared weights from memory, so a broadcast would be expanded again in every run.
+        # A prepared weight never shrinks to a broadcast scalar: kernels read it from memory, so every run
+        # would have to expand it again.
         may_shrink = not lazy and array.size > 1 and not isinstance(node.op, PreparedWeight)
         if may_shrink and array.tobytes() == array.flat[:1].tobytes() * array.size:
             value = broadcast_to(constant(value.graph, array.flat[:1].reshape(())), value.shape)
@@ -64,7 +66,8 @@ class _Simplifier:
 
 
 def _identity(node: Node, operands: list[Value]) -> Value | None:
-    """A cheaper way to the node's result that is exact for every input, NaN and signed zeros included."""
+    """Simplify a node by an algebraic identity that is exact for every input, including NaN and signed zeros.
+    Returns None if none applies."""
     match node.op, operands:
         case Reshape(shape), [x]:
             source = x.operands[0] if isinstance(x.op, Reshape) else x

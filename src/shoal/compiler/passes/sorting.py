@@ -1,18 +1,18 @@
-"""Sorting in a kernel, where the elements fit 32 bits, so that a top-k does not split a program."""
+"""Moves argsort and top-k from the host into a kernel where the keys fit 32 bits, to avoid a graph break."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from shoal.compiler.passes.rewriting import replace_nodes
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
-from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ops.sorting import ArgSort
 from shoal.ops.views import moveaxis
 
 
 @dataclass(frozen=True)
 class SortRows(Op):
-    """`ArgSort` along the last axis, of float32 or int32."""
+    """An argsort or top-k along the last axis of a float32 or int32 tensor, computed by the sort kernel."""
 
     count: Size
     descending: bool
@@ -25,17 +25,11 @@ class SortRows(Op):
 
 
 def sort_in_kernels(graph: Graph) -> Graph:
-    def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (isinstance(op := node.op, ArgSort) and _suits(node)):
-            return None
-        x = translation[node.inputs[0]]
+    def is_supported(op: ArgSort, node: Node) -> bool:
+        return (dtype := node.inputs[0].dtype) in (DType.float32, DType.int32) or dtype.itemsize < 4
+
+    def build(op: ArgSort, node: Node, x: Value) -> Value:
         rows = moveaxis(x if x.dtype.kind == "f" else x.astype(DType.int32), op.axis, -1)
         return moveaxis(apply(SortRows(op.count, op.descending), rows), -1, op.axis)
 
-    return rewrite(graph, rule, ArgSort) if any(map(_suits, graph.nodes)) else graph
-
-
-def _suits(node: Node) -> bool:
-    if not isinstance(node.op, ArgSort):
-        return False
-    return (dtype := node.inputs[0].dtype) in (DType.float32, DType.int32) or dtype.itemsize < 4
+    return replace_nodes(graph, ArgSort, is_supported, build)

@@ -12,11 +12,12 @@ from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, select
 from shoal.kernels.lang.layout import Axis, Layout, SubAxis
 from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import STORED, Access, stored_number
+from shoal.kernels.specs.template import RUNTIME_OFFSET, Access, runtime_offset
 
 
 class Point(NamedTuple):
-    """Where a kernel is: an index per axis, and `lanes` consecutive elements along one of them."""
+    """A position in a kernel's iteration domain. It covers a vector of `lanes` consecutive elements along
+    `axis`, of which `mask`, if given, selects those that are in bounds."""
 
     indices: tuple[Index, ...]
     axis: int = 0
@@ -25,7 +26,8 @@ class Point(NamedTuple):
 
 
 class LayoutBuilder(Builder, abc.ABC):
-    """What fused steps need of any schedule's builder: to reach its buffers through layouts."""
+    """A kernel builder that reads and writes buffers through layouts. Epilogue code depends only on this
+    interface, so it serves both CPU and GPU kernels."""
 
     target: Target
     buffers: list[Memory]
@@ -36,25 +38,31 @@ class LayoutBuilder(Builder, abc.ABC):
 
     @abc.abstractmethod
     def addresses(self, layout: Layout, point: Point) -> Expr:
-        """The address in each lane. It is a scalar if they are all the same."""
+        """The element offset that a layout gives each lane of a point, or a scalar if all lanes share one."""
 
     @abc.abstractmethod
     def read(self, access: Access, point: Point, shift: Index = 0) -> Expr:
-        """The elements at a point, moved by `shift`. An operand that is broadcast gives a scalar."""
+        """Load an operand's elements at a point, plus `shift` elements. A broadcast operand gives
+        a scalar."""
 
     @abc.abstractmethod
     def write(self, access: Access, point: Point, value: Expr, shift: Index = 0) -> None: ...
 
     @abc.abstractmethod
-    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: SubAxis) -> Expr:
-        """A read that is moved along an axis by indices from a user's data. One out of range is reported."""
+    def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
+        """Load an operand at a point, offset along `axis` by indices that come from the user's data. An
+        out-of-range index is reported as a fault of body step number `step`."""
 
     def size_as_number(self, size: Size) -> Expr:
-        """A size as an element of an int64 tensor."""
+        """The value of a possibly dynamic size as an int64, for use as tensor data rather than as
+        an index."""
         return as_expr(self.size(size))
 
+    def shape(self, access: Access) -> list[Index]:
+        return [self.size(size) for size in access.shape]
+
     def offset(self, axis: Axis, index: Index) -> Index:
-        """How far an element is from the start of its axis."""
+        """The offset, in elements, of position `index` along one axis of a layout."""
         result: Index = 0
         for position in reversed(range(len(axis))):
             size, stride = map(self.size, axis[position])
@@ -66,28 +74,35 @@ class LayoutBuilder(Builder, abc.ABC):
     def address(self, layout: Layout, indices: Sequence[Index]) -> Index:
         return sum(map(self.offset, layout.axes, indices), self._start(layout.offset))
 
+    def pointer(self, access: Access, *indices: Index, pin: bool = False) -> Memory:
+        """A pointer to an operand's element. With `pin`, the offset is computed here, not at its
+        first use."""
+        offset = self.address(access.layout, indices)
+        return self.buffers[access.buffer] + (self.pin(offset) if pin else offset)
+
     def _start(self, offset: Size) -> Index:
-        """A layout's offset, with any `stored_number` in it loaded from its buffer."""
+        """Evaluate a layout's base offset, loading each `runtime_offset` in it from its buffer."""
         loaded: list[Index] = []
         for atoms, scale in offset.terms.items() if isinstance(offset, Dim) else ():
-            if stored := next((atom for atom in atoms if atom.function == STORED), None):
-                buffer, index = stored.arguments
+            if symbol := next((atom for atom in atoms if atom.function == RUNTIME_OFFSET), None):
+                buffer, index = symbol.arguments
                 term = Dim({atoms: scale})
-                factor = self.size(term // stored_number(buffer, index))
+                factor = self.size(term // runtime_offset(buffer, index))
                 loaded.append(self.load(self.buffers[buffer], index).to(self.index) * factor)
                 offset -= term
         return sum(loaded, self.size(offset))
 
 
-def from_the_front(given: Expr, size: Index) -> tuple[Expr, Expr]:
-    """Indices from a user's data as int64s that count from the front, and which of them are out of range."""
-    index, limit = given.to(INDEX), as_expr(size).to(INDEX)
-    wrapped = select(index < 0, index + limit, index) if given.dtype.kind == "i" else index
+def normalize_index(raw: Expr, size: Index) -> tuple[Expr, Expr]:
+    """Convert indices from the user's data to int64, wrapping negative ones as Python does. Returns them with
+    a mask of those that are out of range."""
+    index, limit = raw.to(INDEX), as_expr(size).to(INDEX)
+    wrapped = select(index < 0, index + limit, index) if raw.dtype.kind == "i" else index
     return wrapped, (wrapped < 0) | (wrapped >= limit)
 
 
 def unravel(number: Index, inner_sizes: Sequence[Index]) -> list[Index]:
-    """The row-major indices of an item, given the size of every axis but the first."""
+    """Split a flat row-major index into one index per axis, given the size of every axis but the first."""
     indices: list[Index] = []
     for size in reversed(inner_sizes):
         indices.insert(0, 0 if isinstance(size, int) and size == 1 else number % size)
@@ -95,5 +110,6 @@ def unravel(number: Index, inner_sizes: Sequence[Index]) -> list[Index]:
     return [number, *indices]
 
 
-def power_of_two_from(count: int) -> int:
+def next_power_of_two(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

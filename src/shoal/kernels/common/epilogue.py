@@ -1,4 +1,4 @@
-"""Emits the code for a kernel's fused steps."""
+"""Emits the code for a kernel's body: a matmul's epilogue, or the fused ops of a map-reduce kernel."""
 
 from __future__ import annotations
 
@@ -11,40 +11,45 @@ from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.kernels.specs.body import WRITES, Body, body_steps, needed_for
+from shoal.kernels.specs.body import STORE_OPS, Body, body_steps, required_steps
 
-Known: TypeAlias = dict[int, Expr]
+StepValues: TypeAlias = dict[int, Expr]
+"""The expressions computed so far for a kernel's body, keyed by step index."""
 
 
-def evaluate(
-    k: LayoutBuilder, body: Body, point: Point, wanted: Iterable[int], known: Mapping[int, Expr]
-) -> Known:
-    """Carry out steps at a point. Stores come last, so that a kernel may overwrite what it has read there."""
-    values, steps = dict(known), needed_for(body, wanted, known)
+def emit_steps(
+    k: LayoutBuilder, body: Body, point: Point, outputs: Iterable[int], known: Mapping[int, Expr]
+) -> StepValues:
+    """Emit the body steps that `outputs` need at one point, and return their values with the `known` ones.
+
+    All stores come after all loads, so a kernel may overwrite an element that it also reads.
+    """
+    values, steps = dict(known), required_steps(body, outputs, known)
     for number in steps:
-        if body[number].op not in WRITES:
+        if body[number].op not in STORE_OPS:
             values[number] = _value(k, body, number, point, [values[arg] for arg in body[number].args])
-    for step in (body[number] for number in steps if body[number].op in WRITES):
+    for step in (body[number] for number in steps if body[number].op in STORE_OPS):
         value = values[step.args[0]]
         if step.op == "accumulate":
-            fresh = as_expr(point.indices[0] % step.rows_added).eq(0)
-            value = value + select(fresh, 0, k.read(step.access, point))
+            is_first_row = as_expr(point.indices[0] % step.rows_per_sum).eq(0)
+            value = value + select(is_first_row, 0, k.read(step.access, point))
         k.write(step.access, point, value)
     return values
 
 
 def epilogue(k: LayoutBuilder, body: Body, point: Point, result: Expr) -> None:
-    """Take a template's result through the fused steps to their stores."""
-    evaluate(k, body, point, body_steps(body, "store"), dict.fromkeys(body_steps(body, "result"), result))
+    """Emit the fused ops and stores that follow a matmul, convolution or attention `result` at one point."""
+    emit_steps(k, body, point, body_steps(body, "store"), dict.fromkeys(body_steps(body, "result"), result))
 
 
 def prefetch_rows(k: LayoutBuilder, body: Body, point: Point) -> None:
-    """Start fetching what the steps will touch at a point, where the middle axis has a plain stride."""
+    """Prefetch into L2 the elements that a body will load or store at a point. Only operands with a single
+    nonzero stride along both the middle and the last axis are prefetched."""
     for step in (step for step in body if step.op in ("load", "store")):
-        buffer, layout = step.access
+        layout = step.access.layout
         if all(len(layout.axes[axis]) == 1 and layout.varies(axis) for axis in (1, 2)):
             for offset in range(0, point.lanes, CACHE_LINE // step.dtype.itemsize):
-                k.prefetch(k.buffers[buffer], k.address(layout, point.indices) + offset, level=2)
+                k.prefetch(k.pointer(step.access, *point.indices), offset, level=2)
 
 
 def _value(k: LayoutBuilder, body: Body, number: int, point: Point, args: Sequence[Expr]) -> Expr:

@@ -18,42 +18,44 @@ from shoal.kernels.lang.target import Target
 F32, I32, U32 = DType.float32, DType.int32, DType.uint32
 
 
-class StoredGroup:
-    """One group of one vector of a panel's columns, read from its block."""
+class PackedGroup:
+    """Decodes one quantisation group of a packed weight block, for one vector of a panel's columns."""
 
     def __init__(
-        self, k: LayoutBuilder, block: BlockFormat, stored: Memory, group: int, first: Index
+        self, k: LayoutBuilder, block: BlockFormat, pointer: Memory, group: int, column: Index
     ) -> None:
-        self.k, self.block, self.stored, self.group, self.first = k, block, stored, group, first
+        self.k, self.block, self.pointer, self.group, self.column = k, block, pointer, group, column
         self.width, self.lanes = k.target.tile_width(F32), k.target.lanes()
-        self.lifted = is_lifted(block, k.target)
+        self.shifted = is_shifted_to_unsigned(block, k.target)
 
     def quants(self, word: int) -> Expr:
-        """Four consecutive quants, as the bytes of each lane."""
+        """Load the group's quantised weights `4 * word` to `4 * word + 3`, as the four bytes of each lane."""
         element = self.group * self.block.group + 4 * word
-        quants = self._gathered(self.block.quant, range(element, element + 4))
-        return quants ^ 0x80808080 if self.lifted else quants
+        quants = self._unpack(self.block.quant, range(element, element + 4))
+        return quants ^ 0x80808080 if self.shifted else quants
 
     def factors(self) -> list[Expr]:
-        """The group's elements are the first times their quants, plus the second."""
-        block, zero = self.block, self.block.zero + 128 * self.lifted
-        factor = self._scaled(block.scale, block.group_scale)
+        """The group's scale and offset for each column, such that `weight = scale * quant + offset`."""
+        block, zero = self.block, self.block.zero + 128 * self.shifted
+        factor = self._scale(block.scale, block.group_scale)
         offsets = [factor * -zero] if zero or block.floor is None else []
         if block.floor is not None:
-            offsets.append(-self._scaled(block.floor, block.group_floor))
+            offsets.append(-self._scale(block.floor, block.group_floor))
         return [factor, functools.reduce(operator.add, offsets)]
 
-    def _scaled(self, byte: int, field: Field | None) -> Expr:
-        place = self.block.halves.index(byte) * self.width + self.first
-        half = self.k.load(self.stored.as_dtype(DType.float16), place, self.lanes)
+    def _scale(self, byte: int, field: Field | None) -> Expr:
+        """Load the block's float16 scale at `byte`, times the group's own integer scale if it has one."""
+        offset = self.block.halves.index(byte) * self.width + self.column
+        half = self.k.load(self.pointer.as_dtype(DType.float16), offset, self.lanes)
         scale = convert(half, DType.float16, F32, self.k.target)
         if field is None:
             return scale
-        number = self._gathered(field, [self.group])
+        number = self._unpack(field, [self.group])
         return scale * (number << 24 >> 24 if field(self.group)[0].width == 8 else number).to(F32)
 
-    def _gathered(self, field: Field, indices: Sequence[int]) -> Expr:
-        """A byte for each index. Pieces that move the same distance out of the same word move together."""
+    def _unpack(self, field: Field, indices: Sequence[int]) -> Expr:
+        """Unpack a bit field of the block into one byte of each lane for each of `indices`. Bits that come
+        from the same word by the same shift share one load, shift and mask."""
         masks: dict[tuple[int, int], int] = defaultdict(int)
         for position, index in enumerate(indices):
             bit = 8 * position
@@ -61,14 +63,14 @@ class StoredGroup:
                 word, within = divmod(self.block.plain_bytes.index(byte), 4)
                 masks[word, 8 * within + shift - bit] |= (1 << width) - 1 << bit
                 bit += width
-        words = (self.stored + 2 * len(self.block.halves) * self.width).as_dtype(U32)
+        words = (self.pointer + 2 * len(self.block.halves) * self.width).as_dtype(U32)
         parts = []
         for (word, distance), mask in masks.items():
-            bits = self.k.load(words, word * self.width + self.first, self.lanes)
+            bits = self.k.load(words, word * self.width + self.column, self.lanes)
             parts.append((bits >> distance if distance >= 0 else bits << -distance) & mask)
         return functools.reduce(operator.or_, parts).bits_as(I32)
 
 
-def is_lifted(block: BlockFormat, target: Target) -> bool:
-    """Whether signed quants have 128 added to them, for an instruction that takes unsigned weights."""
+def is_shifted_to_unsigned(block: BlockFormat, target: Target) -> bool:
+    """Whether signed quantised weights get 128 added, since VNNI's dot product takes them as unsigned."""
     return block.highest is None and target.int8_dot == "mixed_quads"

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from shoal.ir import Dim, DType, Size
 from shoal.ir.sizes import interpret, round_up, total
-from shoal.kernels.common.builder import LayoutBuilder, Point, from_the_front
+from shoal.kernels.common.builder import LayoutBuilder, Point, normalize_index
 from shoal.kernels.lang.builder import Function, Memory
 from shoal.kernels.lang.expr import (
     INDEX,
@@ -16,11 +16,11 @@ from shoal.kernels.lang.expr import (
     Term,
     any_lane,
     as_expr,
-    fold_lanes,
-    lane_numbers,
+    extract,
+    iota,
     larger,
+    reduce_lanes,
     select,
-    shuffle,
     smaller,
     vector,
 )
@@ -29,9 +29,10 @@ from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.template import Access, Template
 
 COUNT_TASKS = -1
-"""Called with this for a task, a kernel does no work and returns how many tasks it has."""
+"""The task number that asks a CPU kernel to do no work and return how many tasks it has."""
 FAULT_FIELDS = 3
-"""A kernel reports a bad index as int64s: its step counted from 1, the index, and the size of the axis."""
+"""The length of the fault record in which a CPU kernel reports an out-of-range index. Its int64 fields are
+the body step counted from 1, the index, and the size of the indexed axis."""
 
 Spec = TypeVar("Spec", bound=Template)
 
@@ -63,15 +64,15 @@ class Schedule(abc.ABC, Generic[Spec]):
 
 
 class KernelBuilder(LayoutBuilder):
-    """A kernel's parameters are its task, the thread's scratch memory, and then those that stay the same
-    throughout a launch: the fault record, the thread count, the buffers and the dimensions."""
+    """Builds a CPU kernel. The kernel's parameters are the task number and the thread's scratch memory, then
+    those that all tasks share: the fault record, the thread count, the buffers and the dynamic dimensions."""
 
     def __init__(self, schedule: Schedule[Any]) -> None:
         super().__init__()
         self.target, template = schedule.target, schedule.op
         self._task = self.scalar_parameter()
         scratch = self.array_parameter(DType.uint8)
-        self._fault = self.array_parameter(INDEX)
+        self.fault_record = self.array_parameter(INDEX)
         self.threads = self.scalar_parameter()
         self.buffers = [self.array_parameter(dtype) for dtype in template.buffers]
         self._dimensions = {name: self.scalar_parameter() for name in template.dimensions}
@@ -82,7 +83,8 @@ class KernelBuilder(LayoutBuilder):
         ]
 
     def task(self, count: Index) -> Expr:
-        """Split the kernel into `count` tasks, which must give the same bits however many there are."""
+        """Declare that the kernel has `count` tasks, and return the number of the one being run. The kernel's
+        results must be bit-identical whatever `count` is."""
         with self.when(self._task.eq(COUNT_TASKS)):
             self.finish(count)
         return self._task
@@ -97,66 +99,67 @@ class KernelBuilder(LayoutBuilder):
     def addresses(self, layout: Layout, point: Point) -> Expr:
         if point.lanes == 1 or not layout.varies(point.axis):
             return as_expr(self.address(layout, point.indices))
-        if layout.keeps_groups(point.axis, point.lanes):
+        if layout.is_strided(point.axis, point.lanes):
             stride = self.size(layout.axes[point.axis][-1].stride)
-            return lane_numbers(point.lanes) * stride + self.address(layout, point.indices)
+            return iota(point.lanes) * stride + self.address(layout, point.indices)
         indices = list(point.indices)
-        indices[point.axis] = lane_numbers(point.lanes) + indices[point.axis]
+        indices[point.axis] = iota(point.lanes) + indices[point.axis]
         return as_expr(self.address(layout, indices))
 
     def read(self, access: Access, point: Point, shift: Index = 0) -> Expr:
         memory, layout = self.buffers[access.buffer], access.layout
         if not isinstance(shift, Expr) or shift.lanes == 1:
             first = self.address(layout, point.indices) + shift
-            if point.lanes == 1 or layout.repeats(point.axis, point.lanes):
+            if point.lanes == 1 or layout.is_broadcast(point.axis, point.lanes):
                 return self.load(memory, first)
             if layout.is_contiguous(point.axis, point.lanes):
                 return self.load(memory, first, point.lanes, point.mask)
-            if point.mask is None and layout.keeps_groups(point.axis, point.lanes):
+            if point.mask is None and layout.is_strided(point.axis, point.lanes):
                 stride = self.size(layout.axes[point.axis][-1].stride)
                 return vector([self.load(memory, first + lane * stride) for lane in range(point.lanes)])
         return self.load(memory, self.addresses(layout, point) + shift, mask=point.mask)
 
     def write(self, access: Access, point: Point, value: Expr, shift: Index = 0) -> None:
-        memory, layout = self.buffers[access.buffer], access.layout
+        memory, layout, splatted = self.buffers[access.buffer], access.layout, value.splat(point.lanes)
         if point.lanes == 1 or not layout.varies(point.axis):
             self.store(memory, self.address(layout, point.indices) + shift, value.lane(0))
         elif layout.is_contiguous(point.axis, point.lanes):
-            self.store(
-                memory, self.address(layout, point.indices) + shift, value.spread(point.lanes), point.mask
-            )
-        elif point.mask is None and (piece := layout.contiguous_piece(point.axis, point.lanes)) > 1:
-            wide = value.spread(point.lanes)
-            for first in range(0, point.lanes, piece):
+            self.store(memory, self.address(layout, point.indices) + shift, splatted, point.mask)
+        elif point.mask is None and (chunk := layout.contiguous_lanes(point.axis, point.lanes)) > 1:
+            for first in range(0, point.lanes, chunk):
                 indices = [n + first if axis == point.axis else n for axis, n in enumerate(point.indices)]
-                part = shuffle(wide, wide, range(first, first + piece))
+                part = extract(splatted, first, chunk)
                 self.store(memory, self.address(layout, indices) + shift, part)
         else:
-            self.store(memory, self.addresses(layout, point) + shift, value.spread(point.lanes), point.mask)
+            self.store(memory, self.addresses(layout, point) + shift, splatted, point.mask)
 
-    def gather(self, step: int, access: Access, point: Point, given: Expr, axis: SubAxis) -> Expr:
-        index = self.checked_index(step, given, axis.size, point.mask)
+    def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
+        index = self.checked_index(step, indices, axis.size, point.mask)
         return self.read(access, point, index * self.size(axis.stride))
 
-    def checked_index(self, step: int, given: Expr, size: Size, mask: Expr | None) -> Expr:
-        """A user's index, counted from the front. One out of range is reported, and becomes 0."""
+    def checked_index(self, step: int, raw: Expr, size: Size, mask: Expr | None) -> Expr:
+        """Bounds-check an index from the user's data and wrap it if negative. An out-of-range index is
+        reported as a fault and replaced by 0, so that the access that follows is safe."""
         limit = self.size(size)
-        index, bad = from_the_front(given, limit)
+        index, bad = normalize_index(raw, limit)
         reported = bad if mask is None or bad.lanes == 1 else bad & mask
         with self.when(any_lane(reported)):
-            fault_origins = select(reported, given.to(INDEX), 0)
-            self.report(step, fold_lanes(fault_origins, lambda a, b: select(a.ne(0), a, b)), limit)
+            bad_values = select(reported, raw.to(INDEX), 0)
+            self.report(step, reduce_lanes(bad_values, lambda a, b: select(a.ne(0), a, b)), limit)
             with self.when(as_expr(limit).eq(0)):
                 self.finish()
         return select(bad, 0, index)
 
     def report(self, step: int, index: Term, size: Index) -> None:
-        """Record a bad index. The run stops once this launch has ended."""
+        """Write an out-of-range index to the fault record. The run stops when the current launch
+        has ended."""
         for field, number in enumerate((step + 1, index, size)):
-            self.store(self._fault, field, number)
+            self.store(self.fault_record, field, number)
 
 
 def _floor_divide(a: Index, b: Index) -> Expr:
+    """Divide dynamic sizes inside a kernel with Python's rounding. A divisor of 0 gives 0 and does
+    not trap."""
     dividend, zero = as_expr(a), as_expr(b).eq(0)
     divisor = select(zero, 1, b)
     quotient = dividend / divisor

@@ -1,7 +1,7 @@
-"""Attention for one query at a time, as in decoding, where queries would leave the lanes empty.
+"""Decode attention for the CPU: one query at a time, since so few queries could not fill the SIMD lanes.
 
-Features lie across the lanes instead. A vector of keys is scored together, and their sums transposed into one
-vector of scores, so that the softmax has full lanes too.
+The lanes run over head_dim instead. One vector's worth of keys is scored at a time, and their dot products
+are reduced into a single vector of scores, so that the softmax also uses every lane.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.expr import (
     Expr,
     Index,
-    first_lanes,
     fma,
-    fold_lanes,
-    lane_numbers,
-    lane_sums,
+    horizontal_sums,
+    iota,
     larger,
     least,
     literal,
+    prefix_mask,
+    reduce_lanes,
     select,
 )
 from shoal.kernels.lang.layout import SubAxis
@@ -34,131 +34,136 @@ from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.template import Access
 
-MOST_QUERIES = 3
+MAX_QUERIES = 3
 KEY_BLOCK = 64
-_MOST_FEATURES = 512
-_MOST_SUMS = 8
-_MOST_SHARING = 16
+_MAX_HEAD_DIM = 512
+_MAX_ACCUMULATORS = 8
+_MAX_HEADS_PER_KV_HEAD = 16
 F32 = DType.float32
 
 
-def suits(op: AttentionSpec, target: Target) -> bool:
+def supports(op: AttentionSpec, target: Target) -> bool:
+    """Whether decode attention can run an op: it must be float32, with keys and values whose head_dim is
+    contiguous, static, at most 512 and a multiple of the vector width."""
     lanes = target.lanes()
-    sizes = [access.layout.shape[2] for access in (op.keys, op.values)]
-    whole = all(isinstance(size, int) and size % lanes == 0 and size <= _MOST_FEATURES for size in sizes)
-    rows = all(x.layout.varies(2) and x.layout.is_contiguous(2, lanes) for x in (op.keys, op.values))
-    return op.dtype is F32 and whole and rows
+    sizes = [access.shape[2] for access in (op.keys, op.values)]
+    whole_vectors = all(
+        isinstance(size, int) and size % lanes == 0 and size <= _MAX_HEAD_DIM for size in sizes
+    )
+    contiguous = all(x.layout.varies(2) and x.layout.is_contiguous(2, lanes) for x in (op.keys, op.values))
+    return op.dtype is F32 and whole_vectors and contiguous
 
 
-def sharing(op: AttentionSpec) -> int:
-    """How many consecutive heads have the same keys and values."""
-    last = {access.layout.axes[0][-1:] for access in (op.keys, op.values)}
-    match list(last):
-        case [(SubAxis(int(heads), 0),)] if heads <= _MOST_SHARING:
+def heads_per_kv_head(op: AttentionSpec) -> int:
+    """How many consecutive query heads share one KV head, as in grouped-query attention. The result is 1 if
+    the layouts show no sharing, or share among more than 16 heads."""
+    innermost = {access.layout.axes[0][-1:] for access in (op.keys, op.values)}
+    match list(innermost):
+        case [(SubAxis(int(heads), 0),)] if heads <= _MAX_HEADS_PER_KV_HEAD:
             return heads
     return 1
 
 
 class DecodeAttention:
-    """Writes the work for one query in a run of heads. They take each block of keys in turn while it is in
-    cache, and fetch the next block between them."""
+    """Emits decode attention for one query in a group of heads that share a KV head. Every head processes a
+    block of keys while it is in cache, and the heads divide the prefetching of the next block among them."""
 
     def __init__(
         self, k: KernelBuilder, op: AttentionSpec, first_head: Index, heads: Index, query: Index
     ) -> None:
         self.k, self.op, self.first_head, self.heads, self.query = k, op, first_head, heads, query
-        self.lanes, most = k.target.lanes(), sharing(op)
-        self.depth, self.features = (evaluate(x.layout.shape[2], {}) for x in (op.keys, op.values))
-        self.weights, self.all_sums = k.local_array(F32, KEY_BLOCK), k.local_array(F32, most * self.features)
-        self.highests, self.totals = k.local_array(F32, most), k.local_array(F32, most)
+        self.lanes, group = k.target.lanes(), heads_per_kv_head(op)
+        self.head_dim, self.value_dim = (evaluate(x.shape[2], {}) for x in (op.keys, op.values))
+        self.weights, self.all_acc = k.local_array(F32, KEY_BLOCK), k.local_array(F32, group * self.value_dim)
+        self.row_max, self.row_sum = k.local_array(F32, group), k.local_array(F32, group)
 
-    def write(self) -> None:
+    def emit(self) -> None:
         k, op, lanes = self.k, self.op, self.lanes
         keys = softmax.visible_keys(k, op, self.query)
         with self._each_head():
-            k.store(self.highests, self.head, -math.inf)
-            k.store(self.totals, self.head, 0)
-            with k.loop(0, self.features, lanes) as feature:
-                k.store(self.sums, feature, literal(0, F32, lanes))
+            k.store(self.row_max, self.head, -math.inf)
+            k.store(self.row_sum, self.head, 0)
+            with k.loop(0, self.value_dim, lanes) as dim:
+                k.store(self.acc, dim, literal(0, F32, lanes))
         with k.loop(0, keys, KEY_BLOCK) as start, self._each_head():
             count = k.pin(least(keys - start, KEY_BLOCK))
-            self._weigh_values(start, count, self._soften(count, self._score(start, count)))
+            self._accumulate_values(
+                start, count, self._online_softmax(count, self._compute_scores(start, count))
+            )
         with self._each_head():
-            factor = k.let(softmax.normaliser(op, k, k.load(self.totals, self.head)))
-            with k.loop(0, self.features, lanes) as feature:
-                point = Point((self.batch, self.query, feature), 2, lanes)
-                epilogue(k, op.body, point, k.load(self.sums, feature, lanes) * factor)
+            factor = k.let(softmax.normaliser(op, k, k.load(self.row_sum, self.head)))
+            with k.loop(0, self.value_dim, lanes) as dim:
+                point = Point((self.batch, self.query, dim), 2, lanes)
+                epilogue(k, op.body, point, k.load(self.acc, dim, lanes) * factor)
 
     @contextlib.contextmanager
     def _each_head(self) -> Iterator[None]:
         with self.k.loop(0, self.heads) as self.head:
             self.batch = self.first_head + self.head
-            self.sums = self.all_sums + self.head * self.features
+            self.acc = self.all_acc + self.head * self.value_dim
             yield
 
-    def _score(self, start: Index, count: Index) -> Expr:
-        """Store a block's scores, and return the highest."""
+    def _compute_scores(self, start: Index, count: Index) -> Expr:
+        """Compute and store the scaled, masked attention scores of one block of keys, and return their
+        maximum."""
         k, op, lanes = self.k, self.op, self.lanes
-        highest = k.variable(literal(-math.inf, F32, lanes))
+        block_max = k.variable(literal(-math.inf, F32, lanes))
         with k.loop(0, count, lanes) as first:
             keys = [k.pin(start + least(first + lane, count - 1)) for lane in range(lanes)]
             dots = [literal(0, F32, lanes)] * lanes
-            for feature in range(0, self.depth, lanes):
-                q = k.read(op.queries, Point((self.batch, self.query, feature), 2, lanes))
-                rows = (k.read(op.keys, Point((self.batch, key, feature), 2, lanes)) for key in keys)
+            for dim in range(0, self.head_dim, lanes):
+                q = k.read(op.queries, Point((self.batch, self.query, dim), 2, lanes))
+                rows = (k.read(op.keys, Point((self.batch, key, dim), 2, lanes)) for key in keys)
                 dots = [k.let(fma(q, row, dot)) for row, dot in zip(rows, dots)]
-            self._fetch(op.keys, start, first, lanes)
-            present = first_lanes(least(count - first, lanes), lanes)
-            scores = lane_sums(dots) * op.scale
+            self._prefetch(op.keys, start, first, lanes)
+            in_bounds = prefix_mask(least(count - first, lanes), lanes)
+            scores = horizontal_sums(dots) * op.scale
             if op.mask is not None:
-                places = k.address(
-                    op.mask.layout, [self.batch, self.query, lane_numbers(lanes) + (start + first)]
-                )
-                scores = softmax.masked(
-                    op, scores, k.load(k.buffers[op.mask.buffer], places, mask=_if_vector(places, present))
-                )
-            scores = select(present, scores, -math.inf)
+                offsets = k.address(op.mask.layout, [self.batch, self.query, iota(lanes) + (start + first)])
+                is_gather = isinstance(offsets, Expr) and offsets.lanes > 1
+                mask = k.load(k.buffers[op.mask.buffer], offsets, mask=in_bounds if is_gather else None)
+                scores = softmax.apply_mask(op, scores, mask)
+            scores = select(in_bounds, scores, -math.inf)
             k.store(self.weights, first, scores)
-            highest.set(larger(highest.get(), scores))
-        return fold_lanes(highest.get(), larger)
+            block_max.set(larger(block_max.get(), scores))
+        return reduce_lanes(block_max.get(), larger)
 
-    def _soften(self, count: Index, block_highest: Expr) -> Expr:
-        """Turn the scores into weights. Returns the factor that rescales what earlier blocks summed."""
-        k, before = self.k, self.k.load(self.highests, self.head)
-        k.store(self.highests, self.head, highest := larger(before, block_highest))
-        shift = k.let(softmax.shift_for(highest))
-        total = k.variable(literal(0, F32, self.lanes))
+    def _online_softmax(self, count: Index, block_max: Expr) -> Expr:
+        """Turn a block of scores into unnormalised softmax weights, and update the head's running maximum and
+        sum. Returns the factor by which the output accumulated from earlier key blocks must be rescaled."""
+        k, old_max = self.k, self.k.load(self.row_max, self.head)
+        k.store(self.row_max, self.head, new_max := larger(old_max, block_max))
+        shift = k.let(softmax.safe_max(new_max))
+        block_sum = k.accumulator(F32, self.lanes)
         with k.loop(0, count, self.lanes) as first:
             weights = softmax.exp(k.load(self.weights, first, self.lanes) - shift)
-            total.set(total.get() + weights)
-            k.store(self.weights, first, softmax.guarded(self.op, weights))
-        rescale = softmax.exp(before - shift)
-        k.store(self.totals, self.head, k.load(self.totals, self.head) * rescale + fold_lanes(total.get()))
-        return k.let(softmax.guarded(self.op, rescale))
+            block_sum.set(block_sum.get() + weights)
+            k.store(self.weights, first, softmax.zero_nans(self.op, weights))
+        rescale = softmax.exp(old_max - shift)
+        row_sum = k.load(self.row_sum, self.head) * rescale + reduce_lanes(block_sum.get())
+        k.store(self.row_sum, self.head, row_sum)
+        return k.let(softmax.zero_nans(self.op, rescale))
 
-    def _weigh_values(self, start: Index, count: Index, rescale: Expr) -> None:
+    def _accumulate_values(self, start: Index, count: Index, rescale: Expr) -> None:
         k, lanes = self.k, self.lanes
-        for first in range(0, self.features, _MOST_SUMS * lanes):
-            features = range(first, min(first + _MOST_SUMS * lanes, self.features), lanes)
-            cells = [k.variable(k.load(self.sums, feature, lanes) * rescale) for feature in features]
+        for first in range(0, self.value_dim, _MAX_ACCUMULATORS * lanes):
+            dims = range(first, min(first + _MAX_ACCUMULATORS * lanes, self.value_dim), lanes)
+            accumulators = [k.variable(k.load(self.acc, dim, lanes) * rescale) for dim in dims]
             with k.loop(0, count) as key:
                 weight = k.load(self.weights, key)
                 if first == 0:
-                    self._fetch(self.op.values, start, key, 1)
-                for feature, cell in zip(features, cells):
-                    row = k.read(self.op.values, Point((self.batch, start + key, feature), 2, lanes))
-                    cell.set(fma(weight, row, cell.get()))
-            for feature, cell in zip(features, cells):
-                k.store(self.sums, feature, cell.get())
+                    self._prefetch(self.op.values, start, key, 1)
+                for dim, acc in zip(dims, accumulators):
+                    row = k.read(self.op.values, Point((self.batch, start + key, dim), 2, lanes))
+                    acc.fma(weight, row)
+            for dim, acc in zip(dims, accumulators):
+                k.store(self.acc, dim, acc.get())
 
-    def _fetch(self, source: Access, start: Index, row: Index, rows: int) -> None:
-        """While using some rows of this block, fetch this head's share of as many of the next."""
-        k, size, shares = self.k, evaluate(source.layout.shape[2], {}), sharing(self.op)
-        block = k.buffers[source.buffer] + k.address(source.layout, [self.batch, start + KEY_BLOCK, 0])
-        first = (self.head * KEY_BLOCK + row) * size // shares
-        for offset in range(0, math.ceil(rows * size / shares), CACHE_LINE // F32.itemsize):
+    def _prefetch(self, source: Access, start: Index, row: Index, rows: int) -> None:
+        """While `rows` keys or values of the current KV block are in use, prefetch this query head's share of
+        the corresponding rows in the next block."""
+        k, head_dim, heads = self.k, evaluate(source.shape[2], {}), heads_per_kv_head(self.op)
+        block = k.pointer(source, self.batch, start + KEY_BLOCK, 0)
+        first = (self.head * KEY_BLOCK + row) * head_dim // heads
+        for offset in range(0, math.ceil(rows * head_dim / heads), CACHE_LINE // F32.itemsize):
             k.prefetch(block, first + offset, level=2)
-
-
-def _if_vector(places: Index, mask: Expr) -> Expr | None:
-    return mask if isinstance(places, Expr) and places.lanes > 1 else None

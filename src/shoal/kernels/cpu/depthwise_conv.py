@@ -1,7 +1,7 @@
-"""Convolution with one filter for each channel. Channels lie across the lanes.
+"""The CPU schedule for depthwise convolution, vectorised over channels.
 
-A task copies a patch of some channels into its scratch memory, with the padding. A tile is then a run of
-results along a row, and each input that it loads serves every result whose window covers it.
+A task copies a padded patch of the input, for one block of channels, into its scratch memory. A register tile
+is then a run of outputs along a row, and each input that it loads feeds every output whose window covers it.
 """
 
 from __future__ import annotations
@@ -12,122 +12,121 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import ceil_divide, exact_quotient
+from shoal.ir.sizes import ceil_divide
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
-from shoal.kernels.cpu.loops import share_out, vectors
-from shoal.kernels.lang.expr import Expr, Index, as_expr, fma, least, literal, pieces
+from shoal.kernels.cpu.loops import task_range, vector_loop
+from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, least, literal
+from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.convolution import DepthwiseSpec
 
 F32 = DType.float32
 _CHANNELS = 64
-_MOST_ROWS, _MOST_TILES = 16, 4
-_LEAST_TASK_PRODUCTS = 1 << 16
+"""A depthwise work item covers a block of this many channels."""
+_MAX_ROWS, _MAX_TILES = 16, 4
+_MIN_TASK_FMAS = 1 << 16
 
 
 class DepthwiseSchedule(Schedule[DepthwiseSpec]):
     def patch(self) -> tuple[int, int, int]:
-        """Its rows of results, the tiles along each, and the results in a tile."""
-        tile = _evenly(self.op.along.results, self.target.registers // 2)
-        return (
-            _evenly(self.op.down.results, _MOST_ROWS),
-            _evenly(ceil_divide(self.op.along.results, tile), _MOST_TILES),
-            tile,
-        )
+        """The output patch of one work item: its rows, the register tiles per row, and the pixels
+        per tile."""
+        tile = _even_chunk(self.op.x.out_size, self.target.registers // 2)
+        tiles = _even_chunk(ceil_divide(self.op.x.out_size, tile), _MAX_TILES)
+        return _even_chunk(self.op.y.out_size, _MAX_ROWS), tiles, tile
 
     def scratch(self) -> list[tuple[DType, Size]]:
         rows, tiles, tile = self.patch()
-        inputs = self.op.down.inputs(rows) * self.op.along.inputs(tiles * tile)
+        inputs = self.op.y.input_extent(rows) * self.op.x.input_extent(tiles * tile)
         assert isinstance(inputs, int)
-        return [(F32, count * _CHANNELS) for count in (inputs, self.op.down.taps * self.op.along.taps, tile)]
+        return [(F32, count * _CHANNELS) for count in (inputs, self.op.y.taps * self.op.x.taps, tile)]
 
     def write(self, k: KernelBuilder) -> None:
-        (batch, _, _, channels), (rows, tiles, tile) = (
-            map(k.size, self.op.image.layout.shape),
-            self.patch(),
-        )
-        sizes = [(k.size(self.op.down.results), rows), (k.size(self.op.along.results), tiles * tile)]
-        counts = [pieces(*pair) for pair in (*sizes, (channels, _CHANNELS))]
-        cost = rows * tiles * tile * _CHANNELS * self.op.down.taps * self.op.along.taps
+        (batch, _, _, channels), (rows, tiles, tile) = k.shape(self.op.image), self.patch()
+        sizes = [(k.size(self.op.y.out_size), rows), (k.size(self.op.x.out_size), tiles * tile)]
+        counts = [cdiv(*pair) for pair in (*sizes, (channels, _CHANNELS))]
+        cost = rows * tiles * tile * _CHANNELS * self.op.y.taps * self.op.x.taps
         items = batch * counts[0] * counts[1] * counts[2]
-        with k.loop(*share_out(k, items, cost, _LEAST_TASK_PRODUCTS)) as item:
-            image, down, along, block = unravel(item, counts)
-            _Patch(k, self, image, down * rows, along * tiles * tile, block * _CHANNELS).write()
+        with k.loop(*task_range(k, items, cost, _MIN_TASK_FMAS)) as item:
+            image, y, x, block = unravel(item, counts)
+            _DepthwisePatch(k, self, image, y * rows, x * tiles * tile, block * _CHANNELS).emit()
 
 
-class _Patch:
-    """Writes the work for the results from one row, column and channel on."""
+class _DepthwisePatch:
+    """Emits depthwise convolution for one patch of outputs, given its first image, row, column
+    and channel."""
 
     def __init__(self, k: KernelBuilder, schedule: DepthwiseSchedule, *corner: Index) -> None:
         op = schedule.op
         self.k, self.op, self.lanes = k, op, k.target.lanes()
         self.image, self.top, self.left, self.first_channel = map(k.pin, corner)
         rows, tiles, self.tile = schedule.patch()
-        self.rows = k.pin(least(k.size(op.down.results) - self.top, rows))
-        self.columns = k.pin(least(k.size(op.along.results) - self.left, tiles * self.tile))
-        self.channels = k.pin(least(k.size(op.image.layout.shape[3]) - self.first_channel, _CHANNELS))
-        self.pitch = op.along.inputs(tiles * self.tile)
+        self.rows = k.pin(least(k.size(op.y.out_size) - self.top, rows))
+        self.columns = k.pin(least(k.size(op.x.out_size) - self.left, tiles * self.tile))
+        self.channels = k.pin(least(k.size(op.image.shape[3]) - self.first_channel, _CHANNELS))
+        self.pitch = op.x.input_extent(tiles * self.tile)
         self.inputs, self.filters, self.results = k.scratch
 
-    def write(self) -> None:
+    def emit(self) -> None:
         k = self.k
         self._copy_operands()
         with k.loop(0, self.rows) as row, k.loop(0, self.columns, self.tile) as column:
             with k.loop(0, self.channels, self.lanes) as channel:
-                self._multiply(row, column, channel)
-            self._finish(row, column)
+                self._convolve(row, column, channel)
+            self._store_outputs(row, column)
 
-    def _each_vector(self) -> Iterator[tuple[Index, Expr | None]]:
-        whole = exact_quotient(self.op.image.layout.shape[3], self.lanes) is not None
-        return vectors(self.k, 0, self.channels, self.lanes, whole)
+    def _channel_vectors(self) -> Iterator[tuple[Index, Expr | None]]:
+        no_tail = is_multiple(self.op.image.shape[3], self.lanes)
+        return vector_loop(self.k, 0, self.channels, self.lanes, no_tail)
 
     def _copy_operands(self) -> None:
         k, op, lanes = self.k, self.op, self.lanes
-        with k.loop(0, op.down.taps * op.along.taps) as tap:
-            for channel, mask in self._each_vector():
+        with k.loop(0, op.y.taps * op.x.taps) as tap:
+            for channel, mask in self._channel_vectors():
                 filters = k.read(op.filters, Point((tap, self.first_channel + channel), 1, lanes, mask))
-                k.store(self.filters, tap * _CHANNELS + channel, filters.spread(lanes))
-        _, height, width, _ = map(k.size, op.image.layout.shape)
-        with k.loop(0, op.down.inputs(self.rows)) as row, k.loop(0, self.pitch) as column:
-            y = as_expr(self.top * op.down.stride + row - k.size(op.down.before))
-            x = as_expr(self.left * op.along.stride + column - k.size(op.along.before))
-            into = self.inputs + (row * self.pitch + column) * _CHANNELS
+                k.store(self.filters, tap * _CHANNELS + channel, filters.splat(lanes))
+        _, height, width, _ = k.shape(op.image)
+        with k.loop(0, op.y.input_extent(self.rows)) as row, k.loop(0, self.pitch) as column:
+            y = as_expr(self.top * op.y.stride + row - k.size(op.y.padding))
+            x = as_expr(self.left * op.x.stride + column - k.size(op.x.padding))
+            padded = self.inputs + (row * self.pitch + column) * _CHANNELS
             with k.when((y >= 0) & (y < height) & (x >= 0) & (x < width)):
-                for channel, mask in self._each_vector():
+                for channel, mask in self._channel_vectors():
                     point = Point((self.image, y, x, self.first_channel + channel), 3, lanes, mask)
-                    k.store(into, channel, k.read(op.image, point).spread(lanes))
+                    k.store(padded, channel, k.read(op.image, point).splat(lanes))
             with k.otherwise():
-                k.store(into, 0, literal(0, F32, _CHANNELS))
+                k.store(padded, 0, literal(0, F32, _CHANNELS))
 
-    def _multiply(self, row: Index, column: Index, channel: Index) -> None:
-        k, down, along, lanes = self.k, self.op.down, self.op.along, self.lanes
-        sums = [k.variable(literal(0, F32, lanes)) for _ in range(self.tile)]
-        users = defaultdict(list)
-        for result, tap in itertools.product(range(self.tile), range(along.taps)):
-            users[result * along.stride + tap * along.dilation].append((sums[result], tap))
-        with k.loop(0, down.taps) as line:
-            first = (row * down.stride + line * down.dilation) * self.pitch + column * along.stride
+    def _convolve(self, row: Index, column: Index, channel: Index) -> None:
+        k, y, x, lanes = self.k, self.op.y, self.op.x, self.lanes
+        accumulators = [k.accumulator(F32, lanes) for _ in range(self.tile)]
+        consumers = defaultdict(list)
+        for output, tap in itertools.product(range(self.tile), range(x.taps)):
+            consumers[output * x.stride + tap * x.dilation].append((accumulators[output], tap))
+        with k.loop(0, y.taps) as tap_row:
+            first = (row * y.stride + tap_row * y.dilation) * self.pitch + column * x.stride
             inputs = self.inputs + k.pin(first * _CHANNELS + channel)
-            filters = self.filters + k.pin(line * along.taps * _CHANNELS + channel)
-            weights = [k.load(filters, tap * _CHANNELS, lanes) for tap in range(along.taps)]
-            for place in sorted(users):
-                x = k.load(inputs, place * _CHANNELS, lanes)
-                for cell, tap in users[place]:
-                    cell.set(fma(x, weights[tap], cell.get()))
-        for result, cell in enumerate(sums):
-            k.store(self.results, result * _CHANNELS + channel, cell.get())
+            filters = self.filters + k.pin(tap_row * x.taps * _CHANNELS + channel)
+            weights = [k.load(filters, tap * _CHANNELS, lanes) for tap in range(x.taps)]
+            for offset in sorted(consumers):
+                pixel = k.load(inputs, offset * _CHANNELS, lanes)
+                for acc, tap in consumers[offset]:
+                    acc.fma(pixel, weights[tap])
+        for output, acc in enumerate(accumulators):
+            k.store(self.results, output * _CHANNELS + channel, acc.get())
 
-    def _finish(self, row: Index, column: Index) -> None:
+    def _store_outputs(self, row: Index, column: Index) -> None:
         k, op = self.k, self.op
-        line = self.image * k.size(op.down.results) + self.top + row
+        line = self.image * k.size(op.y.out_size) + self.top + row
         with k.loop(0, least(self.columns - column, self.tile)) as result:
-            pixel = line * k.size(op.along.results) + self.left + column + result
-            for channel, mask in self._each_vector():
+            pixel = line * k.size(op.x.out_size) + self.left + column + result
+            for channel, mask in self._channel_vectors():
                 point = Point((0, pixel, self.first_channel + channel), 2, self.lanes, mask)
                 epilogue(k, op.body, point, k.load(self.results, result * _CHANNELS + channel, self.lanes))
 
 
-def _evenly(count: Size, most: int) -> int:
-    """The size of the fewest equal pieces, each of at most `most`, that cover `count`."""
-    return math.ceil(count / math.ceil(count / most)) if isinstance(count, int) else most
+def _even_chunk(count: Size, limit: int) -> int:
+    """The chunk size that splits `count` most evenly into the fewest chunks of at most `limit`. A dynamic
+    count gives `limit`."""
+    return math.ceil(count / math.ceil(count / limit)) if isinstance(count, int) else limit

@@ -1,9 +1,9 @@
-"""Matrix products, and through the layout of their left operand, convolutions.
+"""The CPU GEMM schedule, which also runs convolutions, through an im2col layout of the left operand A.
 
-The domain is [batch, rows, columns]. A block of rows meets each panel of columns in turn: the panel stays in
-the core's cache, and the rows stream past it, which takes little bandwidth. A tile runs the whole depth in
-registers and goes straight through the fused steps, so the result is written once and never read back.
-A few rows times a large matrix that is not packed take the schedule in `streamed_gemm` instead.
+The domain is [batch, M, N]. A block of A's rows is multiplied by each packed panel of B in turn: the panel
+stays in the core's cache while the rows stream past it, which takes little bandwidth. A register tile
+accumulates over all of K and goes straight into the epilogue, so the output is written once and never read
+back. A few rows times a large B that is not packed take the schedule in `streamed_gemm` instead.
 """
 
 from __future__ import annotations
@@ -19,194 +19,186 @@ from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import epilogue, prefetch_rows
 from shoal.kernels.cpu import microkernel, streamed_gemm
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
-from shoal.kernels.cpu.loops import share_out
+from shoal.kernels.cpu.loops import task_range
+from shoal.kernels.cpu.microkernel import UNROLL
 from shoal.kernels.lang.builder import Memory
-from shoal.kernels.lang.expr import Expr, Index, as_expr, least, most, pieces
+from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, imax, least
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.matmul import MatmulSpec
 from shoal.kernels.specs.template import Access
 
-_LEAST_TASK_PRODUCTS = 1 << 17
+_MIN_TASK_FMAS = 1 << 17
 _BLOCK_TILES = 48
-_MOST_PANELS_TO_NARROW = 8
-_SUMS_IN_FLIGHT = 8
-"""With fewer registers of sums each FMA waits for the last, so a low tile that memory does not hold back
-keeps several sums of a row. Any other rounds a row in one way, whatever the number of rows."""
-_LOW_TILE = 2
-_FRACTION = 8
-"""Bits after the point in a count of cache lines."""
+"""The most register tiles along M that one work item multiplies by a panel of B."""
+_MAX_PANELS_TO_NARROW = 8
+"""A GEMM with more panels than this compiles no narrower microkernel for its half-empty last panel."""
+_MIN_ACCUMULATORS = 8
+"""With fewer accumulator registers than this, a microkernel is bound by FMA latency. So when B is in cache, a
+short tile splits K among several accumulators per output. All other GEMMs sum K in one order whatever M is,
+so a row's result does not depend on the batch."""
+_MEMORY_BOUND_ROWS = 2
+"""A GEMM register tile with at most this many rows is bound by the bandwidth of reading B."""
+_FRACTION_BITS = 8
+"""The prefetcher counts cache lines in fixed point, with this many fractional bits."""
 
-FetchAhead: TypeAlias = Callable[[Index, int], Callable[[], None]]
-"""Given how many rounds a tile's loop has and the bytes of panel that each reads, what to call in each."""
-
-
-class Lines(NamedTuple):
-    """Cache lines to fetch, `stride` elements apart."""
-
-    first: Memory
-    stride: Index
-    number: Index
-
-    @staticmethod
-    def of(first: Memory, elements: Index) -> Lines:
-        line = CACHE_LINE // first.dtype.itemsize
-        return Lines(first, line, elements // line)
+PrefetchPlan: TypeAlias = Callable[[Index, int], Callable[[], None]]
+"""Takes the trip count of a microkernel's K loop and the bytes of panel read per iteration, and returns a
+callback that emits one iteration's prefetches."""
 
 
-class Tile(NamedTuple):
-    """Some rows, and the first `width` columns of a panel."""
+class RegisterTile(NamedTuple):
+    """The operands of one microkernel call: some rows of A, and the first `width` columns of a panel of B."""
 
     batch: Index
     rows: Sequence[Index]
     width: int
     panel: Memory
-    fetch: FetchAhead
+    prefetch: PrefetchPlan
 
-    def starts(self, k: KernelBuilder, operand: Access) -> list[Memory]:
-        """Where the rows begin in an operand that is [batch, rows, anything]."""
-        places = (k.address(operand.layout, [self.batch, row, 0]) for row in self.rows)
-        return [k.buffers[operand.buffer] + k.pin(place) for place in places]
+    def row_pointers(self, k: KernelBuilder, operand: Access) -> list[Memory]:
+        """A pointer to the start of each of the tile's rows, in an operand of shape [batch, M, ...]."""
+        return [k.pointer(operand, self.batch, row, 0, pin=True) for row in self.rows]
 
 
 AnyMatmul = TypeVar("AnyMatmul", bound=MatmulSpec)
 
 
 class GemmSchedule(Schedule[AnyMatmul]):
+    """The float GEMM. The int8 and block-quantised GEMMs reuse its loops with their own microkernels."""
+
     def scratch(self) -> list[tuple[DType, Size]]:
         if self.op.packed:
             return []
-        panel = self.op.left.layout.shape[2] * self.target.tile_width(self.op.dtype)
-        return [(self.op.dtype, maximum(panel, streamed_gemm.ACCUMULATORS) if self._may_stream() else panel)]
+        panel = self.op.size_k * self.target.tile_width(self.op.dtype)
+        may_stream = streamed_gemm.supports(self.op, self.target)
+        return [(self.op.dtype, maximum(panel, streamed_gemm.ACCUMULATORS) if may_stream else panel)]
 
-    def _may_stream(self) -> bool:
-        return not (self.op.packed or self.op.cached) and streamed_gemm.suits(
-            self.op.left, self.op.right, self.op.dtype, self.target
-        )
-
-    def tallest(self) -> int:
+    def max_height(self) -> int:
         return self.target.tile_height_for(self.widths()[0] // self.target.lanes(self.op.dtype))
 
     def widths(self) -> list[int]:
-        """The widths of tile to compile. A last panel that is at least half empty may have its own."""
+        """The register tile widths to compile: the full one, and a narrower one for a last panel of B that is
+        at least half empty. A single panel needs only one of them."""
+        size_n = self.op.size_n
         full = last = self.target.tile_width(self.op.dtype)
-        if not isinstance(self.op.columns, int) or self.op.columns > _MOST_PANELS_TO_NARROW * full:
+        if not isinstance(size_n, int) or size_n > _MAX_PANELS_TO_NARROW * full:
             return [full]
-        while last > self.target.lanes(self.op.dtype) and (self.op.columns - 1) % full < last // 2:
+        while last > self.target.lanes(self.op.dtype) and (size_n - 1) % full < last // 2:
             last //= 2
-        return [last] if self.op.columns <= full or last == full else [full, last]
+        return [last] if size_n <= full or last == full else [full, last]
 
     def heights(self) -> list[int]:
-        return microkernel.tile_heights(self.tallest(), self.op.left.layout.shape[1])
+        return microkernel.tile_heights(self.max_height(), self.op.size_m)
 
-    def prepare(self, k: KernelBuilder, panel: Memory) -> None:
-        """Work that all of a panel's tiles share."""
+    def prepare_panel(self, k: KernelBuilder, panel: Memory) -> None:
+        """A hook for work on a panel of B that all its register tiles share, such as unpacking weights."""
 
-    def multiply(self, k: KernelBuilder, tile: Tile) -> list[Expr]:
-        """The tile's results, a vector for each row."""
-        (_, rows, width, panel, fetch), left = tile, tile.starts(k, self.op.left)
-        layout, pitch = self.op.left.layout, k.target.tile_width(self.op.dtype)
-        each_round = fetch(
-            k.size(layout.shape[2]) // microkernel.UNROLL, microkernel.UNROLL * pitch * panel.dtype.itemsize
-        )
-        start = microkernel.zeros(self.op.dtype, width, len(rows))
-        registers = len(rows) * width // k.target.lanes(self.op.dtype)
-        chains = min(max(_SUMS_IN_FLIGHT // registers, 1), microkernel.UNROLL) if self.op.cached else 1
-        return microkernel.multiply_tile(
-            k, left, microkernel.runs_of(k, layout.axes[2]), panel, start, each_round, chains
-        )
+    def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
+        """Emit the microkernel for one register tile, and return its accumulators, one vector per row."""
+        op, rows = self.op, tile.row_pointers(k, self.op.left)
+        row_bytes = k.target.tile_width(op.dtype) * tile.panel.dtype.itemsize
+        prefetch = tile.prefetch(k.size(op.size_k) // UNROLL, UNROLL * row_bytes)
+        zeros = microkernel.zeros(op.dtype, tile.width, len(rows))
+        registers = len(rows) * tile.width // k.target.lanes(op.dtype)
+        chains = min(max(_MIN_ACCUMULATORS // registers, 1), UNROLL) if op.cached else 1
+        k_axis = microkernel.sub_axes(k, op.left.layout.axes[2])
+        return microkernel.multiply_tile(k, rows, k_axis, tile.panel, zeros, prefetch, chains)
 
     def write(self, k: KernelBuilder) -> None:
-        if self._may_stream():
-            rows = self.op.left.layout.shape[1]
-            with k.when(k.size(rows) <= streamed_gemm.MOST_ROWS):
-                streamed_gemm.write(k, self.op.left, self.op.right, self.op.body, k.scratch[0])
-                if isinstance(rows, int):
+        if streamed_gemm.supports(self.op, self.target):
+            with k.when(k.size(self.op.size_m) <= streamed_gemm.MAX_ROWS):
+                streamed_gemm.emit(k, self.op)
+                if isinstance(self.op.size_m, int):
                     return
                 k.finish()
-        self._write_by_panels(k)
+        self._emit_by_panels(k)
 
-    def _write_by_panels(self, k: KernelBuilder) -> None:
-        batches, rows, depth = map(k.size, self.op.left.layout.shape)
-        width, height = k.target.tile_width(self.op.dtype), self.tallest()
-        panels, count = pieces(k.size(self.op.columns), width), pieces(rows, height)
-        blocks = pieces(count, _BLOCK_TILES)
-        cost = pieces(count, most(blocks, 1)) * height * width * (depth + 16)
-        with k.loop(*share_out(k, batches * blocks * panels, cost, _LEAST_TASK_PRODUCTS)) as item:
-            batch, block, number = unravel(item, [blocks, panels])
-            first_tile, end_tile = block * count // blocks, (block + 1) * count // blocks
-            panel, fetcher = self._panel(k, batch, number, (number + 1) % panels, end_tile - first_tile)
-            self.prepare(k, panel)
+    def _emit_by_panels(self, k: KernelBuilder) -> None:
+        batches, size_m, size_k = k.shape(self.op.left)
+        width, height = k.target.tile_width(self.op.dtype), self.max_height()
+        panels, tiles = cdiv(k.size(self.op.size_n), width), cdiv(size_m, height)
+        blocks = cdiv(tiles, _BLOCK_TILES)
+        cost = cdiv(tiles, imax(blocks, 1)) * height * width * (size_k + 16)
+        with k.loop(*task_range(k, batches * blocks * panels, cost, _MIN_TASK_FMAS)) as item:
+            batch, block, index = unravel(item, [blocks, panels])
+            first_tile, end_tile = block * tiles // blocks, (block + 1) * tiles // blocks
+            panel, ahead = self._panel(k, batch, index, (index + 1) % panels, end_tile - first_tile)
+            self.prepare_panel(k, panel)
             with k.loop(first_tile, end_tile) as tile:
-                widths, is_last = self.widths(), as_expr(number).eq(panels - 1)
-                for each in widths:
-                    with k.when(len(widths) == 1 or (~is_last if each == width else is_last)):
-                        corner = Point((batch, 0, number * width), 2, each)
-                        self._tile(k, corner, microkernel.tile_rows(rows, count, tile), panel, fetcher)
+                widths, is_last = self.widths(), as_expr(index).eq(panels - 1)
+                for lanes in widths:
+                    with k.when(len(widths) == 1 or (~is_last if lanes == width else is_last)):
+                        first, count = map(k.pin, microkernel.tile_rows(size_m, tiles, tile))
+                        self._tile(k, Point((batch, first, index * width), 2, lanes), count, panel, ahead)
 
     def _panel(
-        self, k: KernelBuilder, batch: Index, number: Index, following: Index, tile_count: Index
-    ) -> tuple[Memory, Fetcher]:
-        """A panel, packed now if need be, and the fetcher of the next one."""
-        right, layout = k.buffers[self.op.right.buffer], self.op.right.layout
-        width, lanes = k.target.tile_width(self.op.dtype), k.target.lanes(self.op.dtype)
+        self, k: KernelBuilder, batch: Index, index: Index, next_index: Index, tiles: Index
+    ) -> tuple[Memory, Prefetcher]:
+        """Return a panel of B and a prefetcher for the next one. If B is not prepacked, this packs the panel
+        into scratch memory."""
+        right, width, lanes = self.op.right, k.target.tile_width(self.op.dtype), k.target.lanes(self.op.dtype)
         if self.op.packed:
-            lines = Lines.of(right + k.address(layout, [batch, following]), k.size(layout.shape[2]) * width)
-            return right + k.address(layout, [batch, number]), Fetcher(k, lines, tile_count)
-        depth, upcoming = k.size(layout.shape[1]), right + k.address(layout, [batch, 0, following * width])
-        pack = functools.partial(microkernel.pack_panel, k, self.op.right, batch, (0, depth), number * width)
-        if layout.is_contiguous(2, width):
+            upcoming, size = k.pointer(right, batch, next_index), k.size(right.shape[2]) * width
+            return k.pointer(right, batch, index), Prefetcher(k, upcoming, size, tiles)
+        size_k, upcoming = k.size(right.shape[1]), k.pointer(right, batch, 0, next_index * width)
+        pack = functools.partial(microkernel.pack_panel, k, right, batch, (0, size_k), index * width)
+        if right.layout.is_contiguous(2, width):
             pack(k.scratch[0])
-            return k.scratch[0], Fetcher(k, Lines(upcoming, k.offset(layout.axes[1], 1), depth), tile_count)
-        # Transposing takes about as long as a tile does, so it does a tile's share of the fetching.
-        fetcher = Fetcher(k, Lines.of(upcoming, depth * width), tile_count + 1)
-        fetch = fetcher.during(self.tallest())
-        pack(k.scratch[0], fetch(depth // lanes * (width // lanes), lanes * lanes * right.dtype.itemsize))
-        return k.scratch[0], fetcher
+            return k.scratch[0], Prefetcher(k, upcoming, size_k, tiles, k.offset(right.layout.axes[1], 1))
+        # Packing a transposed panel takes about as long as one register tile, so it counts as one more tile
+        # and issues that share of the prefetches.
+        prefetcher = Prefetcher(k, upcoming, size_k * width, tiles + 1)
+        blocks, block_bytes = size_k // lanes * (width // lanes), lanes * lanes * upcoming.dtype.itemsize
+        pack(k.scratch[0], prefetcher.plan(self.max_height(), blocks, block_bytes))
+        return k.scratch[0], prefetcher
 
-    def _tile(
-        self, k: KernelBuilder, corner: Point, rows: tuple[Index, Index], panel: Memory, ahead: Fetcher
-    ) -> None:
-        (first, count), (batch, _, column), width = map(k.pin, rows), corner.indices, corner.lanes
-        results = k.local_array(self.op.dtype, self.tallest() * width)
+    def _tile(self, k: KernelBuilder, corner: Point, count: Index, panel: Memory, ahead: Prefetcher) -> None:
+        """Emit the microkernel and the epilogue for the register tile that has `count` rows from `corner`."""
+        (batch, first, column), width = corner.indices, corner.lanes
+        results = k.local_array(self.op.dtype, self.max_height() * width)
         with k.loop(0, count) as row:
             prefetch_rows(k, self.op.body, Point((batch, first + row, column), 2, width))
-        for numbers in microkernel.by_height(k, self.heights(), first, count):
-            fetch = _no_fetch if self.op.cached and len(numbers) <= _LOW_TILE else ahead.during(len(numbers))
-            tile = Tile(batch, numbers, width, panel, fetch)
-            for row, sums in enumerate(self.multiply(k, tile)):
-                k.store(results, row * width, sums)
-        for mask in microkernel.row_vectors(k, self.op.columns, column, width):
+        for rows in microkernel.by_height(k, self.heights(), first, count):
+            skip_prefetch = self.op.cached and len(rows) <= _MEMORY_BOUND_ROWS
+            plan: PrefetchPlan = _no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
+            for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan))):
+                k.store(results, row * width, acc)
+        for mask in microkernel.column_masks(k, self.op.size_n, column, width):
             with k.loop(0, count) as row:
                 point = Point((batch, first + row, column), 2, width, mask)
                 epilogue(k, self.op.body, point, k.load(results, row * width, width))
 
 
-def _no_fetch(rounds: Index, round_bytes: int) -> Callable[[], None]:
+def _no_prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
     return lambda: None
 
 
-class Fetcher:
-    """Fetches the next panel at an even pace over all the tiles that use this one."""
+class Prefetcher:
+    """Prefetches the next panel of B into L2, spread evenly over the register tiles that use the current one.
 
-    def __init__(self, k: KernelBuilder, lines: Lines, tile_count: Index) -> None:
-        self.k, self.lines, self.tile_count = k, lines, tile_count
-        self.progress = k.variable(0)
+    It covers `count` contiguous elements from `start`, or given a `stride`, `count` cache lines that many
+    elements apart.
+    """
 
-    def during(self, height: int) -> FetchAhead:
-        def plan(rounds: Index, round_bytes: int) -> Callable[[], None]:
-            # A low tile is bound by memory and must fetch as fast as it reads. A tall one shares the work.
-            k, (first, stride, number) = self.k, self.lines
-            per_round = math.ceil(round_bytes / CACHE_LINE / (1 if height <= _LOW_TILE else 2))
-            pace = k.pin(
-                least(pieces(number << _FRACTION, most(rounds * self.tile_count, 1)), per_round << _FRACTION)
-            )
+    def __init__(
+        self, k: KernelBuilder, start: Memory, count: Index, tiles: Index, stride: Index | None = None
+    ) -> None:
+        line = CACHE_LINE // start.dtype.itemsize
+        self.lines, self.stride = (count // line, line) if stride is None else (count, stride)
+        self.k, self.start, self.tiles, self.progress = k, start, tiles, k.variable(0)
 
-            def each_round() -> None:
-                done = self.progress.get()
-                for line in range(per_round):
-                    k.prefetch(first, ((done >> _FRACTION) + line) * stride, level=2)
-                self.progress.set(done + pace)
+    def plan(self, height: int, iterations: Index, bytes_each: int) -> Callable[[], None]:
+        """Return a callback that emits the prefetches for one iteration of a register tile's K loop."""
+        # A tile of one or two rows is memory-bound, so it may prefetch as fast as it reads. A taller tile
+        # prefetches at most half as fast, since it shares the job with the other tiles.
+        k, lines = self.k, math.ceil(bytes_each / CACHE_LINE / (1 if height <= _MEMORY_BOUND_ROWS else 2))
+        even_pace = cdiv(self.lines << _FRACTION_BITS, imax(iterations * self.tiles, 1))
+        pace = k.pin(least(even_pace, lines << _FRACTION_BITS))
 
-            return each_round
+        def prefetch() -> None:
+            done = self.progress.get()
+            for line in range(lines):
+                k.prefetch(self.start, ((done >> _FRACTION_BITS) + line) * self.stride, level=2)
+            self.progress.set(done + pace)
 
-        return plan
+        return prefetch

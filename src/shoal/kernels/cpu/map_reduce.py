@@ -1,184 +1,188 @@
-"""Maps and reductions: any elementwise steps, around any number of reductions over the same axis.
+"""The CPU schedule for fused elementwise ops and reductions, such as a softmax, a norm or pooling.
 
-The domain is [outer, span, inner], and reductions run over `span`. A plain map has a span of 1. Vectors run
-along `inner`, or along `span` when there is no inner axis. A softmax or a norm is several passes over one
-span, which stays in cache between them.
+The domain is [outer, reduced, inner], and all reductions run over the middle axis, whose size is 1 for a pure
+map. Vectors run along the inner axis, or along the reduced axis if the inner size is 1. A softmax or a norm
+makes several passes over each row, which stays in cache between them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import exact_quotient, round_up
-from shoal.kernels.common.builder import Point, power_of_two_from, unravel
-from shoal.kernels.common.epilogue import Known, evaluate, prefetch_rows
-from shoal.kernels.common.reduction_passes import Passes
+from shoal.ir.sizes import round_up
+from shoal.kernels.common.builder import Point, next_power_of_two, unravel
+from shoal.kernels.common.epilogue import StepValues, emit_steps, prefetch_rows
+from shoal.kernels.common.reduction_passes import ReductionPasses
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
-from shoal.kernels.cpu.loops import share_out, stop_if_interrupted, vectors
+from shoal.kernels.cpu.loops import stop_if_interrupted, task_range, vector_loop
 from shoal.kernels.lang.builder import Variable
-from shoal.kernels.lang.elementwise import COSTLY, PRIMITIVES, identity
-from shoal.kernels.lang.expr import Expr, Index, as_expr, fold_lanes, least, literal, pieces, select
-from shoal.kernels.specs.body import WRITES, accumulated_rows, body_steps, needed_for
-from shoal.kernels.specs.map_reduce import INNER, SPAN, MapReduceSpec
+from shoal.kernels.lang.elementwise import EXPENSIVE
+from shoal.kernels.lang.expr import Index, as_expr, cdiv, least, reduce_lanes, select
+from shoal.kernels.lang.layout import is_multiple
+from shoal.kernels.specs.body import STORE_OPS, accumulated_rows, body_steps, required_steps
+from shoal.kernels.specs.map_reduce import INNER, REDUCED, MapReduceSpec
 
-_LEAST_TASK_STEPS = 1 << 16
-_MOST_TASK_STEPS = 1 << 22
-"""Few enough to answer Ctrl-C soon even if each step gathers its operands one by one."""
+_MIN_TASK_STEPS = 1 << 16
+_MAX_TASK_STEPS = 1 << 22
+"""A cap on a map-reduce task's cost, low enough that Ctrl-C is noticed soon even if every step
+is a gather."""
 _POLL_INTERVAL = 1 << 18
-"""A pass over a longer span checks for Ctrl-C after each stretch of this length."""
+"""A reduction over a longer axis than this polls for Ctrl-C after every so many elements."""
 _MAP_BLOCK = 4096
-_SQUARE_COLUMNS, _SQUARE_ROWS = 16, 64
-_ROWS_AHEAD = 12
-_LONGEST_UNROLLED_SPAN = 9
+_TILE_COLUMNS, _TILE_ROWS = 16, 64
+_PREFETCH_ROWS = 12
+_MAX_FULL_UNROLL = 9
 _SUM_BLOCK = 256
-"""A float32 sum takes this many terms a lane before it is carried into float64."""
+"""A float32 sum adds this many terms per lane before it flushes them into a float64 total, to limit error."""
 
 
 class MapReduceSchedule(Schedule[MapReduceSpec]):
     @property
     def vector_axis(self) -> int:
-        return SPAN if self.op.inner == 1 else INNER
+        return REDUCED if self.op.inner == 1 else INNER
 
     def lanes(self) -> int:
-        """Reductions take several registers at a time, so that one addition need not wait for the last."""
+        """The vector width of a map-reduce kernel. A reduction takes two or four registers at a time where
+        the layouts allow, so that independent accumulators hide the latency of each addition."""
         native = self.target.lanes(DType.float64 if DType.float64 in self.op.buffers else DType.float32)
-        length = self.op.span if self.vector_axis == SPAN else self.op.inner
+        length = self.op.reduced if self.vector_axis == REDUCED else self.op.inner
         if isinstance(length, int) and length < native:
-            return power_of_two_from(length)
+            return next_power_of_two(length)
         layouts = [step.layout for step in self.op.body if step.layout and step.op != "store"]
         for lanes in (4 * native, 2 * native) if body_steps(self.op.body, "reduce") else ():
             long = self.vector_axis == INNER and isinstance(length, int) and length > 4 * lanes
-            fits = long or exact_quotient(length, lanes) is not None
-            if fits and all(layout.keeps_groups(self.vector_axis, lanes) for layout in layouts):
+            fits = long or is_multiple(length, lanes)
+            if fits and all(layout.is_strided(self.vector_axis, lanes) for layout in layouts):
                 return lanes
         return native
 
     def scratch(self) -> list[tuple[DType, Size]]:
         lanes = self.lanes()
-        count = round_up(self.op.span, lanes) if self.vector_axis == SPAN else self.op.span * lanes
-        return [(self.op.body[number].dtype, count) for number in Passes(self.op.body).kept]
+        count = round_up(self.op.reduced, lanes) if self.vector_axis == REDUCED else self.op.reduced * lanes
+        return [(self.op.body[number].dtype, count) for number in ReductionPasses(self.op.body).cached]
 
     def write(self, k: KernelBuilder) -> None:
-        lanes, outer, span, inner = self.lanes(), *map(k.size, (self.op.outer, self.op.span, self.op.inner))
+        lanes, outer, reduced, inner = (
+            self.lanes(),
+            *map(k.size, (self.op.outer, self.op.reduced, self.op.inner)),
+        )
         block, rows = lanes, accumulated_rows(self.op.body)
-        if self.op.span == 1:
-            block, rows = (_SQUARE_COLUMNS, _SQUARE_ROWS) if self._transposes else (_MAP_BLOCK, 1)
-        blocks, weight = pieces(inner, block), sum(16 if step.op in COSTLY else 1 for step in self.op.body)
-        cost = (span + 1) * least(inner, block) * rows * weight // 2
-        items = pieces(outer, rows) * blocks
-        if Passes(self.op.body).stores == body_steps(self.op.body, *WRITES):
-            items = items * least(span, 1)  # an empty span leaves nothing to write, however many there are
-        first, end = share_out(k, items, cost, _LEAST_TASK_STEPS, _MOST_TASK_STEPS)
+        if self.op.reduced == 1:
+            block, rows = (_TILE_COLUMNS, _TILE_ROWS) if self._transposes else (_MAP_BLOCK, 1)
+        blocks, weight = cdiv(inner, block), sum(16 if step.op in EXPENSIVE else 1 for step in self.op.body)
+        cost = (reduced + 1) * least(inner, block) * rows * weight // 2
+        items = cdiv(outer, rows) * blocks
+        if ReductionPasses(self.op.body).stores == body_steps(self.op.body, *STORE_OPS):
+            # If every store varies along the reduced axis and that is empty, the kernel has nothing to do.
+            items = items * least(reduced, 1)
+        first, end = task_range(k, items, cost, _MIN_TASK_STEPS, _MAX_TASK_STEPS)
 
-        def write_items(polls: bool) -> None:
+        def emit_items(polls: bool) -> None:
             with k.loop(first, end) as item:
-                band, piece = unravel(item, [blocks])
-                with k.loop(0, 1 if rows == 1 else least(outer - band * rows, rows)) as row:
-                    columns = piece * block, least((piece + 1) * block, inner)
-                    self._write_piece(k, band * rows + row, *columns, polls)
+                row_block, column_block = unravel(item, [blocks])
+                with k.loop(0, 1 if rows == 1 else least(outer - row_block * rows, rows)) as row:
+                    columns = column_block * block, least((column_block + 1) * block, inner)
+                    self._emit_block(k, row_block * rows + row, *columns, polls)
 
-        # A call among the passes would cost short spans a tenth of their speed, so long ones get a copy.
-        is_long = k.target.has_signals and span > _POLL_INTERVAL
+        # Polling for Ctrl-C would cost short reductions a tenth of their speed, so only a second copy of the
+        # loops, for long reductions, polls.
+        is_long = k.target.has_signals and reduced > _POLL_INTERVAL
         if isinstance(is_long, bool):
-            write_items(polls=is_long)
+            emit_items(polls=is_long)
             return
         with k.when(is_long):
-            write_items(polls=True)
+            emit_items(polls=True)
         with k.otherwise():
-            write_items(polls=False)
+            emit_items(polls=False)
 
     @property
     def _transposes(self) -> bool:
-        """Whether some operand has a long stride along the vectors. The map then goes square by square."""
-        runs = [run for step in self.op.body if step.layout for run in step.layout.axes[INNER]]
-        return any(not isinstance(run.stride, int) or abs(run.stride) >= _SQUARE_COLUMNS for run in runs)
+        """Whether some operand has a large or dynamic stride along the inner axis, as in a transpose. An
+        elementwise kernel is then tiled in two dimensions, to reuse the cache lines that it touches."""
+        sub_axes = [sub for step in self.op.body if step.layout for sub in step.layout.axes[INNER]]
+        return any(not isinstance(sub.stride, int) or abs(sub.stride) >= _TILE_COLUMNS for sub in sub_axes)
 
-    def _write_piece(self, k: KernelBuilder, row: Index, start: Index, stop: Index, polls: bool) -> None:
+    def _emit_block(self, k: KernelBuilder, row: Index, start: Index, stop: Index, polls: bool) -> None:
         lanes = self.lanes()
-        if self.vector_axis == SPAN:
-            _Span(k, self.op, Point((row, 0, 0), SPAN, lanes), polls).write()
+        if self.vector_axis == REDUCED:
+            _RowReduction(k, self.op, Point((row, 0, 0), REDUCED, lanes), polls).emit()
             return
-        for column, mask in vectors(k, start, stop, lanes, exact_quotient(self.op.inner, lanes) is not None):
-            _Span(k, self.op, Point((row, 0, column), INNER, lanes, mask), polls).write()
+        for column, mask in vector_loop(k, start, stop, lanes, is_multiple(self.op.inner, lanes)):
+            _RowReduction(k, self.op, Point((row, 0, column), INNER, lanes, mask), polls).emit()
 
 
-class _Span:
-    """Writes every pass over the span at one place."""
+class _RowReduction:
+    """Emits every pass over the reduced axis, for one outer index and one vector of the inner axis."""
 
-    def __init__(self, k: KernelBuilder, sweep: MapReduceSpec, start: Point, polls: bool) -> None:
-        self.k, self.sweep, self.body, self.start, self.polls = k, sweep, sweep.body, start, polls
-        self.passes = Passes(sweep.body)
-        self.across = start.axis == SPAN
-        self.fixed: Known = {}
+    def __init__(self, k: KernelBuilder, op: MapReduceSpec, start: Point, polls: bool) -> None:
+        self.k, self.op, self.body, self.start, self.polls = k, op, op.body, start, polls
+        self.passes = ReductionPasses(op.body)
+        self.horizontal = start.axis == REDUCED
+        self.invariant: StepValues = {}
         self.saved: set[int] = set()
 
-    def write(self) -> None:
-        body, passes = self.body, self.passes
-        for stage, wanted in enumerate(passes.wanted):
-            ready = passes.loop_invariant(stage)
-            self.fixed = evaluate(self.k, body, self.start, ready, self.fixed)
-            for number in ready:
-                self.k.let(self.fixed[number])
-            if wanted:
-                self._pass(wanted, passes.reductions[stage])
-        evaluate(self.k, body, self.start, passes.final_stores, self.fixed)
+    def emit(self) -> None:
+        passes = self.passes
+        for stage, outputs in enumerate(passes.outputs):
+            self.invariant = passes.hoist(self.k, stage, self.start, self.invariant)
+            if outputs:
+                self._emit_pass(outputs, passes.reductions[stage])
+        emit_steps(self.k, self.body, self.start, passes.final_stores, self.invariant)
 
-    def _pass(self, wanted: list[int], reductions: list[int]) -> None:
+    def _emit_pass(self, outputs: list[int], reductions: list[int]) -> None:
         k, body, lanes = self.k, self.body, self.start.lanes
-        identities = {
-            n: literal(identity(body[n].detail, body[n].dtype), body[n].dtype, lanes) for n in reductions
-        }
+        identities = {number: body[number].initial_value(lanes) for number in reductions}
         partial = {number: k.variable(start) for number, start in identities.items()}
         sums = [n for n in reductions if (body[n].detail, body[n].dtype) == ("add", DType.float32)]
-        span, block = k.size(self.sweep.span), _SUM_BLOCK * (lanes if self.across else 1)
-        steps = needed_for(body, wanted, [*self.fixed, *self.saved])
-        slots = dict(zip(self.passes.kept, k.scratch))
+        reduced, block = k.size(self.op.reduced), _SUM_BLOCK * (lanes if self.horizontal else 1)
+        steps = required_steps(body, outputs, [*self.invariant, *self.saved])
+        slots = dict(zip(self.passes.cached, k.scratch))
 
         def visit(start: Index, stop: Index) -> None:
-            for point, place in self._points(start, stop):
-                known = self.fixed | {number: k.load(slots[number], place, lanes) for number in self.saved}
-                values = evaluate(k, body, point, wanted, known)
+            for point, offset in self._points(start, stop):
+                known = self.invariant | {
+                    number: k.load(slots[number], offset, lanes) for number in self.saved
+                }
+                values = emit_steps(k, body, point, outputs, known)
                 for number in slots.keys() & steps:
-                    k.store(slots[number], place, values[number].spread(lanes))
-                for number, cell in partial.items():
+                    k.store(slots[number], offset, values[number].splat(lanes))
+                for number, acc in partial.items():
                     term = values[body[number].args[0]]
-                    if self.across and point.mask is not None:
+                    if self.horizontal and point.mask is not None:
                         term = select(point.mask, term, identities[number])
-                    cell.set(PRIMITIVES[body[number].detail](cell.get(), term))
+                    acc.set(body[number].combine(acc.get(), term))
 
         totals: dict[int, Variable] = {}
         block = block if sums else _POLL_INTERVAL
-        if not (sums or self.polls) or (isinstance(span, int) and span <= block):
-            visit(0, span)
+        if not (sums or self.polls) or (isinstance(reduced, int) and reduced <= block):
+            visit(0, reduced)
         else:
-            totals = {number: k.variable(literal(0, DType.float64, lanes)) for number in sums}
-            with k.loop(0, span, block) as first:
-                visit(first, least(first + block, span))
+            totals = {number: k.accumulator(DType.float64, lanes) for number in sums}
+            with k.loop(0, reduced, block) as first:
+                visit(first, least(first + block, reduced))
                 for number, total in totals.items():
                     total.set(total.get() + partial[number].get().to(DType.float64))
                     partial[number].set(0)
                 if self.polls:
                     stop_if_interrupted(k, as_expr(first % _POLL_INTERVAL).eq(0))
-        for number, cell in (partial | totals).items():
-            combine: Callable[[Expr, Expr], Expr] = PRIMITIVES[body[number].detail]
-            result = fold_lanes(cell.get(), combine) if self.across else cell.get()
-            self.fixed[number] = k.let(result.to(body[number].dtype))
+        for number, acc in (partial | totals).items():
+            result = reduce_lanes(acc.get(), body[number].combine) if self.horizontal else acc.get()
+            self.invariant[number] = k.let(result.to(body[number].dtype))
         self.saved |= slots.keys() & steps
 
     def _points(self, start: Index, stop: Index) -> Iterator[tuple[Point, Index]]:
-        """Each point of a stretch of the span, and its place in the scratch arrays."""
+        """Emit a loop over part of the reduced axis, and yield each point with its offset in the scratch
+        arrays."""
         k, (row, _, column), lanes = self.k, self.start.indices, self.start.lanes
-        if self.across:
-            for position, mask in vectors(
-                k, start, stop, lanes, exact_quotient(self.sweep.span, lanes) is not None
-            ):
-                yield Point((row, position, 0), SPAN, lanes, mask), position
-        elif isinstance(start, int) and isinstance(stop, int) and stop <= _LONGEST_UNROLLED_SPAN:
+        if self.horizontal:
+            for position, mask in vector_loop(k, start, stop, lanes, is_multiple(self.op.reduced, lanes)):
+                yield Point((row, position, 0), REDUCED, lanes, mask), position
+        elif isinstance(start, int) and isinstance(stop, int) and stop <= _MAX_FULL_UNROLL:
             for position in range(start, stop):
                 yield self.start._replace(indices=(row, position, column)), position * lanes
         else:
             with k.loop(start, stop) as position:
-                ahead = self.start._replace(indices=(row, position + _ROWS_AHEAD, column))
+                ahead = self.start._replace(indices=(row, position + _PREFETCH_ROWS, column))
                 prefetch_rows(k, self.body, ahead)
                 yield self.start._replace(indices=(row, position, column)), position * lanes

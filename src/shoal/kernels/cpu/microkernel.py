@@ -1,8 +1,8 @@
-"""The register tile at the heart of matmul and attention, and the panels that feed it.
+"""The float GEMM microkernel that matmul, convolution and attention share, and the packing of its B panels.
 
-A tile is a few rows of the result, each one wide vector. Each step along the depth loads one row of a panel,
-and multiplies it by one scalar of the left operand for every row. So the left operand may have any layout,
-and only the right one is packed: [depth, width], contiguous.
+A register tile holds a few rows of the output in accumulators, one wide vector per row. Each step along K
+loads one row of a panel and multiplies it by one broadcast element of A for each output row. So A may have
+any layout, and only B is packed, into contiguous panels of [K, tile width].
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import exact_quotient
 from shoal.kernels.common.builder import Point
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.builder import Memory
@@ -22,100 +22,105 @@ from shoal.kernels.lang.expr import (
     Expr,
     Index,
     as_expr,
-    first_lanes,
-    fma,
     least,
     literal,
-    transposed,
-    transposed_quads,
+    prefix_mask,
+    transpose,
+    transpose_8x4,
 )
-from shoal.kernels.lang.layout import Axis
+from shoal.kernels.lang.layout import Axis, is_multiple
 from shoal.kernels.specs.template import Access
 
 UNROLL = 4
-_LONGEST_UNROLLED_RUN = 8
-_BAND = 128
-"""Rows of a panel that are transposed together, so that they stay in the L1 cache until they are full."""
+_MAX_FULL_UNROLL = 8
+_TRANSPOSE_ROWS = 128
+"""A transposed B is packed this many panel rows at a time, so that they stay in L1 until
+they are complete."""
+
+
+SizesAndStrides: TypeAlias = Sequence[tuple[Index, Index]]
 
 
 def multiply_tile(
     k: KernelBuilder,
     rows: Sequence[Memory],
-    depth: Sequence[tuple[Index, Index]],
+    k_axis: SizesAndStrides,
     panel: Memory,
-    sums: Sequence[Expr],
-    each_round: Callable[[], None] = lambda: None,
+    initial: Sequence[Expr],
+    prefetch: Callable[[], None] = lambda: None,
     chains: int = 1,
 ) -> list[Expr]:
-    """Add `rows` times `panel` to `sums`. `depth` is the size and stride of each run along a row.
+    """Emit the GEMM microkernel: return `initial + rows @ panel`, as one accumulator vector per row of A.
 
-    `each_round` is called once for every `UNROLL` steps. The steps take turns among so many `chains` of sums.
+    `k_axis` is the size and stride of each sub-axis of A along K. `prefetch` is called once per `UNROLL`
+    steps. With several `chains`, successive steps use separate accumulators, which are summed at the end.
     """
-    dtype, width, pitch = sums[0].dtype, sums[0].lanes, k.target.tile_width(sums[0].dtype)
-    cells = [list(map(k.variable, x)) for x in (sums, *[zeros(dtype, width, len(sums))] * (chains - 1))]
+    dtype, width, pitch = initial[0].dtype, initial[0].lanes, k.target.tile_width(initial[0].dtype)
+    extra_chains = [zeros(dtype, width, len(initial))] * (chains - 1)
+    accumulators = [list(map(k.variable, chain)) for chain in (initial, *extra_chains)]
 
     def steps(first: Index, count: int, offset: Index, stride: Index) -> None:
         for step in range(count):
-            right = k.load(panel, (first + step) * pitch, width)
-            right = convert(right, panel.dtype, dtype, k.target)
-            for row, cell in zip(rows, cells[step % chains]):
-                cell.set(fma(k.load(row, offset + step * stride), right, cell.get()))
+            b = convert(k.load(panel, (first + step) * pitch, width), panel.dtype, dtype, k.target)
+            for row, acc in zip(rows, accumulators[step % chains]):
+                acc.fma(k.load(row, offset + step * stride), b)
 
-    *outer, (length, stride) = depth or [(1, 0)]
-    with each_line(k, outer) as (line, offset):
-        short = isinstance(length, int) and length <= _LONGEST_UNROLLED_RUN
-        rest = length if short else length % UNROLL
-        with k.loop(0, length - rest, UNROLL) as done:
-            each_round()
-            steps(line * length + done, UNROLL, offset + done * stride, stride)
-        if isinstance(rest, int):
-            steps(line * length + (length - rest), rest, offset + (length - rest) * stride, stride)
+    *outer, (length, stride) = k_axis or [(1, 0)]
+    with outer_k_loops(k, outer) as (segment, offset):
+        short = isinstance(length, int) and length <= _MAX_FULL_UNROLL
+        tail = length if short else length % UNROLL
+        with k.loop(0, length - tail, UNROLL) as done:
+            prefetch()
+            steps(segment * length + done, UNROLL, offset + done * stride, stride)
+        if isinstance(tail, int):
+            steps(segment * length + (length - tail), tail, offset + (length - tail) * stride, stride)
         else:
-            with k.loop(length - rest, length) as done:
-                steps(line * length + done, 1, offset + done * stride, stride)
-    return [functools.reduce(operator.add, (cell.get() for cell in row)) for row in zip(*cells)]
+            with k.loop(length - tail, length) as done:
+                steps(segment * length + done, 1, offset + done * stride, stride)
+    return [functools.reduce(operator.add, (acc.get() for acc in row)) for row in zip(*accumulators)]
 
 
 @contextlib.contextmanager
-def each_line(k: KernelBuilder, runs: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Index, Index]]:
-    """Loop over the outer runs of a row, giving the number of each innermost run and where it starts."""
+def outer_k_loops(k: KernelBuilder, outer: SizesAndStrides) -> Iterator[tuple[Index, Index]]:
+    """Emit loops over the outer sub-axes of K, such as a convolution's taps. Yields the number of the current
+    innermost segment of K, and the offset in a row of A at which it starts."""
     with contextlib.ExitStack() as loops:
-        line: Index = 0
+        segment: Index = 0
         offset: Index = 0
-        for size, stride in runs:
+        for size, stride in outer:
             counter = loops.enter_context(k.loop(0, size))
-            line, offset = line * size + counter, offset + counter * stride
-        yield line, offset
+            segment, offset = segment * size + counter, offset + counter * stride
+        yield segment, offset
 
 
-def runs_of(k: KernelBuilder, axis: Axis) -> list[tuple[Index, Index]]:
-    return [(k.size(run.size), k.size(run.stride)) for run in axis]
+def sub_axes(k: KernelBuilder, axis: Axis) -> SizesAndStrides:
+    """The size and stride of each sub-axis of a layout's axis, as values in the kernel."""
+    return [(k.size(sub.size), k.size(sub.stride)) for sub in axis]
 
 
 def zeros(dtype: DType, width: int, height: int) -> list[Expr]:
     return [literal(0, dtype, width)] * height
 
 
-def tile_heights(tallest: int, rows: Size | None) -> list[int]:
-    """The heights of tile to compile for so many rows: at most two if they are known."""
-    if not isinstance(rows, int):
-        return [height for height in (1, 2, 3, 4, 5, 6, 8, 10) if height < tallest] + [tallest]
-    tiles = max(-(-rows // tallest), 1)
-    return sorted({max(rows // tiles, 1), max(-(-rows // tiles), 1)})
+def tile_heights(max_height: int, size_m: Size | None) -> list[int]:
+    """The register tile heights to compile for M rows: at most two if M is static, and otherwise enough to
+    cover every height up to `max_height`."""
+    if not isinstance(size_m, int):
+        return [height for height in (1, 2, 3, 4, 5, 6, 8, 10) if height < max_height] + [max_height]
+    tiles = max(-(-size_m // max_height), 1)
+    return sorted({max(size_m // tiles, 1), max(-(-size_m // tiles), 1)})
 
 
-def tile_rows(rows: Index, tiles: Index, tile: Index) -> tuple[Index, Index]:
-    """A tile's first row and its height. The rows are spread evenly, since a very low tile is slow."""
-    low, taller = rows // tiles, rows % tiles
-    first = tile * low + least(tile, taller)
-    return first, low + least(tile + 1, taller) - least(tile, taller)
+def tile_rows(size_m: Index, tiles: Index, tile: Index) -> tuple[Index, Index]:
+    """The first row and the height of a register tile. The M rows are spread evenly over the tiles, since a
+    leftover tile of very few rows would be slow."""
+    height, taller = size_m // tiles, size_m % tiles
+    return tile * height + least(tile, taller), height + least(tile + 1, taller) - least(tile, taller)
 
 
 def by_height(k: KernelBuilder, heights: Sequence[int], first: Index, count: Index) -> Iterator[list[Index]]:
-    """Yield the row numbers for each height, inside the branch where it is the lowest that has `count` rows.
-
-    A tile with a row to spare repeats the last one.
-    """
+    """Emit a branch for each compiled tile height, taken if it is the smallest that holds `count` rows, and
+    yield the tile's row indices inside it. Spare rows of a tile repeat the last real row."""
     for lower, height in zip([heights[0] - 1, *heights], heights):
         with k.when(len(heights) == 1 or (as_expr(count) > lower) & (as_expr(count) <= height)):
             yield [first + (row if row <= lower else least(row, count - 1)) for row in range(height)]
@@ -125,65 +130,66 @@ def pack_panel(
     k: KernelBuilder,
     source: Access,
     batch: Index,
-    depth: tuple[Index, Index],
+    k_range: tuple[Index, Index],
     first: Index,
     panel: Memory,
-    each_square: Callable[[], None] = lambda: None,
+    prefetch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Copy a range of rows of [batch, depth, columns] into a panel, from column `first` on.
+    """Pack the rows `k_range` of a [batch, K, N] operand into a GEMM panel, from column `first` on.
 
-    Columns past the end repeat the last one or are zeros. A transposed source is copied in squares of one
-    vector a side, and `each_square` is called for each.
+    Columns past N repeat the last one or are zeros. A transposed source is copied in square blocks of one
+    vector a side, and `prefetch` is called once per block.
     """
     width, lanes = k.target.tile_width(panel.dtype), k.target.lanes(panel.dtype)
-    dtype, (start, stop) = k.buffers[source.buffer].dtype, depth
-    columns = k.size(source.layout.shape[2])
+    dtype, (start, stop) = k.buffers[source.buffer].dtype, k_range
+    size_n = k.size(source.shape[2])
 
-    def put(row: Index, column: Index, values: Expr) -> None:
+    def store(row: Index, column: Index, values: Expr) -> None:
         k.store(panel, (row - start) * width + column, convert(values, dtype, panel.dtype, k.target))
 
     def copy(rows_from: Index, mask: Expr | None) -> None:
         with k.loop(rows_from, stop) as row:
-            put(row, 0, k.read(source, Point((batch, row, first), 2, width, mask)).spread(width))
+            store(row, 0, k.read(source, Point((batch, row, first), 2, width, mask)).splat(width))
 
-    def transpose_square(row: Index, group: Index) -> None:
-        places = [least(first + group + lane, columns - 1) for lane in range(lanes)]
-        # With eight lanes, loading half vectors moves elements between the halves without a shuffle.
-        height, transpose = (4, transposed_quads) if lanes == 8 else (lanes, transposed)
+    def transpose_block(row: Index, group: Index) -> None:
+        columns = [least(first + group + lane, size_n - 1) for lane in range(lanes)]
+        # On AVX2, loading half vectors and pairing them up saves the slow shuffles across 128-bit halves.
+        height, transpose_rows = (4, transpose_8x4) if lanes == 8 else (lanes, transpose)
         for top in (row + offset for offset in range(0, lanes, height)):
-            lines = transpose([k.read(source, Point((batch, top, place), 1, height)) for place in places])
-            for line, values in enumerate(lines):
-                put(top + line, group, values)
+            loaded = [k.read(source, Point((batch, top, column), 1, height)) for column in columns]
+            for line, values in enumerate(transpose_rows(loaded)):
+                store(top + line, group, values)
 
     if source.layout.varies(2) and not source.layout.is_contiguous(2, width):
-        squares = start
+        blocked_end = start
         if source.layout.varies(1) and source.layout.is_contiguous(1, lanes):
-            squares = stop - (stop - start) % lanes
+            blocked_end = stop - (stop - start) % lanes
             with (
-                k.loop(start, squares, _BAND) as band,
+                k.loop(start, blocked_end, _TRANSPOSE_ROWS) as band,
                 k.loop(0, width, lanes) as group,
-                k.loop(band, least(band + _BAND, squares), lanes) as row,
+                k.loop(band, least(band + _TRANSPOSE_ROWS, blocked_end), lanes) as row,
             ):
-                each_square()
-                transpose_square(row, group)
-        with k.loop(squares, stop) as row, k.loop(0, width) as column:
-            put(row, column, k.read(source, Point((batch, row, least(first + column, columns - 1)))))
-    elif isinstance(columns, int) and columns % width == 0:
+                prefetch()
+                transpose_block(row, group)
+        with k.loop(blocked_end, stop) as row, k.loop(0, width) as column:
+            store(row, column, k.read(source, Point((batch, row, least(first + column, size_n - 1)))))
+    elif isinstance(size_n, int) and size_n % width == 0:
         copy(start, None)
     else:
-        with k.when(first + width <= columns):
+        with k.when(first + width <= size_n):
             copy(start, None)
-        with k.when(first + width > columns):
-            copy(start, first_lanes(columns - first, width))
+        with k.when(first + width > size_n):
+            copy(start, prefix_mask(size_n - first, width))
 
 
-def row_vectors(k: KernelBuilder, columns: Size, first: Index, width: int) -> Iterator[Expr | None]:
-    """Yield the mask for `width` columns from `first`, inside the branch where it applies."""
-    if exact_quotient(columns, width) is not None:
+def column_masks(k: KernelBuilder, size_n: Size, first: Index, width: int) -> Iterator[Expr | None]:
+    """Emit branches for a full and a partial vector of `width` output columns from `first`, and yield the
+    lane mask inside each, which is None for the full one."""
+    if is_multiple(size_n, width):
         yield None
         return
-    left = k.size(columns) - first
-    with k.when((not isinstance(columns, int) or columns > width) and left >= width):
+    remaining = k.size(size_n) - first
+    with k.when((not isinstance(size_n, int) or size_n > width) and remaining >= width):
         yield None
-    with k.when(left < width):
-        yield first_lanes(left, width)
+    with k.when(remaining < width):
+        yield prefix_mask(remaining, width)

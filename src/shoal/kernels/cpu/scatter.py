@@ -1,82 +1,85 @@
-"""Scatter, in place. One thread applies all the updates that could collide, in order."""
+"""The CPU schedule for in-place scatter. One thread applies, in order, all the updates that could collide."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import exact_quotient, minimum, round_up
+from shoal.ir.sizes import minimum, round_up
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
-from shoal.kernels.cpu.loops import share_out, vectors
+from shoal.kernels.cpu.loops import task_range, vector_loop
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import PRIMITIVES
-from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, larger, least, literal, pieces
+from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, cdiv, larger, least, literal
+from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
 
-_SAMPLED_ONE_IN, _MANY_SAMPLES = 64, 32
-"""It first samples its indices, to see whether any destination gets some 2,000 updates or more."""
-_PLAIN_ADDS = 255
-"""If so, each destination that has had this many updates goes on in float64."""
+_SAMPLE_INTERVAL, _HOT_SAMPLES = 64, 32
+"""A long float32 scatter-add first samples one index in 64. A destination that 32 samples hit gets some 2,000
+updates or more, enough for rounding error to build up."""
+_MAX_FLOAT32_ADDS = 255
+"""In a scatter-add with heavily hit destinations, each switches to a float64 total after
+this many updates."""
 _BLOCK = 256
 _COUNTED_COLUMNS = 16
-"""Where each column has its own indices, and so its own counts of updates, this many are taken at a time."""
-_LEAST_TASK_UPDATES = 1 << 14
+"""If each column of a scatter has its own indices, their updates are counted for this many columns
+at a time."""
+_MIN_TASK_UPDATES = 1 << 14
 
 
 class ScatterSchedule(Schedule[ScatterSpec]):
     def _lanes(self) -> int:
-        return (
-            1
-            if self.op.indices.layout.varies(2) or not self.op.destination.layout.varies(2)
-            else self.target.lanes()
-        )
+        is_scalar = self.op.indices.layout.varies(2) or not self.op.destination.layout.varies(2)
+        return 1 if is_scalar else self.target.lanes()
 
     def _widths(self) -> tuple[Size, Size]:
-        """For the columns that are counted together: the indices of an update, and the columns of each."""
-        inner = self.op.updates.layout.shape[2]
+        """For one block of columns in a long scatter-add: how many separate indices an update has, and how
+        many columns share each index."""
+        inner = self.op.updates.shape[2]
         if self.op.indices.layout.varies(2):
             return minimum(inner, _COUNTED_COLUMNS), 1
         return 1, round_up(minimum(inner, _BLOCK), self._lanes())
 
     def scratch(self) -> list[tuple[DType, Size]]:
-        """For a long sum: each destination's count of updates, where its float64 total is, and the totals."""
-        if not self.op.can_drift:
+        """A long scatter-add needs each destination's update count and slot number, and the float64 totals in
+        those slots. Other scatters need no scratch memory."""
+        if not self.op.may_be_long_sum:
             return []
-        count, (indices, columns) = self.op.updates.layout.shape[1], self._widths()
+        count, (indices, columns) = self.op.updates.shape[1], self._widths()
         destinations = self.op.size * indices * minimum(count // LONGEST_PLAIN_SUM, 1)
-        totals = minimum(count * indices // _PLAIN_ADDS, destinations) * columns
+        totals = minimum(count * indices // _MAX_FLOAT32_ADDS, destinations) * columns
         return [(DType.uint8, destinations), (DType.int64, destinations), (DType.float64, totals)]
 
     def write(self, k: KernelBuilder) -> None:
-        outer, count, inner = map(k.size, self.op.updates.layout.shape)
-        blocks = pieces(inner, _BLOCK)
-        tasks = share_out(k, outer * blocks, count * least(inner, _BLOCK), _LEAST_TASK_UPDATES)
+        outer, count, inner = k.shape(self.op.updates)
+        blocks = cdiv(inner, _BLOCK)
+        tasks = task_range(k, outer * blocks, count * least(inner, _BLOCK), _MIN_TASK_UPDATES)
         counted = _COUNTED_COLUMNS if self.op.indices.layout.varies(2) else _BLOCK
         with k.loop(*tasks) as item:
             row, block = unravel(item, [blocks])
             first, last = block * _BLOCK, least((block + 1) * _BLOCK, inner)
             is_plain: Expr | bool = True
-            if self.op.can_drift:
-                most = k.variable(literal(0, DType.uint8))
+            if self.op.may_be_long_sum:
+                max_hits = k.accumulator(DType.uint8)
                 with k.when(count > LONGEST_PLAIN_SUM), k.loop(first, last, counted) as start:
-                    self._sample(k, row, start, least(start + counted, last), most)
-                is_plain = most.get() < _MANY_SAMPLES
+                    self._sample(k, row, start, least(start + counted, last), max_hits)
+                is_plain = max_hits.get() < _HOT_SAMPLES
                 with k.when(~is_plain), k.loop(first, last, counted) as start:
                     self._long_sum(k, row, start, least(start + counted, last))
             with k.when(is_plain), k.loop(0, count) as update:
-                for start, stop, index in self._indexed(k, row, update, first, last):
-                    self._combine(k, row, update, start, stop, index)
+                for start, stop, index in self._index_ranges(k, row, update, first, last):
+                    self._apply_update(k, row, update, start, stop, index)
 
-    def _indexed(
+    def _index_ranges(
         self, k: KernelBuilder, row: Index, update: Index, start: Index, stop: Index
     ) -> Iterator[tuple[Index, Index, Expr]]:
-        """Yield each range of an update's columns that shares an index, and that index."""
+        """Yield the start, the end and the bounds-checked index of each range of an update's columns that
+        share one destination index."""
 
         def index(column: Index) -> Expr:
-            return k.let(
-                k.checked_index(0, k.read(self.op.indices, Point((row, update, column))), self.op.size, None)
-            )
+            raw = k.read(self.op.indices, Point((row, update, column)))
+            return k.let(k.checked_index(0, raw, self.op.size, None))
 
         if self.op.indices.layout.varies(2):
             with k.loop(start, stop) as column:
@@ -90,11 +93,11 @@ class ScatterSchedule(Schedule[ScatterSpec]):
         if (lanes := self._lanes()) == 1 and self.op.indices.layout.varies(2):
             yield Point((row, update, start))
             return
-        whole = exact_quotient(self.op.updates.layout.shape[2], lanes) is not None
-        for column, mask in vectors(k, start, stop, lanes, whole):
+        no_tail = is_multiple(self.op.updates.shape[2], lanes)
+        for column, mask in vector_loop(k, start, stop, lanes, no_tail):
             yield Point((row, update, column), 2, lanes, mask)
 
-    def _combine(
+    def _apply_update(
         self, k: KernelBuilder, row: Index, update: Index, start: Index, stop: Index, index: Expr
     ) -> None:
         shift = index * k.size(self.op.stride)
@@ -105,50 +108,53 @@ class ScatterSchedule(Schedule[ScatterSpec]):
             k.write(self.op.destination, point, values, shift)
 
     def _zero_counts(self, k: KernelBuilder) -> None:
-        """Scratch arrays are whole cache lines, so the last vector fits."""
+        """Clear the per-destination update counts. Scratch arrays fill whole cache lines, so the last vector
+        fits."""
         destinations, lanes = k.size(self.op.size * self._widths()[0]), k.target.vector_bytes
-        with k.loop(0, destinations, lanes) as place:
-            k.store(k.scratch[0], place, literal(0, DType.uint8, lanes))
+        with k.loop(0, destinations, lanes) as offset:
+            k.store(k.scratch[0], offset, literal(0, DType.uint8, lanes))
 
-    def _sample(self, k: KernelBuilder, row: Index, first: Index, last: Index, most: Variable) -> None:
-        """Raise `most` to the most samples that fall on one destination. A hash picks one update from each
-        stretch, so that the choice is the same in every run and no periodic pattern escapes it."""
+    def _sample(self, k: KernelBuilder, row: Index, first: Index, last: Index, max_hits: Variable) -> None:
+        """Sample a scatter's indices, and raise `max_hits` to the most samples that hit one destination.
+
+        A hash picks one update from each interval, so the sample is the same in every run and no periodic
+        pattern of indices escapes it.
+        """
         counts, indices = k.scratch[0], k.size(self._widths()[0])
         self._zero_counts(k)
-        with k.loop(0, k.size(self.op.updates.layout.shape[1]) // _SAMPLED_ONE_IN) as stretch:
-            mixed = as_expr(stretch).to(DType.uint32) * 0x9E3779B1
-            offset = ((mixed ^ mixed >> 15) * 0x85EBCA6B >> 16).to(INDEX) % _SAMPLED_ONE_IN
-            for start, _, index in self._indexed(
-                k, row, k.let(offset + stretch * _SAMPLED_ONE_IN), first, last
-            ):
-                place = index * indices + (start - first)
-                k.store(counts, place, seen := k.load(counts, place) + 1)
-                most.set(larger(most.get(), seen))
+        with k.loop(0, k.size(self.op.updates.shape[1]) // _SAMPLE_INTERVAL) as interval:
+            mixed = as_expr(interval).to(DType.uint32) * 0x9E3779B1
+            offset = ((mixed ^ mixed >> 15) * 0x85EBCA6B >> 16).to(INDEX) % _SAMPLE_INTERVAL
+            update = k.let(offset + interval * _SAMPLE_INTERVAL)
+            for start, _, index in self._index_ranges(k, row, update, first, last):
+                target = index * indices + (start - first)
+                k.store(counts, target, hits := k.load(counts, target) + 1)
+                max_hits.set(larger(max_hits.get(), hits))
 
     def _long_sum(self, k: KernelBuilder, row: Index, first: Index, last: Index) -> None:
-        """Most destinations get few updates, and cost only a count. The others get a total in float64."""
+        """Emit a scatter-add that counts the updates to each destination. Most destinations get few and are
+        summed in float32, while those that reach the limit continue with a float64 total."""
         (counts, slots, totals), (indices, columns) = k.scratch, map(k.size, self._widths())
         self._zero_counts(k)
         used = k.variable(0)
-        with k.loop(0, k.size(self.op.updates.layout.shape[1])) as update:
-            for start, stop, index in self._indexed(k, row, update, first, last):
-                place, shift = k.let(index * indices + (start - first)), index * k.size(self.op.stride)
-                seen = k.load(counts, place)
-                with k.when(seen < _PLAIN_ADDS):
-                    k.store(counts, place, seen + 1)
-                    self._combine(k, row, update, start, stop, index)
-                    with k.when(seen.eq(_PLAIN_ADDS - 1)):
-                        k.store(slots, place, slot := used.get())
+        with k.loop(0, k.size(self.op.updates.shape[1])) as update:
+            for start, stop, index in self._index_ranges(k, row, update, first, last):
+                target, shift = k.let(index * indices + (start - first)), index * k.size(self.op.stride)
+                hits = k.load(counts, target)
+                with k.when(hits < _MAX_FLOAT32_ADDS):
+                    k.store(counts, target, hits + 1)
+                    self._apply_update(k, row, update, start, stop, index)
+                    with k.when(hits.eq(_MAX_FLOAT32_ADDS - 1)):
+                        k.store(slots, target, slot := used.get())
                         used.set(slot + columns)
                         for point in self._points(k, row, update, start, stop):
                             total = k.read(self.op.destination, point, shift).to(DType.float64)
-                            k.store(totals, slot + (point.indices[2] - start), total.spread(point.lanes))
+                            k.store(totals, slot + (point.indices[2] - start), total.splat(point.lanes))
                 with k.otherwise():
-                    slot = k.load(slots, place)
+                    slot = k.load(slots, target)
                     for point in self._points(k, row, update, start, stop):
-                        at = slot + (point.indices[2] - start)
-                        total = k.load(totals, at, point.lanes) + k.read(self.op.updates, point).to(
-                            DType.float64
-                        )
-                        k.store(totals, at, total)
+                        offset = slot + (point.indices[2] - start)
+                        total = k.load(totals, offset, point.lanes)
+                        total += k.read(self.op.updates, point).to(DType.float64)
+                        k.store(totals, offset, total)
                         k.write(self.op.destination, point, total.to(DType.float32), shift)

@@ -30,7 +30,8 @@ from shoal.kernels.specs.template import Template
 
 @functools.singledispatch
 def cpu_schedule(template: Template, target: Target) -> Schedule[Any]:
-    """A spec defined elsewhere adds its schedule with `cpu_schedule.register`."""
+    """The CPU schedule for a kernel spec. A spec defined elsewhere adds its own
+    with `cpu_schedule.register`."""
     raise NotImplementedError(f"{template.name} has no CPU schedule")
 
 

@@ -1,97 +1,89 @@
-"""The matmul schedule for a few rows times a large row-major matrix that was not packed ahead.
+"""The CPU GEMM schedule for a small M and a large row-major B that was not packed ahead of time.
 
-Such a product is bound by memory, and packing a panel would read one cache line from each row of the matrix.
-So a task takes a wide strip of columns and reads it in place, a slab of rows at a time, in the order in which
-it lies. The accumulators wait in scratch memory between slabs. Each still adds its terms in order of depth,
-so the results have the bits that the packed schedule gives.
+Such a GEMM is memory-bound, and packing a panel would read only one cache line from each row of B. So a task
+takes a wide strip of B's columns and reads it in place, in memory order, a few rows of K at a time. The
+accumulators live in scratch memory between those blocks. Each still sums over K in order, so the results are
+bit-identical to the packed schedule's.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.ir import DType
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.cpu import microkernel
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Index, fma, least, literal, most, pieces
+from shoal.kernels.lang.expr import Index, cdiv, imax, least, literal
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.matmul import MatmulSpec
 
-MOST_ROWS = 16
-"""With more, packing is a small part of the work, and accumulators that stay in registers gain more."""
+MAX_ROWS = 16
+"""The largest M for the streamed GEMM. With more rows, packing B is a small part of the work, and keeping the
+accumulators in registers gains more."""
 ACCUMULATORS = 1 << 13
-"""The size of a task's scratch array."""
-_SLAB = 8
-"""Rows of the matrix that are read together. More could overflow one set of an 8-way cache."""
-_LEAST_ELEMENTS = 1 << 16
+"""How many accumulators a streamed GEMM task keeps in its scratch memory."""
+_BLOCK_K = 8
+"""How many rows of B the streamed GEMM reads together. More could overflow one set of an 8-way cache."""
+_MIN_ELEMENTS = 1 << 16
 
 
-def suits(left: Access, right: Access, dtype: DType, target: Target) -> bool:
-    """Whether the operands allow this schedule, should the rows turn out to be few."""
-    (_, rows, _), (_, depth, columns) = left.layout.shape, right.layout.shape
-    if not (isinstance(depth, int) and isinstance(columns, int)) or depth * columns < _LEAST_ELEMENTS:
+def supports(op: MatmulSpec, target: Target) -> bool:
+    """Whether a matmul's operands allow the streamed GEMM, provided that M turns out to be small."""
+    if op.packed or op.cached:
         return False
-    whole = depth % _SLAB == 0 and columns % target.tile_width(dtype) == 0
-    plain = len(left.layout.axes[2]) == len(right.layout.axes[1]) == 1
-    few = not isinstance(rows, int) or rows <= MOST_ROWS
-    return whole and plain and few and right.layout.is_contiguous(2, columns)
+    (_, size_m, _), (_, size_k, size_n) = op.left.shape, op.right.shape
+    if not (isinstance(size_k, int) and isinstance(size_n, int)) or size_k * size_n < _MIN_ELEMENTS:
+        return False
+    no_tails = size_k % _BLOCK_K == 0 and size_n % target.tile_width(op.dtype) == 0
+    single_stride = len(op.left.layout.axes[2]) == len(op.right.layout.axes[1]) == 1
+    may_be_small = not isinstance(size_m, int) or size_m <= MAX_ROWS
+    return no_tails and single_stride and may_be_small and op.right.layout.is_contiguous(2, size_n)
 
 
-def write(k: KernelBuilder, left: Access, right: Access, body: Body, sums: Memory) -> None:
-    """`left` is [batch, rows, depth], and `right` is [batch, depth, columns]."""
-    batches, rows, depth = map(k.size, left.layout.shape)
-    width = k.target.tile_width(sums.dtype)
-    panels = k.size(right.layout.shape[2]) // width
-    fitting = pieces(panels, ACCUMULATORS // width // most(rows, 1))
-    strips = k.pin(least(pieces(fitting, k.threads) * k.threads, panels))
+def emit(k: KernelBuilder, op: MatmulSpec) -> None:
+    """Emit the streamed GEMM, with one task for each strip of B's columns in each matrix of the batch."""
+    (batches, size_m, size_k), (acc,), width = k.shape(op.left), k.scratch, k.target.tile_width(op.dtype)
+    panels = k.size(op.right.shape[2]) // width
+    min_strips = cdiv(panels, ACCUMULATORS // width // imax(size_m, 1))
+    strips = k.pin(least(cdiv(min_strips, k.threads) * k.threads, panels))
     batch, strip = unravel(k.task(batches * strips), [strips])
     first = k.pin(strip * panels // strips)
     count = k.pin((strip + 1) * panels // strips - first)
-    with k.loop(0, count * rows) as number:
-        k.store(sums, number * width, literal(0, sums.dtype, width))
-    heights = microkernel.tile_heights(k.target.tile_height, left.layout.shape[1])
-    stride, pitch = k.offset(left.layout.axes[2], 1), k.offset(right.layout.axes[1], 1)
-    tile_count = pieces(rows, k.target.tile_height)
-    with k.loop(0, depth, _SLAB) as top, k.loop(0, tile_count) as tile:
-        first_row, height = map(k.pin, microkernel.tile_rows(rows, tile_count, tile))
-        for numbers in microkernel.by_height(k, heights, first_row, height):
-            starts = [
-                k.buffers[left.buffer] + k.pin(k.address(left.layout, [batch, n, top])) for n in numbers
-            ]
+    with k.loop(0, count * size_m) as index:
+        k.store(acc, index * width, literal(0, op.dtype, width))
+    heights = microkernel.tile_heights(k.target.tile_height, op.size_m)
+    strides = k.offset(op.left.layout.axes[2], 1), k.offset(op.right.layout.axes[1], 1)
+    tiles = cdiv(size_m, k.target.tile_height)
+    with k.loop(0, size_k, _BLOCK_K) as start_k, k.loop(0, tiles) as tile:
+        first_row, height = map(k.pin, microkernel.tile_rows(size_m, tiles, tile))
+        for rows in microkernel.by_height(k, heights, first_row, height):
+            a = [k.pointer(op.left, batch, row, start_k, pin=True) for row in rows]
             with k.loop(0, count) as panel:
-                cells = [sums + (panel * rows + row) * width for row in numbers]
-                slab = k.buffers[right.buffer] + k.address(
-                    right.layout, [batch, top, (first + panel) * width]
-                )
-                _add_slab(k, starts, stride, slab, pitch, cells)
-    with k.loop(0, rows) as row, k.loop(0, count) as panel:
+                b = k.pointer(op.right, batch, start_k, (first + panel) * width)
+                _accumulate_block(k, a, b, [acc + (panel * size_m + row) * width for row in rows], *strides)
+    with k.loop(0, size_m) as row, k.loop(0, count) as panel:
         point = Point((batch, row, (first + panel) * width), 2, width)
-        epilogue(k, body, point, k.load(sums, (panel * rows + row) * width, width))
+        epilogue(k, op.body, point, k.load(acc, (panel * size_m + row) * width, width))
 
 
-def _add_slab(
-    k: KernelBuilder,
-    rows: Sequence[Memory],
-    stride: Index,
-    slab: Memory,
-    pitch: Index,
-    cells: Sequence[Memory],
+def _accumulate_block(
+    k: KernelBuilder, a: Sequence[Memory], b: Memory, c: Sequence[Memory], a_stride: Index, b_stride: Index
 ) -> None:
-    """Add each row times a panel of a slab to the row's cell. `stride` and `pitch` are steps in depth."""
-    dtype, width = cells[0].dtype, k.target.tile_width(cells[0].dtype)
-    totals = [k.variable(k.load(cell, 0, width)) for cell in cells]
-    # If this loop were unrolled, LLVM would hoist every factor out of the loop over panels, and spill them.
-    with k.loop(0, _SLAB, microkernel.UNROLL) as first:
+    """Emit `c += a @ b` for one block of K and one panel's columns. `a` and `c` have a pointer per row, and
+    the strides are along K."""
+    dtype, width = c[0].dtype, k.target.tile_width(c[0].dtype)
+    accumulators = [k.variable(k.load(row, 0, width)) for row in c]
+    # If this K loop were fully unrolled, LLVM would hoist every broadcast of A out of the enclosing loop over
+    # panels, and spill them.
+    with k.loop(0, _BLOCK_K, microkernel.UNROLL) as first:
         for step in (first + n for n in range(microkernel.UNROLL)):
-            for column in range(0, width, CACHE_LINE // slab.dtype.itemsize):
-                k.prefetch(slab, (step + _SLAB) * pitch + column, level=2)
-            terms = convert(k.load(slab, step * pitch, width), slab.dtype, dtype, k.target)
-            for row, total in zip(rows, totals):
-                total.set(fma(k.load(row, step * stride), terms, total.get()))
-    for cell, total in zip(cells, totals):
-        k.store(cell, 0, total.get())
+            for column in range(0, width, CACHE_LINE // b.dtype.itemsize):
+                k.prefetch(b, (step + _BLOCK_K) * b_stride + column, level=2)
+            b_row = convert(k.load(b, step * b_stride, width), b.dtype, dtype, k.target)
+            for row, acc in zip(a, accumulators):
+                acc.fma(k.load(row, step * a_stride), b_row)
+    for row, acc in zip(c, accumulators):
+        k.store(row, 0, acc.get())

@@ -1,1 +1,1 @@
-"""The templates as workgroup schedules, written once for every GPU."""
+"""GPU schedules: each kind of kernel written for workgroups of threads, once for CUDA, HIP and WebGPU."""

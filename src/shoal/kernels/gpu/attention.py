@@ -1,10 +1,12 @@
-"""Attention with an online softmax: in tiles for many queries, and a workgroup to a query for a few.
+"""GPU flash attention: a tiled kernel for prefill, and a kernel with one workgroup per query for decode.
 
-Where a few queries meet many keys, several workgroups share the keys, and a second kernel merges their sums.
+When a few queries attend to many keys, the keys are split among several workgroups (split-KV, as in
+flash-decoding), and a second kernel merges their partial results.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -13,23 +15,24 @@ from typing import NamedTuple
 from shoal.ir import Size
 from shoal.ir.sizes import ceil_divide, evaluate
 from shoal.kernels.common import softmax
-from shoal.kernels.common.builder import Point, power_of_two_from, unravel
+from shoal.kernels.common.builder import Point, next_power_of_two, unravel
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
-from shoal.kernels.gpu.tiles import LANES, SIDE, SQUARE, Strip, Sums, Tile
-from shoal.kernels.lang.builder import Variable
-from shoal.kernels.lang.expr import Expr, Index, fma, fold_lanes, larger, least, literal, select, vector
+from shoal.kernels.gpu.tiles import GRID_SIDE, LANES, TILE_SIZE, Accumulators, TileOperand, WorkgroupTile
+from shoal.kernels.lang.expr import Expr, Index, fma, larger, least, literal, reduce_lanes, select, vector
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.template import Access
 
 MAX_HEAD_DIM = THREADS
-"""The values' features stay in registers, so they must be few, and known."""
+"""The largest head_dim of values that GPU attention supports. The output accumulators stay in registers, so
+their number must be small and static."""
 
 
 @dataclass(frozen=True)
 class TiledAttention(Kernel):
-    """A tile of queries meets a tile of keys at a time. A row of the threads' square shares four queries."""
+    """Prefill attention, in which a workgroup takes 64 queries through the keys 64 at a time. Each row of its
+    16x16 threads shares four queries."""
 
     op: AttentionSpec
 
@@ -37,208 +40,214 @@ class TiledAttention(Kernel):
 
     @property
     def groups(self) -> Size:
-        batch, queries, _ = self.op.queries.layout.shape
-        return batch * ceil_divide(queries, SQUARE)
+        batch, queries, _ = self.op.queries.shape
+        return batch * ceil_divide(queries, TILE_SIZE)
 
     def write(self, k: WorkgroupBuilder) -> None:
-        op, tile = self.op, Tile(k, self.op.dtype, SQUARE)
-        queries, features = op.queries.layout.shape[1], evaluate(op.values.layout.shape[2], {})
-        batch, band = map(k.pin, unravel(k.group, [k.size(ceil_divide(queries, SQUARE))]))
-        top, state = band * SQUARE, _Softmax(k, op, batch, LANES)
-        sums = {first: tile.zeros() for first in range(0, features, SQUARE)}
-        with k.loop(0, softmax.visible_keys(k, op, top + (SQUARE - 1)), SQUARE) as start:
-            products = tile.product(Strip(op.queries, batch, top), Strip(op.keys, batch, start))
-            # Each vector has the thread's four queries, against one of its keys.
-            dots = [cell.get() for (cell,) in products]
-            rows = [k.pin(least(top + tile.row + n, k.size(queries) - 1)) for n in range(LANES)]
+        op, tile = self.op, WorkgroupTile(k, self.op.dtype, TILE_SIZE)
+        queries, value_dim = op.queries.shape[1], evaluate(op.value_dim, {})
+        batch, block = k.unravel(k.group, [ceil_divide(queries, TILE_SIZE)])
+        first_query, state = block * TILE_SIZE, _OnlineSoftmax(k, op, batch, LANES)
+        acc = [tile.zeros() for _ in range(0, value_dim, TILE_SIZE)]
+        with k.loop(0, softmax.visible_keys(k, op, first_query + (TILE_SIZE - 1)), TILE_SIZE) as start:
+            qk = tile.matmul(TileOperand(op.queries, batch, first_query), TileOperand(op.keys, batch, start))
+            # The tile's accumulators hold one vector of four keys per query. The softmax needs the transpose:
+            # one vector of the thread's four queries per key.
+            dots = [row_acc.get() for (row_acc,) in qk]
+            rows = [k.pin(least(first_query + tile.row + n, k.size(queries) - 1)) for n in range(LANES)]
             scores = [
                 vector([state.score(x.lane(n), row, start + tile.column + n) for x, row in zip(dots, rows)])
                 for n in range(LANES)
             ]
-            weights, rescale = state.weigh(scores, SIDE)
-            for part in sums.values():
+            weights, rescale = state.update(scores, GRID_SIDE)
+            for part in acc:
                 _scale(part, rescale)
-            self._add_values(tile, batch, start, weights, sums)
-        factors = softmax.normaliser(op, k, state.total_across(SIDE))
-        for first, part in sums.items():
+            self._accumulate_values(tile, batch, start, weights, acc)
+        factors = softmax.normaliser(op, k, state.reduce_sum(GRID_SIDE))
+        for index, part in enumerate(acc):
             _scale(part, factors)
-            corner = Point((batch, top, first), 2, lanes_for(features))
-            tile.finish(part, op.body, corner, k.size(queries), features)
+            corner = Point((batch, first_query, index * TILE_SIZE), 2, lanes_for(value_dim))
+            tile.store_output(part, op.body, corner, k.size(queries), value_dim)
 
-    def _add_values(
-        self, tile: Tile, batch: Index, start: Index, weights: list[Expr], sums: dict[int, Sums]
+    def _accumulate_values(
+        self, tile: WorkgroupTile, batch: Index, start: Index, weights: list[Expr], acc: list[Accumulators]
     ) -> None:
-        """Each slab has one key from every thread, so that all of them share the work of storing it."""
+        """Add softmax weights times values to the output accumulators, for one tile of keys. Each staged
+        slice takes one of every thread's four keys, so that all threads share the stores to shared memory."""
         k = tile.k
-        with k.loop(0, LANES) as turn:
-            assert isinstance(turn, Expr)
-            chosen = weights[0]
+        with k.loop(0, LANES) as key:
+            assert isinstance(key, Expr)
+            weight = weights[0]
             for number in range(1, LANES):
-                chosen = select(turn.eq(number), weights[number], chosen)
-            for first, part in sums.items():
-                put = tile.fetch(
-                    Strip(self.op.values.swapped(), batch, first), start + turn, tile.right, LANES
-                )
+                weight = select(key.eq(number), weights[number], weight)
+            for index, part in enumerate(acc):
+                values = TileOperand(self.op.values.transposed(), batch, index * TILE_SIZE)
+                store = tile.stage(values, start + key, tile.right, LANES)
                 k.barrier()
-                if first == 0:
-                    k.store(tile.left, tile.column // LANES * tile.pitch + tile.row, chosen)
-                put()
+                if index == 0:
+                    k.store(tile.left, tile.column // LANES * tile.pitch + tile.row, weight)
+                store()
                 k.barrier()
                 tile.multiply(part)
 
 
 class SplitKV(NamedTuple):
-    """What each of a query's workgroups finds in its share of the keys. The first axis counts the queries."""
+    """The scratch buffers for split-KV attention's partial results. Their first axis is batch
+    times queries."""
 
-    sums: Access
-    """[queries, shares, features]: the weighted values, not yet normalised."""
+    acc: Access
+    """Each KV split's unnormalised attention output, as [queries, splits, head_dim]."""
     statistics: Access
-    """[queries, shares, 2]: the highest score, and the total of the weights."""
+    """Each KV split's maximum score and sum of softmax weights, as [queries, splits, 2]."""
 
     @classmethod
-    def of(cls, op: AttentionSpec, count: int) -> SplitKV:
-        """In the two buffers that follow the template's own."""
-        batch, queries, _ = op.queries.layout.shape
-        widths = enumerate((op.values.layout.shape[2], 2), len(op.buffers))
-        return cls(*(Access(buffer, Layout.dense((batch * queries, count, n))) for buffer, n in widths))
+    def of(cls, op: AttentionSpec, splits: int) -> SplitKV:
+        """Lay out split-KV's partial results in the two scratch buffers that follow the attention
+        op's own."""
+        batch, queries, _ = op.queries.shape
+        widths = enumerate((op.value_dim, 2), len(op.buffers))
+        return cls(*(Access(buffer, Layout.dense((batch * queries, splits, n))) for buffer, n in widths))
 
     @property
-    def per_query(self) -> int:
-        return evaluate(self.sums.layout.shape[1], {})
+    def splits(self) -> int:
+        return evaluate(self.acc.shape[1], {})
 
 
 @dataclass(frozen=True)
-class QueryAttention(Kernel):
-    """Each thread scores a key of a block. Then each takes some features of some of its values."""
+class SingleQueryAttention(Kernel):
+    """Decode attention with a workgroup per query. For each block of 256 keys, every thread scores one key,
+    and then accumulates a slice of head_dim over a subset of the block's values."""
 
     op: AttentionSpec
-    shares: SplitKV | None = None
-    """With these, a query's workgroups take its blocks in turn, so their number does not follow the keys'."""
+    split_kv: SplitKV | None = None
+    """If set, several workgroups share each query and write partial results here. They take the key blocks
+    round-robin, so the grid size does not depend on the sequence length."""
 
     name = "query_attention"
 
     @property
-    def _per_query(self) -> int:
-        return self.shares.per_query if self.shares else 1
+    def _splits(self) -> int:
+        return self.split_kv.splits if self.split_kv else 1
 
     @property
     def groups(self) -> Size:
-        batch, queries, _ = self.op.queries.layout.shape
-        return batch * queries * self._per_query
+        batch, queries, _ = self.op.queries.shape
+        return batch * queries * self._splits
 
     def write(self, k: WorkgroupBuilder) -> None:
-        op, features = self.op, evaluate(self.op.values.layout.shape[2], {})
-        row, share = map(k.pin, unravel(k.group, [self._per_query]))
-        batch, query = map(k.pin, unravel(row, [k.size(op.queries.layout.shape[1])]))
-        state, lanes = _Softmax(k, op, batch, 1), lanes_for(features)
-        team = THREADS // power_of_two_from(features // lanes)
-        number, member, stride = k.teams(team, neighbours=False)
-        piece, valid = k.within(number, features // lanes)
-        shared, sums = k.shared_array(op.dtype, THREADS), k.variable(literal(0, op.dtype, lanes))
+        op, value_dim = self.op, evaluate(self.op.value_dim, {})
+        row, split = k.unravel(k.group, [self._splits])
+        batch, query = k.unravel(row, [op.queries.shape[1]])
+        state, lanes = _OnlineSoftmax(k, op, batch, 1), lanes_for(value_dim)
+        group_size = THREADS // next_power_of_two(value_dim // lanes)
+        group, rank, stride = k.thread_groups(group_size, adjacent=False)
+        chunk, in_range = k.clamp(group, value_dim // lanes)
+        shared, acc = k.shared_array(op.dtype, THREADS), k.accumulator(op.dtype, lanes)
         keys = k.pin(softmax.visible_keys(k, op, query))
-        with k.loop(share * THREADS, keys, self._per_query * THREADS) as start:
+        with k.loop(split * THREADS, keys, self._splits * THREADS) as start:
             dot = self._dot(k, batch, query, start + k.thread, keys)
-            (weight,), rescale = state.weigh([state.score(dot, query, start + k.thread)], THREADS)
+            (weight,), rescale = state.update([state.score(dot, query, start + k.thread)], THREADS)
             k.barrier()
             k.store(shared, k.thread, weight)
             k.barrier()
-            sums.set(sums.get() * rescale)
-            with k.loop(member, least(keys - start, THREADS), team) as key:
-                values = k.read(op.values, Point((batch, start + key, piece * lanes), 2, lanes))
-                sums.set(fma(k.load(shared, key), values, sums.get()))
-        result, total = k.across(sums.get(), operator.add, team, stride), state.total_across(THREADS)
-        with k.when(valid & member.eq(0)):
-            if self.shares:
-                k.write(self.shares.sums, Point((row, share, piece * lanes), 2, lanes), result)
+            acc.set(acc.get() * rescale)
+            with k.loop(rank, least(keys - start, THREADS), group_size) as key:
+                values = k.read(op.values, Point((batch, start + key, chunk * lanes), 2, lanes))
+                acc.fma(k.load(shared, key), values)
+        result, total = k.all_reduce(acc.get(), operator.add, group_size, stride), state.reduce_sum(THREADS)
+        with k.when(in_range & rank.eq(0)):
+            if self.split_kv:
+                k.write(self.split_kv.acc, Point((row, split, chunk * lanes), 2, lanes), result)
             else:
-                point = Point((batch, query, piece * lanes), 2, lanes)
+                point = Point((batch, query, chunk * lanes), 2, lanes)
                 epilogue(k, op.body, point, result * softmax.normaliser(op, k, total))
-        if self.shares:
+        if self.split_kv:
             with k.when(k.thread.eq(0)):
-                statistics = vector([state.highest.get(), total])
-                k.write(self.shares.statistics, Point((row, share, 0), 2, 2), statistics)
+                statistics = vector([state.row_max.get(), total])
+                k.write(self.split_kv.statistics, Point((row, split, 0), 2, 2), statistics)
 
     def _dot(self, k: WorkgroupBuilder, batch: Index, query: Index, key: Expr, keys: Index) -> Expr:
-        op, depth = self.op, self.op.keys.layout.shape[2]
-        lanes = lanes_for(depth)
-        sums = k.variable(literal(0, op.dtype, lanes))
-        with k.when(key < keys), k.loop(0, k.size(depth), lanes) as level:
-            q = k.read(op.queries, Point((batch, query, level), 2, lanes))
-            sums.set(fma(q, k.read(op.keys, Point((batch, key, level), 2, lanes)), sums.get()))
-        return fold_lanes(sums.get())
+        op, head_dim = self.op, self.op.keys.shape[2]
+        lanes = lanes_for(head_dim)
+        acc = k.accumulator(op.dtype, lanes)
+        with k.when(key < keys), k.loop(0, k.size(head_dim), lanes) as dim:
+            q = k.read(op.queries, Point((batch, query, dim), 2, lanes))
+            acc.fma(q, k.read(op.keys, Point((batch, key, dim), 2, lanes)))
+        return reduce_lanes(acc.get())
 
 
 @dataclass(frozen=True)
 class MergeSplitKV(Kernel):
-    """A thread to a few features of a query. It weighs each share as if that were one key."""
+    """The second kernel of split-KV attention, with a thread per few output elements. It merges the splits by
+    an online softmax that treats each split as one key whose score is the split's maximum."""
 
     op: AttentionSpec
-    shares: SplitKV
+    split_kv: SplitKV
 
     name = "merge_attention"
 
     @property
     def _items(self) -> Size:
-        rows, _, features = self.shares.sums.layout.shape
-        return rows * (features // lanes_for(features))
+        rows, _, value_dim = self.split_kv.acc.shape
+        return rows * (value_dim // lanes_for(value_dim))
 
     @property
     def groups(self) -> Size:
         return ceil_divide(self._items, THREADS)
 
     def write(self, k: WorkgroupBuilder) -> None:
-        op, features = self.op, evaluate(self.op.values.layout.shape[2], {})
-        item, lanes = k.group * THREADS + k.thread, lanes_for(features)
+        op, value_dim = self.op, evaluate(self.op.value_dim, {})
+        item, lanes = k.group * THREADS + k.thread, lanes_for(value_dim)
         with k.when(item < k.size(self._items)):
-            row, piece = map(k.pin, unravel(item, [features // lanes]))
-            batch, query = unravel(row, [k.size(op.queries.layout.shape[1])])
-            state, sums = _Softmax(k, op, batch, 1), k.variable(literal(0, op.dtype, lanes))
-            with k.loop(0, self.shares.per_query) as share:
-                statistics = k.let(k.read(self.shares.statistics, Point((row, share, 0), 2, 2)))
-                (weight,), rescale = state.weigh([statistics.lane(0)], 1, counting=statistics.lane(1))
-                found = k.read(self.shares.sums, Point((row, share, piece * lanes), 2, lanes))
-                sums.set(fma(weight, found, sums.get() * rescale))
-            point = Point((batch, query, piece * lanes), 2, lanes)
-            epilogue(k, op.body, point, sums.get() * softmax.normaliser(op, k, state.total.get()))
+            row, chunk = k.unravel(item, [value_dim // lanes])
+            batch, query = unravel(row, [k.size(op.queries.shape[1])])
+            state, acc = _OnlineSoftmax(k, op, batch, 1), k.accumulator(op.dtype, lanes)
+            with k.loop(0, self.split_kv.splits) as split:
+                statistics = k.let(k.read(self.split_kv.statistics, Point((row, split, 0), 2, 2)))
+                (weight,), rescale = state.update([statistics.lane(0)], 1, counts=statistics.lane(1))
+                partial = k.read(self.split_kv.acc, Point((row, split, chunk * lanes), 2, lanes))
+                acc.set(fma(weight, partial, acc.get() * rescale))
+            point = Point((batch, query, chunk * lanes), 2, lanes)
+            epilogue(k, op.body, point, acc.get() * softmax.normaliser(op, k, state.row_sum.get()))
 
 
-class _Softmax:
-    """The running maximum and total of a thread's queries, one to a lane."""
+class _OnlineSoftmax:
+    """The online softmax state of one GPU thread: the running maximum and sum, with one query per lane."""
 
     def __init__(self, k: WorkgroupBuilder, op: AttentionSpec, batch: Index, lanes: int) -> None:
         self.k, self.op, self.batch = k, op, batch
-        self.keys = k.size(op.keys.layout.shape[1])
-        self.highest: Variable = k.variable(literal(-math.inf, op.dtype, lanes))
-        self.total = k.variable(literal(0, op.dtype, lanes))
+        self.keys = k.size(op.keys.shape[1])
+        self.row_max = k.variable(literal(-math.inf, op.dtype, lanes))
+        self.row_sum = k.accumulator(op.dtype, lanes)
 
     def score(self, dot: Expr, query: Index, key: Expr) -> Expr:
-        score, mask = dot * self.op.scale, self.op.mask
-        if mask is not None:
-            score = softmax.masked(
-                self.op, score, self.k.read(mask, Point((self.batch, query, least(key, self.keys - 1))))
-            )
-        return select(key < softmax.visible_keys(self.k, self.op, query), score, -math.inf)
+        """Scale and mask a query's dot product with a key. Keys that the query cannot see get -inf."""
+        k, op, score = self.k, self.op, dot * self.op.scale
+        if op.mask is not None:
+            mask = k.read(op.mask, Point((self.batch, query, least(key, self.keys - 1))))
+            score = softmax.apply_mask(op, score, mask)
+        return select(key < softmax.visible_keys(k, op, query), score, -math.inf)
 
-    def weigh(self, scores: list[Expr], team: int, counting: Expr | None = None) -> tuple[list[Expr], Expr]:
-        """A block's weights, and the factor that rescales what earlier blocks summed.
+    def update(self, scores: list[Expr], threads: int, counts: Expr | None = None) -> tuple[list[Expr], Expr]:
+        """Fold a block of scores into the online softmax, taking the maximum over a group of `threads`.
 
-        In the total, each weight counts once, or `counting` times.
+        Returns the block's unnormalised weights, and the factor by which earlier output must be rescaled. In
+        the running sum each weight counts once, or `counts` times if that is given.
         """
-        k, before = self.k, self.highest.get()
-        own = before
-        for score in scores:
-            own = larger(own, k.let(score))
-        self.highest.set(highest := k.across(own, larger, team))
-        shift = k.let(softmax.shift_for(highest))
-        rescale, *weights = (k.let(softmax.exp(x - shift)) for x in (before, *scores))
-        counted = weights if counting is None else [x * counting for x in weights]
-        self.total.set(sum(counted, self.total.get() * rescale))
-        return [k.let(softmax.guarded(self.op, x)) for x in weights], k.let(softmax.guarded(self.op, rescale))
+        k, op, old_max = self.k, self.op, self.row_max.get()
+        own_max = functools.reduce(larger, map(k.let, scores), old_max)
+        self.row_max.set(new_max := k.all_reduce(own_max, larger, threads))
+        shift = k.let(softmax.safe_max(new_max))
+        rescale, *weights = (k.let(softmax.exp(x - shift)) for x in (old_max, *scores))
+        counted = weights if counts is None else [x * counts for x in weights]
+        self.row_sum.set(sum(counted, self.row_sum.get() * rescale))
+        return [k.let(softmax.zero_nans(op, x)) for x in weights], k.let(softmax.zero_nans(op, rescale))
 
-    def total_across(self, team: int) -> Expr:
-        return self.k.across(self.total.get(), operator.add, team)
+    def reduce_sum(self, threads: int) -> Expr:
+        """The softmax denominator: the running sums of a group of threads, added together."""
+        return self.k.all_reduce(self.row_sum.get(), operator.add, threads)
 
 
-def _scale(sums: Sums, factors: Expr) -> None:
-    for row, (cell,) in enumerate(sums):
-        cell.set(cell.get() * factors.lane(row))
+def _scale(acc: Accumulators, factors: Expr) -> None:
+    for row, (row_acc,) in enumerate(acc):
+        row_acc.set(row_acc.get() * factors.lane(row))

@@ -1,4 +1,4 @@
-"""Matrix products: in tiles for many rows, and with a team of threads to each result for a few."""
+"""GPU matmul kernels: a tiled GEMM for many rows, and float and block-quantised GEMVs for a few."""
 
 from __future__ import annotations
 
@@ -6,178 +6,179 @@ import operator
 from dataclasses import dataclass
 
 from shoal.ir import DType, Size
-from shoal.ir.sizes import ceil_divide, evaluate
-from shoal.kernels.common.builder import Point, power_of_two_from, unravel
+from shoal.ir.sizes import ceil_divide, evaluate, product
+from shoal.kernels.common.builder import Point, next_power_of_two
 from shoal.kernels.common.epilogue import epilogue
-from shoal.kernels.common.quantized_blocks import StoredGroup
+from shoal.kernels.common.quantized_blocks import PackedGroup
 from shoal.kernels.gpu.builder import TARGET, THREADS, WIDEST, Kernel, WorkgroupBuilder, lanes_for
-from shoal.kernels.gpu.tiles import Strip, Tile
+from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Expr, Index, fma, fold_lanes, least, literal
-from shoal.kernels.lang.layout import Layout, axis_of
+from shoal.kernels.lang.expr import Expr, Index, fma, least, literal, reduce_lanes
+from shoal.kernels.lang.layout import Layout, canonical_axis
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.template import Access
 
 F32, I32 = DType.float32, DType.int32
 BLOCK_PANEL = TARGET.tile_width(F32)
-"""How many columns of quantised weights are interleaved."""
+"""How many columns of block-quantised weights are interleaved in one panel for the GPU's GEMV."""
 
 
-def right_matrix(product: MatmulSpec) -> Access:
-    """The right operand as [batch, depth, columns], whether or not it is in panels."""
-    if not product.packed:
-        return product.right
-    (batch, panels, depth, width), offset = product.right.layout
-    return Access(product.right.buffer, Layout((batch, depth, axis_of([*panels, *width])), offset))
+def right_matrix(op: MatmulSpec) -> Access:
+    """A matmul's right operand viewed as [batch, K, N], whether or not it is packed in panels."""
+    if not op.packed:
+        return op.right
+    (batch, panels, k_axis, width), offset = op.right.layout
+    return Access(op.right.buffer, Layout((batch, k_axis, canonical_axis([*panels, *width])), offset))
 
 
 @dataclass(frozen=True)
 class Gemm(Kernel):
-    product: MatmulSpec
+    """A shared-memory GEMM in which each workgroup computes a `width` x `width` tile of the output."""
+
+    op: MatmulSpec
     width: int
 
     name = "matmul"
 
     @property
     def grid(self) -> tuple[Size, Size, Size]:
-        batch, rows, _ = self.product.left.layout.shape
-        return batch, ceil_divide(rows, self.width), ceil_divide(self.product.columns, self.width)
+        batch, size_m, _ = self.op.left.shape
+        return batch, ceil_divide(size_m, self.width), ceil_divide(self.op.size_n, self.width)
 
     @property
     def groups(self) -> Size:
-        return self.grid[0] * self.grid[1] * self.grid[2]
+        return product(self.grid)
 
     def write(self, k: WorkgroupBuilder) -> None:
-        product, tile = self.product, Tile(k, self.product.dtype, self.width)
-        batch, down, along = map(k.pin, unravel(k.group, [k.size(size) for size in self.grid[1:]]))
-        top, side = down * self.width, along * self.width
-        right = right_matrix(product).swapped()
-        sums = tile.product(Strip(product.left, batch, top), Strip(right, batch, side))
-        corner = Point((batch, top, side), 2, lanes_for(product.columns))
-        tile.finish(sums, product.body, corner, k.size(product.left.layout.shape[1]), k.size(product.columns))
+        op, tile = self.op, WorkgroupTile(k, self.op.dtype, self.width)
+        batch, tile_m, tile_n = k.unravel(k.group, self.grid[1:])
+        row, column, right = tile_m * self.width, tile_n * self.width, right_matrix(op).transposed()
+        acc = tile.matmul(TileOperand(op.left, batch, row), TileOperand(right, batch, column))
+        corner = Point((batch, row, column), 2, lanes_for(op.size_n))
+        tile.store_output(acc, op.body, corner, k.size(op.size_m), k.size(op.size_n))
 
 
 @dataclass(frozen=True)
 class Gemv(Kernel):
-    """Its speed is that of reading the right operand, so neighbouring threads read neighbours in it."""
+    """A matmul of a few rows, in which a group of threads splits K for each output. It is bound by reading
+    the right operand, so adjacent threads read adjacent elements of that, and the loads coalesce."""
 
-    product: MatmulSpec
-    team: int
+    op: MatmulSpec
+    split_k: int
 
     name = "matvec"
 
     @property
-    def along_depth(self) -> bool:
-        return right_matrix(self.product).layout.is_contiguous(1, 1)
+    def k_is_contiguous(self) -> bool:
+        return right_matrix(self.op).layout.is_contiguous(1, 1)
 
     @property
     def lanes(self) -> int:
-        if not self.along_depth:
-            return lanes_for(self.product.columns)
-        widest = min(WIDEST // self.buffers[self.product.right.buffer].itemsize, 8)
-        return lanes_for(self.product.left.layout.shape[2], widest)
+        if not self.k_is_contiguous:
+            return lanes_for(self.op.size_n)
+        widest = min(WIDEST // self.buffers[self.op.right.buffer].itemsize, 8)
+        return lanes_for(self.op.size_k, widest)
 
     @property
     def grid(self) -> tuple[Size, Size, Size]:
-        batch, rows, _ = self.product.left.layout.shape
-        return batch, rows, self.product.columns // (1 if self.along_depth else self.lanes)
+        return (
+            self.op.left.shape[0],
+            self.op.size_m,
+            self.op.size_n // (1 if self.k_is_contiguous else self.lanes),
+        )
 
     @property
     def groups(self) -> Size:
-        return ceil_divide(self.grid[0] * self.grid[1] * self.grid[2], THREADS // self.team)
+        return ceil_divide(product(self.grid), THREADS // self.split_k)
 
     def write(self, k: WorkgroupBuilder) -> None:
-        product, right, teams = self.product, right_matrix(self.product), THREADS // self.team
-        reach, width = (self.lanes, 1) if self.along_depth else (1, self.lanes)
-        number, member, stride = k.teams(self.team, neighbours=self.along_depth)
-        item, valid = k.within(k.group * teams + number, k.size(self.grid[0] * self.grid[1] * self.grid[2]))
-        batch, row, column = map(k.pin, unravel(item, [k.size(size) for size in self.grid[1:]]))
-        sums = k.variable(literal(0, product.dtype, self.lanes))
-        with k.shared_loop(member * reach, product.left.layout.shape[2], self.team * reach) as level:
-            x = k.read(product.left, Point((batch, row, level), 2, reach))
-            w = k.read(right, Point((batch, level, column * width), 1 if self.along_depth else 2, self.lanes))
-            sums.set(fma(x, convert(w, self.buffers[right.buffer], product.dtype, k.target), sums.get()))
-        own = fold_lanes(sums.get()) if self.along_depth else sums.get()
-        total = k.across(own, operator.add, self.team, stride)
-        with k.when(valid & member.eq(0)):
-            epilogue(k, product.body, Point((batch, row, column * width), 2, width), total)
+        op, right, per_workgroup = self.op, right_matrix(self.op), THREADS // self.split_k
+        vector_axis, lanes_k, lanes_n = (1, self.lanes, 1) if self.k_is_contiguous else (2, 1, self.lanes)
+        group, rank, stride = k.thread_groups(self.split_k, adjacent=self.k_is_contiguous)
+        item, in_range = k.clamp(k.group * per_workgroup + group, k.size(product(self.grid)))
+        batch, row, column = k.unravel(item, self.grid[1:])
+        acc = k.accumulator(op.dtype, self.lanes)
+        with k.strided_loop(rank * lanes_k, op.size_k, self.split_k * lanes_k) as index_k:
+            x = k.read(op.left, Point((batch, row, index_k), 2, lanes_k))
+            w = k.read(right, Point((batch, index_k, column * lanes_n), vector_axis, self.lanes))
+            acc.fma(x, convert(w, self.buffers[right.buffer], op.dtype, k.target))
+        partial = reduce_lanes(acc.get()) if self.k_is_contiguous else acc.get()
+        total = k.all_reduce(partial, operator.add, self.split_k, stride)
+        with k.when(in_range & rank.eq(0)):
+            epilogue(k, op.body, Point((batch, row, column * lanes_n), 2, lanes_n), total)
 
 
 @dataclass(frozen=True)
 class QuantizedGemv(Kernel):
-    """Quantised weights. A team shares the blocks of four columns of a panel, for `height` rows."""
+    """A matmul of int8 activations by block-quantised weights. A group of threads splits the blocks along K,
+    for four columns of a panel and `height` rows."""
 
-    product: QuantizedMatmulSpec
+    op: QuantizedMatmulSpec
     height: int
 
     name = "quantised_matmul"
 
     @property
     def blocks(self) -> int:
-        return evaluate(self.product.left.layout.shape[2], {}) // self.product.block.size
+        return evaluate(self.op.size_k, {}) // self.op.block.size
 
     @property
-    def team(self) -> int:
-        return min(power_of_two_from(self.blocks), 64 if self.height == 1 else 4)
+    def split_k(self) -> int:
+        return min(next_power_of_two(self.blocks), 64 if self.height == 1 else 4)
 
     @property
     def panels(self) -> Size:
-        return ceil_divide(self.product.columns, BLOCK_PANEL)
+        return ceil_divide(self.op.size_n, BLOCK_PANEL)
 
     @property
     def items(self) -> Size:
-        return ceil_divide(self.product.left.layout.shape[1], self.height) * self.panels
+        return ceil_divide(self.op.size_m, self.height) * self.panels
 
     @property
     def groups(self) -> Size:
-        return ceil_divide(self.items, THREADS // (self.team * TARGET.tile_vectors))
+        return ceil_divide(self.items, THREADS // (self.split_k * TARGET.tile_vectors))
 
     def write(self, k: WorkgroupBuilder) -> None:
-        product, lanes, vectors = self.product, TARGET.lanes(), TARGET.tile_vectors
-        first, member = k.thread % vectors * lanes, k.thread // vectors % self.team
-        per_panel, count = self.team * vectors, k.size(product.left.layout.shape[1])
-        item, valid = k.within(k.group * (THREADS // per_panel) + k.thread // per_panel, k.size(self.items))
-        band, panel = map(k.pin, unravel(item, [k.size(self.panels)]))
-        sums = k.local_array(F32, self.height * lanes)
+        op, lanes, vectors = self.op, TARGET.lanes(), TARGET.tile_vectors
+        column, rank = k.thread % vectors * lanes, k.thread // vectors % self.split_k
+        per_panel, size_m = self.split_k * vectors, k.size(op.size_m)
+        item, in_range = k.clamp(k.group * (THREADS // per_panel) + k.thread // per_panel, k.size(self.items))
+        row_block, panel = k.unravel(item, [self.panels])
+        acc = k.local_array(F32, self.height * lanes)
         with k.loop(0, self.height) as row:
-            k.store(sums, row * lanes, literal(0, F32, lanes))
-        stored = k.buffers[product.right.buffer] + k.pin(k.address(product.right.layout, [0, panel]))
-        with k.loop(member, self.blocks, self.team) as number:
-            block = stored + number * (product.block.nbytes * BLOCK_PANEL)
-            self._add_block(k, block, number, first, band * self.height, sums)
+            k.store(acc, row * lanes, literal(0, F32, lanes))
+        weights = k.pointer(op.right, 0, panel, pin=True)
+        with k.loop(rank, self.blocks, self.split_k) as index:
+            block = weights + index * (op.block.nbytes * BLOCK_PANEL)
+            self._add_block(k, block, index, column, row_block * self.height, acc)
         with k.loop(0, self.height) as row:
-            own = k.load(sums, row * lanes, lanes)
-            k.store(sums, row * lanes, k.across(own, operator.add, self.team, vectors))
-        width = lanes_for(product.columns)
-        with k.when(valid & member.eq(0)), k.loop(0, self.height) as i, k.loop(0, lanes, width) as j:
-            place = (0, band * self.height + i, panel * BLOCK_PANEL + first + j)
-            with k.when((place[2] < k.size(product.columns)) & (place[1] < count)):
-                epilogue(k, product.body, Point(place, 2, width), k.load(sums, i * lanes + j, width))
+            partial = k.load(acc, row * lanes, lanes)
+            k.store(acc, row * lanes, k.all_reduce(partial, operator.add, self.split_k, vectors))
+        width = lanes_for(op.size_n)
+        with k.when(in_range & rank.eq(0)), k.loop(0, self.height) as i, k.loop(0, lanes, width) as j:
+            indices = (0, row_block * self.height + i, panel * BLOCK_PANEL + column + j)
+            with k.when((indices[2] < k.size(op.size_n)) & (indices[1] < size_m)):
+                epilogue(k, op.body, Point(indices, 2, width), k.load(acc, i * lanes + j, width))
 
     def _add_block(
-        self,
-        k: WorkgroupBuilder,
-        stored: Memory,
-        number: Index,
-        first: Index,
-        top: Index,
-        sums: Memory,
+        self, k: WorkgroupBuilder, pointer: Memory, index: Index, column: Index, first_row: Index, acc: Memory
     ) -> None:
-        product, block = self.product, self.product.block
-        groups, last = block.size // block.group, k.size(product.left.layout.shape[1]) - 1
-        for within in range(groups):
-            part, group = StoredGroup(k, block, stored, within, first), number * groups + within
-            weights = [k.let(part.quants(word)) for word in range(block.group // 4)]
-            factor, offset = map(k.let, part.factors())
-            with k.loop(0, self.height) as down:
-                row = k.pin(least(top + down, last))
-                start = k.address(product.left.layout, [0, row, group * block.group])
-                quants, dot = (k.buffers[product.left.buffer] + start).as_dtype(I32), literal(0, I32, 4)
+        """Add one quantised block of K to a thread's accumulators, for each of its rows."""
+        op, block = self.op, self.op.block
+        groups, last = block.size // block.group, k.size(op.size_m) - 1
+        for local in range(groups):
+            packed, group = PackedGroup(k, block, pointer, local, column), index * groups + local
+            weights = [k.let(packed.quants(word)) for word in range(block.group // 4)]
+            factor, offset = map(k.let, packed.factors())
+            with k.loop(0, self.height) as i:
+                row = k.pin(least(first_row + i, last))
+                quants = k.pointer(op.left, 0, row, group * block.group).as_dtype(I32)
+                dot = literal(0, I32, 4)
                 for word in range(0, len(weights), 4):
-                    four = k.load(quants, word, 4)
+                    activations = k.load(quants, word, 4)
                     for lane, w in enumerate(weights[word : word + 4]):
-                        dot = Expr("dot_bytes", I32, w.lanes, [dot, w, four.lane(lane).spread(w.lanes)])
-                scale, total = (k.read(x, Point((0, row, group))) for x in (product.scales, product.totals))
-                term = fma(dot.to(F32), factor * scale, k.load(sums, down * dot.lanes, dot.lanes))
-                k.store(sums, down * dot.lanes, fma(offset, total, term) if block.has_offset else term)
+                        dot = Expr("dot_bytes", I32, w.lanes, [dot, w, activations.lane(lane).splat(w.lanes)])
+                scale, total = (k.read(x, Point((0, row, group))) for x in (op.scales, op.totals))
+                term = fma(dot.to(F32), factor * scale, k.load(acc, i * dot.lanes, dot.lanes))
+                k.store(acc, i * dot.lanes, fma(offset, total, term) if block.has_offset else term)

@@ -1,4 +1,4 @@
-"""Which schedule carries out a template, at a run's sizes. Each template has only a few to choose from."""
+"""Chooses the GPU kernels for a kernel spec at one run's sizes, from a few schedules for each kind."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, product
-from shoal.kernels.common.builder import power_of_two_from
-from shoal.kernels.gpu.attention import MergeSplitKV, QueryAttention, SplitKV, TiledAttention
+from shoal.kernels.common.builder import next_power_of_two
+from shoal.kernels.gpu.attention import MergeSplitKV, SingleQueryAttention, SplitKV, TiledAttention
 from shoal.kernels.gpu.builder import THREADS, Gpu, Kernel, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.map_reduce import Map, Reduce
-from shoal.kernels.gpu.scatter import SharedScatter
-from shoal.kernels.gpu.tiles import SQUARE
+from shoal.kernels.gpu.scatter import PartitionedScatter
+from shoal.kernels.gpu.tiles import TILE_SIZE
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.body import Step, body_steps
@@ -23,19 +23,22 @@ from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
 from shoal.kernels.specs.template import Access, Template
 
-Measure: TypeAlias = Callable[[Size], int]
+SizeEvaluator: TypeAlias = Callable[[Size], int]
+"""A function that gives a possibly dynamic size's value in the current run."""
 SCRATCH_BUFFERS = 2
-_FEW_ROWS = 4
-_ENOUGH_GROUPS = 128
-"""About as many workgroups as a large card runs side by side."""
-_LEAST_BLAS_PRODUCTS = 1 << 22
-_VECTORS_A_THREAD = 5
-_MOST_UNSHARED_KEYS = 2 * THREADS
-_SHARES_OF_KEYS = 16
+_MAX_DECODE_ROWS = 4
+"""Up to this many rows or queries, a GPU matmul runs as a GEMV and attention takes a workgroup per query."""
+_FULL_OCCUPANCY = 128
+"""Roughly how many workgroups it takes to keep every compute unit of a large GPU busy."""
+_MIN_BLAS_FMAS = 1 << 22
+_VECTORS_PER_THREAD = 5
+_MAX_UNSPLIT_KEYS = 2 * THREADS
+_KV_SPLITS = 16
 
 
 class Matrices(NamedTuple):
-    """A batch of matrices in one of a launch's buffers. The offset and the strides count elements."""
+    """A strided batch of matrices in one of a launch's buffers, for BLAS. The offset and strides count
+    elements."""
 
     buffer: int
     offset: int
@@ -45,8 +48,8 @@ class Matrices(NamedTuple):
 
 
 class BlasGemm(NamedTuple):
-    """A product for the vendor's library. Each matrix has a stride of 1 one way, and the other way a stride
-    no less than its length. The result is row-major."""
+    """A batched GEMM for the vendor's BLAS. Each operand is row-major or column-major, with a leading
+    dimension no smaller than its contiguous extent. The result is row-major."""
 
     dtype: DType
     batch: int
@@ -59,111 +62,114 @@ class BlasGemm(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The GPU kernels and BLAS calls that implement one kernel spec, in launch order."""
+
     steps: Sequence[Kernel | BlasGemm]
     scratch: Sequence[int] = ()
-    """The bytes in each of up to `SCRATCH_BUFFERS` buffers, whose positions follow the template's own."""
+    """The bytes in each of at most two scratch buffers, whose positions follow the spec's own buffers."""
 
 
 @functools.singledispatch
-def choose(template: Template, at: Measure, gpu: Gpu) -> Choice:
-    raise NotImplementedError(f"{template.name} has no workgroup schedule")
+def choose(template: Template, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    """Select the GPU schedule for a kernel spec, given the sizes of the current run."""
+    raise NotImplementedError(f"{template.name} has no GPU schedule")
 
 
 @choose.register
-def _sweep(sweep: MapReduceSpec, at: Measure, gpu: Gpu) -> Choice:
-    domain = outer, span, inner = sweep.outer, sweep.span, sweep.inner
-    if not body_steps(sweep.body, "reduce"):
-        return Choice([Map(sweep.buffers, domain, sweep.body)])
+def _map_reduce(op: MapReduceSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    domain = outer, reduced, inner = op.outer, op.reduced, op.inner
+    if not body_steps(op.body, "reduce"):
+        return Choice([Map(op.buffers, domain, op.body)])
     if inner != 1:
-        columns = at(outer * inner) // lanes_for(inner)
-        alone = at(span) <= 16 or columns >= _ENOUGH_GROUPS * THREADS
-        team = 1 if alone else 32 if at(span) < 1024 or columns >= 8 * _ENOUGH_GROUPS else 128
-    elif isinstance(span, int):
-        team = _team_for(span // lanes_for(span))
+        columns = value(outer * inner) // lanes_for(inner)
+        is_serial = value(reduced) <= 16 or columns >= _FULL_OCCUPANCY * THREADS
+        threads = 1 if is_serial else 32 if value(reduced) < 1024 or columns >= 8 * _FULL_OCCUPANCY else 128
+    elif isinstance(reduced, int):
+        threads = _threads_per_row(reduced // lanes_for(reduced))
     else:
-        team = 32 if at(span) <= 1024 else THREADS
-    return Choice([Reduce(sweep.buffers, domain, sweep.body, team)])
+        threads = 32 if value(reduced) <= 1024 else THREADS
+    return Choice([Reduce(op.buffers, domain, op.body, threads)])
 
 
-def _team_for(vectors: int) -> int:
-    """Enough threads to read whole cache lines, and to leave each only a few vectors."""
-    wanted = max(min(vectors, 32), -(-vectors // _VECTORS_A_THREAD))
-    return min(power_of_two_from(wanted), THREADS)
+def _threads_per_row(vectors: int) -> int:
+    """How many threads should reduce a row: enough to read whole cache lines and to leave each a
+    few vectors."""
+    threads = max(min(vectors, 32), -(-vectors // _VECTORS_PER_THREAD))
+    return min(next_power_of_two(threads), THREADS)
 
 
 @choose.register
-def _matmul(op: MatmulSpec, at: Measure, gpu: Gpu) -> Choice:
-    batch, rows, depth = op.left.layout.shape
-    if at(rows) <= _FEW_ROWS:
-        trial = Gemv(op.buffers, op, 32)
-        fitted = trial.along_depth and isinstance(depth, int)
-        team = _team_for(at(depth) // trial.lanes) if fitted else trial.team
-        return Choice([Gemv(op.buffers, op, team)])
-    if gpu.has_blas and at(op.flops) >= 2 * _LEAST_BLAS_PRODUCTS and (choice := _through_blas(op, at)):
+def _matmul(op: MatmulSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    batch, size_m, size_k = op.left.shape
+    if value(size_m) <= _MAX_DECODE_ROWS:
+        gemv = Gemv(op.buffers, op, 32)
+        fits_k = gemv.k_is_contiguous and isinstance(size_k, int)
+        threads = _threads_per_row(value(size_k) // gemv.lanes) if fits_k else gemv.split_k
+        return Choice([Gemv(op.buffers, op, threads)])
+    if gpu.has_blas and value(op.flops) >= 2 * _MIN_BLAS_FMAS and (choice := _blas_matmul(op, value)):
         return choice
-    large = min(at(rows), at(op.columns)) >= 2 * SQUARE and op.dtype.itemsize <= 4
-    tiles = at(batch * ceil_divide(rows, 2 * SQUARE) * ceil_divide(op.columns, 2 * SQUARE))
-    return Choice([Gemm(op.buffers, op, 2 * SQUARE if large and tiles >= _ENOUGH_GROUPS else SQUARE)])
+    large = min(value(size_m), value(op.size_n)) >= 2 * TILE_SIZE and op.dtype.itemsize <= 4
+    tiles = value(batch * ceil_divide(size_m, 2 * TILE_SIZE) * ceil_divide(op.size_n, 2 * TILE_SIZE))
+    return Choice([Gemm(op.buffers, op, 2 * TILE_SIZE if large and tiles >= _FULL_OCCUPANCY else TILE_SIZE)])
 
 
-def _through_blas(op: MatmulSpec, at: Measure) -> Choice | None:
-    """The library's product, after widening any 16-bit weights, and before the fused steps."""
-    batch, rows, depth = op.left.layout.shape
-    domain, right = (batch, rows, op.columns), right_matrix(op)
-    buffers, (results, widened) = (
-        (*op.buffers, op.dtype, op.dtype),
-        range(len(op.buffers), len(op.buffers) + 2),
-    )
-    before: list[Kernel] = []
+def _blas_matmul(op: MatmulSpec, value: SizeEvaluator) -> Choice | None:
+    """A matmul as a BLAS call, with a kernel before it to widen 16-bit weights and one after it for the
+    epilogue, where those are needed. Returns None if BLAS cannot take the dtype or the layouts."""
+    batch, size_m, size_k = op.left.shape
+    domain, right = (batch, size_m, op.size_n), right_matrix(op)
+    buffers, results, widened = (*op.buffers, op.dtype, op.dtype), len(op.buffers), len(op.buffers) + 1
+    prologue: list[Kernel] = []
     if (stored := op.buffers[right.buffer]) is not op.dtype:
-        source = right.swapped().layout
+        source = right.transposed().layout
         dense = Layout.dense(source.shape)
         load, cast = Step("load", stored, (), source, right.buffer), Step("cast", op.dtype, (0,))
-        before = [Map(buffers, source.shape, (load, cast, Step("store", op.dtype, (1,), dense, widened)))]
-        right = Access(widened, dense).swapped()
-    target, after = Access(results, Layout.dense(domain)), []
+        prologue = [Map(buffers, source.shape, (load, cast, Step("store", op.dtype, (1,), dense, widened)))]
+        right = Access(widened, dense).transposed()
+    target, epilogue = Access(results, Layout.dense(domain)), []
     if [step.op for step in op.body] == ["result", "store"] and op.body[1].layout == target.layout:
         target = op.body[1].access
     else:
         load = Step("load", op.dtype, (), target.layout, results)
-        after = [Map(buffers, domain, tuple(load if step.op == "result" else step for step in op.body))]
-    matrices = [found for access in (op.left, right, target) if (found := _matrices(access, at))]
+        epilogue = [Map(buffers, domain, tuple(load if step.op == "result" else step for step in op.body))]
+    matrices = [found for access in (op.left, right, target) if (found := _matrices(access, value))]
     if op.dtype.kind != "f" or len(matrices) < 3:
         return None
-    gemm = BlasGemm(op.dtype, at(batch), at(rows), at(depth), at(op.columns), *matrices)
-    counts = [product(domain) if after else 0, product(right.layout.shape) if before else 0]
-    return Choice([*before, gemm, *after], [at(count) * op.dtype.itemsize for count in counts])
+    gemm = BlasGemm(op.dtype, value(batch), value(size_m), value(size_k), value(op.size_n), *matrices)
+    counts = [product(domain) if epilogue else 0, product(right.shape) if prologue else 0]
+    return Choice([*prologue, gemm, *epilogue], [value(count) * op.dtype.itemsize for count in counts])
 
 
-def _matrices(access: Access, at: Measure) -> Matrices | None:
-    axes, (_, rows, columns) = access.layout.axes, map(at, access.layout.shape)
-    if any(len(axis) > 1 for axis in axes):
+def _matrices(access: Access, value: SizeEvaluator) -> Matrices | None:
+    """Describe a [batch, rows, columns] operand for BLAS, or return None if BLAS cannot read its layout."""
+    layout, (_, rows, columns) = access.layout, map(value, access.shape)
+    if any(len(axis) > 1 for axis in layout.axes):
         return None
-    batch, down, along = (at(axis[0].stride) if axis else 0 for axis in axes)
-    plain = batch >= 0 and ((along == 1 and down >= columns) or (down == 1 and along >= rows))
-    return Matrices(access.buffer, at(access.layout.offset), batch, down, along) if plain else None
+    batch, row, column = strides = [value(layout.stride(axis)) for axis in range(3)]
+    is_valid = batch >= 0 and ((column == 1 and row >= columns) or (row == 1 and column >= rows))
+    return Matrices(access.buffer, value(layout.offset), *strides) if is_valid else None
 
 
 @choose.register
-def _quantised(op: QuantizedMatmulSpec, at: Measure, gpu: Gpu) -> Choice:
-    return Choice([QuantizedGemv(op.buffers, op, 1 if at(op.left.layout.shape[1]) <= 2 else _FEW_ROWS)])
+def _quantized_matmul(op: QuantizedMatmulSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    return Choice([QuantizedGemv(op.buffers, op, 1 if value(op.size_m) <= 2 else _MAX_DECODE_ROWS)])
 
 
 @choose.register
-def _attention(op: AttentionSpec, at: Measure, gpu: Gpu) -> Choice:
-    batch, queries, _ = map(at, op.queries.layout.shape)
-    if queries > _FEW_ROWS:
+def _attention(op: AttentionSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    batch, queries, _ = map(value, op.queries.shape)
+    if queries > _MAX_DECODE_ROWS:
         return Choice([TiledAttention(op.buffers, op)])
-    if batch * queries >= _ENOUGH_GROUPS or at(op.keys.layout.shape[1]) <= _MOST_UNSHARED_KEYS:
-        return Choice([QueryAttention(op.buffers, op)])
-    buffers, shares = (*op.buffers, op.dtype, op.dtype), SplitKV.of(op, _SHARES_OF_KEYS)
-    scratch = [at(product(access.layout.shape)) * op.dtype.itemsize for access in shares]
-    return Choice([QueryAttention(buffers, op, shares), MergeSplitKV(buffers, op, shares)], scratch)
+    if batch * queries >= _FULL_OCCUPANCY or value(op.keys.shape[1]) <= _MAX_UNSPLIT_KEYS:
+        return Choice([SingleQueryAttention(op.buffers, op)])
+    buffers, split_kv = (*op.buffers, op.dtype, op.dtype), SplitKV.of(op, _KV_SPLITS)
+    scratch = [value(product(access.shape)) * op.dtype.itemsize for access in split_kv]
+    return Choice([SingleQueryAttention(buffers, op, split_kv), MergeSplitKV(buffers, op, split_kv)], scratch)
 
 
 @choose.register
-def _scatter(op: ScatterSpec, at: Measure, gpu: Gpu) -> Choice:
-    if op.can_drift and at(op.updates.layout.shape[1]) > LONGEST_PLAIN_SUM:
-        kernel, scratch = SharedScatter.compensated(op)
-        return Choice([kernel], [at(scratch)])
-    return Choice([SharedScatter(op.buffers, op)])
+def _scatter(op: ScatterSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+    if op.may_be_long_sum and value(op.updates.shape[1]) > LONGEST_PLAIN_SUM:
+        kernel, scratch = PartitionedScatter.compensated(op)
+        return Choice([kernel], [value(scratch)])
+    return Choice([PartitionedScatter(op.buffers, op)])

@@ -1,7 +1,7 @@
-"""The square tile at the heart of matmul and attention.
+"""The shared-memory GEMM tile that the GPU's matmul and attention kernels are built on.
 
-A workgroup's threads form a square, and each keeps squares of 4x4 results in registers. The operands pass
-through shared memory a thin slab of the depth at a time, so they may have any layout.
+A workgroup's 256 threads form a 16x16 grid, and each keeps 4x4 blocks of accumulators in registers. Both
+operands are staged through shared memory, a thin slice of K at a time, so they may have any layout.
 """
 
 from __future__ import annotations
@@ -10,115 +10,123 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType
-from shoal.ir.sizes import exact_quotient
 from shoal.kernels.common.builder import Point
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.gpu.builder import THREADS, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Expr, Index, as_expr, fma, least, literal, select
+from shoal.kernels.lang.expr import Expr, Index, as_expr, least, literal, select
+from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access
 
-SIDE, LANES = 16, 4
-"""The threads along a side of the square, and the results that each has side by side."""
-SQUARE = SIDE * LANES
-_SLAB = THREADS * LANES
+GRID_SIDE, LANES = 16, 4
+"""A GEMM workgroup is a grid of 16x16 threads, and each thread computes 4x4 adjacent outputs of a subtile."""
+TILE_SIZE = GRID_SIDE * LANES
+_STAGED_ELEMENTS = THREADS * LANES
 
-Sums: TypeAlias = list[list[Variable]]
-"""For each of a thread's rows, its vectors of columns."""
+Accumulators: TypeAlias = list[list[Variable]]
+"""A thread's GEMM accumulators: for each of its rows, one vector of columns per subtile."""
 
 
-class Strip(NamedTuple):
-    """A tile's part of an operand that is [batch, rows or columns, depth]."""
+class TileOperand(NamedTuple):
+    """A GEMM operand of shape [batch, M or N, K], with the batch index and the first row that a
+    tile reads."""
 
     source: Access
     batch: Index
     first: Index
 
 
-class Tile:
+class WorkgroupTile:
+    """Emits a workgroup's GEMM for one square tile of the output, `width` on a side."""
+
     def __init__(self, k: WorkgroupBuilder, dtype: DType, width: int) -> None:
         self.k, self.dtype, self.width = k, dtype, width
-        self.depth = _SLAB // width
-        self.pitch = width + LANES  # the gap spreads a column of the slab over the banks
-        self.left, self.right = (k.shared_array(dtype, self.depth * self.pitch) for _ in range(2))
-        self.row, self.column = k.let(k.thread // SIDE * LANES), k.let(k.thread % SIDE * LANES)
-        """Where this thread's first square lies in the tile."""
-        self._squares = range(0, width, SQUARE)
+        self.block_k = _STAGED_ELEMENTS // width
+        self.pitch = width + LANES  # Padding each row of shared memory avoids bank conflicts.
+        self.left, self.right = (k.shared_array(dtype, self.block_k * self.pitch) for _ in range(2))
+        self.row, self.column = k.let(k.thread // GRID_SIDE * LANES), k.let(k.thread % GRID_SIDE * LANES)
+        """The position of this thread's first 4x4 block of outputs within the workgroup's tile."""
+        self._subtiles = range(0, width, TILE_SIZE)
 
-    def zeros(self) -> Sums:
+    def zeros(self) -> Accumulators:
         zero = literal(0, self.dtype, LANES)
-        return [[self.k.variable(zero) for _ in self._squares] for _ in range(LANES * len(self._squares))]
+        return [[self.k.variable(zero) for _ in self._subtiles] for _ in range(LANES * len(self._subtiles))]
 
-    def product(self, left: Strip, right: Strip) -> Sums:
-        k, sums = self.k, self.zeros()
-        with k.loop(0, k.size(left.source.layout.shape[2]), self.depth) as start:
-            puts = [self.fetch(left, start, self.left), self.fetch(right, start, self.right)]
+    def matmul(self, left: TileOperand, right: TileOperand) -> Accumulators:
+        k, acc = self.k, self.zeros()
+        with k.loop(0, k.size(left.source.shape[2]), self.block_k) as start:
+            stores = [self.stage(left, start, self.left), self.stage(right, start, self.right)]
             k.barrier()
-            for put in puts:
-                put()
+            for store in stores:
+                store()
             k.barrier()
-            self.multiply(sums)
-        return sums
+            self.multiply(acc)
+        return acc
 
-    def fetch(self, strip: Strip, start: Index, into: Memory, step: int = 1) -> Callable[[], None]:
-        """Read every `step`th element along the depth from `start`, with zeros past its end.
-
-        Returns what puts them in shared memory, for the caller to call once that is free.
+    def stage(self, operand: TileOperand, start: Index, shared: Memory, step: int = 1) -> Callable[[], None]:
+        """Load one slice of a GEMM operand into registers: every `step`th index of K from `start`, with zeros
+        past the end of K. Returns a callback that stores it in shared memory, to be called after a barrier.
         """
-        k, layout = self.k, strip.source.layout
-        _, count, depth = layout.shape
+        k, layout = self.k, operand.source.layout
+        _, size_mn, size_k = layout.shape
         axis = 1 if step > 1 or (layout.is_contiguous(1, 1) and not layout.is_contiguous(2, 1)) else 2
         lanes = lanes_for(layout.shape[axis]) if layout.is_contiguous(axis, 1) else 1
-        spans = (lanes, 1) if axis == 1 else (1, lanes)
-        line = (self.width if axis == 1 else self.depth) // lanes
-        fetched: list[tuple[Index, Expr]] = []
-        for item in (k.thread + first for first in range(0, _SLAB // lanes, THREADS)):
-            major, minor = item // line, item % line * lanes
-            place, level = (minor, major) if axis == 1 else (major, minor)
-            along = start + level * step
-            whole = step == 1 and exact_quotient(depth, self.depth) is not None
-            last = (k.size(count) - spans[0], k.size(depth) - spans[1])
-            indices = (least(strip.first + place, last[0]), along if whole else least(along, last[1]))
-            values = k.read(strip.source, Point((strip.batch, *indices), axis, lanes)).spread(lanes)
-            values = convert(values, k.buffers[strip.source.buffer].dtype, self.dtype, k.target)
-            values = values if whole else select(along < k.size(depth), values, 0)
+        extents = (lanes, 1) if axis == 1 else (1, lanes)
+        per_line = (self.width if axis == 1 else self.block_k) // lanes
+        loaded: list[tuple[Index, Expr]] = []
+        for item in (k.thread + first for first in range(0, _STAGED_ELEMENTS // lanes, THREADS)):
+            major, minor = item // per_line, item % per_line * lanes
+            index_mn, local_k = (minor, major) if axis == 1 else (major, minor)
+            index_k = start + local_k * step
+            no_tail = step == 1 and is_multiple(size_k, self.block_k)
+            last = (k.size(size_mn) - extents[0], k.size(size_k) - extents[1])
+            row = least(operand.first + index_mn, last[0])
+            point = Point((operand.batch, row, index_k if no_tail else least(index_k, last[1])), axis, lanes)
+            values = k.read(operand.source, point).splat(lanes)
+            values = convert(values, k.buffers[operand.source.buffer].dtype, self.dtype, k.target)
+            values = values if no_tail else select(index_k < k.size(size_k), values, 0)
             if axis == 1:
-                fetched.append((level * self.pitch + place, values))
+                loaded.append((local_k * self.pitch + index_mn, values))
             else:
-                fetched += [((level + n) * self.pitch + place, values.lane(n)) for n in range(lanes)]
+                loaded += [((local_k + n) * self.pitch + index_mn, values.lane(n)) for n in range(lanes)]
 
-        def put() -> None:
-            for index, values in fetched:
-                k.store(into, index, values)
+        def store() -> None:
+            for index, values in loaded:
+                k.store(shared, index, values)
 
-        return put
+        return store
 
-    def multiply(self, sums: Sums) -> None:
-        """Add the product of the slabs that are in shared memory."""
+    def multiply(self, acc: Accumulators) -> None:
+        """Multiply the slices of A and B that are in shared memory, and add the result to
+        the accumulators."""
         k = self.k
-        with k.loop(0, self.depth * self.pitch, self.pitch) as level:
-            lefts = [k.load(self.left, level + self.row + square, LANES) for square in self._squares]
-            rights = [k.load(self.right, level + self.column + square, LANES) for square in self._squares]
-            for left, cells in zip((x.lane(n) for x in lefts for n in range(LANES)), sums):
-                for right, cell in zip(rights, cells):
-                    cell.set(fma(left, right, cell.get()))
+        with k.loop(0, self.block_k * self.pitch, self.pitch) as offset:
+            lefts = [k.load(self.left, offset + self.row + subtile, LANES) for subtile in self._subtiles]
+            rights = [k.load(self.right, offset + self.column + subtile, LANES) for subtile in self._subtiles]
+            for left, row_acc in zip((x.lane(n) for x in lefts for n in range(LANES)), acc):
+                for right, block_acc in zip(rights, row_acc):
+                    block_acc.fma(left, right)
 
-    def finish(self, sums: Sums, body: Body, corner: Point, rows: Index, columns: Index) -> None:
-        """Take the results that lie within the rows and columns through the fused steps."""
-        k, (batch, top, side) = self.k, corner.indices
-        width = LANES * len(sums[0])
-        results = k.local_array(self.dtype, len(sums) * width)
-        for number, cell in enumerate(cell for cells in sums for cell in cells):
-            k.store(results, number * LANES, cell.get())
-        for i, row in self._owned(len(sums), 1, top + self.row, rows):
-            for j, column in self._owned(width, corner.lanes, side + self.column, columns):
+    def store_output(
+        self, acc: Accumulators, body: Body, corner: Point, size_m: Index, size_n: Index
+    ) -> None:
+        """Run the epilogue on each of this thread's accumulators whose position lies within M and N."""
+        k, (batch, top, left) = self.k, corner.indices
+        width = LANES * len(acc[0])
+        results = k.local_array(self.dtype, len(acc) * width)
+        for number, block_acc in enumerate(block_acc for row_acc in acc for block_acc in row_acc):
+            k.store(results, number * LANES, block_acc.get())
+        for i, row in self._owned_indices(len(acc), 1, top + self.row, size_m):
+            for j, column in self._owned_indices(width, corner.lanes, left + self.column, size_n):
                 point = Point((batch, row, column), 2, corner.lanes)
                 epilogue(k, body, point, k.load(results, i * width + j, corner.lanes))
 
-    def _owned(self, count: int, step: int, first: Index, end: Index) -> Iterator[tuple[Index, Index]]:
+    def _owned_indices(
+        self, count: int, step: int, first: Index, end: Index
+    ) -> Iterator[tuple[Index, Index]]:
         with self.k.loop(0, count, step) as number:
-            index = first + number // LANES * SQUARE + number % LANES
+            index = first + number // LANES * TILE_SIZE + number % LANES
             with self.k.when(as_expr(index) < end):
                 yield number, index

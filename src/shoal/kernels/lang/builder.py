@@ -1,4 +1,4 @@
-"""Statements of the kernel language, and the builder that collects them into a function."""
+"""Statements of the kernel language, and the IR builder that collects them into a function."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 from shoal.ir import DType
 from shoal.ir.dtypes import HALF_FLOATS
-from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, literal
+from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, fma, literal
 
 
 def carrier(dtype: DType) -> DType:
-    """The type that holds an element in a kernel. 16-bit floats travel as their bits."""
+    """The dtype in which kernels hold elements of `dtype`. float16 and bfloat16 are held as raw
+    uint16 bits."""
     return DType.uint16 if dtype in HALF_FLOATS else dtype
 
 
 class Memory(NamedTuple):
-    """An array of `dtype`: a parameter, a local array or an address, from element `start` on."""
+    """A typed pointer: element `start` of a parameter, of a local array or of the memory at an address."""
 
     base: Expr
     dtype: DType
@@ -28,7 +29,7 @@ class Memory(NamedTuple):
         return Memory(self.base, self.dtype, self.start + elements)
 
     def as_dtype(self, dtype: DType) -> Memory:
-        """The same bytes as wider elements."""
+        """Cast this pointer to a wider element type, keeping its address."""
         return Memory(Expr("offset", self.dtype, 1, [self.base, as_expr(self.start)]), dtype)
 
 
@@ -42,7 +43,8 @@ def address_of(memory: Memory) -> Expr:
 
 @dataclass(eq=False)
 class Statement:
-    """`let` evaluates its argument here. `loop`, `repeat` and `if` hold blocks. The rest are effects."""
+    """One statement of a kernel. `let` evaluates its argument at this point, `loop`, `repeat` and `if` hold
+    nested blocks, and every other kind is a side effect such as a store."""
 
     kind: str
     args: tuple[Expr, ...] = ()
@@ -51,7 +53,8 @@ class Statement:
 
 @dataclass
 class Function:
-    """Takes scalars and arrays that do not overlap, and returns an int64."""
+    """A function in the kernel language. Its parameters are int64 scalars and arrays that do not alias each
+    other, and it returns an int64."""
 
     parameters: list[Expr] = field(default_factory=list)
     locals: list[Expr] = field(default_factory=list)
@@ -59,6 +62,8 @@ class Function:
 
 
 class Variable:
+    """A mutable scalar or vector in a kernel, like an LLVM `alloca` that ends up in a register."""
+
     def __init__(self, builder: Builder, cell: Expr) -> None:
         self._builder, self._cell = builder, cell
 
@@ -66,12 +71,18 @@ class Variable:
         return self._builder.let(Expr("get", self._cell.dtype, self._cell.lanes, [self._cell]))
 
     def set(self, value: Term) -> None:
-        self._builder.emit("set", self._cell, as_expr(value, self._cell.dtype).spread(self._cell.lanes))
+        self._builder.emit("set", self._cell, as_expr(value, self._cell.dtype).splat(self._cell.lanes))
+
+    def fma(self, a: Term, b: Term) -> None:
+        """Add `a * b` to this variable, with a fused multiply-add where the target has one."""
+        self.set(fma(a, b, self.get()))
 
 
 class Builder:
+    """Appends statements to a kernel function. Loops and branches are context managers."""
+
     index = INDEX
-    """The type of indices and loop counters."""
+    """The dtype of indices and loop counters: int64 by default, and int32 in GPU kernels."""
 
     def __init__(self) -> None:
         self.function = Function()
@@ -81,11 +92,13 @@ class Builder:
         self._block.append(Statement(kind, args))
 
     def let(self, value: Expr) -> Expr:
-        """Evaluate here. Otherwise an expression is evaluated wherever it is first used."""
+        """Evaluate an expression at this point in the kernel. Without `let`, an expression is evaluated
+        wherever it is first used, which may be inside a loop."""
         self.emit("let", value)
         return value
 
     def pin(self, index: Index) -> Index:
+        """Evaluate an index at this point in the kernel, as `let` does. A Python int passes through."""
         return index if isinstance(index, int) else self.let(index)
 
     def scalar_parameter(self) -> Expr:
@@ -107,26 +120,31 @@ class Builder:
         variable.set(value)
         return variable
 
+    def accumulator(self, dtype: DType, lanes: int = 1) -> Variable:
+        """A new kernel variable whose lanes all start at zero."""
+        return self.variable(literal(0, dtype, lanes))
+
     def load(self, memory: Memory, index: Index = 0, lanes: int = 1, mask: Expr | None = None) -> Expr:
-        """Consecutive elements, or one for each lane of a vector of indices. Masked lanes read as 0."""
-        place = as_expr(memory.start + index, self.index)
+        """Load `lanes` consecutive elements, or gather if `index` is a vector. Masked-off lanes read as 0."""
+        offset = as_expr(memory.start + index, self.index)
         stored = DType.uint8 if memory.dtype is DType.bool else carrier(memory.dtype)
-        args = [memory.base, place] if mask is None else [memory.base, place, mask]
-        return self.let(Expr("load", stored, max(lanes, place.lanes), args)).to(carrier(memory.dtype))
+        args = [memory.base, offset] if mask is None else [memory.base, offset, mask]
+        return self.let(Expr("load", stored, max(lanes, offset.lanes), args)).to(carrier(memory.dtype))
 
     def store(self, memory: Memory, index: Index, value: Term, mask: Expr | None = None) -> None:
-        place = as_expr(memory.start + index, self.index)
+        offset = as_expr(memory.start + index, self.index)
         stored = as_expr(value, carrier(memory.dtype))
         assert stored.dtype is carrier(memory.dtype), (stored.dtype, memory.dtype)
         stored = stored.to(DType.uint8) if memory.dtype is DType.bool else stored
-        self.emit("store", memory.base, place, stored, *([] if mask is None else [mask]))
+        self.emit("store", memory.base, offset, stored, *([] if mask is None else [mask]))
 
     def prefetch(self, memory: Memory, index: Index, level: int = 1) -> None:
-        """Start fetching into the given level of cache. The element need not exist."""
+        """Prefetch an element into the given cache level. The address may be out of bounds."""
         self.emit("prefetch", address_of(memory + index), literal(level, INDEX))
 
     def atomic(self, operation: str, memory: Memory, index: Index, operand: Term = 0) -> Expr:
-        """`load`, `add` or `exchange` an int64 in one order for all threads, and return the old value."""
+        """Emit a sequentially consistent `load`, `add` or `exchange` on an int64, and return the
+        old value."""
         return self._effect("atomic", operation, [address_of(memory + index), as_expr(operand)])
 
     def call(self, callee: str | Expr, *arguments: Term, returns: DType = INDEX) -> Expr:
@@ -135,16 +153,17 @@ class Builder:
         return self._effect("call", name, [*first, *map(as_expr, arguments)], returns)
 
     def finish(self, result: Term = 0) -> None:
-        """Return from the function."""
+        """Emit a `return` from the kernel function."""
         self.emit("return", as_expr(result))
 
     def leave(self) -> None:
-        """Leave the innermost loop."""
+        """Emit a `break` out of the innermost loop."""
         self.emit("break")
 
     @contextlib.contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
-        """`for counter in range(start, stop, step)`. A loop that is known to run once is just its body."""
+        """Emit `for counter in range(start, stop, step)`. With constant bounds, a loop of one iteration
+        becomes just its body, and a loop of none is dropped."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             if start < stop <= start + step:
                 yield start
@@ -158,16 +177,18 @@ class Builder:
             yield counter
 
     def repeat(self) -> contextlib.AbstractContextManager[None]:
-        """Loop until `leave` or `finish`."""
+        """Emit a `while True` loop, which only a `break` or a `return` ends."""
         return self._nested("repeat")
 
     def when(self, condition: Expr | bool) -> contextlib.AbstractContextManager[None]:
+        """Emit an `if`. A Python bool as the condition keeps or drops the body while the kernel is built."""
         if isinstance(condition, bool):
             return self._inside(self._block if condition else [])
         return self._nested("if", condition)
 
     def otherwise(self) -> contextlib.AbstractContextManager[None]:
-        """The other branch of the `when` that has just ended, whose condition was an expression."""
+        """Emit the `else` branch of the `when` block just closed, whose condition must not be a
+        Python bool."""
         statement = self._block[-1]
         assert statement.kind == "if"
         statement.blocks += ([],)

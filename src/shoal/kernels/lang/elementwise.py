@@ -1,4 +1,4 @@
-"""The elementwise primitives in the kernel language, under their ops' names."""
+"""The kernel-language implementation of each elementwise primitive, keyed by op name, and of dtype casts."""
 
 from __future__ import annotations
 
@@ -9,66 +9,75 @@ from collections.abc import Callable
 from shoal.ir import DType, Scalar
 from shoal.ir.dtypes import rounds_twice
 from shoal.kernels.lang import maths
-from shoal.kernels.lang.expr import Expr, as_expr, function, larger, library, select, smaller
+from shoal.kernels.lang.expr import Expr, as_expr, function, larger, libm_call, select, smaller
 from shoal.kernels.lang.target import Target
 
 F32, U16, U32 = DType.float32, DType.uint16, DType.uint32
 
 
-def convert(x: Expr, source: DType, wanted: DType, target: Target) -> Expr:
-    """Cast between element types, of which the 16-bit floats are held as their bits."""
-    if source is wanted:
+def convert(x: Expr, source: DType, dest: DType, target: Target) -> Expr:
+    """Cast `x` between dtypes. float16 and bfloat16 values go in and come out as raw uint16 bits."""
+    if source is dest:
         return x
     if source is DType.bfloat16:
         x = (x.to(U32) << 16).bits_as(F32)
     elif source is DType.float16:
         x = x.bits_as(DType.float16).to(F32) if target.converts_float16 else _from_float16(x)
-    x = _rounded_to_odd(x) if rounds_twice(source, wanted) else x.to(wanted.widened)
-    if wanted is DType.bfloat16:
+    x = _rounded_to_odd(x) if rounds_twice(source, dest) else x.to(dest.widened)
+    if dest is DType.bfloat16:
         bits = x.bits_as(U32)
         return (select(x.ne(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
-    if wanted is DType.float16:
+    if dest is DType.float16:
         return x.to(DType.float16).bits_as(U16) if target.converts_float16 else to_float16(x)
     return x
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
-    """`x` truncated to float32, with the last bit set if that lost anything. It can then be a tie between two
-    16-bit floats only if `x` is one, so rounding it again gives what rounding `x` would."""
+    """Convert `x` to float32 by round-to-odd: truncate, and set the last bit if the result is inexact.
+
+    This avoids double rounding: rounding the result to a 16-bit float gives the same as rounding `x`
+    directly.
+    """
     nearest = x.to(F32)
-    back = nearest.to(x.dtype)
-    overshot = (x < 0) & (back < x) | (x > 0) & (back > x)
-    return (nearest.bits_as(U32) - overshot.to(U32) | back.ne(x).to(U32)).bits_as(F32)
+    round_trip = nearest.to(x.dtype)
+    overshot = (x < 0) & (round_trip < x) | (x > 0) & (round_trip > x)
+    return (nearest.bits_as(U32) - overshot.to(U32) | round_trip.ne(x).to(U32)).bits_as(F32)
 
 
 def identity(combine: str, dtype: DType) -> Scalar:
-    """What a reduction by this primitive starts from."""
+    """The identity element of a reduction that combines values with the named primitive."""
     lowest, highest = dtype.limits
     return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[combine]
 
 
 def _from_float16(x: Expr) -> Expr:
+    """Widen float16 bits to float32 in software, for targets that have no conversion instruction."""
     bits = x.to(U32)
-    size = (bits & 0x7FFF) << 13
-    finite = (size.bits_as(F32) * 2.0**112).bits_as(U32)
-    return (select(size >= 0x7C00 << 13, size | 0x7F800000, finite) | (bits & 0x8000) << 16).bits_as(F32)
+    magnitude = (bits & 0x7FFF) << 13
+    finite = (magnitude.bits_as(F32) * 2.0**112).bits_as(U32)
+    return (
+        select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (bits & 0x8000) << 16
+    ).bits_as(F32)
 
 
 def to_float16(x: Expr) -> Expr:
-    size = abs(x)
-    bits = size.bits_as(U32)
+    """Round float32 to float16 bits in software, to nearest even, for targets without an instruction
+    for it."""
+    magnitude = abs(x)
+    bits = magnitude.bits_as(U32)
     normal = bits - (112 << 23) + 0xFFF + (bits >> 13 & 1) >> 13
-    subnormal = (size + 0.5).bits_as(U32) & 0xFFFF  # the sum's last place is that of float16's subnormals
-    result = select(size < 2.0**-14, subnormal, select(size >= 65520, 0x7C00, normal))
+    # Adding 0.5 rounds to a multiple of 2**-24, which is the spacing of float16's subnormal numbers.
+    subnormal = (magnitude + 0.5).bits_as(U32) & 0xFFFF
+    result = select(magnitude < 2.0**-14, subnormal, select(magnitude >= 65520, 0x7C00, normal))
     return (select(x.ne(x), 0x7E00, result) | x.bits_as(U32) >> 16 & 0x8000).to(U16)
 
 
-def _extreme(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+def _propagating_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     return lambda a, b: select(b.ne(b), b, choose(a, b)) if a.dtype.kind == "f" else choose(a, b)
 
 
 def _safe_divisor(y: Expr) -> Expr:
-    """The processor traps on dividing by 0, and on dividing the lowest integer by -1."""
+    """Replace integer divisors 0 and -1 by 1, since the CPU traps on dividing by 0 and on `INT_MIN / -1`."""
     return select(y.eq(0) | y.eq(-1) if y.dtype.kind == "i" else y.eq(0), 1, y)
 
 
@@ -78,7 +87,7 @@ def _truncate_divide(x: Expr, y: Expr) -> Expr:
 
 
 def _fmod(x: Expr, y: Expr) -> Expr:
-    return library("fmod", x, y) if x.dtype.kind == "f" else function("rem", x, _safe_divisor(y))
+    return libm_call("fmod", x, y) if x.dtype.kind == "f" else function("rem", x, _safe_divisor(y))
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:
@@ -92,21 +101,24 @@ def _power(x: Expr, y: Expr) -> Expr:
     return _by_precision("pow", maths.power)(x, y) if x.dtype.kind == "f" else _integer_power(x, y)
 
 
-def _shift(move: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+def _shift(operation: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    """Wrap a bit shift so that a count outside the dtype's width shifts every bit out."""
+
     def shift(x: Expr, count: Expr) -> Expr:
         last = 8 * x.dtype.itemsize - 1
-        emptied = move(move(x, as_expr(last, x.dtype)), as_expr(1, x.dtype))
-        return select((count >= 0) & (count <= last), move(x, count & last), emptied)
+        overshifted = operation(operation(x, as_expr(last, x.dtype)), as_expr(1, x.dtype))
+        return select((count >= 0) & (count <= last), operation(x, count & last), overshifted)
 
     return shift
 
 
 def _by_precision(name: str, for_float32: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *xs: for_float32(*xs) if xs[0].dtype is F32 else library(name, *xs)
+    """A maths function that inlines the vectorised version for float32, and calls libm's `name` otherwise."""
+    return lambda *xs: for_float32(*xs) if xs[0].dtype is F32 else libm_call(name, *xs)
 
 
 def _gelu64(x: Expr) -> Expr:
-    return x * 0.5 * library("erfc", x * -(0.5**0.5))
+    return x * 0.5 * libm_call("erfc", x * -(0.5**0.5))
 
 
 PRIMITIVES: dict[str, Callable[..., Expr]] = {
@@ -116,8 +128,8 @@ PRIMITIVES: dict[str, Callable[..., Expr]] = {
     "divide": operator.truediv,
     "negative": operator.neg,
     "abs": abs,
-    "maximum": _extreme(larger),
-    "minimum": _extreme(smaller),
+    "maximum": _propagating_nan(larger),
+    "minimum": _propagating_nan(smaller),
     "truncate_divide": _truncate_divide,
     "fmod": _fmod,
     "power": _power,
@@ -140,7 +152,7 @@ PRIMITIVES: dict[str, Callable[..., Expr]] = {
     },
 }
 
-COSTLY = frozenset(
+EXPENSIVE = frozenset(
     ["divide", "truncate_divide", "fmod", "power", "gelu", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos"]
 )
-"""Primitives whose results are worth keeping rather than computing again."""
+"""The elementwise primitives that are slow enough that storing a result beats recomputing it."""

@@ -1,7 +1,7 @@
-"""Expressions of the kernel language: pure, typed, and either scalars or vectors of explicit width.
+"""Expressions of the kernel language: pure, typed, and either scalars or SIMD vectors of explicit width.
 
-Python numbers and scalars spread to the other operand's lanes, so a value that is the same in every lane
-stays a scalar for as long as it can. Floats follow IEEE, and only `fma` fuses. Integer arithmetic wraps.
+A scalar operand is splatted to the other operand's width, so a value that is uniform across lanes stays a
+scalar for as long as possible. Floats follow IEEE 754 and only `fma` is fused. Integer arithmetic wraps.
 """
 
 from __future__ import annotations
@@ -16,14 +16,17 @@ INDEX = DType.int64
 
 
 def _binary(op: str) -> Callable[[Expr, Term], Expr]:
-    return lambda a, b: arithmetic(op, a, b)
+    return lambda a, b: _binary_op(op, a, b)
 
 
 def _reflected(op: str) -> Callable[[Expr, Term], Expr]:
-    return lambda a, b: arithmetic(op, b, a)
+    return lambda a, b: _binary_op(op, b, a)
 
 
 class Expr:
+    """A node of an expression tree. Python's operators build new nodes, and `detail` holds any constant
+    attribute of the op, such as a literal's value."""
+
     __slots__ = ("args", "detail", "dtype", "lanes", "op")
 
     def __init__(
@@ -39,10 +42,10 @@ class Expr:
     __sub__, __rsub__ = _binary("sub"), _reflected("sub")
     __mul__, __rmul__ = _binary("mul"), _reflected("mul")
     __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
-    """For integers this truncates. The divisor must not be 0, and the quotient must fit."""
+    """Integer `/` in a kernel truncates toward zero. The divisor must not be 0, nor the quotient overflow."""
     __floordiv__, __rfloordiv__ = _binary("quotient"), _reflected("quotient")
     __mod__, __rmod__ = _binary("modulo"), _reflected("modulo")
-    """`//` and `%` are for indices, which are never negative."""
+    """In a kernel, `//` and `%` are for indices: both operands must be non-negative."""
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     __lt__, __gt__ = _binary("lt"), _reflected("lt")
@@ -59,23 +62,25 @@ class Expr:
         return function("abs", self) if self.dtype.kind == "f" else select(self < 0, -self, self)
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel's value is not known while the kernel is built: use Builder.when")
+        raise TypeError("an Expr has no value until the kernel runs: branch on it with Builder.when")
 
     def to(self, dtype: DType) -> Expr:
-        """Convert the number. Floats saturate at an integer's limits, and NaN becomes 0."""
+        """Convert the value to another dtype. Float to integer saturates, and NaN becomes 0."""
         if dtype is self.dtype:
             return self
         if self.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
-            inside = smaller(larger(select(self.eq(self), self, 0), dtype.limits[0]), dtype.limits[1])
-            return Expr("truncate", DType.int32, self.lanes, [inside]).to(dtype)
+            clamped = smaller(larger(select(self.eq(self), self, 0), dtype.limits[0]), dtype.limits[1])
+            return Expr("truncate", DType.int32, self.lanes, [clamped]).to(dtype)
         return self.ne(0) if dtype is DType.bool else Expr("convert", dtype, self.lanes, [self])
 
     def bits_as(self, dtype: DType) -> Expr:
-        """The same bits. A narrower type has more lanes."""
+        """Reinterpret the bits as another dtype. The total width stays, so a narrower dtype has
+        more lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self if dtype is self.dtype else Expr("bitcast", dtype, lanes, [self])
 
-    def spread(self, lanes: int) -> Expr:
+    def splat(self, lanes: int) -> Expr:
+        """Broadcast a scalar to a vector of `lanes` equal elements. A vector of that width is unchanged."""
         if lanes == self.lanes:
             return self
         assert self.lanes == 1
@@ -89,6 +94,7 @@ class Expr:
 
 Term: TypeAlias = Expr | Scalar
 Index: TypeAlias = Expr | int
+"""An index or size in a kernel: a Python int if it is known at build time, and otherwise an expression."""
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "quotient": 1}
@@ -102,17 +108,18 @@ def as_expr(term: Term, dtype: DType = INDEX) -> Expr:
     return term if isinstance(term, Expr) else literal(term, dtype)
 
 
-def matched(*terms: Term, lanes: int = 1) -> list[Expr]:
-    """The terms with one dtype and one width."""
-    given = [term for term in terms if isinstance(term, Expr)]
-    dtype = given[0].dtype if given else INDEX
-    assert all(term.dtype is dtype for term in given), [term.dtype for term in given]
-    lanes = max([lanes, *(term.lanes for term in given)])
-    return [as_expr(term, dtype).spread(lanes) for term in terms]
+def _unify(*terms: Term, lanes: int = 1) -> list[Expr]:
+    """Turn the operands of one operation into expressions of the same dtype and vector width."""
+    exprs = [term for term in terms if isinstance(term, Expr)]
+    dtype = exprs[0].dtype if exprs else INDEX
+    assert all(term.dtype is dtype for term in exprs), [term.dtype for term in exprs]
+    lanes = max([lanes, *(term.lanes for term in exprs)])
+    return [as_expr(term, dtype).splat(lanes) for term in terms]
 
 
-def arithmetic(op: str, left: Term, right: Term) -> Expr:
-    a, b = matched(left, right)
+def _binary_op(op: str, left: Term, right: Term) -> Expr:
+    """Build a binary operation, folding away integer identities such as `x + 0` and `x * 1`."""
+    a, b = _unify(left, right)
     if a.dtype.kind != "f":
         if b.op == "literal" and b.detail == _IDENTITIES.get(op):
             return a
@@ -122,56 +129,59 @@ def arithmetic(op: str, left: Term, right: Term) -> Expr:
 
 
 def function(name: str, *terms: Term) -> Expr:
-    """One of `neg`, `abs`, `sqrt`, `floor`, `ceil`, `round`, `fma` and `rem`, which every renderer has."""
-    args = matched(*terms)
+    """Call an intrinsic that every back end has: `neg`, `abs`, `sqrt`, `floor`, `ceil`, `round`, `fma` or
+    `rem`."""
+    args = _unify(*terms)
     return Expr(name, args[0].dtype, args[0].lanes, args)
 
 
-def library(name: str, *terms: Term) -> Expr:
-    """A function of the C maths library, called lane by lane."""
-    args = matched(*terms)
+def libm_call(name: str, *terms: Term) -> Expr:
+    """Call a function of the C maths library, once for each lane of its vector arguments."""
+    args = _unify(*terms)
     lanes = [Expr("library", args[0].dtype, 1, [x.lane(i) for x in args], name) for i in range(args[0].lanes)]
     return vector(lanes)
 
 
 def fma(a: Term, b: Term, c: Term) -> Expr:
-    """a * b + c, with one rounding where the target can."""
-    x, y, z = matched(a, b, c)
+    """Compute `a * b + c`, with a single rounding on targets that have a fused multiply-add."""
+    x, y, z = _unify(a, b, c)
     return function("fma", x, y, z) if x.dtype.kind == "f" else x * y + z
 
 
-def settled(x: Expr) -> Expr:
-    """`x` as it was rounded. Shader compilers may regroup arithmetic, but not across this."""
+def fp_fence(x: Expr) -> Expr:
+    """Return `x` behind a fence that stops shader compilers from reassociating float arithmetic across it."""
     return Expr("settled", x.dtype, x.lanes, [x])
 
 
 def select(condition: Expr, then: Term, otherwise: Term) -> Expr:
-    a, b = matched(then, otherwise, lanes=condition.lanes)
-    return Expr("select", a.dtype, a.lanes, [condition.spread(a.lanes), a, b])
+    a, b = _unify(then, otherwise, lanes=condition.lanes)
+    return Expr("select", a.dtype, a.lanes, [condition.splat(a.lanes), a, b])
 
 
 def larger(a: Term, b: Term) -> Expr:
-    """The larger term, or `a` if either is NaN. This is one instruction."""
-    x, y = matched(a, b)
+    """The maximum of two terms, or `a` if either is NaN. That NaN rule lets it compile to one instruction."""
+    x, y = _unify(a, b)
     return select(y > x, y, x)
 
 
 def smaller(a: Term, b: Term) -> Expr:
-    """The smaller term, or `a` if either is NaN."""
-    x, y = matched(a, b)
+    """The minimum of two terms, or `a` if either is NaN. That NaN rule lets it compile to one instruction."""
+    x, y = _unify(a, b)
     return select(y < x, y, x)
 
 
 def least(a: Index, b: Index) -> Index:
+    """The minimum of two indices, which stays a Python int if both are."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else smaller(a, b)
 
 
-def most(a: Index, b: Index) -> Index:
+def imax(a: Index, b: Index) -> Index:
+    """The maximum of two indices, which stays a Python int if both are."""
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else larger(a, b)
 
 
-def pieces(count: Index, size: Index) -> Index:
-    """How many pieces of `size` cover `count`."""
+def cdiv(count: Index, size: Index) -> Index:
+    """Divide an index by `size`, rounding up."""
     return (count + (size - 1)) // size
 
 
@@ -179,29 +189,33 @@ def vector(scalars: Sequence[Expr]) -> Expr:
     return scalars[0] if len(scalars) == 1 else Expr("vector", scalars[0].dtype, len(scalars), scalars)
 
 
-def lane_numbers(lanes: int, dtype: DType = INDEX) -> Expr:
+def iota(lanes: int, dtype: DType = INDEX) -> Expr:
+    """The constant vector `[0, 1, ..., lanes - 1]`."""
     return vector([literal(number, dtype) for number in range(lanes)])
 
 
-def first_lanes(count: Index, lanes: int) -> Expr:
-    """The mask that keeps the first `count` lanes. The count must fit 32 bits."""
-    return lane_numbers(lanes, DType.int32) < as_expr(count).to(DType.int32)
+def prefix_mask(count: Index, lanes: int) -> Expr:
+    """A lane mask that is true in the first `count` lanes, as a loop's tail needs. `count` must fit int32."""
+    return iota(lanes, DType.int32) < as_expr(count).to(DType.int32)
 
 
-def shuffle(a: Expr, b: Expr, choice: Sequence[int]) -> Expr:
-    """Lanes chosen from `a` followed by `b`."""
-    return (
-        a.lane(choice[0])
-        if len(choice) == 1
-        else Expr("shuffle", a.dtype, len(choice), [a, b], tuple(choice))
-    )
+def shuffle(a: Expr, b: Expr, indices: Sequence[int]) -> Expr:
+    """Pick lanes by index from the concatenation of `a` and `b`, like LLVM's `shufflevector`."""
+    if len(indices) == 1:
+        return a.lane(indices[0])
+    return Expr("shuffle", a.dtype, len(indices), [a, b], tuple(indices))
 
 
-def fold_lanes(x: Expr, combine: Callable[[Expr, Expr], Expr] = operator.add) -> Expr:
-    """Combine the lanes in a fixed order, by halves."""
+def extract(x: Expr, start: int, lanes: int) -> Expr:
+    """The sub-vector of `x` that has `lanes` consecutive lanes from `start` on."""
+    return shuffle(x, x, range(start, start + lanes))
+
+
+def reduce_lanes(x: Expr, combine: Callable[[Expr, Expr], Expr] = operator.add) -> Expr:
+    """Reduce a vector to a scalar by repeatedly combining its two halves, so the order is always the same."""
     while x.lanes > 1:
         half = x.lanes // 2
-        x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
+        x = combine(extract(x, 0, half), extract(x, half, x.lanes - half))
     return x
 
 
@@ -209,8 +223,9 @@ def any_lane(mask: Expr) -> Expr:
     return mask if mask.lanes == 1 else Expr("any", DType.bool, 1, [mask])
 
 
-def transposed(rows: Sequence[Expr]) -> list[Expr]:
-    """The columns of a square of vectors, by swapping ever smaller blocks across the diagonal."""
+def transpose(rows: Sequence[Expr]) -> list[Expr]:
+    """Transpose a square matrix of one vector per row, by swapping ever smaller blocks across
+    the diagonal."""
     square, block = list(rows), len(rows) // 2
     while block:
         for row in (row for row in range(len(square)) if not row & block):
@@ -219,32 +234,34 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
     return square
 
 
-def transposed_quads(rows: Sequence[Expr]) -> list[Expr]:
-    """The four columns of eight vectors of four lanes. No shuffle crosses the middle of a vector."""
+def transpose_8x4(rows: Sequence[Expr]) -> list[Expr]:
+    """Transpose eight 4-lane vectors into four 8-lane vectors. After the rows are paired up, no shuffle
+    crosses the middle of a vector, which would be slow on AVX2."""
 
-    def mix(x: Expr, y: Expr, choice: Sequence[int]) -> Expr:
-        return shuffle(x, y, [half + (n if n < 4 else n + 4) for half in (0, 4) for n in choice])
+    def mix(x: Expr, y: Expr, indices: Sequence[int]) -> Expr:
+        return shuffle(x, y, [half + (n if n < 4 else n + 4) for half in (0, 4) for n in indices])
 
     a, b, c, d = (shuffle(low, high, range(8)) for low, high in zip(rows[:4], rows[4:], strict=True))
-    pairs = [(mix(a, b, choice), mix(c, d, choice)) for choice in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mix(x, y, choice) for x, y in pairs for choice in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    pairs = [(mix(a, b, indices), mix(c, d, indices)) for indices in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(x, y, indices) for x, y in pairs for indices in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def lane_sums(rows: Sequence[Expr]) -> Expr:
-    """The sum of each row of a square, as one vector: a transposition that adds as it goes."""
+def horizontal_sums(rows: Sequence[Expr]) -> Expr:
+    """Given n vectors of n lanes, return the vector whose lane i is the sum of vector i's lanes."""
     while half := len(rows) // 2:
         rows = [operator.add(*_swap_blocks(a, b, half)) for a, b in zip(rows[:half], rows[half:])]
     return rows[0]
 
 
 def _swap_blocks(a: Expr, b: Expr, block: int) -> tuple[Expr, Expr]:
-    """Exchange the odd blocks of `a` with the even blocks of `b`."""
+    """Exchange the odd-numbered blocks of `block` lanes in `a` with the even-numbered blocks in `b`."""
     upper = [a.lanes + lane - block if lane & block else lane for lane in range(a.lanes)]
     lower = [a.lanes + lane if lane & block else lane + block for lane in range(a.lanes)]
     return shuffle(a, b, upper), shuffle(a, b, lower)
 
 
-def joined(vectors: list[Expr]) -> Expr:
+def concat(vectors: list[Expr]) -> Expr:
+    """Concatenate vectors of equal width into one. The number of vectors must be a power of two."""
     while len(vectors) > 1:
         vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2])]
     return vectors[0]

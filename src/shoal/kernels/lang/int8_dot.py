@@ -1,4 +1,4 @@
-"""Dot products of bytes. Each 32-bit lane holds four weights, or four activations from -127 to 127."""
+"""Int8 dot products in SIMD. Each 32-bit lane packs four weights, or four activations from -127 to 127."""
 
 from __future__ import annotations
 
@@ -10,30 +10,37 @@ I8, I16, I32 = DType.int8, DType.int16, DType.int32
 
 
 class Int8Dot:
-    """A running sum of products in each lane, for weights from 0 to `highest`, or signed if that is None."""
+    """Accumulates int8 dot products in int32 lanes, with the best instruction that the target has.
 
-    def __init__(self, target: Target, highest: int | None) -> None:
-        self._style, self._signed = target.int8_dot, highest is None
-        self._room = (2**15 - 1) // (2 * 127 * (highest or 128))
+    Weights are unsigned, from 0 to `max_weight`, or signed bytes if `max_weight` is None.
+    """
+
+    def __init__(self, target: Target, max_weight: int | None) -> None:
+        self._kind, self._signed = target.int8_dot, max_weight is None
+        self._max_pairs = (2**15 - 1) // (2 * 127 * (max_weight or 128))
         self._pairs: list[Expr] = []
         self._sum = literal(0, I32, target.lanes())
 
     def add(self, weights: Expr, activations: Expr) -> Expr:
-        """Returns the new partial sum, for the caller to evaluate while the operands are in registers."""
-        w, a = weights.bits_as(I8), activations.spread(weights.lanes).bits_as(I8)
-        if self._style == "quads":
+        """Accumulate four products of weight and activation per lane, and return the new partial sum.
+
+        The caller should evaluate that sum at once with `let`, while the operands are still in registers.
+        """
+        w, a = weights.bits_as(I8), activations.splat(weights.lanes).bits_as(I8)
+        if self._kind == "quads":
             self._sum = Expr("byte_quads", I32, weights.lanes, [self._sum, w, a])
-        elif self._style == "mixed_quads":
+        elif self._kind == "mixed_quads":
             assert not self._signed
             self._sum = Expr("byte_mixed_quads", I32, weights.lanes, [self._sum, w, a])
-        elif self._style == "pairs":
-            # The instruction takes unsigned weights, and sums pairs in 16 bits, which are widened when full.
+        elif self._kind == "pairs":
+            # x86's pmaddubsw takes unsigned weights and sums pairs of products in int16. Those sums are
+            # accumulated in int16 too, and widened to int32 before they can overflow.
             if self._signed:
                 signs = Expr("byte_signs", I8, w.lanes, [a, w]) if w.lanes <= 32 else select(w < 0, -a, a)
                 w, a = abs(w), signs
             pair = Expr("byte_pairs", I16, w.lanes // 2, [w, a])
-            self._pairs.append(in_order(self._pairs[-1] + pair if self._pairs else pair))
-            if len(self._pairs) < self._room:
+            self._pairs.append(no_reassociate(self._pairs[-1] + pair if self._pairs else pair))
+            if len(self._pairs) < self._max_pairs:
                 return self._pairs[-1]
         else:
             for shift in (0, 8, 16, 24):
@@ -41,13 +48,14 @@ class Int8Dot:
         return self.total()
 
     def total(self) -> Expr:
+        """The int32 dot product so far, including any partial sums that are still in int16."""
         if self._pairs:
             pairs = self._pairs[-1]
             widened = Expr("short_pairs", I32, pairs.lanes // 2, [pairs, literal(1, I16, pairs.lanes)])
-            self._sum, self._pairs = in_order(self._sum + widened), []
+            self._sum, self._pairs = no_reassociate(self._sum + widened), []
         return self._sum
 
 
-def in_order(x: Expr) -> Expr:
-    """Stop the compiler from regrouping an integer sum, which makes it run out of registers."""
+def no_reassociate(x: Expr) -> Expr:
+    """Stop LLVM from reassociating an integer sum across `x`, since reordered sums spill registers."""
     return Expr("opaque", x.dtype, x.lanes, [x])

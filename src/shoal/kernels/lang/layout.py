@@ -1,7 +1,7 @@
-"""Layouts: where each element of a tensor lies in its buffer.
+"""Layouts: strided mappings from a tensor's indices to offsets in its buffer.
 
-An axis is a list of runs, outermost first, each with a size and a stride. With several runs to an axis, a
-reshape of a transposed tensor is still only a layout, and so is a convolution's matrix of patches.
+Each axis is a list of sub-axes, outermost first, each with a size and a stride, like a hierarchical mode in
+CuTe. So the reshape of a transposed tensor is still a view, and so is a convolution's im2col matrix.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from shoal.ir.sizes import exact_quotient, product
 
 
 class SubAxis(NamedTuple):
+    """One factor of a tensor's axis: `size` elements that lie `stride` elements apart."""
+
     size: Size
     stride: Size
 
@@ -25,107 +27,127 @@ class SubAxis(NamedTuple):
 Axis: TypeAlias = tuple[SubAxis, ...]
 
 
-def axis_of(runs: Iterable[SubAxis]) -> Axis:
-    """Runs in their one canonical form: none of size 1, and neighbours joined wherever they can be."""
-    joined: list[SubAxis] = []
-    for run in runs:
-        if run.size == 1:
+def canonical_axis(sub_axes: Iterable[SubAxis]) -> Axis:
+    """Build an axis in canonical form: drop sub-axes of size 1, and merge neighbours whose strides
+    allow it."""
+    merged: list[SubAxis] = []
+    for sub in sub_axes:
+        if sub.size == 1:
             continue
-        if joined and joined[-1].stride == run.size * run.stride:
-            run = SubAxis(joined.pop().size * run.size, run.stride)
-        joined.append(run)
-    return tuple(joined)
+        if merged and merged[-1].stride == sub.size * sub.stride:
+            sub = SubAxis(merged.pop().size * sub.size, sub.stride)
+        merged.append(sub)
+    return tuple(merged)
+
+
+def is_multiple(size: Size, factor: Size) -> bool:
+    """Whether `size` is provably a multiple of `factor`, whatever values its dynamic dimensions take."""
+    return exact_quotient(size, factor) is not None
 
 
 class Layout(NamedTuple):
+    """A strided view of a buffer: the sub-axes of each axis, and the offset of the first element."""
+
     axes: tuple[Axis, ...]
     offset: Size = 0
 
     @staticmethod
     def dense(shape: Sequence[Size], stride: Size = 1, offset: Size = 0) -> Layout:
-        """Row-major order. With a stride of 0, one element everywhere."""
+        """The row-major layout of a shape. A `stride` of 0 broadcasts a single element to the whole shape."""
         return _dense(tuple(shape), stride, offset)
 
     @property
     def shape(self) -> Shape:
-        return tuple(product(run.size for run in axis) for axis in self.axes)
+        return tuple(product(sub.size for sub in axis) for axis in self.axes)
 
     @property
     def runs(self) -> list[SubAxis]:
-        return [run for axis in self.axes for run in axis]
+        return [sub for axis in self.axes for sub in axis]
 
     def flat(self) -> Layout:
-        return Layout((axis_of(self.runs),), self.offset)
+        """The same elements in the same logical order, as a one-dimensional layout."""
+        return Layout((canonical_axis(self.runs),), self.offset)
 
     def is_dense(self) -> bool:
-        return self.offset == 0 and [run.stride for run in axis_of(self.runs)] in ([], [1])
+        return self.offset == 0 and [sub.stride for sub in canonical_axis(self.runs)] in ([], [1])
 
     def varies(self, axis: int) -> bool:
-        return any(run.stride != 0 for run in self.axes[axis])
+        """Whether the address changes along an axis, which it does not if the axis is broadcast or of
+        size 1."""
+        return any(sub.stride != 0 for sub in self.axes[axis])
 
     def is_contiguous(self, axis: int, lanes: int) -> bool:
-        """Whether each aligned group of `lanes` elements along the axis lies side by side in memory."""
-        runs = self.axes[axis]
-        return not runs or (runs[-1].stride == 1 and self.keeps_groups(axis, lanes))
+        """Whether each aligned vector of `lanes` elements along the axis is contiguous in memory."""
+        sub_axes = self.axes[axis]
+        return not sub_axes or (sub_axes[-1].stride == 1 and self.is_strided(axis, lanes))
 
-    def repeats(self, axis: int, lanes: int) -> bool:
-        """Whether each aligned group of `lanes` elements along the axis is one element."""
-        return not self.varies(axis) or (self.axes[axis][-1].stride == 0 and self.keeps_groups(axis, lanes))
+    def is_broadcast(self, axis: int, lanes: int) -> bool:
+        """Whether each aligned vector of `lanes` elements along the axis repeats a single element."""
+        return not self.varies(axis) or (self.axes[axis][-1].stride == 0 and self.is_strided(axis, lanes))
 
-    def contiguous_piece(self, axis: int, lanes: int) -> int:
-        """The widest power of two, up to `lanes`, for which `is_contiguous` holds."""
+    def contiguous_lanes(self, axis: int, lanes: int) -> int:
+        """The widest vector along the axis that is contiguous in memory, found by halving `lanes`."""
         while lanes > 1 and not self.is_contiguous(axis, lanes):
             lanes //= 2
         return lanes
 
-    def keeps_groups(self, axis: int, lanes: int) -> bool:
-        """Whether each aligned group of `lanes` elements along the axis lies within one run."""
-        runs = self.axes[axis]
-        return len(runs) < 2 or exact_quotient(runs[-1].size, lanes) is not None
+    def is_strided(self, axis: int, lanes: int) -> bool:
+        """Whether each aligned vector of `lanes` elements along the axis has a single stride, because it lies
+        within one sub-axis."""
+        sub_axes = self.axes[axis]
+        return len(sub_axes) < 2 or is_multiple(sub_axes[-1].size, lanes)
 
     def transpose(self, order: Sequence[int]) -> Layout:
         return Layout(tuple(self.axes[axis] for axis in order), self.offset)
 
     def reshape(self, shape: Sequence[Size]) -> Layout | None:
-        """None if the new axes would cut across the runs."""
+        """The layout of a reshaped view, or None if the strides cannot express the reshape without a copy."""
         return _reshaped(self, tuple(shape))
 
     def broadcast(self, shape: Sequence[Size]) -> Layout | None:
-        """Stretch axes of size 1, and rename sizes that the graph requires to be equal."""
+        """The layout broadcast to `shape`, or None if that needs a copy. Axes of size 1 get stride 0, and a
+        dynamic size is replaced by the one in `shape`, which the graph requires to be equal to it."""
         axes = [()] * (len(shape) - len(self.axes)) + list(self.axes)
         for position, (axis, size) in enumerate(zip(axes, shape)):
             if len(axis) < 2:
-                axes[position] = axis_of([SubAxis(size, axis[0].stride if axis else 0)])
-            elif product(run.size for run in axis) != size:
+                axes[position] = canonical_axis([SubAxis(size, axis[0].stride if axis else 0)])
+            elif product(sub.size for sub in axis) != size:
                 return None
         return Layout(tuple(axes), self.offset)
 
     def slice(self, starts: Shape, shape: Shape, steps: Sequence[int]) -> Layout | None:
+        """The layout of a strided slice, or None if a sliced axis has several sub-axes and so needs
+        a copy."""
         axes, offset = list(self.axes), self.offset
-        for position, (whole, start, size, step) in enumerate(zip(self.shape, starts, shape, steps)):
-            if (start, size, step) != (0, whole, 1):
+        for position, (full, start, size, step) in enumerate(zip(self.shape, starts, shape, steps)):
+            if (start, size, step) != (0, full, 1):
                 if len(axes[position]) > 1:
                     return None
-                stride = self._stride(position)
-                axes[position], offset = axis_of([SubAxis(size, stride * step)]), offset + start * stride
+                stride = self.stride(position)
+                axes[position], offset = (
+                    canonical_axis([SubAxis(size, stride * step)]),
+                    offset + start * stride,
+                )
         return Layout(tuple(axes), offset)
 
     def windows(self, shape: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Layout | None:
-        """The last axes as positions and then as windows, to give `shape`."""
+        """A sliding-window view of the trailing axes, like `torch.Tensor.unfold`, or None if that needs a
+        copy. `shape` ends with the output positions and then the window's extents."""
         first = len(self.axes) - len(strides)
         if any(len(axis) > 1 for axis in self.axes[first:]):
             return None
-        old = [self._stride(axis) for axis in range(first, len(self.axes))] * 2
+        old = [self.stride(axis) for axis in range(first, len(self.axes))] * 2
         new = zip(shape[first:], old, [*strides, *dilations])
-        slid = tuple(axis_of([SubAxis(size, stride * step)]) for size, stride, step in new)
-        return Layout(self.axes[:first] + slid, self.offset)
+        windowed = tuple(canonical_axis([SubAxis(size, stride * step)]) for size, stride, step in new)
+        return Layout(self.axes[:first] + windowed, self.offset)
 
-    def _stride(self, axis: int) -> Size:
+    def stride(self, axis: int) -> Size:
+        """The stride of an axis that has a single sub-axis, or 0 if the axis has size 1."""
         return self.axes[axis][0].stride if self.axes[axis] else 0
 
 
 memoized = functools.lru_cache(maxsize=4096)
-"""A model's layers ask the same questions of the same layouts again and again."""
+"""Caches a function of layouts, since a model's identical layers repeat the same layout queries."""
 
 
 @memoized
@@ -139,24 +161,24 @@ def _dense(shape: Shape, stride: Size, offset: Size) -> Layout:
 
 @memoized
 def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
-    runs = list(axis_of(layout.runs))
-    if len(runs) < 2:
-        return Layout.dense(shape, runs[0].stride if runs else 0, layout.offset)
+    sub_axes = list(canonical_axis(layout.runs))
+    if len(sub_axes) < 2:
+        return Layout.dense(shape, sub_axes[0].stride if sub_axes else 0, layout.offset)
     axes: list[Axis] = []
     for size in reversed(shape):
         taken: list[SubAxis] = []
         while size != 1:
-            if not runs:
+            if not sub_axes:
                 return None
-            run = runs.pop()
-            if (rest := exact_quotient(size, run.size)) is not None:
-                taken.append(run)
+            sub = sub_axes.pop()
+            if (rest := exact_quotient(size, sub.size)) is not None:
+                taken.append(sub)
                 size = rest
-            elif (rest := exact_quotient(run.size, size)) is not None:
-                taken.append(SubAxis(size, run.stride))
-                runs.append(SubAxis(rest, run.stride * size))
+            elif (rest := exact_quotient(sub.size, size)) is not None:
+                taken.append(SubAxis(size, sub.stride))
+                sub_axes.append(SubAxis(rest, sub.stride * size))
                 size = 1
             else:
                 return None
         axes.append(tuple(reversed(taken)))
-    return None if runs else Layout(tuple(reversed(axes)), layout.offset)
+    return None if sub_axes else Layout(tuple(reversed(axes)), layout.offset)

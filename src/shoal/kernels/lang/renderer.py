@@ -1,4 +1,4 @@
-"""What every renderer shares, and the kernel language's own text form."""
+"""The base class of the code generators, and a printer for the kernel language's own text form."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from shoal.kernels.lang.expr import Expr
 
 
 class Renderer(abc.ABC):
-    """Walks a function, and gives each expression a name once within the block that first needs it."""
+    """Walks a kernel function to emit source code. Each expression is emitted once, in the block that first
+    uses it, and its name is reused until that block ends."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -21,16 +22,19 @@ class Renderer(abc.ABC):
 
     @abc.abstractmethod
     def expression(self, value: Expr, args: Sequence[str]) -> str:
-        """Emit one expression whose arguments have these names, and return its own."""
+        """Emit the code for one expression, given the names of its arguments, and return its
+        result's name."""
 
     @abc.abstractmethod
     def statement(self, statement: Statement) -> None: ...
 
     def restate(self, value: Expr) -> Expr | None:
-        """An expression to render in place of one that the language has no word for."""
+        """An equivalent expression to emit in place of an op that the output language lacks, or None."""
         return value.args[0] if value.op == "settled" else None
 
     def name(self, value: Expr) -> str:
+        """The name of an expression's value, after emitting it and any arguments that are not yet
+        in scope."""
         pending = [value]
         while pending:
             top = pending[-1]
@@ -54,13 +58,14 @@ class Renderer(abc.ABC):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
+        """Forget the names that were defined inside a block when that block ends."""
         known = len(self.names)
         yield
         while len(self.names) > known:
             self.names.popitem()
 
 
-class _Text(Renderer):
+class _TextRenderer(Renderer):
     def __init__(self) -> None:
         super().__init__()
         self.indent = "  "
@@ -90,7 +95,8 @@ class _Text(Renderer):
 
 
 def function_text(function: Function, name: str) -> str:
-    text = _Text()
+    """Print a kernel function in a readable, SSA-like form, for debugging and profiling."""
+    text = _TextRenderer()
     text.lines.append(f"kernel {name}({', '.join(map(text.declare, function.parameters))}):")
     text.lines += [f"  {text.declare(local)}" for local in function.locals]
     text.block(function.body)

@@ -1,4 +1,4 @@
-"""What the SIMD schedules need to know of a processor. Tile sizes follow from it."""
+"""Descriptions of the SIMD instruction sets that CPU kernels target. GEMM tile sizes follow from them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from shoal.ir import DType
 
 CACHE_LINE = 64
 
-ByteProducts: TypeAlias = Literal["pairs", "quads", "mixed_quads"]
-"""How many products of bytes one instruction sums into a lane. `quads` are of signed bytes. The other two
-multiply unsigned bytes by signed ones."""
+Int8DotKind: TypeAlias = Literal["pairs", "quads", "mixed_quads"]
+"""A target's int8 dot-product instruction. `pairs` sums two uint8 x int8 products into int16 (x86
+pmaddubsw), `mixed_quads` four of them into an int32 lane (VNNI), and `quads` four int8 x int8 products
+(SDOT)."""
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,15 @@ class Target:
     vector_bytes: int
     registers: int
     tile_vectors: int
-    """How many vectors wide a matmul's register tile is."""
+    """The width of the GEMM microkernel's register tile, in vectors."""
     converts_float16: bool = True
-    int8_dot: ByteProducts | None = "pairs"
+    int8_dot: Int8DotKind | None = "pairs"
     register_constraint: str | None = None
-    """Inline assembly's name for a vector register. With one, running sums keep the order that they have."""
+    """The inline-assembly constraint for a vector register. If there is one, each accumulator update is
+    marked as used by an empty asm statement, so that LLVM cannot delay the updates and spill their operands.
+    """
     has_signals: bool = True
-    """Whether kernels run in Python's own process, where Ctrl-C can stop them."""
+    """Whether kernels run inside the Python process, and so should poll for Ctrl-C in long loops."""
 
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -39,7 +42,8 @@ class Target:
         return self.tile_height_for(self.tile_vectors)
 
     def tile_height_for(self, vectors: int) -> int:
-        """As many rows as leave registers for one row of the right operand and one spread scalar."""
+        """The most rows that a GEMM register tile of this many vectors can have, up to 12. The accumulators
+        must leave registers for one row of B and one broadcast element of A."""
         return min((self.registers - vectors - 1) // vectors, 12)
 
 
@@ -57,4 +61,5 @@ WASM = Target(
     register_constraint="r",
     has_signals=False,
 )
-"""A browser on x86 keeps a register of its 16 for itself, and without FMA a product needs one too."""
+"""WebAssembly SIMD budgets 13 of x86's 16 vector registers, since the browser keeps one for itself and a
+multiply without FMA needs a temporary."""

@@ -1,1 +1,1 @@
-"""What each kernel computes, as plain data that every device's schedule reads."""
+"""Kernel specs: what each kernel computes, as plain data that the CPU and GPU schedules turn into code."""

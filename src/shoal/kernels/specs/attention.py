@@ -11,8 +11,11 @@ from shoal.kernels.specs.template import Access, Template
 
 @dataclass(frozen=True)
 class AttentionSpec(Template):
-    """Operands are [batch, length, features], and the mask [batch, queries, keys]. Keys and values have at
-    most one run along their length. The domain is [batch, queries, the values' features]."""
+    """Fused scaled dot-product attention, followed by the epilogue in `body`.
+
+    Queries, keys and values are [batch, length, head_dim], and the mask is [batch, queries, keys]. Keys and
+    values have a single stride along their length. The epilogue's domain is [batch, queries, value head_dim].
+    """
 
     dtype: DType
     queries: Access
@@ -21,13 +24,19 @@ class AttentionSpec(Template):
     mask: Access | None
     scale: float
     diagonal: Size | None
+    """The offset of the causal mask, if there is one: query i attends to keys up to `i + diagonal`."""
     zero_rows: str
+    """Which rows of attention weights become zeros rather than NaN: the fully `masked` ones, all that are
+    `undefined` for any reason, or `none`."""
     body: Body
 
     name = "attention"
 
     @property
+    def value_dim(self) -> Size:
+        return self.values.shape[2]
+
+    @property
     def flops(self) -> Size:
-        batch, queries, depth = self.queries.layout.shape
-        _, keys, features = self.values.layout.shape
-        return 2 * batch * queries * keys * (depth + features)
+        batch, queries, head_dim = self.queries.shape
+        return 2 * batch * queries * self.values.shape[1] * (head_dim + self.value_dim)

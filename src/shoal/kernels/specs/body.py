@@ -1,4 +1,4 @@
-"""Fused work: the steps that a template carries out at each point of its domain."""
+"""A kernel's body: the fused loads, elementwise ops, reductions and stores that run at each output point."""
 
 from __future__ import annotations
 
@@ -8,26 +8,29 @@ from typing import Any, NamedTuple, TypeAlias
 
 from shoal.ir import DType
 from shoal.ir.sizes import evaluate as evaluate_size
-from shoal.kernels.lang.elementwise import PRIMITIVES
+from shoal.kernels.lang.elementwise import PRIMITIVES, identity
+from shoal.kernels.lang.expr import Expr, literal
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.template import Access
 
 
 class Step(NamedTuple):
-    """One operation on the results of earlier steps. `op` is an elementwise primitive, or one of:
+    """One SSA instruction of a kernel's body. `args` are the indices of earlier steps.
+
+    `op` is the name of an elementwise primitive, or one of these:
 
     | op | detail | meaning |
     |---|---|---|
-    | `result` | | what the template itself computed at this point |
-    | `literal` | the number | |
-    | `size` | a Size | |
-    | `position` | | the layout's address, as a number |
-    | `load` | the buffer | |
-    | `gather` | the buffer, and the size and stride of the indexed axis | a load, moved by its argument |
-    | `cast` | | |
-    | `reduce` | the primitive that combines | its argument over the domain's reduced axis |
-    | `store` | the buffer | |
-    | `accumulate` | the buffer | a store that adds up the rows which its layout sends to one place |
+    | `result` | | the output of the matmul, convolution or attention that this body is the epilogue of |
+    | `literal` | the number | a constant |
+    | `size` | a Size | the value of a possibly dynamic size |
+    | `position` | | the layout's offset at this point, as an integer, which is how iota is computed |
+    | `load` | the buffer | a load through the layout |
+    | `gather` | the buffer, and the size and stride of the indexed axis | a load indexed by the argument |
+    | `cast` | | the argument converted to `dtype` |
+    | `reduce` | the combining primitive | the argument reduced over the domain's middle axis |
+    | `store` | the buffer | a store of the argument through the layout |
+    | `accumulate` | the buffer | a store that sums consecutive rows which the layout maps to one address |
     """
 
     op: str
@@ -37,8 +40,17 @@ class Step(NamedTuple):
     detail: Any = None
 
     @property
-    def rows_added(self) -> int:
+    def rows_per_sum(self) -> int:
+        """How many consecutive rows an `accumulate` step adds into each element of its buffer."""
         return evaluate_size(self.access.layout.axes[0][-1].size, {})
+
+    def initial_value(self, lanes: int = 1) -> Expr:
+        """The identity element that the accumulator of a `reduce` step starts from."""
+        return literal(identity(self.detail, self.dtype), self.dtype, lanes)
+
+    def combine(self, a: Expr, b: Expr) -> Expr:
+        """Combine two partial results of a `reduce` step."""
+        return PRIMITIVES[self.detail](a, b)
 
     @property
     def access(self) -> Access:
@@ -47,26 +59,24 @@ class Step(NamedTuple):
 
 
 Body: TypeAlias = tuple[Step, ...]
-WRITES = ("store", "accumulate")
+STORE_OPS = ("store", "accumulate")
 
 
 def body_steps(body: Body, *ops: str) -> list[int]:
+    """The indices of the steps in a kernel's body that have one of the given ops."""
     return [number for number, step in enumerate(body) if step.op in ops]
 
 
-def arithmetic_steps(body: Body) -> int:
-    return sum(step.op in PRIMITIVES or step.op == "reduce" for step in body)
-
-
-def needed_for(body: Body, wanted: Iterable[int], known: Iterable[int]) -> list[int]:
-    """The steps to carry out, in order, to get from the known ones to the wanted ones."""
-    needed, have = set(wanted), set(known)
+def required_steps(body: Body, outputs: Iterable[int], known: Iterable[int]) -> list[int]:
+    """The indices of the steps to run, in order, to compute `outputs` when the `known` steps
+    are available."""
+    needed, available = set(outputs), set(known)
     for number in reversed(range(len(body))):
-        if number in needed and number not in have:
+        if number in needed and number not in available:
             needed.update(body[number].args)
-    return sorted(needed - have)
+    return sorted(needed - available)
 
 
 def accumulated_rows(body: Body) -> int:
     """How many consecutive rows must be processed together so that no `accumulate` step's sum is split."""
-    return math.lcm(*(body[number].rows_added for number in body_steps(body, "accumulate")))
+    return math.lcm(*(body[number].rows_per_sum for number in body_steps(body, "accumulate")))

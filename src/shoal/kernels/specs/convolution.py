@@ -12,65 +12,69 @@ from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access, Template
 
 POINTS, TAPS = 16, 9
+"""Winograd F(2x2, 3x3) has 4 x 4 points in its transform domain, for a filter of 3 x 3 taps."""
 FILTER_TRANSFORM = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
-"""Along one axis, from a filter's three taps to the four points."""
+"""The Winograd filter transform G, which maps a filter's three taps along one axis to four points."""
 
 
-class Slide(NamedTuple):
-    """How the window moves along one axis."""
+class WindowAxis(NamedTuple):
+    """A convolution's geometry along one spatial axis. `padding` is the amount before the first element."""
 
     taps: int
     stride: int
     dilation: int
-    before: Size
-    results: Size
+    padding: Size
+    out_size: Size
 
-    def inputs(self, results: Index) -> Index:
-        """How many padded inputs lie under so many results."""
-        return (results - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+    def input_extent(self, out_size: Index) -> Index:
+        """How many consecutive elements of the padded input are needed to compute `out_size` outputs."""
+        return (out_size - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
 class DepthwiseSpec(Template):
-    """The image is [batch, height, width, channels], and is not padded. The filters are [taps, channels].
-    The domain is [1, pixels, channels]."""
+    """A depthwise convolution and its epilogue. The image is NHWC and unpadded, the filters are [taps,
+    channels], and the epilogue's domain is [1, output pixels, channels]."""
 
     image: Access
     filters: Access
-    down: Slide
-    along: Slide
+    y: WindowAxis
+    x: WindowAxis
     body: Body
 
     name = "depthwise"
 
     @property
     def flops(self) -> Size:
-        batch, _, _, channels = self.image.layout.shape
-        return (
-            2 * batch * self.down.results * self.along.results * channels * self.down.taps * self.along.taps
-        )
+        batch, _, _, channels = self.image.shape
+        return 2 * batch * self.y.out_size * self.x.out_size * channels * self.y.taps * self.x.taps
 
 
 @dataclass(frozen=True)
 class WinogradSpec(Template):
-    """The image is [batch, height, width, channels], with whole vectors of channels, and is not padded. The
-    filters are dense: [panels, points or taps, channels, tile width]. The domain is [1, pixels, filters]."""
+    """A 3x3 convolution by Winograd's F(2x2, 3x3), and its epilogue.
+
+    The image is NHWC and unpadded, and its channel count is a multiple of the vector width. `transformed` and
+    `direct` are the buffers of the transformed and the original filters, both dense: [panels, points or taps,
+    input channels, tile width]. The epilogue's domain is [1, output pixels, output channels].
+    """
 
     image: Access
     transformed: int
     direct: int
-    before: tuple[Size, Size]
-    height: Size
-    width: Size
-    filters: int
+    padding: tuple[Size, Size]
+    out_height: Size
+    out_width: Size
+    out_channels: int
     body: Body
 
     name = "winograd"
 
     @property
     def patches(self) -> Size:
-        return self.image.layout.shape[0] * ceil_divide(self.height, 2) * ceil_divide(self.width, 2)
+        """How many 2x2 patches of output pixels the convolution has, over the whole batch."""
+        return self.image.shape[0] * ceil_divide(self.out_height, 2) * ceil_divide(self.out_width, 2)
 
     @property
     def flops(self) -> Size:
-        return 2 * POINTS * self.patches * self.image.layout.shape[3] * self.filters
+        return 2 * POINTS * self.patches * self.image.shape[3] * self.out_channels

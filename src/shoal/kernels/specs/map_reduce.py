@@ -5,16 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shoal.ir import Size
-from shoal.kernels.specs.body import Body, arithmetic_steps
+from shoal.kernels.lang.elementwise import PRIMITIVES
+from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Template
 
-SPAN, INNER = 1, 2
+REDUCED, INNER = 1, 2
+"""The positions of the reduced and the inner axis in a map-reduce kernel's [outer, reduced, inner] domain."""
 
 
 @dataclass(frozen=True)
 class MapReduceSpec(Template):
+    """Fused elementwise ops and reductions over [outer, reduced, inner]. A pure map has `reduced == 1`."""
+
     outer: Size
-    span: Size
+    reduced: Size
     inner: Size
     body: Body
 
@@ -22,4 +26,5 @@ class MapReduceSpec(Template):
 
     @property
     def flops(self) -> Size:
-        return self.outer * self.span * self.inner * arithmetic_steps(self.body)
+        per_point = sum(step.op in PRIMITIVES or step.op == "reduce" for step in self.body)
+        return self.outer * self.reduced * self.inner * per_point

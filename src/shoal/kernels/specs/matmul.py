@@ -6,43 +6,56 @@ from dataclasses import dataclass, field
 
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat
+from shoal.ir.sizes import product
 from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access, Template
 
 
 @dataclass(frozen=True)
 class MatmulSpec(Template):
-    """`left` is [batch, rows, depth]. `right` is [batch, depth, columns], or if it is `packed`, [batch,
-    panels, depth, tile width] with each panel dense."""
+    """A batched matmul and its epilogue. `left` is [batch, M, K]. `right` is [batch, K, N], or if it is
+    `packed`, [batch, panels, K, tile width] with each panel contiguous."""
 
     dtype: DType
-    columns: Size
+    size_n: Size
     left: Access
     right: Access
     packed: bool
     body: Body
     cached: bool = field(default=False, kw_only=True)
-    """Whether `right` is likely to be in a cache. Fetching it ahead would then only hold a low tile back."""
+    """Whether the right operand is probably in cache already, as a small weight in a loop is. Prefetching it
+    would then only slow down tiles of one or two rows."""
 
     name = "matmul"
 
     @property
+    def size_m(self) -> Size:
+        return self.left.shape[1]
+
+    @property
+    def size_k(self) -> Size:
+        return self.left.shape[2]
+
+    @property
     def flops(self) -> Size:
-        batch, rows, depth = self.left.layout.shape
-        return 2 * batch * rows * depth * self.columns
+        return 2 * product(self.left.shape) * self.size_n
 
 
 @dataclass(frozen=True)
 class Int8MatmulSpec(MatmulSpec):
-    """The innermost run of the depth of `left` is dense, and a whole number of words."""
+    """An exact integer matmul into int32. Along K, the innermost sub-axis of `left` must be contiguous and
+    fill a whole number of 32-bit words."""
 
     name = "byte_matmul"
 
 
 @dataclass(frozen=True)
 class QuantizedMatmulSpec(MatmulSpec):
-    """`left` is int8 and dense along the depth. For each of its groups, `scales` has the factor that restores
-    it, and `totals` the sum of what it stands for. Both are [batch, rows, groups]."""
+    """A matmul of int8 activations, contiguous along K, by weights in a GGML block format.
+
+    The activations are quantised in groups along K. `scales` holds each group's dequantisation scale, and
+    `totals` the sum of its dequantised values. Both are [batch, M, groups].
+    """
 
     format: str
     scales: Access

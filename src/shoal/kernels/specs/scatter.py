@@ -9,13 +9,14 @@ from shoal.ir.sizes import product
 from shoal.kernels.specs.template import Access, Template
 
 LONGEST_PLAIN_SUM = 4096
-"""A float32 scatter-add of more updates along its axis guards against rounding errors that build up."""
+"""A float32 scatter-add with more updates than this along its axis limits its accumulated rounding error, by
+float64 totals on the CPU and by Kahan summation on a GPU."""
 
 
 @dataclass(frozen=True)
 class ScatterSpec(Template):
-    """The domain is that of the updates, [outer, count, inner]. The destination is seen at index 0 of the
-    scattered axis, which has this `size` and `stride`."""
+    """An in-place scatter over the updates' domain, [outer, count, inner]. `destination` addresses index 0 of
+    the scattered axis, and `size` and `stride` describe that axis."""
 
     destination: Access
     size: Size
@@ -28,11 +29,11 @@ class ScatterSpec(Template):
 
     @property
     def flops(self) -> Size:
-        return 0 if self.mode == "set" else product(self.updates.layout.shape)
+        return 0 if self.mode == "set" else product(self.updates.shape)
 
     @property
-    def can_drift(self) -> bool:
-        """Whether it is a float32 sum that may be longer than `LONGEST_PLAIN_SUM`."""
-        count = self.updates.layout.shape[1]
+    def may_be_long_sum(self) -> bool:
+        """Whether this is a float32 scatter-add that may have more than `LONGEST_PLAIN_SUM` updates."""
+        count = self.updates.shape[1]
         is_short = isinstance(count, int) and count <= LONGEST_PLAIN_SUM
         return self.mode == "add" and self.buffers[self.destination.buffer] is DType.float32 and not is_short

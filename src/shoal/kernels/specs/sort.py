@@ -11,14 +11,15 @@ from shoal.kernels.specs.template import Access, Template
 
 @dataclass(frozen=True)
 class SortSpec(Template):
-    """`rows` is [rows, length] of float32 or int32, and `places` is [rows, count]."""
+    """Writes the first `count` indices of each row's stable argsort. `keys` is [rows, length] of float32 or
+    int32, and `indices` is [rows, count]."""
 
-    places: Access
-    rows: Access
+    indices: Access
+    keys: Access
     descending: bool
 
     name = "sort"
 
     @property
     def flops(self) -> Size:
-        return product(self.rows.layout.shape)
+        return product(self.keys.shape)

@@ -1,4 +1,4 @@
-"""Templates: a kernel as plain data, and the context in which it is written out for a target."""
+"""The base class of kernel specs, and the operands through which a spec refers to its buffers."""
 
 from __future__ import annotations
 
@@ -7,32 +7,39 @@ import dataclasses
 import functools
 from typing import ClassVar, NamedTuple
 
-from shoal.ir import Dim, DType, Size
+from shoal.ir import Dim, DType, Shape, Size
 from shoal.ir.sizes import Atom, names_within
 from shoal.kernels.lang.layout import Layout
 
-STORED = "stored"
+RUNTIME_OFFSET = "runtime_offset"
 
 
-def stored_number(buffer: int, index: int) -> Dim:
-    """A factor for a layout's offset, which the kernel loads from an element of one of its int32 buffers."""
-    return Dim({(Atom(f"{STORED}({buffer}, {index})", STORED, (buffer, index)),): 1})
+def runtime_offset(buffer: int, index: int) -> Dim:
+    """A symbolic integer for use in a layout's offset, which the kernel loads at run time from element
+    `index` of its int32 buffer number `buffer`. It lets kernels that differ only in offsets share their code.
+    """
+    return Dim({(Atom(f"{RUNTIME_OFFSET}({buffer}, {index})", RUNTIME_OFFSET, (buffer, index)),): 1})
 
 
 class Access(NamedTuple):
-    """One of a kernel's buffers, by position, seen through a layout."""
+    """A kernel operand: the position of a buffer among the kernel's buffers, and the layout to view it by."""
 
     buffer: int
     layout: Layout
 
-    def swapped(self) -> Access:
-        """A batch of matrices, transposed."""
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def transposed(self) -> Access:
+        """This [batch, rows, columns] operand viewed as [batch, columns, rows]."""
         return Access(self.buffer, self.layout.transpose((0, 2, 1)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Template(abc.ABC):
-    """Everything that shapes one kernel. Its `repr` identifies it, so equal kernels compile once."""
+    """The base class of kernel specs, which hold everything that determines one kernel's code. A spec's
+    `repr` identifies it, so equal kernels compile once."""
 
     name: ClassVar[str]
     buffers: tuple[DType, ...]
@@ -43,5 +50,5 @@ class Template(abc.ABC):
 
     @functools.cached_property
     def dimensions(self) -> list[str]:
-        """The dynamic sizes that the kernel takes as arguments, in order."""
+        """The names of the dynamic dimensions that the kernel takes as arguments, in argument order."""
         return sorted(names_within(tuple(getattr(self, field.name) for field in dataclasses.fields(self))))

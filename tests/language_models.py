@@ -1,4 +1,4 @@
-"""Tiny random language models as transformers saves them, and their twins in GGUF."""
+"""Tiny random language models for tests, saved as transformers saves them or converted to GGUF."""
 
 import json
 
@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from support import assert_close
 
 VOCABULARY = 288
 START, END = "<s>", "<|im_end|>"
@@ -25,6 +26,7 @@ SIZES = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+SENTENCE_PIECE_BASE = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 CORPUS = ["the quick brown fox jumps over the lazy dog, and then the other dog's 12345 friends follow"] * 3
 
 
@@ -33,7 +35,7 @@ def token_ids(count, seed=0):
 
 
 def make_module(family="llama", **settings):
-    """Its weights are large enough that attention is sharp, and no norm is 1 or bias 0."""
+    """A tiny transformers model, with weights large enough for sharp attention. No norm is 1 or bias 0."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | settings)
     module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -47,8 +49,12 @@ def expected_logits(module, ids):
         return module(torch.tensor([ids])).logits[0].numpy()
 
 
+def assert_same_logits(model, module, ids, tolerance=1e-4):
+    assert_close(model.logits(ids), expected_logits(module, ids), tolerance)
+
+
 def make_tokenizer():
-    """Byte-level, with GPT-2's words, and it starts each text with START."""
+    """A tiny byte-level BPE tokenizer, with GPT-2's pre-tokenizer, that begins each text with START."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -79,7 +85,10 @@ def edit_json(path, **changes):
 
 
 def write_gguf(path, metadata, tensors, architecture="llama", **options):
-    """A tensor is an array, or the pair of its bytes and the name of their type."""
+    """Write a GGUF file.
+
+    Each tensor is an array, or a pair of its raw bytes and the name of its GGML type.
+    """
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -93,27 +102,33 @@ def write_gguf(path, metadata, tensors, architecture="llama", **options):
     return path
 
 
-def vocabulary_metadata():
-    model = json.loads(make_tokenizer().to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
-    return {
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "gpt-2",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [3 if token in (START, END) else 1 for token in tokens],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
-        "tokenizer.ggml.bos_token_id": 0,
-        "tokenizer.ggml.eos_token_id": 1,
-        "tokenizer.ggml.add_bos_token": True,
-        "tokenizer.chat_template": TEMPLATE,
+def vocabulary_metadata(tokenizer=None, template=TEMPLATE, **changes):
+    """The GGUF metadata of a byte-level tokenizer, with `changes` to the keys under `tokenizer.ggml`."""
+    stored = json.loads((tokenizer or make_tokenizer()).to_str())
+    vocabulary, added = stored["model"]["vocab"], {token["content"] for token in stored["added_tokens"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    fields = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": tokens,
+        "token_type": [3 if token in added else 1 for token in tokens],
+        "merges": [" ".join(pair) for pair in stored["model"]["merges"]],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "add_bos_token": True,
     }
+    return tokenizer_keys(**fields | changes) | {"tokenizer.chat_template": template}
+
+
+def tokenizer_keys(**fields):
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
 
 
 def save_gguf(module, path, pack=lambda matrix: matrix, metadata=None, **options):
-    """What llama.cpp's converter makes of a module, with `pack` applied to each matrix."""
+    """Save a transformers model as llama.cpp's converter would, with `pack` applied to each matrix."""
     config, rope = module.config, module.config.rope_parameters
     family = "llama" if config.model_type == "mistral" else config.model_type
-    head_size = module.model.layers[0].self_attn.head_dim
+    head_dim = module.model.layers[0].self_attn.head_dim
     settings = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -121,7 +136,7 @@ def save_gguf(module, path, pack=lambda matrix: matrix, metadata=None, **options
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
+        "attention.key_length": head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
     }
@@ -129,7 +144,7 @@ def save_gguf(module, path, pack=lambda matrix: matrix, metadata=None, **options
     for original, weight in module.named_parameters():
         name, array = names.get_name(original, [".weight", ".bias"]), weight.detach().numpy()
         if family == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            array = array.reshape(-1, 2, head_size // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+            array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         tensors[name] = pack(array) if array.ndim == 2 else array
     if rope["rope_type"] in ("linear", "yarn"):
         settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
@@ -137,8 +152,8 @@ def save_gguf(module, path, pack=lambda matrix: matrix, metadata=None, **options
         settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
         settings |= {f"rope.scaling.yarn_{key}": rope[key] for key in rope if key.startswith("beta")}
     if rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-        tensors["rope_freqs.weight"] = np.float32(plain / module.model.rotary_emb.inv_freq.numpy())
+        unscaled = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        tensors["rope_freqs.weight"] = np.float32(unscaled / module.model.rotary_emb.inv_freq.numpy())
     if config.model_type == "mistral":
         settings["attention.sliding_window"] = config.sliding_window
     prefixed = {f"{family}.{key}": value for key, value in settings.items()}

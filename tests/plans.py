@@ -5,6 +5,8 @@ A model's weights need no values, so it can be huge.
 
 import itertools
 
+import numpy as np
+
 import shoal as sh
 from shoal import ops
 from shoal.plan.cost.hardware import Cluster, DeviceProfile, LinkProfile, Machine
@@ -25,6 +27,11 @@ def machine(gflops=100.0, memory=1 << 40, calibration="measured", **fields):
 
 def cluster(*machines, link=FAST):
     return Cluster(machines, dict.fromkeys(itertools.combinations(range(len(machines)), 2), link))
+
+
+def identical(count, link=FAST, **fields):
+    """A cluster of `count` identical machines."""
+    return cluster(*[machine(**fields)] * count, link=link)
 
 
 def normal_param(graph, name, shape, rng, scale=1.0):
@@ -55,3 +62,11 @@ def stage_runner(stages, device="reference"):
         return outputs
 
     return run
+
+
+def check_stages(graph, stages, inputs, tolerance=1e-6):
+    """Check that pipeline stages compute a graph, over several runs so that its state is checked too."""
+    pipeline, whole = stage_runner(stages), sh.Session("reference").compile(graph)
+    for _ in range(3):
+        for actual, expected in zip(pipeline(inputs), whole.run(inputs), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, strict=True)

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of `shoal.llm`: a tiny transformers model, its saved folder, and that loaded."""
+
 import shutil
 
 import language_models as tiny
@@ -18,7 +20,7 @@ def saved(module, tmp_path_factory):
 
 @pytest.fixture
 def folder(saved, tmp_path):
-    """A copy that a test may damage."""
+    """A copy of the saved model's folder, which a test may modify or damage."""
     return shutil.copytree(saved, tmp_path / "modèle one")
 
 

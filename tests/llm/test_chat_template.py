@@ -1,4 +1,4 @@
-"""Chat templates: they render as in transformers, and within limits on time and memory."""
+"""Tests that chat templates render as in transformers, and are stopped at their time and memory limits."""
 
 import concurrent.futures
 import dataclasses
@@ -31,7 +31,7 @@ CONVERSATION = [
 
 
 def repeated(first, step, times=99999):
-    """A template that sets `n.x` to `first`, and then to `step` again and again."""
+    """A template that sets `n.x` to the expression `first`, and then repeatedly to the expression `step`."""
     loop = f"{{% for _ in range({times}) %}}{{% set n.x = {step} %}}{{% endfor %}}"
     return f"{{% set n = namespace(x={first}) %}}{loop}"
 

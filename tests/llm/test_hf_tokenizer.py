@@ -1,4 +1,4 @@
-"""The ids of a folder's chat prompts, against transformers' `apply_chat_template`."""
+"""Tests that a Hugging Face folder's chat prompts get the same ids as from `apply_chat_template`."""
 
 import json
 
@@ -43,23 +43,13 @@ def prompt_ids(path):
 
 def assert_like_transformers(path):
     theirs = transformers.AutoTokenizer.from_pretrained(path)
-    assert prompt_ids(path) == theirs.apply_chat_template(
-        MESSAGES, add_generation_prompt=True, return_dict=False
-    )
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+    assert prompt_ids(path) == expected
 
 
 def sentence_piece():
-    """As transformers 4 converted Llama 2's."""
-    pieces = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁the",
-        "▁t",
-        "he",
-        "▁the",
-    ]
+    """A tiny SentencePiece tokenizer, in the form to which transformers 4 converted Llama 2's."""
+    pieces = [*tiny.SENTENCE_PIECE_BASE, *"▁the", "▁t", "he", "▁the"]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
@@ -133,7 +123,7 @@ def test_a_template_is_found_wherever_transformers_saves_one(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"eos_token": 2}, "eos_token must be text, or an object with content, and it has 2"),
+        ({"eos_token": 2}, "eos_token must be text, or an object with content, not 2"),
         ({"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder must be a JSON object"),
         ({"added_tokens_decoder": {"x": {"content": "<a>"}}}, "'<a>' has the id 'x'"),
     ],

@@ -1,3 +1,5 @@
+"""Tests of loading a language model from its files, and of the errors for files that cannot be loaded."""
+
 import json
 import mmap
 
@@ -5,7 +7,6 @@ import language_models as tiny
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import assert_close
 
 import shoal as sh
 from shoal import llm
@@ -16,7 +17,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def assert_loads(path, module):
-    assert_close(llm.load(path, "reference").logits(IDS), tiny.expected_logits(module, IDS), 1e-4)
+    tiny.assert_same_logits(llm.load(path, "reference"), module, IDS)
 
 
 def assert_refused(path, message, **options):
@@ -89,21 +90,20 @@ def test_a_bom_and_crlf_change_nothing(folder, module, model, encoding):
         ({"num_attention_heads": 0}, "must be a whole number from 1"),
         ({"num_hidden_layers": 10**9}, "from 1 to 4096"),
         ({"rms_norm_eps": "small"}, "must be a positive number"),
-        ({"num_key_value_heads": 3}, "4 heads cannot share 3 key heads"),
+        ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
         ({"intermediate_size": 95}, r"gate_proj.weight' has the shape \(96, 64\), and its settings call"),
-        ({"num_hidden_layers": 1}, "a tensor 'model.layers.1.input_layernorm.weight', for which"),
+        ({"num_hidden_layers": 1}, "a tensor 'model.layers.1.input_layernorm.weight', which its"),
         ({"eos_token_id": "2"}, "eos_token_id must be a token id"),
     ],
 )
-def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, message):
+def test_an_unsupported_config_is_refused(folder, changes, message):
     tiny.edit_json(folder / "config.json", **changes)
     assert_refused(folder, message)
 
 
 def test_keys_that_leave_the_logits_alone_are_accepted(folder, module):
-    tiny.edit_json(
-        folder / "config.json", _name_or_path="x", unsloth_fixed=True, mystery=None, use_cache=False
-    )
+    ignored = {"_name_or_path": "x", "unsloth_fixed": True, "mystery": None, "use_cache": False}
+    tiny.edit_json(folder / "config.json", **ignored)
     assert_loads(folder, module)
 
 
@@ -117,7 +117,7 @@ def test_keys_that_leave_the_logits_alone_are_accepted(folder, module):
         ({"llama.attention.head_count_kv": [2, 1]}, "must be a whole number"),
     ],
 )
-def test_metadata_that_cannot_be_honoured_is_refused(module, tmp_path, metadata, message):
+def test_unsupported_gguf_metadata_is_refused(module, tmp_path, metadata, message):
     assert_refused(tiny.save_gguf(module, tmp_path / "m.gguf", metadata=metadata), message)
 
 
@@ -126,7 +126,7 @@ def test_an_untied_model_needs_its_output_matrix(folder):
     assert_refused(folder, "no tensor 'lm_head.weight', and tie_word_embeddings is false")
 
 
-def test_an_old_checkpoints_table_of_frequencies_is_passed_over(folder, module):
+def test_an_old_checkpoints_rope_frequencies_are_ignored(folder, module):
     edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)})
     assert_loads(folder, module)
 
@@ -164,19 +164,19 @@ def test_quantize_packs_the_matrices(saved, module, format, matrix_bytes, output
     model = llm.load(saved, "reference", quantize=format)
     assert model.program.get_param("blk.0.attn_q.weight").shape == (64, matrix_bytes)
     assert model.program.get_param("output.weight").shape == (tiny.VOCABULARY, output_bytes)
-    assert_close(model.logits(IDS), tiny.expected_logits(module, IDS), tolerance)
+    tiny.assert_same_logits(model, module, IDS, tolerance)
 
 
-def test_what_quantize_makes_is_kept_on_disk_if_it_can_be(saved, tmp_path, monkeypatch):
+def test_quantised_weights_are_kept_on_disk_if_possible(saved, tmp_path, monkeypatch):
     def loaded(cache):
         monkeypatch.setenv("SHOAL_CACHE_DIR", str(cache))
         model = llm.load(saved, "reference", quantize="Q8_0")
-        return model.logits(IDS), model._source.weights["output.weight"].array.base
+        return model.logits(IDS), model._checkpoint.weights["output.weight"].array.base
 
     (tmp_path / "file").touch()
-    (mapped, owner), (held, other_owner) = loaded(tmp_path / "cache"), loaded(tmp_path / "file")
+    (mapped, owner), (in_memory, other_owner) = loaded(tmp_path / "cache"), loaded(tmp_path / "file")
     assert isinstance(owner, mmap.mmap) and not isinstance(other_owner, mmap.mmap)
-    assert (mapped == held).all() and not list((tmp_path / "cache").iterdir())
+    assert (mapped == in_memory).all() and not list((tmp_path / "cache").iterdir())
 
 
 def test_wrong_options_are_refused(saved):

@@ -1,3 +1,5 @@
+"""Tests of `llm.Model`: generation, chat, KV cache reuse, and the validation of prompts and options."""
+
 import concurrent.futures
 import gc
 import itertools
@@ -22,15 +24,12 @@ def with_template(folder, template):
 def test_text_is_the_decoding_of_the_generated_ids(model):
     tokens = list(model.generate_ids(model.encode("the lazy dog"), max_tokens=20))
     assert "".join(model.generate("the lazy dog", max_tokens=20)) == tiny.make_tokenizer().decode(tokens)
-    assert (model.usage.generated_tokens, model.usage.decode_steps, model.usage.finish) == (
-        20,
-        19,
-        "max_tokens",
-    )
+    usage = model.usage
+    assert (usage.generated_tokens, usage.decode_steps, usage.finish) == (20, 19, "max_tokens")
     assert list(model.generate("the", max_tokens=0)) == []
 
 
-def test_a_gguf_file_writes_what_its_twin_does(module, model, tmp_path):
+def test_a_gguf_file_generates_the_same_text_as_safetensors(module, model, tmp_path):
     twin = llm.load(tiny.save_gguf(module, tmp_path / "m.gguf"), "reference")
     assert list(twin.chat(HELLO, max_tokens=9)) == list(model.chat(HELLO, max_tokens=9))
 
@@ -43,10 +42,8 @@ def test_a_stop_string_ends_the_text_ahead_of_itself(model):
 
 
 def test_a_seed_repeats_a_sample(model):
-    first, again, other = (
-        list(model.generate_ids(IDS, max_tokens=12, temperature=1, seed=x)) for x in (1, 1, 2)
-    )
-    assert first == again != other
+    samples = [list(model.generate_ids(IDS, max_tokens=12, temperature=1, seed=x)) for x in (1, 1, 2)]
+    assert samples[0] == samples[1] != samples[2]
 
 
 def test_generation_ends_with_the_context(saved):
@@ -71,7 +68,7 @@ def test_generations_may_interleave_and_share_threads(model):
         assert list(threads.map(tuple, map(start, prompts))) == alone
 
 
-def test_a_chat_reuses_the_cache_of_its_earlier_turns(model, saved):
+def test_a_chat_reuses_the_kv_cache_of_its_earlier_turns(model, saved):
     reply = "".join(model.chat(HELLO, max_tokens=5))
     first = model.usage
     for last in ("and the dog", "and then"):
@@ -82,7 +79,7 @@ def test_a_chat_reuses_the_cache_of_its_earlier_turns(model, saved):
 
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
-def test_only_a_gguf_file_adds_a_start_token_that_its_template_leaves_out(module, folder, opening):
+def test_only_a_gguf_file_adds_a_bos_token_that_its_template_leaves_out(module, folder, opening):
     template, ids = opening + "{{ messages[0].content }}", tiny.make_tokenizer().encode("the quick fox").ids
     path = tiny.save_gguf(module, folder / "m.gguf", metadata={"tokenizer.chat_template": template})
     for model, expected in [
@@ -95,7 +92,9 @@ def test_only_a_gguf_file_adds_a_start_token_that_its_template_leaves_out(module
 
 
 def test_a_prompt_far_past_the_context_is_refused_from_its_beginning(model):
-    text = "the dog " * 1_000_000 + "\udc80"  # tokenising the end would raise another error
+    text = (
+        "the dog " * 1_000_000 + "\udc80"
+    )  # the invalid last character would raise another error if reached
     for call in (model.generate, lambda text: model.chat([{"role": "user", "content": text}])):
         with pytest.raises(sh.ShoalError, match=r"over 128 tokens, and the context holds 128: shorten it$"):
             call(text)
@@ -116,10 +115,10 @@ def test_deleting_a_model_frees_it_without_the_cycle_collector(saved, device):
         model = llm.load(saved, device, quantize="Q8_0")
         list(model.chat(HELLO, max_tokens=2))
         next(model.generate("the"))
-        weights = [weight.array for weight in model._source.weights.values()]
-        held = list(map(weakref.ref, [model, model.program, model._source.read_tokenizer(), *weights]))
+        weights = [weight.array for weight in model._checkpoint.weights.values()]
+        references = [*map(weakref.ref, [model, model.program, model._checkpoint.read_tokenizer(), *weights])]
         del model, weights
-        assert [each() for each in held if each() is not None] == []
+        assert [each() for each in references if each() is not None] == []
     finally:
         gc.enable()
 

@@ -1,6 +1,4 @@
-"""A real model against transformers. It downloads SmolLM2, so only `make test-models` runs it."""
-
-import json
+"""Compares a real model with transformers. It downloads SmolLM2, so only `make test-models` runs it."""
 
 import language_models as tiny
 import numpy as np
@@ -23,23 +21,14 @@ def original():
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     ids = torch.tensor([prompt])
-    # Without a mask, the end of each turn would be taken for padding.
+    # Without an attention mask, transformers would take each end-of-turn token for padding.
     ids = module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=64, eos_token_id=None)
     return module, tokenizer, prompt, ids[0, len(prompt) :].tolist()
 
 
 def bfloat16_gguf(module, tokenizer, path):
-    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    metadata = {
-        "tokenizer.ggml.pre": "smollm",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [3 if token in tokenizer.get_added_vocab() else 1 for token in tokens],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
-        "tokenizer.ggml.eos_token_id": tokenizer.eos_token_id,
-        "tokenizer.ggml.add_bos_token": False,
-        "tokenizer.chat_template": tokenizer.chat_template,
-    }
+    changes = {"pre": "smollm", "eos_token_id": tokenizer.eos_token_id, "add_bos_token": False}
+    metadata = tiny.vocabulary_metadata(tokenizer.backend_tokenizer, tokenizer.chat_template, **changes)
     return tiny.save_gguf(
         module, path, lambda x: (x.astype(DType.bfloat16.numpy).view(np.uint8), "BF16"), metadata
     )
@@ -48,9 +37,7 @@ def bfloat16_gguf(module, tokenizer, path):
 @pytest.mark.parametrize("source", ["safetensors", "gguf"])
 def test_logits_and_greedy_tokens_agree_with_transformers(original, source, tmp_path):
     module, tokenizer, prompt, reply = original
-    model = llm.load(
-        REPOSITORY if source == "safetensors" else bfloat16_gguf(module, tokenizer, tmp_path / "m")
-    )
+    model = llm.load(bfloat16_gguf(module, tokenizer, tmp_path / "m") if source == "gguf" else REPOSITORY)
     expected = tiny.expected_logits(module, prompt + reply)
     error = np.abs(model.logits(prompt + reply) - expected).max() / np.abs(expected).max()
     print(f"{source}: largest relative error {error:.1e}")

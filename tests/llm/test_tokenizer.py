@@ -1,8 +1,9 @@
-"""Tokenizers, and the text that streams out of them."""
+"""Tests of tokenizers built from GGUF metadata, and of streaming detokenization."""
 
 import language_models as tiny
 import numpy as np
 import pytest
+from language_models import tokenizer_keys
 
 import shoal as sh
 from shoal.llm.tokenizer import base as tokenizing
@@ -11,30 +12,19 @@ from shoal.llm.tokenizer.detokenizer import characters, until_stop
 
 TEXTS = ["", "the dog's  12345\n\n friends", " naïve € 🐟\t", f"the{tiny.END} other"]
 PIECES = ["▁", "a", "b", "c", "bc", "ab", "▁a", "▁abc"]
-"""Later ones score lower."""
-
-
-def as_read(metadata):
-    numbers = {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}
-    return {key: np.array(value) if key in numbers else value for key, value in metadata.items()}
+"""SentencePiece tokens in order of descending score."""
 
 
 def byte_level(**changes):
-    prefixed = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
-    return from_gguf.from_metadata(as_read(tiny.vocabulary_metadata() | prefixed))
+    metadata, key = tiny.vocabulary_metadata(**changes), "tokenizer.ggml.token_type"
+    return from_gguf.from_metadata(metadata | {key: np.array(metadata[key])})  # GGUF numbers load as arrays
 
 
 @pytest.fixture
 def sentence_piece():
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES]
-    vocabulary = {
-        "model": "llama",
-        "tokens": tokens,
-        "token_type": [2, 3, 3] + [6] * 256 + [1] * len(PIECES),
-        "scores": -np.arange(len(tokens), dtype=np.float32),
-        "bos_token_id": 1,
-    }
-    metadata = as_read({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    tokens, types = tiny.SENTENCE_PIECE_BASE + PIECES, np.array([2, 3, 3] + [6] * 256 + [1] * len(PIECES))
+    scores = -np.arange(len(tokens), dtype=np.float32)
+    metadata = tokenizer_keys(model="llama", tokens=tokens, token_type=types, scores=scores, bos_token_id=1)
     return from_gguf.from_metadata(metadata), tokens, from_gguf.stop_ids(metadata)
 
 
@@ -85,8 +75,7 @@ def test_a_text_of_many_windows_encodes_as_it_does_whole(sentence_piece, monkeyp
 
 def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):
     monkeypatch.setattr(tokenizing, "MAX_WINDOW", tokenizing.WINDOW)
-    vocabulary = {"model": "llama", "tokens": ["▁", "a", "▁a", "aa"], "scores": [0, 0, 2, 1]}
-    metadata = as_read({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    metadata = tokenizer_keys(model="llama", tokens=["▁", "a", "▁a", "aa"], scores=np.array([0, 0, 2, 1]))
     with pytest.raises(sh.ShoalError, match="the limit for such a run is 65536 characters"):
         from_gguf.from_metadata(metadata).encode("a" * 100_000)
 
@@ -102,7 +91,7 @@ def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):
         ({"bos_token_id": 288}, "from 0 to 287"),
     ],
 )
-def test_a_vocabulary_that_cannot_be_honoured_is_refused(changes, message):
+def test_a_vocabulary_that_is_unsupported_or_malformed_is_refused(changes, message):
     with pytest.raises(sh.ShoalError, match=message):
         byte_level(**changes)
 
@@ -122,5 +111,5 @@ def test_a_characters_first_bytes_wait_for_its_last():
         (["x; y. z"], [".", ";"], ["x"]),
     ],
 )
-def test_what_may_begin_a_stop_string_waits(texts, stops, expected):
+def test_a_partial_stop_string_is_held_back(texts, stops, expected):
     assert list(until_stop(texts, stops)) == expected

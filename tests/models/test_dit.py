@@ -1,3 +1,5 @@
+"""Tests of the diffusion transformer, and of the example that trains it on digits."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +16,7 @@ RNG = np.random.default_rng(0)
 INPUTS = random_array(RNG, (3, 2, 4, 4)), np.float32([0, 0.004, 0.009]), np.array([0, 2, 3])
 
 
-def test_it_starts_by_predicting_zeros(device):
+def test_a_new_model_predicts_zeros(device):
     assert_close(sh.jit(MODEL, device=device)(MODEL.init(), *INPUTS), np.zeros_like(INPUTS[0]))
 
 

@@ -1,4 +1,4 @@
-"""Each member of the family against transformers, from safetensors and from GGUF."""
+"""Compares each member of the Llama family with transformers, loaded from safetensors and from GGUF."""
 
 import gguf
 import language_models as tiny
@@ -23,7 +23,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 VARIANTS = {
     "llama": ("llama", {}),
-    "tied, one key head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "tied, one KV head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "biases, no groups": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama 3": ("llama", {"rope_parameters": LLAMA3}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
@@ -33,11 +33,12 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
 IDS = tiny.token_ids(90)
-TOLERANCE = 1e-4
 
 
-def assert_agrees(model, module, tolerance=TOLERANCE):
-    assert_close(model.logits(IDS), tiny.expected_logits(module, IDS), tolerance)
+def load_and_compare(path, module, device="reference"):
+    """Load a saved model, check its logits against those of the transformers module, and return it."""
+    tiny.assert_same_logits(model := llm.load(path, device), module, IDS)
+    return model
 
 
 @pytest.mark.parametrize("save", [tiny.save_folder, tiny.save_gguf])
@@ -45,8 +46,7 @@ def assert_agrees(model, module, tolerance=TOLERANCE):
 def test_logits_and_greedy_tokens_agree_with_transformers(variant, save, device, tmp_path):
     family, settings = VARIANTS[variant]
     module = tiny.make_module(family, **settings)
-    model = llm.load(save(module, tmp_path / "model"), device)
-    assert_agrees(model, module)
+    model = load_and_compare(save(module, tmp_path / "model"), module, device)
     generated = list(model.generate_ids(IDS[:20], max_tokens=12, ignore_eos=True))
     assert generated == tiny.expected_logits(module, IDS[:20] + generated)[19:-1].argmax(-1).tolist()
 
@@ -54,9 +54,9 @@ def test_logits_and_greedy_tokens_agree_with_transformers(variant, save, device,
 def test_only_some_of_qwens_layers_have_a_window(tmp_path):
     module = tiny.make_module("qwen2", use_sliding_window=True, sliding_window=7, max_window_layers=1)
     folder = tiny.save_folder(module, tmp_path)
-    assert_agrees(llm.load(folder, "reference"), module)
+    load_and_compare(folder, module)
     tiny.edit_json(folder / "config.json", layer_types=None)
-    assert_agrees(llm.load(folder, "reference"), module)
+    load_and_compare(folder, module)
 
 
 def test_rope_scaling_as_older_configs_write_it(tmp_path):
@@ -64,7 +64,7 @@ def test_rope_scaling_as_older_configs_write_it(tmp_path):
     scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
     folder = tiny.save_folder(module, tmp_path)
     tiny.edit_json(folder / "config.json", rope_parameters=None, rope_theta=500, rope_scaling=scaling)
-    assert_agrees(llm.load(folder, "reference"), module)
+    load_and_compare(folder, module)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,7 @@ def test_rope_scaling_as_older_configs_write_it(tmp_path):
 )
 def test_yarn_takes_its_options_and_lengthens_the_context(options, save, tmp_path):
     module = tiny.make_module(rope_parameters=YARN | options, max_position_embeddings=32)
-    model = llm.load(save(module, tmp_path / "model"), "reference")
-    assert model.context == 128
-    assert_agrees(model, module)
+    assert load_and_compare(save(module, tmp_path / "model"), module).context == 128
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -87,12 +85,12 @@ def test_half_weights_keep_float32_activations(dtype, device, tmp_path):
     module = tiny.make_module(tie_word_embeddings=True)
     for weight in module.parameters():
         weight.data = weight.data.to(dtype)
-    model = llm.load(tiny.save_folder(module, tmp_path), device)
-    assert_agrees(model, module.float())
+    folder = tiny.save_folder(module, tmp_path)
+    load_and_compare(folder, module.float(), device)
 
 
 @pytest.mark.parametrize("format", [*BLOCK_FORMATS, "Q4_1"])
-def test_packed_files_agree_with_their_dequantised_twins(format, device, tmp_path):
+def test_quantised_files_agree_with_dequantised_copies(format, device, tmp_path):
     module = tiny.make_module(hidden_size=256, intermediate_size=256, tie_word_embeddings=True)
     for weight in module.parameters():
         weight.data *= 0.25 if weight.ndim == 2 else 1
@@ -102,20 +100,17 @@ def test_packed_files_agree_with_their_dequantised_twins(format, device, tmp_pat
         return quantize(matrix, format) if format in BLOCK_FORMATS else gguf.quantize(matrix, kind)
 
     path = tiny.save_gguf(module, tmp_path / "packed.gguf", lambda matrix: (packed(matrix), format))
-    twin = tiny.save_gguf(
-        module, tmp_path / "twin.gguf", lambda matrix: gguf.dequantize(packed(matrix), kind)
-    )
-    model, exact = llm.load(path, device), llm.load(twin, "reference")
-    tolerance = TOLERANCE if device == "reference" else 3e-2  # kernels may quantise activations
+    dequantised = tiny.save_gguf(module, tmp_path / "f32.gguf", lambda x: gguf.dequantize(packed(x), kind))
+    model, exact = llm.load(path, device), llm.load(dequantised, "reference")
+    tolerance = 1e-4 if device == "reference" else 3e-2  # kernels may quantise activations
     for ids in (IDS[:37], IDS[:1]):
         assert_close(model.logits(ids), exact.logits(ids), tolerance)
 
 
-def test_a_prompt_in_chunks_gives_the_same_and_compiles_nothing_per_token(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "CHUNK", 15)
+def test_chunked_prefill_gives_the_same_logits_and_compiles_nothing_per_token(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", 15)
     module = tiny.make_module()
-    model = llm.load(tiny.save_folder(module, tmp_path), device)
-    assert_agrees(model, module)
+    model = load_and_compare(tiny.save_folder(module, tmp_path), module, device)
     best = tiny.expected_logits(module, IDS).argmax(-1)
     for length in (1, 15, 16, 30, 47):
         assert next(model.generate_ids(IDS[:length], ignore_eos=True)) == best[length - 1]
@@ -125,9 +120,9 @@ def test_a_prompt_in_chunks_gives_the_same_and_compiles_nothing_per_token(device
     assert model.logits([]).shape == (0, tiny.VOCABULARY)
 
 
-def test_stale_nan_in_the_cache_is_never_read(device, tmp_path):
+def test_stale_nan_in_the_kv_cache_is_never_read(device, tmp_path):
     module = tiny.make_module()
     model = llm.load(tiny.save_folder(module, tmp_path), device)
     for name in ("blk.0.keys", "blk.1.values"):
         model.program.set_state(name, np.full_like(model.program.get_state(name), np.nan))
-    assert_agrees(model, module)
+    tiny.assert_same_logits(model, module, IDS)

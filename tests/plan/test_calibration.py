@@ -1,5 +1,6 @@
 """Tests of calibration, against a fake clock that only the simulated device or link advances."""
 
+import functools
 import types
 
 import pytest
@@ -29,18 +30,15 @@ def clock(monkeypatch, tmp_path):
 
 @pytest.fixture
 def gpu(clock):
-    class Timed(Interpreter):
-        def __init__(self, graph):
-            super().__init__(graph)
-            self.times = {}
+    @functools.cache
+    def true_seconds(graph, **sizes):
+        copied = sum(evaluate(x.type.nbytes, sizes) for x in [*graph.inputs.values(), *graph.results])
+        kernels = sum(op_seconds(cost, TRUTH) for cost in CostModel(graph, sizes).graph_costs())
+        return TRUTH.run_overhead(copied) + kernels
 
+    class Timed(Interpreter):
         def run(self, inputs, sizes):
-            graph = self.graph
-            if sizes["rows"] not in self.times:
-                copied = sum(evaluate(x.type.nbytes, sizes) for x in [*graph.inputs.values(), *graph.results])
-                kernels = sum(op_seconds(cost, TRUTH) for cost in CostModel(graph, sizes).graph_costs())
-                self.times[sizes["rows"]] = TRUTH.run_overhead(copied) + kernels
-            clock.now += self.times[sizes["rows"]]
+            clock.now += true_seconds(self.graph, **sizes)
             return []
 
     class FakeGpu(ReferenceBackend):

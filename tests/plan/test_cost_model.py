@@ -45,8 +45,7 @@ def test_throughput_is_compute_bound_or_memory_bound():
     ("dtype", "format", "kind", "each"),
     [("bfloat16", None, "half", 2), ("uint8", "Q8_0", "int8", 34 / 32), ("uint8", "Q4_0", "int4", 18 / 32)],
 )
-def test_weights_are_read_as_they_are_stored(dtype, format, kind, each):
-    graph = sh.Graph()
+def test_weights_are_read_as_they_are_stored(graph, dtype, format, kind, each):
     stored = graph.param("w", (128, int(256 * each) if format else 256), dtype)
     weights = ops.dequantize(stored, format) if format else stored.astype("float32")
     graph.set_outputs(graph.input("x", (1, 256)) @ weights.T)

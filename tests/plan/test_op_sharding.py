@@ -46,8 +46,8 @@ def on_two_devices(graph, shardings, device):
 
 @pytest.mark.parametrize("build", [random_matmul, random_conv])
 @pytest.mark.parametrize("seed", range(40))
-def test_sharded_ops_equal_the_unsharded_ones(build, seed):
-    rng, graph, reference = np.random.default_rng(seed), sh.Graph(), sh.Session("reference")
+def test_sharded_ops_equal_the_unsharded_ones(graph, build, seed):
+    rng, reference = np.random.default_rng(seed), sh.Session("reference")
     result, sizes = build(rng, graph)
     graph.set_outputs(result)
     whole, x = reference.compile(graph), graph.inputs["x"]
@@ -67,8 +67,7 @@ def test_sharded_ops_equal_the_unsharded_ones(build, seed):
 
 
 @pytest.mark.parametrize("name", ["columns", "k"])
-def test_quantised_weights_are_split_between_blocks_and_stay_quantised(name):
-    rng, graph = np.random.default_rng(0), sh.Graph()
+def test_quantised_weights_are_split_between_blocks_and_stay_quantised(graph, rng, name):
     weight = Weight(random_array(rng, (48, 96))).converted("Q8_0")
     y = graph.input("x", (2, 96)) @ weight.elements(weight.declare(graph, "w")).T
     graph.set_outputs(y)
@@ -82,8 +81,7 @@ def test_quantised_weights_are_split_between_blocks_and_stay_quantised(name):
     assert sum(x.name.startswith("quantised") for x in profiling.kernels(program, {})) == 2
 
 
-def test_params_and_state_of_a_multi_device_graph_are_set_and_read_by_their_own_names():
-    graph = sh.Graph()
+def test_params_and_state_of_a_multi_device_graph_are_set_and_read_by_their_own_names(graph):
     total, y = graph.state("total", (2, 4)), graph.input("x", (2, 3)) @ graph.param("w", (3, 4))
     graph.update(total, total + y)
     graph.set_outputs(y=y, again=y)

@@ -3,7 +3,7 @@
 import language_models as tiny
 import numpy as np
 import pytest
-from plans import normal_param, stage_runner
+from plans import check_stages, normal_param, stage_runner
 from random_graphs import RandomGraph
 from support import assert_close, random_array, trace
 
@@ -32,8 +32,7 @@ def test_equal_layers_are_split_evenly_and_keep_their_biases():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 100])
-def test_skips_sizes_defaults_state_and_control_flow_cross_any_cut(count):
-    graph = sh.Graph()
+def test_skips_sizes_defaults_state_and_control_flow_cross_any_cut(graph, count):
     x, scale = graph.input("x", ("a", "b")), graph.input("scale", ())
     graph.defaults["scale"] = 2.0
     total, last, before = (graph.state(name, (), value=1) for name in ("total", "last", "before"))
@@ -56,11 +55,7 @@ def test_skips_sizes_defaults_state_and_control_flow_cross_any_cut(count):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_keep_their_outputs_and_their_state(seed):
     case = RandomGraph(seed)
-    whole = sh.Session("reference").compile(case.graph)
-    pipeline = stage_runner(cut(case.graph, 2 + seed % 7))
-    for _ in range(3):
-        for actual, expected in zip(pipeline(case.inputs), whole.run(case.inputs), strict=True):
-            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
+    check_stages(case.graph, cut(case.graph, 2 + seed % 7), case.inputs, 1e-4)
 
 
 def test_attention_that_is_spelled_out_stays_whole():

@@ -5,9 +5,8 @@ import json
 
 import numpy as np
 import pytest
-from plans import DIAL_UP, ETHERNET, FAST, MIB, blocks, cluster, machine, stage_runner
+from plans import DIAL_UP, ETHERNET, FAST, MIB, blocks, check_stages, cluster, identical, machine
 from random_graphs import RandomGraph
-from support import assert_close
 
 import shoal as sh
 from shoal import ops
@@ -28,10 +27,6 @@ def params_per_stage(result):
     return [len(graph.params) for graph in result.graphs()]
 
 
-def assert_stages_compute(graph, stages, inputs):
-    assert_close(stage_runner(stages)(inputs), stage_runner([graph])(inputs))
-
-
 def test_one_device_is_compute_bound_or_memory_bound():
     graph, alone = blocks(4), cluster(machine(100))
     batched, chosen = (plan(graph, alone, sizes).chosen for sizes in (MANY, ONE))
@@ -50,7 +45,7 @@ def test_one_device_is_compute_bound_or_memory_bound():
     ],
 )
 def test_the_link_and_the_objective_decide_the_strategy(link, objective, strategy):
-    result = plan(blocks(8), cluster(machine(), machine(), link=link), {"batch": 16}, objective)
+    result = plan(blocks(8), identical(2, link), {"batch": 16}, objective)
     assert (result.chosen.strategy, result.chosen.ranks[0]) == (strategy, 0)
     assert {x.strategy for x, _ in result.alternatives} | {strategy} == {"single", "pipeline", "tensor"}
     assert list(result.left_out) == [1] * (strategy == "single")
@@ -79,14 +74,13 @@ def test_memory_overrules_speed():
         plan(blocks(16), tight, ONE)
 
 
-def test_a_matmul_too_large_for_any_machine_is_sharded():
-    rng, graph = np.random.default_rng(0), sh.Graph()
+def test_a_matmul_too_large_for_any_machine_is_sharded(graph, rng):
     weights = graph.param("w", (512, 1024), value=rng.random((512, 1024)) / 99)
     graph.set_outputs(ops.tanh(graph.input("x", (1, 512)) @ weights))
-    result = plan(graph, cluster(*[machine(memory=MIB, teams=False)] * 3), {})
+    result = plan(graph, identical(3, memory=MIB, teams=False), {})
     assert result.chosen.layout == "0,1,2" and "To fit, 1 of its matmuls" in result.reason
     assert all(sum(x.nbytes for x in stage.arrays.values()) < MIB for stage in result.graphs())
-    assert_stages_compute(graph, result.graphs(), {"x": rng.normal(size=(1, 512))})
+    check_stages(graph, result.graphs(), {"x": rng.normal(size=(1, 512))})
 
 
 def test_tensor_parallel_groups_on_two_hosts_make_a_mix():
@@ -100,7 +94,7 @@ def test_tensor_parallel_groups_on_two_hosts_make_a_mix():
 
 
 def test_ranks_that_would_share_one_core_gain_nothing():
-    crowded = cluster(*[machine(host="a", cores=1)] * 2)
+    crowded = identical(2, host="a", cores=1)
     assert [plan(blocks(4), crowded, MANY, x).chosen.layout for x in ("latency", "throughput")] == ["0", "0"]
 
 
@@ -138,8 +132,7 @@ def test_a_guess_is_shown_and_never_ranked_however_good():
 
 @pytest.mark.parametrize("bad", [0.0, -5.0, float("nan"), float("inf")])
 def test_a_node_with_an_invalid_profile_is_left_out_unless_it_is_requested(bad):
-    bad_link = LinkProfile(0, bad, "measured")
-    for pair in (cluster(machine(), machine(bad)), cluster(machine(), machine(), link=bad_link)):
+    for pair in (cluster(machine(), machine(bad)), identical(2, LinkProfile(0, bad, "measured"))):
         result = plan(blocks(2), pair, MANY)
         assert result.chosen.layout == "0" and "not finite and positive" in result.left_out[1]
         forced = plan(blocks(2), pair, MANY, placement="pipeline").chosen
@@ -149,14 +142,14 @@ def test_a_node_with_an_invalid_profile_is_left_out_unless_it_is_requested(bad):
 def test_when_nothing_can_be_ranked_the_work_stays_local_and_the_report_says_so():
     loop = sh.Graph()
     loop.set_outputs(ops.while_loop(lambda x: x.sum() < 9, lambda x: x @ x, loop.input("x", (512, 512))))
-    pair, guesses = cluster(machine(), machine(1e4)), cluster(*[machine(calibration="uncalibrated")] * 2)
+    pair, guesses = cluster(machine(), machine(1e4)), identical(2, calibration="uncalibrated")
     cases = [(blocks(2), pair, {}, "'batch' has no hint"), (loop, pair, {}, "is a host op")]
     for graph, machines, sizes, why in [*cases, (blocks(2), guesses, MANY, "uncalibrated")]:
         result = plan(graph, machines, sizes)
         assert result.chosen.layout == "0" and result.graphs() == [graph]
         assert result.reason.startswith("No placements can be compared, so the model runs locally")
         assert why in result.reason
-    small = cluster(*[machine(memory=10 * MIB, teams=False)] * 3)
+    small = identical(3, memory=10 * MIB, teams=False)
     assert plan(blocks(2), small).chosen.layout == "0,1"
 
 
@@ -172,8 +165,7 @@ def test_when_nothing_can_be_ranked_the_work_stays_local_and_the_report_says_so(
     ],
 )
 def test_the_user_can_override_the_placement(placement, layout):
-    slow = cluster(*[machine()] * 3, link=DIAL_UP)
-    assert plan(blocks(6), slow, MANY, placement=placement).chosen.layout == layout
+    assert plan(blocks(6), identical(3, DIAL_UP), MANY, placement=placement).chosen.layout == layout
 
 
 def test_a_pipeline_that_is_asked_for_gives_every_rank_real_work():
@@ -187,7 +179,7 @@ def test_a_pipeline_that_is_asked_for_gives_every_rank_real_work():
 
 
 def test_an_override_can_set_the_shares():
-    stages = plan(blocks(6), cluster(*[machine()] * 3), MANY, placement="0:3+2:1,1").chosen.stages
+    stages = plan(blocks(6), identical(3), MANY, placement="0:3+2:1,1").chosen.stages
     assert [(x.ranks, x.shares) for x in stages] == [((0, 2), (0.75, 0.25)), ((1,), (1.0,))]
 
 
@@ -219,33 +211,29 @@ def test_any_graph_can_be_planned_and_its_stages_compute_it(seed):
     sizes = sh.runtime.inputs.check_inputs(case.graph, case.inputs)[1]
     assert 0 < plan(case.graph, machines, sizes).chosen.latency_seconds < 0.01
     stages = plan(case.graph, machines, sizes, placement="pipeline").graphs()
-    pipeline, whole = stage_runner(stages), stage_runner([case.graph])
-    for actual, expected in zip(pipeline(case.inputs), whole(case.inputs), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    check_stages(case.graph, stages, case.inputs, 1e-4)
 
 
-def test_a_graph_with_nothing_to_do_can_be_planned():
-    graph = sh.Graph()
+def test_a_graph_with_nothing_to_do_can_be_planned(graph):
     graph.set_outputs(graph.input("x", 3))
     for placement in ("auto", "pipeline"):
-        assert plan(graph, cluster(machine(), machine()), placement=placement).chosen.layout == "0"
+        assert plan(graph, identical(2), placement=placement).chosen.layout == "0"
 
 
-def test_a_data_dependent_size_stays_in_its_stage():
-    graph = sh.Graph()
+def test_a_data_dependent_size_stays_in_its_stage(graph):
     graph.set_outputs(ops.exp(nonzero(ops.floor(graph.input("x", 5) * 2), "count").astype("float32")) + 1)
-    machines, inputs = cluster(*[machine()] * 5), {"x": [0, 1, 0.2, 3, 4]}
+    machines, inputs = identical(5), {"x": [0, 1, 0.2, 3, 4]}
     assert "cost is unknown" in plan(graph, machines).reason
     stages = plan(graph, machines, placement="pipeline").graphs()
     assert len(stages) > 1 and any(node.op.defined_dims for node in stages[-1].nodes)
-    assert_stages_compute(graph, stages, inputs)
+    check_stages(graph, stages, inputs)
 
 
 def test_predicted_memory_is_what_a_language_model_holds():
     model = Llama(4096, 128, 256, 4, 4, 2, 32, 1e-5, 64, (1.0,) * 16, tied=True)
     weights = {name: Weight(np.zeros(shape, np.float32)) for name, shape in model.shapes()}
     whole, decode = model.graph(weights, 64), {"seq": 1, "past": 9, "keep": 1}
-    result = plan(whole, cluster(machine(), machine()), decode, placement="pipeline")
+    result = plan(whole, identical(2), decode, placement="pipeline")
     for stage, graph in zip(result.chosen.stages, result.graphs(), strict=True):
         actual = sh.Session("cpu").compile(graph).stats.weight_bytes
         assert stage.memory_bytes[0] == pytest.approx(actual, rel=0.05)

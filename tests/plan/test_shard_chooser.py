@@ -16,10 +16,10 @@ def worker(gflops=100.0, link=FAST, memory=1 << 40, calibration="measured", **fi
 LOCAL = ShardWorker(device(), 1 << 40)
 
 
-def choice(x, w, *workers, build=ops.matmul, sizes=None):
+def choice(x, w, *workers, local=LOCAL, build=ops.matmul, sizes=None):
     graph = sh.Graph()
     result = build(graph.input("x", x), graph.param("w", w))
-    return choose_sharding(result.node, CostModel(graph, sizes or {}), workers)
+    return choose_sharding(result.node, CostModel(graph, sizes or {}), [local, *workers])
 
 
 @pytest.mark.parametrize(
@@ -33,40 +33,40 @@ def choice(x, w, *workers, build=ops.matmul, sizes=None):
     ],
 )
 def test_each_factor_wins_where_it_moves_least(x, w, build, factor):
-    decision = choice(x, w, LOCAL, worker(), build=build)
+    decision = choice(x, w, worker(), build=build)
     assert decision.sharding.factor.name == factor and [x.worker for x in decision.sharding.shards] == [0, 1]
     assert 0.5 < decision.seconds / decision.local_seconds < 0.75 and factor in decision.reason
 
 
 def test_shards_are_sized_by_speed_and_cover_the_op():
-    shards = choice((1, 4096), (4096, 65536), LOCAL, worker(300), worker(400)).sharding.shards
+    shards = choice((1, 4096), (4096, 65536), worker(300), worker(400)).sharding.shards
     assert [shard.units for shard in shards] == pytest.approx([8192, 24576, 32768], rel=0.02)
     assert sum(shard.units for shard in shards) == 65536
 
 
 def test_an_axis_of_any_length_can_be_sharded():
-    roomy = [each._replace(memory=1 << 62) for each in (LOCAL, worker())]
-    shards = choice(("rows", 512), (512, 512), *roomy, sizes={"rows": (1 << 44) + 1}).sharding.shards
-    assert len(shards) == 2 and sum(shard.units for shard in shards) == (1 << 44) + 1
+    local, other, rows = LOCAL._replace(memory=1 << 62), worker(memory=1 << 62), (1 << 44) + 1
+    shards = choice(("rows", 512), (512, 512), other, local=local, sizes={"rows": rows}).sharding.shards
+    assert len(shards) == 2 and sum(shard.units for shard in shards) == rows
 
 
 def test_a_small_op_or_a_slow_link_keeps_it_local():
     for x, w, other in [((4, 8), (8, 8), worker()), ((512, 512), (512, 512), worker(1e4, DIAL_UP))]:
-        decision = choice(x, w, LOCAL, other)
+        decision = choice(x, w, other)
         assert (decision.sharding, decision.reason) == (None, "It is not sharded: no split is faster.")
         assert decision.seconds == decision.local_seconds and list(decision.left_out) == [1]
 
 
 def test_weights_that_must_first_be_sent_count():
     shapes = (1, 8192), (8192, 32768)
-    assert choice(*shapes, LOCAL, worker(link=ETHERNET)).seconds < 0.035
-    absent = choice(*shapes, LOCAL, worker(link=ETHERNET, holds_weights=False))
+    assert choice(*shapes, worker(link=ETHERNET)).seconds < 0.035
+    absent = choice(*shapes, worker(link=ETHERNET, holds_weights=False))
     assert absent.seconds > 0.98 * absent.local_seconds > 0.05
 
 
 def test_workers_that_are_left_out_have_their_reasons():
     others = worker(1e6, calibration="uncalibrated"), worker(float("nan")), worker(link=DIAL_UP), worker()
-    decision = choice((1, 4096), (4096, 32768), LOCAL, *others)
+    decision = choice((1, 4096), (4096, 32768), *others)
     assert [shard.worker for shard in decision.sharding.shards] == [0, 4]
     assert decision.left_out == {
         1: "its device is uncalibrated",
@@ -77,18 +77,18 @@ def test_workers_that_are_left_out_have_their_reasons():
 
 def test_an_op_is_sharded_to_fit_even_where_that_is_slower():
     local, shapes = LOCAL._replace(memory=300 * MIB), ((1, 4096), (4096, 32768))
-    decision = choice(*shapes, local, worker(1, ETHERNET, 300 * MIB))
+    decision = choice(*shapes, worker(1, ETHERNET, 300 * MIB), local=local)
     assert decision.seconds > decision.local_seconds and "it needs 512.1 MiB" in decision.reason
     units = {"columns": 32768, "k": 4096}[decision.sharding.factor.name]
     assert all(x.units / units * 512 <= 300 for x in decision.sharding.shards)
-    assert "no split fits either" in choice(*shapes, local, worker(memory=100 * MIB)).reason
+    assert "no split fits either" in choice(*shapes, worker(memory=100 * MIB), local=local).reason
 
 
 def test_nothing_is_guessed():
     shapes = ("rows", 4096), (4096, 4096)
-    unhinted = choice(*shapes, LOCAL, worker())
+    unhinted = choice(*shapes, worker())
     assert unhinted.reason == "It is not sharded: the dynamic size 'rows' has no hint."
-    assert choice(*shapes, LOCAL, worker(), sizes={"rows": 4096}).sharding
-    assert "add is not a matmul" in choice((4,), (4,), LOCAL, worker(), build=ops.add).reason
-    decision = choice((4096, 4096), (4096, 4096), worker(calibration="uncalibrated"), worker(1e4))
+    assert choice(*shapes, worker(), sizes={"rows": 4096}).sharding
+    assert "add is not a matmul" in choice((4,), (4,), worker(), build=ops.add).reason
+    decision = choice((4096, 4096), (4096, 4096), worker(1e4), local=worker(calibration="uncalibrated"))
     assert decision.sharding is None and "nothing to compare with" in decision.reason

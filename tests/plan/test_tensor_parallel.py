@@ -90,7 +90,7 @@ PREFILL_AND_DECODE = step_inputs([5, 319, 0, 170, -1], 0), step_inputs([44], 5)
     [
         {"tied": True},
         {"tied": True, "format": "Q4_0", "interleaved": True},
-        {"heads": 4, "kv_heads": 1, "biased": frozenset({"attn_q", "attn_output"}), "head_norms": True},
+        {"heads": 4, "kv_heads": 1, "biased": frozenset({"attn_q", "attn_output"}), "qk_norm": True},
         {"heads": 4, "kv_heads": 4, "format": "Q8_0", "window": 3, "windowed_layers": frozenset({0})},
     ],
 )
@@ -118,8 +118,8 @@ def test_a_bad_index_into_a_sharded_embedding_is_still_an_error():
         Lockstep(llama(), [1, 1]).run(step_inputs([320], 0))
 
 
-def test_fused_queries_keys_and_values_are_sharded_by_heads():
-    model, graph, rng = DiT(8, 1, 10, 2, 24, 2, 3), sh.Graph(), np.random.default_rng(0)
+def test_fused_queries_keys_and_values_are_sharded_by_heads(graph, rng):
+    model = DiT(8, 1, 10, 2, 24, 2, 3)
     params = {name: normal_param(graph, name, x.shape, rng, 0.2) for name, x in model.init().items()}
     feed = {"images": rng.normal(size=(2, 1, 8, 8)), "times": [0.1, 0.7], "labels": [3, 9]}
     images, times = graph.input("images", ("batch", 1, 8, 8)), graph.input("times", "batch")
@@ -128,8 +128,7 @@ def test_fused_queries_keys_and_values_are_sharded_by_heads():
     assert first.params["blocks.0.qkv.weight[:,:,0:16]"].shape == (24, 3, 16)
 
 
-def test_convolutions_are_sharded_by_channels():
-    graph, rng = sh.Graph(), np.random.default_rng(0)
+def test_convolutions_are_sharded_by_channels(graph, rng):
 
     def weights(*shape):
         return normal_param(graph, f"w{len(graph.params)}", shape, rng, 0.2)
@@ -143,8 +142,7 @@ def test_convolutions_are_sharded_by_channels():
 
 
 @pytest.mark.parametrize("groups", [12, 3])
-def test_a_grouped_convolution_is_sharded_between_its_groups(groups):
-    graph, rng = sh.Graph(), np.random.default_rng(0)
+def test_a_grouped_convolution_is_sharded_between_its_groups(graph, rng, groups):
     shapes = {"a": (12, 4, 1, 1), "b": (24, 12 // groups, 3, 3), "c": (4, 24, 1, 1)}
     up, grouped, down = (normal_param(graph, name, shape, rng, 0.2) for name, shape in shapes.items())
     x = ops.conv(ops.conv(graph.input("x", (2, 4, 5, 5)), up), grouped, groups=groups)
@@ -154,16 +152,14 @@ def test_a_grouped_convolution_is_sharded_between_its_groups(groups):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
-def test_other_floats_are_summed_before_they_are_rounded(dtype):
-    graph, rng = sh.Graph(), np.random.default_rng(0)
+def test_other_floats_are_summed_before_they_are_rounded(graph, rng, dtype):
     up, down = (graph.param(name, (48, 48), dtype, random_array(rng, (48, 48), dtype)) for name in "ab")
     graph.set_outputs(down @ (up @ graph.input("x", (48, 2), dtype)))
     assert_shards_agree(graph, [1, 1, 1], {"x": random_array(rng, (48, 2), dtype, -1, 1)}, tolerance=1e-12)
     assert len(sharded_regions(graph)) == 1
 
 
-def test_a_state_stays_whole_if_its_new_value_is_also_needed_whole():
-    graph, rng = sh.Graph(), np.random.default_rng(0)
+def test_a_state_stays_whole_if_its_new_value_is_also_needed_whole(graph, rng):
     up, down = (normal_param(graph, name, (8, 8), rng) for name in "ab")
     first, second = (graph.state(name, (2, 8), value=rng.normal(size=(2, 8))) for name in "st")
     hidden = ops.tanh(graph.input("x", (2, 8)) @ up + first)
@@ -187,8 +183,7 @@ class Decay(Op):
 
 
 @pytest.mark.parametrize("state_is_output", [False, True])
-def test_an_op_with_several_results_is_sharded_if_all_of_them_can_be(state_is_output):
-    graph, rng = sh.Graph(), np.random.default_rng(0)
+def test_an_op_with_several_results_is_sharded_if_all_of_them_can_be(graph, rng, state_is_output):
     up, down = (normal_param(graph, name, (8, 8), rng) for name in "ab")
     state = graph.state("state", (8, 2), value=rng.normal(size=(8, 2)))
     hidden, new = graph.apply(Decay(), graph.input("x", (2, 8)) @ up, state)

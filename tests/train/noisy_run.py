@@ -1,4 +1,7 @@
-"""A run that uses every kind of state. As a script it trains into a checkpoint, and prints each step."""
+"""A small training run with dropout, AdamW and a schedule, so that a checkpoint has every kind of state.
+
+Run as a script, it trains into the checkpoint file that it is given, and prints each step's number.
+"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The loop, the order of the data, and checkpoints."""
+"""Tests of the training loop, the order of the data, and checkpoints."""
 
 import json
 import runpy
@@ -19,6 +19,10 @@ from shoal import train
 SCRIPT = Path(__file__).with_name("noisy_run.py")
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
 make_trainer, make_batches = map(runpy.run_path(SCRIPT).get, ["make_trainer", "make_batches"])
+
+
+def fit(steps, trainer=None, batch_size=4, **options):
+    return train.fit(trainer or make_trainer(), make_batches(batch_size), steps, **options)
 
 
 @pytest.fixture
@@ -43,8 +47,8 @@ def test_batches_use_every_row_once_an_epoch_in_a_new_order(size):
         (lambda: train.Batches({"x": np.broadcast_to(1, 2**45)}, 1), "shuffling 35184372088832 rows needs"),
         (lambda: train.Batches({"x": np.ones(3)}, 1, seed=10**5000), "seed must be at most"),
         (lambda: make_batches()(-(10**5000)), "an index must be at least 0"),
-        (lambda: train.fit(make_trainer(), make_batches(), 1, accumulate=10**12), "at most 65536"),
-        (lambda: train.fit(make_trainer(), make_batches(), 2**63), "steps must be at most"),
+        (lambda: fit(1, accumulate=10**12), "at most 65536"),
+        (lambda: fit(2**63), "steps must be at most"),
         (lambda: train.cosine_schedule(1, 10, warmup=10**400), "warmup must be at most"),
         (lambda: train.SGD(10**400), "must be at least 0 and finite"),
     ],
@@ -56,11 +60,11 @@ def test_a_size_past_its_limit_is_refused(make, complaint):
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_a_resumed_run_has_the_same_bits(accumulate, path, device):
-    unbroken, resumed = make_trainer(device=device), make_trainer(device=device)
-    history = train.fit(unbroken, make_batches(), 9, accumulate=accumulate)
-    train.fit(make_trainer(device=device), make_batches(), 4, accumulate=accumulate, checkpoint=path)
-    assert train.fit(resumed, make_batches(), 9, accumulate=accumulate, checkpoint=path) == history
-    np.testing.assert_array_equal(resumed.params["w"], unbroken.params["w"])
+    uninterrupted, resumed = make_trainer(device=device), make_trainer(device=device)
+    history = fit(9, uninterrupted, accumulate=accumulate)
+    fit(4, make_trainer(device=device), accumulate=accumulate, checkpoint=path)
+    assert fit(9, resumed, accumulate=accumulate, checkpoint=path) == history
+    np.testing.assert_array_equal(resumed.params["w"], uninterrupted.params["w"])
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(path, tmp_path):
@@ -71,11 +75,11 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(path, tmp_
                 process.stdout.readline()
             time.sleep(rng.uniform(0, 0.002))
             process.kill()
-    unbroken = tmp_path / "unbroken.safetensors"
-    for each in (path, unbroken):
+    uninterrupted = tmp_path / "unbroken.safetensors"
+    for each in (path, uninterrupted):
         subprocess.run([sys.executable, SCRIPT, each], check=True, stdout=subprocess.DEVNULL)
-    assert path.read_bytes() == unbroken.read_bytes()
-    assert sorted(tmp_path.iterdir()) == [path, unbroken]
+    assert path.read_bytes() == uninterrupted.read_bytes()
+    assert sorted(tmp_path.iterdir()) == [path, uninterrupted]
 
 
 def trainer_with_state(device):
@@ -95,7 +99,7 @@ def numbered_batch(index):
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("saves_in_handler", [False, True])
 def test_a_checkpoint_at_any_signal_is_that_of_a_whole_step(accumulate, saves_in_handler, tmp_path, device):
-    trainer, unbroken, saved = trainer_with_state(device), trainer_with_state(device), []
+    trainer, uninterrupted, saved = trainer_with_state(device), trainer_with_state(device), []
     train.fit(trainer, numbered_batch, 1, accumulate=accumulate)
 
     def save():
@@ -108,8 +112,8 @@ def test_a_checkpoint_at_any_signal_is_that_of_a_whole_step(accumulate, saves_in
             train.fit(trainer, numbered_batch, 10**9, accumulate=accumulate)
         save()
     for steps, checkpoint in saved:
-        train.fit(unbroken, numbered_batch, steps, accumulate=accumulate)
-        unbroken.save(tmp_path / "unbroken")
+        train.fit(uninterrupted, numbered_batch, steps, accumulate=accumulate)
+        uninterrupted.save(tmp_path / "unbroken")
         assert checkpoint.read_bytes() == (tmp_path / "unbroken").read_bytes()
 
 
@@ -139,15 +143,13 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(path):
 def test_a_version_1_checkpoint_resumes_where_it_left_off(path):
     shutil.copy(VERSION_1, path)
     steps = []
-    resumed = train.fit(
-        make_trainer(), make_batches(), 6, checkpoint=path, on_step=lambda n, _: steps.append(n)
-    )
+    resumed = fit(6, checkpoint=path, on_step=lambda n, _: steps.append(n))
     assert steps == [4, 5, 6]
-    assert resumed["loss"] == pytest.approx(train.fit(make_trainer(), make_batches(), 6)["loss"], 1e-5)
+    assert resumed["loss"] == pytest.approx(fit(6)["loss"], 1e-5)
 
 
-def with_record(record):
-    return lambda path: save_file(load_file(VERSION_1), path, {"shoal.checkpoint": json.dumps(record)})
+def with_metadata(metadata):
+    return lambda path: save_file(load_file(VERSION_1), path, {"shoal.checkpoint": json.dumps(metadata)})
 
 
 @pytest.mark.parametrize(
@@ -159,15 +161,15 @@ def with_record(record):
         (lambda path: path.write_text("some notes"), "not a safetensors file"),
         (lambda path: save_file({"w": np.zeros(2)}, path), "not a training checkpoint"),
         (lambda path: path.mkdir(), "folder"),
-        (with_record({"version": 2}), "version 2, and this Shoal reads version 1"),
-        (with_record({"version": 1, "optimizer": "AdamW", "steps": -1}), "no valid 'steps'"),
-        (with_record([]), "damaged"),
+        (with_metadata({"version": 2}), "version 2, and this Shoal reads version 1"),
+        (with_metadata({"version": 1, "optimizer": "AdamW", "steps": -1}), "no valid 'steps'"),
+        (with_metadata([]), "damaged"),
     ],
 )
 def test_a_bad_checkpoint_is_refused(write, complaint, path):
     write(path)
     with pytest.raises(sh.ShoalError, match=rf"cannot resume from .*run.safetensors: .*{complaint}"):
-        train.fit(make_trainer(), make_batches(), 9, checkpoint=path)
+        fit(9, checkpoint=path)
 
 
 @pytest.mark.parametrize(
@@ -181,21 +183,21 @@ def test_a_bad_checkpoint_is_refused(write, complaint, path):
 def test_the_checkpoint_of_another_run_is_refused_and_kept(options, batch_size, complaint, path):
     shutil.copy(VERSION_1, path)
     with pytest.raises(sh.ShoalError, match=complaint):
-        train.fit(make_trainer(**options), make_batches(batch_size), 9, checkpoint=path)
+        fit(9, make_trainer(**options), batch_size, checkpoint=path)
     assert path.read_bytes() == VERSION_1.read_bytes()
 
 
 def test_a_checkpoint_that_cannot_be_written_fails_before_any_step(tmp_path):
     trainer = make_trainer()
     with pytest.raises(sh.ShoalError, match="folder does not exist"):
-        train.fit(trainer, make_batches(), 9, checkpoint=tmp_path / "absent" / "run.safetensors")
+        fit(9, trainer, checkpoint=tmp_path / "absent" / "run.safetensors")
     assert trainer.steps == 0
 
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_progress_bar_shows_only_at_a_terminal(terminal, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    train.fit(make_trainer(), make_batches(), 3)
+    fit(3)
     output = capsys.readouterr()
     assert not output.out
     assert ("3/3" in output.err and "loss" in output.err) if terminal else not output.err

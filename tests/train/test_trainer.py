@@ -1,4 +1,4 @@
-"""Optimizers, schedules and the Trainer."""
+"""Tests of the optimizers, the learning-rate schedules and the Trainer."""
 
 import numpy as np
 import pytest
@@ -53,22 +53,20 @@ def test_adamw_follows_its_formula(device):
 
 
 @pytest.mark.parametrize("limit", [0.5, 1000])
-def test_clipping_only_shortens(limit, device):
+def test_clipping_only_scales_down(limit, device):
     gradient, trainer = weight_gradient(START), trained(train.SGD(1), device, 1, clip_norm=limit)
     norm = np.linalg.norm(gradient)
     assert_close(trainer.params["w"], START - gradient * min(1, limit / norm))
     assert trainer.history["gradient_norm"] == pytest.approx([norm])
 
 
-def test_whole_split_and_accumulated_steps_agree_and_may_be_mixed(device):
-    whole, mixed = (trained(train.AdamW(0.1), device, steps, clip_norm=1) for steps in (5, 1))
+def test_fused_split_and_accumulated_steps_agree_and_may_be_mixed(device):
+    fused, mixed = (trained(train.AdamW(0.1), device, steps, clip_norm=1) for steps in (5, 1))
     mixed.apply(mixed.gradients(BATCH)[1])
     mixed.step(*({name: x[half::2] for name, x in BATCH.items()} for half in (0, 1)))
     mixed.step(BATCH)
-    assert mixed.step(BATCH) == pytest.approx(
-        {name: values[-1] for name, values in whole.history.items()}, 1e-5
-    )
-    assert_close(mixed.params["w"], whole.params["w"])
+    assert mixed.step(BATCH) == pytest.approx({name: x[-1] for name, x in fused.history.items()}, 1e-5)
+    assert_close(mixed.params["w"], fused.params["w"])
     assert (mixed.steps, mixed.batches) == (5, 6)
 
 
@@ -142,11 +140,11 @@ def with_unset_param():
         (lambda: train.SGD(-1), "learning rate must be at least 0"),
         (lambda: train.AdamW(0.1, beta2=1), "beta2 must be at least 0 and below 1"),
         (lambda: train.cosine_schedule(1, 0), "steps must be at least 1"),
-        (lambda: train.Trainer(regression(), "sgd"), "a Graph and an optimizer"),
+        (lambda: train.Trainer(regression(), "sgd"), "optimizer must be an optimizer"),
         (lambda: train.Trainer(regression(), train.SGD(1), trainable=["x"]), "one or more float params"),
         (lambda: train.Trainer(with_unset_param(), train.SGD(1)), "'w' has no value"),
-        (lambda: train.Trainer(regression(), train.SGD(1)).step([1]), "a batch is a dict"),
-        (lambda: train.Batches({"x": [1, 2], "y": [1]}, 1), "as many rows each"),
+        (lambda: train.Trainer(regression(), train.SGD(1)).step([1]), "a batch must be a dict"),
+        (lambda: train.Batches({"x": [1, 2], "y": [1]}, 1), "as many rows as the others"),
     ],
 )
 def test_mistakes_are_named_with_the_users_line(mistake, complaint):

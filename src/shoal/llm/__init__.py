@@ -1,4 +1,4 @@
-"""Language models: load one, then ask it for logits, a continuation or a reply."""
+"""Language models: `load` compiles one, and its `Model` computes logits, generates text and chats."""
 
 from shoal.llm.loading import load
 from shoal.llm.model import Model, Usage

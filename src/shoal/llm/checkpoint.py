@@ -1,4 +1,4 @@
-"""Finding a model, and reading it from a folder or a GGUF file into one form."""
+"""Locates a language model, and reads it from a Hugging Face folder or a GGUF file as a `ModelCheckpoint`."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from shoal.models import llama_checkpoint
 from shoal.models.llama import Llama
 
 _REPOSITORY = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)/?", re.ASCII)
-_GENERATION = "generation_config.json"
 
 
 class ModelCheckpoint(NamedTuple):
-    """What only text needs is read once, on demand, so a model that lacks it still gives logits."""
+    """A language model as read from its files: its configuration, weights, tokenizer and chat template.
+
+    The tokenizer and the template are read on first use, so a model that lacks them can still compute logits.
+    """
 
     architecture: Llama
     weights: dict[str, Weight]
@@ -36,7 +38,10 @@ class ModelCheckpoint(NamedTuple):
 
 
 def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
-    """A path that exists is never taken for a hub id. An `outline` does without absent weights."""
+    """Read the model that a path or a hub id names. A path that exists is never taken for a hub id.
+
+    With `outline`, safetensors that are not on this machine are replaced by placeholders, and not downloaded.
+    """
     if os.path.isdir(name):
         if not os.path.lexists(config := os.path.join(name, CONFIG)):
             raise ShoalError(f"the folder has no {CONFIG}. For a GGUF model, give the file itself")
@@ -50,8 +55,8 @@ def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
     raise ShoalError("there is no such file or folder, and it is not a hub id such as owner/repo")
 
 
-def blank(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Weight:
-    """A weight of so many elements that takes no memory."""
+def placeholder_weight(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Weight:
+    """A weight with this shape and storage format that takes no memory, for planning without the data."""
     size, nbytes = block_sizes(format) if format else (1, 1)
     zero = np.zeros((), np.uint8 if format else dtype.numpy)
     return Weight(np.broadcast_to(zero, (*shape[:-1], shape[-1] // size * nbytes)), format)
@@ -78,29 +83,29 @@ def _from_gguf(name: str) -> ModelCheckpoint:
 
 def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
     config = folder.json(CONFIG)
-    with error_context(CONFIG):  # ahead of the weights, which may be a long download
+    with error_context(CONFIG):  # the config is checked before the weights, which may be a long download
         architecture = llama_checkpoint.from_config(config)
     read_tokenizer = functools.cache(lambda: from_hf.from_folder(folder, config))
     if not folder.holds(WEIGHTS) and not folder.holds(INDEX):
         if outline:
-            halves = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
-            dtype = DType.bfloat16 if halves else DType.float32
-            weights = {key: blank(shape, dtype) for key, shape in architecture.shapes()}
+            is_half = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
+            dtype = DType.bfloat16 if is_half else DType.float32
+            weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes()}
             return ModelCheckpoint(architecture, weights, set(), read_tokenizer, lambda: None)
         for name in from_hf.FILES:
-            folder.offers(name)  # fetched with the weights, so that one load is enough for working offline
-    generation = folder.json(_GENERATION) if folder.offers(_GENERATION) else {}
+            folder.offers(name)  # fetching the tokenizer with the weights lets later loads work offline
+    generation = from_hf.optional_json(folder, "generation_config.json")
     return ModelCheckpoint(
         *llama_checkpoint.with_safetensors(architecture, folder.weights()),
-        _end_ids(config) | _end_ids(generation),
+        _eos_ids(config) | _eos_ids(generation),
         read_tokenizer,
         functools.cache(lambda: from_hf.chat_template(folder)),
     )
 
 
-def _end_ids(config: Mapping[str, Any]) -> set[int]:
-    given = config.get("eos_token_id")
-    ids = [] if given is None else given if isinstance(given, list) else [given]
+def _eos_ids(config: Mapping[str, Any]) -> set[int]:
+    eos = config.get("eos_token_id")
+    ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(type(each) is int for each in ids):
-        raise ShoalError(f"eos_token_id must be a token id or a list of them, and it is {given!r}")
+        raise ShoalError(f"eos_token_id must be a token id or a list of them, and it is {eos!r}")
     return set(ids)

@@ -1,4 +1,4 @@
-"""From a model's name to a compiled model."""
+"""Loads a language model by name: reads its checkpoint, quantises its weights if asked, and compiles it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shoal.formats.quantizer import bits_per_weight, fitting_format
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.llm import checkpoint
+from shoal.llm.checkpoint import ModelCheckpoint, placeholder_weight, read
 from shoal.llm.model import Model
 from shoal.llm.validation import require_count
 from shoal.session import Session
@@ -27,19 +27,21 @@ if TYPE_CHECKING:
 DEFAULT_CONTEXT = 8192
 
 _TYPICAL_PAST = 256
-_LEAST_FOR_OUTPUT = "Q6_K"
-"""The output matrix's errors reach the logits undamped, so it keeps more bits, as in llama.cpp's files."""
+"""The number of tokens already in the KV cache that the planner assumes for a decode step."""
+_MIN_OUTPUT_FORMAT = "Q6_K"
+"""The coarsest quantisation of the output projection. Its errors go straight into the logits, so it keeps
+more bits than other weights, as in llama.cpp's files."""
 
 
 class Prepared(NamedTuple):
-    """A model that has been read and checked, and is yet to be converted and compiled."""
+    """A model that has been read and validated, but not yet quantised or compiled."""
 
     name: str
-    source: checkpoint.ModelCheckpoint
+    source: ModelCheckpoint
     capacity: int
-    """The tokens that its KV cache is to hold."""
+    """The number of tokens that the model's KV cache will hold."""
     formats: dict[str, str | None]
-    """The format that each weight will run in."""
+    """The block format in which each weight will run, or None for a weight that stays in floats."""
 
 
 def load(
@@ -52,11 +54,11 @@ def load(
     mesh: Mesh | None = None,
     placement: str | None = None,
 ) -> Model:
-    """Compile the model that a hub id, a folder, a GGUF file or its `hf://` URI names.
+    """Load and compile the language model that a hub id, a folder, a GGUF file or its `hf://` URI names.
 
-    `context` caps the tokens that the model can hold at once. `quantize` names a format, such as `Q8_0`, in
-    which to pack the matrices that are not packed already. With a `mesh`, the model is placed on its ranks
-    as by `Mesh.compile`, and again on the rest whenever one is lost.
+    `context` caps the tokens that the KV cache holds. `quantize` names a format, such as `Q8_0`, for the
+    matrices that are not quantised already. With a `mesh`, the model is placed on its ranks as by
+    `Mesh.compile`, and is placed again on the remaining ranks whenever one is lost.
     """
     name = as_text(model)
     session = mesh.session if mesh else Session(device, threads)
@@ -66,64 +68,66 @@ def load(
 
 
 def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
-    name, source, capacity, formats = prepared
+    name, checkpoint, capacity, formats = prepared
     with error_context(f"cannot load {name}"):
-        size = sum(weight.nbytes_as(formats[key]) for key, weight in source.weights.items())
-        if mesh is None:  # in a mesh, each node answers for its own stage
-            _require_room(size, source.architecture.cache_bytes(capacity), capacity)
-        source = source._replace(weights=_converted(source.weights, formats))
-    graph, sizes = source.architecture.graph(source.weights, capacity), decoding_sizes(capacity)
+        size = sum(weight.nbytes_as(formats[key]) for key, weight in checkpoint.weights.items())
+        if mesh is None:  # in a mesh, each node checks the memory for its own stage
+            _require_memory(size, checkpoint.architecture.cache_bytes(capacity), capacity)
+        checkpoint = checkpoint._replace(weights=_converted(checkpoint.weights, formats))
+    graph, sizes = checkpoint.architecture.graph(checkpoint.weights, capacity), decoding_sizes(capacity)
     if mesh is None:
         program = session.compile(graph, sizes)
-        graph.arrays = {}  # a graph is a reference cycle, so it would hold the weights after `del model`
-        return Model(name, source, session, program, capacity)
+        graph.arrays = {}  # the graph has reference cycles, so it would keep the weights after `del model`
+        return Model(name, checkpoint, session, program, capacity)
     from shoal.mesh.parallel.placement import fallback_for
 
     recover = functools.partial(fallback_for, mesh.crew, graph, sizes, placement)
-    return Model(name, source, session, mesh.compile(graph, sizes, placement=placement), capacity, recover)
+    pipeline = mesh.compile(graph, sizes, placement=placement)
+    return Model(name, checkpoint, session, pipeline, capacity, recover)
 
 
 def outline(model: PathLike, context: int | None = None, quantize: str | None = None) -> tuple[Graph, int]:
-    """The graph that `load` compiles, and its context, for planning. It fetches and converts no weights."""
-    _, source, capacity, formats = prepare(as_text(model), context, quantize, outline=True)
+    """The graph that `load` would compile, and its context length, for planning.
+
+    No safetensors are downloaded, and no weights are converted.
+    """
+    _, checkpoint, capacity, formats = prepare(as_text(model), context, quantize, outline=True)
     weights = {
-        key: x if x.format == formats[key] else checkpoint.blank(x.shape, DType.float32, formats[key])
-        for key, x in source.weights.items()
+        key: x if x.format == formats[key] else placeholder_weight(x.shape, DType.float32, formats[key])
+        for key, x in checkpoint.weights.items()
     }
-    return source.architecture.graph(weights, capacity), capacity
+    return checkpoint.architecture.graph(weights, capacity), capacity
 
 
 def decoding_sizes(capacity: int) -> dict[str, int]:
-    """Those of a typical step of generation, which is what a plan is made for."""
+    """The dynamic sizes of a typical decode step, which is what the planner optimises a model for."""
     return {"seq": 1, "past": min(_TYPICAL_PAST, capacity - 1), "keep": 1}
 
 
 def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> Prepared:
-    format = _format(quantize)
+    """Read and validate a model, and choose its context length and the format of each weight."""
+    format = None if quantize is None else str(quantize).upper()
+    if format not in (None, *BLOCK_FORMATS):
+        raise ShoalError(f"quantize must be one of {', '.join(BLOCK_FORMATS)}, and it is {quantize!r}")
     require_count("context", context, 1)
     with error_context(f"cannot load {name}"):
-        source = checkpoint.read(name, outline=outline)
-    capacity = min(int(context or DEFAULT_CONTEXT), source.architecture.context)
-    return Prepared(name, source, capacity, _plan_formats(source, format))
+        checkpoint = read(name, outline=outline)
+    capacity = min(int(context or DEFAULT_CONTEXT), checkpoint.architecture.context)
+    return Prepared(name, checkpoint, capacity, _choose_formats(checkpoint, format))
 
 
-def _format(quantize: object) -> str | None:
-    if quantize is not None and str(quantize).upper() not in BLOCK_FORMATS:
-        raise ShoalError(f"quantize must be one of {', '.join(BLOCK_FORMATS)}, and it is {quantize!r}")
-    return None if quantize is None else str(quantize).upper()
-
-
-def _plan_formats(source: checkpoint.ModelCheckpoint, wanted: str | None) -> dict[str, str | None]:
+def _choose_formats(checkpoint: ModelCheckpoint, requested: str | None) -> dict[str, str | None]:
     def planned(name: str, weight: Weight) -> str | None:
-        if wanted is None or weight.runnable_format or weight.array.ndim < 2:
+        if requested is None or weight.runnable_format or weight.array.ndim < 2:
             return weight.runnable_format
-        least = _LEAST_FOR_OUTPUT if name == source.architecture.output_matrix else wanted
-        return fitting_format(max(wanted, least, key=bits_per_weight), weight.shape[-1])
+        minimum = _MIN_OUTPUT_FORMAT if name == checkpoint.architecture.output_matrix else requested
+        return fitting_format(max(requested, minimum, key=bits_per_weight), weight.shape[-1])
 
-    return {name: planned(name, weight) for name, weight in source.weights.items()}
+    return {name: planned(name, weight) for name, weight in checkpoint.weights.items()}
 
 
-def _require_room(weights: int, cache: int, capacity: int) -> None:
+def _require_memory(weights: int, cache: int, capacity: int) -> None:
+    """Raise an error, with advice, if the weights and the KV cache will not fit in this machine's memory."""
     spare = usable_memory() - weights
     if cache <= spare:
         return
@@ -137,14 +141,18 @@ def _require_room(weights: int, cache: int, capacity: int) -> None:
 
 
 def _converted(weights: Mapping[str, Weight], formats: Mapping[str, str | None]) -> dict[str, Weight]:
-    """A program keeps its params beside what its kernels read. On disk, they take no memory while it runs."""
-    if not (changing := [name for name, weight in weights.items() if weight.format != formats[name]]):
+    """Convert weights to their run-time formats, into a memory-mapped file if possible.
+
+    A program keeps its params as well as the packed copies that its kernels read. Params that are mapped from
+    disk take no memory while it runs.
+    """
+    if not (pending := [name for name, weight in weights.items() if weight.format != formats[name]]):
         return dict(weights)
 
     def convert() -> Generator[Array]:
-        total = sum(weights[name].array.nbytes for name in changing)
+        total = sum(weights[name].array.nbytes for name in pending)
         with progress.task("Converting weights", total, "B") as advance:
-            for name in changing:
+            for name in pending:
                 with error_context(f"the weight {name!r}"):
                     array = weights[name].converted(formats[name]).array
                 advance(weights[name].array.nbytes)
@@ -153,6 +161,6 @@ def _converted(weights: Mapping[str, Weight], formats: Mapping[str, str | None])
     try:
         with contextlib.closing(convert()) as converting:
             arrays = spilled(converting, cache_folder())
-    except OSError:  # a full or read-only folder
+    except OSError:  # the cache folder is full or read-only, so the weights stay in memory
         arrays = list(convert())
-    return {**weights, **{name: Weight(array, formats[name]) for name, array in zip(changing, arrays)}}
+    return {**weights, **{name: Weight(array, formats[name]) for name, array in zip(pending, arrays)}}

@@ -1,4 +1,4 @@
-"""A language model, ready to run."""
+"""`Model`, the public interface of a compiled language model: logits, text generation and chat."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `generate`, `generate_ids` and `chat`."""
+
     max_tokens: int | None
-    """By default, generation goes on until the model ends its text or the context is full."""
+    """The most tokens to generate. By default, generation goes on until an EOS token or a full context."""
     temperature: float
-    """0, the default, always takes the likeliest token."""
+    """The sampling temperature. The default, 0, is greedy decoding."""
     top_k: int | None
     top_p: float
     seed: int | None
@@ -37,22 +39,28 @@ class Options(TypedDict, total=False):
 
 @dataclass
 class Usage:
-    """What a generation has done so far. The times leave out what the caller does between tokens."""
+    """The token counts and timings of one generation so far.
+
+    The timings exclude whatever the caller does between tokens.
+    """
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Those of the prompt's tokens that an earlier turn had left in the cache."""
+    """How many of the prompt's tokens were already in the KV cache, from an earlier turn of the chat."""
     generated_tokens: int = 0
     prefill_seconds: float = 0.0
-    """From the prompt to the first token."""
+    """The time of the prefill, from receiving the prompt to sampling the first token."""
     decode_steps: int = 0
-    """The runs after that, of one token each."""
+    """The number of single-token forward passes after the prefill."""
     decode_seconds: float = 0.0
     finish: Literal["end", "stop", "max_tokens", "context"] | None = None
 
 
 class Model:
-    """What `load` returns. Generations may interleave, though they then evict each other from the cache."""
+    """A compiled language model, as `load` returns it.
+
+    Several generations may interleave, but they share one KV cache, so each evicts the other's tokens.
+    """
 
     def __init__(
         self,
@@ -66,37 +74,38 @@ class Model:
         self.name, self.session, self.context = name, session, context
         self.vocabulary = source.architecture.vocabulary
         self.usage = Usage()
-        """Of the generation that began last."""
-        self.bytes_per_token = sum(
-            weight.array.nbytes
-            for key, weight in source.weights.items()
-            if key != EMBEDDING or source.architecture.tied
-        )
-        """The weights that decoding reads for each token."""
-        self._source = source
+        """The token counts and timings of the generation that began most recently."""
+        skipped = None if source.architecture.tied else EMBEDDING  # decoding reads one row of an embedding
+        self.bytes_per_token = sum(x.array.nbytes for key, x in source.weights.items() if key != skipped)
+        """The bytes of weights that one decode step reads."""
+        self._checkpoint = source
         self._prompts = PromptEncoder(name, source, context)
-        self._decoder = ModelRunner(program, self.vocabulary, recover)
+        self._runner = ModelRunner(program, self.vocabulary, recover)
 
     @property
     def program(self) -> Program | Pipeline:
-        """On a mesh, a new one takes its place after a rank is lost."""
-        return self._decoder.program
+        """The compiled program. On a mesh, it is replaced by a new one after a rank is lost."""
+        return self._runner.program
 
     def logits(self, token_ids: Sequence[int] | Array) -> Array:
-        """float32 [len(token_ids), vocabulary]: row i scores the token that follows token i."""
+        """The float32 logits, of shape [len(token_ids), vocabulary].
+
+        Row i predicts the token after token i.
+        """
         tokens = self._prompts.from_ids(token_ids)
         require_memory(len(tokens) * self.vocabulary * DType.float32.itemsize, "the array of logits")
-        return self._decoder.all_logits(tokens)
+        return self._runner.all_logits(tokens)
 
     def generate_ids(self, token_ids: Sequence[int] | Array, **options: Unpack[Options]) -> Iterator[int]:
-        """Yield the tokens that follow, without the one that ends the text."""
-        return self._start(self._prompts.from_ids(token_ids), self._source.stop_ids, options, reuse=False)[0]
+        """Yield the token ids that continue the prompt, without the final EOS token."""
+        prompt = self._prompts.from_ids(token_ids)
+        return self._generate_tokens(prompt, self._checkpoint.stop_ids, options, reuse=False)[0]
 
     def generate(
         self, prompt: str, *, stop: str | Sequence[str] | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Yield the text that continues `prompt`, up to any of the strings in `stop`."""
-        return self._text(self._prompts.from_text(prompt), stop, options, is_reply=False)
+        return self._generate_text(self._prompts.from_text(prompt), stop, options, is_reply=False)
 
     def chat(
         self,
@@ -105,27 +114,27 @@ class Model:
         stop: str | Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> Iterator[str]:
-        """Yield the assistant's next reply. What the cache holds of earlier turns is not computed again."""
-        return self._text(self._prompts.from_messages(messages), stop, options, is_reply=True)
+        """Yield the assistant's next reply. A prefix that is still in the KV cache is not computed again."""
+        return self._generate_text(self._prompts.from_messages(messages), stop, options, is_reply=True)
 
     def encode(self, text: str) -> list[int]:
-        """The token ids of a text, after the start token if the model has one."""
-        return self._source.read_tokenizer().encode(text)
+        """Tokenize a text. The ids begin with the BOS token if the model uses one."""
+        return self._checkpoint.read_tokenizer().encode(text)
 
     def decode(self, token_ids: Sequence[int] | Array) -> str:
-        """The text that these tokens add, without special tokens."""
-        pieces = map(self._source.read_tokenizer().piece, self._prompts.valid_ids(token_ids))
+        """The text of some token ids, without special tokens."""
+        pieces = map(self._checkpoint.read_tokenizer().piece, self._prompts.valid_ids(token_ids))
         return b"".join(pieces).decode(errors="replace")
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: a context of {self.context} on {self.session!r}>"
 
-    def _text(
+    def _generate_text(
         self, prompt: list[int], stop: str | Sequence[str] | None, options: Options, *, is_reply: bool
     ) -> Iterator[str]:
-        tokenizer, stops = self._source.read_tokenizer(), detokenizer.stop_strings(stop)
-        endings = self._source.stop_ids | tokenizer.ids_named("eos_token")
-        tokens, usage = self._start(prompt, endings, options, reuse=is_reply)
+        tokenizer, stops = self._checkpoint.read_tokenizer(), detokenizer.stop_strings(stop)
+        stop_ids = self._checkpoint.stop_ids | tokenizer.ids_named("eos_token")
+        tokens, usage = self._generate_tokens(prompt, stop_ids, options, reuse=is_reply)
 
         def stream() -> Iterator[str]:
             pieces = tokenizer.pieces(tokens, begins_text=is_reply)
@@ -134,10 +143,14 @@ class Model:
 
         return stream()
 
-    def _start(
-        self, tokens: list[int], endings: Collection[int], options: Options, *, reuse: bool
+    def _generate_tokens(
+        self, tokens: list[int], stop_ids: Collection[int], options: Options, *, reuse: bool
     ) -> tuple[Iterator[int], Usage]:
-        """Not itself a generator, so that a mistake is raised at the call and not at the first token."""
+        """Validate the options, and return an iterator of new tokens with the `Usage` that it fills in.
+
+        This is not itself a generator, so that a bad option raises at the call and not at the first token.
+        With `reuse`, the prefill skips the prefix of the prompt that is in the KV cache.
+        """
         if unknown := options.keys() - Options.__optional_keys__:
             known = ", ".join(Options.__annotations__)
             raise ShoalError(f"unknown option {min(unknown)!r}: the options are {known}")
@@ -147,12 +160,12 @@ class Model:
         require_count("max_tokens", limit := options.get("max_tokens"), 0)
         require_tokens(tokens)
         self.usage = usage = Usage(prompt_tokens=len(tokens))
-        endings = () if options.get("ignore_eos") else endings
+        stop_ids = () if options.get("ignore_eos") else stop_ids
 
         def stream() -> Iterator[int]:
             while usage.generated_tokens != limit and len(tokens) <= self.context:
                 token = self._next_token(tokens, sampler, usage, reuse)
-                if token in endings:
+                if token in stop_ids:
                     usage.finish = "end"
                     return
                 tokens.append(token)
@@ -164,7 +177,7 @@ class Model:
 
     def _next_token(self, tokens: list[int], sampler: Sampler, usage: Usage, reuse: bool) -> int:
         started = time.perf_counter()
-        logits, reused = self._decoder.next_logits(tokens, reuse=reuse or usage.generated_tokens > 0)
+        logits, reused = self._runner.next_logits(tokens, reuse=reuse or usage.generated_tokens > 0)
         token = sampler(logits)
         seconds = time.perf_counter() - started
         if usage.generated_tokens:

@@ -1,4 +1,4 @@
-"""From a text, a conversation or token ids to a prompt that fits the context. It needs no compiled model."""
+"""Turns a text, a conversation or token ids into a validated prompt that fits the context."""
 
 from __future__ import annotations
 
@@ -12,21 +12,26 @@ from shoal.llm.checkpoint import ModelCheckpoint
 
 
 class PromptEncoder(NamedTuple):
+    """Encodes prompts for a model.
+
+    It needs only the checkpoint, so a bad prompt can fail before compiling.
+    """
+
     name: str
-    source: ModelCheckpoint
+    checkpoint: ModelCheckpoint
     context: int
 
     def from_text(self, text: str) -> list[int]:
-        return self._fitting(self.source.read_tokenizer().encode_prompt(text, self.context))
+        return self._within_context(self.checkpoint.read_tokenizer().encode_prompt(text, self.context))
 
     def from_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        from shoal.llm.chat.template import render  # only chats pay for importing Jinja
+        from shoal.llm.chat.template import render  # importing Jinja is slow, and only chats need it
 
-        if not isinstance(template := self.source.read_template(), str) or not template:
+        if not isinstance(template := self.checkpoint.read_template(), str) or not template:
             raise ShoalError(f"{self.name} has no chat template: use generate, or an instruction-tuned model")
-        tokenizer = self.source.read_tokenizer()
+        tokenizer = self.checkpoint.read_tokenizer()
         text = render(template, messages, tokenizer.named)
-        return self._fitting(tokenizer.encode_prompt(text, self.context, is_chat=True))
+        return self._within_context(tokenizer.encode_prompt(text, self.context, is_chat=True))
 
     def from_ids(self, token_ids: Sequence[int] | Array) -> list[int]:
         tokens = self.valid_ids(token_ids)
@@ -38,22 +43,23 @@ class PromptEncoder(NamedTuple):
         if isinstance(token_ids, str):
             raise ShoalError("expected token ids, and got text: see encode and generate")
         array = as_array(token_ids, DType.int64, "the list of token ids")
-        vocabulary = self.source.architecture.vocabulary
+        vocabulary = self.checkpoint.architecture.vocabulary
         if array.ndim != 1:
             raise ShoalError(f"the token ids must be one flat list, and their shape is {array.shape}")
-        if (strays := array[(array < 0) | (array >= vocabulary)]).size:
-            raise ShoalError(f"the token id {strays[0]} is outside the vocabulary of {vocabulary}")
+        if (invalid := array[(array < 0) | (array >= vocabulary)]).size:
+            raise ShoalError(f"the token id {invalid[0]} is outside the vocabulary of {vocabulary}")
         tokens: list[int] = array.tolist()
         return tokens
 
-    def _fitting(self, tokens: list[int] | None) -> list[int]:
+    def _within_context(self, tokens: list[int] | None) -> list[int]:
+        """Validate a tokenizer's result, which is None if it gave up because the text was far too long."""
         if tokens is None:
             raise self._too_long(f"over {self.context}", self.context + 1)
         return self.from_ids(tokens)
 
-    def _too_long(self, count: str, least: int) -> ShoalError:
-        longest = self.source.architecture.context
-        advice = f", or raise context (--context), up to {longest}" if least <= longest else ""
+    def _too_long(self, count: str, min_length: int) -> ShoalError:
+        max_context = self.checkpoint.architecture.context
+        advice = f", or raise context (--context), up to {max_context}" if min_length <= max_context else ""
         return ShoalError(
             f"the prompt has {count} tokens, and the context holds {self.context}: shorten it{advice}"
         )

@@ -1,4 +1,4 @@
-"""A compiled model with the record of what its cache holds."""
+"""Runs a compiled language model's prefill and decode steps, and tracks which tokens its KV cache holds."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Recover: TypeAlias = "Callable[[ShoalError], Pipeline]"
-"""Gives a program to go on with, whose cache is empty, or else raises."""
+"""A function that handles a failed run. It returns a replacement program with an empty KV cache, or
+raises."""
 
-CHUNK = 512
-"""The most tokens in one run, which bounds the memory for intermediate results."""
+PREFILL_CHUNK = 512
+"""The most tokens in one forward pass. Longer prompts are prefilled in chunks, to bound activation memory."""
 
 
 class ModelRunner:
-    """Each call names its whole sequence, so calls for different sequences may interleave."""
+    """Computes logits for token sequences, reusing the longest prefix that is in the KV cache.
+
+    Every call passes its whole sequence, so calls for different sequences may interleave.
+    """
 
     def __init__(self, program: Program | Pipeline, vocabulary: int, recover: Recover | None = None) -> None:
         self.program, self._recover = program, recover
@@ -34,14 +38,35 @@ class ModelRunner:
         self._lock = threading.Lock()
 
     def all_logits(self, tokens: list[int]) -> Array:
-        """[len(tokens), vocabulary]."""
-        return self._carrying_on(lambda: self._all_logits(tokens))
+        """The logits at every position of a sequence, of shape [len(tokens), vocabulary]."""
+
+        def run() -> Array:
+            logits = np.empty((len(tokens), self.vocabulary), np.float32)
+            self._cached.clear()
+            for start in range(0, len(tokens), PREFILL_CHUNK):
+                chunk = tokens[start : start + PREFILL_CHUNK]
+                logits[start : start + PREFILL_CHUNK] = self._forward(chunk, keep=len(chunk))
+            return logits
+
+        return self._with_recovery(run)
 
     def next_logits(self, tokens: list[int], *, reuse: bool = True) -> tuple[Array, int]:
-        """[vocabulary] for what follows `tokens`, and how many of those the cache already had."""
-        return self._carrying_on(lambda: self._next_logits(tokens, reuse))
+        """The logits of the token after `tokens`, and how many of `tokens` were reused from the KV cache."""
 
-    def _carrying_on(self, call: Callable[[], T]) -> T:
+        def run() -> tuple[Array, int]:
+            reused = min(_common_prefix_length(self._cached, tokens), len(tokens) - 1) if reuse else 0
+            del self._cached[reused:]
+            if len(tokens) - reused > PREFILL_CHUNK:
+                with progress.task("Reading the prompt", len(tokens) - reused, "tokens") as advance:
+                    for start in range(reused, len(tokens) - PREFILL_CHUNK, PREFILL_CHUNK):
+                        self._forward(tokens[start : start + PREFILL_CHUNK], keep=0)
+                        advance(PREFILL_CHUNK)
+            return self._forward(tokens[len(self._cached) :], keep=1)[0], reused
+
+        return self._with_recovery(run)
+
+    def _with_recovery(self, call: Callable[[], T]) -> T:
+        """Make a call under the lock. If it fails and `recover` supplies a new program, try again on that."""
         with self._lock:
             while True:
                 try:
@@ -51,37 +76,15 @@ class ModelRunner:
                         raise
                     self.program, self._cached = self._recover(error), []
 
-    def _all_logits(self, tokens: list[int]) -> Array:
-        logits = np.empty((len(tokens), self.vocabulary), np.float32)
-        self._cached.clear()
-        for start in range(0, len(tokens), CHUNK):
-            chunk = tokens[start : start + CHUNK]
-            logits[start : start + CHUNK] = self._append(chunk, keep=len(chunk))
-        return logits
-
-    def _next_logits(self, tokens: list[int], reuse: bool) -> tuple[Array, int]:
-        reused = min(_shared_length(self._cached, tokens), len(tokens) - 1) if reuse else 0
-        del self._cached[reused:]
-        if len(tokens) - reused > CHUNK:
-            with progress.task("Reading the prompt", len(tokens) - reused, "tokens") as advance:
-                for start in range(reused, len(tokens) - CHUNK, CHUNK):
-                    self._append(tokens[start : start + CHUNK], keep=0)
-                    advance(CHUNK)
-        return self._append(tokens[len(self._cached) :], keep=1)[0], reused
-
-    def _append(self, tokens: list[int], keep: int) -> Array:
-        (logits,) = self.program.run(
-            {
-                "tokens": np.array(tokens, np.int32),
-                "past": np.empty((len(self._cached), 0), np.float32),
-                "keep": np.empty((keep, 0), np.float32),
-            }
-        )
+    def _forward(self, tokens: list[int], keep: int) -> Array:
+        """Append tokens to the KV cache in one forward pass, and return the logits of the last `keep`."""
+        past, kept = np.empty((len(self._cached), 0), np.float32), np.empty((keep, 0), np.float32)
+        (logits,) = self.program.run({"tokens": np.array(tokens, np.int32), "past": past, "keep": kept})
         self._cached += tokens
         return logits
 
 
-def _shared_length(a: list[int], b: list[int]) -> int:
+def _common_prefix_length(a: list[int], b: list[int]) -> int:
     if a == b[: len(a)]:
         return len(a)
     return next((position for position, (x, y) in enumerate(zip(a, b)) if x != y), len(b))

@@ -1,4 +1,4 @@
-"""Checks on the numbers that callers pass."""
+"""Validation of the numeric options that callers pass to a language model."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from shoal.errors import ShoalError
 
 
 def require_count(name: str, value: object, low: int) -> None:
-    """Accept None, which stands for no limit or for a default."""
+    """Check that an option is an integer of at least `low`, or None, which means no limit or the default."""
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= low):
         raise ShoalError(f"{name} must be a whole number of at least {low}, and it is {value!r}")
 

@@ -1,4 +1,4 @@
-"""Models, as plain graph code."""
+"""Model architectures, written as ordinary graph code that goes through the same compiler as any other."""
 
 from shoal.models.dit import DiT
 

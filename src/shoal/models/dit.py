@@ -13,15 +13,15 @@ from shoal.ir import Array, Value
 from shoal.ops.operands import argument_error, integer
 
 _TIME_SCALE = 1000
-_LONGEST_PERIOD = 10_000
+_MAX_PERIOD = 10_000
 _EPS = 1e-6
 
 
 @dataclass(frozen=True)
 class DiT:
-    """The model's sizes. It holds no weights: `init` makes them, and a call takes them as Values.
+    """A diffusion transformer's configuration. `init` creates its weights, and a call takes them as Values.
 
-    Labels run from 0 to `classes`, the last meaning no class, which classifier-free guidance needs.
+    Labels run from 0 to `classes`. The last one means no class, which classifier-free guidance needs.
     """
 
     image_size: int = 32
@@ -34,9 +34,10 @@ class DiT:
     mlp_ratio: int = 4
 
     def __call__(self, params: Mapping[str, Value], images: Value, times: Value, labels: Value) -> Value:
-        """A prediction shaped like `images`, [B, C, H, W]. `times`, from 0 to 1, and `labels` are [B].
+        """The forward pass, which gives a prediction of the same shape as `images`, [B, C, H, W].
 
-        Below, S is the number of patches and D the width.
+        `times`, from 0 to 1, and `labels` have the shape [B]. In the comments on shapes, S is the number of
+        patches and D the hidden size, `width`.
         """
         self._check_sizes()
         if images.shape[1:] != (self.channels, self.image_size, self.image_size):
@@ -46,12 +47,12 @@ class DiT:
         def linear(name: str, x: Value) -> Value:
             return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
 
-        def heads(x: Value) -> Value:
+        def split_heads(x: Value) -> Value:
             return x.reshape(batch, side * side, self.heads, self.width // self.heads).swapaxes(1, 2)
 
         patches = images.reshape(batch, self.channels, side, patch, side, patch).transpose(0, 2, 4, 3, 5, 1)
         patches = patches.reshape(batch, side * side, patch * patch * self.channels)
-        x = linear("patches", patches) + self._positions()  # [B, S, D]
+        x = linear("patches", patches) + self._position_embedding()  # [B, S, D]
 
         angles = times[:, None] * (_TIME_SCALE * _frequencies(self.width // 2))  # [B, D / 2]
         time = ops.concatenate([ops.cos(angles), ops.sin(angles)], -1).astype(x.dtype)  # [B, D]
@@ -63,7 +64,7 @@ class DiT:
 
             shift, scale, gate = modulation[:3]
             y = ops.ada_layer_norm(x, scale, shift, eps=_EPS)
-            q, k, v = map(heads, ops.split(linear(f"{block}.qkv", y), 3, -1))  # each [B, heads, S, D / heads]
+            q, k, v = map(split_heads, ops.split(linear(f"{block}.qkv", y), 3, -1))  # [B, heads, S, head_dim]
             y = ops.attention(q, k, v).swapaxes(1, 2).reshape(x.shape)
             x = ops.gated_residual(x, linear(f"{block}.attention_out", y), gate)
 
@@ -78,7 +79,10 @@ class DiT:
         return patches.transpose(0, 5, 1, 3, 2, 4).reshape(images.shape)
 
     def init(self, seed: int = 0) -> dict[str, Array]:
-        """Starting weights. Modulation starts at zero, so each block starts as the identity."""
+        """Initial weights, by name.
+
+        The adaLN modulation starts at zero, so each block starts as the identity.
+        """
         self._check_sizes()
         if integer("DiT", "seed", seed) < 0:
             raise argument_error("DiT", f"seed must be at least 0, and it is {seed}")
@@ -107,16 +111,15 @@ class DiT:
         if not all(isinstance(size, int) and size > 0 for size in vars(self).values()):
             raise argument_error("DiT", f"every size must be a positive integer in {self}")
         if self.image_size % self.patch or self.width % self.heads or self.width % 4:
-            raise argument_error(
-                "DiT", f"patch must divide image_size, and heads and 4 must divide width, in {self}"
-            )
+            rule = "patch must divide image_size, and heads and 4 must divide width"
+            raise argument_error("DiT", f"{rule}, in {self}")
 
-    def _positions(self) -> Array:
-        """[S, D]: sines and cosines of each patch's row and column."""
+    def _position_embedding(self) -> Array:
+        """The fixed 2-D sinusoidal embedding of each patch's row and column, of shape [patches, width]."""
         side = self.image_size // self.patch
         angles = np.indices((side, side)).reshape(2, -1, 1) * _frequencies(self.width // 4)
         return np.concatenate([*np.sin(angles), *np.cos(angles)], -1)
 
 
 def _frequencies(count: int) -> Array:
-    return np.exp(-math.log(_LONGEST_PERIOD) * np.arange(count) / count)
+    return np.exp(-math.log(_MAX_PERIOD) * np.arange(count) / count)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal import ops
+from shoal.errors import ShoalError
 from shoal.formats.weight_conversion import Weight
-from shoal.ir import DType, Graph, Value
+from shoal.ir import Array, DType, Graph, Value
 from shoal.ops.views import narrow
 
 EMBEDDING = "token_embd.weight"
@@ -18,74 +19,88 @@ OUTPUT = "output.weight"
 
 @dataclass(frozen=True)
 class Llama:
-    """A model's sizes, and what sets it apart in the family. Its weights have the names that GGUF uses."""
+    """The configuration of a Llama-style decoder. Its weights go by the names that GGUF uses."""
 
     vocabulary: int
     width: int
-    mlp_width: int
+    intermediate_size: int
     depth: int
     heads: int
     kv_heads: int
     head_size: int
     eps: float
     context: int
-    """The longest sequence that it was trained for."""
-    frequencies: tuple[float, ...]
-    """The angle by which each pair of a head's features turns from one position to the next."""
+    """The longest sequence that the model supports, after any RoPE scaling."""
+    frequencies: tuple[float, ...] | Array
+    """The RoPE inverse frequencies: the angle per position by which each pair of a head's features
+    rotates."""
     interleaved: bool = False
-    """Whether such a pair are neighbours, rather than half a head apart."""
-    rotary_gain: float = 1.0
-    """What rotated queries and keys are multiplied by."""
+    """Whether RoPE rotates adjacent features together (GPT-J style), not ones half a head apart (NeoX)."""
+    attention_factor: float = 1.0
+    """The factor by which RoPE scales queries and keys, as YaRN requires."""
     biased: frozenset[str] = frozenset()
-    """Those of a layer's matrices that have a bias."""
-    head_norms: bool = False
+    """The names of a layer's linear projections that have a bias, such as `attn_q`."""
+    qk_norm: bool = False
+    """Whether each head's queries and keys go through an RMS norm before RoPE, as in Qwen3."""
     tied: bool = False
+    """Whether the output projection shares the token embedding's weights."""
     window: int | None = None
-    """How many positions a token sees, itself included, in `windowed_layers`."""
+    """The sliding-window size of `windowed_layers`: how many positions a token attends to, itself
+    included."""
     windowed_layers: frozenset[int] = frozenset()
 
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ShoalError(f"its {self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        if self.head_size % 2:
+            raise ShoalError(f"its head_dim is {self.head_size}, and RoPE needs an even one")
+
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Every weight's name and shape."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        """Yield the name and shape of every weight that the model needs."""
+        hidden, intermediate = self.width, self.intermediate_size
+        q_size, kv_size = self.heads * self.head_size, self.kv_heads * self.head_size
         matrices = {
-            "attn_q": (queries, self.width),
-            "attn_k": (keys, self.width),
-            "attn_v": (keys, self.width),
-            "attn_output": (self.width, queries),
-            "ffn_gate": (self.mlp_width, self.width),
-            "ffn_up": (self.mlp_width, self.width),
-            "ffn_down": (self.width, self.mlp_width),
+            "attn_q": (q_size, hidden),
+            "attn_k": (kv_size, hidden),
+            "attn_v": (kv_size, hidden),
+            "attn_output": (hidden, q_size),
+            "ffn_gate": (intermediate, hidden),
+            "ffn_up": (intermediate, hidden),
+            "ffn_down": (hidden, intermediate),
         }
-        norms = {"attn_norm": (self.width,), "ffn_norm": (self.width,)}
-        if self.head_norms:
+        norms = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
+        if self.qk_norm:
             norms |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
-        yield EMBEDDING, (self.vocabulary, self.width)
+        yield EMBEDDING, (self.vocabulary, hidden)
         for layer in range(self.depth):
             for name, shape in {**norms, **matrices}.items():
                 yield f"blk.{layer}.{name}.weight", shape
                 if name in self.biased:
                     yield f"blk.{layer}.{name}.bias", shape[:1]
-        yield "output_norm.weight", (self.width,)
+        yield "output_norm.weight", (hidden,)
         if not self.tied:
-            yield OUTPUT, (self.vocabulary, self.width)
+            yield OUTPUT, (self.vocabulary, hidden)
 
     @property
     def output_matrix(self) -> str:
         return EMBEDDING if self.tied else OUTPUT
 
     def cache_bytes(self, capacity: int) -> int:
+        """The size of a KV cache that holds `capacity` tokens."""
         return 2 * self.depth * self.kv_heads * capacity * self.head_size * DType.float32.itemsize
 
     def graph(self, weights: Mapping[str, Weight], capacity: int) -> Graph:
-        """The `logits` of the last `keep` of `tokens`, which follow `past` others in a cache of `capacity`.
+        """The graph for both prefill and decode, with a KV cache of `capacity` tokens as its state.
 
-        `past` and `keep` are sizes, so each is given as an empty array with that many rows.
+        The input `tokens` follows `past` tokens that are already in the cache, and the output is the logits
+        of the last `keep` of them. `past` and `keep` are dynamic sizes, so each is passed as an empty array
+        with that many rows.
         """
-        return _Builder(self, weights, capacity).build()
+        return _LlamaGraphBuilder(self, weights, capacity).build()
 
 
-class _Builder:
-    """Below, S is the number of new tokens, D the width and F the features of a head."""
+class _LlamaGraphBuilder:
+    """Builds a Llama's graph. In shapes, S is the number of new tokens, D the hidden size and F head_dim."""
 
     def __init__(self, model: Llama, weights: Mapping[str, Weight], capacity: int) -> None:
         self.model, self.weights, self.capacity = model, weights, capacity
@@ -97,7 +112,7 @@ class _Builder:
         self.length = past + self.seq
         self.positions = ops.arange(graph, self.seq) + past  # [S]
         self.pair_axis = -1 if model.interleaved else -2
-        self.cos, self.signed_sin = self.rotations()
+        self.cos, self.signed_sin = self.rope_tables()
 
     def build(self) -> Graph:
         x = self.weights[EMBEDDING].elements(ops.take(self.params[EMBEDDING], self.tokens, 0))  # [S, D]
@@ -105,7 +120,8 @@ class _Builder:
             with self.graph.building(f"layer {layer}"):
                 x = x + self.attention(layer, self.norm(f"blk.{layer}.attn_norm", x))
                 if layer == self.model.depth - 1:
-                    x = narrow(x, 0, self.seq - self.keep, self.keep)  # no row reads another from here on
+                    # After the last attention the tokens are independent, so unwanted rows can be dropped.
+                    x = narrow(x, 0, self.seq - self.keep, self.keep)
                 x = x + self.mlp(layer, self.norm(f"blk.{layer}.ffn_norm", x))
         self.graph.set_outputs(logits=self.norm("output_norm", x) @ self.weight(self.model.output_matrix).T)
         return self.graph
@@ -116,10 +132,10 @@ class _Builder:
             self.linear(f"{block}.attn_{name}", x).reshape(self.seq, heads, model.head_size)
             for name, heads in (("q", model.heads), ("k", model.kv_heads), ("v", model.kv_heads))
         )
-        if model.head_norms:
+        if model.qk_norm:
             q, k = self.norm(f"{block}.attn_q_norm", q), self.norm(f"{block}.attn_k_norm", k)
-        q, k, v = (each.swapaxes(0, 1) for each in (self.rotated(q), self.rotated(k), v))  # [heads, S, F]
-        keys, values = self.remembered(f"{block}.keys", k), self.remembered(f"{block}.values", v)
+        q, k, v = (x.swapaxes(0, 1) for x in (self.apply_rope(q), self.apply_rope(k), v))  # [heads, S, F]
+        keys, values = self.update_kv_cache(f"{block}.keys", k), self.update_kv_cache(f"{block}.values", v)
         y = ops.attention(q, keys, values, self.window_mask(layer), causal=True)
         return self.linear(f"{block}.attn_output", y.swapaxes(0, 1).reshape(self.seq, -1))
 
@@ -127,29 +143,33 @@ class _Builder:
         gate, up = (self.linear(f"blk.{layer}.ffn_{name}", x) for name in ("gate", "up"))
         return self.linear(f"blk.{layer}.ffn_down", ops.silu(gate) * up)
 
-    def remembered(self, name: str, new: Value) -> Value:
-        """Add [kv_heads, S, F] to a cache, and return all of it that is filled."""
+    def update_kv_cache(self, name: str, new: Value) -> Value:
+        """Append new keys or values, [kv_heads, S, head_dim], to a KV cache, and return its filled part."""
         cache = self.graph.state(name, (self.model.kv_heads, self.capacity, self.model.head_size))
         updated = ops.scatter(cache, self.positions, new, axis=1)
         self.graph.update(cache, updated)
         return narrow(updated, 1, 0, self.length)
 
     def window_mask(self, layer: int) -> Value | None:
+        """The sliding-window attention mask of a layer, or None if its tokens attend to the whole context."""
         window = self.model.window
         if window is None or window >= self.capacity or layer not in self.model.windowed_layers:
             return None
         return ops.arange(self.graph, self.length) > self.positions[:, None] - window  # [S, past + S]
 
-    def rotations(self) -> tuple[Value, Value]:
-        """Each [S, 1, 2, F / 2], or [S, 1, F / 2, 2] for interleaved pairs."""
-        frequencies = np.stack([self.model.frequencies] * 2, self.pair_axis, dtype=np.float32)
-        gain = self.model.rotary_gain
-        signs = [-gain, gain] if self.model.interleaved else [[-gain], [gain]]
-        angles = self.positions.astype("float32").reshape(self.seq, 1, 1, 1) * frequencies
-        return ops.cos(angles) * gain, ops.sin(angles) * signs
+    def rope_tables(self) -> tuple[Value, Value]:
+        """The RoPE cosines and signed sines of the new tokens' positions.
 
-    def rotated(self, x: Value) -> Value:
-        """Rotary position embedding of [S, heads, F]."""
+        Each has the shape [S, 1, 2, head_dim / 2], or [S, 1, head_dim / 2, 2] for interleaved pairs.
+        """
+        frequencies = np.stack([self.model.frequencies] * 2, self.pair_axis, dtype=np.float32)
+        factor = self.model.attention_factor
+        signs = [-factor, factor] if self.model.interleaved else [[-factor], [factor]]
+        angles = self.positions.astype("float32").reshape(self.seq, 1, 1, 1) * frequencies
+        return ops.cos(angles) * factor, ops.sin(angles) * signs
+
+    def apply_rope(self, x: Value) -> Value:
+        """Apply the rotary position embedding to queries or keys of shape [S, heads, head_dim]."""
         pairs = x.reshape(*x.shape[:2], *self.cos.shape[2:])
         return (pairs * self.cos + ops.flip(pairs, self.pair_axis) * self.signed_sin).reshape(x.shape)
 

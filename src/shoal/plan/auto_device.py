@@ -70,8 +70,7 @@ class LocalDevices:
                 result = plan_locally(graph, [self._cpu_machine, *accelerators], sizes)
             except InsufficientMemory:
                 break
-            machines = result.cluster.machines
-            used = [machines[rank] for rank in range(len(machines)) if rank not in result.left_out]
+            used = [x for rank, x in enumerate(result.cluster.machines) if rank not in result.left_out]
             if used == [self._cpu_machine]:
                 return compile_graph(self._cpu, graph), self._cpu, result
             if not (failed := [machine for machine in used if not self._open(machine)]):

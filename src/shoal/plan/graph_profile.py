@@ -63,14 +63,12 @@ class GraphProfile:
         self.use_segments = np.array([use.segment for use in self._uses], int)
         self.previous_segments = np.array([use.previous_segment for use in self._uses], int)
         self.activation_bytes = self._peak_activation_bytes()
-        self._seconds: dict[DeviceProfile, Array] = {}
+        self.compute_seconds = functools.cache(self._compute_seconds)
 
-    def compute_seconds(self, device: DeviceProfile) -> Array:
+    def _compute_seconds(self, device: DeviceProfile) -> Array:
         """Each node's time on a device, without the overhead of launching its kernels."""
-        if device not in self._seconds:
-            seconds = functools.cache(lambda cost: cost.elements / throughput(cost, device))
-            self._seconds[device] = np.array([sum(map(seconds, costs)) for costs in self._op_costs], float)
-        return self._seconds[device]
+        seconds = functools.cache(lambda cost: cost.elements / throughput(cost, device))
+        return np.array([sum(map(seconds, costs)) for costs in self._op_costs], float)
 
     def prefix_sums(self, per_node: Array) -> Array:
         """For each cut point, the sum of a per-node quantity over all the nodes before that point."""

@@ -1,4 +1,4 @@
-"""Training: optimizers, schedules, random draws, checkpoints and the loop."""
+"""Training: the Trainer and its loop, optimizers, learning-rate schedules, random numbers and checkpoints."""
 
 from shoal.train.batches import Batches
 from shoal.train.loop import fit

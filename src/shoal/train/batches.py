@@ -1,4 +1,4 @@
-"""Shuffled batches, in an order that a few numbers decide."""
+"""A data loader for arrays in memory, whose shuffled batches depend only on the seed and the batch index."""
 
 from __future__ import annotations
 
@@ -10,36 +10,30 @@ from shoal.ir.dtypes import as_array
 from shoal.ops.operands import argument_error
 from shoal.system import require_memory
 from shoal.train.samplers import RandomSampler, row_count
-from shoal.train.validation import checked_int
+from shoal.train.validation import checked_int, require_type
 
 MAX_EPOCHS_PER_BATCH = 2**16
-"""Each epoch is a shuffle of its own, however few rows it has."""
+"""The most epochs that one batch may span, since every epoch costs a shuffle however few rows it has."""
 _INDEX_BYTES = 16
-"""Two 64-bit numbers for each row that is shuffled or picked."""
+"""The working memory for each row that is shuffled or put in a batch, which is two 64-bit numbers."""
 
 
 class Batches:
-    """A function from a batch's index to its rows of `data`, a dict of arrays that have as many rows each.
+    """A function from a batch's index to its rows of `data`, a dict of arrays of equal length.
 
-    Every epoch is shuffled afresh and runs on into the next, so all batches have the same size.
+    Every epoch is shuffled afresh, and a batch may span two epochs, so all batches have the same size.
     """
 
     def __init__(self, data: Mapping[str, Any], batch_size: int, seed: int = 0) -> None:
-        if not isinstance(data, Mapping):
-            raise argument_error(
-                "Batches", f"data must be a dict of arrays by name, and it is {type(data).__name__}"
-            )
+        require_type("Batches", "data", data, Mapping, "a dict of arrays by name")
         self._data = {name: as_array(column, None, f"data {name!r}") for name, column in data.items()}
         rows = row_count("Batches", self._data)
         size = checked_int("Batches", "batch_size", batch_size, least=1)
         self._sampler = RandomSampler(rows, size, checked_int("Batches", "seed", seed))
         self.order = self._sampler.order
         if size > rows * MAX_EPOCHS_PER_BATCH:
-            raise argument_error(
-                "Batches",
-                f"batch_size must be at most {MAX_EPOCHS_PER_BATCH} times the {rows} rows of the data, "
-                f"and it is {size}",
-            )
+            limit = f"{MAX_EPOCHS_PER_BATCH} times the {rows} rows of the data"
+            raise argument_error("Batches", f"batch_size must be at most {limit}, and it is {size}")
         row_bytes = sum(column[:1].nbytes for column in self._data.values())
         require_memory(size * (row_bytes + _INDEX_BYTES), f"a batch_size of {size}")
         require_memory(rows * _INDEX_BYTES, f"shuffling {rows} rows")

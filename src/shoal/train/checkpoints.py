@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors files, with the rest of a run's state as versioned JSON in their metadata."""
+"""Training checkpoints: safetensors files that keep a run's counters as versioned JSON in their metadata."""
 
 from __future__ import annotations
 
@@ -16,76 +16,80 @@ from shoal.ir import Array, TensorType
 VERSION = 1
 _KEY = "shoal.checkpoint"
 _HISTORY = "history/"
-_RECORD = {"optimizer": str, "steps": int, "batches": int, "seed": int, "data_order": dict}
-_MOST_FAULTS_SHOWN = 5
+_METADATA_FIELDS = {"optimizer": str, "steps": int, "batches": int, "seed": int, "data_order": dict}
+_MAX_MISMATCHES_SHOWN = 5
 
 
 class Checkpoint(NamedTuple):
+    """Everything that a training run needs to resume with bit-identical results."""
+
     tensors: dict[str, Array]
-    """Params and the model's states under their own names, and the optimizer's slots."""
+    """The params and the model's states under their own names, and the optimizer's state under
+    `slot_name`."""
     history: dict[str, list[float]]
     optimizer: str
     steps: int
     batches: int
-    """With `seed`, this decides the next random key. With `data_order`, it decides the next rows."""
+    """The number of batches used. With `seed` it determines the next random key, and with `data_order` the
+    next rows of data."""
     seed: int
     data_order: dict[str, int]
 
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
-    """Replace the file at `path` in one move, so that a crash leaves the old one or the new one."""
-    record = {"version": VERSION} | {field: getattr(checkpoint, field) for field in _RECORD}
+    """Write a checkpoint atomically, so that a crash leaves either the old file or the new one."""
+    metadata = {"version": VERSION} | {field: getattr(checkpoint, field) for field in _METADATA_FIELDS}
     history = {_HISTORY + name: np.array(values, np.float64) for name, values in checkpoint.history.items()}
-    safetensors.write(path, checkpoint.tensors | history, {_KEY: json.dumps(record)})
+    safetensors.write(path, checkpoint.tensors | history, {_KEY: json.dumps(metadata)})
 
 
 def read_checkpoint(path: PathLike, optimizer: str, expected: Mapping[str, TensorType]) -> Checkpoint:
-    """The checkpoint at `path`, which must be of this optimizer and hold just these tensors."""
+    """Read a checkpoint, which must come from this optimizer and hold exactly the `expected` tensors."""
     from safetensors import SafetensorError, safe_open
 
     with error_context(f"cannot resume from {as_text(path)}"):
-        map_file(path)
+        map_file(path)  # this gives the usual errors for a missing or empty file, or a folder
         try:
             with safe_open(as_text(path), "numpy") as file:
-                record = _record((file.metadata() or {}).get(_KEY))
+                metadata = _parse_metadata((file.metadata() or {}).get(_KEY))
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         except (SafetensorError, TypeError) as error:
             raise ShoalError(f"it is cut short, or is not a safetensors file ({error})") from None
-        if record["optimizer"] != optimizer:
-            raise ShoalError(f"it was written with {record['optimizer']}, and this run uses {optimizer}")
+        if metadata["optimizer"] != optimizer:
+            raise ShoalError(f"it was written with {metadata['optimizer']}, and this run uses {optimizer}")
         logged = [name for name in tensors if name.startswith(_HISTORY) and name not in expected]
         history = {name.removeprefix(_HISTORY): tensors.pop(name).ravel().tolist() for name in logged}
         _require_match(tensors, expected)
-    return Checkpoint(tensors, history, **{field: record[field] for field in _RECORD})
+    return Checkpoint(tensors, history, **{field: metadata[field] for field in _METADATA_FIELDS})
 
 
-def _record(text: str | None) -> dict[str, Any]:
+def _parse_metadata(text: str | None) -> dict[str, Any]:
     if text is None:
         raise ShoalError("it is a safetensors file, but not a training checkpoint")
     try:
-        record = json.loads(text)
+        metadata = json.loads(text)
     except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise ShoalError("its record of the run is damaged")
-    if record.get("version") != VERSION:
-        raise ShoalError(f"it has version {record.get('version')!r}, and this Shoal reads version {VERSION}")
-    for field, kind in _RECORD.items():
-        if type(record.get(field)) is not kind or (kind is int and record[field] < 0):
-            raise ShoalError(f"its record of the run has no valid {field!r}")
-    return record
+        metadata = None
+    if not isinstance(metadata, dict):
+        raise ShoalError("its training metadata is damaged")
+    if metadata.get("version") != VERSION:
+        raise ShoalError(
+            f"it has version {metadata.get('version')!r}, and this Shoal reads version {VERSION}"
+        )
+    for field, kind in _METADATA_FIELDS.items():
+        if type(metadata.get(field)) is not kind or (kind is int and metadata[field] < 0):
+            raise ShoalError(f"its training metadata has no valid {field!r}")
+    return metadata
 
 
 def _require_match(tensors: Mapping[str, Array], expected: Mapping[str, TensorType]) -> None:
-    faults = [f"the model has no {name!r}" for name in tensors if name not in expected]
+    mismatches = [f"the model has no {name!r}" for name in tensors if name not in expected]
     for name, tensor in expected.items():
-        if name not in tensors:
-            faults.append(f"{name!r} is missing")
-        elif (tensors[name].dtype.name, tensors[name].shape) != tensor:
-            faults.append(
-                f"{name!r} is {tensors[name].dtype}{list(tensors[name].shape)} and must be {tensor}"
-            )
-    if len(faults) > _MOST_FAULTS_SHOWN:
-        faults[_MOST_FAULTS_SHOWN:] = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"]
-    if faults:
-        raise ShoalError(f"it does not fit the model: {'; '.join(faults)}")
+        if (array := tensors.get(name)) is None:
+            mismatches.append(f"{name!r} is missing")
+        elif (array.dtype.name, array.shape) != tensor:
+            mismatches.append(f"{name!r} is {array.dtype}{list(array.shape)} and must be {tensor}")
+    if len(mismatches) > _MAX_MISMATCHES_SHOWN:
+        mismatches[_MAX_MISMATCHES_SHOWN:] = [f"and {len(mismatches) - _MAX_MISMATCHES_SHOWN} more"]
+    if mismatches:
+        raise ShoalError(f"it does not fit the model: {'; '.join(mismatches)}")

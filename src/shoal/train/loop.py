@@ -1,4 +1,4 @@
-"""The training loop, on one process or on every rank of a group: steps, checkpoints and a progress bar."""
+"""The training loop, with checkpoints and a progress bar, for one process or each rank of a process group."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats.files import PathLike, as_text
-from shoal.ops.operands import argument_error
 from shoal.train.batches import Batches
 from shoal.train.trainer import Batch, Metrics, Trainer
-from shoal.train.validation import checked_int
+from shoal.train.validation import checked_int, require_type
 
 
 def fit(
@@ -26,22 +25,19 @@ def fit(
     checkpoint_every: int = 100,
     on_step: Callable[[int, Metrics], object] | None = None,
 ) -> dict[str, list[float]]:
-    """Train until `steps` updates have been made in all, and return each metric's value at each of them.
+    """Train until `steps` updates have been made in all, and return each metric's value at every update.
 
-    `batches` gives the batch of an index, as `Batches` does, and each update takes `accumulate` of them.
-    If the file `checkpoint` exists the run goes on from it. It is written every so often, and at the end.
+    `batches` maps an index to a batch, as `Batches` does, and each update accumulates the gradients of
+    `accumulate` batches. If the file `checkpoint` exists, training resumes from it. The file is written every
+    `checkpoint_every` steps, and at the end.
     """
     steps = checked_int("fit", "steps", steps)
     accumulate = checked_int("fit", "accumulate", accumulate, least=1)
     checkpoint_every = checked_int("fit", "checkpoint_every", checkpoint_every, least=1)
-    if not isinstance(trainer, Trainer):
-        raise argument_error("fit", f"it takes a Trainer first, and got {type(trainer).__name__}")
-    if not callable(batches):
-        raise argument_error(
-            "fit", f"batches must be a function of an index, and it is {type(batches).__name__}"
-        )
+    require_type("fit", "trainer", trainer, Trainer, "a Trainer")
+    require_type("fit", "batches", batches, Callable, "a function of an index")
     order = (batches.order if isinstance(batches, Batches) else {}) | {"accumulate": accumulate}
-    if trainer.rank is None:  # in a group, the coordinator resumes before it sends the tensors out
+    if trainer.rank is None:  # in a process group, the coordinator resumes before it sends out the tensors
         resume(trainer, checkpoint, order)
     with contextlib.nullcontext() if trainer.rank else _progress_bar(trainer.steps, steps) as show:
         while trainer.steps < steps:
@@ -56,7 +52,10 @@ def fit(
 
 
 def resume(trainer: Trainer, checkpoint: PathLike | None, order: dict[str, int]) -> None:
-    """Restore the checkpoint if it exists, and otherwise start it. `order` is that of this run's data."""
+    """Restore a trainer from the checkpoint if that exists, and otherwise write the first checkpoint.
+
+    `order` holds the settings that determine this run's batches, which must match those of the checkpoint.
+    """
     if checkpoint is not None and os.path.exists(as_text(checkpoint)):
         trainer.restore(checkpoint)
         if trainer.data_order and trainer.data_order != order:
@@ -66,11 +65,12 @@ def resume(trainer: Trainer, checkpoint: PathLike | None, order: dict[str, int])
             )
     trainer.data_order = order
     if checkpoint is not None and not os.path.exists(checkpoint):
-        trainer.save(checkpoint)  # a path that cannot be written should fail before the work, not after it
+        trainer.save(checkpoint)  # saving at once makes an unwritable path fail before any training
 
 
 @contextlib.contextmanager
 def _progress_bar(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yield a function to call with each step's metrics. At a terminal, the bar also shows the loss."""
     if done >= steps or not (sys.stderr and sys.stderr.isatty()):
         with progress.task("Training", max(steps - done, 0), "steps") as advance:
             yield lambda metrics: advance(1)
@@ -78,13 +78,8 @@ def _progress_bar(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
     from rich import progress as bars
     from rich.console import Console
 
-    columns = (
-        "Training",
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(),
-        "{task.description}",
-    )
+    meters = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+    columns = "Training", *meters, "{task.description}"
     with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("", total=steps, completed=done)
         yield lambda metrics: bar.update(task, advance=1, description=f"loss {metrics['loss']:.4g}")

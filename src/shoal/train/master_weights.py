@@ -17,17 +17,17 @@ from shoal.ops.views import View
 
 
 def with_master_weights(graph: Graph, trained: Collection[str]) -> Graph:
-    """The graph with its trained 16-bit params declared as float32, and unbound.
+    """The graph with its trained 16-bit params declared as float32 master weights, with no values bound.
 
     Where the graph casts such a param to a wider float, it reads the master weight itself, even if it first
     slices, transposes, gathers or concatenates the param. Every other use reads a rounded copy.
     """
-    narrow = {name: x for name, x in graph.params.items() if name in trained and x.dtype in HALF_FLOATS}
-    if not narrow:
+    half_params = {name: x for name, x in graph.params.items() if name in trained and x.dtype in HALF_FLOATS}
+    if not half_params:
         return graph
     new, translation = clone_interface(graph)
     masters = {}
-    for name, x in narrow.items():
+    for name, x in half_params.items():
         masters[x] = new.params[name] = Value(new, TensorType(DType.float32, x.shape), name=name)
         translation[x] = masters[x].astype(x.dtype)
         new.arrays.pop(name, None)
@@ -35,24 +35,24 @@ def with_master_weights(graph: Graph, trained: Collection[str]) -> Graph:
 
 
 def _rebuild(graph: Graph, new: Graph, translation: ValueMap, masters: ValueMap) -> Graph:
-    """Copy the nodes of `graph` into `new`. `masters` maps old values to their unrounded forms."""
+    """Copy the nodes of `graph` into `new`. `masters` maps each old 16-bit value to its float32 original."""
 
-    def rule(into: Graph, node: Node, known: ValueMap) -> Value | tuple[Value, ...] | None:
+    def rule(into: Graph, node: Node, values: ValueMap) -> Value | tuple[Value, ...] | None:
         op = node.op
         if masters.keys().isdisjoint(node.inputs):
             return None
         if isinstance(op, Cast) and op.dtype in (DType.float32, DType.float64):
             return masters[node.inputs[0]].astype(op.dtype)
         if isinstance(op, View | Gather | Concat):
-            wide = (masters[x] if x in masters else known[x].astype(x.dtype.widened) for x in node.inputs)
+            wide = (masters[x] if x in masters else values[x].astype(x.dtype.widened) for x in node.inputs)
             masters[node.outputs[0]] = into.apply(op, *wide)[0]
         elif isinstance(op, HostOp) and op.subgraphs:
-            # Loop-invariant operands come last, so their masters are passed as more of them.
-            places = [k for k in range(-op.invariant_count(len(node.inputs)), 0) if node.inputs[k] in masters]
-            passed = {k: masters[node.inputs[k]] for k in places}
-            bodies = {key: _body(x, passed) for key, x in op.attributes.items() if isinstance(x, Graph)}
-            changed = dataclasses.replace(op, **bodies)
-            return into.apply(changed, *(known[x] for x in node.inputs), *passed.values())
+            # Loop-invariant operands come last, so master weights can be appended as further invariants.
+            invariants = range(-op.invariant_count(len(node.inputs)), 0)
+            extra = {k: masters[node.inputs[k]] for k in invariants if node.inputs[k] in masters}
+            bodies = {key: _extend_body(x, extra) for key, x in op.attributes.items() if isinstance(x, Graph)}
+            op = dataclasses.replace(op, **bodies)
+            return into.apply(op, *(values[x] for x in node.inputs), *extra.values())
         return None
 
     replay(live_nodes(graph.nodes, graph.results), new, translation, rule)
@@ -62,12 +62,12 @@ def _rebuild(graph: Graph, new: Graph, translation: ValueMap, masters: ValueMap)
     return new
 
 
-def _body(body: Graph, passed: Mapping[int, Value]) -> Graph:
-    """A subgraph that also takes the masters of its inputs at these places."""
+def _extend_body(body: Graph, extra: Mapping[int, Value]) -> Graph:
+    """A control-flow op's subgraph, with an extra master-weight input for each input position in `extra`."""
     new, translation = clone_interface(body)
     inputs = list(body.inputs.values())
     masters = {
-        inputs[place]: new.input(unused_name("master", new.sources), x.shape, x.dtype)
-        for place, x in passed.items()
+        inputs[position]: new.input(unused_name("master", new.sources), x.shape, x.dtype)
+        for position, x in extra.items()
     }
     return _rebuild(body, new, translation, masters)

@@ -1,4 +1,4 @@
-"""Optimizers, as graph code for the update of one param."""
+"""The optimizers SGD and AdamW, each written as graph code that updates one param."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from shoal.train.validation import checked_number
 
 
 class Optimizer(abc.ABC):
+    """The base class of optimizers. The learning rate is a number, or a function of the step count."""
+
     slots: tuple[str, ...] = ()
-    """The names of the tensors that it keeps for each param. They start as zeros of the param's shape.
-    Checkpoints store the tensors under these names, so the names never change."""
+    """The names of the state tensors that the optimizer keeps for each param, such as momentum. They start as
+    zeros of the param's shape. Checkpoints store the tensors under these names, so the names never change."""
 
     def __init__(self, learning_rate: float | Schedule) -> None:
         self._learning_rate = learning_rate
@@ -26,13 +28,17 @@ class Optimizer(abc.ABC):
     def update(
         self, param: Value, gradient: Value, slots: Sequence[Value], scalars: Mapping[str, Value]
     ) -> tuple[Value, ...]:
-        """The new param, then its new slots."""
+        """Build one param's update, and return the new param followed by the new value of each slot."""
 
     def scalars(self, step: int) -> dict[str, float]:
-        """What changes from step to step. The host works it out in float64, and the program takes it in."""
+        """The values that vary by step, such as the learning rate, which `update` receives as `scalars`.
+
+        The host computes them in float64, and passes them to the compiled step as inputs.
+        """
         return {"learning_rate": self._rate(step)}
 
     def with_rate(self, learning_rate: Schedule) -> Self:
+        """A copy of the optimizer with another learning-rate schedule."""
         changed = copy.copy(self)
         changed._learning_rate = learning_rate
         return changed
@@ -43,7 +49,7 @@ class Optimizer(abc.ABC):
 
 
 class SGD(Optimizer):
-    """v = momentum * v + gradient, then param -= learning_rate * v."""
+    """Stochastic gradient descent: v = momentum * v + gradient, then param -= learning_rate * v."""
 
     def __init__(self, learning_rate: float | Schedule, momentum: float = 0.0) -> None:
         super().__init__(learning_rate)
@@ -60,7 +66,7 @@ class SGD(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam with weight decay that is kept apart from the gradient, as in PyTorch."""
+    """Adam with decoupled weight decay, as in `torch.optim.AdamW`."""
 
     slots = ("mean", "mean_square")
 
@@ -100,5 +106,5 @@ _STORED_NAMES: dict[type[Optimizer], str] = {SGD: "SGD", AdamW: "AdamW"}
 
 
 def stored_name(optimizer: Optimizer) -> str:
-    """What checkpoints call an optimizer. A user's class, even a subclass of these, has its own name."""
+    """An optimizer's name in checkpoints. A user's class, even a subclass of AdamW, goes by its own name."""
     return _STORED_NAMES.get(type(optimizer), type(optimizer).__name__)

@@ -1,8 +1,8 @@
-"""The part of a training step that is spread over a process group: data parallelism with a sharded optimizer.
+"""A data-parallel training step with a sharded optimizer state, as in ZeRO.
 
-Every rank computes gradients for its own rows. Each bucket of them is reduce-scattered to its owner, which
-alone holds the optimizer state for those params, updates them, and all-gathers the result. So the replicas
-keep the same bits however their devices round.
+Every rank computes gradients for its own rows. Each bucket of gradients is reduce-scattered to its owner,
+which alone holds the optimizer state for those params, updates them, and all-gathers the result. So the
+replicas stay bit-identical even if their devices round differently.
 """
 
 from __future__ import annotations
@@ -28,13 +28,14 @@ if TYPE_CHECKING:
     from shoal.backends.cuda.arrays import CudaArrays
 
 WEIGHT = "batch/weight"
-"""The entry of a rank's batch that gives its fraction of the whole batch's rows."""
+"""The key, in a rank's batch, of the fraction of the global batch's rows that the rank has."""
 _PARAMS, _GRADIENT, _SCALE = "model/params", "model/gradient", "model/scale"
 _LARGEST_BUCKET = 1 << 20
+"""The most elements in one gradient bucket, which bounds the size of each collective's messages."""
 
 
 class Collectives(Protocol):
-    """What training needs of `mesh.ProcessGroup`."""
+    """The part of `mesh.ProcessGroup` that training uses. That class is in a higher layer than this one."""
 
     rank: int
     world: int
@@ -47,7 +48,10 @@ class Collectives(Protocol):
 
 
 class GradientBuckets:
-    """Tensors end to end in an array of [rounds, world, bucket], of which rank r owns `[:, r]`."""
+    """The layout of all the params, or their gradients, flattened into one [rounds, world, bucket] array.
+
+    Each round is one collective, and rank r owns the buckets `[:, r]`.
+    """
 
     def __init__(self, types: Mapping[str, TensorType], world: int) -> None:
         self._shapes = {name: tensor.shape_at({}) for name, tensor in types.items()}
@@ -67,7 +71,10 @@ class GradientBuckets:
         return {name: part.reshape(shape) for (name, shape), part in zip(self._shapes.items(), parts)}
 
     def gradient_graph(self, graphs: StepGraphs) -> Graph:
-        """Its first output is all the gradients, weighted and end to end, so the host has nothing to copy."""
+        """The backward graph, with all gradients scaled by `WEIGHT` and flattened into its first output.
+
+        That output already has the buckets' layout, so the host has nothing to copy.
+        """
         graph, count = graphs.gradient(), len(graphs.params)
         outputs, weight = list(graph.outputs.items()), graph.input(WEIGHT, (), self.dtype)
         parts = [(gradient * weight).reshape(-1) for _, gradient in outputs[:count]]
@@ -76,7 +83,7 @@ class GradientBuckets:
         return graph
 
     def update_graph(self, optimizer: Optimizer) -> Graph:
-        """From the gradient of one rank's buckets to their new params."""
+        """One rank's optimizer graph, from the gradients of the buckets it owns to their new params."""
         graph, shape, dtype = Graph("update"), self.shape[::2], self.dtype
         states = [graph.state(name, shape, dtype) for name in (_PARAMS, *optimizer.slots)]
         gradient = graph.input(_GRADIENT, shape, dtype) * graph.input(_SCALE, (), dtype)
@@ -120,31 +127,34 @@ class ShardedStep:
             self._update.set_state(name, shard)
         self.seconds = {"compute": 0.0, "communication": 0.0}
         self.losses: list[float] = []
-        """The first and the latest loss on this rank's own rows."""
+        """The first and the latest loss on this rank's own rows of the data."""
 
     def on_device(self) -> contextlib.AbstractContextManager[None]:
-        """If the collectives can carry every rank's device arrays, params and gradients stay on the GPUs."""
+        """A context that keeps params and gradients on the GPU, if every rank has GPU collectives."""
         if not self.group.all_gather(np.array(device_traits(self._session.device).gpu_collectives)).all():
             return contextlib.nullcontext()
         arrays = cast("CudaArrays", self._session.backend.arrays)
-        # NumPy's functions dispatch to CuPy for such arrays, so the rest of this class serves both kinds.
+        # NumPy's functions dispatch to CuPy for GPU arrays, so the other methods work on both kinds.
         self._params, self._run = arrays.put(self._params, "holding the params"), Program.run_on_device
         self.model |= self.buckets.views(self._params)
         return arrays.card.active()
 
     def reduce_gradients(self, batch: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
-        """From this rank's part of a batch, the whole batch's metrics and the inputs of `run`."""
+        """Compute the gradients of this rank's part of a batch, and reduce-scatter them to their owners.
+
+        Returns the global batch's metrics, and the inputs for `run`.
+        """
         group, weight = self.group, batch[WEIGHT]
         with self._timing("compute"):
-            gradients, states, own_metrics = self._differentiate(batch)
+            gradients, states, local_metrics = self._local_gradients(batch)
         with self._timing("communication"):
             owned = [group.reduce_scatter(buckets) for buckets in gradients]
             gradient = np.concatenate(owned) if owned[1:] else owned[0]
             squares = float(np.einsum("ij,ij->", gradient, gradient)) if self._clip_norm else 0
             *totals, squares = group.all_reduce(
-                np.array([*(weight * x for x in own_metrics), squares], np.float64)
+                np.array([*(weight * x for x in local_metrics), squares], np.float64)
             ).tolist()
-            self.model |= {name: self._merged(x, weight) for name, x in zip(self._states, states)}
+            self.model |= {name: self._reduce_state(x, weight) for name, x in zip(self._states, states)}
         metrics, scale = dict(zip(self._metrics, totals)), 1.0
         if self._clip_norm:
             metrics["gradient_norm"] = math.sqrt(squares)
@@ -152,7 +162,7 @@ class ShardedStep:
         return metrics, {_GRADIENT: gradient, _SCALE: np.array(scale, gradient.dtype)}
 
     def run(self, inputs: Mapping[str, Any]) -> list[Array]:
-        """Update this rank's shard of the params, and gather the other ranks' shards."""
+        """Update this rank's shard of the params, and all-gather the other ranks' shards."""
         with self._timing("compute"):
             (updated,) = self._run(self._update, {key.removeprefix(SCALARS): x for key, x in inputs.items()})
         with self._timing("communication"):
@@ -161,11 +171,11 @@ class ShardedStep:
         return []
 
     def get_state(self, name: str) -> Array:
-        """A param or a state of the model, on the host."""
+        """The current value of a param or a state of the model, as a NumPy array on the host."""
         return _on_host(self.model[name])
 
     def gather_slots(self) -> dict[str, Array]:
-        """The whole optimizer state, under the names that a checkpoint gives it."""
+        """All-gather the whole optimizer state, and return it under the names that checkpoints use."""
         slots: dict[str, Array] = {}
         with self._timing("communication"):
             for slot in self._slots:
@@ -173,8 +183,8 @@ class ShardedStep:
                 slots |= {slot_name(slot, name): x for name, x in self.buckets.views(flat).items()}
         return slots
 
-    def _differentiate(self, batch: dict[str, Any]) -> tuple[Array, list[Array], list[float]]:
-        """This rank's weighted gradients, its new states and its metrics."""
+    def _local_gradients(self, batch: dict[str, Any]) -> tuple[Array, list[Array], list[float]]:
+        """This rank's weighted gradients, new model states and metrics. With no rows, the gradients are 0."""
         if not batch[WEIGHT]:
             states = [self.model[name] for name in self._states]
             return np.zeros_like(self._params), states, [0.0] * len(self._metrics)
@@ -185,8 +195,11 @@ class ShardedStep:
         self.losses[1:] = metrics[:1]
         return packed.reshape(self._params.shape), outputs[:count], metrics
 
-    def _merged(self, state: Array, weight: float) -> Array:
-        """A running statistic becomes the ranks' weighted mean, and a counter or a flag their largest."""
+    def _reduce_state(self, state: Array, weight: float) -> Array:
+        """Combine a model state across ranks: the weighted mean of a float, and the maximum of any other.
+
+        Floats are running statistics, such as a batch norm's, and the others are counters or flags.
+        """
         if state.dtype.kind in "biu":
             return np.asarray(self.group.all_gather(state).max(0))
         mean = self.group.all_reduce(state.astype(np.float64) * weight)

@@ -1,4 +1,4 @@
-"""The graphs of a training step: the whole of it, and its two halves."""
+"""Builds the graphs of a training step: the fused step, and its gradient and update halves separately."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ Norm = TypeVar("Norm", float, Value)
 
 
 def slot_name(slot: str, param: str) -> str:
-    """The name under which checkpoints store one of the optimizer's tensors. It never changes."""
+    """The name under which checkpoints store one of the optimizer's state tensors. It must never change."""
     return f"optimizer/{slot}/{param}"
 
 
 def clip_factor(norm: Norm, clip_norm: float) -> Norm:
-    """What gradients with this joint norm are multiplied by, in a graph or on the host."""
+    """The scale that clips gradients to the global norm `clip_norm`, for a norm in a graph or on the host."""
     return clip_norm / (ops.maximum(norm, clip_norm) if isinstance(norm, Value) else max(norm, clip_norm))
 
 
@@ -38,9 +38,10 @@ def widest_float(params: Mapping[str, TensorType]) -> DType:
 
 
 class StepGraphs:
-    """Params are packed and fixed within a run, so here the trained ones become states, or inputs.
+    """Builds a model's training graphs, in which the trained params become states or inputs.
 
-    Those in 16-bit floats are held as float32 master weights, in which small updates are not rounded away.
+    They cannot stay params, since a program packs its params and treats them as fixed while it runs. Params
+    in 16-bit floats are kept as float32 master weights, in which small updates are not rounded away.
     """
 
     def __init__(
@@ -52,10 +53,10 @@ class StepGraphs:
     ) -> None:
         if trainable is None:
             trainable = [name for name, x in graph.params.items() if x.dtype.kind == "f"]
-        several = isinstance(trainable, Iterable) and not isinstance(trainable, Value | str)
-        chosen: list[Any] = [*trainable] if several else [trainable]
-        own = {x: name for name, x in graph.params.items()}
-        names: list[Any] = [own.get(item, item) if isinstance(item, Value) else item for item in chosen]
+        is_single = isinstance(trainable, Value | str) or not isinstance(trainable, Iterable)
+        chosen: Iterable[Any] = [trainable] if is_single else trainable
+        param_names = {x: name for name, x in graph.params.items()}
+        names: list[Any] = [param_names.get(x, x) if isinstance(x, Value) else x for x in chosen]
         trained = {name for name in names if isinstance(name, str)}
         self._backward = grad_with_loss(with_master_weights(graph, trained), names)
         self._optimizer, self._clip_norm = optimizer, clip_norm
@@ -64,41 +65,41 @@ class StepGraphs:
             raise argument_error("Trainer", f"it trains one or more float params, and was given {names}")
         (_, loss), *others = graph.outputs.items()
         if loss.ndim:
-            raise argument_error(
-                "Trainer", f"the loss is the first output and must be a scalar, and it is {loss.type}"
-            )
+            raise argument_error("Trainer", f"the loss, the first output, must be a scalar, not {loss.type}")
         self._gradient_outputs = dict(zip(names, list(self._backward.outputs)[len(graph.outputs) :]))
         self._metric_outputs = {"loss": next(iter(graph.outputs))} | {
             name: name for name, x in others if x.ndim == 0 and name != "loss"
         }
-        self._seed = list(self._backward.inputs)[-1]
-        self.params = {
-            name: TensorType(graph.params[name].dtype.widened, graph.params[name].shape) for name in names
-        }
+        self._loss_cotangent = list(self._backward.inputs)[-1]
+        self.params = {name: self._backward.params[name].type for name in names}
+        """The type of each trained param, which for a 16-bit one is that of its float32 master weight."""
         self.model = self.params | {name: x.type for name, x in graph.states.items()}
-        """All that the model reads and a step may change."""
-        self.held = self.model | {slot: x for name, x in self.params.items() for slot in self._slots(name)}
+        """The types of the tensors that the model reads and a step may change: its trained params and
+        states."""
+        slots = {slot: x for name, x in self.params.items() for slot in self._slots(name)}
+        self.train_state = self.model | slots
+        """The types of all the tensors that a checkpoint stores: `model`, and the optimizer's state."""
         self.scalar_dtype = widest_float(self.params)
 
-    def starting_values(self, graph: Graph) -> dict[str, Array]:
-        """For each tensor in `held`, the value that it has in the model's graph, or zeros."""
+    def initial_state(self, graph: Graph) -> dict[str, Array]:
+        """For each tensor in `train_state`, a copy of its value in the model's graph, or else zeros."""
         return {
             name: copy_unchanged(graph.arrays[name], x.dtype.numpy)
             if name in graph.arrays
             else np.zeros(x.shape_at({}), x.dtype.numpy)
-            for name, x in self.held.items()
+            for name, x in self.train_state.items()
         }
 
-    def whole(self) -> Graph:
-        """From a batch and the optimizer's scalars to the metrics, updating the states in `held`."""
-        graph = Graph("step")
-        held = {name: graph.state(name, x.shape, x.dtype) for name, x in self.held.items()}
-        metrics, gradients, updates = self._differentiate(graph, held)
-        self._update(graph, metrics, gradients, updates)
-        return graph
+    def fused_step(self) -> Graph:
+        """The graph of forward pass, backward pass and optimizer together, which outputs the metrics.
+
+        Its inputs are a batch and the optimizer's scalars, and it updates `train_state` in place.
+        """
+        graph = self._stateful_graph("step")
+        return self._update(graph, *self._differentiate(graph, graph.states))
 
     def gradient(self) -> Graph:
-        """From a batch and the tensors in `model` to the gradients, the new states and the metrics."""
+        """The graph from a batch and the tensors in `model` to the gradients, new states and metrics."""
         graph = Graph("gradient")
         model = {name: graph.input(name, x.shape, x.dtype) for name, x in self.model.items()}
         metrics, gradients, updates = self._differentiate(graph, model)
@@ -107,12 +108,15 @@ class StepGraphs:
         return graph
 
     def update(self) -> Graph:
-        """From gradients and the optimizer's scalars to the metrics, updating the states in `held`."""
-        graph = Graph("update")
-        for name, x in self.held.items():
-            graph.state(name, x.shape, x.dtype)
+        """The optimizer's graph, which takes gradients and scalars, and updates `train_state` in place."""
+        graph = self._stateful_graph("update")
         gradients = {name: graph.input(GRADIENTS + name, x.shape, x.dtype) for name, x in self.params.items()}
-        self._update(graph, {}, gradients, {})
+        return self._update(graph, {}, gradients, {})
+
+    def _stateful_graph(self, title: str) -> Graph:
+        graph = Graph(title)
+        for name, x in self.train_state.items():
+            graph.state(name, x.shape, x.dtype)
         return graph
 
     def _slots(self, param: str) -> list[str]:
@@ -121,17 +125,16 @@ class StepGraphs:
     def _differentiate(
         self, graph: Graph, model: Mapping[str, Value]
     ) -> tuple[dict[str, Value], dict[str, Value], dict[str, Value]]:
-        """Build the forward and backward passes. Returns metrics, gradients and the model's new states."""
+        """Add the forward and backward passes to a graph. Returns metrics, gradients and new model states."""
         backward, translation = self._backward, {}
         for name, x in backward.sources.items():
             if name in model:
                 translation[x] = model[name]
-            elif name == self._seed:
+            elif name == self._loss_cotangent:
                 translation[x] = graph.constant(1, x.dtype)
             else:
-                translation[x] = (graph.input if name in backward.inputs else graph.param)(
-                    name, x.shape, x.dtype
-                )
+                declare = graph.input if name in backward.inputs else graph.param
+                translation[x] = declare(name, x.shape, x.dtype)
         graph.arrays = {name: backward.arrays[name] for name in graph.params}
         graph.defaults = {name: fill for name, fill in backward.defaults.items() if name in graph.inputs}
         graph.requirements |= backward.requirements
@@ -145,24 +148,28 @@ class StepGraphs:
 
     def _update(
         self, graph: Graph, metrics: dict[str, Value], gradients: dict[str, Value], updates: dict[str, Value]
-    ) -> None:
-        """Finish a graph with the optimizer. It changes nothing if the loss or the norm is not finite."""
+    ) -> Graph:
+        """Finish a graph with gradient clipping and the optimizer's update.
+
+        The update is skipped if the loss or the gradient norm is not finite.
+        """
         scalars = {
             name: graph.input(SCALARS + name, (), self.scalar_dtype) for name in self._optimizer.scalars(0)
         }
-        watched = [metrics["loss"]] if metrics else []
+        checked = [metrics["loss"]] if metrics else []
         if self._clip_norm is not None:
             norm = metrics["gradient_norm"] = ops.sqrt(sum_of((d * d).sum() for d in gradients.values()))
             scale = clip_factor(norm, self._clip_norm)
             gradients = {name: d * scale.astype(d.dtype) for name, d in gradients.items()}
-            watched.append(norm)
+            checked.append(norm)
         for name, gradient in gradients.items():
             param, slots = graph.states[name], [graph.states[slot] for slot in self._slots(name)]
-            narrowed = {key: scalar.astype(param.dtype) for key, scalar in scalars.items()}
-            changed = self._optimizer.update(param, gradient, slots, narrowed)
+            typed_scalars = {key: scalar.astype(param.dtype) for key, scalar in scalars.items()}
+            changed = self._optimizer.update(param, gradient, slots, typed_scalars)
             updates.update(zip([name, *self._slots(name)], changed, strict=True))
-        sound = ops.isfinite(sum_of(x.astype(x.dtype.widened) for x in watched)) if watched else None
+        is_finite = ops.isfinite(sum_of(x.astype(x.dtype.widened) for x in checked)) if checked else None
         for name, value in updates.items():
             state = graph.states[name]
-            graph.update(state, value if sound is None else ops.where(sound, value, state))
+            graph.update(state, value if is_finite is None else ops.where(is_finite, value, state))
         graph.set_outputs(**metrics)
+        return graph

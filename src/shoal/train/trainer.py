@@ -1,4 +1,4 @@
-"""Trainer: a model's params and optimizer state, and the compiled programs that step them."""
+"""The Trainer, which owns a model's params and optimizer state, and the programs that update them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from shoal.train.optimizers import Optimizer, stored_name
 from shoal.train.random import KEY_INPUT
 from shoal.train.sharded_step import ShardedStep
 from shoal.train.step_graphs import GRADIENTS, SCALARS, StepGraphs
-from shoal.train.validation import checked_int, checked_number
+from shoal.train.validation import checked_int, checked_number, require_type
 
 Batch: TypeAlias = Mapping[str, Any]
 Metrics: TypeAlias = dict[str, float]
@@ -31,16 +31,16 @@ _MUST_BE_FINITE = {"loss": "the loss", "gradient_norm": "the norm of the gradien
 
 
 class Trainer:
-    """Minimises a graph's first output, a scalar, from the values that its params are bound to.
+    """Trains a graph's params to minimise its first output, a scalar loss, starting from their bound values.
 
     The graph's other scalar outputs are metrics. `trainable` defaults to every float param. With `clip_norm`,
-    gradients are scaled down to that joint norm where they exceed it. `seed` decides the draws of `Random`.
+    gradients are clipped to that global norm. `seed` determines the samples of `Random`.
 
-    A step happens whole or not at all, wherever Ctrl-C lands, and a signal handler may call `save`.
+    A step is atomic, whenever Ctrl-C arrives, and a signal handler may call `save`.
     """
 
     rank: int | None = None
-    """Its rank in a process group, once `distribute` has put it in one. Only rank 0 writes checkpoints."""
+    """The trainer's rank in a process group, or None before `distribute`. Only rank 0 writes checkpoints."""
 
     def __init__(
         self,
@@ -52,106 +52,100 @@ class Trainer:
         seed: int = 0,
         session: Session | None = None,
     ) -> None:
-        if not isinstance(graph, Graph) or not isinstance(optimizer, Optimizer):
-            raise argument_error(
-                "Trainer", f"it takes a Graph and an optimizer, and got {graph!r} and {optimizer!r}"
-            )
-        if not isinstance(session, Session | None):
-            raise argument_error("Trainer", f"session must be a shoal.Session, and it is {session!r}")
+        require_type("Trainer", "graph", graph, Graph, "a Graph")
+        require_type("Trainer", "optimizer", optimizer, Optimizer, "an optimizer such as train.SGD(0.1)")
+        require_type("Trainer", "session", session, Session | None, "a shoal.Session")
         if unset := [name for name in graph.params if name not in graph.arrays]:
-            raise argument_error(
-                "Trainer", f"param {unset[0]!r} has no value to start from: declare it with value="
-            )
+            raise argument_error("Trainer", f"param {unset[0]!r} has no value: declare it with value=")
         if clip_norm is not None and checked_number("Trainer", "clip_norm", clip_norm) == 0:
             raise argument_error("Trainer", "clip_norm must be above 0, or None for no clipping")
         self._optimizer_name, self._seed = stored_name(optimizer), checked_int("Trainer", "seed", seed)
         self._session = session or Session()
         self._graphs = StepGraphs(graph, optimizer, trainable, clip_norm)
-        self._start(optimizer.scalars, optimizer.scalars(0), self._graphs.scalar_dtype)
+        self._init_counters(optimizer.scalars, optimizer.scalars(0), self._graphs.scalar_dtype)
         self._dtypes = {name: x.dtype for name, x in graph.params.items()}
         self._frozen = {name: graph.arrays[name] for name in graph.params if name not in self._graphs.params}
         self._takes_key = KEY_INPUT in graph.defaults
         self._programs: dict[Callable[[], Graph], Program] = {}
-        self._model_states = [name for name in self._graphs.model if name not in self._graphs.params]
-        # The held tensors live in the last program to update them. Until there is one, all are in `_copies`.
-        # Where both have a model's state, the copy is the one that counts.
-        self._holder: Program | ShardedStep | None = None
+        self._model_states = list(graph.states)
+        # The training state lives in `_owner`, the last program that updated it. `_copies` caches it on the
+        # host, and holds all of it until there is an owner. A model state in `_copies` overrides the owner's.
+        self._owner: Program | ShardedStep | None = None
         with allocating("the params and the optimizer's state"):
-            self._copies = self._graphs.starting_values(graph)
+            self._copies = self._graphs.initial_state(graph)
 
-    def _start(self, scalars_at: Callable[[int], Metrics], names: Iterable[str], dtype: DType) -> None:
+    def _init_counters(
+        self, scalars_at: Callable[[int], Metrics], names: Iterable[str], dtype: DType
+    ) -> None:
         """Set up the part of a Trainer that needs neither the model's graph nor the optimizer itself."""
         self.steps = 0
-        """Updates made so far."""
+        """The number of optimizer updates made so far."""
         self.batches = 0
-        """Batches used so far."""
+        """The number of batches used so far, which exceeds `steps` under gradient accumulation."""
         self.history: dict[str, list[float]] = {}
         """Each metric's value at each call of `step`."""
         self.data_order: dict[str, int] = {}
-        """What decides the order of the data. `fit` sets it, and checkpoints keep it."""
+        """The settings that determine the order of the data. `fit` sets them, and checkpoints store them."""
         self._scalars_at = scalars_at
         self._scalars = {name: (SCALARS + name, np.zeros((), dtype.numpy)) for name in names}
-        """For each of the optimizer's scalars, its input's name and the array that each step refills."""
+        """For each of the optimizer's scalars, the program's input name and an array that every step
+        reuses."""
 
     @property
     def params(self) -> dict[str, Array]:
-        """A copy of every param as it is now, for `Program.set_param`."""
+        """A copy of every param's current value, in its declared dtype, for `Program.set_param`."""
         with allocating("a copy of the params"):
             arrays = self._frozen | self._read(self._graphs.params)
             return {name: arrays[name].astype(dtype.numpy) for name, dtype in self._dtypes.items()}
 
     def step(self, batch: Batch, *more: Batch) -> Metrics:
-        """Make one update, and return its metrics. One batch takes a single run of a single program.
+        """Make one optimizer update, and return its metrics.
 
-        With more, the update follows the mean of their gradients. A loss that is not finite raises an error.
+        One batch takes a single run of one fused program. With more batches, the update uses the mean of
+        their gradients. A loss that is not finite raises an error.
         """
-        if isinstance(sharded := self._holder, ShardedStep):
+        if isinstance(sharded := self._owner, ShardedStep):
             metrics, inputs = sharded.reduce_gradients(dict(batch))
             _require_finite(metrics, self.steps + 1)
             return self._update(sharded, inputs, metrics, 1)
         if not more:
-            inputs = self._keyed(batch, self.batches)
-            return self._update(self._loaded(self._graphs.whole, {}), inputs, {}, 1)
+            inputs = self._batch_inputs(batch, self.batches)
+            return self._update(self._synced_program(self._graphs.fused_step, {}), inputs, {}, 1)
         metrics, gradients, states = self._mean_gradients([batch, *more])
-        program = self._loaded(self._graphs.update, states)
+        program = self._synced_program(self._graphs.update, states)
         return self._update(program, _as_inputs(gradients), metrics, 1 + len(more))
 
     def gradients(self, batch: Batch, *more: Batch) -> tuple[Metrics, dict[str, Array]]:
         """The first half of a step: the metrics and each param's gradient, as means over the batches."""
-        count = 1 + len(more)
         metrics, gradients, states = self._mean_gradients([batch, *more])
         self._copies |= states
-        self.batches += count
+        self.batches += 1 + len(more)
         return metrics, gradients
 
     def apply(self, gradients: Mapping[str, Any]) -> Metrics:
         """The second half of a step: clip the gradients and update the params."""
-        if not isinstance(gradients, Mapping):
-            raise argument_error(
-                "apply", f"it takes a dict of gradients by name, and got {type(gradients).__name__}"
-            )
-        return self._update(self._loaded(self._graphs.update, {}), _as_inputs(gradients), {}, 0)
+        require_type("apply", "gradients", gradients, Mapping, "a dict of arrays by name")
+        return self._update(self._synced_program(self._graphs.update, {}), _as_inputs(gradients), {}, 0)
 
     def save(self, path: PathLike) -> None:
-        """Write a checkpoint, from which `restore` goes on with the same bits. Signals wait for it."""
+        """Write a checkpoint, from which `restore` resumes bit for bit. Signals are deferred meanwhile."""
         with allocating("a checkpoint"):
-            if isinstance(self._holder, ShardedStep):  # Ctrl-C must be able to end a wait for other ranks
-                self._copies = self._holder.gather_slots()
+            if isinstance(self._owner, ShardedStep):  # signals stay on, so Ctrl-C can end a wait for ranks
+                self._copies = self._owner.gather_slots()
             if not self.rank:
                 with_signals_deferred(self._save, path)
 
     def restore(self, path: PathLike) -> None:
-        """Go back, or forward, to a checkpoint of the same model and kind of optimizer."""
+        """Load a checkpoint, which must be of the same model and the same kind of optimizer."""
         with allocating("a checkpoint"):
-            saved = read_checkpoint(path, self._optimizer_name, self._graphs.held)
-        self._holder, self._copies, self.history = None, saved.tensors, saved.history
+            saved = read_checkpoint(path, self._optimizer_name, self._graphs.train_state)
+        self._owner, self._copies, self.history = None, saved.tensors, saved.history
         self.steps, self.batches, self._seed = saved.steps, saved.batches, saved.seed
         self.data_order = saved.data_order
 
     def _save(self, path: PathLike) -> None:
-        tensors = {
-            name: np.asarray(self._tensor(name), x.dtype.numpy) for name, x in self._graphs.held.items()
-        }
+        types = self._graphs.train_state
+        tensors = {name: np.asarray(self._tensor(name), x.dtype.numpy) for name, x in types.items()}
         for name in self._graphs.params:
             if not np.isfinite(tensors[name]).all():
                 raise ShoalError(f"param {name!r} is not finite after step {self.steps}, so it is not saved")
@@ -160,18 +154,22 @@ class Trainer:
 
     def _program(self, build: Callable[[], Graph]) -> Program:
         if build not in self._programs:
-            self._read(self._graphs.held)  # so that a handler's `save` need not wait for a busy GPU
+            # With the state cached on the host, a signal handler's `save` need not wait for a busy GPU.
+            self._read(self._graphs.train_state)
             self._programs[build] = self._session.compile(build())
         return self._programs[build]
 
     def _mean_gradients(self, batches: Sequence[Batch]) -> tuple[Metrics, dict[str, Array], dict[str, Array]]:
-        """The mean metrics and gradients, and the model's states after these batches. It changes nothing."""
+        """The mean metrics and gradients of some batches, and the model's states after them.
+
+        The trainer's own params, states and counters are left unchanged.
+        """
         program, params, model = self._program(self._graphs.gradient), self._graphs.params, self._graphs.model
         totals: Metrics = {}
         gradients: dict[str, Array] = {}
         states: dict[str, Array] = {}
         for index, batch in enumerate(batches, self.batches):
-            outputs = program.run(self._keyed(batch, index) | self._read(model) | states)
+            outputs = program.run(self._batch_inputs(batch, index) | self._read(model) | states)
             metrics = dict(zip(list(program.outputs)[len(model) :], map(float, outputs[len(model) :])))
             _require_finite(metrics, self.steps + 1)
             totals = {name: totals[name] + x for name, x in metrics.items()} if totals else metrics
@@ -183,26 +181,28 @@ class Trainer:
             gradient /= len(batches)
         return {name: total / len(batches) for name, total in totals.items()}, gradients, states
 
-    def _loaded(self, build: Callable[[], Graph], states: Mapping[str, Array]) -> Program:
-        """An update program that holds the current tensors, with `states` as the model's new states."""
+    def _synced_program(self, build: Callable[[], Graph], states: Mapping[str, Array]) -> Program:
+        """An update program loaded with the current training state, and `states` as the new model states."""
         program = self._program(build)
-        if program is not self._holder or self._copies:
-            stale = (
-                self._graphs.held if program is not self._holder else self._copies.keys() & self._model_states
-            )
-            for name in stale:
+        if program is not self._owner or self._copies:
+            changed = self._copies.keys() & self._model_states
+            for name in changed if program is self._owner else self._graphs.train_state:
                 program.set_state(name, states[name] if name in states else self._tensor(name))
         return program
 
     def _update(
         self, program: Program | ShardedStep, inputs: dict[str, Any], metrics: Metrics, batches: int
     ) -> Metrics:
-        """Run an update, and count it. `metrics` came from the `batches` that it uses."""
+        """Run an update program, and record the step.
+
+        `metrics` came from the `batches` batches that it uses.
+        """
         scalars = self._scalars_at(self.steps)
         for name, (key, array) in self._scalars.items():
             inputs[key], array[()] = array, scalars[name]
-        # Once the run has changed the params, no signal handler may run until the step is counted. One could
-        # run at any call or loop (see `backends.signals`), so lazy iterators hold all that work ready.
+        # Once the program has changed the params, no signal handler may run until the step is counted.
+        # Python may run a handler at any call or loop (see `backends.signals`), so the bookkeeping is set up
+        # beforehand as lazy built-in iterators, which can be consumed without either.
         outputs: list[Array] = []
         results = zip(program.outputs, map(float, outputs))
         finite = map(math.isfinite, map(metrics.get, _MUST_BE_FINITE, (0, 0)))
@@ -214,52 +214,48 @@ class Trainer:
         if False in finite:
             _require_finite(metrics, self.steps + 1)
         metrics["learning_rate"] = scalars["learning_rate"]
-        self._holder, self._copies = program, {}
+        self._owner, self._copies = program, {}
         self.steps += 1
         self.batches += batches
         _ = [*record]
         return metrics
 
-    def _keyed(self, batch: Batch, index: int) -> dict[str, Any]:
-        if not isinstance(batch, Mapping):
-            raise argument_error(
-                "Trainer", f"a batch is a dict of arrays by name, and it is {type(batch).__name__}"
-            )
-        if not self._takes_key:
-            return dict(batch)
-        return {KEY_INPUT: derive_keys(self._seed, index), **batch}
+    def _batch_inputs(self, batch: Batch, index: int) -> dict[str, Any]:
+        require_type("Trainer", "a batch", batch, Mapping, "a dict of arrays by name")
+        return {KEY_INPUT: derive_keys(self._seed, index), **batch} if self._takes_key else dict(batch)
 
     def _tensor(self, name: str) -> Array:
-        return (
-            self._holder.get_state(name) if self._holder and name not in self._copies else self._copies[name]
-        )
+        return self._owner.get_state(name) if self._owner and name not in self._copies else self._copies[name]
 
     def _read(self, names: Iterable[str]) -> dict[str, Array]:
-        """Held tensors, which are fetched once between two updates."""
+        """Tensors of the training state on the host. Each is fetched at most once between two updates."""
         arrays = {name: self._tensor(name) for name in names}
         self._copies |= arrays
         return arrays
 
 
 def held_tensors(trainer: Trainer) -> tuple[StepGraphs, dict[str, Array]]:
-    """A Trainer's graphs and the current value of each tensor in their `held`, to send to other ranks."""
-    return trainer._graphs, trainer._read(trainer._graphs.held)
+    """A Trainer's graphs and the current value of its whole training state, to send to other ranks."""
+    return trainer._graphs, trainer._read(trainer._graphs.train_state)
 
 
 def distribute(trainer: Trainer, sharded: ShardedStep, steps: int) -> None:
     """Make a Trainer one rank of a process group, which has made `steps` updates so far.
 
-    `sharded` holds its tensors from now on. Each `step` takes one batch, and `gradients`, `apply` and
-    `restore` no longer apply. A step that is interrupted leaves the ranks out of step, so the group must end.
+    `sharded` takes over the training state. Each `step` then takes one batch, and `gradients`, `apply` and
+    `restore` cannot be used. An interrupted step leaves the ranks out of sync, so the group must then end.
     """
-    trainer.rank, trainer._holder, trainer._copies = sharded.group.rank, sharded, {}
+    trainer.rank, trainer._owner, trainer._copies = sharded.group.rank, sharded, {}
     trainer.steps = trainer.batches = steps
 
 
 def worker_trainer(scalars_at: Callable[[int], Metrics], names: Iterable[str], dtype: DType) -> Trainer:
-    """A Trainer to `distribute` on a worker, which is sent graphs and a table of scalars, and never code."""
+    """A Trainer for `distribute` on a worker, with no model graph or optimizer object of its own.
+
+    Only data crosses the network, so a worker gets the optimizer as a graph and a table of its scalars.
+    """
     trainer = Trainer.__new__(Trainer)
-    trainer._start(scalars_at, names, dtype)
+    trainer._init_counters(scalars_at, names, dtype)
     return trainer
 
 

@@ -1,12 +1,11 @@
-"""The time and memory that one compilation or rendering of a chat template may use."""
+"""Limits on the time and memory that one compilation or rendering of a chat template may use."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Iterable, MappingView
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -19,25 +18,29 @@ from shoal.system import format_bytes
 T = TypeVar("T")
 
 MAX_SECONDS = 2.0
-"""Of the calling thread's CPU time, so a busy machine does not cause a refusal."""
+"""A chat template's time limit. It counts the calling thread's CPU time, so a busy machine does not trip
+it."""
 SECONDS_PER_MESSAGE = 0.005
 MAX_SIZE = 1 << 24
-"""Of one value, in the units of `Budget.size`. Four times the size of the messages is added to it."""
+"""The limit on one value in a chat template, in characters as `Budget.size` counts them. Four times the size
+of the messages is added to it."""
 MAX_DEPTH = 100
 MAX_INTEGER_BITS = 1 << 14
 MAX_COMPARISONS = 1 << 31
-"""In one call of a built-in function, which cannot be interrupted. About a second's worth."""
+"""The most character comparisons, about a second's worth, in one call of a built-in function. Such a call
+cannot be interrupted, so its work is estimated beforehand."""
 ITEM_SIZE = 16
+"""The size, in characters, that each item of a container counts for on top of its contents."""
 
-_WRITTEN_PER_SIZE, _BYTES_PER_SIZE = 4, 16
-_ENTRY_BYTES, _SWEEP_BYTES = 200, 1 << 22
+_OUTPUT_PER_SIZE, _BYTES_PER_SIZE = 4, 16
+_ENTRY_BYTES, _COLLECT_BYTES = 200, 1 << 22
 _COLLECTIONS = (list, tuple, set, frozenset, MappingView)
 
 _current: ContextVar[Budget] = ContextVar("budget")
 current = _current.get
 
 
-class _Entry(NamedTuple):
+class _TrackedValue(NamedTuple):
     value: object
     size: int
     depth: int
@@ -45,33 +48,31 @@ class _Entry(NamedTuple):
 
 
 class Budget:
-    """Counts what a template uses, and raises a ShoalError that names the limit when it is too much."""
+    """Tracks a chat template's use of time and memory, and raises a ShoalError when it exceeds a limit.
 
-    def __init__(self) -> None:
-        self._started, self._seconds = time.thread_time(), MAX_SECONDS
-        self._max_size = MAX_SIZE
-        self._written = 0
-        self._live: dict[int, _Entry] = {}
-        """By `id`. Holding each value keeps its id unique, and the sandbox keeps it from changing."""
-        self._live_bytes, self._next_sweep = 0, _SWEEP_BYTES
+    The limits grow with the messages to be rendered. In a `with` block, the budget is the thread's `current`
+    one.
+    """
 
-    @classmethod
-    @contextlib.contextmanager
-    def applied(cls, messages: list[Any]) -> Iterator[None]:
-        """Make a fresh budget this thread's `current` one. It grows with the messages to be rendered."""
-        budget = cls()
-        budget._seconds += SECONDS_PER_MESSAGE * len(messages)
-        budget._max_size = sys.maxsize  # no limit applies to the caller's own data
-        budget._max_size = MAX_SIZE + 4 * budget.size(messages)
-        token = _current.set(budget)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-            budget._live.clear()
+    def __init__(self, messages: list[Any]) -> None:
+        self._started, self._seconds = time.thread_time(), MAX_SECONDS + SECONDS_PER_MESSAGE * len(messages)
+        self._output_size = 0
+        self._live: dict[int, _TrackedValue] = {}
+        """The values measured so far, by `id`. Keeping a reference to each stops its id from being reused,
+        and the sandbox stops it from being mutated."""
+        self._live_bytes, self._next_collection = 0, _COLLECT_BYTES
+        self._max_size = sys.maxsize  # the caller's own messages are measured with no limit
+        self._max_size = MAX_SIZE + 4 * self.size(messages)
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
+        self._live.clear()
 
     def check_time(self, comparisons: int = 0) -> None:
-        """`comparisons` estimates the work of a call that is about to be made."""
+        """Enforce the time limit. `comparisons` estimates the work of a call that is about to be made."""
         if comparisons > MAX_COMPARISONS or time.thread_time() - self._started > self._seconds:
             raise _exceeded(f"it needs more than its time limit of {self._seconds:.3g} s")
 
@@ -84,25 +85,32 @@ class Budget:
             raise _exceeded(f"it needs more than its memory limit of {MAX_INTEGER_BITS} bits in an integer")
 
     def count_output(self, size: int) -> None:
-        """Output is counted wherever it goes: to the prompt, a macro's result or a `set` block."""
-        self._written += size
-        if self._written > (limit := _WRITTEN_PER_SIZE * self._max_size):
+        """Charge for text that a template writes to the prompt, to a macro's result or to a `set` block."""
+        self._output_size += size
+        if self._output_size > (limit := _OUTPUT_PER_SIZE * self._max_size):
             raise _exceeded(f"it wrote over {limit} characters, which is its memory limit")
 
     def track(self, value: T, hidden_bytes: int = 0) -> T:
-        """Account for a new value. `hidden_bytes` is what an opaque object, such as a namespace, may hold."""
+        """Charge a new value to the budget, and return it.
+
+        `hidden_bytes` is the memory that an opaque object, such as a namespace, may keep alive.
+        """
         self.check_time()
         self._measure(value, hidden_bytes)
         return value
 
     def size(self, value: object) -> int:
-        """About the length of the value in print, so an item that a list holds twice counts twice."""
+        """The approximate printed length of a value, so an item that a list holds twice counts twice."""
         return self._measure(value)[0]
 
     def depth(self, value: object) -> int:
         return self._measure(value)[1]
 
     def _measure(self, value: Any, hidden_bytes: int = 0) -> tuple[int, int]:
+        """A value's size and nesting depth.
+
+        A value that has not been seen before is charged to the budget.
+        """
         if entry := self._live.get(id(value)):
             return entry.size, entry.depth
         if isinstance(value, int):
@@ -117,14 +125,14 @@ class Budget:
             size, depth = self._measure_items(value)  # type: ignore[arg-type]
         elif isinstance(value, range):
             size = len(value) * (ITEM_SIZE + self.size(value.start) + self.size(value.stop))
-        else:  # a namespace can change, so it is measured when it is printed
+        else:  # a Jinja namespace is mutable, so its contents are measured only when it is printed
             size = ITEM_SIZE if isinstance(value, Namespace) else len(repr(value))
         self.check_size(size)
         nbytes = _ENTRY_BYTES + sys.getsizeof(value) + (0 if depth else hidden_bytes)
-        self._live[id(value)] = _Entry(value, size, depth, nbytes)
+        self._live[id(value)] = _TrackedValue(value, size, depth, nbytes)
         self._live_bytes += nbytes
-        if self._live_bytes > self._next_sweep:
-            self._sweep()
+        if self._live_bytes > self._next_collection:
+            self._collect_garbage()
         return size, depth
 
     def _measure_items(self, items: Iterable[object]) -> tuple[int, int]:
@@ -139,18 +147,21 @@ class Budget:
             raise _exceeded(f"it nests values deeper than its limit of {MAX_DEPTH}")
         return total, deepest + 1
 
-    def _sweep(self) -> None:
-        """Forget the values that the template has dropped, each container ahead of its items."""
+    def _collect_garbage(self) -> None:
+        """Release the values that the template has dropped, and enforce the limit on total memory.
+
+        The newest values go first, so that releasing a container also frees its items in the same pass.
+        """
         for key in reversed(list(self._live)):
-            if sys.getrefcount(self._live[key].value) <= 2:  # the entry's reference and the argument's
+            if sys.getrefcount(self._live[key].value) <= 2:  # only `_live` and this call refer to it
                 self._live_bytes -= self._live.pop(key).nbytes
         if self._live_bytes > (limit := _BYTES_PER_SIZE * self._max_size):
             raise _exceeded(f"it needs more than its memory limit of {format_bytes(limit)}")
-        self._next_sweep = min(2 * self._live_bytes, limit) + _SWEEP_BYTES
+        self._next_collection = min(2 * self._live_bytes, limit) + _COLLECT_BYTES
 
 
 class MeteredIterator:
-    """Checks the time at each item, and limits the items' total size as if they were in a list."""
+    """An iterator that checks the time limit at each item, and limits total size as if it were a list."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items, self._size = iter(items), 0

@@ -1,7 +1,7 @@
-"""Checks that run ahead of the operations whose time or memory can far exceed the size of their operands.
+"""Checks that run before those operations of a chat template whose cost can far exceed their inputs' size.
 
-Any other operation is cheap enough to run first and measure afterwards. A check gets the budget, then the
-operation's subject and arguments.
+Any other operation is cheap enough to run first and measure afterwards. A check takes the budget, then the
+same arguments as the operation, and raises if the operation would exceed a limit.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ Check: TypeAlias = Callable[..., None]
 _PRINTF_FIELD = re.compile(r"[%)][-+ #0]*+(\d*+)\.?(\d*+)")
 _LONG_WORD = re.compile(r"\S{100,}|\s{100,}")
 _PYTHON_STEP = 64
-"""The character comparisons that take as long as a step of a regular expression or of a hash table."""
+"""How many character comparisons take as long as one step of a regular expression or one hash table probe."""
 _LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 
 
 def format_field(budget: Budget, spec: str) -> None:
-    """For the width and precision of a field of `str.format`."""
+    """Check the width and precision of one field of `str.format`, before the field is formatted."""
     budget.check_size(ITEM_SIZE * len(spec))
     budget.check_size(sum(map(int, re.findall(r"\d+", spec))))
 
@@ -31,8 +31,8 @@ def _text(value: object) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def _widest(budget: Budget, *args: Any, **kwargs: Any) -> int:
-    """The longest padding that any argument could stand for, as a count or as the text itself."""
+def _max_padding(budget: Budget, *args: Any, **kwargs: Any) -> int:
+    """The longest padding that any argument could produce, whether it is a width or the fill text itself."""
     values = (*args, *kwargs.values())
     return max((abs(each) if isinstance(each, int) else budget.size(each) for each in values), default=0)
 
@@ -49,7 +49,7 @@ def _power(budget: Budget, base: Any, exponent: Any) -> None:
 
 
 def _round(budget: Budget, value: Any, precision: Any = 0, method: Any = None) -> None:
-    _power(budget, 10, _widest(budget, precision))
+    _power(budget, 10, _max_padding(budget, precision))
 
 
 def _printf(budget: Budget, template: Any, values: Any) -> None:
@@ -66,7 +66,7 @@ def _printf(budget: Budget, template: Any, values: Any) -> None:
 
 
 def _remainder(budget: Budget, value: Any, num: Any = 2) -> None:
-    """Tests such as `odd` apply `%` to their subject, which formats it if it is text."""
+    """Check tests such as `odd`. They apply `%` to their value, which on a string is printf formatting."""
     _printf(budget, value, num)
 
 
@@ -75,7 +75,7 @@ def _format(budget: Budget, template: Any, /, *args: Any, **kwargs: Any) -> None
 
 
 def _pad(budget: Budget, subject: Any, *args: Any, **kwargs: Any) -> None:
-    budget.check_size(_widest(budget, *args, **kwargs))
+    budget.check_size(_max_padding(budget, *args, **kwargs))
 
 
 def _batch(budget: Budget, items: Any, linecount: Any, fill_with: Any = None) -> None:
@@ -84,25 +84,25 @@ def _batch(budget: Budget, items: Any, linecount: Any, fill_with: Any = None) ->
 
 
 def _pad_at(characters: str) -> Check:
-    """For an operation that cuts or pads a text at each of these characters."""
+    """Make the check for an operation that splits or pads a string at each occurrence of these characters."""
 
     def check(budget: Budget, subject: Any, *args: Any, **kwargs: Any) -> None:
-        places = 1 + sum(map(_text(subject).count, characters))
-        budget.check_size(places * (ITEM_SIZE + _widest(budget, *args, **kwargs)))
+        occurrences = 1 + sum(map(_text(subject).count, characters))
+        budget.check_size(occurrences * (ITEM_SIZE + _max_padding(budget, *args, **kwargs)))
 
     return check
 
 
 def _split_words(budget: Budget, subject: Any) -> None:
-    """For a filter that makes an object of each word or character."""
+    """Check a filter that creates an object for each word or character of a string."""
     budget.check_size(4 * budget.size(subject))
 
 
 def _replace(budget: Budget, subject: Any, old: Any, new: Any, count: Any = None) -> None:
-    places = _text(subject).count(_text(old))
+    occurrences = _text(subject).count(_text(old))
     if isinstance(count, int) and count >= 0:
-        places = min(places, count)
-    budget.check_size(places * budget.size(new))
+        occurrences = min(occurrences, count)
+    budget.check_size(occurrences * budget.size(new))
 
 
 def _translate(budget: Budget, subject: Any, table: Any, *args: Any, **kwargs: Any) -> None:
@@ -116,14 +116,14 @@ def _join(budget: Budget, items: Sized, d: Any = "", attribute: Any = None) -> N
 
 
 def _search(budget: Budget, subject: Any, needle: Any = None, *args: Any, **kwargs: Any) -> None:
-    """Backward searches and `strip` may compare each character with the whole of their argument."""
+    """Check a backward search or a `strip`, which may compare each character with the whole argument."""
     budget.check_time(budget.size(subject) * budget.size(kwargs.get("chars", needle) or ""))
 
 
 def _split(budget: Budget, subject: Any, sep: Any = None, maxsplit: Any = -1) -> None:
     text = _text(subject)
-    places = len(text) // 4 if sep is None else text.count(_text(sep))
-    budget.check_size(ITEM_SIZE * (places if maxsplit < 0 else min(places, maxsplit)))
+    occurrences = len(text) // 4 if sep is None else text.count(_text(sep))
+    budget.check_size(ITEM_SIZE * (occurrences if maxsplit < 0 else min(occurrences, maxsplit)))
 
 
 def _rsplit(budget: Budget, subject: Any, sep: Any = None, maxsplit: Any = -1) -> None:
@@ -132,30 +132,23 @@ def _rsplit(budget: Budget, subject: Any, sep: Any = None, maxsplit: Any = -1) -
 
 
 def _sort(budget: Budget, items: Any, reverse: Any = 0, case_sensitive: Any = 0, attribute: Any = "") -> None:
-    """Each of the attributes, which commas separate, makes a lower-case copy of what it names."""
+    """Check the `sort` filter, which makes lower-case copies of the keys for each attribute it is given."""
     budget.check_size(budget.size(items) * str(attribute).count(","))
 
 
-def _group(
-    budget: Budget, items: Any, attribute: Any, default: Any = None, case_sensitive: Any = False
-) -> None:
+def _group(budget: Budget, items: Any, attribute: Any, default: Any = None, case_sensitive: Any = 0) -> None:
     budget.check_size(len(items) * budget.size(default))
 
 
 def _to_json(
-    budget: Budget,
-    value: Any,
-    ensure_ascii: Any = False,
-    indent: Any = 0,
-    separators: Any = (),
-    sort_keys: Any = False,
+    budget: Budget, x: Any, ensure_ascii: Any = 0, indent: Any = 0, separators: Any = (), sort_keys: Any = 0
 ) -> None:
-    per_item = budget.depth(value) * _widest(budget, indent or 0) + budget.size("".join(separators or ()))
-    budget.check_size(_widest(budget, indent) + budget.size(value) // ITEM_SIZE * per_item)
+    per_item = budget.depth(x) * _max_padding(budget, indent or 0) + budget.size("".join(separators or ()))
+    budget.check_size(_max_padding(budget, indent) + budget.size(x) // ITEM_SIZE * per_item)
 
 
 def _rewrite_words(budget: Budget, subject: Any, *args: Any, **kwargs: Any) -> None:
-    """`wordwrap` and `urlize` are quadratic in a word's length, and can insert an argument at each word."""
+    """Check `wordwrap` and `urlize`, which are quadratic in word length and may insert text at each word."""
     text, inserted = str(subject), [each for each in (*args, *kwargs.values()) if not isinstance(each, int)]
     budget.check_size(len(text) * (ITEM_SIZE + budget.size(inserted)))
     budget.check_time(_PYTHON_STEP * sum(len(word) ** 2 for word in _LONG_WORD.findall(text)))
@@ -168,7 +161,7 @@ def _strip_tags(budget: Budget, subject: Any) -> None:
 
 
 def _pretty_print(budget: Budget, value: Any) -> None:
-    """Each line is indented by the keys that lead to it, and each level is formatted afresh."""
+    """Check `pprint`, which can be quadratic: it indents lines by their keys, and reformats at each level."""
     budget.check_size(budget.size(value) ** 2 // _PYTHON_STEP)
 
 
@@ -180,7 +173,7 @@ def _recode(budget: Budget, subject: Any, encoding: str = "utf-8", errors: str =
 
 
 def _hash_all(budget: Budget, /, *args: Any, **kwargs: Any) -> None:
-    """Filling a dict or a set is quadratic if the keys' hashes collide."""
+    """Check the filling of a dict or a set, which takes quadratic time if the keys' hashes collide."""
     for keys in args:
         if isinstance(keys, Sized) and not isinstance(keys, str):
             budget.check_time(ITEM_SIZE * len(keys) ** 2)
@@ -191,7 +184,7 @@ def _lorem_ipsum(budget: Budget, n: int = 5, html: Any = True, min: int = 20, ma
 
 
 def _format_time(budget: Budget, format: str) -> None:
-    """Python's `strftime` allows its result 256 characters for each one of the format."""
+    """Check `strftime`, whose result Python allows to have 256 characters for each one of the format."""
     budget.check_size(256 * len(format))
 
 

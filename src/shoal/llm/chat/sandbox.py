@@ -1,7 +1,7 @@
-"""Jinja's sandbox, with every step of a template charged to the current `Budget`.
+"""A Jinja sandbox that charges every step of a chat template to the current `Budget`.
 
-Jinja keeps a template from files and from Python's internals. This adds limits on time and memory, without
-signals or a second process, so that they hold in any thread and cost nothing to set up.
+Jinja's own sandbox keeps a template from files and from Python's internals. This one adds limits on time and
+memory, without signals or a second process, so that they work in any thread and cost nothing to set up.
 """
 
 from __future__ import annotations
@@ -35,34 +35,35 @@ _ITERATING_FILTERS = {
 
 
 class _Instrumenter(NodeTransformer):
-    """Adds hidden filters to the syntax for which Jinja's sandbox has no hook.
+    """Rewrites a template's syntax tree, adding metering filters where Jinja's sandbox has no hook.
 
-    They take the context, which also keeps Jinja from evaluating constant expressions as it compiles.
+    Those filters take the context, which also stops Jinja from evaluating constant expressions at compile
+    time.
     """
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         current().check_time()
         node = super().generic_visit(node)
         if isinstance(node, nodes.Call | nodes.Filter | nodes.Test) and node.dyn_args:
-            node.dyn_args = _through("list", node.dyn_args)
+            node.dyn_args = _filtered("list", node.dyn_args)
         match node:
             case nodes.Output():
-                node.nodes = [_through("<output>", child) for child in node.nodes]
+                node.nodes = [_filtered("<output>", child) for child in node.nodes]
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("<track>", nodes.Const(0)), lineno=node.lineno))
-                node.test = node.test and _through("<track>", node.test)
+                node.body.insert(0, nodes.ExprStmt(_filtered("<track>", nodes.Const(0)), lineno=node.lineno))
+                node.test = node.test and _filtered("<track>", node.test)
             case nodes.Operand():
-                node.expr = _through("<track>", node.expr)
+                node.expr = _filtered("<track>", node.expr)
             case nodes.Pair():
-                node.key = _through("<track>", node.key)
+                node.key = _filtered("<track>", node.key)
             case nodes.Concat():
-                return _through("join", _through("<track>", nodes.List(node.nodes, lineno=node.lineno)))
+                return _filtered("join", _filtered("<track>", nodes.List(node.nodes, lineno=node.lineno)))
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Getitem(arg=nodes.Slice()):
-                return _through("<track>", node)
+                return _filtered("<track>", node)
         return node
 
 
-def _through(filter: str, node: nodes.Node) -> nodes.Filter:
+def _filtered(filter: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, filter, [], [], None, None, lineno=node.lineno)
 
 
@@ -87,7 +88,7 @@ class _MeteredCodeGenerator(CodeGenerator):
 
 
 class _MeteredFormatter(SandboxedFormatter):
-    """For a trial run of `str.format`, which checks each field before making it."""
+    """Makes a dry run of `str.format`, checking each field against the budget before formatting it."""
 
     _size = 0
 
@@ -101,6 +102,8 @@ class _MeteredFormatter(SandboxedFormatter):
 
 
 class _Namespace(Namespace):
+    """A Jinja namespace that charges its contents to the budget when it is printed."""
+
     def __repr__(self) -> str:
         budget = current()
         budget.count_output(budget.size(budget.track(dict(self._Namespace__attrs))))
@@ -108,7 +111,7 @@ class _Namespace(Namespace):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Compiling and rendering must both happen inside `Budget.applied`."""
+    """The Jinja environment for chat templates. Compiling and rendering must happen in `with Budget(...)`."""
 
     code_generator_class = _MeteredCodeGenerator
     intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
@@ -126,7 +129,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
         self.globals |= {**globals, "namespace": _Namespace}
         for name, check in costs.GLOBALS.items():
-            # This also hides the methods of the class `dict`, through which a dict could be changed.
+            # Wrapping the global `dict` also hides methods such as `dict.clear`, which could mutate a dict.
             self.globals[name] = _metered(self.globals[name], check)
         self.globals["dict"].fromkeys = self.wrap_str_format(dict.fromkeys)  # type: ignore[attr-defined]
 
@@ -147,8 +150,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = current()
         # Jinja adds the variables of the enclosing loop or block to each call, and later removes them.
-        given = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
-        size = budget.size(budget.track((*args, *given)))
+        arguments = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
+        size = budget.size(budget.track((*args, *arguments)))
         return budget.track(super().call(context, function, *args, **kwargs), size)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -156,7 +159,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
-        """Jinja passes each attribute that a template reads through this, so it guards all costly methods."""
+        """Wrap a costly method in its budget check, or return None for any other value.
+
+        Jinja passes every attribute that a template reads through this hook, so it guards more than
+        `str.format`.
+        """
         if not isinstance(value, types.MethodType | types.BuiltinMethodType):
             return None
         if check := costs.METHODS.get(value.__name__):
@@ -184,7 +191,7 @@ def _output(context: Context, value: Any) -> Any:
 
 
 def _metered(function: Any, check: costs.Check | None) -> Callable[..., Any]:
-    """`function`, run after `check` and with its result charged to the budget."""
+    """Wrap a function so that `check` runs before it, and its result is charged to the budget."""
     skipped = _injected_arguments(function)
 
     def metered(*args: Any, **kwargs: Any) -> Any:
@@ -201,6 +208,7 @@ def _metered(function: Any, check: costs.Check | None) -> Callable[..., Any]:
 
 
 def _filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a Jinja filter in its budget check. One that iterates over its input is also metered per item."""
     metered, subject = _metered(function, costs.FILTERS.get(name)), _injected_arguments(function)
     if name not in _ITERATING_FILTERS:
         return metered
@@ -218,5 +226,5 @@ def _is_lazy(value: object) -> bool:
 
 
 def _injected_arguments(function: object) -> int:
-    """1 if Jinja passes its context or environment ahead of the template's arguments."""
+    """How many arguments Jinja passes to a function before the template's: 1 for its context, or else 0."""
     return int(hasattr(function, "jinja_pass_arg"))

@@ -1,4 +1,4 @@
-"""Rendering a conversation as transformers' `apply_chat_template` does."""
+"""Renders a conversation with a model's Jinja chat template, as transformers' `apply_chat_template` does."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ from shoal.llm.chat.budget import MAX_DEPTH, Budget
 from shoal.llm.chat.sandbox import Sandbox
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_LONGEST_REASON = 1000
+_MAX_ERROR_LENGTH = 1000
 
 
 def render(source: str, messages: Sequence[Mapping[str, Any]], named_tokens: Mapping[str, str]) -> str:
-    """The conversation, up to where the assistant's next reply begins. Any thread may call this."""
+    """The prompt text for a conversation, up to the start of the assistant's next reply.
+
+    It is thread-safe.
+    """
     template, plain = _compile(source), _plain_messages(messages)
-    with _reporting("failed"), Budget.applied(plain):
+    with _as_shoal_errors("failed"), Budget(plain):
         return template.render(
             named_tokens, messages=plain, tools=None, documents=None, add_generation_prompt=True
         )
@@ -35,19 +38,19 @@ def render(source: str, messages: Sequence[Mapping[str, Any]], named_tokens: Map
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    with _reporting("is malformed"), Budget.applied([]):
+    with _as_shoal_errors("is malformed"), Budget([]):
         return _SANDBOX.load(source)
 
 
 @contextlib.contextmanager
-def _reporting(outcome: str) -> Iterator[None]:
+def _as_shoal_errors(outcome: str) -> Iterator[None]:
     try:
         yield
     except ShoalError:
         raise
     except Exception as error:  # a template can raise whatever Python's operators and compiler do
         reason = "it ran out of memory" if isinstance(error, MemoryError) else str(error) or repr(error)
-        raise ShoalError(f"the model's chat template {outcome}: {reason[:_LONGEST_REASON]}") from None
+        raise ShoalError(f"the model's chat template {outcome}: {reason[:_MAX_ERROR_LENGTH]}") from None
 
 
 def _plain_messages(messages: Any) -> list[dict[str, Any]]:
@@ -58,13 +61,13 @@ def _plain_messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """A copy in built-in types, so that a template reaches no method of the caller's objects."""
+    """A deep copy of a value in built-in types, so that a template cannot reach the caller's objects."""
     if depth > MAX_DEPTH // 2:
         raise ShoalError(f"the messages nest values deeper than the limit of {MAX_DEPTH // 2}")
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
-        return str.__str__(value)  # the value of an enum, where `str` would give its name
+        return str.__str__(value)  # for a string enum this gives the value, and `str` would give the name
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, Mapping):
@@ -88,7 +91,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _normalized(message: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that are None, and with any reasoning under both names that templates read."""
+    """A message without its None values, and with any reasoning text under both keys that templates read."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in message:
@@ -97,7 +100,7 @@ def _normalized(message: dict[str, Any]) -> dict[str, Any]:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the text that a model is trained to write. It prints what it encloses."""
+    """Supports `{% generation %}`, which marks the assistant's text for training and just prints its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -113,23 +116,23 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, this does not escape HTML."""
+    """The `tojson` filter as transformers defines it. Unlike Jinja's own, it does not escape HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
-def _refuse(message: object) -> NoReturn:
-    raise ShoalError(f"the model's chat template refuses these messages: {str(message)[:_LONGEST_REASON]}")
+def _raise_exception(message: object) -> NoReturn:
+    raise ShoalError(f"the model's chat template refuses these messages: {str(message)[:_MAX_ERROR_LENGTH]}")
 
 
-def _now(format: str) -> str:
+def _strftime_now(format: str) -> str:
     return datetime.datetime.now().strftime(format)
 
 
 _SANDBOX = Sandbox(
     filters={"tojson": _to_json},
-    globals={"raise_exception": _refuse, "strftime_now": _now},
+    globals={"raise_exception": _raise_exception, "strftime_now": _strftime_now},
     trim_blocks=True,
     lstrip_blocks=True,
     extensions=[_GenerationTag, loopcontrols],

@@ -1,1 +1,1 @@
-"""Text to token ids and back, from the files of a Hugging Face folder or of GGUF."""
+"""Tokenizers, built from a Hugging Face folder or GGUF metadata, and streaming detokenization."""

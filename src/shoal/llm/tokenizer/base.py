@@ -1,4 +1,4 @@
-"""Text to token ids and back, by way of the `tokenizers` library."""
+"""`Tokenizer`, which converts text to token ids and back with the `tokenizers` library, in bounded memory."""
 
 from __future__ import annotations
 
@@ -6,85 +6,91 @@ import bisect
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from shoal.errors import ShoalError
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-"""How SentencePiece spells a space."""
-QWEN2_WORDS = (
+"""The character that SentencePiece vocabularies use for a space."""
+QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 WINDOW = 1 << 16
-"""The characters that are tokenised at once. The library needs some hundreds of bytes for each, and aborts
-the process if it cannot get them."""
+"""The number of characters that are tokenized at once. The `tokenizers` library needs some hundreds of bytes
+per character, and aborts the process if it cannot allocate them."""
 MAX_WINDOW = 1 << 21
 _MARGIN = 1 << 10
-"""Cutting a text is taken not to change the tokens that are this many characters away."""
+"""Cutting a text is assumed not to change the tokens that are at least this many characters from the cut."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+    chr(256 + offset): byte for offset, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 """The byte that each character of a byte-level vocabulary stands for."""
 
 
 class _Window(NamedTuple):
-    """The tokens of `text[start:stop]`, with the place in the whole text where each begins."""
+    """The tokens of `text[start:stop]`, with the offset in the whole text at which each token begins."""
 
     start: int
     stop: int
     ids: list[int]
-    places: list[int]
+    offsets: list[int]
 
     def between(self, start: int, stop: int) -> tuple[list[int], list[int]]:
-        """The ids and places of the tokens that begin in this range."""
-        span = slice(bisect.bisect_left(self.places, start), bisect.bisect_left(self.places, stop))
-        return self.ids[span], self.places[span]
+        """The ids and offsets of the tokens that begin within this range of the text."""
+        span = slice(bisect.bisect_left(self.offsets, start), bisect.bisect_left(self.offsets, stop))
+        return self.ids[span], self.offsets[span]
 
 
 class Tokenizer:
     def __init__(
-        self, inner: tokenizers.Tokenizer, start: list[int], named: Mapping[str, str], *, starts_chats: bool
+        self, inner: tokenizers.Tokenizer, bos_ids: list[int], named: Mapping[str, str], *, bos_in_chat: bool
     ) -> None:
-        """Every text begins with the ids `start`. `named` has the text of `bos_token` and its like.
+        """`bos_ids` begin every text, and `named` has the text of special tokens such as `bos_token`.
 
-        llama.cpp puts `start` ahead of a chat prompt too, and transformers leaves that to the template.
+        `bos_in_chat` adds `bos_ids` to chat prompts too, as llama.cpp does. transformers leaves that to the
+        chat template.
         """
         self.named = named
-        self._is_byte_level = isinstance(inner.decoder, tokenizers.decoders.ByteLevel)
-        self._inner, self._start, self._starts_chats = inner, start, starts_chats
+        self._is_byte_level = isinstance(inner.decoder, decoders.ByteLevel)
+        self._inner, self._bos_ids, self._bos_in_chat = inner, bos_ids, bos_in_chat
         self._added = inner.get_added_tokens_decoder()
-        self._absorbs_spaces = any(token.lstrip for token in self._added.values())
+        self._has_lstrip_tokens = any(token.lstrip for token in self._added.values())
 
     def encode(self, text: str) -> list[int]:
-        """The start token comes once, whether or not the text spells it."""
+        """Tokenize a text. The BOS token appears once, whether or not the text already begins with it."""
         ids = self.encode_prompt(text, sys.maxsize)
         assert ids is not None
         return ids
 
     def encode_prompt(self, text: str, limit: int, *, is_chat: bool = False) -> list[int] | None:
-        """As `encode`, but it gives up with None once the text is seen to be well over `limit` tokens."""
+        """Tokenize a prompt as `encode` does, or stop early with None if it is far over `limit` tokens."""
         if not isinstance(text, str):
             raise ShoalError(f"expected text, and got {type(text).__name__}")
         ids = self._encode(text, 0, WINDOW).ids if len(text) <= WINDOW else self._encode_long(text, limit)
-        if ids is None or (is_chat and not self._starts_chats) or ids[: len(self._start)] == self._start:
+        if ids is None or (is_chat and not self._bos_in_chat) or ids[: len(self._bos_ids)] == self._bos_ids:
             return ids
-        return self._start + ids
+        return self._bos_ids + ids
 
     def _encode_long(self, text: str, limit: int) -> list[int] | None:
-        """Tokenise overlapping windows, and move on to the next only where both give the same tokens."""
+        """Tokenize a long text in overlapping windows, or return None if it is far over `limit` tokens.
+
+        Two windows are spliced only where they agree on the tokens of their overlap. Otherwise the window
+        doubles.
+        """
         ids: list[int] = []
         window, done = self._window(text, 0, WINDOW), 0
         while window.stop < len(text):
             edge = window.stop
-            if self._absorbs_spaces:  # a token past the window may take all the white space ahead of it
+            if self._has_lstrip_tokens:  # a token past the window may absorb all the white space before it
                 edge = window.start + len(text[window.start : edge].rstrip())
             if len(ids) + len(window.between(done, edge - _MARGIN)[0]) > limit + _MARGIN:
                 return None
@@ -106,7 +112,7 @@ class Tokenizer:
 
     def _window(self, text: str, start: int, size: int) -> _Window:
         encoding = self._encode(text, start, size)
-        return _Window(start, start + size, encoding.ids, [start + place for place, _ in encoding.offsets])
+        return _Window(start, start + size, encoding.ids, [start + offset for offset, _ in encoding.offsets])
 
     def _encode(self, text: str, start: int, size: int) -> tokenizers.Encoding:
         part = text[start : start + size]
@@ -118,7 +124,7 @@ class Tokenizer:
             return self._inner.encode(part, add_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
-        """What a token adds to a text. It may be part of a character, and a special token adds nothing."""
+        """The bytes of a token, which may be only part of a UTF-8 character. A special token has none."""
         if token in self._added and self._added[token].special:
             return b""
         spelling: str = self._inner.id_to_token(token) or ""
@@ -127,26 +133,43 @@ class Tokenizer:
             return spelling.encode() if is_plain else bytes(_BYTES[each] for each in spelling)
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
-        # Decoders trim the space from a text's first token, so this is decoded as a second one.
+        # Decoders strip the leading space of a text's first token, so the token is decoded after itself.
         once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
         return twice[len(once) :].encode()
 
     def pieces(self, tokens: Iterable[int], *, begins_text: bool) -> Iterator[bytes]:
-        """SentencePiece spells a text's first word with a space, which is no part of the text."""
+        """Yield each token's bytes.
+
+        `begins_text` drops the space that SentencePiece puts before a first word.
+        """
         trims = begins_text and not self._is_byte_level
         for piece in map(self.piece, tokens):
             yield piece.removeprefix(b" ") if trims else piece
             trims = trims and not piece
 
     def ids_named(self, name: str) -> set[int]:
-        """The id of a token such as `eos_token`, if there is one."""
+        """A set with the id of a special token such as `eos_token`, which is empty if the model has none."""
         token = self._inner.token_to_id(self.named.get(name, ""))
         return set() if token is None else {token}
 
 
+def use_byte_level(
+    inner: tokenizers.Tokenizer, patterns: Sequence[str], *, nfc: bool, add_prefix_space: bool = False
+) -> None:
+    """Set a tokenizer up for byte-level BPE, splitting words by each of `patterns`, or as GPT-2 does."""
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=not patterns)
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    if nfc:
+        inner.normalizer = normalizers.NFC()
+
+
 @contextlib.contextmanager
 def library_errors() -> Iterator[None]:
-    """The library raises plain Exceptions, and for a panic a class that cannot be imported."""
+    """Turn the errors of the `tokenizers` library into ShoalErrors.
+
+    The library raises plain `Exception`s, and for a Rust panic a class that cannot be imported.
+    """
     try:
         yield
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""From the bytes of tokens to text that is safe to show."""
+"""Streaming detokenization, which holds back incomplete UTF-8 characters and partial stop strings."""
 
 from __future__ import annotations
 
@@ -16,29 +16,32 @@ def stop_strings(stop: str | Sequence[str] | None) -> list[str]:
 
 
 def characters(pieces: Iterable[bytes]) -> Iterator[str]:
-    """The text that each piece completes. A character's first bytes wait for its last."""
+    """Yield the text that each token's bytes complete. A partial UTF-8 character waits for its last byte."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     yield from map(decoder.decode, pieces)
     yield decoder.decode(b"", final=True)
 
 
 def until_stop(texts: Iterable[str], stops: Sequence[str]) -> Generator[str, None, bool]:
-    """The text ahead of the first stop string, and then whether there was one. What may begin one waits."""
-    held = ""
+    """Yield the text before the first stop string, and return whether one was found.
+
+    Text that could be the start of a stop string is held back until it is known not to be.
+    """
+    pending = ""
     for text in texts:
-        held += text
-        found = [held.index(stop) for stop in stops if stop in held]
-        safe = min(found) if found else len(held) - max((_overlap(held, stop) for stop in stops), default=0)
+        pending += text
+        matches = [pending.index(stop) for stop in stops if stop in pending]
+        safe = min(matches or (len(pending) - _overlap(pending, x) for x in stops), default=len(pending))
         if safe:
-            yield held[:safe]
-        if found:
+            yield pending[:safe]
+        if matches:
             return True
-        held = held[safe:]
-    if held:
-        yield held
+        pending = pending[safe:]
+    if pending:
+        yield pending
     return False
 
 
 def _overlap(text: str, stop: str) -> int:
-    """The length of the longest end of `text` that begins `stop`."""
+    """The length of the longest suffix of `text` that is a prefix of `stop`."""
     return next((size for size in range(min(len(text), len(stop)), 0, -1) if text.endswith(stop[:size])), 0)

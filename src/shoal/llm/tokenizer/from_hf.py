@@ -1,18 +1,20 @@
-"""Building a tokenizer from a model's folder, with the token ids that transformers' `AutoTokenizer` gives."""
+"""Builds a tokenizer from a Hugging Face folder, to give the same ids as transformers' `AutoTokenizer`."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from shoal.errors import ShoalError
 from shoal.formats.files import error_context
 from shoal.formats.hf_checkpoint import HfCheckpoint
-from shoal.llm.tokenizer.base import QWEN2_WORDS, SPACE, Tokenizer, library_errors
+from shoal.llm.tokenizer.base import QWEN2_PATTERN, SPACE, Tokenizer, library_errors, use_byte_level
+
+_Json: TypeAlias = Mapping[str, Any]
 
 _VOCABULARY = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
@@ -22,7 +24,7 @@ _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATE = "additional_chat_templates/default.jinja"
 FILES = (_VOCABULARY, _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, _TEMPLATE)
 
-_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_DEFAULTS = {
@@ -30,43 +32,47 @@ _CLASS_DEFAULTS = {
     "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
 }
-"""The classes that take only the vocabulary and the merges from tokenizer.json, and their default tokens."""
+"""The default special tokens of the transformers classes that rebuild their tokenizer. Those classes take
+only the vocabulary and the merges from tokenizer.json."""
 
 
-def from_folder(folder: HfCheckpoint, model_config: Mapping[str, Any]) -> Tokenizer:
+def from_folder(folder: HfCheckpoint, model_config: _Json) -> Tokenizer:
     if not folder.offers(_VOCABULARY):
         raise ShoalError(
             f"the model has no {_VOCABULARY}, which text needs: save one with transformers' "
             "`AutoTokenizer.save_pretrained`, or pass token ids to generate_ids"
         )
-    config, text = _optional(folder, _CONFIG), folder.text(_VOCABULARY)
+    config, text = optional_json(folder, _CONFIG), folder.text(_VOCABULARY)
     with error_context(_VOCABULARY), library_errors():
         stored = tokenizers.Tokenizer.from_str(text)
         defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
         stored.no_padding()
         stored.no_truncation()
-        start = _start_tokens(stored)
-    kind = _class_name(config, model_config, stored)
-    special_map = {} if "added_tokens_decoder" in config else _optional(folder, _SPECIAL_TOKENS)
-    named, unnamed = _special_tokens(defaults | _CLASS_DEFAULTS.get(kind, {}) | config, special_map)
+        bos_ids = _bos_ids(stored)
+    class_name = _class_name(config, model_config, stored)
+    special_map = {} if "added_tokens_decoder" in config else optional_json(folder, _SPECIAL_TOKENS)
+    named, unnamed = _special_tokens(defaults | _CLASS_DEFAULTS.get(class_name, {}) | config, special_map)
     spellings = {name: token.content for name, token in named.items()}
     added = _added_tokens(folder, config, stored, {token.content for token in (*named.values(), *unnamed)})
     with library_errors():
-        inner = _rebuilt(stored, kind, config) if kind in _CLASS_DEFAULTS else stored
+        inner = _rebuilt(stored, class_name, config) if class_name in _CLASS_DEFAULTS else stored
         _register(inner, added, list(named.values()), unnamed)
-        if kind == "Qwen2Tokenizer":  # this class resets the flags of its special tokens
+        if class_name == "Qwen2Tokenizer":  # transformers resets the flags of its special tokens
             inner.add_tokens([AddedToken(each.content, special=True) for each in (*named.values(), *unnamed)])
-        if not start and config.get("add_bos_token") is True and "bos_token" in named:
-            start = inner.encode(spellings["bos_token"], add_special_tokens=False).ids
+        if not bos_ids and config.get("add_bos_token") is True and "bos_token" in named:
+            bos_ids = inner.encode(spellings["bos_token"], add_special_tokens=False).ids
         inner.encode_special_tokens = config.get("split_special_tokens") is True
-    return Tokenizer(inner, start, spellings, starts_chats=False)
+    return Tokenizer(inner, bos_ids, spellings, bos_in_chat=False)
 
 
 def chat_template(folder: HfCheckpoint) -> object:
-    """A template in a file of its own overrides the config's. Of several, it is the one named `default`."""
+    """The model's chat template.
+
+    A template file overrides the config's, and of several, `default` is used.
+    """
     if folder.holds(_NAMED_TEMPLATE):
         return folder.text(_NAMED_TEMPLATE)
-    inline = _optional(folder, _CONFIG).get("chat_template")
+    inline = optional_json(folder, _CONFIG).get("chat_template")
     if folder.holds(_TEMPLATE) or (not inline and folder.offers(_TEMPLATE)):
         return folder.text(_TEMPLATE)
     if isinstance(inline, list):
@@ -74,20 +80,18 @@ def chat_template(folder: HfCheckpoint) -> object:
     return inline.get("default") if isinstance(inline, dict) else inline
 
 
-def _optional(folder: HfCheckpoint, name: str) -> dict[str, Any]:
+def optional_json(folder: HfCheckpoint, name: str) -> dict[str, Any]:
     return folder.json(name) if folder.offers(name) else {}
 
 
-def _start_tokens(inner: tokenizers.Tokenizer) -> list[int]:
-    """What the tokenizer puts ahead of a text."""
+def _bos_ids(inner: tokenizers.Tokenizer) -> list[int]:
+    """The ids that a tokenizer's post-processor puts before a text, such as that of the BOS token."""
     probe = inner.encode(inner.id_to_token(0) or "")
     return probe.ids[: len(list(itertools.takewhile(lambda source: source is None, probe.sequence_ids)))]
 
 
-def _class_name(
-    config: Mapping[str, Any], model_config: Mapping[str, Any], stored: tokenizers.Tokenizer
-) -> str:
-    """The class that `AutoTokenizer` picks, or "" for the one that uses tokenizer.json as it is."""
+def _class_name(config: _Json, model_config: _Json, stored: tokenizers.Tokenizer) -> str:
+    """The class that `AutoTokenizer` would pick, or "" if it would use tokenizer.json as it is."""
     family = model_config.get("model_type")
     declared = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or "")
     declared = declared.removesuffix("Fast")
@@ -99,42 +103,34 @@ def _class_name(
     return "" if declared == "LlamaTokenizer" and is_byte_level else declared
 
 
-def _rebuilt(stored: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """The stored vocabulary and merges, with the way of splitting text that the class prescribes."""
+def _rebuilt(stored: tokenizers.Tokenizer, class_name: str, config: _Json) -> tokenizers.Tokenizer:
+    """A tokenizer with the stored vocabulary and merges, and the pre-tokenizer of a transformers class."""
     model, prefix_space = stored.model, config.get("add_prefix_space")
     model.dropout, model.unk_token, model.ignore_merges = None, None, False
-    model.byte_fallback = kind == "LlamaTokenizer"
+    model.byte_fallback = class_name == "LlamaTokenizer"
     inner = tokenizers.Tokenizer(model)
-    if kind == "LlamaTokenizer":
+    if class_name == "LlamaTokenizer":
         scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
         inner.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
         inner.decoder = decoders.Replace(SPACE, " ")
-        return inner
-    to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(prefix_space), use_regex=kind == "GPT2Tokenizer"
-    )
-    inner.pre_tokenizer, inner.decoder = to_bytes, decoders.ByteLevel()
-    if kind == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated")
-        inner.normalizer, inner.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence([words, to_bytes])
+    else:
+        patterns = [QWEN2_PATTERN] if class_name == "Qwen2Tokenizer" else []
+        use_byte_level(inner, patterns, nfc=bool(patterns), add_prefix_space=bool(prefix_space))
     return inner
 
 
-def _special_tokens(
-    config: Mapping[str, Any], special_map: Mapping[str, Any]
-) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """The tokens that a template knows by name, and the other special ones.
+def _special_tokens(config: _Json, special_map: _Json) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    """The special tokens: those that a chat template can use by name, such as `bos_token`, and the others.
 
-    special_tokens_map.json overrides the config for the standard names, and yields to it for any others.
+    special_tokens_map.json overrides tokenizer_config.json for the standard names. For any other name, it is
+    the other way round.
     """
     merged = {**config, **special_map}
-    named = {name: merged.get(name) for name in _NAMES}
+    named = {name: merged.get(name) for name in _STANDARD_NAMES}
     named |= _custom_names(special_map, str | dict)
     named |= {name: each for name, each in _custom_names(config, dict).items() if "__type" in each}
     custom = _custom_names(config, str)
-    by_name = [
-        each if isinstance(each := source.get(_EXTRA), dict) else {} for source in (config, special_map)
-    ]
+    by_name = [x if isinstance(x := source.get(_EXTRA), dict) else {} for source in (config, special_map)]
     named |= (custom | by_name[0]) or _typed(config, "model_specific_special_tokens", dict)
     named |= by_name[1]
 
@@ -151,19 +147,25 @@ def _special_tokens(
     )
 
 
-def _custom_names(source: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    """Any key such as `image_token` names a special token, unless it is a flag such as `add_bos_token`."""
+def _custom_names(source: _Json, kind: Any) -> dict[str, Any]:
+    """The special tokens with non-standard keys, such as `image_token`, whose values are of type `kind`.
+
+    The type check leaves out flags such as `add_bos_token`.
+    """
     return {
         name: value
         for name, value in source.items()
-        if name.endswith("_token") and name not in _NAMES and isinstance(value, kind)
+        if name.endswith("_token") and name not in _STANDARD_NAMES and isinstance(value, kind)
     }
 
 
 def _added_tokens(
-    folder: HfCheckpoint, config: Mapping[str, Any], stored: tokenizers.Tokenizer, special: set[str]
+    folder: HfCheckpoint, config: _Json, stored: tokenizers.Tokenizer, special: set[str]
 ) -> list[AddedToken]:
-    """In the order of their ids. The config's list, if it has one, replaces those of the other files."""
+    """The added tokens, sorted by id.
+
+    `added_tokens_decoder` in the config overrides the other files' lists.
+    """
     by_id: dict[Any, AddedToken]
     if "added_tokens_decoder" in config:
         listed = _typed(config, "added_tokens_decoder", dict)
@@ -171,20 +173,18 @@ def _added_tokens(
     else:
         by_id = {
             str(key): AddedToken(text, normalized=text not in special, special=text in special)
-            for text, key in _optional(folder, _ADDED_TOKENS).items()
+            for text, key in optional_json(folder, _ADDED_TOKENS).items()
         }
         by_id |= {str(key): token for key, token in stored.get_added_tokens_decoder().items()}
-    if stray := next((key for key in by_id if not (key.isdecimal() and len(key) < 11)), None):
-        raise ShoalError(
-            f"the added token {by_id[stray].content!r} has the id {stray!r}, which is no token id"
-        )
+    if bad_id := next((key for key in by_id if not (key.isdecimal() and len(key) < 11)), None):
+        raise ShoalError(f"the added token {by_id[bad_id].content!r} has the id {bad_id!r}, which is invalid")
     return [by_id[key] for key in sorted(by_id, key=int)]
 
 
 def _register(
     inner: tokenizers.Tokenizer, added: list[AddedToken], named: list[AddedToken], unnamed: list[AddedToken]
 ) -> None:
-    """A token that is not in the vocabulary gets the next free id, so the order matters."""
+    """Add tokens to a tokenizer in transformers' order, since each new one gets the next free id."""
     known = {token.content for token in (*inner.get_added_tokens_decoder().values(), *added)}
     tokens = [*added, *(token for token in (*named, *unnamed) if token.content not in known)]
     spellings = {token.content for token in named}
@@ -195,17 +195,16 @@ def _register(
 
 
 def _token(key: str, value: object, *, special: bool) -> AddedToken:
-    """A token is written as its text, or as an object with its text and flags."""
+    """Parse a token from a config, where it is either a string or an object with `content` and flags."""
     fields: dict[str, Any] = value if isinstance(value, dict) else {"content": value}
     flags = {"special": special} | {flag: fields[flag] for flag in _FLAGS if fields.get(flag) is not None}
     if not isinstance(fields.get("content"), str) or not all(type(each) is bool for each in flags.values()):
-        raise ShoalError(
-            f"the tokenizer's {key} must be text, or an object with content, and it has {value!r}"
-        )
+        raise ShoalError(f"the tokenizer's {key} must be text, or an object with content, not {value!r}")
     return AddedToken(fields["content"], **flags)
 
 
-def _typed(source: Mapping[str, Any], key: str, kind: type) -> Any:
+def _typed(source: _Json, key: str, kind: type) -> Any:
+    """The dict or list under a key of a config, which is empty if the key is absent or null."""
     value = source.get(key) or kind()
     if not isinstance(value, kind):
         raise ShoalError(f"the tokenizer's {key} must be a JSON {'object' if kind is dict else 'list'}")

@@ -76,7 +76,7 @@ def _cluster(document: Any) -> Cluster:
 
 def _machines(entry: Any, first_rank: int) -> list[Machine]:
     """The machines that one entry describes, which are several if it has a `count`."""
-    _check_keys(entry, [*_MACHINE_KEYS, *(field.name for field in dataclasses.fields(DeviceProfile))])
+    _check_keys(entry, [*_MACHINE_KEYS, *DeviceProfile.__annotations__])
     profile = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
     with error_context("device"):
         device_name = records.decode(str, entry.get("device", "cpu"))
@@ -115,7 +115,7 @@ def _rank_of(name: Any, ranks: dict[str, int]) -> int:
 
 
 def _link(entry: Any, *others: str) -> LinkProfile:
-    _check_keys(entry, [*others, *(field.name for field in dataclasses.fields(LinkProfile))])
+    _check_keys(entry, [*others, *LinkProfile.__annotations__])
     fields = {key: x for key, x in entry.items() if key not in others}
     return records.decode(LinkProfile, {"calibration": "default"} | fields)
 

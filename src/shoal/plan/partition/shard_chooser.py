@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal.ir import Factor, Node
@@ -34,8 +33,7 @@ class ShardWorker(NamedTuple):
     """Whether the worker has its weights before the run. If not, the time to send them is counted."""
 
 
-@dataclass(frozen=True)
-class ShardDecision:
+class ShardDecision(NamedTuple):
     """The shard chooser's decision for one op, with the predicted times and the workers that it left out."""
 
     sharding: OpSharding | None
@@ -43,7 +41,7 @@ class ShardDecision:
     reason: str
     seconds: float | None = None
     local_seconds: float | None = None
-    left_out: dict[int, str] = field(default_factory=dict)
+    left_out: Mapping[int, str] = {}
 
     def report(self, ranks: Sequence[int]) -> dict[str, Any]:
         split, shards = (self.sharding.factor.name, self.sharding.shards) if self.sharding else (None, ())

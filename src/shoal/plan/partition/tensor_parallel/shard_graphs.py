@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.ir import Array, DType, Graph, Node, Shape, ShardSpec, Size, Value, apply
+from shoal.ir import Array, DType, Graph, Node, Shape, ShardSpec, Value, apply
 from shoal.ir.graph import unused_name
 from shoal.ir.op import OperandSpecs
 from shoal.ir.rewrite import ValueMap, copy_node, live_nodes
@@ -66,23 +66,23 @@ class _RankSlice(NamedTuple):
     start: Fraction
     length: Fraction
 
-    def bounds(self, size: Size, spec: ShardSpec) -> tuple[int, int, int]:
+    def bounds(self, shape: Shape, spec: ShardSpec) -> tuple[int, int, int]:
         """The length of one section of an axis, and the offset and length of the rank's range within it."""
-        run = evaluate(size // spec.runs, {})
+        run = evaluate(shape[spec.axis] // spec.runs, {})
         return run, int(run * self.start), int(run * self.length)
 
     def shape_of(self, value: Value, spec: ShardSpec) -> Shape:
-        return replace_axis(value.shape, spec.axis, spec.runs * self.bounds(value.shape[spec.axis], spec)[2])
+        return replace_axis(value.shape, spec.axis, spec.runs * self.bounds(value.shape, spec)[2])
 
     def of_array(self, array: Array, spec: ShardSpec) -> Array:
         """A view of the rank's shard of an array. An axis of several sections becomes two axes."""
-        run, first, count = self.bounds(array.shape[spec.axis], spec)
+        run, first, count = self.bounds(array.shape, spec)
         if spec.runs != 1:
             array = array.reshape(replace_axis(array.shape, spec.axis, -1, run))
         return array[(slice(None),) * (spec.axis + (spec.runs != 1)) + (slice(first, first + count),)]
 
     def of_value(self, value: Value, spec: ShardSpec) -> Value:
-        run, first, count = self.bounds(value.shape[spec.axis], spec)
+        run, first, count = self.bounds(value.shape, spec)
         runs = value.reshape(replace_axis(value.shape, spec.axis, spec.runs, run))
         return narrow(runs, spec.axis + 1, first, count).reshape(self.shape_of(value, spec))
 
@@ -192,7 +192,7 @@ class _RankGraphBuilder:
         return self._shards[key]
 
     def _sliced_param(self, param: Value, spec: ShardSpec, part: _RankSlice) -> Value:
-        _, first, count = part.bounds(param.shape[spec.axis], spec)
+        _, first, count = part.bounds(param.shape, spec)
         runs = [spec.runs] * (spec.runs != 1)
         ranges = ":," * (spec.axis + len(runs)) + f"{first}:{first + count}"
         name = unused_name(f"{param.name}[{ranges}]", {*self._source.sources, *self._graph.params})
@@ -223,7 +223,7 @@ class _RankGraphBuilder:
             operands = self._operands(node, sharding.specs, part)
             local = apply(node.op, *(x.astype(dtype) if x.dtype.kind == "f" else x for x in operands))
         if part.length and sharding.axis is not None:
-            run, first, count = part.bounds(result.shape[sharding.axis], ShardSpec(sharding.axis))
+            run, first, count = part.bounds(result.shape, ShardSpec(sharding.axis))
             widths = [(0, 0)] * local.ndim
             widths[sharding.axis] = first, run - first - count
             local = ops.pad(local, widths, constant_values=_ADDITIVE_IDENTITY)
@@ -236,7 +236,7 @@ class _RankGraphBuilder:
         size.
         """
         table, ids = self._operands(node, [ShardSpec(axis), None], part)
-        rows, first, count = part.bounds(node.inputs[0].shape[axis], ShardSpec(axis))
+        rows, first, count = part.bounds(node.inputs[0].shape, ShardSpec(axis))
         zeros = ops.zeros_like(ids, DType.int64, replace_axis((1,) * table.ndim, axis, rows))
         indices = apply(node.op, zeros, ids) + ids.astype(DType.int64)
         offsets = ops.where(indices < 0, indices + rows, indices) - first

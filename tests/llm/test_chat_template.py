@@ -9,7 +9,7 @@ import transformers
 from language_models import make_tokenizer
 
 import shoal as sh
-from shoal.llm.chat import budget
+from shoal.llm.chat import resource_limits
 from shoal.llm.chat.template import render
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -38,7 +38,7 @@ def repeated(first, step, times=99999):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_SIZE", 1 << 16)
+    monkeypatch.setattr(resource_limits, "MAX_SIZE", 1 << 16)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_a_template_that_grows_is_stopped_before_it_allocates(template, small_li
     ids=lambda template: template[:70],
 )
 def test_a_template_that_spins_is_stopped(template, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(resource_limits, "MAX_SECONDS", 0.05)
     with pytest.raises(sh.ShoalError, match="time limit"):
         render(template, HELLO, {})
 
@@ -198,7 +198,7 @@ def test_the_limits_grow_with_the_messages_and_leave_out_dropped_values(small_li
 
 
 def test_each_thread_has_its_own_limits(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.3)
+    monkeypatch.setattr(resource_limits, "MAX_SECONDS", 0.3)
     counting = "{% for i in range(2000) %}{{ i % 2 }}{% endfor %}"
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         stopped, *others = [threads.submit(render, each, HELLO, {}) for each in [SPIN, *[counting] * 9]]

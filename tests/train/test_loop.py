@@ -16,7 +16,7 @@ from signals import handling, interrupt
 import shoal as sh
 from shoal import train
 
-SCRIPT = Path(__file__).with_name("noisy_run.py")
+SCRIPT = Path(__file__).with_name("training_script.py")
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
 make_trainer, make_batches = map(runpy.run_path(SCRIPT).get, ["make_trainer", "make_batches"])
 

@@ -17,7 +17,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from shoal.errors import ShoalError
-from shoal.llm.chat.budget import MAX_DEPTH, Budget
+from shoal.llm.chat.resource_limits import MAX_DEPTH, Budget
 from shoal.llm.chat.sandbox import Sandbox
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

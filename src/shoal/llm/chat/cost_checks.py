@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeAlias
 
-from shoal.llm.chat.budget import ITEM_SIZE, Budget
+from shoal.llm.chat.resource_limits import ITEM_SIZE, Budget
 
 Check: TypeAlias = Callable[..., None]
 

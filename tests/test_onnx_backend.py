@@ -1,4 +1,4 @@
-"""ONNX's Backend interface. The node cases go through it in `formats/test_onnx_node_cases.py`."""
+"""Tests of ONNX's Backend interface. `formats/test_onnx_node_cases.py` runs ONNX's node cases through it."""
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ def model(text, opset=18):
 DIFFERENCE = model("g (float[n] a, float[n] b) => (float[n] d, float[n] s) { d = Sub(a, b)  s = Add(a, b) }")
 
 
-def test_inputs_by_position_or_name_and_outputs_too():
+def test_inputs_and_outputs_are_accessible_by_position_or_name():
     prepared = onnx_backend.prepare(DIFFERENCE, threads=1)
     for inputs in ([2 * X, X], {"b": X, "a": 2 * X}):
         outputs = prepared.run(inputs)
@@ -26,22 +26,22 @@ def test_inputs_by_position_or_name_and_outputs_too():
     assert onnx_backend.run_model(DIFFERENCE, [X, X], "reference")[0].tolist() == [0, 0, 0]
 
 
-def test_a_lone_node_in_an_old_opset():
+def test_run_node_in_an_old_opset():
     node = onnx.helper.make_node("Clip", ["x"], ["y"], min=-1.0, max=2.0)
     assert onnx_backend.run_node(node, [X], opset_version=7)[0].tolist() == [1, -1, 2]
 
 
-def test_each_form_of_a_sequence_gets_its_own_program():
+def test_a_sequence_input_is_compiled_for_each_length_and_shape():
     text = (
         "g (seq(float[]) xs) => (y, seq(float[]) rest) { y = SequenceLength(xs)  rest = SequenceErase(xs) }"
     )
     prepared = onnx_backend.prepare(model(text))
-    for members in ([X, X[:2]], [X[None], X, X], [X]):
-        count, rest = prepared.run([members])
-        assert (count, [x.tolist() for x in rest]) == (len(members), [x.tolist() for x in members[:-1]])
+    for elements in ([X, X[:2]], [X[None], X, X], [X]):
+        count, rest = prepared.run([elements])
+        assert (count, [x.tolist() for x in rest]) == (len(elements), [x.tolist() for x in elements[:-1]])
 
 
-def test_what_is_supported():
+def test_supports_device_and_is_compatible():
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("TPU")
     assert onnx_backend.is_compatible(DIFFERENCE)
@@ -59,6 +59,6 @@ def test_what_is_supported():
         (lambda: onnx_backend.run_model(DIFFERENCE, {"a": X}), "missing input"),
     ],
 )
-def test_mistakes_are_named(call, message):
+def test_errors_name_the_cause(call, message):
     with pytest.raises(sh.ShoalError, match=message):
         call()

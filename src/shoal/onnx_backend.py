@@ -1,21 +1,23 @@
 """ONNX's standard Backend interface, which `onnx.backend.test` drives: `prepare(model).run(inputs)`.
 
-The device `CPU` is Shoal's `cpu`, and any of Shoal's own names may stand in its place.
+ONNX's device `CPU` means Shoal's `cpu`, and any of Shoal's own device names is accepted too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.onnx import model_io, protobuf, schema, validate
+from shoal.formats.onnx import model_io, protobuf, validate
 from shoal.formats.onnx.importer import Importer
+from shoal.formats.onnx.model_io import Feeds
+from shoal.formats.onnx.schema import ModelProto
 from shoal.formats.onnx.scope import convert_model
-from shoal.formats.onnx.values import Item
+from shoal.formats.onnx.values import OnnxValue
 from shoal.runtime.inputs import unknown_name
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -28,63 +30,67 @@ except ModuleNotFoundError:
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_MOST_VARIANTS = 16
+_MAX_SPECIALIZATIONS = 16
 
 
 class PreparedModel(base.BackendRep):
-    """A compiled model. One that takes sequences, optionals or tensors of any number of axes is compiled when
-    it runs, for each form that those take."""
+    """A compiled ONNX model.
 
-    def __init__(self, model: schema.Model, session: Session) -> None:
-        importer = Importer(model, _no_external_data)
-        validate.check_support(importer.body, importer.functions)
+    If the model takes sequences, optionals or tensors of unknown rank, it is compiled lazily, once for each
+    combination of shapes and presence that those inputs have.
+    """
+
+    def __init__(self, model: ModelProto, session: Session) -> None:
         self._model, self._session = model, session
-        self._inputs = {each.name: each.type for each in model_io.free_inputs(importer.body)}
-        self._open = [
-            name for name, declared in self._inputs.items() if not model_io.has_known_rank(declared)
-        ]
-        self._outputs: Any = base.namedtupledict("Outputs", [each.name for each in importer.body.outputs])
-        self._variants: dict[object, tuple[Program | None, list[Item]]] = {}
-        if not self._open:
-            self._variant({})
+        body = Importer(model, _no_external_data).body  # an Importer refuses unsupported ops at once
+        self._inputs = {info.name: info.type for info in model_io.free_inputs(body)}
+        self._polymorphic = [name for name in self._inputs if not model_io.has_known_rank(self._inputs[name])]
+        names = [info.name for info in body.output]
+        self._outputs: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", names)
+        self._programs: dict[object, tuple[Program | None, list[OnnxValue]]] = {}
+        if not self._polymorphic:
+            self._specialize({})
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
-        """`inputs` is a list in the model's order, a dict by name, or a lone array. The outputs can be
-        indexed by position or by name."""
-        _refuse_options(options)
-        given = self._by_name(inputs)
-        program, outputs = self._variant(given)
-        arrays = dict(pair for name in given for pair in self._taken_apart(name, given))
-        results = iter(program.run(arrays) if program else ())
-        named: tuple[Any, ...] = self._outputs(
-            *(model_io.unflatten_output(item, results) for item in outputs)
-        )
-        return named
+        """Run the model on a list of inputs in the model's order, a dict by name, or a single array.
 
-    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+        The result is a tuple of the outputs, which can also be indexed by name.
+        """
+        _check_options(options)
+        feeds = self._by_name(inputs)
+        program, outputs = self._specialize(feeds)
+        arrays = {key: x for name in feeds for key, x in self._flatten(name, feeds).items()}
+        results = iter(program.run(arrays) if program else ())
+        return self._outputs(*(model_io.unflatten_output(output, results) for output in outputs))
+
+    def _by_name(self, inputs: Any) -> Feeds:
         if isinstance(inputs, Mapping):
             if unknown := [name for name in inputs if name not in self._inputs]:
                 raise unknown_name("input", unknown[0], self._inputs)
             return inputs
-        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-        if len(listed) != len(self._inputs):
-            raise ShoalError(f"the model takes the inputs {list(self._inputs)}, and got {len(listed)}")
-        return dict(zip(self._inputs, listed))
+        ordered = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if len(ordered) != len(self._inputs):
+            raise ShoalError(f"the model takes the inputs {list(self._inputs)}, and got {len(ordered)}")
+        return dict(zip(self._inputs, ordered))
 
-    def _taken_apart(self, name: str, given: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        return list(model_io.flatten_input(name, self._inputs[name], given.get(name)))
+    def _flatten(self, name: str, feeds: Feeds) -> Feeds:
+        return model_io.flatten_input(name, self._inputs[name], feeds.get(name))
 
-    def _variant(self, given: Mapping[str, Any]) -> tuple[Program | None, list[Item]]:
+    def _specialize(self, feeds: Feeds) -> tuple[Program | None, list[OnnxValue]]:
+        """Return the program for these feeds and its outputs' structure, from the cache or by compiling.
+
+        The program is None if the outputs hold no tensor.
+        """
         key = tuple(
-            (given.get(name) is None, *(np.shape(part) for _, part in self._taken_apart(name, given)))
-            for name in self._open
+            (feeds.get(name) is None, *map(np.shape, self._flatten(name, feeds).values()))
+            for name in self._polymorphic
         )
-        if (variant := self._variants.get(key)) is None:
-            importer = Importer(self._model, _no_external_data, given)
+        if (entry := self._programs.get(key)) is None:
+            importer = Importer(self._model, _no_external_data, feeds)
             graph = convert_model(importer)
-            variant = self._session.compile(graph) if graph.outputs else None, importer.outputs
-            self._variants = dict([*self._variants.items(), (key, variant)][-_MOST_VARIANTS:])
-        return variant
+            entry = self._session.compile(graph) if graph.outputs else None, importer.outputs
+            self._programs = dict([*self._programs.items(), (key, entry)][-_MAX_SPECIALIZATIONS:])
+        return entry
 
 
 class ShoalBackend(base.Backend):
@@ -92,16 +98,15 @@ class ShoalBackend(base.Backend):
     def prepare(
         cls, model: Any, device: str = "CPU", threads: int | None = None, **options: Any
     ) -> PreparedModel:
-        """Compile an `onnx.ModelProto`. What Shoal does not support is refused with a `ShoalError`."""
-        _refuse_options(options)
-        return PreparedModel(_decoded(model), _session(device, threads))
+        """Compile an `onnx.ModelProto`. Anything that Shoal does not support raises a `ShoalError`."""
+        _check_options(options)
+        return PreparedModel(_decode(model), _session(device, threads))
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **options: Any) -> bool:
-        """Whether the model can be imported. Nothing is compiled."""
+        """Return whether the model can be imported and the device is available. Nothing is compiled."""
         try:
-            importer = Importer(_decoded(model), _no_external_data, {})
-            validate.check_support(importer.body, importer.functions)
+            importer = Importer(_decode(model), _no_external_data, {})
             if all(model_io.has_known_rank(each.type) for each in model_io.free_inputs(importer.body)):
                 convert_model(importer)
         except ShoalError:
@@ -112,8 +117,8 @@ class ShoalBackend(base.Backend):
     def run_node(
         cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
-        """Run an `onnx.NodeProto` on a list of arrays, in the newest opset or else in `opset_version`."""
-        names: Sequence[str] = [name for name in node.input if name]
+        """Run one `onnx.NodeProto` on a list of arrays, in `opset_version` or by default the newest opset."""
+        names = [name for name in node.input if name]
         if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
             raise ShoalError(f"the node takes a list of {len(names)} arrays")
         arrays, helper = dict(zip(names, map(np.asarray, inputs))), onnx.helper
@@ -139,22 +144,23 @@ def _session(device: str, threads: int | None) -> Session:
     return Session(str(device).lower().replace("cpu:0", "cpu"), threads)
 
 
-def _decoded(model: Any) -> schema.Model:
+def _decode(model: Any) -> ModelProto:
+    """Convert the `onnx` package's ModelProto to the importer's, by serialising and decoding it."""
     if not isinstance(model, onnx.ModelProto):
         raise ShoalError(f"it takes an onnx.ModelProto, and got {type(model).__name__}: see onnx.load")
     try:
         data = model.SerializeToString()
-    except Exception as error:  # protobuf's own, for a message of over 2 GiB
+    except Exception as error:  # protobuf raises its own error for a message over 2 GiB
         raise ShoalError(f"the model cannot be serialised: {error}. shoal.load reads larger ones") from None
-    return protobuf.decode(schema.Model, memoryview(data))
+    return protobuf.decode(ModelProto, memoryview(data))
 
 
 def _no_external_data(location: str) -> Path:
     raise ShoalError("it is not in the model: load that with onnx.load and its external data, or shoal.load")
 
 
-def _refuse_options(options: Mapping[str, Any]) -> None:
-    """`onnx.backend.test` passes a case's tolerances along."""
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Refuse unknown options. `rtol` and `atol` are ignored: `onnx.backend.test` passes them along."""
     if unknown := options.keys() - {"rtol", "atol"}:
         raise ShoalError(f"the option {min(unknown)!r} is not supported")
 

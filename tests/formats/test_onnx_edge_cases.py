@@ -1,4 +1,4 @@
-"""Ops whose results hang on a last bit or on a clamp, swept against ONNX Runtime."""
+"""Tests against ONNX Runtime of the rounding and clamping edge cases of Resize, Range, Slice and STFT."""
 
 import itertools
 import math
@@ -19,8 +19,8 @@ def row(length):
 
 
 def model(inputs, nodes):
-    """A graph with an output for each of the nodes."""
-    outputs = [f"y{place}" for place in range(len(nodes))]
+    """Returns the text of an ONNX graph that has one output for each of the nodes."""
+    outputs = [f"y{i}" for i in range(len(nodes))]
     return f"g ({inputs}) => ({', '.join(outputs)}) {{ {' '.join(map('{} = {}'.format, outputs, nodes))} }}"
 
 
@@ -60,7 +60,7 @@ def test_nearest_resize_with_scales_and_sizes_given_at_run_time(onnx_file, match
     ],
 )
 def test_resize_with_fixed_scales(onnx_file, matches_onnxruntime, length, opset, node):
-    scales = {f"s{place}": np.float32([1, scale]) for place, scale in enumerate(SCALES)}
+    scales = {f"s{i}": np.float32([1, scale]) for i, scale in enumerate(SCALES)}
     path = onnx_file(model(f"float[1, {length}] x", [*map(node.format, scales)]), opset, **scales)
     matches_onnxruntime(path, *({"x": row(n)} for n in ([10, 13, 90] if length == "n" else [length])))
 
@@ -75,8 +75,8 @@ def test_range(onnx_file, matches_onnxruntime, dtype):
         ranges = [(0, 7, 2), (7, -1, -3), (3, 3, 1), (5, 0, 1), (-far, far, far // 3), (far, -far, -far)]
     runs = [{name: np.array(x, numpy_dtype) for name, x in zip("abc", bounds)} for bounds in ranges]
     matches_onnxruntime(onnx_file(model(f"{dtype} a, {dtype} b, {dtype} c", ["Range(a, b, c)"])), *runs)
-    constants = {f"{name}{place}": x for place, run in enumerate(runs) for name, x in run.items()}
-    nodes = [f"Range(a{place}, b{place}, c{place})" for place in range(len(runs))]
+    constants = {f"{name}{i}": x for i, run in enumerate(runs) for name, x in run.items()}
+    nodes = [f"Range(a{i}, b{i}, c{i})" for i in range(len(runs))]
     matches_onnxruntime(onnx_file(model("", nodes), **constants), {})
 
 
@@ -93,17 +93,17 @@ BOUNDS = [FIRST, -9, -2, -1, 0, 1, 9, 2**31 - 1, 2**40, LAST]
 @pytest.mark.parametrize("length", ["n", 2])
 @pytest.mark.parametrize("step", [-2, -1, 1])
 def test_slice_with_known_bounds(onnx_file, length, step):
-    """A forward slice takes a dynamic axis to be long enough for its plain size, such as `n - 2`."""
-    constants = {f"k{place}": [bound] for place, bound in enumerate(BOUNDS)}
+    """Forward slices skip n < 2, because Shoal requires a size such as `n - 2` to be non-negative."""
+    constants = {f"k{i}": [bound] for i, bound in enumerate(BOUNDS)}
     bounds = [*constants, "above", *["below"] * (step < 0)]
     nodes = [f"Slice(x, {start}, {end}, one, step)" for start, end in itertools.product(bounds, repeat=2)]
-    formulas = "{ n = Shape<start=1>(x)  above = Sub(three, n)  below = Sub(n, three)"
-    text = model(f"float[1, {length}] x", nodes).replace("{", formulas)
+    prologue = "{ n = Shape<start=1>(x)  above = Sub(three, n)  below = Sub(n, three)"
+    text = model(f"float[1, {length}] x", nodes).replace("{", prologue)
     path = onnx_file(text, one=[1], three=[3], step=[step], **constants)
-    program, peer = sh.Session("reference").compile(sh.load(path)), onnxruntime.InferenceSession(path)
+    program, session = sh.Session("reference").compile(sh.load(path)), onnxruntime.InferenceSession(path)
     for n in range(0 if step < 0 else 2, 8) if length == "n" else [length]:
-        found, expected = program.run({"x": row(n)}), peer.run(None, {"x": row(n)})
-        assert {a: x.tolist() for a, x in zip(nodes, found)} == {
+        actual, expected = program.run({"x": row(n)}), session.run(None, {"x": row(n)})
+        assert {a: x.tolist() for a, x in zip(nodes, actual)} == {
             a: x.tolist() for a, x in zip(nodes, expected)
         }
 
@@ -125,7 +125,7 @@ def test_slice_with_bounds_given_at_run_time(onnx_file, matches_onnxruntime):
 
 
 def exported_phase(onnx_file, window):
-    """An STFT, and then PyTorch's export of atan2."""
+    """Writes a model that computes an STFT's phase, with atan2 in the form that PyTorch exports."""
     text = """g (float[1, n, 1] x) => (y) {
         spectrum = STFT(x, hop, window)
         re = Gather<axis=3>(spectrum, first)  im = Gather<axis=3>(spectrum, second)
@@ -141,19 +141,19 @@ def test_the_exported_phase_of_a_real_signal(onnx_file, device, length, phase):
     window = np.hanning(length + 1)[:-1].astype(np.float32)
     path = exported_phase(onnx_file, window)
     x = np.random.default_rng(0).normal(-0.05, 0.003, (1, 80, 1)).astype(np.float32)
-    (found,) = sh.Session(device).compile(sh.load(path)).run({"x": x})
+    (actual,) = sh.Session(device).compile(sh.load(path)).run({"x": x})
     (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
-    np.testing.assert_allclose(found[..., 0], expected[..., 0], atol=1e-4)
-    np.testing.assert_allclose(found[..., 0], phase, atol=1e-6)
+    np.testing.assert_allclose(actual[..., 0], expected[..., 0], atol=1e-4)
+    np.testing.assert_allclose(actual[..., 0], phase, atol=1e-6)
     frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], length, 1)[:, ::5]
     np.testing.assert_allclose(
-        found[..., -1], abs(np.angle(np.fft.rfft(frames * window)[..., -1])), atol=1e-6
+        actual[..., -1], abs(np.angle(np.fft.rfft(frames * window)[..., -1])), atol=1e-6
     )
 
 
 def test_the_exported_phase_of_an_empty_bin_is_zero(onnx_file, device):
     path, x = exported_phase(onnx_file, np.ones(20, np.float32)), np.full((1, 30, 1), 0.3, np.float32)
-    (found,) = sh.Session(device).compile(sh.load(path)).run({"x": x})
+    (actual,) = sh.Session(device).compile(sh.load(path)).run({"x": x})
     assert np.isfinite(onnxruntime.InferenceSession(path).run(None, {"x": x})).all()
-    assert np.isfinite(found).all()
-    np.testing.assert_array_equal(found[..., -1], np.angle(np.fft.rfft(x[0, :20, 0])[-1]))
+    assert np.isfinite(actual).all()
+    np.testing.assert_array_equal(actual[..., -1], np.angle(np.fft.rfft(x[0, :20, 0])[-1]))

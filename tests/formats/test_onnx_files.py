@@ -1,4 +1,4 @@
-"""Reading ONNX's bytes: tensors in every encoding, external data, and files that are not what they claim."""
+"""Tests of decoding ONNX files: every tensor encoding, external data, and corrupt or foreign files."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ WEIGHTS = {"v": np.arange(3, dtype=np.float32), "w": np.arange(6, dtype=np.float
 
 
 def read_tensor(data):
-    return TensorReader(None).read(protobuf.decode(schema.Tensor, memoryview(data)))
+    return TensorReader(None).read(protobuf.decode(schema.TensorProto, memoryview(data)))
 
 
 def mapping_of(array):
@@ -43,7 +43,7 @@ def assert_has_the_weights(graph):
 
 @pytest.fixture
 def external(onnx_file, monkeypatch):
-    """A model whose weights are in `weights.bin`, which is mapped as a large file is."""
+    """A model whose weights are in `weights.bin`, which is memory-mapped even though it is small."""
     monkeypatch.setattr("shoal.system.mapped_files.MOST_COPIED_BYTES", 0)
     path = onnx_file(SUM, **WEIGHTS)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
@@ -57,8 +57,8 @@ def test_tensors_in_raw_and_typed_fields(dtype, shape):
     array = random_array(np.random.default_rng(0), shape, dtype, *limits)
     raw = numpy_helper.from_array(array)
     for tensor in (raw, helper.make_tensor("t", raw.data_type, shape, array.ravel())):
-        found = read_tensor(tensor.SerializeToString())
-        assert (found.dtype, found.shape, found.tobytes()) == (array.dtype, shape, array.tobytes())
+        actual = read_tensor(tensor.SerializeToString())
+        assert (actual.dtype, actual.shape, actual.tobytes()) == (array.dtype, shape, array.tobytes())
 
 
 def test_repeated_fields_may_be_packed_or_not():
@@ -71,7 +71,7 @@ def test_repeated_fields_may_be_packed_or_not():
 
 
 def embedded(number, *parts):
-    """A short field that holds a message, whose encoding is `parts` end to end."""
+    """Encodes a protobuf field that holds a message of under 128 bytes, given as `parts` to concatenate."""
     data = b"".join(part if isinstance(part, bytes) else part.SerializeToString() for part in parts)
     assert len(data) < 128
     return bytes([number << 3 | 2, len(data)]) + data
@@ -93,9 +93,9 @@ def test_a_tensor_in_two_parts_is_merged():
     first = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT32, int64_data=[1, 2, 3])
     second = onnx.TensorProto(dims=[2], data_type=onnx.TensorProto.INT64, int64_data=[-4])
     data = embedded(5, first) + embedded(5, second)
-    found = TensorReader(None).read(protobuf.decode(schema.Attribute, memoryview(data)).tensor)
+    actual = TensorReader(None).read(protobuf.decode(schema.AttributeProto, memoryview(data)).t)
     expected = numpy_helper.to_array(onnx.AttributeProto.FromString(data).t)
-    np.testing.assert_array_equal(found, expected, strict=True)
+    np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_the_last_member_of_a_oneof_wins():
@@ -103,10 +103,15 @@ def test_the_last_member_of_a_oneof_wins():
     tensor = embedded(1, b"\x08\x01", embedded(2, embedded(1, fixed, named), embedded(1, named, fixed)))
     sequence, mapping = embedded(4, embedded(1, tensor)), embedded(5)
     for data in map(b"".join, itertools.product([tensor, sequence, mapping], repeat=3)):
-        found, expected = protobuf.decode(schema.Type, memoryview(data)), onnx.TypeProto.FromString(data)
-        assert bool(found.tensor) == expected.HasField("tensor_type")
-        assert bool(found.sequence) == expected.HasField("sequence_type")
-        dims = [x.name or x.value for x in found.tensor.shape.dims] if found.tensor else []
+        actual, expected = (
+            protobuf.decode(schema.TypeProto, memoryview(data)),
+            onnx.TypeProto.FromString(data),
+        )
+        assert bool(actual.tensor_type) == expected.HasField("tensor_type")
+        assert bool(actual.sequence_type) == expected.HasField("sequence_type")
+        dims = (
+            [x.dim_param or x.dim_value for x in actual.tensor_type.shape.dim] if actual.tensor_type else []
+        )
         assert dims == [x.dim_param or x.dim_value for x in expected.tensor_type.shape.dim]
 
 

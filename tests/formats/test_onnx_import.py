@@ -1,4 +1,4 @@
-"""What the importer makes of a model: its interface, its shape arithmetic, its branches and its refusals."""
+"""Tests of the imported graph: its inputs and outputs, folded shape arithmetic, branches, and errors."""
 
 import re
 
@@ -119,12 +119,12 @@ def test_ops_on_dynamic_sizes(onnx_file, matches_onnxruntime, opset, body, initi
     assert "scales" not in graph.params
 
 
-def test_long_running_sum(onnx_file, matches_onnxruntime):
+def test_a_long_cumsum(onnx_file, matches_onnxruntime):
     path = onnx_file("g (int32[1500] x) => (y) { y = CumSum(x, axis) }", axis=0)
     matches_onnxruntime(path, {"x": np.arange(1500, dtype=np.int32)})
 
 
-def test_each_coordinate_is_checked(onnx_file, device):
+def test_gather_nd_checks_each_coordinate(onnx_file, device):
     path = onnx_file("g (float[3, 3] x, int64[1, 2] at) => (y) { y = GatherND(x, at) }")
     with pytest.raises(sh.ShoalError, match="out of range"):
         sh.Session(device).compile(sh.load(path)).run({"x": floats(3, 3), "at": [[0, 4]]})
@@ -186,6 +186,8 @@ def test_unsupported_ops_are_listed_at_once(onnx_file):
     [
         ("y = Relu<alpha=1.0>(x)", "the attribute 'alpha' is not supported (ONNX Relu 'y')"),
         ("y = Softmax<axis=1.0>(x)", "the attribute 'axis' must be an integer"),
+        ("y = Relu<ctx=1>(x)", "the attribute 'ctx' is not supported"),
+        ('y = MaxUnpool<kernel_shape=[2], auto_pad="VALID">(x, n)', "attribute 'auto_pad' is not supported"),
         ("y = Relu(x, x)", "operand 2 is not supported"),
         ("y = Concat(x, x)", "'axis' is missing"),
         ("y, z = Relu(x)", "output 2 is not supported"),
@@ -216,7 +218,7 @@ def test_other_opsets_are_refused(onnx_file, opset):
 
 @pytest.mark.parametrize("opsets", ['"": 11, "ai.onnx": 13', '"": 13, "ai.onnx": 11', '"": 11, "": 13'])
 @pytest.mark.parametrize("op", ["Softmax", "local.F"])
-def test_the_highest_of_several_standard_opsets_binds(onnx_file, tmp_path, device, opsets, op):
+def test_the_highest_of_several_standard_opsets_applies(onnx_file, tmp_path, device, opsets, op):
     graph, x = "g (float[2, 3, 4] x) => (y) {{ y = {}(x) }}".format, floats(2, 3, 4)
     header = f'opset_import: [{opsets}, "local": 1]'
     text = f"""<ir_version: 10, {header}> {graph(op)}
@@ -237,18 +239,18 @@ def test_functions_cannot_expand_without_bound(onnx_file, last, message):
 
 
 @pytest.mark.parametrize(
-    ("product", "shape", "axis"),
+    ("node", "shape", "axis"),
     [
         ("Conv<pads=[1, 1, 1, 1]>(a, b)", (5, 4, 3, 3), 0),
         ("MatMul(a, b)", (6, 5), 1),
         ("Gemm<transB=1>(a, b)", (5, 6), 0),
     ],
 )
-def test_products_of_dequantised_bytes_run_on_the_bytes(onnx_file, device, product, shape, axis):
-    x, rng = floats(*((4, 6) if "Gemm" in product else (2, 4, 3, 6))), np.random.default_rng(0)
+def test_qdq_matmuls_and_convolutions_run_in_integers(onnx_file, device, node, shape, axis):
+    x, rng = floats(*((4, 6) if "Gemm" in node else (2, 4, 3, 6))), np.random.default_rng(0)
     text = f"""g (float{list(x.shape)} x) => (y) {{ q = QuantizeLinear(x, scale, zero)
         a = DequantizeLinear(q, scale, zero)
-        b = DequantizeLinear<axis={axis}>(w, scales, zeros)  y = {product} }}"""
+        b = DequantizeLinear<axis={axis}>(w, scales, zeros)  y = {node} }}"""
     weights = {"w": random_array(rng, shape, "int8", -128, 127), "zeros": random_array(rng, (5,), "int8")}
     path = onnx_file(text, 19, scale=np.float32(0.02), zero=np.uint8(99), scales=abs(floats(5)), **weights)
     graph = sh.load(path)

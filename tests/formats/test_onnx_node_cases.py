@@ -1,6 +1,6 @@
-"""ONNX's own cases for each op, on `cpu`: every one passes or is refused, and none gives a wrong answer.
+"""Runs ONNX's own node test cases on `cpu`. Each must pass or be refused: none may give a wrong answer.
 
-The manual's table of ops is made from the results. `SHOAL_UPDATE_DOCS=1` writes it.
+The table of ops in docs/onnx.md is generated from the results. Set `SHOAL_UPDATE_DOCS=1` to rewrite it.
 """
 
 import os
@@ -23,8 +23,8 @@ from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS
 from shoal.formats.onnx.scope import convert_model
 
-FLOOR = 1490
-MANUAL = Path(__file__).parents[2] / "docs/onnx.md"
+MIN_PASSING = 1490
+DOCS_PAGE = Path(__file__).parents[2] / "docs/onnx.md"
 START, END = "<!-- The test of the node cases writes what follows. -->\n", "<!-- Its part ends here. -->\n"
 
 
@@ -44,10 +44,12 @@ def as_arrays(items):
 
 
 def outcome(case):
-    """As `onnx.backend.test` judges it, with the case's own tolerances."""
+    """Runs a case, and judges it as `onnx.backend.test` does, with the case's own tolerances."""
     try:
         prepared = onnx_backend.prepare(case.model, "CPU")
-        pairs = [(as_arrays(wanted), prepared.run(as_arrays(given))) for given, wanted in case.data_sets]
+        pairs = [
+            (as_arrays(expected), prepared.run(as_arrays(inputs))) for inputs, expected in case.data_sets
+        ]
     except sh.ShoalError:
         return "refused"
     try:
@@ -70,7 +72,7 @@ def table(results):
     families = defaultdict(list)
     for op, converter in sorted(CONVERTERS.items()):
         families[converter.__module__.rpartition(".")[2].capitalize().replace("_", " ")].append(entry(op))
-    lacking = [f"`{op}` ({counts[op].total()})" for op in sorted(counts.keys() - CONVERTERS.keys())]
+    unsupported = [f"`{op}` ({counts[op].total()})" for op in sorted(counts.keys() - CONVERTERS.keys())]
     return "\n".join(
         [
             f"Of {len(results):,} cases, {totals['right']:,} ({totals['right'] / len(results):.1%}) pass, "
@@ -78,35 +80,35 @@ def table(results):
             f"and {totals['wrong']} give a wrong answer.\n",
             "| Family | Ops, with the cases that pass where not all do |\n|---|---|",
             *(f"| {family} | {' '.join(entries)} |" for family, entries in sorted(families.items())),
-            f"\nNot supported, with their numbers of cases: {' '.join(lacking)}\n",
+            f"\nNot supported, with their numbers of cases: {' '.join(unsupported)}\n",
         ]
     )
 
 
-def test_node_cases_pass_or_are_refused_as_the_manual_says(cases):
+def test_node_cases_pass_or_are_refused_as_the_docs_say(cases):
     results = {(op_of(case), case.name): outcome(case) for case in cases}
     assert [name for name, result in results.items() if result == "wrong"] == []
-    assert list(results.values()).count("right") >= FLOOR
-    before, rest = MANUAL.read_text().split(START)
+    assert list(results.values()).count("right") >= MIN_PASSING
+    before, rest = DOCS_PAGE.read_text().split(START)
     written, after = rest.split(END)
     if os.environ.get("SHOAL_UPDATE_DOCS"):
-        MANUAL.write_text(before + START + (written := table(results)) + END + after)
+        DOCS_PAGE.write_text(before + START + (written := table(results)) + END + after)
     assert written == table(results)
 
 
 def test_the_graph_of_each_op_can_be_stored(cases):
     for case in {op_of(case): case for case in cases}.values():
-        model = protobuf.decode(schema.Model, memoryview(case.model.SerializeToString()))
-        given = dict(zip((x.name for x in case.model.graph.input), as_arrays(case.data_sets[0][0])))
+        model = protobuf.decode(schema.ModelProto, memoryview(case.model.SerializeToString()))
+        inputs = dict(zip((x.name for x in case.model.graph.input), as_arrays(case.data_sets[0][0])))
         try:
-            graph = convert_model(Importer(model, None, given))
+            graph = convert_model(Importer(model, None, inputs))
         except sh.ShoalError:
             continue
         assert str(shoal_file.deserialize(*shoal_file.serialize(graph))) == str(graph), case.name
 
 
 def test_every_converter_is_for_an_op_that_exists():
-    of_the_runtime = {(each.name, each.domain) for each in get_all_operator_schema()}
+    onnxruntime_ops = {(each.name, each.domain) for each in get_all_operator_schema()}
     for name in CONVERTERS:
         op = name.rpartition(".")[::-2]
-        assert onnx.defs.has(*op) or op in of_the_runtime, name
+        assert onnx.defs.has(*op) or op in onnxruntime_ops, name

@@ -1,4 +1,4 @@
-"""The operands and attributes of ONNX's random ops."""
+"""Tests of the operands and attributes that ONNX's random ops accept."""
 
 import numpy as np
 import pytest

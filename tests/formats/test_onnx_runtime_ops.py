@@ -1,4 +1,4 @@
-"""The ops that ONNX Runtime's optimisers and quantisers write, against ONNX Runtime."""
+"""Tests of the ops that ONNX Runtime's optimisers and quantisers emit, against ONNX Runtime itself."""
 
 import re
 
@@ -68,7 +68,10 @@ INPUTS = {
 
 @pytest.fixture
 def model(onnx_file):
-    """The file of some nodes, whose outputs are the names that begin with y, and its inputs."""
+    """Returns a function that wraps nodes in a model, and returns the model's path and its inputs.
+
+    The model's outputs are the names that begin with y, and `M.` is short for `com.microsoft.`.
+    """
 
     def write(body):
         used = set(re.findall(r"\w+", re.sub("<.*?>", "", body)))
@@ -110,11 +113,11 @@ def model(onnx_file):
     ],
     ids=lambda body: re.findall(r"M\.(\w+)", body)[0],
 )
-def test_ops_that_give_floats(model, matches_onnxruntime, body):
+def test_ops_with_float_outputs(model, matches_onnxruntime, body):
     matches_onnxruntime(*model(body))
 
 
-def test_ops_that_give_bytes(model, device):
+def test_ops_with_quantised_outputs(model, device):
     path, inputs = model("""
         y0 = M.QLinearAdd(bytes, s, z, byte_matrix, t, z, t, z)
         y1 = M.QLinearMul(bytes, s, z, byte_matrix, t, z, t, z)
@@ -128,17 +131,19 @@ def test_ops_that_give_bytes(model, device):
         positive = Greater(x, s)  y9 = M.QLinearWhere(positive, bytes, s, z, byte_matrix, t, z, t, z)
         real = M.DequantizeLinear(bytes, s, z)  y = M.QuantizeLinear(real, t, z)""")
     actual = sh.Session(device).compile(sh.load(path)).run(inputs)
-    for found, wanted in zip(actual, onnxruntime.InferenceSession(path).run(None, inputs), strict=True):
-        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-        assert np.abs(found.astype(int) - wanted).max() <= 1
-        assert np.mean(found != wanted) < 0.05
+    for output, expected in zip(actual, onnxruntime.InferenceSession(path).run(None, inputs), strict=True):
+        assert (output.dtype, output.shape) == (expected.dtype, expected.shape)
+        assert np.abs(output.astype(int) - expected).max() <= 1
+        assert np.mean(output != expected) < 0.05
 
 
 @pytest.mark.parametrize(
     ("operands", "attributes"),
     [("a, k, v", "do_rotary=1"), ("x, , ", "local_window_size=2, softcap=0.5, scale=0.4")],
 )
-def test_a_prompt_and_then_steps_through_a_cache(onnx_file, matches_onnxruntime, operands, attributes):
+def test_group_query_attention_prefills_and_decodes_with_a_kv_cache(
+    onnx_file, matches_onnxruntime, operands, attributes
+):
     text = f"""g (float[b, n, 64] x, float[b, 1, p, 16] past, int32[b] last, int32 total) => (y, ks, vs) {{
         a, k, v = Split<axis=2>(x, widths)  other = Neg(past)
         y, ks, vs = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, {attributes}>(
@@ -161,11 +166,11 @@ def test_a_prompt_and_then_steps_through_a_cache(onnx_file, matches_onnxruntime,
         "real = DequantizeLinear<axis=0, block_size=16>(q, block_scales)  y = MatMul(x, real)",
     ],
 )
-def test_weights_in_blocks_are_not_dequantised_in_each_run(model, body):
+def test_block_quantised_weights_are_not_dequantised_in_each_run(model, body):
     path, inputs = model(body)
     program = sh.Session("cpu").compile(sh.load(path))
     assert program.stats.kernels == 1
-    exact = onnxruntime.SessionOptions()  # or it would quantise the other operand too
+    exact = onnxruntime.SessionOptions()  # ONNX Runtime's optimiser would quantise the activations too
     exact.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     assert_close(program.run(inputs), onnxruntime.InferenceSession(path, exact).run(None, inputs))
 
@@ -174,7 +179,7 @@ def test_weights_in_blocks_are_not_dequantised_in_each_run(model, body):
     ("body", "message"),
     [
         ("y = M.FusedConv<stride=2>(image, filters)", "the attribute 'stride' is not supported"),
-        ('y = M.FusedConv<activation="Clip">(image, filters)', "takes 2 settings"),
+        ('y = M.FusedConv<activation="Clip">(image, filters)', "takes 2 parameters"),
         ("y = M.Attention<num_heads=2, do_rotary=1>(x, w)", "the attribute 'do_rotary' is not supported"),
         ("y = M.MatMulNBits<K=32, N=10, block_size=16, bits=3>(x, blocks, steps)", "bits=3 is not supported"),
         ("y = M.QLinearAdd(bytes, s, z)", "a scale and a zero point for each operand"),

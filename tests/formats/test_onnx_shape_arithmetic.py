@@ -1,4 +1,4 @@
-"""Folded arithmetic on shapes gives what running the nodes gives."""
+"""Tests that folding shape arithmetic at import time gives the same results as running the nodes."""
 
 import numpy as np
 import onnxruntime
@@ -14,12 +14,12 @@ CONSTANTS = [-7, -4, -2, -1, 0, 1, 2, 3, 5, 2**16 + 1, 2**24 - 1, 2**30, 2**31 -
 
 
 def empty(*sizes):
-    """An input that has large sizes and takes no memory."""
+    """Returns an input with a leading axis of size 0, so that large sizes take no memory."""
     return {"x": np.zeros((0, *sizes), np.float32)}
 
 
 def random_arithmetic(rng, steps):
-    """Nodes on the sizes `a` and `b`, the names of their results, and their constants."""
+    """Generates random arithmetic on the sizes `a` and `b`: the nodes' text, result names and constants."""
     nodes, constants, dtypes = [], {}, {"a": INT64, "b": INT64}
 
     def node(op, dtype, *operands):
@@ -57,7 +57,7 @@ def random_arithmetic(rng, steps):
         elif kind in (6, 7):
             comparison = rng.choice(["Equal", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
             x = node("Where", dtype, node(comparison, TensorProto.BOOL, x, operand(dtype)), operand(dtype), x)
-        elif dtype == FLOAT:  # a float that no integer holds has no defined cast
+        elif dtype == FLOAT:  # clamp first, as casting an out-of-range float is undefined
             x = cast(node("Min", FLOAT, node("Abs", FLOAT, x), constant(FLOAT, 2**40)), INT64)
         else:
             narrow = [TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT16]
@@ -75,13 +75,15 @@ def test_random_arithmetic(onnx_file, seed):
     )
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    program, peer = (
+    program, session = (
         sh.Session("reference").compile(sh.load(path)),
         onnxruntime.InferenceSession(path, options),
     )
     for sizes in [(0, 0), (1, 2), (3, 1), (4, 5), (6, 3), (70_001, 40_000), (2**24 + 1, 7)]:
-        for name, found, expected in zip(results, program.run(empty(*sizes)), peer.run(None, empty(*sizes))):
-            np.testing.assert_array_equal(found, expected, f"{name} at {sizes}", strict=True)
+        for name, actual, expected in zip(
+            results, program.run(empty(*sizes)), session.run(None, empty(*sizes))
+        ):
+            np.testing.assert_array_equal(actual, expected, f"{name} at {sizes}", strict=True)
 
 
 @pytest.mark.parametrize(
@@ -122,15 +124,15 @@ def test_a_shape_from_narrow_arithmetic_folds_and_each_run_checks_it(onnx_file, 
 
 
 @pytest.mark.parametrize("count", ["Shape(rest)", "Sub(n, one)"])
-def test_the_search_for_minus_one_in_a_shape_leaves_no_nodes(onnx_file, device, count):
+def test_replacing_minus_one_in_a_shape_leaves_no_nodes(onnx_file, device, count):
     rest = "rest = Slice(x, one, n)" if "rest" in count else ""
     text = f"""g (float[n] x, float[1] z) => (y) {{ n = Shape(x)  {rest}  count = {count}
         unset = Equal(count, minus)  target = Where(unset, one, count)  y = Expand(z, target) }}"""
     path = onnx_file(text, one=[1], minus=[-1])
-    graph, peer = sh.load(path), onnxruntime.InferenceSession(path)
+    graph, session = sh.load(path), onnxruntime.InferenceSession(path)
     assert [node.op.name for node in graph.nodes] == ["broadcast_to"]
     assert not rest or graph.outputs["y"].shape == (parse("n - 1"),)
     program = sh.Session(device).compile(graph)
     for n in (1, 4) if rest else (0, 1, 4):
         inputs = {"x": np.zeros(n, np.float32), "z": np.float32([7])}
-        assert_close(program.run(inputs), peer.run(None, inputs))
+        assert_close(program.run(inputs), session.run(None, inputs))

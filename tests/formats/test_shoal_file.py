@@ -1,4 +1,4 @@
-"""`.shoal` files."""
+"""Tests of saving and loading `.shoal` files, including an old file and malformed ones."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ VERSION_1 = Path(__file__).parent / "fixtures/version_1.shoal"
 
 
 def accumulator():
-    """The graph in the fixture, which is never written again."""
+    """Builds the graph that `fixtures/version_1.shoal` holds. That file must never be regenerated."""
     graph = sh.Graph("accumulator")
     x, flag = graph.input("x", ("rows + 1", 2)), graph.input("flag", (), "bool")
     weights = graph.param("weights", (2, 2), value=[[1, 2], [3, 4]])
@@ -32,6 +32,7 @@ def accumulator():
 
 
 def reloaded(graph, folder):
+    """Saves and loads a graph, checks that nothing has changed, and returns the loaded graph."""
     sh.save(graph, folder / "model.shoal")
     loaded = sh.load(folder / "model.shoal")
     assert str(loaded) == str(graph)
@@ -41,6 +42,7 @@ def reloaded(graph, folder):
 
 
 def edited(folder, edit, version="1"):
+    """Writes a copy of the version 1 fixture with `edit` applied to its JSON, and returns the path."""
     with safetensors.safe_open(VERSION_1, "numpy") as file:
         graph = json.loads(file.metadata()["shoal.graph"])
     edit(graph)

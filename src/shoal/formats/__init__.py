@@ -1,5 +1,7 @@
-"""Loading and saving model files. Each format's module is imported on first use, so `import shoal` stays
-fast."""
+"""Loading and saving model files.
+
+Each format's module is imported on first use, so that `import shoal` stays fast.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +24,7 @@ _OTHER_MAGICS = {
 
 
 def load(source: PathLike) -> Graph:
-    """Load the graph in an ONNX or `.shoal` file, given its path, `hf://owner/repo[@revision]/path` or hub
-    URL.
+    """Load the graph in an ONNX or `.shoal` file, from a path, an `hf://` URI or a hub URL.
 
     The weights are memory-mapped, not read, so using them after the file is rewritten in place is an error.
     """

@@ -63,18 +63,14 @@ def _group_scales(groups: Array, block: BlockFormat) -> Array:
 def _pack_scales(packed: Array, scales: Array, offset: int, per_group: Field | None) -> Array:
     """Write [blocks, groups] scales as one float16 per block, times a small integer per group if the format
     has `per_group`. Return the scales that the values should be divided by."""
-    max_multiple = _quant_range(per_group)[1] if per_group else 1
-    block_scale = (np.abs(scales).max(-1, keepdims=True) / max_multiple if per_group else scales).astype(
-        np.float16
-    )
+    limit = _quant_range(per_group)[1] if per_group else 1
+    block_scale = (np.abs(scales).max(-1, keepdims=True) / limit if per_group else scales).astype(np.float16)
     if not np.isfinite(block_scale).all():
         raise ShoalError("it holds NaN, infinity or numbers too large to quantise")
     packed[:, offset : offset + 2] = block_scale.view(np.uint8)
     if per_group is None:
         return scales
-    multiples = np.rint(scales * _reciprocal(block_scale.astype(np.float32))).clip(
-        -max_multiple, max_multiple
-    )
+    multiples = np.rint(scales * _reciprocal(block_scale.astype(np.float32))).clip(-limit, limit)
     _pack_field(packed, multiples, per_group)
     return np.asarray(block_scale * multiples)
 

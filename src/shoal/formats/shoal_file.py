@@ -1,7 +1,7 @@
-"""`.shoal` files: safetensors, with the graph as JSON in the metadata.
+"""Saving and loading `.shoal` files, which are safetensors files with the graph as JSON in the metadata.
 
-The records below are the format. A file opens in every later release, so a field may be added only with a
-default, and any other change needs a new version and a reader for the old one.
+This module's record classes define the format. Every later release must open a file, so a new field needs a
+default, and any other change needs a new version number and a reader for the old version.
 """
 
 from __future__ import annotations
@@ -34,18 +34,20 @@ GRAPH_KEY = "shoal.graph"
 if TYPE_CHECKING:
     StoredSize: TypeAlias = Size
 else:
-    # msgspec allows no custom class in a union such as `int | Dim`, so one abstract class stands for both.
+    # msgspec allows no custom class in a union such as `int | Dim`, so one abstract class represents both.
     StoredSize = abc.ABCMeta("Size", (), {})
     StoredSize.register(int)
     StoredSize.register(Dim)
 
 
 class SourceRecord(msgspec.Struct, forbid_unknown_fields=True):
+    """The stored form of a graph's input, param or state."""
+
     name: str
     dtype: DType
     shape: tuple[StoredSize, ...]
     tensor: str | None = None
-    """The tensor of the file that is bound to a param, or that a state starts as."""
+    """The name of the file's tensor that holds a param's value or a state's initial value."""
 
 
 class NodeRecord(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,7 +58,11 @@ class NodeRecord(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class GraphRecord(msgspec.Struct, forbid_unknown_fields=True):
-    """Values are numbered from 0: the inputs, params and states, and then each node's results."""
+    """The stored form of a graph or subgraph.
+
+    Nodes, outputs and updates refer to values by number. Numbering starts at 0 with the inputs, params and
+    states, and continues with each node's results.
+    """
 
     name: str
     inputs: tuple[SourceRecord, ...]
@@ -87,17 +93,17 @@ def read(data: memoryview) -> Graph:
 
 
 def serialize(graph: Graph) -> tuple[str, dict[str, Array]]:
-    """The graph as JSON, and the tensors that the JSON names."""
+    """Return a graph as JSON text, with the tensors that the text refers to by name."""
     verify(graph)
-    writer = _Writer()
+    writer = _GraphSerializer()
     return records.dumps(graph, writer.encode), writer.tensors
 
 
 def deserialize(text: str, tensors: dict[str, Array]) -> Graph:
-    """The verified graph of these parts, which may have come from anywhere."""
+    """Rebuild and verify a graph from the result of `serialize`. The arguments are treated as untrusted."""
     with error_context("its graph is malformed"):
         try:
-            reader = _Reader(tensors)
+            reader = _GraphDeserializer(tensors)
             graph = reader.graph(records.loads(GraphRecord, text, reader.decode), None)
             verify(graph)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -105,13 +111,15 @@ def deserialize(text: str, tensors: dict[str, Array]) -> Graph:
     return graph
 
 
-class _Writer:
+class _GraphSerializer:
+    """Converts a graph to records, and collects its weights and constants in `tensors`."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, Array] = {}
         self._constants: dict[ConstantData, str] = {}
 
     def encode(self, item: Any) -> Any:
-        """msgspec's `enc_hook`: the stored form of a type that it does not know."""
+        """Convert a type that msgspec does not know to its stored form. This is msgspec's `enc_hook`."""
         match item:
             case Graph():
                 return self._graph(item)
@@ -133,12 +141,14 @@ class _Writer:
             {name: numbers[value] for name, value in table.items()}
             for table in (graph.outputs, graph.updates)
         )
-        needs: Any = tuple((*requirement, error) for requirement, error in graph.requirements.items())
-        return GraphRecord(graph.name, inputs, params, states, nodes, outputs, updates, needs, graph.defaults)
+        checks: Any = tuple((*requirement, error) for requirement, error in graph.requirements.items())
+        return GraphRecord(
+            graph.name, inputs, params, states, nodes, outputs, updates, checks, graph.defaults
+        )
 
     def _source(self, name: str, value: Value, array: Array | None) -> SourceRecord:
         return SourceRecord(
-            name, value.dtype, value.shape, None if array is None else self._keep(name, array)
+            name, value.dtype, value.shape, None if array is None else self._store(name, array)
         )
 
     def _node(self, node: Node, numbers: Mapping[Value, int]) -> NodeRecord:
@@ -152,30 +162,34 @@ class _Writer:
 
     def _constant(self, contents: ConstantData) -> str:
         if contents not in self._constants:
-            self._constants[contents] = self._keep(f"constant.{len(self._constants)}", contents.array)
+            self._constants[contents] = self._store(f"constant.{len(self._constants)}", contents.array)
         return self._constants[contents]
 
-    def _keep(self, name: str, array: Array) -> str:
+    def _store(self, name: str, array: Array) -> str:
+        """Add an array to the file under `name`, or a variant if that is taken, and return the name used."""
         name = unused_name(name + "_" * (name == safetensors.METADATA), self.tensors)
         self.tensors[name] = array
         return name
 
 
-class _Reader:
-    """Rebuilds a graph through the builder, so that every op checks its operands as it would a user's."""
+class _GraphDeserializer:
+    """Rebuilds a graph with the ordinary builder, so each op checks its operands as it does a user's."""
 
     def __init__(self, tensors: dict[str, Array]) -> None:
         self._tensors = tensors
         self._constants: dict[str, ConstantData] = {}
 
-    def decode(self, kind: Any, data: Any, parent: Graph | None = None) -> Any:
-        """msgspec's `dec_hook`. It adds the field's path to a ValueError."""
+    def decode(self, cls: Any, data: Any, parent: Graph | None = None) -> Any:
+        """Decode a type that msgspec does not know. This is msgspec's `dec_hook`.
+
+        Errors are raised as ValueError, so that msgspec adds the field's path to the message.
+        """
         try:
-            if kind is Graph:
+            if cls is Graph:
                 return self.graph(records.decode(GraphRecord, data, self.decode), parent)
-            if kind is ConstantData:
+            if cls is ConstantData:
                 return self._constant(records.decode(str, data))
-            if kind is StoredSize:
+            if cls is StoredSize:
                 return sizes.parse(data) if isinstance(data, str) else records.decode(int, data)
         except ShoalError as error:
             raise ValueError(error) from None
@@ -192,13 +206,13 @@ class _Reader:
                     graph.arrays[source.name] = self._tensor(source.tensor)
         graph.arrays |= {name: detached_copy(x) for name, x in graph.arrays.items() if name in graph.states}
         graph.defaults = record.defaults
-        graph.requirements = {Requirement(*need[:3]): need[3] for need in record.requirements}
+        graph.requirements = {Requirement(*entry[:3]): entry[3] for entry in record.requirements}
         values = list(graph.sources.values())
         for node in record.nodes:
             with graph.building(node.origin):
-                values += self._apply(node, graph, [_pick(values, x) for x in node.inputs])
-        graph.outputs = {name: _pick(values, number) for name, number in record.outputs.items()}
-        graph.updates = {name: _pick(values, number) for name, number in record.updates.items()}
+                values += self._apply(node, graph, [_value_at(values, x) for x in node.inputs])
+        graph.outputs = {name: _value_at(values, number) for name, number in record.outputs.items()}
+        graph.updates = {name: _value_at(values, number) for name, number in record.updates.items()}
         return graph
 
     def _apply(self, node: NodeRecord, graph: Graph, operands: Sequence[Value]) -> Sequence[Value]:
@@ -211,11 +225,11 @@ class _Reader:
         with error_context(f"{node.op} ({node.origin})"):
             if node.op not in REGISTRY:
                 raise ShoalError("the op is unknown: a newer Shoal may have written it")
-            if not _takes(REGISTRY[node.op].infer, len(node.inputs)):
+            if not _accepts_operands(REGISTRY[node.op].infer, len(node.inputs)):
                 raise ShoalError(f"it cannot take {len(node.inputs)} operands")
-            kind, hook = REGISTRY[node.op], functools.partial(self.decode, parent=graph)
-            attributes = records.decode(_attributes_record(kind), node.attributes, hook)  # type: ignore[arg-type]
-            return kind(**{name: getattr(attributes, name) for name in node.attributes})
+            cls, hook = REGISTRY[node.op], functools.partial(self.decode, parent=graph)
+            attributes = records.decode(_attributes_struct(cls), node.attributes, hook)  # type: ignore[arg-type]
+            return cls(**{name: getattr(attributes, name) for name in node.attributes})
 
     def _constant(self, name: str) -> ConstantData:
         if name not in self._constants:
@@ -229,11 +243,14 @@ class _Reader:
 
 
 @functools.cache
-def _attributes_record(op: Any) -> type[msgspec.Struct]:
-    """A Struct with the op's fields. msgspec would read the op itself, but ignore unknown attributes."""
+def _attributes_struct(op: Any) -> type[msgspec.Struct]:
+    """Define a Struct with an op's fields.
+
+    msgspec could decode the op's dataclass directly, but it would ignore unknown attributes.
+    """
     fields = []
     for field in dataclasses.fields(op):
-        # One at a time, since a class's other annotations may use names that exist only for type checkers.
+        # Resolve each annotation alone: the class's others may use names that exist only for type checkers.
         owner = next(base for base in op.__mro__ if field.name in inspect.get_annotations(base))
         holder = types.SimpleNamespace(__annotations__={field.name: field.type})
         hint = typing.get_type_hints(holder, vars(sys.modules[owner.__module__]))[field.name]
@@ -243,7 +260,7 @@ def _attributes_record(op: Any) -> type[msgspec.Struct]:
 
 
 def _with_stored_sizes(hint: Any) -> Any:
-    """The type hint with `StoredSize` in place of each `Size`."""
+    """Return a type hint with each `Size` replaced by `StoredSize`."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         others = (each for each in arguments if each is not int or Dim not in arguments)
@@ -253,14 +270,15 @@ def _with_stored_sizes(hint: Any) -> Any:
     return StoredSize if hint is Dim else hint
 
 
-def _pick(values: Sequence[Value], number: int) -> Value:
+def _value_at(values: Sequence[Value], number: int) -> Value:
     if not 0 <= number < len(values):
         raise ShoalError(f"value {number} is used before it is defined")
     return values[number]
 
 
 @functools.lru_cache(maxsize=1024)
-def _takes(infer: Callable[..., Any], count: int) -> bool:
+def _accepts_operands(infer: Callable[..., Any], count: int) -> bool:
+    """Return whether an op's type rule, `infer`, can be called with `count` operands."""
     try:
         inspect.signature(infer).bind("self", "check", *range(count))
     except TypeError:

@@ -1,14 +1,18 @@
-"""Reading ONNX. The `onnx` package takes longer to import than a model takes to load, so it is not used."""
+"""The ONNX importer.
 
-from shoal.formats.onnx import converters, protobuf, schema
+It decodes the protobuf itself, because importing the `onnx` package takes longer than loading a model.
+"""
+
+from shoal.formats.onnx import converters, protobuf
 from shoal.formats.onnx.importer import Importer
+from shoal.formats.onnx.schema import ModelProto
 from shoal.formats.onnx.scope import convert_model
-from shoal.formats.onnx.tensors import Locate
+from shoal.formats.onnx.tensors import ExternalDataLocator
 from shoal.ir import Graph
 
 __all__ = ["converters", "read"]
 
 
-def read(data: memoryview, locate: Locate) -> Graph:
-    """The graph of a serialised model. Its weights are views of `data` and of its external data files."""
-    return convert_model(Importer(protobuf.decode(schema.Model, data), locate))
+def read(data: memoryview, locate: ExternalDataLocator) -> Graph:
+    """Import a serialised ONNX model. The weights are views of `data` and of its external data files."""
+    return convert_model(Importer(protobuf.decode(ModelProto, data), locate))

@@ -1,4 +1,7 @@
-"""Lists of axes that are known only at run time. Their lengths are fixed, so every number of axes is too."""
+"""Helpers for ops whose list of axes is known only at run time.
+
+The list's length must be static, so the rank of every result is still known at import time.
+"""
 
 from __future__ import annotations
 
@@ -11,36 +14,36 @@ from shoal.ops.cumulative import cumsum
 
 
 def count(axes: Value) -> int:
+    """Return the static length of a vector of axes."""
     if axes.dtype.kind not in "iu" or axes.ndim > 1 or not isinstance(axes.size, int):
         raise ShoalError(f"it takes a vector of integers of a fixed length, and got {axes.type}")
     return axes.size
 
 
-def from_the_front(axes: Value, ndim: int) -> Value:
-    """Looking the axes up in a range wraps those that are negative, and checks them."""
+def normalize(axes: Value, ndim: int) -> Value:
+    """Wrap negative axes and check their range, by gathering from `arange(ndim)`."""
     return ops.take(ops.arange(axes.graph, ndim), axes.reshape(count(axes)), 0)
 
 
-def marked(axes: Value, ndim: int) -> Value:
-    """For each of `ndim` axes, whether it is listed."""
-    return ops.any(ops.arange(axes.graph, ndim)[:, None] == from_the_front(axes, ndim), 1)
+def axis_mask(axes: Value, ndim: int) -> Value:
+    """Return a bool vector that says, for each of `ndim` axes, whether `axes` lists it."""
+    return ops.any(ops.arange(axes.graph, ndim)[:, None] == normalize(axes, ndim), 1)
 
 
-def compacted(numbers: Value, kept: Value, length: int) -> Value:
-    """The first `length` of the numbers that are kept."""
-    place = cumsum(kept.astype(DType.int64), 0, exclusive=True)
-    return ops.where(kept & (place == ops.arange(numbers.graph, length)[:, None]), numbers, 0).sum(1)
+def compress(numbers: Value, mask: Value, length: int) -> Value:
+    """Return the first `length` of the numbers where `mask` is true, as a vector of static length."""
+    position = cumsum(mask.astype(DType.int64), 0, exclusive=True)
+    return ops.where(mask & (position == ops.arange(numbers.graph, length)[:, None]), numbers, 0).sum(1)
 
 
-def spread(numbers: Value, axes: Value, ndim: int, others: int) -> Value:
-    """A number for each of `ndim` axes, given those of the listed ones."""
-    return ops.scatter(
-        ops.full_like(numbers, others, DType.int64, (ndim,)), axes, numbers.astype(DType.int64)
-    )
+def scatter_to_axes(numbers: Value, axes: Value, ndim: int, default: int) -> Value:
+    """Expand one number per listed axis to one for each of `ndim` axes, with `default` elsewhere."""
+    defaults = ops.full_like(numbers, default, DType.int64, (ndim,))
+    return ops.scatter(defaults, axes, numbers.astype(DType.int64))
 
 
-def around(call: NodeContext, shape: Shape, axis: Value, ndim: int) -> list[Size]:
-    """Three sizes for a shape: of all that lies before one of `ndim` axes, of that axis, and of the rest."""
+def split_at_axis(ctx: NodeContext, shape: Shape, axis: Value, ndim: int) -> list[Size]:
+    """Collapse a shape to [outer, size, inner] around a run-time axis, which is one of `ndim` axes."""
     require(axis.size == 1, f"the axis must be one number, and it is {axis.type}")
-    side = ops.sign(ops.arange(call.graph, len(shape)) - from_the_front(axis, ndim))
-    return call.sizes(ops.prod(ops.where(side == [[-1], [0], [1]], call.vector(shape), 1), 1))
+    side = ops.sign(ctx.arange(len(shape)) - normalize(axis, ndim))
+    return ctx.to_sizes(ops.prod(ops.where(side == [[-1], [0], [1]], ctx.from_sizes(shape), 1), 1))

@@ -1,6 +1,7 @@
-"""The dtypes of 8 bits and fewer that Shoal lacks. They can be cast, quantised to and dequantised from.
+"""ONNX's dtypes of 8 bits or fewer that Shoal lacks, such as float8 and int4.
 
-`ml_dtypes` says what each code means, and the graph looks that up in tables.
+They are supported only in casts, QuantizeLinear and DequantizeLinear. `ml_dtypes` gives each code's value,
+and the graph converts through lookup tables.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from shoal.ir import Array, DType, Value
 from shoal.ops.creation import Constant
 
 FORMATS = {
-    # ONNX's name: that of ml_dtypes, and the bits of an element
+    # ONNX's name: (the name in ml_dtypes, bits per element)
     "float8e4m3fn": ("float8_e4m3fn", 8),
     "float8e4m3fnuz": ("float8_e4m3fnuz", 8),
     "float8e5m2": ("float8_e5m2", 8),
@@ -30,7 +31,7 @@ FORMATS = {
     "int2": ("int2", 2),
     "uint2": ("uint2", 2),
 }
-_POWERS = "float8e8m0"
+_E8M0 = "float8e8m0"
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -41,14 +42,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 @functools.cache
-def meanings(name: str) -> Array:
-    """The number that each byte stands for."""
+def decode_table(name: str) -> Array:
+    """Return the value of each of the 256 possible bytes, as int8 or float32."""
     codes = np.arange(256, dtype=np.uint8) & (2 ** FORMATS[name][1] - 1)
     return np.asarray(codes.view(numpy_dtype(name)), np.int8 if "int" in name else np.float32)
 
 
-def unpacked(data: Array, name: str, count: int) -> Array:
-    """The codes of a tensor whose elements lie end to end in bytes, lowest bits first."""
+def unpack(data: Array, name: str, count: int) -> Array:
+    """Unpack `count` bit-packed elements, stored lowest bits first, into one uint8 code each."""
     if (bits := FORMATS[name][1]) == 8:
         return data
     stream = np.unpackbits(data, count=count * bits, bitorder="little")
@@ -56,41 +57,44 @@ def unpacked(data: Array, name: str, count: int) -> Array:
 
 
 def decode(x: LowPrecision) -> Value:
-    """As int8 or float32."""
-    table = meanings(x.dtype)
+    """Convert a low-precision tensor to int8 or float32. A constant is converted at import time."""
+    table = decode_table(x.dtype)
     if isinstance(x.codes.op, Constant):
         return x.codes.graph.constant(table[x.codes.op.value.array])
     return ops.take(x.codes.graph.constant(table), x.codes, 0)
 
 
 def encode(x: Value, name: str, saturate: bool = True, round_mode: str = "up") -> LowPrecision:
-    """Integers wrap. Floats go to the nearest, with ties to the even code, but see `_encode_power`."""
+    """Convert to a low-precision dtype. Integers wrap, and floats round to nearest with ties to even.
+
+    `round_mode` applies only to float8e8m0.
+    """
     if "int" in name:
         return LowPrecision(x.astype(DType.int32).astype(DType.uint8) & (2 ** FORMATS[name][1] - 1), name)
     x = x.astype(DType.float64 if x.dtype is DType.float64 else DType.float32)
-    if name == _POWERS:
-        return LowPrecision(_encode_power(x, saturate, round_mode), name)
-    steps = meanings(name)[: 2 ** (FORMATS[name][1] - 1)]
-    steps = steps[np.isfinite(steps)].astype(x.dtype.numpy)
-    above = np.append(steps[1:], 2 * steps[-1] - steps[-2])
-    halfway = (steps + above) / 2
-    thresholds = np.where(np.arange(len(steps)) % 2, halfway, np.nextafter(halfway, np.inf))
-    sizes = np.append(steps, [steps[-1] if saturate else np.inf, np.nan])
-    codes = np.concatenate([sizes, -sizes]).astype(np.float32).astype(numpy_dtype(name)).view(np.uint8)
-    place = ops.where(ops.isnan(x), len(sizes) - 1, _passed(abs(x), thresholds))
-    return LowPrecision(
-        ops.take(x.graph.constant(codes), place + ((x < 0) | (1 / x < 0)) * len(sizes), 0), name
-    )
+    if name == _E8M0:
+        return LowPrecision(_encode_e8m0(x, saturate, round_mode), name)
+    levels = decode_table(name)[: 2 ** (FORMATS[name][1] - 1)]
+    levels = levels[np.isfinite(levels)].astype(x.dtype.numpy)
+    next_levels = np.append(levels[1:], 2 * levels[-1] - levels[-2])
+    halfway = (levels + next_levels) / 2
+    thresholds = np.where(np.arange(len(levels)) % 2, halfway, np.nextafter(halfway, np.inf))
+    magnitudes = np.append(levels, [levels[-1] if saturate else np.inf, np.nan])
+    codes = np.append(magnitudes, -magnitudes).astype(np.float32).astype(numpy_dtype(name)).view(np.uint8)
+    index = ops.where(ops.isnan(x), len(magnitudes) - 1, _bucketize(abs(x), thresholds))
+    table, is_negative = x.graph.constant(codes), (x < 0) | (1 / x < 0)  # 1 / x detects the sign of -0.0
+    return LowPrecision(ops.take(table, index + is_negative * len(magnitudes), 0), name)
 
 
-def _encode_power(x: Value, saturate: bool, round_mode: str) -> Value:
-    """A power of two, rounded `up`, `down` or to the `nearest`. The last code is NaN."""
-    powers = meanings(_POWERS)[:-1].astype(x.dtype.numpy)
+def _encode_e8m0(x: Value, saturate: bool, round_mode: str) -> Value:
+    """Encode as a power of two, rounded `up`, `down` or to the `nearest`. The code 255 is NaN."""
+    powers = decode_table(_E8M0)[:-1].astype(x.dtype.numpy)
     with np.errstate(over="ignore"):
         thresholds = {"up": np.nextafter(powers, np.inf), "down": powers * 2, "nearest": powers * 1.5}
-    code = _passed(abs(x), thresholds[round_mode][: -1 if saturate else None])
+    code = _bucketize(abs(x), thresholds[round_mode][: -1 if saturate else None])
     return ops.where(ops.isfinite(x), code, 255).astype(DType.uint8)
 
 
-def _passed(x: Value, thresholds: Array) -> Value:
+def _bucketize(x: Value, thresholds: Array) -> Value:
+    """Count, for each element, the thresholds that it is greater than or equal to."""
     return (x[..., None] >= thresholds).astype(DType.int32).sum(-1)

@@ -1,13 +1,15 @@
-"""Protobuf's wire format, read in place: bytes and packed numbers stay views of the file."""
+"""A zero-copy protobuf decoder: `bytes` fields and packed numeric arrays stay views of the file."""
 
 from __future__ import annotations
 
+import inspect
 import struct
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from shoal.errors import ShoalError
+from shoal.formats.files import corrupt, truncated
 from shoal.ir import Array
 from shoal.system import require_memory
 
@@ -15,71 +17,67 @@ MAX_DEPTH = 100
 MAX_FIELDS = 2**23
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_WIRE_TYPES = {
-    "integer": _VARINT,
-    "float": _FIXED32,
-    "varints": _VARINT,
-    "fixed32s": _FIXED32,
-    "fixed64s": _FIXED64,
-}
-_BULK_KINDS = ("varints", "fixed32s", "fixed64s")
+_BULK_WIRE_TYPES = {"Varints": _VARINT, "Fixed32s": _FIXED32, "Fixed64s": _FIXED64}
+_WIRE_TYPES = {"int": _VARINT, "float": _FIXED32, **_BULK_WIRE_TYPES}
+_DEFAULTS = {"int": 0, "float": 0.0, "str": ""} | dict.fromkeys(["memoryview", *_BULK_WIRE_TYPES], b"")
+
+Varints: TypeAlias = memoryview | bytearray
+"""A large repeated field, left undecoded: its elements back to back, whether or not the file packs them."""
+Fixed32s: TypeAlias = Varints
+Fixed64s: TypeAlias = Varints
 
 
-class Field(NamedTuple):
-    number: int
-    kind: str
-    default: Any
-    name: str = ""
+def field(number: int) -> Any:
+    """Declare a message's field by its number. The field's annotation says how to decode it.
 
-
-def field(number: int, kind: str, default: Any = None) -> Any:
-    """Declare a field, which a default of `()` makes repeated.
-
-    The kind is `integer`, `float`, `text`, `bytes` or the name of a Message. The bulk kinds `varints`,
-    `fixed32s` and `fixed64s` give the encoded elements end to end, whether or not the file packs them.
+    The annotation is `int`, `float`, `str`, `memoryview` (for bytes), `Varints`, `Fixed32s`, `Fixed64s` or a
+    Message. `Sequence[X]` is a repeated field, and `X | None` is None when the file leaves it out.
     """
-    return Field(number, kind, default)
+    return number
 
 
 class Message:
-    """A subclass declares the fields that it wants, and the reader skips the rest.
+    """The base class of protobuf messages. A subclass declares the fields to decode, and others are skipped.
 
-    Where a field occurs several times, lists are joined, messages are merged, and the last scalar wins.
+    If a field occurs several times, repeated fields are concatenated, messages are merged, and the last
+    scalar wins.
     """
 
-    fields: ClassVar[dict[int, Field]]
+    fields: ClassVar[dict[int, tuple[str, str, bool]]]
+    """Each field's name, element type and whether it is repeated, by field number."""
     is_oneof: ClassVar[bool] = False
-    """Whether the fields are the members of one `oneof`, so that setting one clears the others."""
+    """Whether all the message's fields belong to one `oneof`, so that setting one clears the others."""
     by_name: ClassVar[dict[str, type[Message]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Message.by_name[cls.__name__] = cls
-        declared = [each._replace(name=name) for name, each in vars(cls).items() if isinstance(each, Field)]
-        cls.fields = {each.number: each for each in declared}
-        for each in declared:
-            setattr(cls, each.name, each.default)
+        Message.by_name[cls.__name__], cls.fields = cls, {}
+        for name, annotation in inspect.get_annotations(cls).items():
+            repeated = annotation.startswith("Sequence[")
+            kind = annotation.removeprefix("Sequence[").removesuffix("]").removesuffix(" | None")
+            cls.fields[getattr(cls, name)] = name, kind, repeated
+            setattr(cls, name, () if repeated else _DEFAULTS.get(annotation))
 
 
-AnyMessage = TypeVar("AnyMessage", bound=Message)
+MessageT = TypeVar("MessageT", bound=Message)
 
 
-def decode(schema: type[AnyMessage], data: memoryview) -> AnyMessage:
+def decode(schema: type[MessageT], data: memoryview) -> MessageT:
     try:
-        return _Reader(data).message(schema(), 0, len(data), 0)
+        return _WireDecoder(data).message(schema(), 0, len(data), 0)
     except IndexError:
         raise ShoalError("the file is cut short") from None
     except UnicodeDecodeError:
-        raise ShoalError("the file is corrupt: a name is not UTF-8") from None
+        raise corrupt("a name is not UTF-8") from None
 
 
 def decode_varints(data: memoryview) -> Array:
-    """The contents of a `varints` field, as uint64."""
+    """Decode the contents of a `Varints` field as a uint64 array."""
     require_memory(len(data) * 48, "a list of integers")
     octets = np.frombuffer(data, np.uint8)
     ends = np.flatnonzero(octets < 0x80)
     lengths = np.diff(ends, prepend=-1)
     if lengths.sum() != len(octets) or lengths.max(initial=0) > 10:
-        raise ShoalError("the file is corrupt: a list of integers is malformed")
+        raise corrupt("a list of integers is malformed")
     numbers = octets[ends].astype(np.uint64)
     for back in range(1, lengths.max(initial=0)):
         longer = lengths > back
@@ -87,18 +85,18 @@ def decode_varints(data: memoryview) -> Array:
     return numbers
 
 
-class _Reader:
+class _WireDecoder:
     def __init__(self, data: memoryview) -> None:
         self.data = data
         self.fields_left = MAX_FIELDS
 
-    def message(self, message: AnyMessage, position: int, end: int, depth: int) -> AnyMessage:
-        """Merge the fields from `position` to `end` into `message`."""
+    def message(self, message: MessageT, position: int, end: int, depth: int) -> MessageT:
+        """Decode the fields between the offsets `position` and `end`, and merge them into `message`."""
         if depth > MAX_DEPTH:
             raise ShoalError(f"its messages nest more than {MAX_DEPTH} deep")
         data, fields = self.data, message.fields
         while position < end:
-            self.spend(1)
+            self.count_fields(1)
             key, start = self.varint(position)
             wire_type, number = key & 7, 0
             if wire_type == _DELIMITED:
@@ -109,51 +107,52 @@ class _Reader:
             elif wire_type in (_FIXED32, _FIXED64):
                 position = start + (4 if wire_type == _FIXED32 else 8)
             else:
-                raise _corrupt(position)
+                raise _corrupt_at(position)
             if position > end and not depth:
-                raise ShoalError(f"the file is cut short: it has {end} bytes of at least {position}")
+                raise truncated(end, position)
             if position > end or key < 8:
-                raise _corrupt(start)
-            if (wanted := fields.get(key >> 3)) is None:
+                raise _corrupt_at(start)
+            if (declared := fields.get(key >> 3)) is None:
                 continue
-            _, kind, default, name = wanted
+            name, kind, repeated = declared
             value: Any
-            if kind in _BULK_KINDS and wire_type in (_DELIMITED, _WIRE_TYPES[kind]):
-                value = _joined(getattr(message, name), data[start:position])
+            if kind in _BULK_WIRE_TYPES and wire_type in (_DELIMITED, _WIRE_TYPES[kind]):
+                value = _concatenate(getattr(message, name), data[start:position])
             elif wire_type != _WIRE_TYPES.get(kind, _DELIMITED):
-                if wire_type != _DELIMITED or default != ():
-                    raise _corrupt(start)
+                if wire_type != _DELIMITED or not repeated:
+                    raise _corrupt_at(start)
                 vars(message).setdefault(name, []).extend(self.packed(kind, start, position))
                 continue
-            elif kind == "text":
+            elif kind == "str":
                 value = str(data[start:position], "utf-8")
-            elif kind == "integer":
+            elif kind == "int":
                 value = (number + 2**63) % 2**64 - 2**63
             elif kind == "float":
                 (value,) = struct.unpack_from("<f", data, start)
-            elif kind == "bytes":
+            elif kind == "memoryview":
                 value = data[start:position]
             else:
-                earlier = getattr(message, name) if default is None else None
-                value = self.message(earlier or Message.by_name[kind](), start, position, depth + 1)
+                previous = None if repeated else getattr(message, name)
+                value = self.message(previous or Message.by_name[kind](), start, position, depth + 1)
             if message.is_oneof:
                 vars(message).clear()
-            if default == ():
+            if repeated:
                 vars(message).setdefault(name, []).append(value)
             else:
                 setattr(message, name, value)
         return message
 
     def packed(self, kind: str, start: int, end: int) -> Any:
-        self.spend(end - start)
-        if kind == "integer":
+        """Decode a packed repeated field of ints or floats."""
+        self.count_fields(end - start)
+        if kind == "int":
             return decode_varints(self.data[start:end]).view(np.int64).tolist()
         if (end - start) % 4:
-            raise _corrupt(start)
+            raise _corrupt_at(start)
         return struct.unpack_from(f"<{(end - start) // 4}f", self.data, start)
 
     def varint(self, position: int) -> tuple[int, int]:
-        """The number at `position`, and the position after it."""
+        """Decode the varint at offset `position`, and return it with the offset of the next byte."""
         if (number := self.data[position]) < 0x80:
             return number, position + 1
         number &= 0x7F
@@ -162,21 +161,23 @@ class _Reader:
             number |= (octet & 0x7F) << 7 * index
             if octet < 0x80:
                 return number, position + index + 1
-        raise _corrupt(position)
+        raise _corrupt_at(position)
 
-    def spend(self, fields: int) -> None:
+    def count_fields(self, fields: int) -> None:
+        """Count fields against `MAX_FIELDS`, which bounds the time and memory that a file can take."""
         self.fields_left -= fields
         if self.fields_left < 0:
             raise ShoalError(f"it has more than {MAX_FIELDS} fields")
 
 
-def _joined(earlier: memoryview | bytearray | None, more: memoryview) -> memoryview | bytearray:
-    if earlier is None:
+def _concatenate(previous: Varints, more: memoryview) -> Varints:
+    """Append to a bulk field. A field that occurs only once stays a view of the file."""
+    if not previous:
         return more
-    joined = earlier if isinstance(earlier, bytearray) else bytearray(earlier)
+    joined = previous if isinstance(previous, bytearray) else bytearray(previous)
     joined += more
     return joined
 
 
-def _corrupt(position: int) -> ShoalError:
+def _corrupt_at(position: int) -> ShoalError:
     return ShoalError(f"the file is corrupt at byte {position}")

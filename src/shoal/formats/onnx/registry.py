@@ -1,18 +1,20 @@
-"""Converters, and how a node's operands and attributes become their arguments.
+"""The registry of ONNX op converters, and the binding of a node's operands and attributes to their arguments.
 
-A converter's signature is its schema. After the `Call`, positional parameters take the node's operands in
-order, and any parameter that is not a `Value` may instead take the attribute of its name.
-A parameter of the type `Attributes` takes all the other attributes, to hand them on with `Call.as_op`,
-or to give them to a function whose own signature is their schema, with `bind`.
-What fits no parameter is refused.
+A converter's signature is its op's schema. A first parameter named `ctx`, if there is one, receives the
+`NodeContext`. The other positional parameters take the node's operands in order. Any parameter that is not a
+`Value` or an `OnnxValue` may instead take the attribute of its name. A parameter of type `Attributes`
+collects the remaining attributes, to forward with `bind` or `NodeContext.as_op`. An operand or attribute that
+matches no parameter is an error. A parameter is optional if it has a default or is annotated `X | None`, so a
+required operand can follow an optional one, as ONNX allows.
 
-| Annotation | Its operand |
+| Annotation | What it accepts |
 |---|---|
 | `Value` | Any tensor |
-| `Setting` | Any tensor. Older opsets give it as an attribute, which becomes a constant. |
-| `Item` | Anything: a tensor of a narrow dtype, a sequence or an optional too |
-| `Size`, `Sizes` | Numbers that are not negative. Those that are known only at run time become dimensions. |
-| The rest | Numbers that are known at import |
+| `ValueOrAttr` | Any tensor, or the attribute that older opsets have in its place, as a constant |
+| `OnnxValue` | Any operand, including low-precision tensors, sequences and optionals |
+| `Size`, `Sizes` | Non-negative integers. Those known only at run time become dynamic dimensions. |
+| `bool`, `DType` | An integer attribute that is a flag, or a `TensorProto.DataType` |
+| Any other | An attribute, or an operand whose numbers are known at import time |
 """
 
 from __future__ import annotations
@@ -26,145 +28,164 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.onnx import schema, values
-from shoal.formats.onnx.values import Item
-from shoal.ir import Array, DType, Size, Value
+from shoal.formats.onnx.schema import AttributeProto
+from shoal.formats.onnx.tensors import dtype_of
+from shoal.formats.onnx.values import OnnxValue, as_tensor
+from shoal.ir import Array, Size, Value
 
-Integers: TypeAlias = Sequence[int]
-Reals: TypeAlias = Sequence[float]
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
 Sizes: TypeAlias = Sequence[Size]
-Texts: TypeAlias = Sequence[str]
-Setting: TypeAlias = Value
-Attributes: TypeAlias = Mapping[str, schema.Attribute]
-Converter: TypeAlias = Callable[..., Item | Sequence[Item]]
-AnyConverter = TypeVar("AnyConverter", bound=Converter)
-Choice = TypeVar("Choice")
-Result = TypeVar("Result")
+Strings: TypeAlias = Sequence[str]
+ValueOrAttr: TypeAlias = Value
+Attributes: TypeAlias = Mapping[str, AttributeProto]
+Converter: TypeAlias = Callable[..., OnnxValue | Sequence[OnnxValue]]
+ConverterT = TypeVar("ConverterT", bound=Converter)
+T = TypeVar("T")
 
 CONVERTERS: dict[str, Converter] = {}
 
 _ATTRIBUTE_TYPES = {
-    "float": (1, "real", "a float"),
-    "int": (2, "integer", "an integer"),
-    "str": (3, "text", "a string"),
-    "schema.Tensor": (4, "tensor", "a tensor"),
-    "schema.Graph": (5, "graph", "a graph"),
-    "schema.Type": (13, "held_type", "a type"),
-    "Texts": (8, "texts", "a list of strings"),
-    "Size": (2, "integer", "an integer"),
-    "Reals": (6, "reals", "a list of floats"),
-    "Integers": (7, "integers", "a list of integers"),
-    "Sizes": (7, "integers", "a list of integers"),
+    # annotation: (AttributeProto.AttributeType, the field with the value, the description in errors)
+    "float": (1, "f", "a float"),
+    **dict.fromkeys(["int", "bool", "DType", "Size"], (2, "i", "an integer")),
+    "str": (3, "s", "a string"),
+    "TensorProto": (4, "t", "a tensor"),
+    "GraphProto": (5, "g", "a graph"),
+    "Floats": (6, "floats", "a list of floats"),
+    **dict.fromkeys(["Ints", "Sizes"], (7, "ints", "a list of integers")),
+    "Strings": (8, "strings", "a list of strings"),
+    "TypeProto": (13, "tp", "a type"),
+}
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "bool": bool,
+    "DType": dtype_of,
+    "str": lambda data: str(data, "utf-8", "replace"),
+    "Strings": lambda items: [str(data, "utf-8", "replace") for data in items],
 }
 
 
-class Context(Protocol):
-    """What `bind` needs of a `Call`, to turn tensors into numbers and numbers into tensors."""
+class BindContext(Protocol):
+    """The methods of `NodeContext` that `bind` uses to convert between tensors and Python numbers."""
 
-    def known(self, value: Value) -> list[Any]: ...
+    def folded(self, value: Value) -> list[Any]: ...
 
-    def sizes(self, value: Value) -> list[Size]: ...
+    def to_sizes(self, value: Value) -> list[Size]: ...
 
     def constant(self, array: Array) -> Value: ...
 
 
-def converts(*op_types: str) -> Callable[[AnyConverter], AnyConverter]:
-    def register(converter: AnyConverter) -> AnyConverter:
+def converts(*op_types: str) -> Callable[[ConverterT], ConverterT]:
+    """Register the decorated function as the converter of these ONNX ops."""
+
+    def register(converter: ConverterT) -> ConverterT:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
 
     return register
 
 
-def require(condition: object, problem: str) -> None:
+def require(condition: object, message: str) -> None:
     if not condition:
-        raise ShoalError(problem)
+        raise ShoalError(message)
 
 
-def choose(attribute: str, given: object, choices: Mapping[Any, Choice]) -> Choice:
-    require(given in choices, f"{attribute}={given!r} is not supported: only {', '.join(map(repr, choices))}")
-    return choices[given]
+def one_of(attribute: str, value: Any, *supported: T) -> T:
+    """Return an attribute's value, after checking that it is one of the supported ones."""
+    if value not in supported:
+        raise ShoalError(f"{attribute}={value!r} is not supported: only {', '.join(map(repr, supported))}")
+    return supported[supported.index(value)]
+
+
+def choose(attribute: str, value: object, table: Mapping[Any, T]) -> T:
+    """Look up an attribute's value in a table whose keys are the supported values."""
+    return table[one_of(attribute, value, *table)]
 
 
 def bind(
-    call: Context, converter: Callable[..., Result], attributes: Attributes, *operands: Item | None
-) -> Result:
-    """Call a converter, or a function with the signature of one, on a node's attributes and operands."""
-    positional, rest, named = _parameters(converter)
-    arguments: dict[str, Any] = {}
-    for parameter, operand in zip(positional, operands):
+    ctx: BindContext, function: Callable[..., T], attrs: Attributes, *operands: OnnxValue | None, **args: Any
+) -> T:
+    """Call a converter, or a helper whose signature follows the same rules, on attributes and operands.
+
+    `args` sets parameters directly, and a node that has an attribute of the same name is refused.
+    """
+    positional, variadic, named = _parameters(function)
+    if "ctx" in named:
+        args["ctx"] = ctx
+    unbound = [parameter for parameter in positional if parameter.name not in args]
+    for parameter, operand in zip(unbound, operands):
         if operand is not None:
-            arguments[parameter.name] = _from_operand(call, parameter, operand)
-    extra: Sequence[Item | None] = operands[len(positional) :]
-    if rest:
-        require(all(operand is not None for operand in extra), "an operand is missing")
-        extra = [_from_operand(call, rest, operand) for operand in extra if operand is not None]
-    else:
-        require(all(operand is None for operand in extra), f"operand {len(operands)} is not supported")
-    if collector := next((name for name, each in named.items() if _kind(each) == "Attributes"), None):
-        arguments[collector] = {name: each for name, each in attributes.items() if name not in named}
-        attributes = {name: each for name, each in attributes.items() if name in named}
-    for name, attribute in attributes.items():
-        supported = name in named and name not in arguments and _kind(named[name]) not in ("Value", "Item")
-        require(supported, f"the attribute {name!r} is not supported")
-        arguments[name] = _from_attribute(call, named[name], attribute)
+            args[parameter.name] = _from_operand(ctx, parameter, operand)
+    extra = []
+    for operand in operands[len(unbound) :]:
+        if variadic and operand is not None:
+            extra.append(_from_operand(ctx, variadic, operand))
+        else:
+            require(not variadic, "an operand is missing")
+            require(operand is None, f"operand {len(operands)} is not supported")
+    if collector := next((name for name in named if named[name].annotation == "Attributes"), None):
+        args[collector] = {name: attrs[name] for name in attrs if name not in named}
+    for name, attribute in attrs.items():
+        if name in named or not collector:
+            is_unset = name in named and name not in args
+            if not is_unset or _annotation(named[name]) in ("Value", "OnnxValue"):
+                raise ShoalError(f"the attribute {name!r} is not supported")
+            args[name] = _from_attribute(ctx, named[name], attribute)
     for name, parameter in named.items():
-        if name not in arguments and parameter.default is parameter.empty:
-            raise ShoalError(f"{name!r} is missing")
-    leading = [arguments.pop(parameter.name, parameter.default) for parameter in positional]
-    return converter(call, *leading, *(extra if rest else ()), **arguments)
+        if args.setdefault(name, parameter.default) is parameter.empty:
+            require(parameter.annotation.endswith(" | None"), f"{name!r} is missing")
+            args[name] = None
+    leading = [args.pop(parameter.name) for parameter in positional]
+    return function(*leading, *extra, **args)
 
 
 @functools.cache
-def _parameters(converter: Converter) -> tuple[list[Parameter], Parameter | None, dict[str, Parameter]]:
-    """Those that take an operand each, any that takes all further operands, and all but that one by name."""
-    _, *parameters = inspect.signature(converter).parameters.values()
-    named = {each.name: each for each in parameters if each.kind is not each.VAR_POSITIONAL}
-    positional = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    return positional, next((each for each in parameters if each.name not in named), None), named
+def _parameters(function: Converter) -> tuple[list[Parameter], Parameter | None, dict[str, Parameter]]:
+    """Return a function's positional parameters, its `*args` parameter if any, and all others by name."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind is not p.VAR_POSITIONAL}
+    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return positional, next((p for p in parameters if p.name not in named), None), named
 
 
-def _kind(parameter: Parameter) -> str:
+def _annotation(parameter: Parameter) -> str:
     return str(parameter.annotation).removesuffix(" | None")
 
 
-def _from_operand(call: Context, parameter: Parameter, item: Item) -> Any:
-    kind, name = _kind(parameter), parameter.name
-    if kind == "Item":
-        return item
-    operand = values.tensor(item, repr(name))
-    if kind in ("Value", "Setting"):
+def _from_operand(ctx: BindContext, parameter: Parameter, value: OnnxValue) -> Any:
+    """Convert an operand to the type that a parameter's annotation asks for."""
+    kind, name = _annotation(parameter), parameter.name
+    if kind == "OnnxValue":
+        return value
+    operand = as_tensor(value, repr(name))
+    if kind in ("Value", "ValueOrAttr"):
         return operand
-    if kind not in ("Reals", "float"):
+    if kind not in ("Floats", "float"):
         require(operand.dtype.kind != "f", f"{name!r} must hold integers, and it is {operand.type}")
-    numbers = call.sizes(operand) if kind in ("Size", "Sizes") else fixed_numbers(call, operand, name)
+    numbers = ctx.to_sizes(operand) if kind in ("Size", "Sizes") else constant_numbers(ctx, operand, name)
     if kind in ("Size", "int", "float"):
         require(len(numbers) == 1, f"{name!r} must be one number, and it is {operand.type}")
         return numbers[0]
     return numbers
 
 
-def fixed_numbers(call: Context, operand: Value, name: str) -> list[Any]:
-    numbers = call.known(operand)
+def constant_numbers(ctx: BindContext, operand: Value, name: str) -> list[Any]:
+    """Return an operand's elements as Python numbers. They may depend on no input and no dynamic size."""
+    numbers = ctx.folded(operand)
     require(None not in numbers, f"{name!r} is known only at run time, which is not supported")
-    fixed = all(isinstance(number, int | float) for number in numbers)
-    require(fixed, f"{name!r} must not depend on dynamic sizes, and it is {numbers}")
+    is_static = all(isinstance(number, int | float) for number in numbers)
+    require(is_static, f"{name!r} must not depend on dynamic sizes, and it is {numbers}")
     return numbers
 
 
-def _from_attribute(call: Context, parameter: Parameter, attribute: schema.Attribute) -> Any:
-    kind = _kind(parameter)
-    if is_setting := kind == "Setting":
-        kind = {1: "float", 2: "int", 6: "Reals"}.get(attribute.type, "Integers")
-    code, member, description = _ATTRIBUTE_TYPES[kind]
-    value = getattr(attribute, member)
-    require(
-        attribute.type == code and value is not None,
-        f"the attribute {parameter.name!r} must be {description}",
-    )
-    if is_setting:
-        dtype = DType.float32 if "real" in member else DType.int64
-        return call.constant(np.array(value, dtype.numpy))
-    if member == "texts":
-        return [str(text, "utf-8", "replace") for text in value]
-    return str(value, "utf-8", "replace") if member == "text" else value
+def _from_attribute(ctx: BindContext, parameter: Parameter, attribute: AttributeProto) -> Any:
+    """Check an attribute against a parameter's annotation, and convert its value to that type."""
+    kind = _annotation(parameter)
+    if to_constant := kind == "ValueOrAttr":
+        kind = {1: "float", 2: "int", 6: "Floats"}.get(attribute.type, "Ints")
+    code, field, expected = _ATTRIBUTE_TYPES[kind]
+    value = getattr(attribute, field) if attribute.type == code else None
+    require(value is not None, f"the attribute {parameter.name!r} must be {expected}")
+    if to_constant:
+        return ctx.constant(np.array(value, np.float32 if field in ("f", "floats") else np.int64))
+    return _DECODERS[kind](value) if kind in _DECODERS else value

@@ -1,125 +1,131 @@
-"""The parts of onnx.proto that the importer reads."""
+"""The messages and fields of onnx.proto that the importer reads, under ONNX's own names.
+
+A nested message such as `TypeProto.Tensor` is named without the dot.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shoal.formats.onnx.protobuf import Message, field
+from shoal.formats.onnx.protobuf import Fixed32s, Fixed64s, Message, Varints, field
 
 
-class Entry(Message):
-    key: str = field(1, "text", "")
-    value: str = field(2, "text", "")
+class StringStringEntryProto(Message):
+    key: str = field(1)
+    value: str = field(2)
 
 
-class Tensor(Message):
-    dims: Sequence[int] = field(1, "integer", ())
-    data_type: int = field(2, "integer", 0)
-    segment: memoryview | None = field(3, "bytes")
-    float_data: memoryview | bytearray | None = field(4, "fixed32s")
-    int32_data: memoryview | bytearray | None = field(5, "varints")
-    int64_data: memoryview | bytearray | None = field(7, "varints")
-    name: str = field(8, "text", "")
-    raw_data: memoryview | None = field(9, "bytes")
-    double_data: memoryview | bytearray | None = field(10, "fixed64s")
-    uint64_data: memoryview | bytearray | None = field(11, "varints")
-    external_data: Sequence[Entry] = field(13, "Entry", ())
-    data_location: int = field(14, "integer", 0)
+class TensorProto(Message):
+    dims: Sequence[int] = field(1)
+    data_type: int = field(2)
+    segment: memoryview | None = field(3)
+    float_data: Fixed32s = field(4)
+    int32_data: Varints = field(5)
+    int64_data: Varints = field(7)
+    name: str = field(8)
+    raw_data: memoryview = field(9)
+    double_data: Fixed64s = field(10)
+    uint64_data: Varints = field(11)
+    external_data: Sequence[StringStringEntryProto] = field(13)
+    data_location: int = field(14)
 
 
-class Dimension(Message):
+class TensorShapeProtoDimension(Message):
     is_oneof = True
 
-    value: int = field(1, "integer", -1)
-    name: str = field(2, "text", "")
+    dim_value: int | None = field(1)
+    dim_param: str = field(2)
 
 
-class TensorShape(Message):
-    dims: Sequence[Dimension] = field(1, "Dimension", ())
+class TensorShapeProto(Message):
+    dim: Sequence[TensorShapeProtoDimension] = field(1)
 
 
-class TensorType(Message):
-    data_type: int = field(1, "integer", 0)
-    shape: TensorShape | None = field(2, "TensorShape")
+class TypeProtoTensor(Message):
+    elem_type: int = field(1)
+    shape: TensorShapeProto | None = field(2)
 
 
-class Holder(Message):
-    element: Type | None = field(1, "Type")
+class TypeProtoSequence(Message):
+    """This class also decodes `TypeProto.Optional`, which has the same single field."""
+
+    elem_type: TypeProto | None = field(1)
 
 
-class Type(Message):
+class TypeProto(Message):
     is_oneof = True
 
-    tensor: TensorType | None = field(1, "TensorType")
-    sequence: Holder | None = field(4, "Holder")
-    map: memoryview | None = field(5, "bytes")
-    opaque: memoryview | None = field(7, "bytes")
-    sparse_tensor: memoryview | None = field(8, "bytes")
-    optional: Holder | None = field(9, "Holder")
+    tensor_type: TypeProtoTensor | None = field(1)
+    sequence_type: TypeProtoSequence | None = field(4)
+    map_type: memoryview | None = field(5)
+    opaque_type: memoryview | None = field(7)
+    sparse_tensor_type: memoryview | None = field(8)
+    optional_type: TypeProtoSequence | None = field(9)
 
 
-class ValueInfo(Message):
-    name: str = field(1, "text", "")
-    type: Type | None = field(2, "Type")
+class ValueInfoProto(Message):
+    name: str = field(1)
+    type: TypeProto | None = field(2)
 
 
-class Attribute(Message):
-    name: str = field(1, "text", "")
-    real: float = field(2, "float", 0.0)
-    integer: int = field(3, "integer", 0)
-    text: memoryview | bytes = field(4, "bytes", b"")
-    tensor: Tensor | None = field(5, "Tensor")
-    graph: Graph | None = field(6, "Graph")
-    reals: Sequence[float] = field(7, "float", ())
-    integers: Sequence[int] = field(8, "integer", ())
-    texts: Sequence[memoryview] = field(9, "bytes", ())
-    held_type: Type | None = field(14, "Type")
-    type: int = field(20, "integer", 0)
-    reference: str = field(21, "text", "")
-    """Inside a function, the caller's attribute that stands for this one."""
+class AttributeProto(Message):
+    name: str = field(1)
+    f: float = field(2)
+    i: int = field(3)
+    s: memoryview = field(4)
+    t: TensorProto | None = field(5)
+    g: GraphProto | None = field(6)
+    floats: Sequence[float] = field(7)
+    ints: Sequence[int] = field(8)
+    strings: Sequence[memoryview] = field(9)
+    tp: TypeProto | None = field(14)
+    type: int = field(20)
+    ref_attr_name: str = field(21)
+    """Inside a function body, `ref_attr_name` names the caller's attribute that supplies this one's value."""
 
 
-class Node(Message):
-    inputs: Sequence[str] = field(1, "text", ())
-    outputs: Sequence[str] = field(2, "text", ())
-    name: str = field(3, "text", "")
-    op_type: str = field(4, "text", "")
-    attributes: Sequence[Attribute] = field(5, "Attribute", ())
-    domain: str = field(7, "text", "")
-    overload: str = field(8, "text", "")
+class NodeProto(Message):
+    input: Sequence[str] = field(1)
+    output: Sequence[str] = field(2)
+    name: str = field(3)
+    op_type: str = field(4)
+    attribute: Sequence[AttributeProto] = field(5)
+    domain: str = field(7)
+    overload: str = field(8)
 
     @property
-    def subgraphs(self) -> list[Graph]:
-        return [attribute.graph for attribute in self.attributes if attribute.graph]
+    def subgraphs(self) -> list[GraphProto]:
+        return [attribute.g for attribute in self.attribute if attribute.g]
 
 
-class Graph(Message):
-    nodes: Sequence[Node] = field(1, "Node", ())
-    name: str = field(2, "text", "")
-    initializers: Sequence[Tensor] = field(5, "Tensor", ())
-    inputs: Sequence[ValueInfo] = field(11, "ValueInfo", ())
-    outputs: Sequence[ValueInfo] = field(12, "ValueInfo", ())
-    sparse_initializers: Sequence[memoryview] = field(15, "bytes", ())
+class GraphProto(Message):
+    node: Sequence[NodeProto] = field(1)
+    name: str = field(2)
+    initializer: Sequence[TensorProto] = field(5)
+    input: Sequence[ValueInfoProto] = field(11)
+    output: Sequence[ValueInfoProto] = field(12)
+    sparse_initializer: Sequence[memoryview] = field(15)
 
 
-class Opset(Message):
-    domain: str = field(1, "text", "")
-    version: int = field(2, "integer", 0)
+class OperatorSetIdProto(Message):
+    domain: str = field(1)
+    version: int = field(2)
 
 
-class Function(Message):
-    name: str = field(1, "text", "")
-    inputs: Sequence[str] = field(4, "text", ())
-    outputs: Sequence[str] = field(5, "text", ())
-    attribute_names: Sequence[str] = field(6, "text", ())
-    nodes: Sequence[Node] = field(7, "Node", ())
-    opsets: Sequence[Opset] = field(9, "Opset", ())
-    domain: str = field(10, "text", "")
-    defaults: Sequence[Attribute] = field(11, "Attribute", ())
-    overload: str = field(13, "text", "")
+class FunctionProto(Message):
+    name: str = field(1)
+    input: Sequence[str] = field(4)
+    output: Sequence[str] = field(5)
+    attribute: Sequence[str] = field(6)
+    node: Sequence[NodeProto] = field(7)
+    opset_import: Sequence[OperatorSetIdProto] = field(9)
+    domain: str = field(10)
+    attribute_proto: Sequence[AttributeProto] = field(11)
+    """The function's attributes that have a default value. `attribute` names those that have none."""
+    overload: str = field(13)
 
 
-class Model(Message):
-    graph: Graph | None = field(7, "Graph")
-    opsets: Sequence[Opset] = field(8, "Opset", ())
-    functions: Sequence[Function] = field(25, "Function", ())
+class ModelProto(Message):
+    graph: GraphProto | None = field(7)
+    opset_import: Sequence[OperatorSetIdProto] = field(8)
+    functions: Sequence[FunctionProto] = field(25)

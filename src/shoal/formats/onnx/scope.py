@@ -1,149 +1,149 @@
-"""Converting the nodes of one ONNX graph, branch or function body."""
+"""Converting the nodes of an ONNX graph, subgraph or function body, through the registered converters."""
 
 from __future__ import annotations
 
-import functools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import schema, validate
-from shoal.formats.onnx import values as items
+from shoal.formats.onnx import model_io, validate
 from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS, Attributes, bind, require
-from shoal.formats.onnx.values import Item
+from shoal.formats.onnx.schema import FunctionProto, GraphProto, NodeProto
+from shoal.formats.onnx.values import OnnxValue, along_axis, as_tensor, map_tensors
 from shoal.ir import Array, Graph, Size, Value
 from shoal.ir.sizes import surely_at_least
 from shoal.ir.types import Requirement
 
 
 def convert_model(importer: Importer) -> Graph:
+    """Convert the importer's whole model, and return the finished graph."""
     body = importer.body
-    validate.check_support(body, importer.functions)
-    standard = any(validate.converter_name(node) == node.op_type for node in body.nodes)
-    has_opset = importer.opset or importer.functions or not standard
+    uses_standard_ops = any(validate.converter_name(node) == node.op_type for node in body.node)
+    has_opset = importer.opset or importer.functions or not uses_standard_ops
     require(has_opset, "it does not say which standard opset it uses")
-    require(body.outputs, "it has no outputs")
+    require(body.output, "it has no outputs")
     scope = Scope(importer, importer.root, importer.opset or validate.NEWEST_OPSET)
-    for name, item in importer.declare_inputs():
-        scope.define(name, item)
-    return importer.finish(scope.run(body))
+    for info in model_io.free_inputs(body):
+        scope.define(info.name, importer.inputs.declare(info))
+    return importer.finish(scope.convert_graph(body))
 
 
 @dataclass
 class Scope:
-    """ONNX's names with their values, and the graph that new nodes go into."""
+    """A symbol table from ONNX names to values, with the graph that converted nodes are added to."""
 
     importer: Importer
     graph: Graph
     opset: int
-    values: ChainMap[str, Item | None] = field(default_factory=ChainMap)
-    """None stands for an optional operand that the caller of a function left out."""
-    attributes: Mapping[str, schema.Attribute] = field(default_factory=dict)
-    """Those of the call, inside a function."""
+    values: ChainMap[str, OnnxValue | None] = field(default_factory=ChainMap)
+    """A name maps to None if it is a function's optional input that the caller left out."""
+    attributes: Attributes = field(default_factory=dict)
+    """Inside a function body, the attributes of the node that called the function."""
     depth: int = 0
-    turns: tuple[Value, ...] = ()
-    """The counters of the loops around this scope."""
+    loop_counters: tuple[Value, ...] = ()
+    """The iteration counters of the loops that enclose this scope, outermost first."""
 
-    def branch(self, body: schema.Graph, graph: Graph, arguments: Sequence[Item] = ()) -> list[Item]:
-        """Build a subgraph, which sees this scope's names, into `graph`. Returns its outputs."""
-        require(len(body.inputs) == len(arguments), f"the subgraph must have {len(arguments)} inputs")
+    def convert_subgraph(
+        self, body: GraphProto, graph: Graph, arguments: Sequence[OnnxValue] = ()
+    ) -> list[OnnxValue]:
+        """Convert an ONNX subgraph, which can read this scope's names, into `graph`. Return its outputs."""
+        require(len(body.input) == len(arguments), f"the subgraph must have {len(arguments)} inputs")
         inner = replace(self, graph=graph, values=self.values.new_child(), depth=self.depth + 1)
-        for declared, argument in zip(body.inputs, arguments):
+        for declared, argument in zip(body.input, arguments):
             inner.define(declared.name, argument)
-        return inner.run(body)
+        return inner.convert_graph(body)
 
-    def run(self, body: schema.Graph) -> list[Item]:
-        require(not body.sparse_initializers, "sparse initializers are not supported")
-        for tensor in body.initializers:
+    def convert_graph(self, body: GraphProto) -> list[OnnxValue]:
+        require(not body.sparse_initializer, "sparse initializers are not supported")
+        for tensor in body.initializer:
             self.define(tensor.name, self.importer.initializer(tensor, self.graph))
-        return self._run_nodes(body.nodes, [output.name for output in body.outputs])
+        return self._convert_nodes(body.node, [output.name for output in body.output])
 
-    def define(self, name: str, value: Item | None) -> None:
+    def define(self, name: str, value: OnnxValue | None) -> None:
         if name in self.values.maps[0]:
             raise ShoalError(f"{name!r} is defined twice")
         self.values[name] = value
 
-    def _run_nodes(self, nodes: Sequence[schema.Node], outputs: Sequence[str]) -> list[Item]:
+    def _convert_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[OnnxValue]:
         validate.check_nesting(self.depth)
-        for node in validate.in_order(nodes):
+        for node in validate.topological_order(nodes):
             origin = validate.describe(node)
             try:
                 with self.graph.building(origin):
-                    self._run_node(node, origin)
+                    self._convert_node(node, origin)
             except ShoalError as error:
-                raise ShoalError(
-                    error if origin in str(error) else f"{error} ({origin})"
-                ) from error.__cause__
+                message = str(error) if origin in str(error) else f"{error} ({origin})"
+                raise ShoalError(message) from error.__cause__
             except (ArithmeticError, LookupError, RecursionError, ValueError) as error:
                 raise ShoalError(f"the operands or attributes are malformed: {error} ({origin})") from error
         with self.graph.building("an ONNX output"):
-            results = [value for name in outputs if (value := self._look_up(name)) is not None]
+            results = [value for name in outputs if (value := self._lookup(name)) is not None]
         require(len(results) == len(outputs), "an output has no value")
         return results
 
-    def _run_node(self, node: schema.Node, origin: str) -> None:
+    def _convert_node(self, node: NodeProto, origin: str) -> None:
         first = len(self.graph.nodes)
         self.importer.count_node()
-        operands = [self._look_up(name) for name in node.inputs]
+        operands = [self._lookup(name) for name in node.input]
         attributes = {
-            each.name: self.attributes[each.reference] if each.reference else each
-            for each in node.attributes
-            if not each.reference or each.reference in self.attributes
+            each.name: self.attributes[each.ref_attr_name] if each.ref_attr_name else each
+            for each in node.attribute
+            if not each.ref_attr_name or each.ref_attr_name in self.attributes
         }
         if function := self.importer.functions.get(validate.function_key(node)):
-            results: Sequence[Item] = self._inline(function, operands, attributes)
+            results = self._inline(function, operands, attributes)
         else:
             validate.check_opset(node, self.opset)
-            call = NodeContext(self, validate.converter_name(node), len(node.outputs), origin)
-            found = bind(call, CONVERTERS[call.op_type], attributes, *operands)
-            results = found if isinstance(found, Sequence) else [found]
-            self.importer.folder.follow(self.graph.nodes[first:])
-        for position, name in enumerate(node.outputs):
+            ctx = NodeContext(self, validate.converter_name(node), len(node.output), origin)
+            results = ctx.convert(attributes, *operands)
+            self.importer.folder.fold_nodes(self.graph.nodes[first:])
+        for position, name in enumerate(node.output):
             if name:
                 require(position < len(results), f"output {position + 1} is not supported")
-                item = results[position]
-                self.define(
-                    name,
-                    self.importer.with_short_sizes(item, node.op_type) if isinstance(item, Value) else item,
-                )
+                if isinstance(result := results[position], Value):
+                    result = self.importer.alias_complex_sizes(result, node.op_type)
+                self.define(name, result)
 
-    def _look_up(self, name: str) -> Item | None:
-        try:
-            item = self.values[name] if name else None
-        except KeyError:
-            raise ShoalError(f"nothing defines {name!r}") from None
-        within = functools.partial(self.importer.folder.within, self.graph)
-        return None if item is None else items.with_values(item, within)
+    def _lookup(self, name: str) -> OnnxValue | None:
+        """Return a name's value, captured into this scope's graph. An empty name is an omitted operand."""
+        if name and name not in self.values:
+            raise ShoalError(f"nothing defines {name!r}")
+        if not name or (value := self.values[name]) is None:
+            return None
+        return map_tensors(value, lambda x: self.importer.folder.capture(self.graph, x))
 
     def _inline(
-        self,
-        function: schema.Function,
-        operands: Sequence[Item | None],
-        attributes: Mapping[str, schema.Attribute],
-    ) -> list[Item]:
-        defaults = {attribute.name: attribute for attribute in function.defaults}
-        require(len(operands) <= len(function.inputs), f"the function takes {len(function.inputs)} operands")
+        self, function: FunctionProto, operands: Sequence[OnnxValue | None], attributes: Attributes
+    ) -> list[OnnxValue]:
+        """Convert a call of a model-local function by inlining its body."""
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        require(len(operands) <= len(function.input), f"the function takes {len(function.input)} operands")
         for name, attribute in attributes.items():
-            declared = name in defaults or name in function.attribute_names
-            require(declared and attribute.graph is None, f"the attribute {name!r} is not supported")
-        require(not any(each.graph for each in function.defaults), "a function cannot take a graph")
-        values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands))
-        opset = validate.standard_opset(function.opsets) or self.opset
-        given = defaults | dict(attributes)
-        inner = replace(self, opset=opset, values=ChainMap(values), attributes=given, depth=self.depth + 1)
-        return inner._run_nodes(function.nodes, function.outputs)
+            declared = name in defaults or name in function.attribute
+            require(declared and attribute.g is None, f"the attribute {name!r} is not supported")
+        require(not any(each.g for each in function.attribute_proto), "a function cannot take a graph")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, operands))
+        opset = validate.standard_opset(function.opset_import) or self.opset
+        merged = defaults | dict(attributes)
+        inner = replace(self, opset=opset, values=ChainMap(values), attributes=merged, depth=self.depth + 1)
+        return inner._convert_nodes(function.node, function.output)
 
 
 class NodeContext(NamedTuple):
-    """The node that is being converted, and its surroundings."""
+    """What a converter knows about the node that it converts, with helpers to build and fold values."""
 
     scope: Scope
     op_type: str
     output_count: int
     origin: str
+
+    @property
+    def importer(self) -> Importer:
+        return self.scope.importer
 
     @property
     def graph(self) -> Graph:
@@ -153,40 +153,53 @@ class NodeContext(NamedTuple):
     def opset(self) -> int:
         return self.scope.opset
 
-    def results_of(self, op_type: str, attributes: Attributes, *operands: Value | None) -> list[Value]:
-        """Convert another ONNX op, of which this one is a fused or a quantised form."""
-        found = bind(self._replace(op_type=op_type), CONVERTERS[op_type], attributes, *operands)
-        return [items.tensor(x, "a result") for x in (found if isinstance(found, Sequence) else [found])]
+    def convert(self, attrs: Attributes, *operands: OnnxValue | None) -> list[OnnxValue]:
+        """Run the converter that is registered for this node's op type, and return its outputs."""
+        results = bind(self, CONVERTERS[self.op_type], attrs, *operands)
+        return list(results) if isinstance(results, Sequence) else [results]
 
-    def as_op(self, op_type: str, attributes: Attributes, *operands: Value | None) -> Value:
-        return self.results_of(op_type, attributes, *operands)[0]
+    def as_op(self, op_type: str, attrs: Attributes, *operands: Value | None) -> Value:
+        """Return the first output of another ONNX op's converter, for a fused or quantised form of it."""
+        return as_tensor(self._replace(op_type=op_type).convert(attrs, *operands)[0], "a result")
 
-    def known(self, value: Value) -> list[Any]:
-        """The elements of a small tensor: numbers, sizes, and None for those known only at run time."""
-        return self.scope.importer.known(value)
+    def folded(self, value: Value) -> list[Any]:
+        """Constant-fold a small tensor, and return its elements as a flat list.
 
-    def is_known(self, *values: Value | None) -> bool:
-        return all(value is None or None not in self.known(value) for value in values)
+        Each element is a number, a symbolic size, or None if it is known only at run time.
+        """
+        return self.importer.folded(value)
 
-    def sizes(self, value: Value) -> list[Size]:
-        """The elements of a small tensor, which must not be negative. A host step reads those not known."""
-        return self.scope.importer.measured(value, self.op_type)
+    def is_folded(self, *values: Value | None) -> bool:
+        """Return whether every element of these tensors is known at import time. None counts as known."""
+        return all(value is None or None not in self.folded(value) for value in values)
+
+    def to_sizes(self, value: Value) -> list[Size]:
+        """Convert a small tensor of non-negative integers to sizes.
+
+        An element that does not fold becomes a dynamic dimension, which a host op reads at run time.
+        """
+        return self.importer.to_sizes(value, self.op_type)
 
     def constant(self, array: Array) -> Value:
-        return self.scope.importer.constant(array, self.graph)
+        return self.importer.constant(array, self.graph)
 
-    def vector(self, listed: Sequence[Size]) -> Value:
-        return self.scope.importer.folder.from_sizes(self.graph, listed)
+    def from_sizes(self, sizes: Size | Sequence[Size]) -> Value:
+        """Build an int64 scalar or vector that holds these sizes, and that later nodes can fold."""
+        return self.importer.folder.from_sizes(self.graph, sizes)
 
-    def new_dimension(self) -> str:
-        return self.scope.importer.new_dimension(self.op_type)
+    def arange(self, size: Size, axis: int = 0, ndim: int = 1) -> Value:
+        """Build the indices 0 to size - 1, shaped to broadcast along `axis` of a tensor with `ndim` axes."""
+        return along_axis(ops.arange(self.graph, size), axis, ndim)
+
+    def new_dim(self) -> str:
+        return self.importer.new_dim(self.op_type)
 
     def require_zero(self, size: Size, problem: str) -> None:
-        """Checked at each run."""
+        """Add a run-time check that a size expression is 0."""
         self.graph.requirements.setdefault(Requirement(size, "==", 0), f"{problem} ({self.origin})")
 
     def require_nonnegative(self, size: Size, problem: str) -> None:
-        """Check now if the size is fixed, and at each run if it is dynamic."""
+        """Check that a size is not negative: at once if it is static, and otherwise in each run."""
         if isinstance(size, int):
             require(size >= 0, problem)
         elif not surely_at_least(size, 0):

@@ -1,4 +1,7 @@
-"""What an ONNX name can stand for. Only tensors of Shoal's dtypes reach the graph as themselves."""
+"""The kinds of value that an ONNX name can refer to, and small helpers on them that converters share.
+
+A Shoal graph has only tensors of Shoal's dtypes, so the other kinds are represented by such tensors.
+"""
 
 from __future__ import annotations
 
@@ -10,74 +13,88 @@ from shoal.errors import ShoalError
 from shoal.ir import Value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LowPrecision:
-    """A tensor of a dtype such as int4 or float8e5m2, as the bits of each element in a uint8."""
+    """A tensor of a dtype that Shoal lacks, such as int4 or float8e5m2. Each element's bits fill a uint8."""
 
     codes: Value
     dtype: str
 
 
-@dataclass(frozen=True, eq=False)
-class Tensors:
-    """A sequence, whose length is known at import."""
+@dataclass(eq=False)
+class StaticSequence:
+    """An ONNX sequence whose length is known at import time."""
 
-    members: tuple[Value, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Stacked:
-    """A sequence whose length is dynamic. Its members have one shape, and lie along a first axis."""
-
-    members: Value
+    elements: tuple[Value, ...]
+    description = "a sequence"
 
 
-@dataclass(frozen=True, eq=False)
-class Growing:
-    """In a loop's body: the sequence that is carried in at `place`, and then the members of this turn."""
+@dataclass(eq=False)
+class DynamicSequence:
+    """An ONNX sequence of a dynamic length, whose elements have one shape and are stacked along axis 0."""
 
-    place: int
-    added: tuple[Value, ...] = ()
-
-
-class Absent:
-    """An optional that holds nothing. One that holds something is just that."""
+    stacked: Value
+    description = "a sequence of a dynamic length"
 
 
-Item: TypeAlias = Value | LowPrecision | Tensors | Stacked | Growing | Absent
+@dataclass(eq=False)
+class CarriedSequence:
+    """A loop-carried sequence as the loop's body sees it. The body can only append to it."""
+
+    index: int
+    """The sequence's position among the loop-carried values."""
+    appended: tuple[Value, ...] = ()
+    description = "a sequence that a loop carries"
 
 
-def describe(item: Item) -> str:
-    match item:
+class EmptyOptional:
+    """An ONNX optional that has no element. An optional that has one is represented by the element itself."""
+
+    description = "an empty optional"
+
+
+OnnxValue: TypeAlias = (
+    Value | LowPrecision | StaticSequence | DynamicSequence | CarriedSequence | EmptyOptional
+)
+
+
+def describe(value: OnnxValue) -> str:
+    """Say what kind of value this is, for an error message."""
+    if isinstance(value, Value):
+        return str(value.type)
+    if isinstance(value, LowPrecision):
+        return f"a tensor of the dtype {value.dtype}"
+    return value.description
+
+
+def map_tensors(value: OnnxValue, function: Callable[[Value], Value]) -> OnnxValue:
+    """Apply a function to every tensor inside a value, keeping the value's structure."""
+    match value:
         case Value():
-            return str(item.type)
-        case LowPrecision():
-            return f"a tensor of the dtype {item.dtype}"
-        case Tensors():
-            return "a sequence"
-        case Stacked():
-            return "a sequence of a dynamic length"
-        case Growing():
-            return "a sequence that a loop carries"
-    return "empty"
+            return function(value)
+        case LowPrecision(codes, dtype):
+            return LowPrecision(function(codes), dtype)
+        case StaticSequence(elements):
+            return StaticSequence(tuple(map(function, elements)))
+        case DynamicSequence(stacked):
+            return DynamicSequence(function(stacked))
+        case CarriedSequence(index, appended):
+            return CarriedSequence(index, tuple(map(function, appended)))
+    return value
 
 
-def with_values(item: Item, change: Callable[[Value], Value]) -> Item:
-    match item:
-        case Value():
-            return change(item)
-        case LowPrecision():
-            return LowPrecision(change(item.codes), item.dtype)
-        case Tensors():
-            return Tensors(tuple(map(change, item.members)))
-        case Stacked():
-            return Stacked(change(item.members))
-        case Growing():
-            return Growing(item.place, tuple(map(change, item.added)))
-    return item
+def as_tensor(value: OnnxValue, role: str) -> Value:
+    """Return a value that must be an ordinary tensor. `role` names it in the error."""
+    if not isinstance(value, Value):
+        raise ShoalError(f"{role} is {describe(value)}, which is not supported there")
+    return value
 
 
-def tensor(item: Item, role: str) -> Value:
-    if not isinstance(item, Value):
-        raise ShoalError(f"{role} is {describe(item)}, which is not supported there")
-    return item
+def widened(x: Value) -> Value:
+    """Upcast a 16-bit float to float32, so that a formula of several steps rounds to 16 bits only once."""
+    return x.astype(x.dtype.widened)
+
+
+def along_axis(vector: Value, axis: int, ndim: int) -> Value:
+    """Reshape a vector to `ndim` axes, with its elements along `axis` and size 1 elsewhere, to broadcast."""
+    return vector.reshape([vector.size if other == axis else 1 for other in range(ndim)])

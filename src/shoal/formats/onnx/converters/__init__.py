@@ -1,27 +1,7 @@
-"""A file per family of ONNX ops. Importing one registers its converters."""
+"""The ONNX op converters, in one module per family of ops. Importing this package registers them all."""
 
-from shoal.formats.onnx.converters import (  # noqa: F401
-    activations,
-    attention,
-    control_flow,
-    conv_pool,
-    creation,
-    data_dependent,
-    elementwise,
-    grid_sample,
-    indexing,
-    linalg,
-    losses,
-    microsoft,
-    microsoft_attention,
-    microsoft_quantized,
-    normalization,
-    quantization,
-    random,
-    recurrent,
-    reductions,
-    resize,
-    sequences,
-    shapes,
-    signals,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,15 +1,14 @@
-"""Attention and rotary position embeddings."""
+"""Converters for attention and rotary position embeddings (RoPE), and the helpers for both."""
 
 from __future__ import annotations
 
 import math
 
 from shoal import ops
-from shoal.formats.onnx import schema, values
-from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.registry import converts, one_of, require
+from shoal.formats.onnx.schema import GraphProto
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.tensors import dtype_of
+from shoal.formats.onnx.values import as_tensor, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum
 from shoal.ops.creation import size_of
@@ -18,16 +17,16 @@ from shoal.ops.loops import scan
 
 @converts("Attention")
 def attention(
-    call: NodeContext,
+    ctx: NodeContext,
     q: Value,
     k: Value,
     v: Value,
     mask: Value | None = None,
-    past_keys: Value | None = None,
-    past_values: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
     lengths: Value | None = None,
     *,
-    is_causal: int = 0,
+    is_causal: bool = False,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
     q_num_heads: int = 0,
@@ -35,98 +34,98 @@ def attention(
     right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = 1,
+    softmax_precision: DType = DType.float32,
 ) -> list[Value]:
-    """With `lengths`, only so many of each example's keys count, and the queries are the last of those."""
-    merged, dtype = q.ndim == 3, q.dtype
-    q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
-    past: Size | Value = 0
-    require((past_keys is None) == (past_values is None), "past_key and past_value go together")
-    if past_keys is not None and past_values is not None:
-        k, v = ops.concatenate([past_keys, k], 2), ops.concatenate([past_values, v], 2)
-        past = past_keys.shape[2]
-    queries, keys = q.shape[2], k.shape[2]
+    """Convert Attention, to Shoal's fused op unless a softcap or the fourth output needs the scores.
+
+    `lengths` (nonpad_kv_seqlen) gives each example's number of valid keys, and the queries then take the last
+    positions among those.
+    """
+    is_3d, dtype = q.ndim == 3, q.dtype
+    q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    k, v = append_to_cache(past_key, past_value, k, v)
+    past_len: Size | Value = 0 if past_key is None else past_key.shape[2]
+    q_len, kv_len = q.shape[2], k.shape[2]
     if mask is not None:
         require(mask.ndim and mask.dtype.kind in "bf", f"attn_mask must be bool or float, and is {mask.type}")
-        widths = [*[(0, 0)] * (mask.ndim - 1), (0, maximum(keys - mask.shape[-1], 0))]
+        widths = [*[(0, 0)] * (mask.ndim - 1), (0, maximum(kv_len - mask.shape[-1], 0))]
         mask = ops.pad(mask, widths, constant_values=False if mask.dtype is DType.bool else -math.inf)
     if lengths is not None:
-        require(past_keys is None, "nonpad_kv_seqlen does not go with past_key")
+        require(past_key is None, "nonpad_kv_seqlen cannot be combined with past_key")
         lengths = lengths.reshape(-1, 1, 1, 1)
-        mask, past = narrowed(mask, ops.arange(call.graph, keys) < lengths), lengths - queries
-    spelled_out = softcap > 0 or call.output_count > 3
-    # Shoal's causal queries are the last of the keys' positions, and ONNX's follow the past ones.
-    causal = bool(is_causal) and not spelled_out and not isinstance(past, Value) and keys == past + queries
-    ahead = ops.arange(call.graph, keys) - (ops.arange(call.graph, queries)[:, None] + past)
+        mask, past_len = restrict_mask(mask, ctx.arange(kv_len) < lengths), lengths - q_len
+    needs_scores = softcap > 0 or ctx.output_count > 3
+    # Shoal's causal mask aligns the last query with the last key. ONNX's puts the first query after the past
+    # keys, so Shoal's `causal` flag can be used only when the two agree.
+    causal = is_causal and not needs_scores and not isinstance(past_len, Value) and kv_len == past_len + q_len
+    distance = ctx.arange(kv_len) - (ctx.arange(q_len)[:, None] + past_len)
     if is_causal and not causal:
-        mask = narrowed(mask, ahead <= 0)
+        mask = restrict_mask(mask, distance <= 0)
     if left_window_size >= 0:
-        mask = narrowed(mask, ahead >= -left_window_size)
+        mask = restrict_mask(mask, distance >= -left_window_size)
     if right_window_size >= 0:
-        mask = narrowed(mask, ahead <= right_window_size)
-    q = q.astype(DType.float64) if dtype_of(softmax_precision) is DType.float64 else q
-    if not spelled_out:
+        mask = restrict_mask(mask, distance <= right_window_size)
+    q = q.astype(DType.float64) if softmax_precision is DType.float64 else q
+    if not needs_scores:
         result = ops.attention(q, k, v, mask, scale=scale, causal=causal).astype(dtype)
-        return [heads_merged(result) if merged else result, k, v]
+        return [merge_heads(result) if is_3d else result, k, v]
     scores = _scores(q, k, scale)
     capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
-    masked = capped if mask is None else _masked(capped, mask)
-    empty = masked.max(-1, keepdims=True) == -math.inf
-    weights = ops.where(empty, 0, ops.softmax(masked))
-    result = (weights @ _shared(v, q.shape[1])).astype(dtype)
-    stage = choose(
-        "qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate([scores, capped, masked, weights]))
-    )
-    return [heads_merged(result) if merged else result, k, v, stage.astype(dtype)]
+    masked = capped
+    if mask is not None:
+        masked = ops.where(mask, capped, -math.inf) if mask.dtype is DType.bool else capped + mask
+    fully_masked = masked.max(-1, keepdims=True) == -math.inf
+    probs = ops.where(fully_masked, 0, ops.softmax(masked))
+    result = (probs @ _repeat_heads(v, q.shape[1])).astype(dtype)
+    stages = scores, capped, masked, probs
+    stage = stages[one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)]
+    return [merge_heads(result) if is_3d else result, k, v, stage.astype(dtype)]
 
 
 @converts("ai.onnx.preview.FlexAttention")
-def flexible_attention(
-    call: NodeContext,
+def flex_attention(
+    ctx: NodeContext,
     q: Value,
     k: Value,
     v: Value,
     *,
-    scale: float | None = None,
-    score_mod: schema.Graph | None = None,
-    prob_mod: schema.Graph | None = None,
-    softmax_precision: int | None = None,
+    scale: float | None,
+    score_mod: GraphProto | None,
+    prob_mod: GraphProto | None,
+    softmax_precision: DType | None,
 ) -> Value:
-    def modified(x: Value, body: schema.Graph | None) -> Value:
-        results = call.scope.branch(body, call.graph, [x]) if body else [x]
-        require(len(results) == 1, "a modifier must have one output")
-        return values.tensor(results[0], "a modifier's output")
+    def apply_mod(x: Value, body: GraphProto | None) -> Value:
+        results = ctx.scope.convert_subgraph(body, ctx.graph, [x]) if body else [x]
+        require(len(results) == 1, "score_mod and prob_mod must each have one output")
+        return as_tensor(results[0], "the output of score_mod or prob_mod")
 
     require(q.ndim == k.ndim == v.ndim == 4, "the queries, keys and values must have four axes")
-    dtype = q.dtype.widened if softmax_precision is None else dtype_of(softmax_precision)
-    weights = modified(ops.softmax(modified(_scores(q, k, scale).astype(dtype), score_mod)), prob_mod)
-    return (weights @ _shared(v, q.shape[1])).astype(v.dtype)
+    dtype = softmax_precision or q.dtype.widened
+    probs = apply_mod(ops.softmax(apply_mod(_scores(q, k, scale).astype(dtype), score_mod)), prob_mod)
+    return (probs @ _repeat_heads(v, q.shape[1])).astype(v.dtype)
 
 
 def _scores(q: Value, k: Value, scale: float | None) -> Value:
-    scores = widened(q) @ _shared(k, q.shape[1]).swapaxes(2, 3)
+    scores = widened(q) @ _repeat_heads(k, q.shape[1]).swapaxes(2, 3)
     return scores * (_default_scale(q) if scale is None else scale)
 
 
-def _masked(scores: Value, mask: Value) -> Value:
-    return ops.where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask
-
-
-def _shared(x: Value, heads: Size) -> Value:
-    """Each head along axis 1, repeated for the run of `heads` that it serves."""
-    batch, own, *rest = x.shape
-    return ops.broadcast_to(x[:, :, None], (batch, own, heads // own, *rest)).reshape(batch, heads, *rest)
+def _repeat_heads(x: Value, heads: Size) -> Value:
+    """Repeat each head along axis 1 so that there are `heads` of them, as grouped-query attention needs."""
+    batch, kv_heads, *rest = x.shape
+    groups = ops.broadcast_to(x[:, :, None], (batch, kv_heads, heads // kv_heads, *rest))
+    return groups.reshape(batch, heads, *rest)
 
 
 @converts("LinearAttention")
 def linear_attention(
-    call: NodeContext,
+    ctx: NodeContext,
     q: Value,
     k: Value,
     v: Value,
-    past: Value | None = None,
-    decay: Value | None = None,
-    beta: Value | None = None,
+    past: Value | None,
+    decay: Value | None,
+    beta: Value | None,
     *,
     kv_num_heads: int,
     q_num_heads: int,
@@ -135,35 +134,28 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> list[Value]:
-    """A token at a time, so `chunk_size`, which is a hint, changes nothing."""
-    rules = {
-        "linear": (False, False),
-        "gated": (True, False),
-        "delta": (False, True),
-        "gated_delta": (True, True),
-    }
-    fits = choose("update_rule", update_rule, rules) == (decay is not None, beta is not None)
+    """Convert LinearAttention to a loop over tokens. `chunk_size` is only a hint, and is ignored."""
+    one_of("update_rule", update_rule, "linear", "gated", "delta", "gated_delta")
+    fits = ("gated" in update_rule, "delta" in update_rule) == (decay is not None, beta is not None)
     require(fits and q.ndim == k.ndim == v.ndim == 3, f"the operands do not fit update_rule={update_rule!r}")
     dtype, heads = q.dtype, v_num_heads or kv_num_heads
-    q = _shared(by_head(widened(q), q_num_heads), v_num_heads or q_num_heads)
-    k, v = _shared(by_head(widened(k), kv_num_heads), heads), by_head(widened(v), heads)
-    kept = ops.ones_like(k) if decay is None else ops.exp(by_head(widened(decay), heads))
+    q = _repeat_heads(split_heads(widened(q), q_num_heads), v_num_heads or q_num_heads)
+    k, v = _repeat_heads(split_heads(widened(k), kv_num_heads), heads), split_heads(widened(v), heads)
+    gate = ops.ones_like(k) if decay is None else ops.exp(split_heads(widened(decay), heads))
     rate = ops.ones_like(k[..., :1]) if beta is None else widened(beta).swapaxes(1, 2)[..., None]
-    start = ops.zeros_like(k, shape=(*k.shape[:2], k.shape[3], v.shape[3])) if past is None else widened(past)
+    state = ops.zeros_like(k, shape=(*k.shape[:2], k.shape[3], v.shape[3])) if past is None else widened(past)
 
-    def step(
-        turn: Value, state: Value, q: Value, k: Value, v: Value, kept: Value, rate: Value
-    ) -> list[Value]:
-        state = state if decay is None else state * kept[..., None]
+    def step(_: Value, state: Value, q: Value, k: Value, v: Value, gate: Value, rate: Value) -> list[Value]:
+        state = state if decay is None else state * gate[..., None]
         v = v if beta is None else rate * (v - (state * k[..., None]).sum(2))
         state = state + k[..., None] * v[:, :, None]
-        read = (_shared(state, q.shape[1]) * q[..., None]).sum(2)
-        return [state, read, state] if call.output_count > 2 else [state, read]
+        output = (_repeat_heads(state, q.shape[1]) * q[..., None]).sum(2)
+        return [state, output, state] if ctx.output_count > 2 else [state, output]
 
-    last, read, *states = scan(step, [start], [ops.moveaxis(x, 2, 0) for x in (q, k, v, kept, rate)])
-    result = heads_merged(ops.moveaxis(read, 0, 2)) * (scale or _default_scale(q))
-    held = dtype if past is None else past.dtype
-    return [result.astype(dtype), last.astype(held), *(x.swapaxes(0, 1).astype(held) for x in states)]
+    final, output, *states = scan(step, [state], [ops.moveaxis(x, 2, 0) for x in (q, k, v, gate, rate)])
+    result = merge_heads(ops.moveaxis(output, 0, 2)) * (scale or _default_scale(q))
+    states = [final, *(x.swapaxes(0, 1) for x in states)]
+    return [result.astype(dtype), *(x.astype(dtype if past is None else past.dtype) for x in states)]
 
 
 def _default_scale(q: Value) -> Value:
@@ -172,43 +164,49 @@ def _default_scale(q: Value) -> Value:
 
 @converts("RotaryEmbedding")
 def rotary_embedding(
-    call: NodeContext,
     x: Value,
-    cosines: Value,
-    sines: Value,
-    positions: Value | None = None,
+    cos: Value,
+    sin: Value,
+    positions: Value | None,
     *,
-    interleaved: int = 0,
+    interleaved: bool = False,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = by_head(x, num_heads)
+    heads = split_heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
-    cosines, sines = (
-        (table if positions is None else ops.take(table, positions, 0))[:, None] for table in (cosines, sines)
-    )
-    turned, rest = heads[..., :width], heads[..., width:]
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else ops.split(turned, 2, -1)
-    pairs = [a * cosines - b * sines, a * sines + b * cosines]
-    result = ops.stack(pairs, -1).reshape(turned.shape) if interleaved else ops.concatenate(pairs, -1)
-    result = result if rest.shape[3] == 0 else ops.concatenate([result, rest], -1)
-    return heads_merged(result) if x.ndim == 3 else result
+    cos, sin = ((t if positions is None else ops.take(t, positions, 0))[:, None] for t in (cos, sin))
+    rotated, unrotated = heads[..., :width], heads[..., width:]
+    a, b = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else ops.split(rotated, 2, -1)
+    pairs = [a * cos - b * sin, a * sin + b * cos]
+    result = ops.stack(pairs, -1).reshape(rotated.shape) if interleaved else ops.concatenate(pairs, -1)
+    result = result if unrotated.shape[3] == 0 else ops.concatenate([result, unrotated], -1)
+    return merge_heads(result) if x.ndim == 3 else result
 
 
-def by_head(x: Value, heads: int) -> Value:
-    """[batch, heads, length, features], from that or from [batch, length, heads * features]."""
+def split_heads(x: Value, heads: int) -> Value:
+    """Convert [batch, length, heads * head_dim] to [batch, heads, length, head_dim], unless it already is."""
     if x.ndim == 4:
         return x
     require(x.ndim == 3 and heads > 0, f"{x.type} must have four axes, or three and a number of heads")
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def heads_merged(x: Value) -> Value:
-    batch, heads, length, features = x.shape
-    return x.swapaxes(1, 2).reshape(batch, length, heads * features)
+def merge_heads(x: Value) -> Value:
+    """Convert [batch, heads, length, head_dim] to [batch, length, heads * head_dim]."""
+    batch, heads, length, head_dim = x.shape
+    return x.swapaxes(1, 2).reshape(batch, length, heads * head_dim)
 
 
-def narrowed(mask: Value | None, kept: Value) -> Value:
+def append_to_cache(past_key: Value | None, past_value: Value | None, k: Value, v: Value) -> list[Value]:
+    """Concatenate new keys and values to the KV cache, if the node has one."""
+    require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    pairs = (past_key, k), (past_value, v)
+    return [new if past is None else ops.concatenate([past, new], 2) for past, new in pairs]
+
+
+def restrict_mask(mask: Value | None, allowed: Value) -> Value:
+    """Combine a bool or additive attention mask with a further bool condition, `allowed`."""
     if mask is None:
-        return kept
-    return mask & kept if mask.dtype is DType.bool else ops.where(kept, mask, -math.inf)
+        return allowed
+    return mask & allowed if mask.dtype is DType.bool else ops.where(allowed, mask, -math.inf)

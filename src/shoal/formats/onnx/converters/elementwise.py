@@ -1,4 +1,4 @@
-"""Arithmetic, maths, comparisons, logic and casts."""
+"""Converters for elementwise arithmetic, maths functions, comparisons, logic and casts."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import math
 from collections.abc import Callable
 
 from shoal import ops
-from shoal.formats.onnx import low_precision, values
-from shoal.formats.onnx.broadcasting import stretched
-from shoal.formats.onnx.registry import Setting, choose, converts, require
+from shoal.formats.onnx import low_precision
+from shoal.formats.onnx.broadcasting import broadcast_dynamic
+from shoal.formats.onnx.registry import ValueOrAttr, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.tensors import dtype_name, dtype_of
-from shoal.formats.onnx.values import Item, LowPrecision
+from shoal.formats.onnx.tensors import dtype_name
+from shoal.formats.onnx.values import LowPrecision, OnnxValue, as_tensor
 from shoal.ir import DType, Value, apply
 from shoal.ops import trigonometry
 from shoal.ops.host_ops import Bitcast
 
+_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Log1p Relu Round Sigmoid Sign Sin Softplus Sqrt Tanh"
+"""The unary ONNX ops whose function in `shoal.ops` has the same name in lower case."""
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    "Abs": ops.abs,
+    **{name: getattr(ops, name.lower()) for name in _SAME_NAME.split()},
     "Acos": trigonometry.arccos,
     "Acosh": trigonometry.arccosh,
     "Asin": trigonometry.arcsin,
@@ -26,28 +28,13 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Atan": trigonometry.arctan,
     "Atanh": trigonometry.arctanh,
     "BitwiseNot": ops.invert,
-    "Ceil": ops.ceil,
-    "Cos": ops.cos,
     "Cosh": trigonometry.cosh,
-    "Erf": ops.erf,
-    "Exp": ops.exp,
     "Expm1": trigonometry.expm1,
-    "Floor": ops.floor,
-    "Log": ops.log,
-    "Log1p": ops.log1p,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Reciprocal": lambda x: 1 / x,
-    "Relu": ops.relu,
-    "Round": ops.round,
-    "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign,
-    "Sin": ops.sin,
     "Sinh": trigonometry.sinh,
-    "Softplus": ops.softplus,
-    "Sqrt": ops.sqrt,
     "Tan": trigonometry.tan,
-    "Tanh": ops.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": ops.add,
@@ -69,65 +56,60 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 _VARIADIC = {"Max": ops.maximum, "Mean": ops.add, "Min": ops.minimum, "Sum": ops.add}
 
 
-def widened(x: Value) -> Value:
-    """`x` in the dtype for a formula of several steps, so that a 16-bit float is rounded only once."""
-    return ops.cast(x, x.dtype.widened)
-
-
 @converts(*_UNARY)
-def unary(call: NodeContext, x: Value) -> Value:
-    return ops.cast(_UNARY[call.op_type](x), x.dtype)
+def unary(ctx: NodeContext, x: Value) -> Value:
+    return ops.cast(_UNARY[ctx.op_type](x), x.dtype)
 
 
 @converts(*_BINARY)
-def binary(call: NodeContext, x: Value, y: Value) -> Value:
+def binary(ctx: NodeContext, x: Value, y: Value) -> Value:
     require(x.dtype is y.dtype, f"the operands' dtypes differ: {x.type} and {y.type}")
-    return _BINARY[call.op_type](*stretched(call, x, y))
+    return _BINARY[ctx.op_type](*broadcast_dynamic(ctx, x, y))
 
 
 @converts(*_VARIADIC)
-def variadic(call: NodeContext, first: Value, *rest: Value) -> Value:
-    result = functools.reduce(_VARIADIC[call.op_type], stretched(call, first, *rest))
-    return result / (1 + len(rest)) if call.op_type == "Mean" else result
+def variadic(ctx: NodeContext, first: Value, *rest: Value) -> Value:
+    result = functools.reduce(_VARIADIC[ctx.op_type], broadcast_dynamic(ctx, first, *rest))
+    return result / (1 + len(rest)) if ctx.op_type == "Mean" else result
 
 
 @converts("Pow")
-def power(call: NodeContext, x: Value, exponent: Value) -> Value:
-    x, exponent = stretched(call, x, exponent)
+def power(ctx: NodeContext, x: Value, exponent: Value) -> Value:
+    x, exponent = broadcast_dynamic(ctx, x, exponent)
     if x.dtype.kind == "f":
         dtype = x.dtype if exponent.dtype is x.dtype else x.dtype.widened
     else:
         dtype = DType.float64 if exponent.dtype.kind == "f" else x.dtype
-    return ops.cast(ops.cast(x, dtype) ** ops.cast(exponent, dtype), x.dtype)
+    return (x.astype(dtype) ** exponent.astype(dtype)).astype(x.dtype)
 
 
 @converts("Mod")
-def modulo(call: NodeContext, x: Value, y: Value, *, fmod: int = 0) -> Value:
-    return choose("fmod", fmod, {0: ops.remainder, 1: ops.fmod})(*stretched(call, x, y))
+def modulo(ctx: NodeContext, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    return choose("fmod", fmod, {0: ops.remainder, 1: ops.fmod})(*broadcast_dynamic(ctx, x, y))
 
 
 @converts("BitShift")
-def bit_shift(call: NodeContext, x: Value, count: Value, *, direction: str) -> Value:
+def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
     return choose("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})(x, count)
 
 
 @converts("Clip")
-def clip(call: NodeContext, x: Value, min: Setting | None = None, max: Setting | None = None) -> Value:
+def clip(x: Value, min: ValueOrAttr | None, max: ValueOrAttr | None) -> Value:
     return ops.clip(x, *(None if bound is None else bound.astype(x.dtype) for bound in (min, max)))
 
 
 @converts("Where")
-def where(call: NodeContext, condition: Value, x: Value, y: Value) -> Value:
-    return ops.where(*stretched(call, condition, x, y))
+def where(ctx: NodeContext, condition: Value, x: Value, y: Value) -> Value:
+    return ops.where(*broadcast_dynamic(ctx, condition, x, y))
 
 
 @converts("IsNaN")
-def is_nan(call: NodeContext, x: Value) -> Value:
+def is_nan(x: Value) -> Value:
     return ops.isnan(x)
 
 
 @converts("IsInf")
-def is_infinite(call: NodeContext, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
     if detect_negative and detect_positive:
         return ops.isinf(x)
     if detect_negative or detect_positive:
@@ -136,40 +118,40 @@ def is_infinite(call: NodeContext, x: Value, *, detect_negative: int = 1, detect
 
 
 @converts("Identity")
-def identity(call: NodeContext, item: Item) -> Item:
-    return item
+def identity(x: OnnxValue) -> OnnxValue:
+    return x
 
 
 @converts("Cast")
-def cast(call: NodeContext, x: Item, *, to: int, saturate: int = 1, round_mode: str = "up") -> Item:
-    return as_dtype(numbers_of(x), dtype_name(to), saturate, round_mode)
+def cast(x: OnnxValue, *, to: int, saturate: bool = True, round_mode: str = "up") -> OnnxValue:
+    return cast_to(decoded(x), dtype_name(to), saturate, round_mode)
 
 
 @converts("CastLike")
-def cast_like(call: NodeContext, x: Item, target: Item, *, saturate: int = 1, round_mode: str = "up") -> Item:
-    return as_dtype(numbers_of(x), dtype_name_of(target), saturate, round_mode)
+def cast_like(x: OnnxValue, target: OnnxValue, *, saturate: bool = True, round_mode: str = "up") -> OnnxValue:
+    return cast_to(decoded(x), dtype_name_of(target), saturate, round_mode)
 
 
 @converts("BitCast")
-def bit_cast(call: NodeContext, x: Value, *, to: int) -> Value:
-    dtype = dtype_of(to)
-    if "f" not in (dtype.kind, x.dtype.kind) and dtype.itemsize == x.dtype.itemsize:
-        return x.astype(dtype)
-    return apply(Bitcast(dtype), x)
+def bit_cast(x: Value, *, to: DType) -> Value:
+    if "f" not in (to.kind, x.dtype.kind) and to.itemsize == x.dtype.itemsize:
+        return x.astype(to)
+    return apply(Bitcast(to), x)
 
 
-def numbers_of(x: Item) -> Value:
-    return low_precision.decode(x) if isinstance(x, LowPrecision) else values.tensor(x, "the operand")
+def decoded(x: OnnxValue) -> Value:
+    """Return a tensor operand's values. A low-precision tensor is decoded to int8 or float32."""
+    return low_precision.decode(x) if isinstance(x, LowPrecision) else as_tensor(x, "the operand")
 
 
-def dtype_name_of(x: Item) -> str:
-    return x.dtype if isinstance(x, LowPrecision) else values.tensor(x, "the operand").dtype
+def dtype_name_of(x: OnnxValue) -> str:
+    return x.dtype if isinstance(x, LowPrecision) else as_tensor(x, "the operand").dtype
 
 
-def as_dtype(x: Value, name: str, saturate: int = 1, round_mode: str = "up") -> Item:
-    """`saturate` and `round_mode` concern only the 8-bit floats."""
-    choose("round_mode", round_mode, dict.fromkeys(["up", "down", "nearest"]))
+def cast_to(x: Value, name: str, saturate: bool = True, round_mode: str = "up") -> OnnxValue:
+    """Cast to the ONNX dtype called `name`. `saturate` and `round_mode` affect only low-precision floats."""
+    one_of("round_mode", round_mode, "up", "down", "nearest")
     if name in low_precision.FORMATS:
-        return low_precision.encode(x, name, bool(saturate), round_mode)
+        return low_precision.encode(x, name, saturate, round_mode)
     require(name in DType.__members__, f"the dtype {name} is not supported")
     return x.astype(name)

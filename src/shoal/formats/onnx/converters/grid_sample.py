@@ -1,128 +1,115 @@
-"""Ops that read images at points which a run computes."""
+"""Converters for ops that sample images at computed coordinates: GridSample, RoiAlign and DeformConv."""
 
 from __future__ import annotations
 
 import functools
 
 from shoal import ops
-from shoal.formats.onnx.converters.conv_pool import settings, window_of
-from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.converters.indexing import along, arange_along
-from shoal.formats.onnx.registry import Integers, Sizes, choose, converts, require
+from shoal.formats.onnx.converters.conv_pool import kernel_size, window_args, with_bias
+from shoal.formats.onnx.registry import Attributes, Ints, Sizes, bind, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
+from shoal.formats.onnx.values import along_axis, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import size_of
 from shoal.ops.interpolation import Border, Mode, sample
 
-_MODES: dict[str, Mode] = {
-    "nearest": "nearest",
-    "linear": "linear",
-    "bilinear": "linear",
-    "cubic": "cubic",
-    "bicubic": "cubic",
-}
+_MODE_ALIASES = {"bilinear": "linear", "bicubic": "cubic"}
+"""GridSample's names for its modes before opset 20."""
 
 
 @converts("GridSample")
 def grid_sample(
-    call: NodeContext,
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    x: Value, grid: Value, *, align_corners: bool = False, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     fits = x.ndim == grid.ndim > 2 and grid.shape[-1] == x.ndim - 2
     require(fits, f"the grid {grid.type} does not fit {x.type}")
-    kind, margin = choose("mode", mode, _MODES), 0.0 if align_corners else 0.5
+    kind: Mode = one_of("mode", _MODE_ALIASES.get(mode, mode), "nearest", "linear", "cubic")
+    margin = 0.0 if align_corners else 0.5
     borders: dict[str, Border | None] = {
         "zeros": None,
-        "border": lambda places, size: ops.clip(places, 0, size - 1),
-        "reflection": functools.partial(_reflected, margin),
+        "border": lambda coords, size: ops.clip(coords, 0, size - 1),
+        "reflection": functools.partial(_reflect, margin),
     }
     border = choose("padding_mode", padding_mode, borders)
-    points, places = widened(grid).reshape(grid.shape[0], product(grid.shape[1:-1]), x.ndim - 2), []
+    points, coords = widened(grid).reshape(grid.shape[0], product(grid.shape[1:-1]), x.ndim - 2), []
     for axis, size in enumerate(x.shape[2:]):
         unit = points[..., -1 - axis] + 1
-        at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        at = ops.round(at) if kind == "nearest" else at
-        places.append(
-            ops.where((at < -margin) | (at - margin > size - 1), border(at, size), at) if border else at
-        )
-    result = sample(x if kind == "nearest" else widened(x), places, kind, border)
+        coord = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        coord = ops.round(coord) if kind == "nearest" else coord
+        if border:
+            coord = ops.where((coord < -margin) | (coord - margin > size - 1), border(coord, size), coord)
+        coords.append(coord)
+    result = sample(x if kind == "nearest" else widened(x), coords, kind, border)
     return result.astype(x.dtype).reshape(*x.shape[:2], *grid.shape[1:-1])
 
 
-def _reflected(margin: float, places: Value, size: Size) -> Value:
-    span = size_of(places.graph, size - 1).astype(places.dtype) + 2 * margin
-    return ops.where(span > 0, span - abs((places + margin) % (2 * span) - span) - margin, 0)
+def _reflect(margin: float, coords: Value, size: Size) -> Value:
+    """Fold coordinates into an axis by reflecting them at borders `margin` beyond the outermost pixels."""
+    span = size_of(coords.graph, size - 1).astype(coords.dtype) + 2 * margin
+    return ops.where(span > 0, span - abs((coords + margin) % (2 * span) - span) - margin, 0)
 
 
 @converts("AffineGrid")
-def affine_grid(call: NodeContext, theta: Value, size: Sizes, *, align_corners: int = 0) -> Value:
+def affine_grid(ctx: NodeContext, theta: Value, size: Sizes, *, align_corners: bool = False) -> Value:
     spatial = size[2:]
     require(theta.shape[1:] == (len(spatial), len(spatial) + 1), f"{theta.type} does not fit the size {size}")
     matrices = ops.expand_dims(widened(theta), range(1, 1 + len(spatial)))
     result = matrices[..., -1]
     for axis, length in enumerate(spatial):
-        index = arange_along(call, axis, length, len(spatial) + 1).astype(result.dtype)
-        steps = ops.maximum(size_of(call.graph, length - 1), 1)
-        result = result + matrices[..., -2 - axis] * (
-            (2 * index / steps if align_corners else (2 * index + 1) / length) - 1
-        )
+        index = ctx.arange(length, axis, len(spatial) + 1).astype(result.dtype)
+        steps = ops.maximum(size_of(ctx.graph, length - 1), 1)
+        column = matrices[..., -2 - axis]
+        result = result + column * ((2 * index / steps if align_corners else (2 * index + 1) / length) - 1)
     return result.astype(theta.dtype)
 
 
 @converts("RoiAlign")
-def align_regions(
-    call: NodeContext,
+def roi_align(
+    ctx: NodeContext,
     x: Value,
-    regions: Value,
-    images: Value,
+    rois: Value,
+    batch_indices: Value,
     *,
-    coordinate_transformation_mode: str | None = None,
+    coordinate_transformation_mode: str | None,
     mode: str = "avg",
     output_height: int = 1,
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """Every bin takes as many samples as the largest region needs, and uses those that it needs itself."""
-    require(
-        x.ndim == 4 and regions.shape[1:] == (4,), "it takes images, and four coordinates for each region"
-    )
-    usual = "half_pixel" if call.opset >= 16 else "output_half_pixel"
+    """Convert RoiAlign, which pools bilinear samples in each bin of each region.
+
+    With an adaptive sampling ratio, the number of samples per bin varies by region. Every bin then takes as
+    many samples as the largest region needs, and masks out those that it does not use.
+    """
+    require(x.ndim == 4 and rois.shape[1:] == (4,), "it takes images, and four coordinates for each region")
+    default = "half_pixel" if ctx.opset >= 16 else "output_half_pixel"
     offsets = {"half_pixel": 0.5, "output_half_pixel": 0.0}
-    offset = choose("coordinate_transformation_mode", coordinate_transformation_mode or usual, offsets)
-    corners = widened(regions) * spatial_scale - offset
+    offset = choose("coordinate_transformation_mode", coordinate_transformation_mode or default, offsets)
+    corners = widened(rois) * spatial_scale - offset
     axes = []
     for axis, (size, bins) in enumerate(zip(x.shape[2:], (output_height, output_width))):
         start, length = corners[:, 1 - axis], corners[:, 3 - axis] - corners[:, 1 - axis]
         width = (length if offset else ops.maximum(length, 1)) / bins
-        count = (
-            ops.full_like(width, sampling_ratio) if sampling_ratio > 0 else ops.maximum(ops.ceil(width), 0)
-        )
-        most = sampling_ratio if sampling_ratio > 0 else call.sizes(ops.maximum(count.max(), 1))[0]
-        # [region, row, column, sample down, sample across, channel]
-        start, width, count = (each.reshape(along(0, each.size, 6)) for each in (start, width, count))
-        number = arange_along(call, 1 + axis, bins, 6)
-        part = arange_along(call, 3 + axis, most, 6)
-        at = start + number * width + (part + 0.5) * width / count
-        axes.append((_neighbours(at, size, (part < count) & (at >= -1) & (at <= size)), part < count))
-    (rows, used_down), (columns, used_across) = axes
+        is_adaptive = sampling_ratio <= 0
+        count = ops.maximum(ops.ceil(width), 0) if is_adaptive else ops.full_like(width, sampling_ratio)
+        max_count = ctx.to_sizes(ops.maximum(count.max(), 1))[0] if is_adaptive else sampling_ratio
+        # The six axes are [region, bin row, bin column, sample row, sample column, channel].
+        start, width, count = (along_axis(each, 0, 6) for each in (start, width, count))
+        bin_index, tap = ctx.arange(bins, 1 + axis, 6), ctx.arange(max_count, 3 + axis, 6)
+        coord = start + bin_index * width + (tap + 0.5) * width / count
+        axes.append((_neighbours(coord, size, (tap < count) & (coord >= -1) & (coord <= size)), tap < count))
+    (rows, row_used), (columns, column_used) = axes
     pixels = ops.moveaxis(widened(x), 1, -1).reshape(x.shape[0] * x.shape[2] * x.shape[3], x.shape[1])
-    first = (
-        ops.take(ops.arange(call.graph, x.shape[0]), images, 0).reshape(along(0, images.size, 6)) * x.shape[2]
-    )
+    first = along_axis(ops.take(ctx.arange(x.shape[0]), batch_indices, 0), 0, 6) * x.shape[2]
     terms = [
-        ops.take(pixels, ((first + row) * x.shape[3] + column)[..., 0], 0) * (down * across)
-        for row, down in rows
-        for column, across in columns
+        ops.take(pixels, ((first + row) * x.shape[3] + column)[..., 0], 0) * (row_weight * column_weight)
+        for row, row_weight in rows
+        for column, column_weight in columns
     ]
-    used = used_down & used_across
-    if choose("mode", mode, {"avg": True, "max": False}):
+    used = row_used & column_used
+    if one_of("mode", mode, "avg", "max") == "avg":
         result = functools.reduce(ops.add, terms).sum((3, 4)) / ops.maximum(used.sum((3, 4)), 1)
     else:
         largest = ops.where(used, functools.reduce(ops.maximum, terms), x.dtype.limits[0]).max((3, 4))
@@ -130,43 +117,43 @@ def align_regions(
     return ops.moveaxis(result, -1, 1).astype(x.dtype)
 
 
-def _neighbours(at: Value, size: Size, counts: Value) -> list[tuple[Value, Value]]:
-    """The index and the weight of the elements on either side."""
-    at = ops.where(counts, ops.clip(at, 0, size - 1), 0)
-    low, share = at.astype(DType.int64), at - ops.floor(at)
-    return [(low, ops.where(counts, 1 - share, 0)), (ops.minimum(low + 1, size - 1), share)]
+def _neighbours(coord: Value, size: Size, valid: Value) -> list[tuple[Value, Value]]:
+    """Return (index, weight) of the two pixels around each coordinate, for linear interpolation.
+
+    Both weights are 0 where `valid` is false.
+    """
+    coord = ops.where(valid, ops.clip(coord, 0, size - 1), 0)
+    low, fraction = coord.astype(DType.int64), coord - ops.floor(coord)
+    return [(low, ops.where(valid, 1 - fraction, 0)), (ops.minimum(low + 1, size - 1), fraction)]
 
 
 @converts("DeformConv")
-def deformable_conv(
-    call: NodeContext,
+def deform_conv(
+    ctx: NodeContext,
     x: Value,
     weights: Value,
     offsets: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
+    bias: Value | None,
+    mask: Value | None,
     *,
-    dilations: Integers = (),
     group: int = 1,
-    kernel_shape: Integers = (),
+    kernel_shape: Ints = (),
     offset_group: int = 1,
-    pads: Integers = (),
-    strides: Integers = (),
+    attrs: Attributes,
 ) -> Value:
-    window = window_of(weights, kernel_shape)
-    given, count = settings(x, window, "NOTSET", dilations, pads, strides), len(window)
+    window = kernel_size(weights, kernel_shape)
+    args, rank = bind(ctx, window_args, attrs, x, kernel_shape=window, auto_pad="NOTSET"), len(window)
     require(group > 0 and offset_group > 0, "group and offset_group must be positive")
     (batch, channels), positions, filters = x.shape[:2], offsets.shape[2:], weights.shape[0]
-    stacks, taps, pixels = batch * offset_group, product(window), product(positions)
-    moves, places = widened(offsets).reshape(stacks, taps, count, pixels), []
-    for axis in range(count):
-        tap = ops.broadcast_to(arange_along(call, axis, window[axis], count), window).reshape(taps, 1)
-        pixel = ops.broadcast_to(arange_along(call, axis, positions[axis], count), positions).reshape(pixels)
-        at = tap * given["dilation"][axis] + pixel * given["stride"][axis] - given["padding"][axis][0]
-        places.append((moves[:, :, axis] + at).reshape(stacks, taps * pixels))
-    patches = sample(widened(x).reshape(stacks, channels // offset_group, *x.shape[2:]), places, "linear")
-    patches = patches if mask is None else patches * mask.reshape(stacks, 1, taps * pixels)
-    depth = channels // group * taps
-    result = weights.reshape(group, filters // group, depth) @ patches.reshape(batch, group, depth, pixels)
-    result = result.reshape(batch, filters, *positions)
-    return (result if bias is None else result + bias.reshape(along(1, filters, x.ndim))).astype(x.dtype)
+    images, taps, pixels = batch * offset_group, product(window), product(positions)
+    shifts, coords = widened(offsets).reshape(images, taps, rank, pixels), []
+    for axis in range(rank):
+        tap = ops.broadcast_to(ctx.arange(window[axis], axis, rank), window).reshape(taps, 1)
+        pixel = ops.broadcast_to(ctx.arange(positions[axis], axis, rank), positions).reshape(pixels)
+        coord = tap * args["dilation"][axis] + pixel * args["stride"][axis] - args["padding"][axis][0]
+        coords.append((shifts[:, :, axis] + coord).reshape(images, taps * pixels))
+    patches = sample(widened(x).reshape(images, channels // offset_group, *x.shape[2:]), coords, "linear")
+    patches = patches if mask is None else patches * mask.reshape(images, 1, taps * pixels)
+    k = channels // group * taps
+    result = weights.reshape(group, filters // group, k) @ patches.reshape(batch, group, k, pixels)
+    return with_bias(result.reshape(batch, filters, *positions), bias).astype(x.dtype)

@@ -1,13 +1,14 @@
-"""The gather and scatter families."""
+"""Converters for the Gather and Scatter families of ops."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from shoal import ops
-from shoal.formats.onnx.registry import choose, converts, require
+from shoal.formats.onnx.registry import choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.ir import Shape, Size, Value
+from shoal.formats.onnx.values import along_axis
+from shoal.ir import Shape, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import scalar_of
 from shoal.ops.indexing import ScatterMode
@@ -25,15 +26,15 @@ _REDUCTIONS: dict[str, ScatterMode] = {
 
 
 @converts("Gather")
-def gather(call: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = one_axis("Gather", axis, x.ndim)
     if indices.ndim == 0 and type(index := scalar_of(indices)) is int:
-        return x[(*[slice(None)] * axis, index)]  # a view, where `take` would copy
+        return x[(*[slice(None)] * axis, index)]  # a constant index gives a view, but `take` would copy
     return ops.take(x, indices, axis)
 
 
 @converts("GatherElements")
-def gather_elements(call: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = one_axis("GatherElements", axis, x.ndim)
     require(indices.ndim == x.ndim, f"the indices need as many axes as {x.type}, and are {indices.type}")
     for other, size in enumerate(indices.shape):
@@ -43,7 +44,7 @@ def gather_elements(call: NodeContext, x: Value, indices: Value, *, axis: int = 
 
 
 @converts("GatherND")
-def gather_slices(call: NodeContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     require(0 <= batch_dims < indices.ndim, f"batch_dims={batch_dims} does not fit {indices.type}")
     coordinates = _coordinates(indices, x.ndim - batch_dims)
     split = batch_dims + len(coordinates)
@@ -55,24 +56,22 @@ def gather_slices(call: NodeContext, x: Value, indices: Value, *, batch_dims: in
 
 @converts("Scatter", "ScatterElements")
 def scatter_elements(
-    call: NodeContext, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    ctx: NodeContext, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    axis = one_axis(call.op_type, axis, x.ndim)
+    axis = one_axis(ctx.op_type, axis, x.ndim)
     require(indices.ndim == x.ndim, f"the indices need as many axes as {x.type}, and are {indices.type}")
     if all(other == axis or size == x.shape[other] for other, size in enumerate(indices.shape)):
         return _scatter(x, indices, updates, axis, reduction)
     coordinates = [
-        indices if other == axis else ops.arange(call.graph, size).reshape(size, *[1] * (x.ndim - 1 - other))
+        indices if other == axis else ctx.arange(size, 0, x.ndim - other)
         for other, size in enumerate(indices.shape)
     ]
-    places = _flat_index(coordinates, x.shape).reshape(indices.size)
-    return _scatter(x.reshape(x.size), places, updates.reshape(indices.size), 0, reduction).reshape(x.shape)
+    flat = _flat_index(coordinates, x.shape).reshape(indices.size)
+    return _scatter(x.reshape(x.size), flat, updates.reshape(indices.size), 0, reduction).reshape(x.shape)
 
 
 @converts("ScatterND")
-def scatter_slices(
-    call: NodeContext, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
-) -> Value:
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     coordinates = _coordinates(indices, x.ndim)
     indexed, width = x.shape[: len(coordinates)], product(x.shape[len(coordinates) :])
     rows = _flat_index(coordinates, indexed)
@@ -81,41 +80,29 @@ def scatter_slices(
 
 
 @converts("TensorScatter")
-def write_cache(
-    call: NodeContext,
+def tensor_scatter(
+    ctx: NodeContext,
     cache: Value,
     update: Value,
-    starts: Value | None = None,
+    starts: Value | None,
     *,
     axis: int = -2,
     mode: str = "linear",
 ) -> Value:
     axis = one_axis("TensorScatter", axis, cache.ndim)
     require(axis and update.ndim == cache.ndim, f"{update.type} does not fit {cache.type} along axis {axis}")
-    places = arange_along(call, axis, update.shape[axis], cache.ndim)
-    places = places if starts is None else places + starts.reshape(along(0, starts.size, cache.ndim))
-    wraps = choose("mode", mode, {"linear": False, "circular": True})
-    return ops.scatter(cache, places % cache.shape[axis] if wraps else places, update, axis)
+    positions = ctx.arange(update.shape[axis], axis, cache.ndim)
+    positions = positions if starts is None else positions + along_axis(starts, 0, cache.ndim)
+    wraps = one_of("mode", mode, "linear", "circular") == "circular"
+    return ops.scatter(cache, positions % cache.shape[axis] if wraps else positions, update, axis)
 
 
 @converts("ReverseSequence")
-def reverse_sequences(
-    call: NodeContext, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> Value:
-    require({batch_axis, time_axis} == {0, 1} and x.ndim >= 2, "the batch and the time must be axes 0 and 1")
-    time = arange_along(call, time_axis, x.shape[time_axis], x.ndim)
-    lengths = lengths.astype(time.dtype).reshape(along(batch_axis, lengths.size, x.ndim))
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    require({batch_axis, time_axis} == {0, 1} and x.ndim >= 2, "batch_axis and time_axis must be 0 and 1")
+    time = along_axis(ops.arange(x.graph, x.shape[time_axis]), time_axis, x.ndim)
+    lengths = along_axis(lengths.astype(time.dtype), batch_axis, x.ndim)
     return ops.take_along_axis(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis)
-
-
-def along(axis: int, size: Size, ndim: int) -> list[Size]:
-    """The shape in which a vector broadcasts along one axis."""
-    return [size if other == axis else 1 for other in range(ndim)]
-
-
-def arange_along(call: NodeContext, axis: int, size: Size, ndim: int) -> Value:
-    """The indices of one axis, shaped to broadcast along it."""
-    return ops.arange(call.graph, size).reshape(along(axis, size, ndim))
 
 
 def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
@@ -128,15 +115,19 @@ def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str
     return (total / count if x.dtype.kind == "f" else total // count).astype(x.dtype)
 
 
-def _coordinates(indices: Value, most: int) -> list[Value]:
+def _coordinates(indices: Value, max_count: int) -> list[Value]:
+    """Split the index tuples of GatherND or ScatterND into one tensor per indexed axis."""
     count = indices.shape[-1] if indices.ndim else 0
-    fits = isinstance(count, int) and 1 <= count <= most
-    require(fits, f"the last axis of the indices must have a fixed size from 1 to {most}: {indices.type}")
+    fits = isinstance(count, int) and 1 <= count <= max_count
+    require(fits, f"the indices' last axis must have a static size from 1 to {max_count}: {indices.type}")
     return list(ops.moveaxis(indices, -1, 0))
 
 
 def _flat_index(coordinates: Sequence[Value], shape: Shape) -> Value:
-    """Row-major positions. Looking each coordinate up in a range wraps it if negative, and checks it."""
+    """Convert coordinates to row-major flat indices.
+
+    Gathering each coordinate from `arange(size)` wraps it if it is negative, and checks its bounds.
+    """
     result, *rest = (ops.take(ops.arange(x.graph, size), x, 0) for x, size in zip(coordinates, shape))
     for coordinate, size in zip(rest, shape[1:]):
         result = result * size + coordinate

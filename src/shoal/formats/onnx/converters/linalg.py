@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Converters for matmuls, Einsum and the determinant."""
 
 from __future__ import annotations
 
@@ -12,47 +12,51 @@ from shoal.ops.host_ops import Determinant
 
 
 @converts("MatMul")
-def matmul(call: NodeContext, x: Value, y: Value) -> Value:
-    return qdq.matmul(call.scope.importer.dequantised, x, y)
+def matmul(ctx: NodeContext, x: Value, y: Value) -> Value:
+    return qdq.matmul(ctx.importer.dequantized, x, y)
 
 
 @converts("Gemm")
 def gemm(
-    call: NodeContext,
+    ctx: NodeContext,
     x: Value,
     y: Value,
-    bias: Value | None = None,
+    bias: Value | None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: bool = False,
+    transB: bool = False,
 ) -> Value:
     require(y.ndim == 2, f"the second operand must be a matrix, and it is {y.type}")
-    left = x.swapaxes(-1, -2) if transA and x.ndim > 1 else x
-    result = qdq.matmul(call.scope.importer.dequantised, left, y, bool(transB))
+    result = qdq.matmul(ctx.importer.dequantized, transpose_if(transA, x), y, transB)
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         result = result + (bias if beta == 1 else bias * beta)
     return result.astype(x.dtype)
 
 
+def transpose_if(flag: bool, x: Value) -> Value:
+    """Swap the last two axes if `flag` is set. A vector is left as it is."""
+    return x.swapaxes(-1, -2) if flag and x.ndim > 1 else x
+
+
 @converts("Einsum")
-def einstein_sum(call: NodeContext, first: Value, *rest: Value, equation: str) -> Value:
+def convert_einsum(first: Value, *rest: Value, equation: str) -> Value:
     return einsum(equation, first, *rest)
 
 
 @converts("GroupedMatMul")
 def grouped_matmul(
-    call: NodeContext, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+    x: Value, weights: Value, groups: Value, bias: Value | None, *, transB: bool = False
 ) -> Value:
-    """Each row of `x` by each of the matrices that its row of `groups` names."""
+    """Multiply each row of `x` by each of the weight matrices that the same row of `groups` selects."""
     require((x.ndim, weights.ndim, groups.ndim) == (2, 3, 2), "the operands must have 2, 3 and 2 axes")
-    chosen = ops.take(weights.swapaxes(1, 2) if transB else weights, groups, 0)
-    result = (x[:, None, None] @ chosen)[:, :, 0]
+    selected = ops.take(weights.swapaxes(1, 2) if transB else weights, groups, 0)
+    result = (x[:, None, None] @ selected)[:, :, 0]
     return result if bias is None else result + ops.take(bias, groups, 0)
 
 
 @converts("Det")
-def determinant(call: NodeContext, x: Value) -> Value:
+def determinant(x: Value) -> Value:
     return apply(Determinant(), x)

@@ -1,6 +1,8 @@
-"""ONNX's random ops. A key is made of the node's seed and position, and the run and iteration counts.
+"""Converters for ONNX's random ops.
 
-They use `Draw`, not the generator of `train.Random`, so that a model keeps giving the same numbers.
+Each node's random key combines its seed, its position in the model, the run counter and the iteration
+counters of the loops around it. The nodes use the `Draw` op, not the generator of `train.Random`, so that
+a model's random numbers stay the same from release to release.
 """
 
 from __future__ import annotations
@@ -9,10 +11,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from shoal import ops
-from shoal.formats.onnx.converters.elementwise import widened
-from shoal.formats.onnx.registry import Integers, converts, require
+from shoal.formats.onnx.registry import Attributes, Ints, bind, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.tensors import dtype_of
+from shoal.formats.onnx.values import widened
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.cumulative import cumsum
 from shoal.ops.random import Draw
@@ -20,80 +21,73 @@ from shoal.ops.random import Draw
 
 @converts("RandomUniform", "RandomUniformLike")
 def uniform(
-    call: NodeContext,
-    x: Value | None = None,
-    *,
-    shape: Integers | None = None,
-    dtype: int | None = None,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float = 0.0,
+    ctx: NodeContext, x: Value | None, *, high: float = 1.0, low: float = 0.0, attrs: Attributes
 ) -> Value:
-    return _like(_drawn(call, "uniform", _shape(call, x, shape), seed) * (high - low) + low, x, dtype)
+    return bind(ctx, _random_tensor, attrs, x, scale=high - low, offset=low)
 
 
 @converts("RandomNormal", "RandomNormalLike")
 def normal(
-    call: NodeContext,
-    x: Value | None = None,
+    ctx: NodeContext, x: Value | None, *, mean: float = 0.0, scale: float = 1.0, attrs: Attributes
+) -> Value:
+    return bind(ctx, _random_tensor, attrs, x, scale=scale, offset=mean)
+
+
+def _random_tensor(
+    ctx: NodeContext,
+    x: Value | None,
     *,
-    shape: Integers | None = None,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
+    scale: float,
+    offset: float,
+    shape: Ints | None,
+    dtype: DType | None,
     seed: float = 0.0,
 ) -> Value:
-    return _like(_drawn(call, "normal", _shape(call, x, shape), seed) * scale + mean, x, dtype)
+    """Draw scaled and shifted random numbers. The `Like` ops take their shape and default dtype from `x`."""
+    is_like = ctx.op_type.endswith("Like")
+    expected = "an operand, and no attribute 'shape'" if is_like else "the attribute 'shape', and no operand"
+    require((x is not None, shape is None) == (is_like, is_like), f"it takes {expected}")
+    size, default_dtype = (shape or (), DType.float32) if x is None else (x.shape, x.dtype)
+    result = _draw(ctx, "uniform" if "Uniform" in ctx.op_type else "normal", size, seed)
+    return (result * scale + offset).astype(dtype or default_dtype)
 
 
 @converts("Bernoulli")
-def bernoulli(call: NodeContext, x: Value, *, dtype: int | None = None, seed: float = 0.0) -> Value:
-    return _like(_drawn(call, "uniform", x.shape, seed) < x, x, dtype)
+def bernoulli(ctx: NodeContext, x: Value, *, dtype: DType | None, seed: float = 0.0) -> Value:
+    return (_draw(ctx, "uniform", x.shape, seed) < x).astype(dtype or x.dtype)
 
 
 @converts("Multinomial")
 def multinomial(
-    call: NodeContext, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0
+    ctx: NodeContext, x: Value, *, dtype: DType = DType.int32, sample_size: int = 1, seed: float = 0.0
 ) -> Value:
     require(x.ndim == 2, f"it takes [batch, classes], and got {x.type}")
-    totals = cumsum(ops.softmax(widened(x)), 1)[:, None]
-    draws = _drawn(call, "uniform", (x.shape[0], sample_size, 1), seed) * totals.max(-1, keepdims=True)
-    return ops.minimum((totals <= draws).sum(-1), x.shape[1] - 1).astype(dtype_of(dtype))
+    cdf = cumsum(ops.softmax(widened(x)), 1)[:, None]
+    draws = _draw(ctx, "uniform", (x.shape[0], sample_size, 1), seed) * cdf.max(-1, keepdims=True)
+    return ops.minimum((cdf <= draws).sum(-1), x.shape[1] - 1).astype(dtype)
 
 
 @converts("Dropout")
 def dropout(
-    call: NodeContext,
+    ctx: NodeContext,
     x: Value,
-    rate: Value | None = None,
-    training_mode: Value | None = None,
+    rate: Value | None,
+    training_mode: Value | None,
     *,
     ratio: float = 0.5,
     seed: int = 0,
 ) -> list[Value]:
-    if training_mode is None or call.known(training_mode) == [False]:
-        return [x, ops.ones_like(x, DType.bool if call.opset >= 10 else x.dtype)]
-    share = ops.where(training_mode.reshape(()), ratio if rate is None else widened(rate).reshape(()), 0)
-    kept = _drawn(call, "uniform", x.shape, seed) >= share
-    return [ops.where(kept, x / (1 - share), 0).astype(x.dtype), kept]
+    if training_mode is None or ctx.folded(training_mode) == [False]:
+        return [x, ops.ones_like(x, DType.bool if ctx.opset >= 10 else x.dtype)]
+    drop_rate = ops.where(training_mode.reshape(()), ratio if rate is None else widened(rate).reshape(()), 0)
+    mask = _draw(ctx, "uniform", x.shape, seed) >= drop_rate
+    return [ops.where(mask, x / (1 - drop_rate), 0).astype(x.dtype), mask]
 
 
-def _drawn(
-    call: NodeContext, distribution: Literal["uniform", "normal"], shape: Sequence[Size], seed: float
+def _draw(
+    ctx: NodeContext, distribution: Literal["uniform", "normal"], shape: Sequence[Size], seed: float
 ) -> Value:
-    importer = call.scope.importer
-    own = call.graph.constant([hash(seed) if seed == seed else 0, importer.nodes_converted])
-    counters = [call.graph.adopt(count).reshape(1) for count in (importer.runs(), *call.scope.turns)]
-    return apply(Draw(distribution, tuple(shape)), ops.concatenate([own, *counters]))
-
-
-def _shape(call: NodeContext, x: Value | None, shape: Integers | None) -> Sequence[Size]:
-    like = call.op_type.endswith("Like")
-    wanted = "an operand, and no attribute 'shape'" if like else "the attribute 'shape', and no operand"
-    require((x is not None, shape is None) == (like, like), f"it takes {wanted}")
-    return (shape or ()) if x is None else x.shape
-
-
-def _like(result: Value, x: Value | None, dtype: int | None) -> Value:
-    default = DType.float32 if x is None else x.dtype
-    return result.astype(default if dtype is None else dtype_of(dtype))
+    """Draw from U(0, 1) or N(0, 1). A NaN seed counts as 0, because its hash differs between processes."""
+    node_key = ctx.graph.constant([hash(seed) if seed == seed else 0, ctx.importer.nodes_converted])
+    counters = [ctx.graph.adopt(x).reshape(1) for x in (ctx.importer.run_counter(), *ctx.scope.loop_counters)]
+    return apply(Draw(distribution, tuple(shape)), ops.concatenate([node_key, *counters]))

@@ -1,132 +1,142 @@
-"""Sequences and optionals. What they hold is known at import, but for the length of a `Stacked`."""
+"""Converters for ONNX's sequences and optionals.
+
+Their structure is resolved at import time, except for the length of a `DynamicSequence`.
+"""
 
 from __future__ import annotations
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import schema, values
+from shoal.formats.onnx import values
 from shoal.formats.onnx.converters.shapes import split_by_lengths
-from shoal.formats.onnx.registry import Setting, converts, fixed_numbers, require
+from shoal.formats.onnx.registry import ValueOrAttr, constant_numbers, converts, require
+from shoal.formats.onnx.schema import GraphProto, TypeProto
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import Absent, Growing, Item, Stacked, Tensors
+from shoal.formats.onnx.values import (
+    CarriedSequence,
+    DynamicSequence,
+    EmptyOptional,
+    OnnxValue,
+    StaticSequence,
+)
 from shoal.ir import Size, Value
+from shoal.ir.sizes import replace_axis
 from shoal.ops.concat import MAX_PARTS
 from shoal.ops.operands import one_axis
 
 
 @converts("SequenceConstruct")
-def construct(call: NodeContext, *members: Value) -> Item:
-    return Tensors(members)
+def construct(*elements: Value) -> OnnxValue:
+    return StaticSequence(elements)
 
 
 @converts("SequenceEmpty")
-def empty(call: NodeContext, *, dtype: int = 1) -> Item:
-    return Tensors(())
+def empty(*, dtype: int = 1) -> OnnxValue:
+    return StaticSequence(())
 
 
 @converts("SequenceLength")
-def length(call: NodeContext, sequence: Item) -> Value:
-    count = sequence.members.shape[0] if isinstance(sequence, Stacked) else len(_members(sequence))
-    return call.vector([count]).reshape(())
+def length(ctx: NodeContext, sequence: OnnxValue) -> Value:
+    count = sequence.stacked.shape[0] if isinstance(sequence, DynamicSequence) else len(_elements(sequence))
+    return ctx.from_sizes([count]).reshape(())
 
 
 @converts("SequenceAt")
-def member_at(call: NodeContext, sequence: Item, position: Value) -> Value:
-    """A position that is known only at run time needs members of one type."""
-    if isinstance(sequence, Stacked):
-        return ops.take(sequence.members, position.reshape(()), 0)
-    members = _members(sequence)
-    if isinstance(known := call.known(position.reshape(()))[0], int):
-        return members[_place(known, len(members), len(members) - 1)]
-    require(
-        len({x.type for x in members}) == 1, "a position known only at run time needs members of one shape"
-    )
-    return ops.take(ops.stack(members), position.reshape(()), 0)
+def sequence_at(ctx: NodeContext, sequence: OnnxValue, position: Value) -> Value:
+    """Convert SequenceAt. If the position is known only at run time, all elements must have one type."""
+    if isinstance(sequence, DynamicSequence):
+        return ops.take(sequence.stacked, position.reshape(()), 0)
+    elements = _elements(sequence)
+    if isinstance(static_position := ctx.folded(position.reshape(()))[0], int):
+        return elements[_normalize(static_position, len(elements), len(elements) - 1)]
+    require(len({x.type for x in elements}) == 1, "a run-time position needs elements of one shape")
+    return ops.take(ops.stack(elements), position.reshape(()), 0)
 
 
 @converts("SequenceInsert")
-def insert(call: NodeContext, sequence: Item, member: Value, position: int | None = None) -> Item:
-    if isinstance(sequence, Growing) and position is None:
-        return Growing(sequence.place, (*sequence.added, member))
-    if isinstance(sequence, Stacked) and position is None:
-        return Stacked(ops.concatenate([sequence.members, member[None]]))
-    members = _members(sequence)
-    place = len(members) if position is None else _place(position, len(members), len(members))
-    return Tensors((*members[:place], member, *members[place:]))
+def insert(sequence: OnnxValue, element: Value, position: int | None) -> OnnxValue:
+    if isinstance(sequence, CarriedSequence) and position is None:
+        return CarriedSequence(sequence.index, (*sequence.appended, element))
+    if isinstance(sequence, DynamicSequence) and position is None:
+        return DynamicSequence(ops.concatenate([sequence.stacked, element[None]]))
+    elements = _elements(sequence)
+    i = len(elements) if position is None else _normalize(position, len(elements), len(elements))
+    return StaticSequence((*elements[:i], element, *elements[i:]))
 
 
 @converts("SequenceErase")
-def erase(call: NodeContext, sequence: Item, position: int = -1) -> Item:
-    members = _members(sequence)
-    place = _place(position, len(members), len(members) - 1)
-    return Tensors((*members[:place], *members[place + 1 :]))
+def erase(sequence: OnnxValue, position: int = -1) -> OnnxValue:
+    elements = _elements(sequence)
+    i = _normalize(position, len(elements), len(elements) - 1)
+    return StaticSequence((*elements[:i], *elements[i + 1 :]))
 
 
 @converts("SplitToSequence")
-def split_up(
-    call: NodeContext, x: Value, split: Setting | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Item:
-    axis = one_axis("SplitToSequence", axis, x.ndim)
+def split_to_sequence(
+    ctx: NodeContext, x: Value, split: ValueOrAttr | None, *, axis: int = 0, keepdims: bool = True
+) -> OnnxValue:
+    axis, keepdims = one_axis("SplitToSequence", axis, x.ndim), keepdims or split is not None
     if split is not None and split.ndim:
-        lengths: list[Size] = call.sizes(split)
+        lengths: list[Size] = ctx.to_sizes(split)
     else:
-        size, piece = x.shape[axis], 1 if split is None else fixed_numbers(call, split, "split")[0]
+        size, chunk = x.shape[axis], 1 if split is None else constant_numbers(ctx, split, "split")[0]
         if not isinstance(size, int):
-            require(piece == 1, f"the dynamic axis of {x.type} can be split only into parts of 1")
+            require(chunk == 1, f"the dynamic axis of {x.type} can be split only into parts of 1")
             rows = ops.moveaxis(x, axis, 0)
-            return Stacked(ops.expand_dims(rows, axis + 1) if keepdims or split is not None else rows)
-        require(piece > 0 and size <= piece * MAX_PARTS, f"it must give at most {MAX_PARTS} parts")
-        lengths = [min(piece, size - start) for start in range(0, size, piece)]
-    parts = split_by_lengths(call, x, axis, lengths)
-    return Tensors(
-        tuple(each if keepdims or split is not None else ops.squeeze(each, axis) for each in parts)
-    )
+            return DynamicSequence(ops.expand_dims(rows, axis + 1) if keepdims else rows)
+        require(chunk > 0 and size <= chunk * MAX_PARTS, f"it must give at most {MAX_PARTS} parts")
+        lengths = [min(chunk, size - start) for start in range(0, size, chunk)]
+    parts = split_by_lengths(ctx, x, axis, lengths)
+    return StaticSequence(tuple(part if keepdims else ops.squeeze(part, axis) for part in parts))
 
 
 @converts("ConcatFromSequence")
-def join(call: NodeContext, sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
-    if not isinstance(sequence, Stacked):
-        return (ops.stack if new_axis else ops.concatenate)(_members(sequence), axis)
-    count, *shape = sequence.members.shape
-    axis = one_axis("ConcatFromSequence", axis, len(shape) + bool(new_axis))
-    result = ops.moveaxis(sequence.members, 0, axis)
-    return result if new_axis else result.reshape(*shape[:axis], count * shape[axis], *shape[axis + 1 :])
+def concat_from_sequence(sequence: OnnxValue, *, axis: int, new_axis: bool = False) -> Value:
+    if not isinstance(sequence, DynamicSequence):
+        return (ops.stack if new_axis else ops.concatenate)(_elements(sequence), axis)
+    count, *shape = sequence.stacked.shape
+    axis = one_axis("ConcatFromSequence", axis, len(shape) + new_axis)
+    result = ops.moveaxis(sequence.stacked, 0, axis)
+    return result if new_axis else result.reshape(replace_axis(shape, axis, count * shape[axis]))
 
 
 @converts("SequenceMap")
-def map_over(call: NodeContext, sequence: Item, *others: Item, body: schema.Graph) -> list[Item]:
-    count = len(_members(sequence))
-    columns = [x.members if isinstance(x, Tensors) else [x] * count for x in (sequence, *others)]
+def sequence_map(
+    ctx: NodeContext, sequence: OnnxValue, *others: OnnxValue, body: GraphProto
+) -> list[OnnxValue]:
+    count = len(_elements(sequence))
+    columns = [x.elements if isinstance(x, StaticSequence) else [x] * count for x in (sequence, *others)]
     require(all(len(column) == count for column in columns), "the sequences differ in length")
-    rows = [call.scope.branch(body, call.graph, arguments) for arguments in zip(*columns)]
+    rows = [ctx.scope.convert_subgraph(body, ctx.graph, arguments) for arguments in zip(*columns)]
     return [
-        Tensors(tuple(values.tensor(row[place], "a result of the body") for row in rows))
-        for place in range(len(body.outputs))
+        StaticSequence(tuple(values.as_tensor(row[i], "a result of the body") for row in rows))
+        for i in range(len(body.output))
     ]
 
 
 @converts("Optional")
-def optional(call: NodeContext, item: Item | None = None, *, type: schema.Type | None = None) -> Item:
-    return Absent() if item is None else item
+def optional(x: OnnxValue | None, *, type: TypeProto | None) -> OnnxValue:
+    return EmptyOptional() if x is None else x
 
 
 @converts("OptionalHasElement")
-def has_element(call: NodeContext, item: Item | None = None) -> Value:
-    return call.graph.constant(not (item is None or isinstance(item, Absent)))
+def has_element(ctx: NodeContext, x: OnnxValue | None) -> Value:
+    return ctx.graph.constant(not (x is None or isinstance(x, EmptyOptional)))
 
 
 @converts("OptionalGetElement")
-def get_element(call: NodeContext, item: Item) -> Item:
-    require(not isinstance(item, Absent), "the optional is empty")
-    return item
+def get_element(x: OnnxValue) -> OnnxValue:
+    require(not isinstance(x, EmptyOptional), "the optional is empty")
+    return x
 
 
-def _members(item: Item) -> tuple[Value, ...]:
-    if not isinstance(item, Tensors):
-        raise ShoalError(f"it takes a sequence of a fixed length, and its operand is {values.describe(item)}")
-    return item.members
+def _elements(x: OnnxValue) -> tuple[Value, ...]:
+    if not isinstance(x, StaticSequence):
+        raise ShoalError(f"it takes a sequence of a fixed length, and its operand is {values.describe(x)}")
+    return x.elements
 
 
-def _place(position: int, count: int, last: int) -> int:
+def _normalize(position: int, count: int, last: int) -> int:
+    """Wrap a negative position in a sequence of `count` elements, and check that it is at most `last`."""
     require(-count <= position <= last, f"position {position} is out of range for a sequence of {count}")
     return position + count if position < 0 else position

@@ -1,4 +1,4 @@
-"""Reshaping, slicing, joining and padding."""
+"""Converters for ops that reshape, slice, concatenate or pad."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from shoal import ops
 from shoal.formats.onnx import dynamic_axes
-from shoal.formats.onnx.broadcasting import stretched_along
-from shoal.formats.onnx.registry import Integers, Setting, Sizes, choose, converts, require
+from shoal.formats.onnx.broadcasting import broadcast_axis
+from shoal.formats.onnx.registry import Ints, Sizes, ValueOrAttr, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.concat import fold_index
@@ -17,279 +17,289 @@ from shoal.ops.cumulative import cumsum
 from shoal.ops.operands import many_axes, one_axis
 from shoal.ops.views import narrow, slice_axis
 
-_FAR = 2**31 - 1
-"""Exporters write a bound of at least this magnitude to mean "all the way"."""
+_UNBOUNDED = 2**31 - 1
+"""Exporters write a slice bound of at least this magnitude to mean that the slice is open at that end."""
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-"""In ONNX Runtime these ends mean "all the way" even when the step is negative."""
+"""ONNX Runtime treats a slice with one of these ends as open-ended, even when the step is negative."""
 
 
 @converts("Reshape")
-def reshape(call: NodeContext, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
-    wanted = _integers(call, shape, "shape")
+def reshape(ctx: NodeContext, x: Value, shape: ValueOrAttr, *, allowzero: bool = False) -> Value:
+    targets = _integers(ctx, shape, "shape")
     if not allowzero:
-        require(0 not in wanted[x.ndim :], f"a 0 in {wanted} has no size of {x.type} to copy")
-        wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
-    if None in wanted:
+        require(0 not in targets[x.ndim :], f"a 0 in {targets} has no size of {x.type} to copy")
+        targets = [x.shape[axis] if size == 0 else size for axis, size in enumerate(targets)]
+    if None in targets:
         if not allowzero:
-            shape = ops.where(shape == 0, call.vector([*x.shape, *[0] * len(wanted)][: len(wanted)]), shape)
+            input_sizes = [*x.shape, *[0] * len(targets)][: len(targets)]
+            shape = ops.where(shape == 0, ctx.from_sizes(input_sizes), shape)
         rest = ops.prod(ops.where(shape == -1, 1, shape))
-        wanted = _filled_in(call, wanted, ops.where(shape == -1, call.vector([x.size]) // rest, shape))
-    return ops.reshape(x, wanted)
+        targets = _fill_unknown(ctx, targets, ops.where(shape == -1, ctx.from_sizes([x.size]) // rest, shape))
+    return ops.reshape(x, targets)
 
 
-def _integers(call: NodeContext, operand: Value, name: str) -> list[Any]:
+def _integers(ctx: NodeContext, operand: Value, name: str) -> list[Any]:
+    """Fold an operand that must hold integers. Elements known only at run time are None."""
     require(operand.dtype.kind in "iu", f"{name!r} must hold integers, and it is {operand.type}")
-    return call.known(operand)
+    return ctx.folded(operand)
 
 
-def _filled_in(call: NodeContext, known: Sequence[Size | None], computed: Value) -> list[Size]:
-    """The sizes that are known, with a run's for the rest."""
-    places = [place for place, size in enumerate(known) if size is None]
-    measured = iter(call.sizes(ops.take(computed, places)))
-    return [next(measured) if size is None else size for size in known]
+def _fill_unknown(ctx: NodeContext, static: Sequence[Size | None], computed: Value) -> list[Size]:
+    """Replace each None in `static` by a dynamic dimension that takes its value from `computed`."""
+    unknown = [i for i, size in enumerate(static) if size is None]
+    dims = iter(ctx.to_sizes(ops.take(computed, unknown)))
+    return [next(dims) if size is None else size for size in static]
 
 
 @converts("Flatten")
-def flatten(call: NodeContext, x: Value, *, axis: int = 1) -> Value:
+def flatten(x: Value, *, axis: int = 1) -> Value:
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of range for {x.type}")
     return x.reshape(sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:]))
 
 
 @converts("Squeeze")
-def squeeze(call: NodeContext, x: Value, axes: Setting | None = None) -> Value:
-    if axes is None or call.is_known(axes):
-        return ops.squeeze(x, None if axes is None else call.known(axes) or None)
-    kept = ~dynamic_axes.marked(axes, x.ndim)
-    return x.reshape(
-        call.sizes(dynamic_axes.compacted(call.vector(x.shape), kept, x.ndim - dynamic_axes.count(axes)))
-    )
+def squeeze(ctx: NodeContext, x: Value, axes: ValueOrAttr | None) -> Value:
+    if axes is None or ctx.is_folded(axes):
+        return ops.squeeze(x, None if axes is None else ctx.folded(axes) or None)
+    kept, ndim = ~dynamic_axes.axis_mask(axes, x.ndim), x.ndim - dynamic_axes.count(axes)
+    return x.reshape(ctx.to_sizes(dynamic_axes.compress(ctx.from_sizes(x.shape), kept, ndim)))
 
 
 @converts("Unsqueeze")
-def unsqueeze(call: NodeContext, x: Value, axes: Setting) -> Value:
-    if call.is_known(axes):
-        return ops.expand_dims(x, call.known(axes))
-    added = dynamic_axes.marked(axes, x.ndim + dynamic_axes.count(axes))
+def unsqueeze(ctx: NodeContext, x: Value, axes: ValueOrAttr) -> Value:
+    if ctx.is_folded(axes):
+        return ops.expand_dims(x, ctx.folded(axes))
+    added = dynamic_axes.axis_mask(axes, x.ndim + dynamic_axes.count(axes))
     source = ops.where(added, 0, cumsum((~added).astype(DType.int64), 0))
-    return x.reshape(call.sizes(ops.take(call.vector([1, *x.shape]), source, 0)))
+    return x.reshape(ctx.to_sizes(ops.take(ctx.from_sizes([1, *x.shape]), source, 0)))
 
 
 @converts("Transpose")
-def transpose(call: NodeContext, x: Value, *, perm: Integers | None = None) -> Value:
+def transpose(x: Value, *, perm: Ints | None) -> Value:
     return ops.transpose(x, perm)
 
 
 @converts("Expand")
-def expand(call: NodeContext, x: Value, shape: Value) -> Value:
-    """Both ways: a 1 in `shape` keeps the operand's size."""
-    wanted = _integers(call, shape, "shape")
-    own = (1,) * (len(wanted) - x.ndim) + x.shape
-    ahead, behind = own[: len(own) - len(wanted)], own[len(own) - len(wanted) :]
-    result = [size if target == 1 else target for size, target in zip(behind, wanted)]
+def expand(ctx: NodeContext, x: Value, shape: Value) -> Value:
+    """Convert Expand, which broadcasts in both directions: a 1 in `shape` keeps the operand's size."""
+    targets = _integers(ctx, shape, "shape")
+    padded = (1,) * (len(targets) - x.ndim) + x.shape
+    leading, trailing = padded[: len(padded) - len(targets)], padded[len(padded) - len(targets) :]
+    result = [size if target == 1 else target for size, target in zip(trailing, targets)]
     if None in result:
-        result = _filled_in(call, result, ops.where(shape == 1, call.vector(behind), shape))
-        # A fixed size other than 1 stays as it is, and is worth more than its new name.
-        for place, old in enumerate(behind):
-            if isinstance(old, int) and old != 1 and old != result[place]:
-                call.require_zero(result[place] - old, f"{x.type} does not broadcast to {tuple(result)}")
-                result[place] = old
-    whole = (*ahead, *result)
+        result = _fill_unknown(ctx, result, ops.where(shape == 1, ctx.from_sizes(trailing), shape))
+        # A static size other than 1 cannot change, so keep it in place of the new dynamic dimension.
+        for i, old in enumerate(trailing):
+            if isinstance(old, int) and old != 1 and old != result[i]:
+                ctx.require_zero(result[i] - old, f"{x.type} does not broadcast to {tuple(result)}")
+                result[i] = old
+    out_shape = (*leading, *result)
     for axis in range(-x.ndim, 0):
-        x = stretched_along(call, x, axis, whole[axis])
-    return ops.broadcast_to(x, whole)
+        x = broadcast_axis(ctx, x, axis, out_shape[axis])
+    return ops.broadcast_to(x, out_shape)
 
 
 @converts("Tile")
-def tile(call: NodeContext, x: Value, repeats: Sizes) -> Value:
+def tile(x: Value, repeats: Sizes) -> Value:
     require(len(repeats) == x.ndim, f"{x.type} needs a number of repeats per axis, and got {repeats}")
     for axis, count in enumerate(repeats):
         if count != 1:
-            outer, size, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            copies = ops.broadcast_to(ops.expand_dims(x, axis), (*outer, count, size, *inner))
-            x = copies.reshape((*outer, count * size, *inner))
+            x = repeat(x, axis, count)
     return x
 
 
+def repeat(x: Value, axis: int, count: Size, interleave: bool = False) -> Value:
+    """Repeat an axis `count` times: as a whole, or with `interleave` each element in turn."""
+    copies = ops.expand_dims(x, new_axis := axis + interleave)
+    copies = ops.broadcast_to(copies, sizes.replace_axis(copies.shape, new_axis, count))
+    return copies.reshape(sizes.replace_axis(x.shape, axis, count * x.shape[axis]))
+
+
 @converts("Concat")
-def concatenate(call: NodeContext, first: Value, *rest: Value, axis: int) -> Value:
+def concatenate(first: Value, *rest: Value, axis: int) -> Value:
     return ops.concatenate([first, *rest], axis) if rest else first
 
 
 @converts("Split")
-def split_up(
-    call: NodeContext, x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None
+def convert_split(
+    ctx: NodeContext, x: Value, split: Sizes | None, *, axis: int = 0, num_outputs: int | None
 ) -> list[Value]:
-    axis, count = one_axis("Split", axis, x.ndim), call.output_count
+    axis, count = one_axis("Split", axis, x.ndim), ctx.output_count
     require(count and num_outputs in (None, count), f"num_outputs is {num_outputs}, with {count} outputs")
     if not split:
         part = sizes.ceil_divide(x.shape[axis], count)
         split = [*[part] * (count - 1), x.shape[axis] - part * (count - 1)]
     require(len(split) == count, f"it has {count} outputs, and {len(split)} sizes")
-    return split_by_lengths(call, x, axis, split)
+    return split_by_lengths(ctx, x, axis, split)
 
 
-def split_by_lengths(call: NodeContext, x: Value, axis: int, lengths: Sizes) -> list[Value]:
-    call.require_nonnegative(sizes.total(lengths) - x.shape[axis], "the parts do not cover the axis")
+def split_by_lengths(ctx: NodeContext, x: Value, axis: int, lengths: Sizes) -> list[Value]:
+    ctx.require_nonnegative(sizes.total(lengths) - x.shape[axis], "the parts do not cover the axis")
     starts = itertools.accumulate(lengths, initial=0)
     return [narrow(x, axis, start, length) for start, length in zip(starts, lengths)]
 
 
 @converts("Slice")
 def slice_axes(
-    call: NodeContext,
+    ctx: NodeContext,
     x: Value,
-    starts: Setting,
-    ends: Setting,
-    axes: Setting | None = None,
-    steps: Value | None = None,
+    starts: ValueOrAttr,
+    ends: ValueOrAttr,
+    axes: ValueOrAttr | None,
+    steps: Value | None,
 ) -> Value:
     count = dynamic_axes.count(starts)
-    axes = call.vector(range(count)) if axes is None else axes
-    steps = call.vector([1] * count) if steps is None else steps
+    axes = ctx.from_sizes(range(count)) if axes is None else axes
+    steps = ctx.from_sizes([1] * count) if steps is None else steps
     require(ends.size == axes.size == steps.size == count, "starts, ends, axes and steps differ in length")
-    if not call.is_known(axes):
-        defaults = zip((starts, ends, steps), (0, _FAR, 1))
-        starts, ends, steps = (dynamic_axes.spread(given, axes, x.ndim, other) for given, other in defaults)
-        axes = call.vector(range(x.ndim))
-    given = {"starts": starts, "ends": ends, "steps": steps}
-    known = zip(*(_integers(call, operand, name) for name, operand in given.items()))
-    chosen, late = many_axes("Slice", call.known(axes), x.ndim), {}
-    for place, (axis, (start, end, step)) in enumerate(zip(chosen, known)):
+    if not ctx.is_folded(axes):
+        defaults = zip((starts, ends, steps), (0, _UNBOUNDED, 1))
+        starts, ends, steps = (dynamic_axes.scatter_to_axes(v, axes, x.ndim, fill) for v, fill in defaults)
+        axes = ctx.from_sizes(range(x.ndim))
+    operands = {"starts": starts, "ends": ends, "steps": steps}
+    static = zip(*(_integers(ctx, operand, name) for name, operand in operands.items()))
+    axis_list, dynamic = many_axes("Slice", ctx.folded(axes), x.ndim), {}
+    for i, (axis, (start, end, step)) in enumerate(zip(axis_list, static)):
         if start is None or end is None or not isinstance(step, int):
-            late[place] = axis
+            dynamic[i] = axis
             continue
-        sliced = _sliced_backwards if step < 0 else _sliced_forwards
-        x = sliced(x, axis, start, end, max(-_FAR, min(step, _FAR)))
-    if not late:
+        slice_static = _slice_backwards if step < 0 else _slice_forwards
+        x = slice_static(x, axis, start, end, max(-_UNBOUNDED, min(step, _UNBOUNDED)))
+    if not dynamic:
         return x
-    plain = all(call.known(steps)[place] == 1 for place in late)
-    start, end, step = (ops.take(each.astype(DType.int64), list(late)) for each in given.values())
-    return _sliced_at_run_time(call, x, list(late.values()), start, end, None if plain else step)
+    unit_steps = all(ctx.folded(steps)[i] == 1 for i in dynamic)
+    start, end, step = (ops.take(each.astype(DType.int64), list(dynamic)) for each in operands.values())
+    return _slice_dynamic(ctx, x, list(dynamic.values()), start, end, None if unit_steps else step)
 
 
-def _sliced_at_run_time(
-    call: NodeContext, x: Value, axes: Sequence[int], start: Value, end: Value, step: Value | None
+def _slice_dynamic(
+    ctx: NodeContext, x: Value, axes: Sequence[int], start: Value, end: Value, step: Value | None
 ) -> Value:
-    """Steps of 1 give a view, and others a gather. A step of 0 gives a count that the run refuses."""
-    size = call.vector([x.shape[axis] for axis in axes])
+    """Slice with bounds that are known only at run time.
+
+    Unit steps (`step` is None) give a view, and others a gather. A step of 0 gives the length -1, which makes
+    the run fail.
+    """
+    size = ctx.from_sizes([x.shape[axis] for axis in axes])
     is_open = (end == _OPEN_ENDS[0]) | (end == _OPEN_ENDS[1])
     start, end = (ops.where(bound < 0, bound + size, bound) for bound in (start, end))
     if step is None:
         start = ops.clip(start, 0, size)
-        measured = call.sizes(ops.concatenate([start, ops.clip(end, start, size) - start]))
-        for axis, first, count in zip(axes, measured, measured[len(axes) :]):
+        dims = ctx.to_sizes(ops.concatenate([start, ops.clip(end, start, size) - start]))
+        for axis, first, count in zip(axes, dims, dims[len(axes) :]):
             x = narrow(x, axis, first, count)
         return x
     backwards = (step < 0).astype(DType.int64)
     end = ops.where((step < 0) & is_open, -1, end)
     start, end = ops.clip(start, 0, size - backwards), ops.clip(end, -backwards, size - backwards)
-    counts = call.sizes(ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0)))
-    for place, (axis, count) in enumerate(zip(axes, counts)):
-        x = ops.take(x, ops.arange(call.graph, count) * step[place] + start[place], axis)
+    counts = ctx.to_sizes(ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0)))
+    for i, (axis, count) in enumerate(zip(axes, counts)):
+        x = ops.take(x, ctx.arange(count) * step[i] + start[i], axis)
     return x
 
 
-def _sliced_forwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
-    """As Python slices, with the far bounds left open so that dynamic sizes stay plain."""
-    if (isinstance(start, int) and start >= _FAR) or (isinstance(end, int) and end <= -_FAR):
+def _slice_forwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    """Slice with a positive step, as Python does. Huge bounds become open ends, to keep sizes simple."""
+    if (isinstance(start, int) and start >= _UNBOUNDED) or (isinstance(end, int) and end <= -_UNBOUNDED):
         return slice_axis(x, axis, slice(0, 0, step))
-    from_first = isinstance(start, int) and start <= -_FAR
-    to_last = end == x.shape[axis] or (isinstance(end, int) and end >= _FAR)
+    from_first = isinstance(start, int) and start <= -_UNBOUNDED
+    to_last = end == x.shape[axis] or (isinstance(end, int) and end >= _UNBOUNDED)
     return slice_axis(x, axis, slice(0 if from_first else start, None if to_last else end, step))
 
 
-def _sliced_backwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
-    """A start before the first element is moved to that element, where Python would give nothing."""
+def _slice_backwards(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    """Slice with a negative step. A start before the first element is clamped to that element, as ONNX
+    specifies, where Python would give an empty slice."""
     size = x.shape[axis]
 
-    def clamped(bound: Size, lowest: int) -> Size:
-        if isinstance(bound, int) and abs(bound) >= _FAR:
+    def clamp(bound: Size, lowest: int) -> Size:
+        if isinstance(bound, int) and abs(bound) >= _UNBOUNDED:
             return size - 1 if bound > 0 else sizes.minimum(lowest, size - 1)
         is_negative = sizes.minimum(sizes.maximum(-bound, 0), 1)
         return sizes.minimum(sizes.maximum(bound + size * is_negative, lowest), size - 1)
 
-    first, stop = clamped(start, 0), -1 if end in _OPEN_ENDS else clamped(end, -1)
+    first, stop = clamp(start, 0), -1 if end in _OPEN_ENDS else clamp(end, -1)
     return narrow(x, axis, first, sizes.maximum(sizes.ceil_divide(first - stop, -step), 0), step)
 
 
 @converts("Pad")
 def pad(
-    call: NodeContext,
+    ctx: NodeContext,
     x: Value,
-    pads: Setting,
-    value: Setting | None = None,
-    axes: Value | None = None,
+    pads: ValueOrAttr,
+    value: ValueOrAttr | None,
+    axes: Value | None,
     *,
     mode: str = "constant",
 ) -> Value:
-    choose("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
-    if axes is not None and not call.is_known(axes):
-        sides = ops.split(pads, 2)
-        pads, axes = ops.concatenate([dynamic_axes.spread(side, axes, x.ndim, 0) for side in sides]), None
-    chosen = many_axes("Pad", None if axes is None else call.known(axes), x.ndim)
-    given, count = _integers(call, pads, "pads"), len(chosen)
-    require(len(given) == 2 * count, f"it needs two widths for each of {count} axes, and got {given}")
-    fill = call.graph.constant(0) if value is None or value.size == 0 else value.reshape(())
-    known: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
-    late = {}
-    for place, axis in enumerate(chosen):
-        if None in given[place::count]:
-            late[axis] = pads[place], pads[place + count]
+    one_of("mode", mode, "constant", "edge", "reflect", "wrap")
+    if axes is not None and not ctx.is_folded(axes):
+        sides = [dynamic_axes.scatter_to_axes(side, axes, x.ndim, 0) for side in ops.split(pads, 2)]
+        pads, axes = ops.concatenate(sides), None
+    axis_list = many_axes("Pad", None if axes is None else ctx.folded(axes), x.ndim)
+    amounts, count = _integers(ctx, pads, "pads"), len(axis_list)
+    require(len(amounts) == 2 * count, f"it needs two widths for each of {count} axes, and got {amounts}")
+    fill = ctx.graph.constant(0) if value is None or value.size == 0 else value.reshape(())
+    static: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
+    dynamic = {}
+    for i, axis in enumerate(axis_list):
+        if None in amounts[i::count]:
+            dynamic[axis] = pads[i], pads[i + count]
         else:
-            known[axis] = given[place], given[place + count]
-    x = _padded(x, known, mode, fill.astype(x.dtype))
-    lengths = call.sizes(ops.stack([a + b + x.shape[axis] for axis, (a, b) in late.items()])) if late else []
-    for (axis, widths), length in zip(late.items(), lengths):
-        x = _padded_at_run_time(x, axis, widths, length, mode, fill.astype(x.dtype))
+            static[axis] = amounts[i], amounts[i + count]
+    x = _pad_static(x, static, mode, fill.astype(x.dtype))
+    lengths = [before + after + x.shape[axis] for axis, (before, after) in dynamic.items()]
+    for (axis, widths), length in zip(dynamic.items(), ctx.to_sizes(ops.stack(lengths)) if dynamic else []):
+        x = _pad_dynamic(x, axis, widths, length, mode, fill.astype(x.dtype))
     return x
 
 
-def _padded(x: Value, given: Sequence[tuple[Size, Size]], mode: str, fill: Value) -> Value:
-    widths = [(sizes.maximum(before, 0), sizes.maximum(after, 0)) for before, after in given]
+def _pad_static(x: Value, pads: Sequence[tuple[Size, Size]], mode: str, fill: Value) -> Value:
+    """Pad by widths that are known at import time. A negative width crops."""
+    widths = [(sizes.maximum(before, 0), sizes.maximum(after, 0)) for before, after in pads]
 
-    def cropped(x: Value, lengths: Sequence[Size]) -> Value:
-        for axis, ((before, _), length) in enumerate(zip(given, lengths)):
+    def crop(x: Value, lengths: Sequence[Size]) -> Value:
+        for axis, ((before, _), length) in enumerate(zip(pads, lengths)):
             x = narrow(x, axis, sizes.maximum(-before, 0), length)
         return x
 
-    lengths = [size + before + after for size, (before, after) in zip(x.shape, given)]
+    lengths = [size + before + after for size, (before, after) in zip(x.shape, pads)]
     if mode != "constant":
-        return ops.pad(
-            cropped(x, [length - sum(pair) for length, pair in zip(lengths, widths)]), widths, mode
-        )
-    # Cropping comes last here, since a negative width may cut into the other side's padding.
-    return cropped(ops.pad(x, widths, mode, fill), lengths) if x.ndim else x
+        return ops.pad(crop(x, [length - sum(pair) for length, pair in zip(lengths, widths)]), widths, mode)
+    # Constant padding comes before the crop, because a negative width may cut into the other side's padding.
+    return crop(ops.pad(x, widths, mode, fill), lengths) if x.ndim else x
 
 
-def _padded_at_run_time(
+def _pad_dynamic(
     x: Value, axis: int, widths: tuple[Value, Value], length: Size, mode: str, fill: Value
 ) -> Value:
-    size, place = x.shape[axis], ops.arange(x.graph, length) - widths[0]
+    """Pad one axis to `length` with a gather, for widths that are known only at run time."""
+    size, index = x.shape[axis], ops.arange(x.graph, length) - widths[0]
     if mode == "constant":
         x = ops.pad(x, [(0, int(other == axis)) for other in range(x.ndim)], mode, fill)
-        return ops.take(x, ops.where((place >= 0) & (place < size), place, size), axis)
+        return ops.take(x, ops.where((index >= 0) & (index < size), index, size), axis)
     front, back = (ops.maximum(-width, 0) for width in widths)
-    return ops.take(x, fold_index(place - front, size - front - back, mode) + front, axis)
+    return ops.take(x, fold_index(index - front, size - front - back, mode) + front, axis)
 
 
 @converts("CenterCropPad")
-def crop_or_pad(call: NodeContext, x: Value, shape: Sizes, *, axes: Integers | None = None) -> Value:
-    chosen = many_axes("CenterCropPad", axes, x.ndim)
-    require(len(shape) == len(chosen), f"it needs a size for each of {len(chosen)} axes, and got {shape}")
+def center_crop_pad(x: Value, shape: Sizes, *, axes: Ints | None) -> Value:
+    axes = many_axes("CenterCropPad", axes, x.ndim)
+    require(len(shape) == len(axes), f"it needs a size for each of {len(axes)} axes, and got {shape}")
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
-    for axis, wanted in zip(chosen, shape):
-        kept = sizes.minimum(x.shape[axis], wanted)
+    for axis, target in zip(axes, shape):
+        kept = sizes.minimum(x.shape[axis], target)
         x = narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
-        widths[axis] = (wanted - kept) // 2, wanted - kept - (wanted - kept) // 2
+        widths[axis] = (target - kept) // 2, target - kept - (target - kept) // 2
     return ops.pad(x, widths)
 
 
 @converts("DepthToSpace")
-def depth_to_space(call: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     require(x.ndim == 4 and blocksize > 0, f"it takes images and a positive blocksize, and got {x.type}")
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
-    if choose("mode", mode, {"DCR": True, "CRD": False}):
+    if one_of("mode", mode, "DCR", "CRD") == "DCR":
         blocks = x.reshape(batch, blocksize, blocksize, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
     else:
         blocks = x.reshape(batch, depth, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
@@ -297,7 +307,7 @@ def depth_to_space(call: NodeContext, x: Value, *, blocksize: int, mode: str = "
 
 
 @converts("SpaceToDepth")
-def space_to_depth(call: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     require(x.ndim == 4 and blocksize > 0, f"it takes images and a positive blocksize, and got {x.type}")
     batch, channels, rows, columns = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})

@@ -1,4 +1,4 @@
-"""Fourier transforms, and the windows and filter banks that go with them."""
+"""Converters for the signal-processing ops: Fourier transforms, window functions and the mel filter bank."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import math
 
 from shoal import ops
 from shoal.formats.onnx import dynamic_axes
-from shoal.formats.onnx.registry import Setting, converts, require
+from shoal.formats.onnx.registry import ValueOrAttr, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.tensors import dtype_of
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.host_ops import FFT
 from shoal.ops.operands import one_axis
@@ -16,91 +15,94 @@ from shoal.ops.trigonometry import expm1
 
 
 @converts("DFT")
-def transform(
-    call: NodeContext,
+def dft(
+    ctx: NodeContext,
     x: Value,
-    length: Size | None = None,
-    axis: Setting | None = None,
+    length: Size | None,
+    axis: ValueOrAttr | None,
     *,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: bool = False,
+    onesided: bool = False,
 ) -> Value:
-    def along(signal: Value, place: int) -> Value:
-        size = signal.shape[place]
-        usual = 2 * (size - 1) if inverse and onesided else size
-        op = FFT(usual if length is None else length, bool(inverse), bool(onesided))
-        return ops.moveaxis(apply(op, ops.moveaxis(signal, place, -2)), -2, place)
+    def dft_along(signal: Value, dim: int) -> Value:
+        size = signal.shape[dim]
+        default_length = 2 * (size - 1) if inverse and onesided else size
+        op = FFT(default_length if length is None else length, inverse, onesided)
+        return ops.moveaxis(apply(op, ops.moveaxis(signal, dim, -2)), -2, dim)
 
-    known = (1 if call.opset < 20 else -2) if axis is None else call.known(axis)[0]
-    if axis is None or known is not None:
-        require((known := one_axis("DFT", known, x.ndim)) < x.ndim - 1, "the last axis is not the signal's")
-        return along(x, known)
-    result = along(x.reshape(*dynamic_axes.around(call, x.shape[:-1], axis, x.ndim), x.shape[-1]), 1)
-    shape = ops.where(dynamic_axes.marked(axis, x.ndim)[:-1], result.shape[1], call.vector(x.shape[:-1]))
-    return result.reshape(*call.sizes(shape), result.shape[-1])
+    static_axis = (1 if ctx.opset < 20 else -2) if axis is None else ctx.folded(axis)[0]
+    if axis is None or static_axis is not None:
+        require((dim := one_axis("DFT", static_axis, x.ndim)) < x.ndim - 1, "axis cannot be the last axis")
+        return dft_along(x, dim)
+    shape = x.shape[:-1]  # the last axis holds the real and imaginary parts
+    result = dft_along(x.reshape(*dynamic_axes.split_at_axis(ctx, shape, axis, x.ndim), x.shape[-1]), 1)
+    sizes = ops.where(dynamic_axes.axis_mask(axis, x.ndim)[:-1], result.shape[1], ctx.from_sizes(shape))
+    return result.reshape(*ctx.to_sizes(sizes), result.shape[-1])
 
 
 @converts("STFT")
-def short_transforms(
-    call: NodeContext,
+def stft(
+    ctx: NodeContext,
     x: Value,
     step: Size,
-    window: Value | None = None,
-    length: Size | None = None,
+    window: Value | None,
+    length: Size | None,
     *,
-    onesided: int = 1,
+    onesided: bool = True,
 ) -> Value:
-    x = x[..., None] if x.ndim == 2 else x  # as PyTorch exports it
+    x = x[..., None] if x.ndim == 2 else x  # PyTorch exports a real signal without the last axis
     require(x.ndim == 3, f"the signal must be [batch, samples, 1 or 2], and it is {x.type}")
     length = (x.shape[1] if window is None else window.size) if length is None else length
-    call.require_nonnegative(step - 1, "frame_step must be positive")
-    starts = ops.arange(call.graph, (x.shape[1] - length) // step + 1) * step
-    frames = ops.take(x, starts[:, None] + ops.arange(call.graph, length), 1)
+    ctx.require_nonnegative(step - 1, "frame_step must be positive")
+    starts = ctx.arange((x.shape[1] - length) // step + 1) * step
+    frames = ops.take(x, starts[:, None] + ctx.arange(length), 1)
     frames = frames if window is None else frames * window[:, None]
-    return apply(FFT(length, False, bool(onesided)), frames)
+    return apply(FFT(length, False, onesided), frames)
 
 
 @converts("HannWindow", "BlackmanWindow")
-def cosine_window(call: NodeContext, size: Size, *, output_datatype: int = 1, periodic: int = 1) -> Value:
-    angles = _angles(call, size, periodic)
+def cosine_window(
+    ctx: NodeContext, size: Size, *, output_datatype: DType = DType.float32, periodic: bool = True
+) -> Value:
+    angles = _angles(ctx, size, periodic)
     hann = 0.5 - 0.5 * ops.cos(angles)
-    result = hann if call.op_type == "HannWindow" else hann - 0.08 + 0.08 * ops.cos(2 * angles)
-    return result.astype(dtype_of(output_datatype))
+    result = hann if ctx.op_type == "HannWindow" else hann - 0.08 + 0.08 * ops.cos(2 * angles)
+    return result.astype(output_datatype)
 
 
 @converts("HammingWindow")
 def hamming_window(
-    call: NodeContext,
+    ctx: NodeContext,
     size: Size,
     *,
     alpha: float = 0.54,
     beta: float = 0.46,
-    output_datatype: int = 1,
-    periodic: int = 1,
+    output_datatype: DType = DType.float32,
+    periodic: bool = True,
 ) -> Value:
-    alpha, beta = (alpha, beta) if call.opset >= 29 else (25 / 46, 21 / 46)
-    return (alpha - beta * ops.cos(_angles(call, size, periodic))).astype(dtype_of(output_datatype))
+    alpha, beta = (alpha, beta) if ctx.opset >= 29 else (25 / 46, 21 / 46)
+    return (alpha - beta * ops.cos(_angles(ctx, size, periodic))).astype(output_datatype)
 
 
-def _angles(call: NodeContext, size: Size, periodic: int) -> Value:
-    return ops.arange(call.graph, size).astype(DType.float64) * math.tau / (size if periodic else size - 1)
+def _angles(ctx: NodeContext, size: Size, periodic: bool) -> Value:
+    return ctx.arange(size).astype(DType.float64) * math.tau / (size if periodic else size - 1)
 
 
 @converts("MelWeightMatrix")
-def mel_filters(
-    call: NodeContext,
+def mel_weight_matrix(
+    ctx: NodeContext,
     bands: Size,
     length: Size,
     rate: Value,
-    lowest: Value,
-    highest: Value,
+    low_hertz: Value,
+    high_hertz: Value,
     *,
-    output_datatype: int = 1,
+    output_datatype: DType = DType.float32,
 ) -> Value:
-    low, high = (ops.log1p(edge.astype(DType.float64).reshape(()) / 700) for edge in (lowest, highest))
-    hertz = 700 * expm1(low + ops.arange(call.graph, bands + 2) * ((high - low) / (bands + 2)))
+    low, high = (ops.log1p(edge.astype(DType.float64).reshape(()) / 700) for edge in (low_hertz, high_hertz))
+    hertz = 700 * expm1(low + ctx.arange(bands + 2) * ((high - low) / (bands + 2)))
     edges = ops.floor(hertz * (length + 1) / rate.reshape(()))
     left, peak, right = (edges[start : bands + start] for start in range(3))
-    bins = ops.arange(call.graph, length // 2 + 1)[:, None]
+    bins = ctx.arange(length // 2 + 1)[:, None]
     slopes = ops.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    return ops.where(bins == peak, 1, ops.maximum(slopes, 0)).astype(dtype_of(output_datatype))
+    return ops.where(bins == peak, 1, ops.maximum(slopes, 0)).astype(output_datatype)

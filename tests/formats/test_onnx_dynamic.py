@@ -40,7 +40,7 @@ def check_round_trip(tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    ("body", "length", "settings"),
+    ("body", "length", "cases"),
     [
         ("a = Reshape(x, s)  y = Softmax(a)", 2, [(-1, 6), (0, -1), (2, -1)]),
         ("a = Unsqueeze(x, zero)  y = Expand(a, s)", 4, [(3, 1, 1, 1), (1, 4, 2, 6), (0, 1, 1, 6)]),
@@ -81,7 +81,7 @@ def test_later_ops_use_a_data_dependent_size(onnx_file, check_round_trip):
 
 
 @pytest.mark.parametrize(
-    ("body", "setting", "message"),
+    ("body", "operand", "message"),
     [
         ("y = Reshape(x, s)", (4, 2), r"with .*reshape_\d = 4.*the elements do not fill .*ONNX Reshape 'y'"),
         ("y = ConstantOfShape(s)", (2, -1), r"sizes must be from 0 .* \[2, -1\] \(ONNX ConstantOfShape 'y'"),

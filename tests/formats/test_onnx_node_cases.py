@@ -1,6 +1,6 @@
 """Runs ONNX's own node test cases on `cpu`. Each must pass or be refused: none may give a wrong answer.
 
-The table of ops in docs/onnx.md is generated from the results. Set `SHOAL_UPDATE_DOCS=1` to rewrite it.
+The table of ops in docs/reference/onnx.md is generated from the results: `SHOAL_UPDATE_DOCS=1` rewrites it.
 """
 
 import os
@@ -24,7 +24,7 @@ from shoal.formats.onnx.registry import CONVERTERS
 from shoal.formats.onnx.scope import convert_model
 
 MIN_PASSING = 1490
-DOCS_PAGE = Path(__file__).parents[2] / "docs/onnx.md"
+DOCS_PAGE = Path(__file__).parents[2] / "docs/reference/onnx.md"
 START, END = "<!-- The test of the node cases writes what follows. -->\n", "<!-- Its part ends here. -->\n"
 
 

@@ -36,8 +36,8 @@ class DiT:
     def __call__(self, params: Mapping[str, Value], images: Value, times: Value, labels: Value) -> Value:
         """The forward pass, which gives a prediction of the same shape as `images`, [B, C, H, W].
 
-        `times`, from 0 to 1, and `labels` have the shape [B]. In the comments on shapes, S is the number of
-        patches and D the hidden size, `width`.
+        `times`, from 0 to 1, and `labels` have the shape [B]. In the comments on shapes, B is the batch size
+        and S the number of patches.
         """
         self._check_sizes()
         if images.shape[1:] != (self.channels, self.image_size, self.image_size):
@@ -52,15 +52,15 @@ class DiT:
 
         patches = images.reshape(batch, self.channels, side, patch, side, patch).transpose(0, 2, 4, 3, 5, 1)
         patches = patches.reshape(batch, side * side, patch * patch * self.channels)
-        x = linear("patches", patches) + self._position_embedding()  # [B, S, D]
+        x = linear("patches", patches) + self._position_embedding()  # [batch, patches, width]
 
-        angles = times[:, None] * (_TIME_SCALE * _frequencies(self.width // 2))  # [B, D / 2]
-        time = ops.concatenate([ops.cos(angles), ops.sin(angles)], -1).astype(x.dtype)  # [B, D]
+        angles = times[:, None] * (_TIME_SCALE * _frequencies(self.width // 2))  # [batch, width / 2]
+        time = ops.concatenate([ops.cos(angles), ops.sin(angles)], -1).astype(x.dtype)  # [batch, width]
         time = linear("time.out", ops.silu(linear("time.in", time)))
-        condition = ops.silu(time + params["label_embedding"][labels])[:, None]  # [B, 1, D]
+        condition = ops.silu(time + params["label_embedding"][labels])[:, None]  # [batch, 1, width]
 
         for block in (f"blocks.{index}" for index in range(self.depth)):
-            modulation = ops.split(linear(f"{block}.modulation", condition), 6, -1)  # each [B, 1, D]
+            modulation = ops.split(linear(f"{block}.modulation", condition), 6, -1)  # each [batch, 1, width]
 
             shift, scale, gate = modulation[:3]
             y = ops.ada_layer_norm(x, scale, shift, eps=_EPS)
@@ -70,11 +70,11 @@ class DiT:
 
             shift, scale, gate = modulation[3:]
             y = ops.ada_layer_norm(x, scale, shift, eps=_EPS)
-            y = ops.gelu(linear(f"{block}.mlp_in", y), approximate="tanh")  # [B, S, mlp_ratio * D]
+            y = ops.gelu(linear(f"{block}.mlp_in", y), approximate="tanh")  # [batch, patches, MLP width]
             x = ops.gated_residual(x, linear(f"{block}.mlp_out", y), gate)
 
         shift, scale = ops.split(linear("final.modulation", condition), 2, -1)
-        patches = linear("final.out", ops.ada_layer_norm(x, scale, shift, eps=_EPS))  # [B, S, patch² * C]
+        patches = linear("final.out", ops.ada_layer_norm(x, scale, shift, eps=_EPS))
         patches = patches.reshape(batch, side, side, patch, patch, self.channels)
         return patches.transpose(0, 5, 1, 3, 2, 4).reshape(images.shape)
 

@@ -110,7 +110,7 @@ class _LlamaGraphBuilder:
         past, self.keep = (graph.input(name, (name, 0)).shape[0] for name in ("past", "keep"))
         self.seq = self.tokens.shape[0]
         self.length = past + self.seq
-        self.positions = ops.arange(graph, self.seq) + past  # [S]
+        self.positions = ops.arange(graph, self.seq) + past  # the new tokens' positions in the sequence, [S]
         self.pair_axis = -1 if model.interleaved else -2
         self.cos, self.signed_sin = self.rope_tables()
 
@@ -155,7 +155,7 @@ class _LlamaGraphBuilder:
         window = self.model.window
         if window is None or window >= self.capacity or layer not in self.model.windowed_layers:
             return None
-        return ops.arange(self.graph, self.length) > self.positions[:, None] - window  # [S, past + S]
+        return ops.arange(self.graph, self.length) > self.positions[:, None] - window  # [queries, keys]
 
     def rope_tables(self) -> tuple[Value, Value]:
         """The RoPE cosines and signed sines of the new tokens' positions.

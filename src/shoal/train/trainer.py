@@ -83,7 +83,7 @@ class Trainer:
         self.batches = 0
         """The number of batches used so far, which exceeds `steps` under gradient accumulation."""
         self.history: dict[str, list[float]] = {}
-        """Each metric's value at each call of `step`."""
+        """The training log: for each metric, its value at every call of `step`."""
         self.data_order: dict[str, int] = {}
         """The settings that determine the order of the data. `fit` sets them, and checkpoints store them."""
         self._scalars_at = scalars_at

@@ -1,1 +1,1 @@
-"""Chat templates. They are code that comes with a model, so they run in a sandbox with resource limits."""
+"""Chat templates, which are untrusted code from a model's files and run in a sandbox with limits."""

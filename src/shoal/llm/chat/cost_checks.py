@@ -166,7 +166,8 @@ def _pretty_print(budget: Budget, value: Any) -> None:
 
 
 def _recode(budget: Budget, subject: Any, encoding: str = "utf-8", errors: str = "strict") -> None:
-    if not encoding.lower().startswith(("utf", "ascii", "latin")):  # Punycode and IDNA are quadratic
+    # Other codecs, such as Punycode and IDNA, can take time quadratic in the length of the text.
+    if not encoding.lower().startswith(("utf", "ascii", "latin")):
         budget.check_time(ITEM_SIZE * _PYTHON_STEP * len(subject) ** 2)
     if errors == "namereplace":
         budget.check_size(ITEM_SIZE * len(subject))

@@ -79,7 +79,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return _plain(value.item(), depth + 1)
     if dataclasses.is_dataclass(value):
         return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
-    if hasattr(value, "model_dump"):  # Pydantic's models, such as the messages of OpenAI's client
+    if hasattr(value, "model_dump"):  # a message may be a Pydantic model, as in OpenAI's client
         return _plain(value.model_dump(), depth + 1)
     raise ShoalError(f"messages must be a list of JSON objects, and these hold a {type(value).__name__}")
 

@@ -195,6 +195,7 @@ def _timed_runs(backend: Backend, graph: Graph, rows: tuple[int, ...]) -> list[_
     program, runs = Program(graph, compile_graph(backend, graph)), []
     for count in rows:
         runs.append(timed := _TimedRun(graph, program, count))
+        # A benchmark counts as slow only if it is slow twice, since the first run includes warm-up.
         if timed.run() > _LONG_RUN_SECONDS and timed.run() > _LONG_RUN_SECONDS:
             break
     return runs

@@ -150,6 +150,11 @@ def test_a_failed_request_does_not_make_an_optional_file_absent(hub, status):
     assert HfCheckpoint("hf://owner/repo/config.json").offers("generation_config.json")
 
 
+def test_a_mirror_that_answers_a_bare_404_lacks_the_optional_file(hub):
+    hub.failing["added_tokens.json"] = 404
+    assert not HfCheckpoint("hf://owner/repo/config.json").offers("added_tokens.json")
+
+
 def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cached(hub, monkeypatch):
     tiny.save_folder(tiny.make_module(), hub.folder)
     folder = HfCheckpoint("hf://owner/repo/config.json")

@@ -149,7 +149,7 @@ def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
             cause = f"there is no such repository, or it is private (HTTP {status}): {log_in}"
         case errors.RevisionNotFoundError():
             cause = f"the repository has no revision {file.revision!r}"
-        case errors.RemoteEntryNotFoundError():
+        case _ if status == 404:  # mirrors of the hub omit the header that says what was not found
             return NoSuchFile, "the repository has no such file"
         case _ if status == 401:
             cause = f"the hub wants a valid access token (HTTP 401): {log_in}"

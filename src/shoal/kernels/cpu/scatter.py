@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import minimum, round_up
+from shoal.ir.types import MAX_ELEMENTS
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import task_range, vector_loop
@@ -47,8 +48,11 @@ class ScatterSchedule(Schedule[ScatterSpec]):
         if not self.op.may_be_long_sum:
             return []
         count, (indices, columns) = self.op.updates.shape[1], self._widths()
-        destinations = self.op.size * indices * minimum(count // LONGEST_PLAIN_SUM, 1)
-        totals = minimum(count * indices // _MAX_FLOAT32_ADDS, destinations) * columns
+        # A short scatter needs no counts. Multiplying by the 0 or 1 would copy `count` into each term of a
+        # symbolic size, which can exceed the limit on a size expression's length.
+        is_long, targets = minimum(count // LONGEST_PLAIN_SUM, 1), self.op.size * indices
+        destinations = minimum(targets, is_long * MAX_ELEMENTS)
+        totals = minimum(count * indices // _MAX_FLOAT32_ADDS, targets) * columns
         return [(DType.uint8, destinations), (DType.int64, destinations), (DType.float64, totals)]
 
     def write(self, k: KernelBuilder) -> None:

@@ -1,4 +1,4 @@
-"""Headless Chromium for the tests of tabs. It can reach nothing but loopback."""
+"""Headless Chromium for the tests of browser ranks. The browser can reach only loopback."""
 
 import concurrent.futures
 import contextlib
@@ -9,7 +9,7 @@ import socket
 import threading
 from urllib.parse import urlencode
 
-from meshes import PATIENCE, TOKEN
+from meshes import TIMEOUT, TOKEN
 from playwright.sync_api import expect, sync_playwright
 from support import require_program
 
@@ -19,7 +19,7 @@ from shoal.mesh.browser import http_server
 from shoal.mesh.browser.wasm_host import Tab
 
 PLAIN_HOST = "phone.test"
-"""A name for loopback under which a page is no secure context, as on a home network."""
+"""A host name for loopback under which a page is not a secure context, as on a home network."""
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -36,7 +36,7 @@ PHONE = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touc
 @contextlib.contextmanager
 def chromium():
     require_program("chromium")
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
         yield browser
@@ -45,16 +45,20 @@ def chromium():
 
 @contextlib.contextmanager
 def lone_tab(browser):
-    """A tab as a back end, with no mesh around it."""
-    lines, done = queue.SimpleQueue(), threading.Event()
+    """Yield a WebAssembly back end that runs in a browser tab, with no mesh around it."""
+    connections, done = queue.SimpleQueue(), threading.Event()
     listener = socket.create_server(("127.0.0.1", 0))
-    with http_server.server(listener, lambda line: (lines.put(line), done.wait()), print) as server:
+    with http_server.server(
+        listener, lambda connection: (connections.put(connection), done.wait()), print
+    ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             with browser.new_page() as page:
                 page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{TOKEN}")
-                line = lines.get(timeout=PATIENCE)
-                yield WasmBackend(Tab(line, line.greet(TOKEN, http_server.edition()).memory, print))
+                connection = connections.get(timeout=TIMEOUT)
+                yield WasmBackend(
+                    Tab(connection, connection.greet(TOKEN, http_server.edition()).memory, print)
+                )
         finally:
             done.set()
 
@@ -68,24 +72,25 @@ def with_options(url, **options):
 
 
 class Coordinator:
-    """Gathers a mesh in a thread, since the test must meanwhile open its tabs."""
+    """A coordinator that connects in a background thread, so that the test can open tabs meanwhile."""
 
     def __init__(self, world=2, **options):
-        self.said, self._lines = [], queue.SimpleQueue()
-        settings = {"listen": "127.0.0.1:0", "token": TOKEN, "threads": 1, "wait": PATIENCE} | options
+        self._lines = queue.SimpleQueue()
+        settings = {"listen": "127.0.0.1:0", "token": TOKEN, "threads": 1, "wait": TIMEOUT} | options
         pool = concurrent.futures.ThreadPoolExecutor(1)
-        self._gathering = pool.submit(mesh.connect, world, browser=True, say=self._say, **settings)
+        self._connecting = pool.submit(mesh.connect, world, browser=True, say=self._lines.put, **settings)
         pool.shutdown(wait=False)
         self.url = url_in(self.expect("scan this code"))
 
     def mesh(self):
-        return self._gathering.result()
+        return self._connecting.result()
+
+    def mesh_with(self, page, **options):
+        """Open the coordinator's URL in `page`, with these query options, and return the mesh."""
+        page.goto(with_options(self.url, **options))
+        return self.mesh()
 
     def expect(self, text):
-        while text not in (line := self._lines.get(timeout=PATIENCE)):
+        while text not in (line := self._lines.get(timeout=TIMEOUT)):
             pass
         return line
-
-    def _say(self, line):
-        self.said.append(line)
-        self._lines.put(line)

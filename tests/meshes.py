@@ -1,6 +1,7 @@
-"""Processes and networks for the tests of meshes. Nothing here leaves loopback or its own namespaces."""
+"""Child processes and virtual networks for mesh tests. No packet leaves loopback or these namespaces."""
 
 import contextlib
+import json
 import os
 import secrets
 import socket
@@ -11,19 +12,21 @@ import time
 from pathlib import Path
 
 import pytest
-from support import require_program
+from support import assert_close, require_program
 
+from shoal import Session
 from shoal.mesh.bootstrap import launch
 from shoal.system.polling import deadline_after
 
 SHOAL = [sys.executable, "-m", "shoal"]
 TOKEN = "0123456789abcdef" * 2
-PATIENCE = 180
-"""Seconds. It is only there so that a broken test ends."""
+PROMPT = "the quick brown"
+TIMEOUT = 180
+"""The seconds after which any wait gives up, so that a broken test fails instead of hanging."""
 
 
 class Process:
-    """A child whose standard error can be waited on."""
+    """A child process whose output lines a test can wait for."""
 
     def __init__(self, command, environment=None, cwd=None):
         pipe = subprocess.PIPE
@@ -45,32 +48,36 @@ class Process:
             reader.start()
 
     def expect(self, text, stream="err"):
-        """The next line that has this text."""
+        """Wait for the next line of a stream that contains `text`, and return that line."""
         lines = getattr(self, stream)
 
         def found():
             return [n for n in range(self._seen[stream], len(lines)) if not lines[n] or text in lines[n]]
 
         with self._changed:
-            places = self._changed.wait_for(found, PATIENCE)
-            assert places and lines[places[0]], f"never saw {text!r} in:\n{''.join(self.out + self.err)}"
-            self._seen[stream], self.time_of_last_expected = places[0] + 1, self._times[stream][places[0]]
-            return lines[places[0]]
+            indices = self._changed.wait_for(found, TIMEOUT)
+            assert indices and lines[indices[0]], f"never saw {text!r} in:\n{''.join(self.out + self.err)}"
+            self._seen[stream], self.time_of_last_expected = indices[0] + 1, self._times[stream][indices[0]]
+            return lines[indices[0]]
 
-    def type(self, line):
+    def send_line(self, line):
         print(line, file=self.child.stdin, flush=True)
 
     def finish(self, status=0):
-        """Its standard output, once it has ended with this status, or with None any but 0."""
+        """Wait for the process to exit with `status` (or any failure if None), and return its output."""
         self.child.stdin.close()
-        ended = self.child.wait(PATIENCE)
+        returncode = self.child.wait(TIMEOUT)
         for reader in self._readers:
-            reader.join(PATIENCE)
-        assert ended != 0 if status is None else ended == status, "".join(self.out + self.err)
+            reader.join(TIMEOUT)
+        assert returncode != 0 if status is None else returncode == status, "".join(self.out + self.err)
         return "".join(self.out)
 
+    def json(self, status=0):
+        """Wait for the process to exit, and parse its standard output as JSON."""
+        return json.loads(self.finish(status))
+
     def stop(self):
-        """A launcher that is asked to end, rather than killed, also removes its temporary files."""
+        """Terminate the process, then kill it. A terminated MPI launcher removes its temporary files."""
         self.child.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(3)
@@ -90,7 +97,7 @@ class Process:
 
 @contextlib.contextmanager
 def processes():
-    """Gives a function that starts a Process, and stops them all at the end."""
+    """Yield a function that starts a `Process`, and stop all those processes afterwards."""
     with contextlib.ExitStack() as stack:
 
         def start(*arguments, **options):
@@ -101,35 +108,64 @@ def processes():
         yield start
 
 
-def eventually(attempt):
-    """The first true result of `attempt`."""
-    late = deadline_after(PATIENCE)
+@pytest.fixture
+def start():
+    """A function that starts a `Process`, which is stopped at the end of the test."""
+    with processes() as start:
+        yield start
+
+
+def wait_until(attempt):
+    """Poll `attempt` until it returns a true value, and return that value."""
+    timed_out = deadline_after(TIMEOUT)
     while not (found := attempt()):
-        assert not late()
+        assert not timed_out()
         time.sleep(0.01)
     return found
 
 
 def command_line(pid):
-    """It is empty once the process has ended."""
+    """Return a process's arguments, which are empty once the process has exited."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
     return []
 
 
-def children(pid, word):
-    """Those with this word in their command line."""
+def children(pid):
+    """Return the ids of a process's children."""
     found = []
     for path in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             found += map(int, path.read_text().split())
-    return [child for child in found if word in command_line(child)]
+    return found
 
 
 def free_addresses(count):
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+def join_flags():
+    """Return the options with which a coordinator and its nodes meet at a free loopback port."""
+    return [f"--peers={free_addresses(1)[0]}", f"--token={TOKEN}"]
+
+
+def generate_args(model, count, *options):
+    """Return the CLI arguments that generate exactly `count` tokens from `PROMPT`, and report as JSON."""
+    return ["generate", model, PROMPT, f"-n{count}", "--ignore-eos", "--json", "--threads=1", *options]
+
+
+def assert_matches_local(pipeline, graph, inputs, *tolerance, device="auto"):
+    """Check that a pipeline gives the same outputs as `graph` does when it is compiled in this process."""
+    assert_close(pipeline.run(inputs), Session(device).compile(graph).run(inputs), *tolerance)
+
+
+def imported_modules(*arguments):
+    """Run the `shoal` command in a child process, and return the names of all modules that it imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "shoal", *arguments]
+    log = subprocess.run(command, capture_output=True, check=True, text=True, errors="replace").stderr
+    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
 
 
 def require_namespaces():
@@ -139,9 +175,10 @@ def require_namespaces():
 
 
 def isolated(command):
-    """`command` in a network of its own, since Open MPI's launcher listens everywhere.
+    """Wrap `command` to run in a new network namespace, since Open MPI's launcher listens on all interfaces.
 
-    Like a real machine it has an interface beside loopback: a veth pair, with both ends inside.
+    Like a real machine, the namespace has an interface besides loopback: a veth pair with both ends inside
+    it.
     """
     require_namespaces()
     steps = [
@@ -155,12 +192,13 @@ def isolated(command):
 
 
 def under_mpi(world, command):
+    """Return the command line and the environment that run `command` as MPI ranks in an isolated network."""
     line, environment = launch.mpiexec(world, command)
     return isolated(line), environment
 
 
 class Network:
-    """Hosts 0, 1, 2... as namespaces, on a bridge that is in a namespace too."""
+    """A virtual LAN, in which each host is a network namespace and the bridge has a namespace too."""
 
     def __init__(self, stack, hosts):
         require_namespaces()
@@ -185,7 +223,7 @@ class Network:
         return ["ip", "netns", "exec", self._hosts[host], *command]
 
     def drop(self, host, incoming, outgoing=None):
-        """Replace a host's firewall with one that drops the packets that match these."""
+        """Replace a host's firewall with one that drops the packets that match these nftables expressions."""
         chains = "".join(
             f"chain {hook} {{ type filter hook {hook} priority 0; {match} drop; }}\n"
             for hook, match in (("input", incoming), ("output", outgoing))

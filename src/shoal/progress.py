@@ -1,4 +1,4 @@
-"""Progress reports. The library announces its work here, and a command line may choose to draw it."""
+"""Progress reporting. The library reports long tasks here, and the CLI may install a display for them."""
 
 from __future__ import annotations
 
@@ -8,20 +8,25 @@ from contextvars import ContextVar
 from typing import TypeAlias
 
 Advance: TypeAlias = Callable[[float], None]
+"""A callback that adds an amount of finished work to a task's progress."""
 Display: TypeAlias = Callable[[str, float | None, str], contextlib.AbstractContextManager[Advance]]
-"""Draws one task, given its label, its total if that is known, and the unit of that total."""
+"""A factory of progress bars. It takes a task's label, its total if that is known, and the total's unit."""
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 def task(label: str, total: float | None, unit: str = "") -> contextlib.AbstractContextManager[Advance]:
-    """A piece of work. The block calls what it is given with each amount that it finishes."""
+    """Report a long task to the current progress display, if there is one.
+
+    The context manager yields a callback, which the block calls with each amount of work that it finishes.
+    """
     display = _display.get()
     return display(label, total, unit) if display else contextlib.nullcontext(lambda amount: None)
 
 
 @contextlib.contextmanager
 def shown_by(display: Display) -> Iterator[None]:
+    """Send the progress of all tasks that start within this block to `display`."""
     token = _display.set(display)
     try:
         yield

@@ -1,4 +1,7 @@
-"""Lines for a person. Names come from models and from other machines, and must not drive the terminal."""
+"""Logging to standard error, with control characters escaped.
+
+Names come from model files and from other machines, so they must not inject terminal escape sequences.
+"""
 
 import sys
 import time
@@ -6,48 +9,50 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
 
-Say: TypeAlias = Callable[[str], None]
+LogFn: TypeAlias = Callable[[str], None]
+"""A function that shows one status message to the user."""
 
-_RATION, _RATION_SECONDS = 20, 60.0
+_MAX_LINES, _WINDOW_SECONDS = 20, 60.0
 
 
-def plain(text: str) -> str:
-    """`text` with its control characters spelled out."""
+def escape(text: str) -> str:
+    """Return `text` with each unprintable character replaced by its backslash escape."""
     return text if text.isprintable() else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
-def plain_lines(text: str) -> str:
-    return "\n".join(map(plain, text.expandtabs().split("\n")))
+def escape_lines(text: str) -> str:
+    """Escape the unprintable characters of `text`, but keep its line breaks and expand its tabs."""
+    return "\n".join(map(escape, text.expandtabs().split("\n")))
 
 
-def say(text: str) -> None:
-    """On standard error."""
-    print(plain_lines(text), file=sys.stderr, flush=True)
+def log(text: str) -> None:
+    """Print a message on standard error, with its control characters escaped."""
+    print(escape_lines(text), file=sys.stderr, flush=True)
 
 
 def silently(text: str) -> None:
-    pass
+    """A log function that discards the message."""
 
 
-def deduplicated(say: Say) -> Say:
-    """Peers retry and waits poll, and a person needs to hear of each thing once."""
+def deduplicated(log: LogFn) -> LogFn:
+    """Wrap a log function to drop repeats of its last four messages, which retry and poll loops produce."""
     recent: deque[str] = deque(maxlen=4)
 
-    def once(text: str) -> None:
+    def log_once(text: str) -> None:
         if text not in recent:
             recent.append(text)
-            say(text)
+            log(text)
 
-    return once
+    return log_once
 
 
-def rate_limited(say: Say) -> Say:
-    """For lines that anyone on the network can cause. Those beyond 20 a minute are dropped."""
-    times: deque[float] = deque(maxlen=_RATION)
+def rate_limited(log: LogFn) -> LogFn:
+    """Wrap a log function to drop messages beyond 20 a minute, so that remote peers cannot flood the log."""
+    times: deque[float] = deque(maxlen=_MAX_LINES)
 
-    def within_ration(text: str) -> None:
-        if len(times) < _RATION or time.monotonic() - times[0] > _RATION_SECONDS:
+    def log_within_limit(text: str) -> None:
+        if len(times) < _MAX_LINES or time.monotonic() - times[0] > _WINDOW_SECONDS:
             times.append(time.monotonic())
-            say(text)
+            log(text)
 
-    return within_ration
+    return log_within_limit

@@ -1,3 +1,5 @@
+"""Tests of `shoal run`, `bench`, `inspect`, `compile` and `devices`."""
+
 import json
 
 import numpy as np
@@ -24,34 +26,15 @@ def models(tmp_path, monkeypatch):
     ids, mask = g.input("ids", ("batch", "seq"), "int64"), g.input("mask", ("batch", "seq"), "int64")
     g.set_outputs(rows=g.param("table", (2, 3), value=WEIGHT[:2])[ids], kept=mask.sum())
     sh.save(g, "lookup.shoal")
-    g = sh.Graph()
-    x = g.input("x", ("n",))
-    g.set_outputs(y=ops.cond(x.sum() > 0, ops.exp, ops.tanh, x))
-    sh.save(g, "branching.shoal")
+    save(lambda x: ops.cond(x.sum() > 0, ops.exp, ops.tanh, x), shape=("n",), path="branching.shoal")
 
 
-@pytest.fixture
-def shoal(capsys):
-    """Run a command line, check its status, and return what it printed on the stream that fits."""
-
-    def call(line, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, err
-        assert not (out if status else err)
-        if status:
-            return err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out
-
-    return call
-
-
-def save(function, name="x", shape=(3,), dtype="float32"):
+def save(function, name="x", shape=(3,), dtype="float32", path="m.shoal"):
+    """Save the graph that applies `function` to one input."""
     g = sh.Graph()
     with g.building(name):
         g.set_outputs(**{name: function(g.input(name, shape, dtype))})
-    sh.save(g, "m.shoal")
+    sh.save(g, path)
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors", "json"])
@@ -71,7 +54,7 @@ def test_run_reports_values(shoal, device):
     assert "float32[2, 5, 3]" in shoal("run dense.shoal -i in.npy")
 
 
-def test_made_up_inputs_are_seeded_valid_and_declared(shoal):
+def test_generated_inputs_are_seeded_valid_and_reported(shoal):
     first, again, other = (shoal(f"run lookup.shoal --json --seed {seed}")["outputs"] for seed in (1, 1, 2))
     assert first == again != other
     assert first["kept"]["values"] == 16
@@ -90,7 +73,7 @@ def test_sizes_come_from_options_inputs_and_the_graph(shoal):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_json_spells_out_what_is_not_finite(shoal, dtype):
+def test_json_writes_non_finite_values_as_strings(shoal, dtype):
     save(lambda x: (x / 0).astype(dtype))
     np.save("x.npy", [1.0, -1.0, 0.0])
     assert shoal("run m.shoal -i x.npy --json")["outputs"]["x"]["values"] == ["Infinity", "-Infinity", "NaN"]
@@ -136,12 +119,9 @@ def test_inspect_summarises(shoal):
 
 def test_inspect_shows_each_stage(shoal):
     assert shoal("inspect dense.shoal --graph") == f"{sh.load('dense.shoal')}\n"
-    spelled = sh.Graph()
-    x = spelled.input("x", (4,))
-    spelled.set_outputs(x * 0.5 * (1 + sh.ops.erf(x / 2**0.5)))
-    sh.save(spelled, "spelled.shoal")
-    assert "gelu" not in shoal("inspect spelled.shoal --graph")
-    assert "gelu" in shoal("inspect spelled.shoal --optimised")
+    save(lambda x: x * 0.5 * (1 + ops.erf(x / 2**0.5)))
+    assert "gelu" not in shoal("inspect m.shoal --graph")
+    assert "gelu" in shoal("inspect m.shoal --optimised")
     assert "matmul" in shoal("inspect dense.shoal --kernels")
     (launch,) = shoal("inspect dense.shoal --kernels --json")["launches"]
     for form in ("kernel", "llvm", "asm"):
@@ -188,7 +168,7 @@ def test_devices_version_and_help(shoal):
         ("walk", 2, "walk"),
     ],
 )
-def test_mistakes_are_named(shoal, line, status, cause):
+def test_bad_arguments_give_clear_errors(shoal, line, status, cause):
     np.save("in.npy", X)
     np.savez("pair.npz", a=X, b=X)
     assert cause in shoal(line, status)
@@ -200,17 +180,17 @@ def test_debug_lets_the_error_through(line):
         main(line.split())
 
 
-def test_a_fault_in_shoal_shows_no_traceback(shoal, monkeypatch):
+def test_an_internal_error_shows_no_traceback(shoal, monkeypatch):
     monkeypatch.setattr("shoal.backends.devices", lambda: 1 / 0)
     assert shoal("devices", 1).startswith("error: ZeroDivisionError")
 
 
 @pytest.mark.parametrize("command", ["run", "inspect", "inspect --kernels", "inspect --graph"])
-def test_names_stay_text(shoal, command):
+def test_names_are_escaped(shoal, command):
     save(ops.exp, name="[/bold]:smile:\x1b[2J\n\x9b")
     assert r"[/bold]:smile:\x1b[2J\n\x9b" in shoal(f"{command} m.shoal")
 
 
-def test_names_in_errors_stay_text(shoal):
+def test_names_in_errors_are_escaped(shoal):
     save(lambda x: x.graph.constant([1.0])[x + 5], name="\x1b[2J", dtype="int64")
     assert r"\x1b[2J" in shoal("run m.shoal", 1)

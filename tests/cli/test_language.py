@@ -1,17 +1,17 @@
-"""`shoal generate` and `shoal chat`."""
+"""Tests of `shoal generate` and `shoal chat`."""
 
 import io
 import json
 import re
-import subprocess
 import sys
 
 import gguf
 import language_models as tiny
 import pytest
+from meshes import imported_modules
 
 from shoal import llm
-from shoal.cli import generation_options, main, mesh_options
+from shoal.cli import generation_options, generation_output, mesh_options
 
 
 @pytest.fixture(scope="module")
@@ -20,25 +20,21 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture
-def shoal(path, capsys, monkeypatch):
-    """Run a command on the model, check its status, and return its two streams."""
+def shoal(path, cli, monkeypatch):
+    """A function that runs a command on the model, checks its exit status, and returns (out, err)."""
 
-    def call(command, *arguments, typed="", terminal=False, status=0, model=path):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    def call(command, *arguments, stdin="", terminal=False, status=0, model=path):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
         for stream in (sys.stdin, sys.stdout):
             monkeypatch.setattr(stream, "isatty", lambda: terminal)
-        with pytest.raises(SystemExit) as ended:
-            main([command, str(model), "--device=reference", "-n", "6", *arguments])
-        streams = capsys.readouterr()
-        assert ended.value.code == status, streams.err
-        return streams
+        return cli([command, model, "--device=reference", "-n", "6", *arguments], status)
 
     return call
 
 
 def test_generate_prints_the_text_and_then_its_speed(shoal, path):
     text = "".join(llm.load(path, "reference").generate("the\ndog", max_tokens=6, temperature=0.9, seed=3))
-    out, err = shoal("generate", "-", "--temperature=0.9", "--seed=3", typed="\ufeffthe\r\ndog")
+    out, err = shoal("generate", "-", "--temperature=0.9", "--seed=3", stdin="\ufeffthe\r\ndog")
     assert out == text + "\n"
     assert re.fullmatch(
         r"Prompt: .* Generated: 6 tokens, \S+ tokens/s, \S+ GB/s. Stopped at --max-tokens.\n", err
@@ -50,11 +46,9 @@ def test_generate_prints_the_text_and_then_its_speed(shoal, path):
 
 
 def test_standard_input_is_utf8_whatever_the_locale(shoal):
-    assert (
-        generation_options.typed("café\rau lait".encode().decode("ascii", "surrogateescape"))
-        == "café\nau lait"
-    )
-    assert "not valid Unicode" in shoal("generate", "-", typed="caf\udce9", status=1).err
+    escaped = "café\rau lait".encode().decode("ascii", "surrogateescape")
+    assert generation_options.normalize_input(escaped) == "café\nau lait"
+    assert "not valid Unicode" in shoal("generate", "-", stdin="caf\udce9", status=1).err
 
 
 def test_a_prompt_may_look_like_an_option(shoal, path):
@@ -63,16 +57,16 @@ def test_a_prompt_may_look_like_an_option(shoal, path):
 
 
 def test_a_chat_keeps_its_history_until_it_is_cleared(shoal):
-    out, _ = shoal("chat", "--json", "--system=be quick", typed="the\n\ndog\n/clear\nthe\n/exit\nfox\n")
+    out, _ = shoal("chat", "--json", "--system=be quick", stdin="the\n\ndog\n/clear\nthe\n/exit\nfox\n")
     first, second, third = json.loads(out)["turns"]
     assert second["prompt_tokens"] > second["cached_tokens"] >= first["prompt_tokens"] - 1
     assert (third["prompt_tokens"], third["text"]) == (first["prompt_tokens"], first["text"])
 
 
 def test_a_message_that_does_not_fit_ends_only_a_piped_chat(shoal):
-    typed = "x" * 200 + "\nthe\n"
-    assert "the context holds 128" in shoal("chat", typed=typed, status=1).err
-    err = shoal("chat", typed=typed, terminal=True).err
+    stdin = "x" * 200 + "\nthe\n"
+    assert "the context holds 128" in shoal("chat", stdin=stdin, status=1).err
+    err = shoal("chat", stdin=stdin, terminal=True).err
     assert err.index("Type /clear") < err.index("Generated: 6 tokens")
 
 
@@ -92,7 +86,7 @@ def test_wrong_usage_exits_with_2(shoal, option):
         (["generate", "caf\udce9"], None, "not valid Unicode"),
     ],
 )
-def test_a_fault_is_reported_ahead_of_waiting_for_nodes(shoal, path, monkeypatch, arguments, model, message):
+def test_an_error_is_reported_before_waiting_for_nodes(shoal, path, monkeypatch, arguments, model, message):
     monkeypatch.setattr(mesh_options.MeshOptions, "connect", lambda *_: pytest.fail("it waited for nodes"))
     assert message in shoal(*arguments, "--world=2", model=model or path, status=1).err
 
@@ -108,8 +102,8 @@ def test_a_fault_is_reported_ahead_of_waiting_for_nodes(shoal, path, monkeypatch
 )
 def test_an_option_without_effect_is_pointed_out(shoal, options, warning):
     for command in (["generate", "the"], ["chat"]):
-        out, err = shoal(*command, *options, typed="the\n")
-        assert err.startswith(f"warning: {warning}") and out == shoal(*command, typed="the\n").out
+        out, err = shoal(*command, *options, stdin="the\n")
+        assert err.startswith(f"warning: {warning}") and out == shoal(*command, stdin="the\n").out
 
 
 def test_quantize_says_when_it_is_not_followed(shoal, tmp_path):
@@ -125,20 +119,18 @@ def test_quantize_says_when_it_is_not_followed(shoal, tmp_path):
 
 @pytest.mark.parametrize("command", [["generate", "-"], ["chat"]])
 def test_standard_input_is_read_only_up_to_a_limit(shoal, monkeypatch, command):
-    monkeypatch.setattr(generation_options, "MAX_INPUT", 10)
-    assert "the limit of 10 characters" in shoal(*command, typed="x" * 50, status=1).err
+    monkeypatch.setattr(generation_options, "MAX_STDIN_CHARS", 10)
+    assert "the limit of 10 characters" in shoal(*command, stdin="x" * 50, status=1).err
     assert sys.stdin.tell() == 11
 
 
-def test_a_models_text_cannot_drive_the_terminal(capsys, monkeypatch):
+def test_control_codes_in_generated_text_are_escaped_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    generation_options.show_stream(["\x1b[2J\r\x9b", "[bold]\t👩\u200d🔬\n"])
+    generation_output.print_stream(["\x1b[2J\r\x9b", "[bold]\t👩\u200d🔬\n"])
     assert capsys.readouterr().out == "\\x1b[2J\\r\\x9b[bold]\t👩\u200d🔬\n\n"
 
 
 def test_generating_imports_nothing_slow(path):
-    command = [sys.executable, "-X", "importtime", "-m", "shoal", "generate", path, "the", "-n", "2"]
-    imports = subprocess.run(command, capture_output=True, check=True, text=True, errors="replace").stderr
-    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    modules = imported_modules("generate", path, "the", "-n", "2")
     assert "tokenizers" in modules
     assert not modules & {"gguf", "huggingface_hub", "jinja2", "ml_dtypes", "torch", "transformers"}

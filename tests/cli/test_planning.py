@@ -1,3 +1,5 @@
+"""Tests of `shoal calibrate` and `shoal plan`."""
+
 import json
 from pathlib import Path
 
@@ -6,7 +8,6 @@ from plans import blocks
 
 import shoal as sh
 from shoal.backends import find_device
-from shoal.cli import main
 from shoal.plan.cost import calibration, microbenchmarks
 
 CONFIG = {
@@ -21,10 +22,10 @@ CONFIG = {
 WEIGHTS = 2 * 32000 * 4096 + 4 * 4096 * (4 * 4096 + 3 * 11008)
 
 
-@pytest.fixture
-def shoal(capsys, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def models_and_machines(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shoal.plan.cost.calibration_cache.calibration_folder", lambda: tmp_path / "figures")
+    monkeypatch.setattr("shoal.plan.cost.calibration_cache.calibration_folder", lambda: tmp_path / "saved")
     monkeypatch.setattr("shoal.backends.devices", lambda: [find_device("cpu"), find_device("reference")])
     sh.save(blocks(4), "mlp.shoal")
     Path("llama").mkdir()
@@ -38,30 +39,21 @@ def shoal(capsys, tmp_path, monkeypatch):
     link = {"latency_seconds": 1e-3, "gigabytes_per_second": 1}
     Path("home.json").write_text(json.dumps({"machines": machines, "link": link}))
 
-    def call(line, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, err
-        return err if status else json.loads(out, parse_constant=pytest.fail) if "--json" in line else out
 
-    return call
-
-
-def test_calibrate_measures_once_and_plan_then_uses_its_figures(shoal, monkeypatch):
+def test_calibrate_measures_once_and_plan_then_uses_its_profile(shoal, monkeypatch):
     monkeypatch.setattr(calibration, "_ROUNDS", 1)
     monkeypatch.setattr(
         microbenchmarks, "products", lambda *_, every=microbenchmarks.products, **__: every(1, 1)[:1]
     )
     assert "`shoal calibrate` measures this machine" in shoal("plan mlp.shoal")
-    first = shoal("calibrate --json")
+    first = shoal("calibrate --json", may_warn=True)  # a busy machine gives a warning
     assert [(x["device"], x["calibration"]) for x in first["devices"]] == [("cpu", "measured")]
     assert (first["cached"], shoal("calibrate --json")) == ([], first | {"cached": ["cpu"]})
     assert "saved earlier" in shoal("calibrate")
     assert shoal("plan mlp.shoal --json")["machines"][0]["device"]["gflops"] == first["devices"][0]["gflops"]
 
 
-def test_plan_prints_the_placement_the_prediction_and_what_lost(shoal):
+def test_plan_prints_the_placement_the_prediction_and_the_alternatives(shoal):
     line = "plan mlp.shoal --machines home.json --dim batch=512 --objective throughput --shards"
     report, text = shoal(f"{line} --json"), shoal(line)
     assert (report["placement"]["strategy"], report["placement"]["layout"]) == ("pipeline", "0,1")
@@ -79,11 +71,11 @@ def test_plan_prints_the_placement_the_prediction_and_what_lost(shoal):
     assert shoal(f"{line} --placement 1 --json")["placement"]["layout"] == "1"
 
 
-def test_a_language_model_is_planned_from_its_settings_alone(shoal):
-    whole = shoal("plan llama --machines home.json --context 16 --json")
-    held = [size for stage in whole["placement"]["stages"] for size in stage["memory_bytes"]]
-    assert whole["dimensions"] == {"seq": 1, "past": 15, "keep": 1}
-    assert len(held) == 2 and sum(held) == pytest.approx(2 * WEIGHTS, rel=0.01)
+def test_a_language_model_is_planned_from_its_config_alone(shoal):
+    unquantised = shoal("plan llama --machines home.json --context 16 --json")
+    memory = [size for stage in unquantised["placement"]["stages"] for size in stage["memory_bytes"]]
+    assert unquantised["dimensions"] == {"seq": 1, "past": 15, "keep": 1}
+    assert len(memory) == 2 and sum(memory) == pytest.approx(2 * WEIGHTS, rel=0.01)
     packed = shoal("plan llama --machines home.json --context 16 --quantize Q8_0 --placement single --json")
     assert packed["placement"]["stages"][0]["memory_bytes"] == [pytest.approx(WEIGHTS * 34 / 32, rel=0.01)]
 
@@ -102,5 +94,5 @@ def test_a_language_model_is_planned_from_its_settings_alone(shoal):
         ("calibrate --device abacus", 1, "not available"),
     ],
 )
-def test_mistakes_are_named(shoal, line, status, message):
+def test_bad_arguments_give_clear_errors(shoal, line, status, message):
     assert message in shoal(line, status)

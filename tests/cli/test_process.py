@@ -1,4 +1,4 @@
-"""The command as a process: terminals, pipes and signals."""
+"""Tests of the `shoal` command as a process: terminals, pipes and signals."""
 
 import contextlib
 import json
@@ -6,14 +6,13 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 import pytest
+from meshes import SHOAL, imported_modules
 
 import shoal as sh
 from shoal import ops
 
-SHOAL = [sys.executable, "-m", "shoal"]
 SHOW_CURSOR = b"\x1b[?25h"
 
 
@@ -26,7 +25,7 @@ def model(tmp_path):
 
 
 @contextlib.contextmanager
-def with_errors_at_a_terminal(*arguments):
+def run_with_tty_stderr(*arguments):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "TTY_INTERACTIVE": "1"}
     with subprocess.Popen(
@@ -46,21 +45,21 @@ def with_errors_at_a_terminal(*arguments):
 
 def read(screen, until=None):
     shown = b""
-    with contextlib.suppress(OSError):  # Linux's way to say that the other side has closed
+    with contextlib.suppress(OSError):  # Linux raises EIO once the other end of the pty has closed
         while not (until and until in shown) and (more := os.read(screen, 4096)):
             shown += more
     return shown
 
 
 def test_progress_is_drawn_at_a_terminal_and_leaves_the_json_alone(model):
-    with with_errors_at_a_terminal("run", model, "--json") as (process, screen):
+    with run_with_tty_stderr("run", model, "--json") as (process, screen):
         assert b"Compiling" in read(screen)
         assert json.load(process.stdout)["outputs"]["y"]["shape"] == [16]
         assert process.wait() == 0
 
 
 def test_ctrl_c_ends_it_quietly(model):
-    with with_errors_at_a_terminal("bench", model, "--runs", "1000000000") as (process, screen):
+    with run_with_tty_stderr("bench", model, "--runs", "1000000000") as (process, screen):
         shown = read(screen, until=SHOW_CURSOR)
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in shown + read(screen)
@@ -77,9 +76,7 @@ def test_a_closed_pipe_ends_it_quietly(model, options):
 
 
 def test_json_imports_nothing_heavy(model):
-    command = [sys.executable, "-X", "importtime", *SHOAL[1:], "run", model, "--json"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
-    imported = {line.rpartition("|")[2].strip() for line in lines}
+    imported = imported_modules("run", model, "--json")
     assert "numpy" in imported and imported.isdisjoint({"rich", "onnx", "ml_dtypes", "huggingface_hub"})
 
 

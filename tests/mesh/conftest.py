@@ -1,37 +1,32 @@
+"""Fixtures that start meshes and nodes."""
+
 import meshes
 import pytest
 
 from shoal import mesh
 
-
-@pytest.fixture
-def start():
-    with meshes.processes() as start:
-        yield start
+start = meshes.start
 
 
 @pytest.fixture(scope="module")
-def three():
-    """A coordinator in this process, and two local nodes."""
+def mesh3():
+    """A mesh of three ranks: a coordinator in this process, and two local nodes."""
     with mesh.connect(3, local=True, threads=1) as ranks:
         yield ranks
 
 
 @pytest.fixture
 def node(start, tmp_path):
-    """Starts a node for the coordinator that `connect` then makes. `apart`, it has a cache of its own."""
+    """A function that starts a node for the coordinator that `node.connect` creates.
+
+    With `own_cache`, the node has a separate cache folder.
+    """
     (address,) = meshes.free_addresses(1)
 
-    def node(name, *options, token=meshes.TOKEN, apart=False):
-        command = [
-            *meshes.SHOAL,
-            "node",
-            f"--peers={address}",
-            f"--token={token}",
-            f"--name={name}",
-            *options,
-        ]
-        return start([*command, "--threads=1"], {"SHOAL_CACHE_DIR": tmp_path / name} if apart else {})
+    def node(name, *options, token=meshes.TOKEN, own_cache=False):
+        command = [*meshes.SHOAL, "node", f"--peers={address}", f"--token={token}", f"--name={name}"]
+        environment = {"SHOAL_CACHE_DIR": tmp_path / name} if own_cache else {}
+        return start([*command, *options, "--threads=1"], environment)
 
     def connect(world, **options):
         return mesh.connect(world, **{"peers": address, "token": meshes.TOKEN, "threads": 1} | options)

@@ -1,4 +1,4 @@
-"""What every engine must do. Each rank runs this file, and writes what failed to a file of its own."""
+"""The test cases that every engine must pass. Each rank runs this file, and writes its failures as JSON."""
 
 import functools
 import json
@@ -17,14 +17,15 @@ from shoal.mesh.collectives.all_reduce import MessageAllReduce
 
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 SHAPES = [(), (0,), (2,), (7, 3)]
+TWO_HOSTS = os.environ.get("LAST_RANK_ON_ANOTHER_HOST")
 
 
-def everyones(group, shape, dtype="float32"):
+def all_arrays(group, shape, dtype="float32"):
     numbers = np.random.default_rng(0).integers(0, 30, (group.world, *shape)) * group.world
     return numbers.astype(DType(dtype).numpy)
 
 
-def same(actual, expected):
+def assert_equal(actual, expected):
     assert isinstance(actual, np.ndarray) and actual.flags.writeable
     np.testing.assert_array_equal(actual, np.asarray(expected), strict=True)
 
@@ -37,35 +38,35 @@ def case_messages_keep_their_order_and_stay_apart_from_collectives(group):
         group.send(np.arange(400_000, dtype=np.float32)[::-1] + rank, rank)
     group.barrier()
     for rank in reversed(others):
-        same(group.recv(rank), np.full(3, rank))
-        same(group.recv(rank), np.arange(400_000, dtype=np.float32)[::-1] + group.rank)
+        assert_equal(group.recv(rank), np.full(3, rank))
+        assert_equal(group.recv(rank), np.arange(400_000, dtype=np.float32)[::-1] + group.rank)
 
 
 def case_broadcast_from_each_root(group):
     for root in range(group.world):
         for shape in SHAPES:
-            given = everyones(group, shape, "bfloat16")[root]
-            same(group.broadcast(given if group.rank == root else None, root), given)
+            array = all_arrays(group, shape, "bfloat16")[root]
+            assert_equal(group.broadcast(array if group.rank == root else None, root), array)
 
 
 def case_all_reduce_and_reduce_scatter(group):
     for dtype in ("float32", "float64", "float16", "bfloat16", "int8", "uint32", "int64"):
         for op in REDUCTIONS if "float" in dtype else ("sum", "max", "min"):
             for shape in SHAPES:
-                arrays = everyones(group, shape, dtype)
+                arrays = all_arrays(group, shape, dtype)
                 exact = arrays.astype(np.float64 if "float" in dtype else np.int64)
                 expected = np.asarray(REDUCTIONS[op](exact, 0)).astype(arrays.dtype)
-                same(group.all_reduce(arrays[group.rank], op), expected)
+                assert_equal(group.all_reduce(arrays[group.rank], op), expected)
                 if shape:
-                    own = np.array_split(expected, group.world)[group.rank]
-                    same(group.reduce_scatter(arrays[group.rank], op), own)
+                    local = np.array_split(expected, group.world)[group.rank]
+                    assert_equal(group.reduce_scatter(arrays[group.rank], op), local)
 
 
 def case_a_large_broadcast_and_a_large_max_with_nans(group):
     arrays = np.random.default_rng(0).standard_normal((group.world, 100_000), np.float32)
     arrays[arrays > 3] = np.nan
-    same(group.broadcast(arrays[group.rank], 1), arrays[1])
-    same(group.all_reduce(arrays[group.rank], "max"), arrays.max(0))
+    assert_equal(group.broadcast(arrays[group.rank], 1), arrays[1])
+    assert_equal(group.all_reduce(arrays[group.rank], "max"), arrays.max(0))
 
 
 def case_a_large_sum_has_the_same_bits_everywhere(group):
@@ -78,40 +79,38 @@ def case_a_large_sum_has_the_same_bits_everywhere(group):
 def case_large_arrays_of_growing_sizes_are_added_in_the_order_of_the_ranks(group):
     for size in (20_000, 70_001, 70_001, 5, 0, 400_003):
         arrays = np.exp(4 * np.random.default_rng(size).standard_normal((group.world, size), np.float32))
-        own = np.array_split(functools.reduce(np.add, arrays), group.world)[group.rank]
-        same(group.reduce_scatter(arrays[group.rank]), own)
-        same(group.all_gather(arrays[group.rank, ::-1]), arrays[:, ::-1])
+        local = np.array_split(functools.reduce(np.add, arrays), group.world)[group.rank]
+        assert_equal(group.reduce_scatter(arrays[group.rank]), local)
+        assert_equal(group.all_gather(arrays[group.rank, ::-1]), arrays[:, ::-1])
     if group.engine == "zmq":
-        sharing = {0, 1} if os.environ.get("LAST_RANK_IS_APART") else {0, 1, 2}
+        sharing = {0, 1} if TWO_HOSTS else {0, 1, 2}
         assert group._readers == (sharing - {group.rank} if group.rank in sharing else set())
 
 
-def case_the_join_over_messages_goes_on_after_a_rank_gives_up(group):
-    join = MessageAllReduce(group, range(group.world), 1)
-    with pytest.raises(ShoalError, match=r"^(rank 1 .*: )?no more"), join.running(2):
+def case_the_message_all_reduce_recovers_after_a_rank_aborts_a_run(group):
+    all_reduce = MessageAllReduce(group, range(group.world), 1)
+    with pytest.raises(ShoalError, match=r"^(rank 1 .*: )?no more"), all_reduce.running(2):
         if group.rank == 1:
             raise ShoalError("no more")
-        join(np.ones(9, np.float32))
-    with join.running(100):
-        for turn, size in enumerate((9, 9, 0, 70_001, 70_001, 70_001, 3)):
-            rows = np.exp(4 * np.random.default_rng(turn).standard_normal((group.world, size)))
-            same(join(rows[group.rank]), functools.reduce(np.add, rows))
+        all_reduce(np.ones(9, np.float32))
+    with all_reduce.running(100):
+        for seed, size in enumerate((9, 9, 0, 70_001, 70_001, 70_001, 3)):
+            rows = np.exp(4 * np.random.default_rng(seed).standard_normal((group.world, size)))
+            assert_equal(all_reduce(rows[group.rank]), functools.reduce(np.add, rows))
 
 
 def case_a_nan_on_any_rank_survives(group):
-    own = np.where(np.arange(group.world + 1) == group.rank, np.nan, 1.0)
+    local = np.where(np.arange(group.world + 1) == group.rank, np.nan, 1.0)
     for op in ("max", "min"):
-        same(group.all_reduce(own, op), [*[np.nan] * group.world, 1.0])
-        assert np.isnan(group.reduce_scatter(own[:-1], op)).all()
+        assert_equal(group.all_reduce(local, op), [*[np.nan] * group.world, 1.0])
+        assert np.isnan(group.reduce_scatter(local[:-1], op)).all()
 
 
 def case_all_gather(group):
     for dtype in ("bool", "bfloat16", "int64"):
         for shape in SHAPES:
-            same(
-                group.all_gather(everyones(group, shape, dtype)[group.rank].T),
-                [x.T for x in everyones(group, shape, dtype)],
-            )
+            arrays = [x.T for x in all_arrays(group, shape, dtype)]
+            assert_equal(group.all_gather(arrays[group.rank]), arrays)
 
 
 def case_a_barrier_waits_for_the_last_rank(group):
@@ -134,18 +133,18 @@ def case_calls_that_differ_fail_on_every_rank(group):
     ):
         with pytest.raises(ShoalError, match="every rank must make the same calls"):
             call()
-    same(group.all_reduce(np.int64(1)), np.int64(group.world))
+    assert_equal(group.all_reduce(np.int64(1)), np.int64(group.world))
 
 
-def case_mistakes_are_named(group):
-    for call, complaint in (
+def case_bad_arguments_raise_clear_errors(group):
+    for call, message in (
         (lambda: group.all_reduce([1], "mean"), "cannot take the mean of int64"),
         (lambda: group.all_reduce([1], "product"), "op must be one of"),
         (lambda: group.reduce_scatter(1.0), "a scalar has none"),
         (lambda: group.send(1, group.world), "there is no rank"),
         (lambda: group.recv(group.rank), "with itself"),
     ):
-        with pytest.raises(ShoalError, match=complaint):
+        with pytest.raises(ShoalError, match=message):
             call()
 
 
@@ -156,8 +155,8 @@ def case_waiting_for_a_rank_that_has_left_is_an_error(group):
                 call()
 
 
-def limit_mpi(most):
-    """Stand in for an MPI that cannot count beyond so many bytes."""
+def limit_mpi(max_bytes):
+    """Make MPI calls fail above `max_bytes`, to emulate the 32-bit count limit with small arrays."""
     from mpi4py import MPI
 
     from shoal.mesh.collectives import mpi
@@ -165,14 +164,14 @@ def limit_mpi(most):
     def checked(name):
         def call(self, *arguments, **options):
             for buffer in (x[0] if isinstance(x, list) else x for x in arguments):
-                assert getattr(buffer, "nbytes", 0) <= most, f"{name} of {buffer.nbytes} bytes"
+                assert getattr(buffer, "nbytes", 0) <= max_bytes, f"{name} of {buffer.nbytes} bytes"
             return getattr(MPI.Intracomm, name)(self, *arguments, **options)
 
         return call
 
     calls = ("Isend", "Irecv", "Recv", "Bcast", "Allreduce", "Allgather", "Alltoallv")
     limited = type("Limited", (MPI.Intracomm,), {name: checked(name) for name in calls})
-    MPI.COMM_WORLD, mpi._PIECE = limited(MPI.COMM_WORLD), most  # Dup keeps the class
+    MPI.COMM_WORLD, mpi._MAX_CALL_BYTES = limited(MPI.COMM_WORLD), max_bytes  # duplicates keep the subclass
 
 
 CASES = {
@@ -181,9 +180,9 @@ CASES = {
 
 if __name__ == "__main__":
     failures = {}
-    if most := os.environ.get("MOST_BYTES_IN_A_CALL"):
-        limit_mpi(int(most))
-    if os.environ.get("LAST_RANK_IS_APART") and json.loads(sys.argv[2])["rank"] == 2:
+    if max_bytes := os.environ.get("MAX_MPI_CALL_BYTES"):
+        limit_mpi(int(max_bytes))
+    if TWO_HOSTS and json.loads(sys.argv[2])["rank"] == 2:
         all_to_all.host_identity = lambda: "elsewhere"
     with mesh.process_group(**json.loads(sys.argv[2])) as group:
         for name, case in CASES.items():

@@ -1,4 +1,4 @@
-"""A job's memory goes back when the job ends, with the cycle collector off. The nodes are threads."""
+"""Tests that a job's memory is freed when it ends, without the cycle collector. The nodes are threads."""
 
 import contextlib
 import gc
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shoal as sh
-from shoal import mesh, ops, terminal, train
+from shoal import mesh, ops, train
 from shoal.mesh import node, worker
 from shoal.mesh.bootstrap import init_group
 from shoal.mesh.collectives import all_reduce
@@ -25,14 +25,14 @@ WIDTH = 512
 WEIGHT_BYTES = 4 * WIDTH * WIDTH
 OWNERS = (
     *(sh.Program, mesh.Pipeline, mesh.ProcessGroup, SharedMemory, all_reduce.PersistentAllReduce),
-    *(zmq_links.Links, replica.Replica, weight_cache.WeightCache, worker.Worker),
+    *(zmq_links.LinkManager, replica.Replica, weight_cache.WeightCache, worker.Worker),
 )
 X = np.ones((2, WIDTH), np.float32)
 
 
 @pytest.fixture
 def alive():
-    """Lists the names of the owners of memory that the test has made, and that still exist."""
+    """A function that lists the types of the memory-owning objects from this test that are still alive."""
 
     def owners():
         return [x for x in gc.get_objects() if issubclass(type(x), OWNERS)]
@@ -49,10 +49,8 @@ def connected(world):
     (address,) = meshes.free_addresses(1)
 
     def serve():
-        guest = init_group.Guest(parse_peers(address), None, None, meshes.TOKEN, "a", terminal.silently)
-        node.serve(
-            guest.join(meshes.PATIENCE), node_resources.NodeResources(sh.Session("cpu", 1)), terminal.silently
-        )
+        client = init_group.RendezvousClient(parse_peers(address), None, None, meshes.TOKEN, "a", print)
+        node.serve(client.join(meshes.TIMEOUT), node_resources.NodeResources(sh.Session("cpu", 1)), print)
 
     with ThreadPoolExecutor() as threads:
         nodes = [threads.submit(serve) for _ in range(1, world)]
@@ -93,13 +91,12 @@ def test_both_ends_give_a_jobs_memory_back(job, alive, monkeypatch):
     tracemalloc.start()
     try:
         work()
-        arrays = tracemalloc.take_snapshot().filter_traces(
-            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
-        )
+        snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
     assert alive() == []
-    assert sum(trace.size for trace in arrays.traces) < WEIGHT_BYTES / 2
+    arrays = (trace for trace in snapshot.traces if trace.domain == np.lib.tracemalloc_domain)
+    assert sum(trace.size for trace in arrays) < WEIGHT_BYTES / 2
 
 
 def test_a_later_pipeline_frees_the_earlier_ones_stages_on_every_rank(alive):
@@ -108,5 +105,5 @@ def test_a_later_pipeline_frees_the_earlier_ones_stages_on_every_rank(alive):
         earlier = ranks.compile(graph)
         assert len(earlier.placement) == alive().count("Program") == 3
         later = ranks.pipeline([mesh.Stage(graph)])
-        ranks.crew.list_devices()  # each worker answers, and so has handled all that came before
+        ranks.crew.list_devices()  # a worker that replies has handled all earlier requests
         assert len(later.placement) == alive().count("Program") == 1

@@ -1,4 +1,4 @@
-"""The wire form of messages."""
+"""Tests of the wire format of messages."""
 
 import json
 import math

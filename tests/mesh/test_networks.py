@@ -1,7 +1,6 @@
-"""Hosts in network namespaces, with separate folders."""
+"""Tests of discovery and of node failures, between hosts that are network namespaces with separate caches."""
 
 import contextlib
-import json
 import signal
 import sys
 import time
@@ -46,13 +45,13 @@ def network():
 
 @pytest.fixture
 def on(network, start, tmp_path):
-    """Starts a command on a host, which has a cache and a folder of its own."""
+    """A function that starts `shoal` on a host, with that host's own cache and working folder."""
 
-    def on(host, command, **more):
+    def on(host, *arguments, **more):
         (folder := tmp_path / f"host{host}").mkdir(exist_ok=True)
-        own = {"SHOAL_CACHE_DIR": folder, "SHOAL_TOKEN": meshes.TOKEN, "HF_HUB_OFFLINE": 1}
-        own |= {"HF_HUB_CACHE": folder / "hub"} if host else {}
-        return start(network.on(host, command), own | more, folder)
+        environment = {"SHOAL_CACHE_DIR": folder, "SHOAL_TOKEN": meshes.TOKEN, "HF_HUB_OFFLINE": 1}
+        environment |= {"HF_HUB_CACHE": folder / "hub"} if host else {}
+        return start(network.on(host, [*meshes.SHOAL, *arguments]), environment | more, folder)
 
     return on
 
@@ -70,12 +69,11 @@ def test_discovered_nodes_generate_one_machines_text_and_keep_just_their_weights
     network, on, model, tmp_path
 ):
     def generate(*options):
-        command = [*meshes.SHOAL, "generate", model, "the quick brown", "-n", "48", "--ignore-eos", "--json"]
-        return json.loads(on(0, [*command, "--threads=1", *options]).finish())
+        return on(0, *meshes.generate_args(model, 48, *options)).json()
 
     network.drop(2, NEW_CONNECTIONS)
     for host in (1, 2):
-        on(host, [*meshes.SHOAL, "node", f"--rank={host}", "--threads=1"])
+        on(host, "node", f"--rank={host}", "--threads=1")
     alone, (first, second) = generate(), (generate("--world=3", "--placement=pipeline") for _ in range(2))
     assert alone["text"] == first["text"] == second["text"] and first["generated_tokens"] == 48
     total = sum(weight.array.nbytes for weight in HfCheckpoint(f"{model}/config.json").weights().values())
@@ -87,21 +85,21 @@ def test_discovered_nodes_generate_one_machines_text_and_keep_just_their_weights
 
 def test_when_discovery_finds_nobody_both_ends_say_why_and_what_to_type(network, on):
     network.drop(1, "udp dport 5353", "udp dport 5353")
-    coordinator, blind = on(0, [*meshes.SHOAL, "mesh", "check"]), on(1, [*meshes.SHOAL, "node"])
-    on(2, [*meshes.SHOAL, "node"], SHOAL_TOKEN="f" * 32).expect(f"at {network.address(0)} has another token")
+    coordinator, blocked = on(0, "mesh", "check"), on(1, "node")
+    on(2, "node", SHOAL_TOKEN="f" * 32).expect(f"at {network.address(0)} has another token")
     _, *words = coordinator.expect("shoal node").split()
-    assert "multicast" in blind.expect("Add --peers")
+    assert "multicast" in blocked.expect("Add --peers")
     assert "multicast" in coordinator.expect(f"Give each node --peers {network.address(0)}:")
-    on(1, [*meshes.SHOAL, *words])
+    on(1, *words)
     assert "Computed rightly  yes" in coordinator.finish()
 
 
-class Scene:
-    """Three hosts that stream through a pipeline, until a fault befalls the second."""
+class Scenario:
+    """Three hosts that stream inputs through a pipeline, until a fault is injected on the second host."""
 
-    def __init__(self, stack, start, fault, shape):
+    def __init__(self, stack, start, fault, topology):
         self.network, self.start, self.fault = meshes.Network(stack, 3), start, fault
-        self.peers = ",".join(self.network.address(host) for host in range(3 if shape == "mesh" else 1))
+        self.peers = ",".join(self.network.address(host) for host in range(3 if topology == "mesh" else 1))
         self.victim, self.witness = self.node(1), self.node(2)
         self.coordinator = self.on(0, [sys.executable, "-c", STREAMING, self.peers])
 
@@ -112,35 +110,35 @@ class Scene:
         options = [f"--peers={self.peers}", f"--rank={host}", f"--name=host{host}"]
         return self.on(host, [*meshes.SHOAL, "node", *options])
 
-    def strike(self):
+    def inject_fault(self):
         if self.fault == "partition":
             self.network.drop(1, "", "")
         else:
             self.victim.child.send_signal(signal.SIGKILL if self.fault == "kill" else signal.SIGSTOP)
-        self.struck = time.monotonic()
+        self.fault_time = time.monotonic()
 
-    def mend(self):
+    def repair(self):
         self.network.drop(1, None)
         self.node(1) if self.fault == "kill" else self.victim.child.send_signal(signal.SIGCONT)
-        self.coordinator.type("")
+        self.coordinator.send_line("")
 
 
 def test_a_lost_node_is_named_within_ten_seconds_and_the_rest_serve_again(start):
-    """The scenes play side by side, since most of each is a wait."""
+    """The scenarios run concurrently, since each spends most of its time waiting for a timeout."""
     faults = [("kill", "star"), ("freeze", "star"), ("partition", "star"), ("partition", "mesh")]
     with contextlib.ExitStack() as stack:
-        scenes = [Scene(stack, start, *fault) for fault in faults]
-        for scene in scenes:
-            scene.coordinator.expect("ready", "out")
-        for scene in scenes:
-            scene.coordinator.type("")
-            scene.coordinator.expect("streaming", "out")
-            scene.strike()
-        for scene in scenes:
-            for survivor in (scene.coordinator, scene.witness):
+        scenarios = [Scenario(stack, start, *fault) for fault in faults]
+        for scenario in scenarios:
+            scenario.coordinator.expect("ready", "out")
+        for scenario in scenarios:
+            scenario.coordinator.send_line("")
+            scenario.coordinator.expect("streaming", "out")
+            scenario.inject_fault()
+        for scenario in scenarios:
+            for survivor in (scenario.coordinator, scenario.witness):
                 survivor.expect("rank 1 (host1) is lost")
-                assert survivor.time_of_last_expected - scene.struck < 10, scene.fault
-        for scene in scenes:
-            scene.mend()
-        for scene in scenes:
-            assert scene.coordinator.finish().endswith("passed True\n"), scene.fault
+                assert survivor.time_of_last_expected - scenario.fault_time < 10, scenario.fault
+        for scenario in scenarios:
+            scenario.repair()
+        for scenario in scenarios:
+            assert scenario.coordinator.finish().endswith("passed True\n"), scenario.fault

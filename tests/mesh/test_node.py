@@ -1,4 +1,4 @@
-"""What a node and a coordinator accept, what they refuse, and that they live on after it."""
+"""Tests of what nodes and coordinators accept and refuse, and that they keep serving after a refusal."""
 
 import contextlib
 import re
@@ -14,10 +14,10 @@ import shoal as sh
 from shoal import mesh, terminal, train
 from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.diagnostics.self_test import check_pipeline
-from shoal.mesh.transport import auth, messages, zmq_links
+from shoal.mesh.transport import auth, zmq_links
+from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.addresses import parse_address
-from shoal.mesh.transport.zmq_links import Frame, Kind, Links
-from shoal.system.polling import deadline_after
+from shoal.mesh.transport.zmq_links import FrameKind, LinkManager, WireFrame
 
 
 def scaling(name="scaling", weights=None):
@@ -26,10 +26,16 @@ def scaling(name="scaling", weights=None):
     return graph
 
 
-def test_the_printed_command_joins_and_the_token_is_kept(start, tmp_path):
+def assert_joins_without_errors(node, worker):
+    with node.connect(2):
+        worker.expect("Joined")
+        assert not any("error" in line for line in worker.err)
+
+
+def test_the_printed_command_joins_and_the_token_is_stored(start, tmp_path):
     def check(address):
         command = [*meshes.SHOAL, "mesh", "check", f"--listen={address}"]
-        return start(command, {"XDG_CONFIG_HOME": tmp_path, auth.VARIABLE: ""})
+        return start(command, {"XDG_CONFIG_HOME": tmp_path, auth.TOKEN_ENV_VAR: ""})
 
     first = check("127.0.0.1:0")
     _, *words = first.expect("shoal node").split()
@@ -63,33 +69,29 @@ def test_a_node_waits_quietly_between_coordinators(node):
 def test_a_listener_that_closes_during_the_handshake_is_not_blamed_on_the_token(node):
     with socket.create_server(parse_address(node.address)) as closing:
         worker = node("a")
-        closing.settimeout(meshes.PATIENCE)
+        closing.settimeout(meshes.TIMEOUT)
         with closing.accept()[0] as caller:
             assert caller.recv(1)
-    with node.connect(2):
-        worker.expect("Joined")
-        assert not any("error" in line for line in worker.err)
+    assert_joins_without_errors(node, worker)
 
 
-def test_a_node_that_dials_a_closing_coordinator_waits_for_the_next(node, monkeypatch):
-    worker, parts, shut, callers = node("a"), zmq_links._parts, ZmqGroup._shut, set()
+def test_a_node_that_reconnects_to_a_closing_coordinator_waits_for_the_next(node, monkeypatch):
+    worker, parts, shutdown, callers = node("a"), zmq_links._recv_parts, ZmqGroup._shutdown, set()
 
-    def noting_the_caller(listener):
+    def recording_recv_parts(listener):
         found = parts(listener)
         callers.add(bytes(found[0]))
         return found
 
-    def once_the_node_has_dialled_again(group):
-        meshes.eventually(lambda: len(callers) > 1)
-        shut(group)
+    def shutdown_after_reconnect(group):
+        meshes.wait_until(lambda: len(callers) > 1)
+        shutdown(group)
 
-    monkeypatch.setattr(zmq_links, "_parts", noting_the_caller)
-    monkeypatch.setattr(ZmqGroup, "_shut", once_the_node_has_dialled_again)
+    monkeypatch.setattr(zmq_links, "_recv_parts", recording_recv_parts)
+    monkeypatch.setattr(ZmqGroup, "_shutdown", shutdown_after_reconnect)
     node.connect(2).close()
     worker.expect("The coordinator has finished")
-    with node.connect(2):
-        worker.expect("Joined")
-        assert not any("error" in line for line in worker.err)
+    assert_joins_without_errors(node, worker)
 
 
 def test_waiting_ends_with_what_to_try(node):
@@ -98,33 +100,31 @@ def test_waiting_ends_with_what_to_try(node):
 
 
 def test_uris_resolve_only_within_shared_folders(node, tmp_path):
+    def load(path):
+        return ranks.pipeline([mesh.Stage(scaling(), {"w": f"file://{path}"})])
+
     (shared := tmp_path / "shared").mkdir()
     for path in (shared / "w.npy", tmp_path / "secret.npy", tmp_path / "shared-not.npy"):
         np.save(path, np.float32([2, 3]))
     (shared / "link.npy").symlink_to(tmp_path / "secret.npy")
     node("a", f"--share={shared}")
     with node.connect(2) as ranks:
-        for path in (
-            tmp_path / "secret.npy",
-            "../secret.npy",
-            "%2E%2E/absent.npy",
-            "link.npy",
-            f"{shared}-not.npy",
-        ):
+        relative = ["../secret.npy", "%2E%2E/absent.npy", "link.npy"]
+        for path in (tmp_path / "secret.npy", f"{shared}-not.npy", *relative):
             with pytest.raises(sh.ShoalError, match=r"rank 1 \(a\) refuses: .* outside the folders"):
-                ranks.pipeline([mesh.Stage(scaling(), {"w": f"file://{path}"})])
+                load(path)
         with pytest.raises(sh.ShoalError, match="does not match any param"):
-            ranks.pipeline([mesh.Stage(scaling(), {"w": "file://w.npy#[:1]"})])
+            load("w.npy#[:1]")
         for path in ("w.npy", shared / "w.npy"):
-            pipeline = ranks.pipeline([mesh.Stage(scaling(), {"w": f"file://{path}"})])
+            pipeline = load(path)
             assert pipeline.run({"x": [1, 10]})[0].tolist() == [2, 30]
             assert pipeline.placement[0].pushed_bytes == 0
 
 
 def test_a_fixed_node_serves_its_stage_and_nothing_else(node, tmp_path):
     sh.save(own := scaling("own", [2, 3]), tmp_path / "own.shoal")
-    node("fixed", f"--stage={tmp_path / 'own.shoal'}", "--rank=1", apart=True)
-    node("free", apart=True)
+    node("fixed", f"--stage={tmp_path / 'own.shoal'}", "--rank=1", own_cache=True)
+    node("free", own_cache=True)
     other, loss = mesh.Stage(scaling("own", [5, 7])), sh.Graph()
     loss.set_outputs((loss.input("x", "batch") * loss.param("w", (), value=1)).mean())
     with node.connect(3) as ranks:
@@ -142,94 +142,89 @@ def test_a_fixed_node_serves_its_stage_and_nothing_else(node, tmp_path):
 
 
 def test_bad_requests_are_refused_and_the_node_serves_on(node):
-    offer = messages.Offer("stage", "", None, 0, {}, {})
-    escaping = {"w": messages.Content("../../token", sh.ir.DType.uint8, (1,))}
+    offer = m.GraphOffer("stage", "", None, 0, {}, {})
+    escaping = {"w": m.TensorDigest("../../token", sh.ir.DType.uint8, (1,))}
     node("a")
     with node.connect(2) as ranks:
-        crew = ranks.crew
-        for request, tensors, complaint in (
-            (messages.Train(), {}, "out of turn"),
-            (messages.Done(), {}, "malformed"),
-            (messages.Describe, b"not a message", "malformed"),
-            (messages.Offer("stage", "", None, 2**60, {}, {}), {}, "needs .* of memory"),
-            (messages.Offer("stage", "", None, 0, escaping, {}), {}, "is not a digest"),
-            (messages.Push(), {"0" * 64: np.ones(3, np.uint8)}, "does not match its digest"),
-            (messages.LoadStage('{"name": 1}', (), 0), {}, "its graph is malformed"),
+        client = ranks.crew
+        for request, tensors, message in (
+            (m.StartTraining(), {}, "out of order"),
+            (m.Ack(), {}, "malformed"),
+            (m.GetNodeInfo, b"not a message", "malformed"),
+            (m.GraphOffer("stage", "", None, 2**60, {}, {}), {}, "needs .* of memory"),
+            (m.GraphOffer("stage", "", None, 0, escaping, {}), {}, "is not a digest"),
+            (m.PushTensors(), {"0" * 64: np.ones(3, np.uint8)}, "does not match its digest"),
+            (m.LoadStage('{"name": 1}', (), 0), {}, "its graph is malformed"),
         ):
-            crew.ask(1, offer)
-            crew.answer(1, messages.Acceptance)
+            client.request(1, offer)
+            client.wait_reply(1, m.OfferAccepted)
             with pytest.MonkeyPatch.context() as patch:
                 if isinstance(tensors, bytes):
                     patch.setattr("shoal.mesh.collectives.process_group.pack", lambda record, raw: raw)
-                crew.ask(1, request, tensors)
-            with pytest.raises(sh.ShoalError, match=f"refuses: .*{complaint}"):
-                crew.answer(1, messages.Done)
+                client.request(1, request, tensors)
+            with pytest.raises(sh.ShoalError, match=f"refuses: .*{message}"):
+                client.wait_reply(1, m.Ack)
         assert check_pipeline(ranks, 2).passed
 
 
-def polled(ends, late):
-    assert not late()
-    return ends.poll()
+def poll_until(links, events, condition):
+    """Poll the links, appending to `events`, until `condition` returns a true value, and return that."""
+    return meshes.wait_until(lambda: events.extend(links.poll()) or condition())
 
 
 def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(node):
-    def header(version=messages.PROTOCOL, kind=Kind.DATA, size=1):
-        return zmq_links._HEADER.pack(version, kind, messages.Channel.REQUEST, 0, 1, 7, size)
+    def header(version=m.PROTOCOL_VERSION, kind=FrameKind.DATA, size=1):
+        return zmq_links._HEADER.pack(version, kind, m.Channel.REQUEST, 0, 1, 7, size)
 
-    worker, backlog, late = node("a"), [], deadline_after(meshes.PATIENCE)
-    with contextlib.closing(Links(meshes.TOKEN, print)) as ends:
-        ends.listen(parse_address(node.address))
-        for parts, complaint in (
+    def hellos():
+        return [link for link, event in backlog if getattr(event, "kind", None) is FrameKind.HELLO]
+
+    worker, backlog = node("a"), []
+    with contextlib.closing(LinkManager(meshes.TOKEN, print)) as links:
+        links.listen(parse_address(node.address))
+        for parts, message in (
             ([b"rubbish"], "malformed"),
             ([header(kind=99), b""], "malformed"),
-            ([header(version=1), b""], f"protocol version 1 cannot talk to version {messages.PROTOCOL}"),
-            ([header(), bytes(zmq_links.PIECE + 1)], "over the limit"),
+            ([header(version=1), b""], f"protocol version 1 cannot talk to version {m.PROTOCOL_VERSION}"),
+            ([header(), bytes(zmq_links.MAX_CHUNK_BYTES + 1)], "over the limit"),
             ([header(size=1), b"xx"], "does not fit its message"),
             ([header(size=2**60), b"x"], "too large for this machine's memory"),
         ):
-            while not (
-                hellos := [link for link, event in backlog if getattr(event, "kind", None) is Kind.HELLO]
-            ):
-                backlog += polled(ends, late)
+            link = poll_until(links, backlog, hellos)[0]
             backlog.clear()
-            welcome = messages.Welcome(1, 7, ("mock", "a"), (None, None))
-            ends.send(link := hellos[0], Frame(Kind.WELCOME, messages.pack(welcome)))
+            welcome = m.Welcome(1, 7, ("mock", "a"), (None, None))
+            links.send(link, WireFrame(FrameKind.WELCOME, m.pack(welcome)))
             worker.expect("Joined mock")
             link.socket.send_multipart([link.identity, *parts])
-            worker.expect(complaint)
-            while link.lost is None:
-                backlog += polled(ends, late)
-            assert complaint in link.lost
+            worker.expect(message)
+            assert message in poll_until(links, backlog, lambda link=link: link.lost)
     with node.connect(2) as ranks:
         assert check_pipeline(ranks, 2).passed
 
 
-def test_a_coordinator_turns_away_nodes_that_do_not_fit_and_goes_on(node):
+def test_a_coordinator_refuses_invalid_nodes_and_keeps_waiting(node):
     def refusal(hello):
-        with contextlib.closing(Links(meshes.TOKEN, print)) as ends:
-            link = ends.dial(parse_address(node.address), patient=True)
-            ends.send(link, Frame(Kind.HELLO, messages.pack(hello)))
-            late = deadline_after(meshes.PATIENCE)
-            while link.lost is None:
-                polled(ends, late)
-            return link.lost
+        with contextlib.closing(LinkManager(meshes.TOKEN, print)) as links:
+            link = links.connect(parse_address(node.address), wait_forever=True)
+            links.send(link, WireFrame(FrameKind.HELLO, m.pack(hello)))
+            return poll_until(links, [], lambda: link.lost)
 
     with ThreadPoolExecutor(1) as thread:
-        connecting = thread.submit(node.connect, 2, wait=meshes.PATIENCE)
-        assert "there is no rank 2" in refusal(messages.Hello("b", 2, None))
-        assert "printable" in refusal(messages.Hello("\x1b[2J", None, None))
-        assert "malformed" in refusal(messages.Done())
+        connecting = thread.submit(node.connect, 2, wait=meshes.TIMEOUT)
+        assert "there is no rank 2" in refusal(m.Hello("b", 2, None))
+        assert "printable" in refusal(m.Hello("\x1b[2J", None, None))
+        assert "malformed" in refusal(m.Ack())
         node("a")
         with connecting.result() as ranks:
-            assert "already has its 2 ranks" in refusal(messages.Hello("b", None, None))
+            assert "already has its 2 ranks" in refusal(m.Hello("b", None, None))
             assert check_pipeline(ranks, 2).passed
 
 
-def test_words_from_the_network_stay_text_and_are_rationed(capsys):
-    assert Frame(Kind.FAULT, b"\x1b[2J\xff").text == "\\x1b[2J\N{REPLACEMENT CHARACTER}"
-    say = terminal.rate_limited(terminal.say)
+def test_text_from_the_network_is_escaped_and_rate_limited(capsys):
+    assert WireFrame(FrameKind.ABORT, b"\x1b[2J\xff").text == "\\x1b[2J\N{REPLACEMENT CHARACTER}"
+    log = terminal.rate_limited(terminal.log)
     for number in range(100):
-        say(f"\a{number}")
+        log(f"\a{number}")
     assert capsys.readouterr().err.split() == [f"\\x07{number}" for number in range(20)]
 
 
@@ -254,7 +249,7 @@ def slowly(self, graph):
     before = time.process_time()
     time.sleep(2)
     print("idle", time.process_time() - before, flush=True)
-    for _ in range({zmq_links.SILENCE_SECONDS:.0f}):
+    for _ in range({zmq_links.HEARTBEAT_TIMEOUT_SECONDS:.0f}):
         ctypes.PyDLL(None).sleep(1)  # this holds the GIL, as LLVM does
     return compile(self, graph)
 Session.compile = slowly

@@ -1,4 +1,4 @@
-"""One set of cases, on each engine and each shape of ZeroMQ network. The star is of two hosts."""
+"""Runs the cases of `group_cases.py` on MPI and on both ZeroMQ topologies. The star spans two hosts."""
 
 import json
 import runpy
@@ -15,20 +15,20 @@ PROGRAM = str(Path(__file__).with_name("group_cases.py"))
 WORLD = 3
 
 
-@pytest.fixture(scope="module", params=["mpi", "mpi in pieces", "star", "mesh"])
+@pytest.fixture(scope="module", params=["mpi", "mpi in chunks", "star", "mesh"])
 def failures(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     command = [sys.executable, PROGRAM, str(folder)]
     with meshes.processes() as start:
         if "mpi" in request.param:
             line, environment = meshes.under_mpi(WORLD, [*command, "{}"])
-            limit = {} if request.param == "mpi" else {"MOST_BYTES_IN_A_CALL": 40_000}
+            limit = {} if request.param == "mpi" else {"MAX_MPI_CALL_BYTES": 40_000}
             ranks = [start(line, environment | limit)]
         else:
             peers = meshes.free_addresses(WORLD if request.param == "mesh" else 1)
             options = {"world": WORLD, "peers": peers, "token": meshes.TOKEN}
-            apart = {"LAST_RANK_IS_APART": 1} if request.param == "star" else {}
-            ranks = [start([*command, json.dumps(options | {"rank": rank})], apart) for rank in range(WORLD)]
+            hosts = {"LAST_RANK_ON_ANOTHER_HOST": 1} if request.param == "star" else {}
+            ranks = [start([*command, json.dumps(options | {"rank": rank})], hosts) for rank in range(WORLD)]
         for rank in ranks:
             rank.finish()
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(WORLD)]
@@ -76,24 +76,24 @@ def test_a_world_of_one_needs_no_network():
 
 
 @pytest.mark.parametrize(
-    ("mishap", "complaint"),
+    ("fault", "message"),
     [
         ("1 / 0", "stopped: ZeroDivisionError"),
         ("sys.exit()", "has left"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "is lost: it was silent"),
     ],
 )
-def test_under_mpi_a_rank_that_misses_a_reduction_ends_the_job(start, mishap, complaint):
+def test_under_mpi_a_rank_that_misses_a_reduction_ends_the_job(start, fault, message):
     program = f"""
 import os, signal, sys
 from shoal import mesh
 from shoal.mesh.collectives import mpi
-mpi._MOST_MISSED_BEATS = 8
+mpi._MAX_MISSED_HEARTBEATS = 8
 group = mesh.process_group()
 if group.rank == 1:
-    {mishap}
+    {fault}
 print("reduced", group.all_reduce(1.0))
 """
     job = start(*meshes.under_mpi(2, [sys.executable, "-c", program]))
-    assert "rank 1" in job.expect(complaint)
+    assert "rank 1" in job.expect(message)
     assert "reduced" not in job.finish(status=None)

@@ -1,9 +1,9 @@
-"""The `shoal` command. It exits with 0 on success, 1 on failure, 2 on wrong usage and 130 on Ctrl-C."""
+"""The `shoal` command line. It exits with 0 on success, 1 on failure, 2 on wrong usage and 130 on Ctrl-C."""
 
 import contextlib
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -25,30 +25,31 @@ from shoal.cli import (
     run,
 )
 from shoal.errors import ShoalError
-from shoal.terminal import plain_lines
+from shoal.terminal import log
 
 _DEBUG = "--debug"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    given = sys.argv[1:] if arguments is None else arguments
-    end = given.index("--") if "--" in given else len(given)
-    # The flag is taken out here so that it may stand anywhere among the options.
-    words = [word for place, word in enumerate(given) if word != _DEBUG or place > end]
+    """Run the `shoal` command with these arguments, or with the process's own, and exit."""
+    argv = sys.argv[1:] if arguments is None else arguments
+    end = argv.index("--") if "--" in argv else len(argv)
+    # Remove --debug before parsing, so that it is accepted both before and after the subcommand.
+    words = [word for index, word in enumerate(argv) if word != _DEBUG or index > end]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
-        with contextlib.suppress(io.UnsupportedOperation):  # the caller has begun to read it
+        with contextlib.suppress(io.UnsupportedOperation):  # Stdin cannot be reconfigured once it is read.
             sys.stdin.reconfigure(errors="surrogateescape")
     try:
-        with progress_bars.at_a_terminal():
+        with progress_bars.show_at_terminal():
             typer.main.get_command(_app())(words, prog_name="shoal")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if _DEBUG in given[:end]:
+        if _DEBUG in argv[:end]:
             raise
-        print(f"error: {plain_lines(_explanation(error))}", file=sys.stderr)
+        log(f"error: {_error_message(error)}")
         sys.exit(1)
 
 
@@ -59,22 +60,23 @@ def _app() -> typer.Typer:
         no_args_is_help=True,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run.run, bench.bench, inspect.inspect, compile.compile, devices.devices):
-        app.command()(options.ungrouped(command))
-    for language_command in (generate.generate, chat.chat):
-        app.command(rich_help_panel="Language models")(options.ungrouped(language_command))
-    for planning_command in (calibrate.calibrate, plan.plan):
-        app.command(rich_help_panel="Planning")(planning_command)
-    app.command(rich_help_panel="Across machines")(node.node)
-    meshes = typer.Typer(no_args_is_help=True, help="Examine a mesh of machines.")
-    meshes.command()(options.ungrouped(mesh_check.check))
-    meshes.command()(options.ungrouped(mesh_bench.bench))
-    app.add_typer(meshes, name="mesh", rich_help_panel="Across machines")
+    _add_commands(app, None, run.run, bench.bench, inspect.inspect, compile.compile, devices.devices)
+    _add_commands(app, "Language models", generate.generate, chat.chat)
+    _add_commands(app, "Planning", calibrate.calibrate, plan.plan)
+    _add_commands(app, "Across machines", node.node)
+    mesh = typer.Typer(no_args_is_help=True, help="Test and benchmark a mesh of machines.")
+    _add_commands(mesh, None, mesh_check.check, mesh_bench.bench)
+    app.add_typer(mesh, name="mesh", rich_help_panel="Across machines")
     return app
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _add_commands(app: typer.Typer, help_panel: str | None, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        app.command(rich_help_panel=help_panel)(options.expand_groups(command))
+
+
+def _show_version(enabled: bool) -> None:
+    if enabled:
         from importlib.metadata import version
 
         print(f"shoal {version('shoal')}", flush=True)
@@ -92,9 +94,9 @@ def _root(
     """Compile ML models to native code, and run them."""
 
 
-def _explanation(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, ShoalError | OSError):
         return str(error)
     if isinstance(error, MemoryError):
         return "out of memory"
-    return f"{type(error).__name__}: {error}\nThis is a fault in Shoal. Add {_DEBUG} to see where it arose."
+    return f"{type(error).__name__}: {error}\nThis is a bug in Shoal. Add {_DEBUG} to see the traceback."

@@ -1,4 +1,4 @@
-"""`shoal bench`."""
+"""The `shoal bench` command, which measures a model's latency and profiles its kernels."""
 
 import json
 import time
@@ -10,8 +10,8 @@ import numpy as np
 import typer
 
 from shoal.cli import options, output
-from shoal.cli.formatting import counted, duration, figure, ops_text, session_text, shape_text
-from shoal.cli.inputs import make_feed, parse_dimensions
+from shoal.cli.formatting import duration, format_number, ops_text, pluralize, session_text, shape_text
+from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.files import writing
@@ -21,8 +21,8 @@ from shoal.runtime.profiling import Timed
 from shoal.runtime.program import Program
 from shoal.session import Session
 
-_SECONDS, _LEAST_RUNS, _MOST_RUNS = 2.0, 5, 10_000
-_MOST_PROFILED_RUNS = 50
+_DEFAULT_SECONDS, _MIN_RUNS, _MAX_RUNS = 2.0, 5, 10_000
+_MAX_PROFILED_RUNS = 50
 
 Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", show_default="two seconds' worth", help="Runs to time.")
@@ -44,12 +44,12 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time a model, and each of its kernels."""
-    asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
-    feed = make_feed(graph, inputs, asked, seed)
+    dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
+    feed = make_inputs(graph, inputs, dims, seed)
     program = session.compile(graph, feed.sizes.values)
     times = _time_runs(program, feed.arrays, runs)
     latency = {"median": float(np.median(times)), "min": min(times), "p90": float(np.percentile(times, 90))}
-    profile = profiling.time_kernels(program, feed.arrays, min(len(times), _MOST_PROFILED_RUNS))
+    profile = profiling.time_kernels(program, feed.arrays, min(len(times), _MAX_PROFILED_RUNS))
     if trace is not None:
         if not profile:
             raise ShoalError(f"there is nothing to trace: {output.NO_KERNEL_LIST}")
@@ -57,22 +57,20 @@ def bench(
             scratch.write_text(json.dumps(profiling.chrome_trace(profile)))
     total = sum(seconds for _, seconds in profile)
     if as_json:
-        where = {"model": model, "device": session.device, "threads": session.threads}
         kernels = [launch.kernel._asdict() | _rates([launch], total) for launch in profile]
-        output.print_json(
-            where | feed.report() | {"runs": len(times), "seconds": latency, "kernels": kernels}
-        )
+        report = output.session_report(model, session) | feed.report()
+        output.print_json(report | {"runs": len(times), "seconds": latency, "kernels": kernels})
         return
-    spread = ", ".join(f"{name} {duration(seconds)}" for name, seconds in latency.items())
+    stats = ", ".join(f"{name} {duration(seconds)}" for name, seconds in latency.items())
     gflops = sum(kernel.flops for kernel, _ in profile) / latency["median"] / 1e9
-    launched = f"{program.stats.kernels:,} a run, at {figure(gflops)} GFLOP/s overall"
-    output.print_facts(
+    kernel_text = f"{program.stats.kernels:,} per run, at {format_number(gflops)} GFLOP/s overall"
+    output.print_fields(
         {
             "Model": model,
             "Sizes": str(feed.sizes),
             "Device": session_text(session),
-            "Latency": f"{spread} ({counted(len(times), 'run')})",
-            "Kernels": launched if profile else output.NO_KERNEL_LIST,
+            "Latency": f"{stats} ({pluralize(len(times), 'run')})",
+            "Kernels": kernel_text if profile else output.NO_KERNEL_LIST,
             "Trace": trace or "",
         }
     )
@@ -81,16 +79,17 @@ def bench(
 
 
 def _time_runs(program: Program, inputs: Mapping[str, Array], runs: int | None) -> list[float]:
-    program.run(inputs)  # the first run maps memory and starts the threads
-    deadline = time.perf_counter() + _SECONDS
-    times = [profiling.time_run(program, inputs) for _ in range(runs or _LEAST_RUNS)]
-    while runs is None and len(times) < _MOST_RUNS and time.perf_counter() < deadline:
+    """Return the seconds of each timed run: `runs` of them, or by default as many as fit in two seconds."""
+    program.run(inputs)  # warm up: the first run maps memory and starts the threads
+    deadline = time.perf_counter() + _DEFAULT_SECONDS
+    times = [profiling.time_run(program, inputs) for _ in range(runs or _MIN_RUNS)]
+    while runs is None and len(times) < _MAX_RUNS and time.perf_counter() < deadline:
         times.append(profiling.time_run(program, inputs))
     return times
 
 
 def _rates(launches: Sequence[Timed], total: float) -> dict[str, Any]:
-    """A launch that is too short for the clock to see has rates of 0."""
+    """Return the launches' total time, share and throughput. A time too short to measure gives rates of 0."""
     seconds = sum(launch.seconds for launch in launches)
     per_nanosecond = 1e-9 / seconds if seconds else 0.0
     return {
@@ -101,18 +100,16 @@ def _rates(launches: Sequence[Timed], total: float) -> dict[str, Any]:
     }
 
 
-def _rows(profile: Sequence[Timed], total: float, top: int) -> Iterator[list[str]]:
-    """A row for all the launches of one kernel at one shape."""
-    alike = defaultdict(list)
+def _rows(profile: Sequence[Timed], total: float, top: int) -> Iterator[list[object]]:
+    """Yield a table row for each of the `top` slowest kernels and shapes, and one row for all the rest."""
+    by_kernel = defaultdict(list)
     for launch in profile:
-        alike[launch.kernel.name, launch.kernel.shape].append(launch)
-    groups = sorted(alike.values(), key=lambda group: -sum(launch.seconds for launch in group))
-    rows = [
-        (ops_text(group[0].kernel.ops), shape_text(group[0].kernel.shape), group) for group in groups[:top]
-    ]
+        by_kernel[launch.kernel.name, launch.kernel.shape].append(launch)
+    groups = sorted(by_kernel.values(), key=lambda group: -sum(launch.seconds for launch in group))
+    rows = [(ops_text(x[0].kernel.ops), shape_text(x[0].kernel.shape), x) for x in groups[:top]]
     if rest := groups[top:]:
-        rows.append((counted(len(rest), "other"), "", [launch for group in rest for launch in group]))
+        rows.append((pluralize(len(rest), "other"), "", [launch for group in rest for launch in group]))
     for label, shape, launches in rows:
         seconds, share, *speeds = _rates(launches, total).values()
         calls = sum(launch.kernel.calls for launch in launches)
-        yield [label, shape, str(calls), duration(seconds), f"{share:.1%}", *map(figure, speeds)]
+        yield [label, shape, calls, duration(seconds), f"{share:.1%}", *map(format_number, speeds)]

@@ -1,4 +1,4 @@
-"""`shoal chat`."""
+"""The `shoal chat` command: a conversation with a language model, interactive or from a pipe."""
 
 import contextlib
 import sys
@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import generation_options, mesh_options, options, output
+from shoal.cli import generation_options, generation_output, mesh_options, options, output
 from shoal.errors import ShoalError
-from shoal.terminal import plain_lines
+from shoal.terminal import log
 
 _CLEAR, _EXIT = "/clear", "/exit"
 
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="Instructions that open the conversation.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="The conversation's system prompt.")]
 
 
 def chat(
@@ -24,48 +24,44 @@ def chat(
     settings: generation_options.ModelOptions,
     as_json: options.Json = False,
     sampling: generation_options.Sampling,
-    wanted: mesh_options.MeshOptions,
+    mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Talk with a language model. Each line of input is a message."""
     from shoal.llm.prompts import PromptEncoder
 
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    preamble = [] if system is None else [{"role": "system", "content": system}]
 
     def check_prompt(prompts: PromptEncoder) -> None:
-        """A model that cannot chat is refused before anyone has typed to it."""
-        prompts.from_messages([*opening, {"role": "user", "content": ""}])
+        """Reject a model that has no usable chat template before the user types anything."""
+        prompts.from_messages([*preamble, {"role": "user", "content": ""}])
 
     sampling.check()
-    with generation_options.loaded(name, settings, wanted, check_prompt) as model:
-        history, turns, interactive = opening, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
-        for line in _typed_lines() if interactive else _piped_lines():
+    with generation_options.load_model(name, settings, mesh_args, check_prompt) as model:
+        history, turns, interactive = preamble, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
+        piped_lines = iter(lambda: generation_options.read_stdin(sys.stdin.readline), "")
+        for line in _interactive_lines() if interactive else piped_lines:
             if (message := line.strip()) == _EXIT:
                 break
             if message in ("", _CLEAR):
-                history = opening if message else history
+                history = preamble if message else history
                 continue
-            asked = [*history, {"role": "user", "content": message}]
-            with _carrying_on() if interactive else contextlib.nullcontext():
-                pieces = model.chat(asked, max_tokens=max_tokens, **sampling._asdict())
-                reply = "".join(pieces) if as_json else generation_options.show_stream(pieces)
-                history = [*asked, {"role": "assistant", "content": reply}]
-                turns.append({"message": message, "text": reply} | generation_options.usage_report(model))
+            messages = [*history, {"role": "user", "content": message}]
+            with _survive_errors() if interactive else contextlib.nullcontext():
+                pieces = model.chat(messages, max_tokens=max_tokens, **sampling._asdict())
+                reply = "".join(pieces) if as_json else generation_output.print_stream(pieces)
+                history = [*messages, {"role": "assistant", "content": reply}]
+                turns.append({"message": message, "text": reply} | generation_output.usage_report(model))
                 if not as_json:
-                    generation_options.show_speed(model)
+                    generation_output.print_speed(model)
         if as_json:
-            output.print_json(generation_options.model_report(model) | {"turns": turns})
+            output.print_json(generation_output.model_report(model) | {"turns": turns})
 
 
-def _piped_lines() -> Iterator[str]:
-    while line := generation_options.read_input(sys.stdin.readline):
-        yield line
-
-
-def _typed_lines() -> Iterator[str]:
+def _interactive_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` editing and history)
 
-    print(f"Ctrl-C drops a reply, {_CLEAR} starts afresh, and {_EXIT} or Ctrl-D leaves.", file=sys.stderr)
+    log(f"Ctrl-C cancels a reply, {_CLEAR} clears the history, and {_EXIT} or Ctrl-D exits.")
     try:
         while True:
             print()
@@ -75,11 +71,11 @@ def _typed_lines() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _carrying_on() -> Iterator[None]:
-    """A turn that fails or is interrupted does not cost the person the conversation."""
+def _survive_errors() -> Iterator[None]:
+    """Report an error or a Ctrl-C during one reply, and let the interactive conversation continue."""
     try:
         yield
     except KeyboardInterrupt:
-        print("That turn is dropped.", file=sys.stderr)
+        log("The reply was cancelled.")
     except ShoalError as error:
-        print(f"error: {plain_lines(str(error))}. Type {_CLEAR} to start afresh.", file=sys.stderr)
+        log(f"error: {error}. Type {_CLEAR} to clear the history.")

@@ -1,4 +1,4 @@
-"""`shoal compile`."""
+"""The `shoal compile` command, which fills the kernel cache for a model and can save it as a .shoal file."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shoal.cli import options, output
-from shoal.cli.formatting import counted, duration
+from shoal.cli.formatting import duration
 from shoal.formats import load, save
 from shoal.session import Session
 from shoal.system import format_bytes
@@ -37,16 +37,15 @@ def compile(
         save(graph, destination)
     size = os.path.getsize(destination) if destination else 0
     if as_json:
-        work = {"kernels": stats.kernels, "compilations": stats.compilations, "seconds": seconds}
-        output.print_json(
-            {"model": model, "device": session.device, **work, "file": destination, "bytes": size}
-        )
+        report = {"model": model, "device": session.device, "kernels": stats.kernels}
+        report |= {"compilations": stats.compilations, "seconds": seconds}
+        output.print_json(report | {"file": destination, "bytes": size})
         return
-    fresh = counted(stats.compilations, "kernel") + " compiled" if stats.compilations else "none to compile"
-    output.print_facts(
+    compiled = f"{stats.compilations:,} compiled" if stats.compilations else "none to compile"
+    output.print_fields(
         {
             "Model": model,
-            "Kernels": f"{stats.kernels:,} a run on {session.device}; {fresh}",
+            "Kernels": f"{stats.kernels:,} per run on {session.device}; {compiled}",
             "Time": duration(seconds),
             "Wrote": f"{destination} ({format_bytes(size)})" if destination else "",
         }

@@ -1,4 +1,4 @@
-"""`shoal generate`."""
+"""The `shoal generate` command, which completes a prompt with a language model."""
 
 import functools
 import sys
@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import generation_options, mesh_options, options, output
+from shoal.cli import generation_options, generation_output, mesh_options, options, output
 
-Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or - to read it.")]
-IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the model's text.")]
+Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or - for stdin.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Continue past the end-of-sequence token.")]
 
 
 def generate(
@@ -21,30 +21,26 @@ def generate(
     settings: generation_options.ModelOptions,
     as_json: options.Json = False,
     sampling: generation_options.Sampling,
-    wanted: mesh_options.MeshOptions,
+    mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Continue a text with a language model."""
     from shoal.llm.prompts import PromptEncoder, require_tokens
 
     @functools.cache
     def read_prompt() -> str:
-        return generation_options.read_input(sys.stdin.read) if prompt == "-" else prompt
+        return generation_options.read_stdin(sys.stdin.read) if prompt == "-" else prompt
 
     def check_prompt(prompts: PromptEncoder) -> None:
         require_tokens(prompts.from_text(read_prompt()))
 
     sampling.check()
-    with generation_options.loaded(name, settings, wanted, check_prompt) as model:
+    with generation_options.load_model(name, settings, mesh_args, check_prompt) as model:
         pieces = model.generate(
             read_prompt(), max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling._asdict()
         )
         if as_json:
-            text = "".join(pieces)
-            output.print_json(
-                generation_options.model_report(model)
-                | {"text": text}
-                | generation_options.usage_report(model)
-            )
+            result = {"text": "".join(pieces)} | generation_output.usage_report(model)
+            output.print_json(generation_output.model_report(model) | result)
         else:
-            generation_options.show_stream(pieces)
-            generation_options.show_speed(model)
+            generation_output.print_stream(pieces)
+            generation_output.print_speed(model)

@@ -1,40 +1,33 @@
-"""What `shoal generate` and `shoal chat` share: their options, and how they show text and speed."""
+"""The options that `shoal generate` and `shoal chat` share, and loading the model that they describe."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from shoal.cli import mesh_options, options, placement_options
-from shoal.cli.formatting import counted, figure
 from shoal.errors import ShoalError
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.terminal import plain, say
+from shoal.session import Session
+from shoal.terminal import log
 
 if TYPE_CHECKING:
     from shoal import llm
     from shoal.llm.loading import Prepared
     from shoal.llm.prompts import PromptEncoder
 
-MAX_INPUT = 1 << 26
-"""The most characters in a prompt or a message from standard input."""
+MAX_STDIN_CHARS = 1 << 26
+"""The maximum number of characters in one prompt or chat message from standard input."""
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_UNFINISHED = {
-    "max_tokens": "Stopped at --max-tokens.",
-    "context": "Stopped because the context is full: see --context.",
-}
+_FORMATS = ", ".join(BLOCK_FORMATS)
 
 
-def _known_format(name: str | None) -> str | None:
+def _check_format(name: str | None) -> str | None:
     if name is not None and name.upper() not in BLOCK_FORMATS:
-        raise typer.BadParameter(f"it must be one of {', '.join(BLOCK_FORMATS)}")
+        raise typer.BadParameter(f"it must be one of {_FORMATS}")
     return name
 
 
@@ -45,28 +38,24 @@ MaxTokens = Annotated[
     int | None, typer.Option("--max-tokens", "-n", min=0, metavar="N", help="The most tokens to generate.")
 ]
 Temperature = Annotated[
-    float, typer.Option(min=0, max=1000, metavar="T", help="How freely to choose. 0 takes the likeliest.")
+    float, typer.Option(min=0, max=1000, metavar="T", help="The sampling temperature. 0 is greedy.")
 ]
-TopK = Annotated[int | None, typer.Option(min=0, metavar="K", help="Choose among the K likeliest tokens.")]
+TopK = Annotated[int | None, typer.Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")]
 TopP = Annotated[
-    float, typer.Option(min=0, max=1, metavar="P", help="Choose among the likeliest that add up to P.")
+    float, typer.Option(min=0, max=1, metavar="P", help="Nucleus sampling with probability mass P.")
 ]
-Seed = Annotated[int | None, typer.Option(min=0, metavar="N", help="Makes the choices repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End at this text. It may be repeated.")]
+Seed = Annotated[int | None, typer.Option(min=0, metavar="N", help="The seed for sampling.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop at this text. Repeatable.")]
 Context = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", show_default="up to 8192", help="The most tokens to hold at once."),
+    int | None, typer.Option(min=1, metavar="N", show_default="up to 8192", help="The context length.")
 ]
 Quantize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FORMAT", callback=_known_format, help=f"Pack the weights: {', '.join(BLOCK_FORMATS)}."
-    ),
+    str | None, typer.Option(metavar="FORMAT", callback=_check_format, help=f"Quantize weights: {_FORMATS}.")
 ]
 
 
 class ModelOptions(NamedTuple):
-    """A group of options: how the model is loaded, and where it runs."""
+    """The option group that says how a language model is loaded, and where it runs."""
 
     context: Context = None
     quantize: Quantize = None
@@ -76,7 +65,7 @@ class ModelOptions(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """A group of options."""
+    """The option group that controls how tokens are sampled, and where generation stops."""
 
     temperature: Temperature = 0
     top_k: TopK = None
@@ -85,30 +74,30 @@ class Sampling(NamedTuple):
     stop: Stop = None
 
     def check(self) -> None:
+        """Validate the sampling options, and warn of those that greedy decoding ignores."""
         from shoal.llm.sampling import Sampler
         from shoal.llm.tokenizer.detokenizer import stop_strings
 
         Sampler(self.temperature, self.top_k, self.top_p, self.seed)
         stop_strings(self.stop)
-        given = {"--top-k": bool(self.top_k), "--top-p": self.top_p < 1, "--seed": self.seed is not None}
+        passed = {"--top-k": bool(self.top_k), "--top-p": self.top_p < 1, "--seed": self.seed is not None}
         if not self.temperature:
-            _warn_ignored(given, "without --temperature above 0, since the likeliest token is always taken")
+            _warn_ignored(passed, "without --temperature above 0, since the likeliest token is always taken")
 
 
 @contextlib.contextmanager
-def loaded(
+def load_model(
     name: str,
     settings: ModelOptions,
-    wanted: mesh_options.MeshOptions,
+    mesh_args: mesh_options.MeshOptions,
     check_prompt: Callable[[PromptEncoder], object],
 ) -> Iterator[llm.Model]:
-    """The model, on a mesh if one is wanted. The mesh lasts as long as the block.
+    """Load and compile the model, on a mesh if the options ask for one. The mesh closes with the block.
 
-    Faults of the model, the options and the prompt are raised ahead of compiling and of waiting for nodes.
+    Errors in the model, the options and the prompt are raised before compiling and before waiting for nodes.
     """
     from shoal.llm import loading
     from shoal.llm.prompts import PromptEncoder
-    from shoal.session import Session
 
     context, quantize, device, threads, placement = settings
 
@@ -118,105 +107,57 @@ def loaded(
         check_prompt(PromptEncoder(name, prepared.source, prepared.capacity))
         return prepared
 
-    placement = placement_options.chosen(placement, wanted)
-    if not wanted.wanted:
-        given = {"--token": wanted.token is not None, "--wait": wanted.wait != mesh_options.WAIT_SECONDS}
-        _warn_ignored(given, "on one machine: add --world")
-        session = Session(device, threads)
+    placement = placement_options.resolve(placement, mesh_args)
+    if not mesh_args.enabled:
+        passed = {
+            "--token": mesh_args.token is not None,
+            "--wait": mesh_args.wait != mesh_options.WAIT_SECONDS,
+        }
+        _warn_ignored(passed, "on one machine: add --world")
+        session = Session(device, threads)  # check the device before the model is read
         yield loading.compile_model(prepare(), session, None, placement)
         return
-    wanted = wanted.checked()  # reading the model may take a long download
-    # Under MPI nothing is waited for, and only the rank that returns from `connect` need have the model.
-    prepared = None if wanted.on_mpi else prepare()
-    with wanted.connect(device, threads) as mesh:
+    mesh_args = mesh_args.validated()  # Check the mesh options before a model download that may be long.
+    # Under MPI there is no wait for nodes, and only rank 0, which returns from `connect`, needs the model.
+    prepared = None if mesh_args.on_mpi else prepare()
+    with mesh_args.connect(device, threads) as mesh:
         model = loading.compile_model(prepared or prepare(), mesh.session, mesh, placement)
         placement_options.announce(model.program)
         yield model
 
 
 def _warn_overridden_options(prepared: Prepared, context: int | None, quantize: str | None) -> None:
+    """Warn if the model cannot honour `--context` or `--quantize` as given."""
     if context and context > prepared.capacity:
-        say(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")
+        log(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")
     if quantize is None:
         return
-    wanted, weights = quantize.upper(), prepared.source.weights
+    requested, weights = quantize.upper(), prepared.source.weights
     stored = {weight.runnable_format for weight in weights.values()}
-    if kept := [format for format in BLOCK_FORMATS if format in stored and format != wanted]:
-        say(
-            f"warning: --quantize {wanted} has no effect on the matrices that are quantised already, "
-            f"which stay in {', '.join(kept)}"
+    if unchanged := [format for format in BLOCK_FORMATS if format in stored and format != requested]:
+        log(
+            f"warning: --quantize {requested} has no effect on the matrices that are quantised already, "
+            f"which stay in {', '.join(unchanged)}"
         )
-    elif wanted not in prepared.formats.values():
+    elif requested not in prepared.formats.values():
         used = sorted({prepared.formats[key] or "floats" for key, x in weights.items() if x.array.ndim > 1})
-        say(f"warning: --quantize {wanted} does not fit this model's rows, which run in {', '.join(used)}")
+        log(f"warning: --quantize {requested} does not fit this model's rows, which run in {', '.join(used)}")
 
 
-def _warn_ignored(given: dict[str, bool], condition: str) -> None:
-    if flags := [flag for flag, is_given in given.items() if is_given]:
-        say(f"warning: {' and '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {condition}")
+def _warn_ignored(passed: dict[str, bool], condition: str) -> None:
+    if flags := [flag for flag, was_passed in passed.items() if was_passed]:
+        log(f"warning: {' and '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {condition}")
 
 
-def read_input(read: Callable[[int], str]) -> str:
-    """What `read` or `readline` of standard input gives. An endless stream is refused."""
-    if len(text := read(MAX_INPUT + 1)) > MAX_INPUT:
-        raise ShoalError(f"the prompt on standard input is longer than the limit of {MAX_INPUT} characters")
-    return typed(text)
+def read_stdin(read: Callable[[int], str]) -> str:
+    """Call standard input's `read` or `readline` with a size limit, so that an endless stream is refused."""
+    if len(text := read(MAX_STDIN_CHARS + 1)) > MAX_STDIN_CHARS:
+        raise ShoalError(f"the prompt on standard input exceeds the limit of {MAX_STDIN_CHARS} characters")
+    return normalize_input(text)
 
 
-def typed(text: str) -> str:
-    """Standard input's text, the same whichever editor wrote it."""
-    with contextlib.suppress(UnicodeError):  # an ASCII locale leaves UTF-8 as escaped bytes
+def normalize_input(text: str) -> str:
+    """Decode input as UTF-8 in any locale, drop a byte-order mark, and convert line endings to LF."""
+    with contextlib.suppress(UnicodeError):  # An ASCII locale reads UTF-8 as surrogate escapes.
         text = text.encode(errors="surrogateescape").decode()
     return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def show_stream(pieces: Iterable[str]) -> str:
-    """Print text as it comes, and return it. A terminal gets control characters as escapes."""
-    shown, escapes = [], sys.stdout.isatty()
-    try:
-        for piece in pieces:
-            shown.append(piece)
-            print(
-                _CONTROLS.sub(lambda found: plain(found[0]), piece) if escapes else piece, end="", flush=True
-            )
-    finally:
-        print(flush=True)
-    return "".join(shown)
-
-
-def show_speed(model: llm.Model) -> None:
-    """On standard error, so that a pipe gets only the text."""
-    usage, facts = model.usage, usage_report(model)
-    prompt, reply = counted(usage.prompt_tokens, "token"), counted(usage.generated_tokens, "token")
-    if usage.cached_tokens:
-        prompt += f" ({usage.cached_tokens:,} cached)"
-    if rate := facts["prefill_tokens_per_second"]:
-        prompt += f", {figure(rate)} tokens/s"
-    if rate := facts["decode_tokens_per_second"]:
-        reply += f", {figure(rate)} tokens/s, {figure(facts['decode_gigabytes_per_second'])} GB/s"
-    ending = _UNFINISHED.get(usage.finish or "", "")
-    print(f"Prompt: {prompt}. Generated: {reply}. {ending}".rstrip(), file=sys.stderr, flush=True)
-
-
-def model_report(model: llm.Model) -> dict[str, Any]:
-    session = model.session
-    return {
-        "model": model.name,
-        "device": session.device,
-        "threads": session.threads,
-        "context": model.context,
-    } | placement_options.report(model.program)
-
-
-def usage_report(model: llm.Model) -> dict[str, Any]:
-    usage = model.usage
-    decoding = _rate(usage.decode_steps, usage.decode_seconds)
-    return dataclasses.asdict(usage) | {
-        "prefill_tokens_per_second": _rate(usage.prompt_tokens - usage.cached_tokens, usage.prefill_seconds),
-        "decode_tokens_per_second": decoding,
-        "decode_gigabytes_per_second": decoding and decoding * model.bytes_per_token / 1e9,
-    }
-
-
-def _rate(count: int, seconds: float) -> float | None:
-    return count / seconds if seconds else None

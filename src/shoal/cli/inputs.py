@@ -1,4 +1,4 @@
-"""A run's inputs, from the options `--input`, `--dim` and `--seed`."""
+"""Building a model's inputs from `--input`, `--dim` and `--seed`, with random values as defaults."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from shoal.cli.formatting import array_type, sizes_text
-from shoal.cli.output import print_table
+from shoal.cli.output import array_report, print_table
 from shoal.errors import ShoalError
 from shoal.formats.array_files import read_arrays
 from shoal.ir import Array, Dim, DType, Graph
@@ -27,41 +27,42 @@ DEFAULT_BATCH, DEFAULT_SIZE = 1, 16
 
 
 @dataclass(frozen=True)
-class Sizes:
+class DimSizes:
+    """The size of each dynamic dimension of a graph, and the names of those that only got a default."""
+
     values: dict[str, int]
-    guessed: tuple[str, ...]
+    defaulted: tuple[str, ...]
 
     def __str__(self) -> str:
-        return sizes_text(self.values) + (" (set them with --dim)" if self.guessed else "")
+        return sizes_text(self.values) + (" (set them with --dim)" if self.defaulted else "")
 
     @contextlib.contextmanager
-    def suspected(self) -> Iterator[None]:
-        """Own up to the guesses in any error from this block."""
+    def explain_defaults(self) -> Iterator[None]:
+        """Extend any error from this block with the sizes that were defaults, since they may be its cause."""
         try:
             yield
         except ShoalError as error:
-            if not self.guessed:
+            if not self.defaulted:
                 raise
-            guesses = sizes_text({name: self.values[name] for name in self.guessed})
-            raise ShoalError(f"{error}\nThese sizes are defaults, which --dim sets: {guesses}") from error
+            defaults = sizes_text({name: self.values[name] for name in self.defaulted})
+            raise ShoalError(f"{error}\nThese sizes are defaults, which --dim sets: {defaults}") from error
 
 
 @dataclass(frozen=True)
-class Feed:
+class RunInputs:
+    """The input arrays for one run of a model, and the dimension sizes that they imply."""
+
     arrays: dict[str, Array]
-    origins: dict[str, str]
-    """For each input, its file or how it was made up."""
-    sizes: Sizes
+    sources: dict[str, str]
+    """Maps each input to the file that it came from, or to a description of its generated values."""
+    sizes: DimSizes
 
     def report(self) -> dict[str, Any]:
-        inputs = {
-            name: {"dtype": x.dtype.name, "shape": x.shape, "from": self.origins[name]}
-            for name, x in self.arrays.items()
-        }
+        inputs = {name: array_report(x) | {"from": self.sources[name]} for name, x in self.arrays.items()}
         return {"dimensions": self.sizes.values, "inputs": inputs}
 
     def print(self) -> None:
-        rows = ([name, array_type(x), self.origins[name]] for name, x in self.arrays.items())
+        rows = ([name, array_type(x), self.sources[name]] for name, x in self.arrays.items())
         print_table(["Input", "Type", "From"], rows)
 
 
@@ -75,64 +76,75 @@ def parse_dimensions(options: Sequence[str] | None) -> dict[str, int]:
     return dimensions
 
 
-def make_feed(graph: Graph, files: Sequence[str] | None, dimensions: Mapping[str, int], seed: int) -> Feed:
-    """The inputs in `files`, of which later ones win, and made-up ones for the rest that the graph needs."""
-    arrays, origins = {}, {}
+def make_inputs(
+    graph: Graph, files: Sequence[str] | None, dimensions: Mapping[str, int], seed: int
+) -> RunInputs:
+    """Load the inputs in `files`, where later files win, and generate the others that the graph needs."""
+    arrays, sources = {}, {}
     for option in files or ():
-        path, found = _read(graph, option)
-        for name, numbers in found.items():
-            arrays[name] = clean(as_array(numbers, graph.inputs[name].dtype, f"input {name!r} in {path}"))
-            origins[name] = path
+        path, loaded = _read_option(graph, option)
+        for name, values in loaded.items():
+            arrays[name] = clean(as_array(values, graph.inputs[name].dtype, f"input {name!r} in {path}"))
+            sources[name] = path
     sizes = choose_sizes(graph, dimensions, {name: array.shape for name, array in arrays.items()})
-    with sizes.suspected():
+    with sizes.explain_defaults():
         check_requirements(graph, sizes.values)
     for position, (name, value) in enumerate(graph.inputs.items()):
         if name not in arrays and name not in graph.defaults:
-            require_memory(evaluate(value.size, sizes.values) * 8, f"making up input {name!r}")
+            require_memory(evaluate(value.size, sizes.values) * 8, f"generating input {name!r}")
             shape = value.type.shape_at(sizes.values)
-            arrays[name], origins[name] = _made_up(name, value.dtype, shape, (seed, position))
-    return Feed({name: arrays[name] for name in graph.inputs if name in arrays}, origins, sizes)
+            arrays[name], sources[name] = _random_input(name, value.dtype, shape, (seed, position))
+    return RunInputs({name: arrays[name] for name in graph.inputs if name in arrays}, sources, sizes)
 
 
-def choose_sizes(graph: Graph, asked: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
-    """Each dimension: as the shapes or the user decide it, else as the graph demands it, else a default."""
+def choose_sizes(
+    graph: Graph, dimensions: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]
+) -> DimSizes:
+    """Choose a size for each dynamic dimension of the graph's inputs.
+
+    The input shapes and `--dim` come first, then the graph's own equality constraints, and last a default.
+    """
     declared = [value.shape for value in graph.inputs.values()]
     names = list(dict.fromkeys(x for shape in declared for size in shape for x in sorted(names_in(size))))
-    decided = solve_sizes(graph, shapes)
-    for name, size in asked.items():
+    known = solve_sizes(graph, shapes)
+    for name, size in dimensions.items():
         if name not in names:
             raise unknown_name("dimension", name, names)
-        if decided.setdefault(name, size) != size:
-            raise ShoalError(f"--dim says that {name} is {size}, and the inputs make it {decided[name]}")
+        if known.setdefault(name, size) != size:
+            raise ShoalError(f"--dim says that {name} is {size}, and the inputs make it {known[name]}")
     for left, relation, right in graph.requirements:
         for dimension, number in ((left, right), (right, left)):
             if relation == "==" and isinstance(dimension, Dim) and dimension.name and isinstance(number, int):
-                decided.setdefault(dimension.name, number)
-    batches = names_within(tuple(shape[0] for shape in declared if len(shape) > 1))
-    values = {name: decided.get(name, DEFAULT_BATCH if name in batches else DEFAULT_SIZE) for name in names}
-    return Sizes(values, tuple(name for name in names if name not in decided))
+                known.setdefault(dimension.name, number)
+    batch_dims = names_within(tuple(shape[0] for shape in declared if len(shape) > 1))
+    values = {name: known.get(name, DEFAULT_BATCH if name in batch_dims else DEFAULT_SIZE) for name in names}
+    return DimSizes(values, tuple(name for name in names if name not in known))
 
 
-def _read(graph: Graph, option: str) -> tuple[str, dict[str, Any]]:
-    """The file that an option names, and the inputs that it gives. Names and paths may both hold `=`."""
+def _read_option(graph: Graph, option: str) -> tuple[str, dict[str, Any]]:
+    """Read one `--input` option, and return the file's path and the inputs that it supplies.
+
+    Both input names and paths may contain `=`, so the option is split at the longest matching input name.
+    """
     name = max((x for x in graph.inputs if option.startswith(f"{x}=")), key=len, default="")
     if not name and "=" in option and not os.path.exists(option):
         raise unknown_name("input", option.partition("=")[0], graph.inputs)
     path = option[len(name) + 1 :] if name else option
-    found = read_arrays(path, name)
-    if not isinstance(found, dict):
-        return path, {name or _implied_name(graph, path): found}
+    loaded = read_arrays(path, name)
+    if not isinstance(loaded, dict):
+        return path, {name or _implied_name(graph, path): loaded}
     if name:
-        if name not in found and len(found) != 1:
-            raise ShoalError(f"{path} holds {len(found)} arrays, and none is called {name!r}")
-        return path, {name: found.get(name, next(iter(found.values())))}
-    for stranger in found:
-        if stranger not in graph.inputs:
-            raise ShoalError(f"{path}: {unknown_name('input', stranger, graph.inputs)}")
-    return path, found
+        if name not in loaded and len(loaded) != 1:
+            raise ShoalError(f"{path} holds {len(loaded)} arrays, and none is called {name!r}")
+        return path, {name: loaded.get(name, next(iter(loaded.values())))}
+    for key in loaded:
+        if key not in graph.inputs:
+            raise ShoalError(f"{path}: {unknown_name('input', key, graph.inputs)}")
+    return path, loaded
 
 
 def _implied_name(graph: Graph, path: str) -> str:
+    """Return the input that a file's unnamed array is for: the one named like the file, or the only one."""
     needed = [name for name in graph.inputs if name not in graph.defaults]
     if Path(path).stem in graph.inputs:
         return Path(path).stem
@@ -141,8 +153,14 @@ def _implied_name(graph: Graph, path: str) -> str:
     return needed[0]
 
 
-def _made_up(name: str, dtype: DType, shape: tuple[int, ...], seed: tuple[int, int]) -> tuple[Array, str]:
-    """Integers are mostly indices, and 0 and 1 fit even a table of token types. A mask hides nothing."""
+def _random_input(
+    name: str, dtype: DType, shape: tuple[int, ...], seed: tuple[int, int]
+) -> tuple[Array, str]:
+    """Generate an input, and return it with a description of its values.
+
+    Integers are 0 or 1, since they are usually indices and those fit even a token-type table. Masks are all
+    ones.
+    """
     rng = np.random.default_rng(seed)
     if dtype.kind == "f":
         return rng.standard_normal(shape, np.float32).astype(dtype.numpy), "random normal"

@@ -1,4 +1,4 @@
-"""`shoal inspect`."""
+"""The `shoal inspect` command, which summarises a model or shows its graph, kernels and generated code."""
 
 import contextlib
 import enum
@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from shoal.cli import options, output
-from shoal.cli.formatting import counted, ops_text, shape_text
-from shoal.cli.inputs import Sizes, choose_sizes, make_feed, parse_dimensions
+from shoal.cli.formatting import ops_text, pluralize, shape_text
+from shoal.cli.inputs import DimSizes, choose_sizes, make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.ir import Graph, Value
@@ -23,7 +23,7 @@ from shoal.session import Session
 from shoal.system import format_bytes
 
 
-class Form(enum.StrEnum):
+class CodeForm(enum.StrEnum):
     kernel = "kernel"
     source = "source"
     llvm = "llvm"
@@ -34,8 +34,8 @@ Loaded = Annotated[bool, typer.Option("--graph", help="Show the graph as it was 
 Optimised = Annotated[
     bool, typer.Option("--optimised", "--optimized", help="Show the graph after the passes.")
 ]
-Kernels = Annotated[bool, typer.Option("--kernels", help="Show the fused kernels, in the order of a run.")]
-Code = Annotated[Form | None, typer.Option(help="Show each kernel's code, in this form.")]
+Kernels = Annotated[bool, typer.Option("--kernels", help="Show the fused kernels, in launch order.")]
+Code = Annotated[CodeForm | None, typer.Option(help="Show each kernel's code, in this form.")]
 
 
 def inspect(
@@ -49,14 +49,14 @@ def inspect(
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Describe a model, or show what the compiler makes of it."""
-    asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
-    sizes = choose_sizes(graph, asked, {})
+    """Describe a model, or show how it is compiled."""
+    dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
+    sizes = choose_sizes(graph, dims, {})
     views: dict[str, Any] = {"graph": str(graph)} if loaded else {}
-    on_host: dict[str, Any] = {}
+    host: dict[str, Any] = {}
     if optimised or kernels or code or not loaded:
         program = session.compile(graph, sizes.values)
-        on_host["host_ops"] = [{"op": x.op.name, "origin": x.origin} for x in profiling.host_ops(program)]
+        host["host_ops"] = [{"op": x.op.name, "origin": x.origin} for x in profiling.host_ops(program)]
         if optimised:
             views["optimised"] = str(profiling.optimised_graph(program))
         if kernels:
@@ -64,7 +64,7 @@ def inspect(
         if code:
             views["code"] = profiling.code(program, code)
     heading = {"model": model, "device": session.device, "dimensions": sizes.values}
-    report = heading | (views or _summary(graph, program, sizes)) | on_host
+    report = heading | (views or _summary(graph, program, sizes)) | host
     if as_json:
         output.print_json(report)
         return
@@ -73,10 +73,10 @@ def inspect(
     else:
         _print_summary(report, sizes)
     if kernels or not views:
-        output.print_table(["On the host", "From"], ([x["op"], x["origin"]] for x in on_host["host_ops"]))
+        output.print_table(["On the host", "From"], (x.values() for x in host["host_ops"]))
 
 
-def _summary(graph: Graph, program: Program, sizes: Sizes) -> dict[str, Any]:
+def _summary(graph: Graph, program: Program, sizes: DimSizes) -> dict[str, Any]:
     arena = _arena_bytes(graph, program, sizes)
     return {
         "inputs": _types(graph.inputs),
@@ -100,27 +100,32 @@ def _types(values: Mapping[str, Value]) -> dict[str, Any]:
 
 
 def _op_counts(graph: Graph) -> Counter[str]:
+    """Count the graph's ops by name, including those in the subgraphs of control flow."""
     bodies = [body for node in graph.nodes if isinstance(node.op, HostOp) for body in node.op.subgraphs]
     return sum(map(_op_counts, bodies), Counter(node.op.name for node in graph.nodes))
 
 
-def _arena_bytes(graph: Graph, program: Program, sizes: Sizes) -> int | None:
-    """With dynamic sizes only a run lays out the arena. Control flow is not run, since it may never end."""
+def _arena_bytes(graph: Graph, program: Program, sizes: DimSizes) -> int | None:
+    """Return the size of the program's arena for intermediate results, or None if it is unknown.
+
+    With dynamic sizes the arena is laid out only by a run, so the program is run once on random inputs. A
+    graph with control flow is not run, since it may never finish.
+    """
     if not sizes.values:
         return program.stats.arena_bytes
     if profiling.kernels(program, sizes.values) and not any(isinstance(x.op, HostOp) for x in graph.nodes):
         with contextlib.suppress(ShoalError):
-            program.run(make_feed(graph, [], sizes.values, seed=0).arrays)
+            program.run(make_inputs(graph, [], sizes.values, seed=0).arrays)
             return program.stats.arena_bytes
     return None
 
 
-def _print_summary(report: Mapping[str, Any], sizes: Sizes) -> None:
+def _print_summary(report: Mapping[str, Any], sizes: DimSizes) -> None:
     before, after, arena = report["ops"], report["optimised_ops"], report["arena_bytes"]
-    output.print_facts(
+    output.print_fields(
         {
             "Model": report["model"],
-            "Params": f"{report['param_elements']:,} in {counted(len(report['params']), 'tensor')}",
+            "Params": f"{report['param_elements']:,} in {pluralize(len(report['params']), 'tensor')}",
             "Ops": f"{sum(before.values()):,} as loaded, {sum(after.values()):,} after the passes",
             "Kernels": f"{report['kernels']:,} on {report['device']}",
             "Sizes": str(sizes),
@@ -128,18 +133,14 @@ def _print_summary(report: Mapping[str, Any], sizes: Sizes) -> None:
             + (f", {format_bytes(arena)} for intermediate results" if arena else ""),
         }
     )
-    output.print_table(
-        ["Name", "Role", "Type"],
-        (
-            [name, role, tensor["dtype"] + shape_text(tensor["shape"])]
-            for role in ("input", "state", "output")
-            for name, tensor in report[f"{role}s"].items()
-        ),
+    tensors = (
+        [name, role, tensor["dtype"] + shape_text(tensor["shape"])]
+        for role in ("input", "state", "output")
+        for name, tensor in report[f"{role}s"].items()
     )
-    output.print_table(
-        ["Op", ">Loaded", ">After passes"],
-        ([name, str(before.get(name, "")), str(after.get(name, ""))] for name in before | after),
-    )
+    output.print_table(["Name", "Role", "Type"], tensors)
+    op_counts = ([name, before.get(name, ""), after.get(name, "")] for name in before | after)
+    output.print_table(["Op", ">Loaded", ">After passes"], op_counts)
 
 
 def _print_views(views: Mapping[str, Any]) -> None:
@@ -164,5 +165,5 @@ def _print_launches(launches: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _short_name(kernel: str) -> str:
-    """With the hash at its end cut to six digits."""
+    """Shorten the hash at the end of a kernel's name to six digits."""
     return re.sub(r"(_[0-9a-f]{6})[0-9a-f]+$", r"\1", kernel)

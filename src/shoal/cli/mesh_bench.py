@@ -1,4 +1,4 @@
-"""`shoal mesh bench`."""
+"""The `shoal mesh bench` command, which times the tensor-parallel all-reduce and checks its results."""
 
 from __future__ import annotations
 
@@ -9,110 +9,99 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal.backends import device_traits
-from shoal.cli import mesh_options, options, output
-from shoal.cli.formatting import counted, duration
-from shoal.cli.mesh_self_test import SelfTest, connect_for_test, require_company
+from shoal.cli import mesh_options, output
+from shoal.cli.formatting import duration, pluralize
+from shoal.cli.mesh_self_test import SelfTestOptions
 from shoal.errors import ShoalError
 from shoal.system import format_bytes
 
 if TYPE_CHECKING:
     from shoal.mesh.diagnostics.all_reduce_bench import AllReduceBench, MatmulCheck
 
-Width = Annotated[
-    int, typer.Option(min=1, max=1 << 24, metavar="N", help="How many float32 numbers to join.")
-]
-Repetitions = Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many joins to time.")]
+Width = Annotated[int, typer.Option(min=1, max=1 << 24, metavar="N", help="Float32 values per all-reduce.")]
+Repetitions = Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="All-reduces to time.")]
 Devices = Annotated[
-    str | None,
-    typer.Option(metavar="LIST", help="Join these devices of this machine, such as cuda:0,cuda:1."),
+    str | None, typer.Option(metavar="LIST", help="Use these local devices as ranks, such as cuda:0,cuda:1.")
 ]
 
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64
 
 
 def bench(
     width: Width = 4096,
     repetitions: Repetitions = 1000,
     devices: Devices = None,
-    self_test: SelfTest = False,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    as_json: options.Json = False,
     *,
-    asked: mesh_options.MeshOptions,
+    test: SelfTestOptions,
+    mesh_args: mesh_options.MeshOptions,
 ) -> None:
-    """Time the join under tensor parallelism, and prove it exact."""
-    from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce, check_matmul, require_room
+    """Time the all-reduce of tensor parallelism, and check that it is exact."""
+    from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce, check_matmul, require_bench_memory
     from shoal.mesh.diagnostics.gpu_all_reduce_bench import bench_gpus
 
-    cards: list[str] = []
+    gpus: list[str] = []
     if devices is not None:
-        names = _device_names(devices, asked)
-        asked, cards = asked._replace(world=len(names)), names if _are_cards(names) else []
-        self_test, device = True, names[0]
-    asked = asked if cards else asked.checked()
-    report: dict[str, Any] = {
-        "passed": False,
-        "us_per_join": None,
-        "width": width,
-        "repetitions": repetitions,
-    }
-    report |= {"engine": None if cards else "mpi" if asked.on_mpi else "zmq", "world": asked.world}
-    again = ["bench", f"--width={width}", f"--repetitions={repetitions}", *["--json"] * as_json]
+        names = _device_names(devices, mesh_args)
+        mesh_args, gpus = mesh_args._replace(world=len(names)), names if _are_gpus(names) else []
+        test = test._replace(self_test=True, device=names[0])
+    mesh_args = mesh_args._replace(engine=None) if gpus else mesh_args.validated()
+    report: dict[str, Any] = {"passed": False, "us_per_join": None, "width": width}
+    report |= {"repetitions": repetitions, "engine": mesh_args.engine, "world": mesh_args.world}
+    command = ["bench", f"--width={width}", f"--repetitions={repetitions}"]
     with contextlib.ExitStack() as stack:
         try:
-            if cards:
-                report |= _findings(*bench_gpus(cards, width, repetitions))
+            if gpus:
+                report |= _results(*bench_gpus(gpus, width, repetitions))
             else:
-                require_room(asked.world or 2, width)
-                mesh = stack.enter_context(connect_for_test(asked, self_test, device, threads, again))
-                report["world"] = require_company(mesh)
-                report |= _findings(bench_all_reduce(mesh, width, repetitions), check_matmul(mesh))
+                require_bench_memory(mesh_args.world or 2, width)
+                mesh = stack.enter_context(test.connect(mesh_args, command))
+                report["world"] = mesh.world
+                report |= _results(bench_all_reduce(mesh, width, repetitions), check_matmul(mesh))
         except ShoalError as error:
-            if as_json:
+            if test.as_json:
                 output.print_json(report | {"error": str(error)})
             raise
-        (output.print_json if as_json else _print)(report)
+        (output.print_json if test.as_json else _print)(report)
     if not report["passed"]:
-        raise ShoalError("the ranks did not compute rightly")
+        raise ShoalError("the ranks computed wrong results")
 
 
-def _device_names(text: str, asked: mesh_options.MeshOptions) -> list[str]:
-    """Cards are joined within this process. Any other device is given a local process for each mention."""
+def _device_names(text: str, mesh_args: mesh_options.MeshOptions) -> list[str]:
+    """Parse `--devices`. GPUs all run in this process, and any other device gets one process per mention."""
     names = [name.strip() for name in text.split(",")]
-    if not all(names) or not 2 <= len(names) <= _MOST_DEVICES:
-        problem = f"name from 2 to {_MOST_DEVICES} devices, with commas between"
-    elif not _are_cards(names) and len(set(names)) > 1:
-        problem = "name cards, or else one other device several times"
-    elif asked.world not in (None, len(names)) or asked.peers or asked.browser:
+    if not all(names) or not 2 <= len(names) <= _MAX_DEVICES:
+        problem = f"name from 2 to {_MAX_DEVICES} devices, separated by commas"
+    elif not _are_gpus(names) and len(set(names)) > 1:
+        problem = "name only GPUs, or else the same device several times"
+    elif mesh_args.world not in (None, len(names)) or mesh_args.peers or mesh_args.browser:
         problem = "it names all the ranks: leave out --world, --peers and --browser"
     else:
         return names
     raise typer.BadParameter(problem, param_hint="--devices")
 
 
-def _are_cards(names: list[str]) -> bool:
+def _are_gpus(names: list[str]) -> bool:
     return all(device_traits(name).gpu_collectives for name in names)
 
 
-def _findings(join: AllReduceBench, product: MatmulCheck) -> dict[str, Any]:
-    verdict = {"passed": join.passed and product.passed, "us_per_join": join.us_per_join}
-    return verdict | {"join": dataclasses.asdict(join), "product": dataclasses.asdict(product)}
+def _results(all_reduce: AllReduceBench, matmul: MatmulCheck) -> dict[str, Any]:
+    summary = {"passed": all_reduce.passed and matmul.passed, "us_per_join": all_reduce.us_per_join}
+    return summary | {"join": dataclasses.asdict(all_reduce), "product": dataclasses.asdict(matmul)}
 
 
 def _print(report: dict[str, Any]) -> None:
-    join, product = report["join"], report["product"]
-    wrong = ", ".join(map(str, join["wrong_ranks"]))
-    excess = "" if product["within_tolerance"] else ", which is too far"
-    output.print_facts(
+    all_reduce, matmul = report["join"], report["product"]
+    wrong = ", ".join(map(str, all_reduce["wrong_ranks"]))
+    excess = "" if matmul["within_tolerance"] else ", which is too far"
+    output.print_fields(
         {
-            "Join": f"{duration(report['us_per_join'] * 1e-6)} for {format_bytes(4 * report['width'])} among "
-            f"{counted(report['world'], 'rank')}, through {join['through']}, "
+            "All-reduce": f"{duration(report['us_per_join'] * 1e-6)} for {format_bytes(4 * report['width'])} "
+            f"among {pluralize(report['world'], 'rank')}, through {all_reduce['through']}, "
             f"as the mean of {report['repetitions']:,}",
-            "Sums": f"differ from the host's on rank {wrong}" if wrong else "equal the host's on every rank",
-            "Product": f"the ranks {'are identical' if product['ranks_identical'] else 'differ'}, "
-            f"{product['error']:.1e} from the unsplit product{excess}, "
-            f"with {'the same' if product['same_argmax'] else 'another'} argmax",
+            "Sums": f"differ from NumPy's on rank {wrong}" if wrong else "equal NumPy's on every rank",
+            "Matmul": f"the ranks {'are identical' if matmul['ranks_identical'] else 'differ'}, "
+            f"{matmul['error']:.1e} from the unsharded matmul{excess}, "
+            f"with {'the same' if matmul['same_argmax'] else 'a different'} argmax",
             "Passed": "yes" if report["passed"] else "no",
         }
     )

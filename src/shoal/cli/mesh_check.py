@@ -1,4 +1,4 @@
-"""`shoal mesh check`."""
+"""The `shoal mesh check` command, which tests that a mesh connects and computes correct results."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli import mesh_options, options, output
-from shoal.cli.formatting import counted, duration
-from shoal.cli.mesh_self_test import SelfTest, connect_for_test, require_company
+from shoal.cli import mesh_options, output
+from shoal.cli.formatting import duration, pluralize
+from shoal.cli.mesh_self_test import SelfTestOptions
 from shoal.errors import ShoalError
 from shoal.system import format_bytes
 
@@ -22,39 +22,29 @@ Train = Annotated[bool, typer.Option("--train", help="Also fit a linear regressi
 
 
 def check(
-    steps: Steps = 16,
-    train: Train = False,
-    self_test: SelfTest = False,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    as_json: options.Json = False,
-    *,
-    asked: mesh_options.MeshOptions,
+    steps: Steps = 16, train: Train = False, *, test: SelfTestOptions, mesh_args: mesh_options.MeshOptions
 ) -> None:
-    """Prove that a mesh connects, and that it computes rightly."""
-    asked = asked.checked()
-    again = ["check", f"--steps={steps}", *["--train"] * train, *["--json"] * as_json]
+    """Test that a mesh connects, and that it computes correct results."""
+    mesh_args, command = mesh_args.validated(), ["check", f"--steps={steps}", *["--train"] * train]
     report: dict[str, Any] = {"passed": False, "connected": False, "computed_rightly": None}
-    report |= {"engine": "mpi" if asked.on_mpi else "zmq", "world": asked.world}
+    report |= {"engine": mesh_args.engine, "world": mesh_args.world}
     with contextlib.ExitStack() as stack:
         try:
-            mesh = stack.enter_context(connect_for_test(asked, self_test, device, threads, again))
-            _examine(mesh, steps, train, report)
+            _run_checks(stack.enter_context(test.connect(mesh_args, command)), steps, train, report)
         except ShoalError as error:
             report["error"] = str(error)
             raise
         finally:
             if "error" in report or report["computed_rightly"] is not None:
-                (output.print_json if as_json else _print)(report)
+                (output.print_json if test.as_json else _print)(report)
     if not report["passed"]:
-        raise ShoalError("the mesh connected, and did not compute rightly")
+        raise ShoalError("the mesh connected, but computed wrong results")
 
 
-def _examine(mesh: Mesh, steps: int, train: bool, report: dict[str, Any]) -> None:
-    """The report is filled as the check goes, so that after an error it says how far that got."""
+def _run_checks(mesh: Mesh, steps: int, train: bool, report: dict[str, Any]) -> None:
+    """Run the checks, filling in `report` as they go, so that after an error it shows how far they got."""
     from shoal.mesh.diagnostics.self_test import check_pipeline, check_training
 
-    require_company(mesh)
     nodes = [{"rank": rank, **dataclasses.asdict(node)} for rank, node in enumerate(mesh.nodes)]
     report |= {"connected": True, "world": mesh.world, "nodes": nodes}
     report["pipeline"] = dataclasses.asdict(check_pipeline(mesh, steps))
@@ -65,40 +55,33 @@ def _examine(mesh: Mesh, steps: int, train: bool, report: dict[str, Any]) -> Non
 
 
 def _print(report: dict[str, Any]) -> None:
-    facts = {
+    fields = {
         "Connected": f"yes, {report['world']} ranks on {report['engine']}" if report["connected"] else "no",
         "Computed rightly": {True: "yes", False: "no", None: "not known"}[report["computed_rightly"]],
     }
-    if found := report.get("pipeline"):
-        facts["Pipeline"] = (
-            f"{counted(found['steps'], 'step')} over {counted(found['hops'], 'hop')}, with an error of "
-            f"{found['error']:.1e} where {found['tolerance']:.0e} is allowed"
-        ) + ("" if found["passed"] else f". Rank {found['first_wrong_rank']} is the first to go wrong")
+    if pipeline := report.get("pipeline"):
+        fields["Pipeline"] = (
+            f"{pluralize(pipeline['steps'], 'step')} over {pluralize(pipeline['hops'], 'stage')}, "
+            f"with an error of {pipeline['error']:.1e} where {pipeline['tolerance']:.0e} is allowed"
+        ) + ("" if pipeline["passed"] else f". Rank {pipeline['first_wrong_rank']} is the first to go wrong")
     if training := report.get("training", {}):
-        facts["Training"] = (
+        fields["Training"] = (
             f"the loss went from {training['first_loss']:.4g} to {training['last_loss']:.4g}, the params are "
-            f"{training['error']:.1e} from the host's, and the replicas "
+            f"{training['error']:.1e} from NumPy's, and the replicas "
             + ("have the same bits" if training["replicas_agree"] else "differ")
         )
-    output.print_facts(facts)
-    output.print_table(
-        [">Rank", "Node", "Role", "Version", "Platform", "Devices", ">Threads", ">Memory"],
-        (
-            [
-                *(str(node[key]) for key in ("rank", "name", "role", "version", "platform")),
-                *(", ".join(node["devices"]), str(node["threads"]), format_bytes(node["memory"])),
-            ]
-            for node in report.get("nodes", ())
-        ),
+    output.print_fields(fields)
+    nodes = (
+        [x[key] for key in ("rank", "name", "role", "version", "platform")]
+        + [", ".join(x["devices"]), x["threads"], format_bytes(x["memory"])]
+        for x in report.get("nodes", ())
     )
-    output.print_table(
-        [">Rank", "Device", ">Samples", ">First loss", ">Last loss", ">Compute", ">Communication"],
-        (
-            [
-                *(str(rank), each["device"], f"{each['samples']:,}"),
-                *(f"{each[key]:.4g}" for key in ("first_loss", "last_loss")),
-                *(duration(each[key]) for key in ("compute_seconds", "communication_seconds")),
-            ]
-            for rank, each in enumerate(training.get("ranks", ()))
-        ),
+    headings = [">Rank", "Node", "Role", "Version", "Platform", "Devices", ">Threads", ">Memory"]
+    output.print_table(headings, nodes)
+    ranks = (
+        [rank, x["device"], f"{x['samples']:,}", f"{x['first_loss']:.4g}", f"{x['last_loss']:.4g}"]
+        + [duration(x[key]) for key in ("compute_seconds", "communication_seconds")]
+        for rank, x in enumerate(training.get("ranks", ()))
     )
+    headings = [">Rank", "Device", ">Samples", ">First loss", ">Last loss", ">Compute", ">Communication"]
+    output.print_table(headings, ranks)

@@ -1,4 +1,4 @@
-"""What the commands that coordinate a mesh share: their options, and how they connect."""
+"""The options of the commands that can coordinate a mesh, and connecting to the mesh that they describe."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from shoal.errors import ShoalError
-from shoal.terminal import plain_lines
+from shoal.terminal import escape_lines
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -28,10 +28,10 @@ def _option(help: str, metavar: str | None = None, *flags: str, **settings: Any)
     return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=_PANEL, **settings)
 
 
-World = Annotated[int | None, _option("How many ranks, this one included.", "N", min=2)]
+World = Annotated[int | None, _option("The number of ranks, including this one.", "N", min=2)]
 Peers = Annotated[
     str | None,
-    _option("The coordinator's address, for a star, or one for each rank, with commas between.", "HOST:PORT"),
+    _option("The coordinator's address for a star, or a comma-separated address for each rank.", "HOST:PORT"),
 ]
 Listen = Annotated[
     str | None, _option("Where to listen. A loopback address turns discovery off.", "HOST:PORT")
@@ -41,11 +41,11 @@ Engine = Annotated[EngineName | None, _option("By default mpi under mpiexec or s
 Wait = Annotated[float, _option("How long to wait for the nodes.", "SECONDS", min=0)]
 Browser = Annotated[bool, _option("Let phones and browsers join, by a QR code and a URL.", None, "--browser")]
 TlsCert = Annotated[str | None, _option("Serve browsers over HTTPS, with this PEM certificate.", "FILE")]
-TlsKey = Annotated[str | None, _option("The certificate's key, if it is in a file of its own.", "FILE")]
+TlsKey = Annotated[str | None, _option("The certificate's key, if it is in a separate file.", "FILE")]
 
 
 class MeshOptions(NamedTuple):
-    """A group of options, each named as the argument of `mesh.connect` that it sets."""
+    """The option group that describes a mesh. Each field is named after an argument of `mesh.connect`."""
 
     world: World = None
     peers: Peers = None
@@ -58,27 +58,26 @@ class MeshOptions(NamedTuple):
     tls_key: TlsKey = None
 
     @property
-    def wanted(self) -> bool:
-        return any(
-            (self.world, self.peers, self.listen, self.engine, self.browser, self.tls_cert, self.tls_key)
-        )
+    def enabled(self) -> bool:
+        """Whether any option asks for a mesh. `--token` and `--wait` alone do not."""
+        return any(value for name, value in self._asdict().items() if name not in ("token", "wait"))
 
     @property
     def on_mpi(self) -> bool:
-        from shoal.mesh.bootstrap.init_group import chosen_engine
+        from shoal.mesh.bootstrap.init_group import select_engine
 
-        return chosen_engine(self.engine) == "mpi"
+        return select_engine(self.engine) == "mpi"
 
-    def checked(self) -> MeshOptions:
-        """With the world filled in, unless MPI decides it."""
+    def validated(self) -> MeshOptions:
+        """Check the options, and return them with the engine filled in, and the world unless MPI sets it."""
         from shoal.mesh.bootstrap.init_group import check_wait
         from shoal.mesh.coordinator import check_browser_options
         from shoal.mesh.transport.addresses import parse_address, parse_peers
-        from shoal.mesh.transport.auth import given_token
+        from shoal.mesh.transport.auth import optional_token
 
-        with usage():
+        with as_usage_error():
             peers = parse_peers(self.peers, self.world)
-            given_token(self.token)
+            optional_token(self.token)
             check_wait(self.wait)
             if self.listen:
                 parse_address(self.listen)
@@ -86,23 +85,24 @@ class MeshOptions(NamedTuple):
             check_browser_options(self.browser, self.tls_cert, self.tls_key, star=star)
             if self.on_mpi and (self.peers or self.listen):
                 raise ShoalError("MPI finds its ranks by itself: leave out --peers and --listen")
-        return self if self.on_mpi else self._replace(world=self.world or max(len(peers), 2))
+        if self.on_mpi:
+            return self._replace(engine=EngineName.mpi)
+        return self._replace(engine=EngineName.zmq, world=self.world or max(len(peers), 2))
 
     def connect(self, device: str, threads: int | None, *, local: bool = False) -> Mesh:
         from shoal.mesh import connect
         from shoal.mesh.bootstrap.launch import under_mpi
 
-        ranks = self.checked()
-        if ranks.on_mpi and not under_mpi():
+        settings = self.validated()._asdict()
+        if self.on_mpi and not under_mpi():
             raise typer.BadParameter(f"MPI starts its ranks itself: put `mpiexec -n {self.world or 2}` first")
-        settings = ranks._asdict() | {"engine": "mpi" if ranks.on_mpi else "zmq"}
         return connect(**settings, local=local, device=device, threads=threads)
 
 
 @contextlib.contextmanager
-def usage() -> Iterator[None]:
-    """An error of this block is one in the command line."""
+def as_usage_error() -> Iterator[None]:
+    """Turn any `ShoalError` from this block into a usage error, which exits with status 2."""
     try:
         yield
     except ShoalError as error:
-        raise typer.BadParameter(plain_lines(str(error))) from None
+        raise typer.BadParameter(escape_lines(str(error))) from None

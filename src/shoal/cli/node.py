@@ -1,4 +1,4 @@
-"""`shoal node`."""
+"""The `shoal node` command, which runs this machine as a worker for one coordinator after another."""
 
 from typing import Annotated
 
@@ -7,22 +7,20 @@ import typer
 from shoal.cli import mesh_options, options
 from shoal.formats import load
 from shoal.session import Session
-from shoal.terminal import deduplicated, say
+from shoal.terminal import deduplicated, log
 
 Rank = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="The rank to take. With a peer for each rank it is needed."),
+    int | None, typer.Option(min=1, metavar="N", help="The rank to take. Required with a peer for each rank.")
 ]
 Share = Annotated[
     list[str] | None,
-    typer.Option(metavar="FOLDER", help="Let coordinators name weights and data in it. It may be repeated."),
+    typer.Option(metavar="FOLDER", help="Let coordinators load weights and data from it. Repeatable."),
 ]
 FixedStage = Annotated[
     str | None, typer.Option("--stage", metavar="FILE", help="Serve only this stage, and never train.")
 ]
 Name = Annotated[
-    str | None,
-    typer.Option(metavar="TEXT", show_default="the host's", help="The name in reports and errors."),
+    str | None, typer.Option(metavar="TEXT", show_default="the hostname", help="The node's name in reports.")
 ]
 Once = Annotated[bool, typer.Option("--once", help="Serve one coordinator, and exit.")]
 
@@ -39,20 +37,20 @@ def node(
     device: options.Device = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Lend this machine to a coordinator, and then to the next."""
+    """Join a mesh as a worker, and serve one coordinator after another."""
     from shoal.mesh.bootstrap import init_group, launch
     from shoal.mesh.control.node_resources import NodeResources
-    from shoal.mesh.node import serve, serve_for_ever
+    from shoal.mesh.node import serve, serve_forever
     from shoal.mesh.transport import addresses, auth
 
     launch.exit_with_parent()
-    with mesh_options.usage():
-        listed, secret = addresses.parse_peers(peers), auth.required_token(token)
-        guest = init_group.Guest(listed, rank, listen, secret, name or init_group.own_name(), say)
-    equipment = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
-    say(f"Looking for a coordinator {f'at {listed[0]}' if listed else 'on this network'}")
+    with mesh_options.as_usage_error():
+        hosts, name = addresses.parse_peers(peers), name or init_group.local_name()
+        client = init_group.RendezvousClient(hosts, rank, listen, auth.required_token(token), name, log)
+    resources = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
+    log(f"Looking for a coordinator {f'at {hosts[0]}' if hosts else 'on this network'}")
     if once:
-        guest.say = deduplicated(say)
-        serve(guest.join(mesh_options.WAIT_SECONDS), equipment, say)
+        client.log = deduplicated(log)
+        serve(client.join(mesh_options.WAIT_SECONDS), resources, log)
     else:
-        serve_for_ever(guest, equipment)
+        serve_forever(client, resources)

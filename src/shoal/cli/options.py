@@ -1,4 +1,4 @@
-"""The arguments and options that several commands share, singly or in groups."""
+"""The arguments and options that several commands share, and support for grouping options in a NamedTuple."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="NAME=FILE",
-        help="An input in a .npy, .npz, .safetensors or JSON file. A bare FILE gives all that it holds. "
+        help="An input in a .npy, .npz, .safetensors or JSON file. A bare FILE supplies every input in it. "
         "Inputs that are not given are random.",
     ),
 ]
@@ -29,11 +29,11 @@ Dimensions = Annotated[
         "--dim",
         "-d",
         metavar="NAME=SIZE",
-        help="A dynamic size. Where nothing decides it, a batch axis is 1 and any other is 16.",
+        help="The size of a dynamic dimension. By default a batch axis is 1, and any other is 16.",
     ),
 ]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Decides the random inputs.")]
-Device = Annotated[str, typer.Option(metavar="NAME", help="One of those that 'shoal devices' lists.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random inputs.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="A device that 'shoal devices' lists.")]
 Threads = Annotated[
     int | None,
     typer.Option(min=1, max=MAX_THREADS, metavar="N", show_default="all cores", help="Threads to use."),
@@ -41,8 +41,11 @@ Threads = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer sees it: a parameter that is a NamedTuple becomes an option for each field."""
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command for typer, expanding each NamedTuple parameter into one option per field.
+
+    The wrapper collects those options back into the NamedTuple before it calls the command.
+    """
     parameters, groups = [], {}
     for parameter in inspect.signature(command, eval_str=True).parameters.values():
         if defaults := getattr(group := parameter.annotation, "_field_defaults", None):
@@ -53,10 +56,10 @@ def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
             parameters.append(parameter)
 
     @functools.wraps(command)
-    def regrouped(**given: Any) -> None:
-        gathered = {name: group(*map(given.pop, group._fields)) for name, group in groups.items()}
-        command(**given, **gathered)
+    def wrapper(**values: Any) -> None:
+        grouped = {name: group(*map(values.pop, group._fields)) for name, group in groups.items()}
+        command(**values, **grouped)
 
-    vars(regrouped)["__signature__"] = inspect.Signature(parameters)
-    regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return regrouped
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

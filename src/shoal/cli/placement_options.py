@@ -1,4 +1,4 @@
-"""What the commands that run a model on a mesh share: overriding the planner, and saying what it chose."""
+"""The `--placement` option, which overrides the planner, and reporting the placement that was chosen."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from shoal.cli import mesh_options
-from shoal.terminal import say
+from shoal.terminal import log
+
+HELP = "auto, single, pipeline, tensor, mix, or ranks such as 0+1,2."
 
 
-def _known_placement(text: str | None) -> str | None:
+def check_placement(text: str | None) -> str | None:
     if text is not None:
         from shoal.plan.placement import check_request
 
-        with mesh_options.usage():
+        with mesh_options.as_usage_error():
             check_request("latency", text)
     return text
 
@@ -23,35 +25,40 @@ Placement = Annotated[
     str | None,
     typer.Option(
         metavar="HOW",
-        callback=_known_placement,
+        callback=check_placement,
         show_default="auto, or pipeline with --browser",
         rich_help_panel="Across machines",
-        help="auto, single, pipeline, tensor, mix, or ranks such as 0+1,2.",
+        help=HELP,
     ),
 ]
 
 
-def chosen(placement: str | None, asked: mesh_options.MeshOptions) -> str:
-    """A person who joins a tab wants it to take part, whether or not that pays."""
-    if placement not in (None, "auto", "single") and not asked.wanted:
-        raise typer.BadParameter("it shares the work among ranks: add --world", param_hint="--placement")
-    if placement and asked.wanted and (world := asked.checked().world):
+def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions) -> str:
+    """Check `--placement` against the mesh options, and return it or its default.
+
+    With `--browser` the default is `pipeline`, because a user who connects a tab wants it to take part even
+    if that is slower.
+    """
+    if placement not in (None, "auto", "single") and not mesh_args.enabled:
+        raise typer.BadParameter("it divides the work among ranks: add --world", param_hint="--placement")
+    if placement and mesh_args.enabled and (world := mesh_args.validated().world):
         from shoal.plan.placement import STRATEGIES, parse_layout
 
-        teams = [] if placement in ("auto", *STRATEGIES) else parse_layout(placement)
-        if (last := max((rank for team in teams for rank in team.ranks), default=0)) >= world:
-            problem = f"it names rank {last}, and the last of a world of {world} is {world - 1}"
+        groups = [] if placement in ("auto", *STRATEGIES) else parse_layout(placement)
+        if (last := max((rank for group in groups for rank in group.ranks), default=0)) >= world:
+            problem = f"it names rank {last}, but a world of {world} ends at rank {world - 1}"
             raise typer.BadParameter(problem, param_hint="--placement")
-    return placement or ("pipeline" if asked.browser else "auto")
+    return placement or ("pipeline" if mesh_args.browser else "auto")
 
 
 def announce(program: object) -> None:
+    """Log the planner's placement and its reason, if the program is a planned pipeline."""
     if plan := getattr(program, "plan", None):
-        say(f"Placement: {plan.chosen.strategy}, {plan.chosen.layout}. {plan.reason}")
+        log(f"Placement: {plan.chosen.strategy}, {plan.chosen.layout}. {plan.reason}")
 
 
 def report(program: object) -> dict[str, Any]:
-    """Where the work is, and why. It is empty for a program on one machine."""
+    """Return the JSON report of a pipeline's stages and plan. It is empty for a program on one machine."""
     stages, plan = getattr(program, "placement", None), getattr(program, "plan", None)
-    where = {"stages": [each._asdict() for each in stages]} if stages else {}
-    return where | ({"plan": plan.report()} if plan else {})
+    result = {"stages": [stage._asdict() for stage in stages]} if stages else {}
+    return result | ({"plan": plan.report()} if plan else {})

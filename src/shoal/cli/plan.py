@@ -1,4 +1,4 @@
-"""`shoal plan`."""
+"""The `shoal plan` command, which shows how the planner would place a model on devices or machines."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shoal.cli import generation_options, options, output
-from shoal.cli.calibrate import real_devices
-from shoal.cli.formatting import duration, figure
-from shoal.cli.inputs import Sizes, choose_sizes, parse_dimensions
-from shoal.cli.mesh_options import usage
+from shoal.cli.calibrate import hardware_devices
+from shoal.cli.formatting import duration, format_number
+from shoal.cli.inputs import DimSizes, choose_sizes, parse_dimensions
+from shoal.cli.placement_options import HELP, check_placement
 from shoal.errors import ShoalError
 from shoal.formats import hub, load
 from shoal.ir import Graph
@@ -31,30 +31,22 @@ class Objective(enum.StrEnum):
 
 
 Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="An ONNX, .shoal or GGUF file, or a language model's folder or hub id."
-    ),
+    str, typer.Argument(metavar="MODEL", help="An ONNX, .shoal or GGUF file, or an LLM's folder or hub id.")
 ]
 Machines = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FILE", show_default="this one's devices", help="Plan for the machines in a JSON file."
-    ),
+    str | None, typer.Option(metavar="FILE", show_default="this machine", help="A JSON file of machines.")
 ]
-Goal = Annotated[Objective, typer.Option(help="The time of one run, or the rate of a stream of them.")]
-Placement = Annotated[
-    str, typer.Option(metavar="HOW", help="auto, single, pipeline, tensor, mix, or ranks such as 0+1,2.")
-]
+ObjectiveOption = Annotated[Objective, typer.Option(help="Optimise the time of one run, or runs per second.")]
+Placement = Annotated[str, typer.Option(metavar="HOW", callback=check_placement, help=HELP)]
 ShowShards = Annotated[
-    bool, typer.Option("--shards", help="Also show whether each matmul and convolution is worth splitting.")
+    bool, typer.Option("--shards", help="Also show whether each matmul and convolution is worth sharding.")
 ]
 
 
 def plan(
     model: Model,
     machines: Machines = None,
-    objective: Goal = Objective.latency,
+    objective: ObjectiveOption = Objective.latency,
     placement: Placement = "auto",
     dimensions: options.Dimensions = None,
     context: generation_options.Context = None,
@@ -63,62 +55,59 @@ def plan(
     show_shards: ShowShards = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show where a model would run, with its predicted time and memory, and what lost."""
+    """Show where a model would run, its predicted time and memory, and the rejected alternatives."""
     from shoal.plan import auto_device, planner
     from shoal.plan.cost import calibration, cluster_file
-    from shoal.plan.placement import check_request
 
-    with usage():
-        check_request(objective.value, placement)
-        if machines is not None and threads:
-            raise ShoalError("--threads is for this machine: give each machine's threads in the file")
-    asked, cluster = (
-        parse_dimensions(dimensions),
-        None if machines is None else cluster_file.read_machines(machines),
-    )
-    graph, sizes = _read(model, asked, context, quantize)
+    if machines is not None and threads:
+        raise typer.BadParameter("--threads is for this machine: give each machine's threads in the file")
+    dims = parse_dimensions(dimensions)
+    cluster = None if machines is None else cluster_file.read_machines(machines)
+    graph, sizes = _load_graph(model, dims, context, quantize)
     if cluster:
-        found = planner.plan(graph, cluster, sizes.values, objective.value, placement)
+        decision = planner.plan(graph, cluster, sizes.values, objective.value, placement)
     else:
-        here = [calibration.known_machine(device, threads or usable_cores()) for device in real_devices()]
-        found = auto_device.plan_locally(graph, here, sizes.values, objective.value, placement)
-    shards = found.shards or (found.choose_shards() if show_shards else None)
+        local = [
+            calibration.known_machine(device, threads or usable_cores()) for device in hardware_devices()
+        ]
+        decision = auto_device.plan_locally(graph, local, sizes.values, objective.value, placement)
+    shards = decision.shards or (decision.choose_shards() if show_shards else None)
     if as_json:
-        report = {"model": model, "dimensions": sizes.values} | found.report()
+        report = {"model": model, "dimensions": sizes.values} | decision.report()
         output.print_json(report | ({"shards": shards.report()} if shards else {}))
         return
-    _print_plan(model, sizes, found)
-    _print_machines(found)
+    _print_plan(model, sizes, decision)
+    _print_machines(decision)
     if shards:
         _print_shards(shards)
-    if not cluster and any(x.device.calibration != "measured" for x in found.cluster.machines):
+    if not cluster and any(x.device.calibration != "measured" for x in decision.cluster.machines):
         output.print_text("\n`shoal calibrate` measures this machine, in a few seconds.")
 
 
-def _read(
-    model: str, asked: dict[str, int], context: int | None, quantize: str | None
-) -> tuple[Graph, Sizes]:
+def _load_graph(
+    model: str, dims: dict[str, int], context: int | None, quantize: str | None
+) -> tuple[Graph, DimSizes]:
+    """Return the model's graph, and the sizes to plan for. A language model defaults to one decode step."""
     if _is_language_model(model):
         from shoal.llm.loading import decoding_sizes, outline
 
         graph, capacity = outline(model, context, quantize)
-        typical = decoding_sizes(capacity) | ({"past": 0} if "seq" in asked else {})
-        values = choose_sizes(graph, typical | asked, {}).values
+        typical = decoding_sizes(capacity) | ({"past": 0} if "seq" in dims else {})
+        values = choose_sizes(graph, typical | dims, {}).values
         if values["past"] + values["seq"] > capacity:
-            raise ShoalError(
-                f"past and seq add up to more than the context of {capacity}: see --dim and --context"
-            )
-        sizes = Sizes(values, tuple(typical.keys() - asked.keys()))
+            raise ShoalError(f"past + seq is more than the context of {capacity}: see --dim and --context")
+        sizes = DimSizes(values, tuple(typical.keys() - dims.keys()))
     elif context or quantize:
         raise typer.BadParameter("--context and --quantize are for language models")
     else:
-        sizes = choose_sizes(graph := load(model), asked, {})
-    with sizes.suspected():
+        sizes = choose_sizes(graph := load(model), dims, {})
+    with sizes.explain_defaults():
         check_requirements(graph, sizes.values)
     return graph, sizes
 
 
 def _is_language_model(name: str) -> bool:
+    """Guess from its name, or from a file's magic number, whether a model is an LLM and not a graph file."""
     name = hub.canonical(name)
     if os.path.isfile(name):
         with open(name, "rb") as file:
@@ -128,27 +117,26 @@ def _is_language_model(name: str) -> bool:
     return os.path.isdir(name) or name.startswith(hub.SCHEME) or name.lower().endswith(".gguf") or "/" in name
 
 
-def _print_plan(model: str, sizes: Sizes, found: Plan) -> None:
-    chosen, machines = found.chosen, found.cluster.machines
+def _print_plan(model: str, sizes: DimSizes, decision: Plan) -> None:
+    chosen, machines = decision.chosen, decision.cluster.machines
     predicted = "nothing, since it would be a guess"
     if chosen.latency_seconds and chosen.period_seconds:
-        predicted = (
-            f"{duration(chosen.latency_seconds)} a run, and {_rate(chosen.period_seconds)} runs/s in a stream"
-        )
-        predicted += f" (a guess: {chosen.objection})" if chosen.objection else ""
-    output.print_facts(
+        latency, rate = duration(chosen.latency_seconds), _rate(chosen.period_seconds)
+        caveat = f" (a guess: {chosen.objection})" if chosen.objection else ""
+        predicted = f"{latency} per run, and {rate} runs/s in a stream{caveat}"
+    output.print_fields(
         {
             "Model": model,
             "Sizes": str(sizes),
-            "Placement": f"{chosen.strategy} ({chosen.layout}), for {found.objective}",
+            "Placement": f"{chosen.strategy} ({chosen.layout}), for {decision.objective}",
             "Predicted": predicted,
-            "Why": found.reason,
+            "Why": decision.reason,
         }
     )
     output.print_table(
         ["Stage", ">Rank", "Machine", ">Share", ">Memory", ">Receives", ">Transfer", ">Run"],
         (
-            [str(number), str(rank), machines[rank].name, f"{share:.0%}", format_bytes(memory)]
+            [number, rank, machines[rank].name, f"{share:.0%}", format_bytes(memory)]
             + [format_bytes(stage.received_bytes), _time(stage.transfer_seconds), _time(stage.seconds)]
             * (rank == stage.ranks[0])
             for number, stage in enumerate(chosen.stages)
@@ -156,48 +144,24 @@ def _print_plan(model: str, sizes: Sizes, found: Plan) -> None:
         ),
     )
     output.print_table(
-        ["Alternative", "Ranks", ">A run", ">Runs/s", "Why it lost"],
+        ["Alternative", "Ranks", ">Latency", ">Runs/s", "Why rejected"],
         (
             [x.strategy, x.layout, _time(x.latency_seconds), _rate(x.period_seconds), why]
-            for x, why in found.alternatives
+            for x, why in decision.alternatives
         ),
     )
 
 
-def _print_machines(found: Plan) -> None:
+def _print_machines(decision: Plan) -> None:
     rows = []
-    for rank, machine in enumerate(found.cluster.machines):
-        device, link = machine.device, found.cluster.link(0, rank)
+    for rank, machine in enumerate(decision.cluster.machines):
+        device, link = machine.device, decision.cluster.link(0, rank)
         rates = [f"{device.gflops:,.4g}", f"{device.gigabytes_per_second:,.4g}", format_bytes(machine.memory)]
-        is_remote = rank and machine.name != device.name
-        reach = (
-            f"{link.latency_seconds * 1e3:.3g} ms, {link.gigabytes_per_second:.3g} GB/s" if is_remote else ""
-        )
-        rows.append(
-            [
-                str(rank),
-                machine.name,
-                device.name,
-                device.calibration,
-                *rates,
-                reach,
-                found.left_out.get(rank, ""),
-            ]
-        )
-    output.print_table(
-        [
-            "Rank",
-            "Machine",
-            "Device",
-            "Figures",
-            ">GFLOP/s",
-            ">GB/s",
-            ">Memory",
-            "Link to rank 0",
-            "Left out",
-        ],
-        rows,
-    )
+        link_text = f"{link.latency_seconds * 1e3:.3g} ms, {link.gigabytes_per_second:.3g} GB/s"
+        notes = [link_text if rank and machine.name != device.name else "", decision.left_out.get(rank, "")]
+        rows.append([rank, machine.name, device.name, device.calibration, *rates, *notes])
+    headings = ["Rank", "Machine", "Device", "Profile", ">GFLOP/s", ">GB/s", ">Memory", "Link to rank 0"]
+    output.print_table([*headings, "Left out"], rows)
 
 
 def _print_shards(shards: ShardDecisions) -> None:
@@ -206,14 +170,14 @@ def _print_shards(shards: ShardDecisions) -> None:
             f"{x['op']} {' by '.join(x['operands'])}",
             _time(x["home_seconds"]),
             _time(x["seconds"]),
-            ", ".join(f"{piece['units']} on {piece['rank']}" for piece in x["pieces"]),
+            ", ".join(f"{shard['units']} on {shard['rank']}" for shard in x["pieces"]),
             " ".join([x["reason"], *(f"Not {y['rank']}: {y['reason']}." for y in x["left_out"][:3])]),
         )
         for x in shards.report()
     )
     output.print_table(
-        ["Product", ">Count", ">At home", ">Chosen", "Pieces", "Why"],
-        ([first, str(count), *rest] for (first, *rest), count in rows.items()),
+        ["Op", ">Count", ">Unsharded", ">Chosen", "Shards", "Why"],
+        ([first, count, *rest] for (first, *rest), count in rows.items()),
     )
 
 
@@ -222,4 +186,4 @@ def _time(seconds: float | None) -> str:
 
 
 def _rate(period: float | None) -> str:
-    return figure(1 / period) if period else ""
+    return format_number(1 / period) if period else ""

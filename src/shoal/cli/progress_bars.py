@@ -1,4 +1,4 @@
-"""Progress bars, on standard error."""
+"""Drawing the library's progress reports as `rich` progress bars on standard error."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 
 from shoal import progress
-from shoal.terminal import plain
+from shoal.terminal import escape
 
 
-def at_a_terminal() -> contextlib.AbstractContextManager[None]:
-    """Draw the tasks of this block, if there is someone to see them."""
+def show_at_terminal() -> contextlib.AbstractContextManager[None]:
+    """Draw progress bars for the tasks within this block, if standard error is a terminal."""
     return progress.shown_by(_bar) if sys.stderr and sys.stderr.isatty() else contextlib.nullcontext()
 
 
@@ -35,5 +35,5 @@ def _bar(label: str, total: float | None, unit: str) -> Iterator[progress.Advanc
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(plain(label[:1].upper() + label[1:]), total=total)
+        task = bar.add_task(escape(label[:1].upper() + label[1:]), total=total)
         yield functools.partial(bar.advance, task)

@@ -1,4 +1,4 @@
-"""`shoal run`."""
+"""The `shoal run` command, which runs a model once, on this machine or on a mesh."""
 
 import contextlib
 import time
@@ -9,8 +9,8 @@ import numpy as np
 import typer
 
 from shoal.cli import mesh_options, options, output, placement_options
-from shoal.cli.formatting import array_type, counted, duration, session_text
-from shoal.cli.inputs import make_feed, parse_dimensions
+from shoal.cli.formatting import array_type, duration, pluralize, session_text
+from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.array_files import SUFFIXES, write_arrays
@@ -39,19 +39,20 @@ def run(
     placement: placement_options.Placement = None,
     as_json: options.Json = False,
     *,
-    wanted: mesh_options.MeshOptions,
+    mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    placement = placement_options.chosen(placement, wanted)
-    wanted = wanted.checked() if wanted.wanted else wanted
-    asked, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
-    feed = make_feed(graph, inputs, asked, seed)
+    placement = placement_options.resolve(placement, mesh_args)
+    mesh_args = mesh_args.validated() if mesh_args.enabled else mesh_args
+    dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
+    feed = make_inputs(graph, inputs, dims, seed)
     sizes = check_inputs(graph, feed.arrays)[1]
-    if wanted.wanted and not wanted.on_mpi:  # MPI's ranks are already there, and only the first writes
+    # Under MPI the early checks are skipped: there is no wait for nodes, and only rank 0 may write files.
+    if mesh_args.enabled and not mesh_args.on_mpi:
         _check_before_waiting(graph, destination)
-    with wanted.connect(device, threads) if wanted.wanted else contextlib.nullcontext() as mesh:
+    with mesh_args.connect(device, threads) if mesh_args.enabled else contextlib.nullcontext() as mesh:
         program = mesh.compile(graph, sizes, placement=placement) if mesh else session.compile(graph, sizes)
         placement_options.announce(program)
         started = time.perf_counter()
@@ -61,30 +62,25 @@ def run(
         write_arrays(destination, results)
     if as_json:
         outputs = {
-            name: {"dtype": x.dtype.name, "shape": x.shape} | ({} if destination else {"values": x})
-            for name, x in results.items()
+            k: output.array_report(x) | ({} if destination else {"values": x}) for k, x in results.items()
         }
-        where = {"model": model, "device": session.device, "threads": session.threads}
-        where |= placement_options.report(program)
-        output.print_json(
-            where | feed.report() | {"seconds": seconds, "outputs": outputs, "file": destination}
-        )
+        report = output.session_report(model, session) | placement_options.report(program) | feed.report()
+        output.print_json(report | {"seconds": seconds, "outputs": outputs, "file": destination})
         return
-    used = len(getattr(program, "placement", ()))
-    ran = f"once in {duration(seconds)} on {counted(used, 'rank') if used else session_text(session)}"
-    output.print_facts({"Model": model, "Sizes": str(feed.sizes), "Ran": ran, "Wrote": destination or ""})
+    num_ranks = len(getattr(program, "placement", ()))
+    where = pluralize(num_ranks, "rank") if num_ranks else session_text(session)
+    ran = f"once in {duration(seconds)} on {where}"
+    output.print_fields({"Model": model, "Sizes": str(feed.sizes), "Ran": ran, "Wrote": destination or ""})
     feed.print()
-    output.print_table(
-        ["Output", "Type", ">Min", ">Mean", ">Max"],
-        ([name, array_type(x), *_statistics(x)] for name, x in results.items()),
-    )
+    rows = ([name, array_type(x), *_statistics(x)] for name, x in results.items())
+    output.print_table(["Output", "Type", ">Min", ">Mean", ">Max"], rows)
     if results and not destination:
         output.print_text("")
-        output.print_facts({name: _first_values(x) for name, x in results.items()})
+        output.print_fields({name: _first_values(x) for name, x in results.items()})
 
 
 def _check_before_waiting(graph: Graph, destination: str | None) -> None:
-    """Raise the errors that would otherwise come only once all the nodes had joined."""
+    """Check the graph and the output file, so that mistakes are reported before the wait for nodes."""
     from shoal.mesh.control.graph_bundle import require_weights
 
     verify(graph)
@@ -98,7 +94,7 @@ def _check_before_waiting(graph: Graph, destination: str | None) -> None:
 
 
 class _Discard(Exception):
-    """Leaves a `writing` block without replacing the file."""
+    """Raised to leave a `writing` block without replacing the file, which tests that it is writable."""
 
 
 def _statistics(array: Array) -> list[str]:

@@ -1,4 +1,7 @@
-"""Running and training across machines. An engine's library is imported only when that engine starts."""
+"""Distributed inference and training on a mesh: a coordinator (rank 0) and its worker nodes.
+
+The ZeroMQ and MPI libraries are imported only when a mesh uses them.
+"""
 
 from shoal.mesh.bootstrap.init_group import process_group
 from shoal.mesh.collectives.process_group import ProcessGroup

@@ -1,4 +1,4 @@
-"""Mesh: the coordinator's handle on its nodes."""
+"""`connect` and `Mesh`: the public API with which a coordinator forms a mesh and runs models on it."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from shoal.mesh.bootstrap.launch import LocalNodes
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.node import serve
-from shoal.mesh.parallel.data_parallel import Job, Training, TrainingReport
+from shoal.mesh.parallel.data_parallel import DataParallelRun, Job, TrainingReport
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
-from shoal.mesh.parallel.placement import place
+from shoal.mesh.parallel.placement import compile_on_mesh
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import parse_peers
-from shoal.mesh.transport.messages import Capabilities
+from shoal.mesh.transport.messages import NodeInfo
 from shoal.ops.operands import argument_error
 from shoal.plan.placement import Objective
 from shoal.session import Session
@@ -32,15 +32,22 @@ from shoal.train.validation import checked_int
 
 
 class Mesh:
-    """What `connect` returns. Leaving its `with` block, or `close`, frees the nodes for the next."""
+    """The coordinator's handle on a mesh, as returned by `connect`.
 
-    def __init__(self, crew: WorkerClient, resources: contextlib.ExitStack) -> None:
-        self.crew, self._resources = crew, resources
-        self.engine, self.world, self.session = crew.group.engine, crew.group.world, crew.equipment.session
+    Closing the mesh, or leaving its `with` block, frees the nodes to join another coordinator.
+    """
+
+    def __init__(self, client: WorkerClient, cleanup: contextlib.ExitStack) -> None:
+        self.crew, self._cleanup = client, cleanup
+        self.engine, self.world = client.group.engine, client.group.world
+        self.session = client.resources.session
 
     @property
-    def nodes(self) -> list[Capabilities]:
-        """The capabilities of each rank. The first look has them list their devices, which takes a moment."""
+    def nodes(self) -> list[NodeInfo]:
+        """A description of each rank.
+
+        The first access asks the nodes to list their devices, which is slow.
+        """
         self.crew.list_devices()
         return self.crew.nodes
 
@@ -52,32 +59,33 @@ class Mesh:
         placement: str | None = None,
         objective: Objective = "latency",
     ) -> Pipeline:
-        """Place a graph for these dynamic sizes on the ranks that are not lost, and load it.
+        """Partition a graph across the live ranks for these dynamic sizes, and load it as a `Pipeline`.
 
-        A `placement` hands it to the planner: `auto`, a strategy, or ranks such as `0+1,2`. Without one,
-        each rank gets a stage of equal arithmetic.
+        `placement` is passed to the planner: `auto`, a strategy, or a layout such as `0+1,2`. Without it,
+        each rank gets one pipeline stage, with about equal FLOPs.
         """
-        return place(self.crew, graph, sizes, placement, objective)
+        return compile_on_mesh(self.crew, graph, sizes, placement, objective)
 
     def pipeline(self, stages: Sequence[Stage], outputs: Sequence[str] | None = None) -> Pipeline:
-        """Load stages in place of any earlier ones. The coordinator runs the first only if no rank is spare.
+        """Load these stages, one on each rank, replacing any earlier pipeline.
 
-        `outputs` names outputs of any of the stages, and by default those of the last.
+        The coordinator runs the first stage only if there are more stages than workers. `outputs` may name
+        outputs of any stage, and defaults to those of the last.
         """
         return Pipeline(self.crew, stages, outputs)
 
     def train(self, job: Job, on_step: Callable[[int, Metrics], object] | None = None) -> TrainingReport:
-        """Train on every rank. An error after the first step has begun also closes the mesh."""
-        return Training(self.crew, job).run(on_step)
+        """Run a data-parallel training job on all ranks. An error during training also closes the mesh."""
+        return DataParallelRun(self.crew, job).run(on_step)
 
     def close(self) -> None:
-        self._resources.close()
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *outcome: Any) -> None:
-        self._resources.__exit__(*outcome)
+    def __exit__(self, *exc_info: Any) -> None:
+        self._cleanup.__exit__(*exc_info)
 
     def __repr__(self) -> str:
         return f"<Mesh of {self.world} on {self.engine}>"
@@ -94,57 +102,51 @@ def connect(
     wait: float = init_group.WAIT_SECONDS,
     device: str = "auto",
     threads: int | None = None,
-    say: terminal.Say | None = None,
+    say: terminal.LogFn | None = None,
     browser: bool = False,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
 ) -> Mesh:
-    """Be the coordinator of `world` ranks, once the others have joined. `local` starts them on this machine.
+    """Become the coordinator (rank 0) of a mesh of `world` ranks, blocking until the others have joined.
 
-    With `browser`, tabs may join as well, and `local` leaves the last rank for one.
-    Under MPI only rank 0 returns. The others serve it from within this call, and exit when it closes.
+    `local` starts the other ranks as child processes. `browser` lets browser tabs join too, and together with
+    `local` reserves the last rank for a tab. `say` receives status messages.
+
+    Under MPI only rank 0 returns. The other ranks serve it from within this call, and exit when it closes.
     """
-    on_mpi = init_group.chosen_engine("zmq" if local and engine is None else engine) == "mpi"
+    on_mpi = init_group.select_engine("zmq" if local and engine is None else engine) == "mpi"
     init_group.check_wait(wait)
     if local and (on_mpi or peers):
-        raise argument_error(
-            "connect", "local nodes join over ZeroMQ by themselves: leave out engine and peers"
-        )
-    check_browser_options(browser, tls_cert, tls_key, star=not on_mpi and len(parse_peers(peers, world)) < 2)
-    browsers = None
+        raise argument_error("connect", "local nodes always use ZeroMQ: leave out engine and peers")
+    addresses = [] if on_mpi else parse_peers(peers, world)
+    check_browser_options(browser, tls_cert, tls_key, star=not on_mpi and len(addresses) < 2)
+    gateway = None
     if browser:
         from shoal.mesh.browser import http_server, port_mux
 
         tls = None if tls_cert is None else http_server.tls_context(tls_cert, tls_key)
-        browsers = functools.partial(port_mux.PortMux, tls)
+        gateway = functools.partial(port_mux.PortMux, tls)
     if local and threads is None:
         threads = max(usable_cores() // checked_int("connect", "world", world, 1), 1)
-    say = say or terminal.say
-    equipment = NodeResources(Session(device, threads), shares=None)
-    with contextlib.ExitStack() as resources:
-        resources.callback(trim_heap)
-        if on_mpi:
-            group = init_group.mpi_group(world)
-        elif local:
-            nodes, token = resources.enter_context(contextlib.closing(LocalNodes())), auth.new_token()
-            options = [f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"]
-            invite = say if browser else terminal.silently
-            host = init_group.Host(world, (), listen or "127.0.0.1:0", token, wait, invite, browsers)
-            group = host.gather(
-                functools.partial(nodes.start, token=token, options=options), nodes.require_alive
-            )
-        else:
-            group = init_group.Host(
-                world, parse_peers(peers, world), listen, token, wait, say, browsers
-            ).gather()
+    log, resources = say or terminal.log, NodeResources(Session(device, threads), shares=None)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(trim_heap)
+        nodes, join_log = None, terminal.silently if local and not browser else log
+        if local:
+            nodes = LocalNodes([f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"])
+            cleanup.callback(nodes.close)
+            listen, token = listen or "127.0.0.1:0", auth.new_token()
+        server = init_group.RendezvousServer(world, addresses, listen, token, wait, join_log, gateway)
+        group = init_group.mpi_group(world) if on_mpi else server.gather(nodes)
         if group.rank:
-            serve(group, equipment, terminal.silently)
+            serve(group, resources, terminal.silently)
             sys.exit(0)
-        crew = WorkerClient(resources.enter_context(group), equipment, say, local=local)
-        return Mesh(crew, resources.pop_all())
+        client = WorkerClient(cleanup.enter_context(group), resources, log, local=local)
+        return Mesh(client, cleanup.pop_all())
 
 
 def check_browser_options(browser: bool, cert: PathLike | None, key: PathLike | None, *, star: bool) -> None:
+    """Reject browser and TLS options that conflict. `star` means ZeroMQ with at most one peer address."""
     if not browser and (cert, key) != (None, None):
         raise ShoalError("a TLS certificate is only for browsers: add --browser")
     if cert is None and key is not None:

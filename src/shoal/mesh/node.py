@@ -1,4 +1,4 @@
-"""A node: a machine that serves one coordinator after another."""
+"""The main loop of a node: a process that joins and serves one coordinator after another."""
 
 from __future__ import annotations
 
@@ -7,40 +7,42 @@ import gc
 import itertools
 import time
 
-from shoal.mesh.bootstrap.init_group import Guest
-from shoal.mesh.collectives.process_group import ProcessGroup, explanation
+from shoal.mesh.bootstrap.init_group import RendezvousClient
+from shoal.mesh.collectives.process_group import ProcessGroup, describe_error
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker
 from shoal.system import trim_heap
-from shoal.terminal import Say, deduplicated
+from shoal.terminal import LogFn, deduplicated
 
-_PAUSE_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
 
 
-def serve(group: ProcessGroup, equipment: NodeResources, say: Say) -> None:
+def serve(group: ProcessGroup, resources: NodeResources, log: LogFn) -> None:
+    """Serve as a worker in `group` until the coordinator finishes, and then close the group."""
     with group:
-        say(f"Joined {group.names[0]} as rank {group.rank} of {group.world}")
-        Worker(group, equipment, say).serve()
-    say("The coordinator has finished")
+        log(f"Joined {group.names[0]} as rank {group.rank} of {group.world}")
+        Worker(group, resources, log).serve()
+    log("The coordinator has finished")
 
 
-def serve_for_ever(guest: Guest, equipment: NodeResources) -> None:
-    """Whatever a coordinator or the network does, this says so and goes on."""
+def serve_forever(rendezvous: RendezvousClient, resources: NodeResources) -> None:
+    """Join and serve coordinators without end. Any error is logged, and the node then rejoins."""
     for served in itertools.count():
-        # Once it has reached a coordinator, a wait is no sign of a wrong address or a firewall.
-        dialling = dataclasses.replace(guest, say=deduplicated(guest.say))
+        # Once a node has joined one coordinator, its address is known to work, so it logs no more hints.
+        joiner = dataclasses.replace(rendezvous, log=deduplicated(rendezvous.log))
         try:
-            serve(_join_at_last(dialling, quiet=served > 0), equipment, guest.say)
+            serve(_join_with_retry(joiner, quiet=served > 0), resources, rendezvous.log)
         except Exception as error:
-            guest.say(f"error: {explanation(error)}")
-        gc.collect()  # graphs, which hold constants, are cycles, and an idle process never collects
+            rendezvous.log(f"error: {describe_error(error)}")
+        # Graphs are reference cycles that hold constants, and an idle node would never run a GC by itself.
+        gc.collect()
         trim_heap()
 
 
-def _join_at_last(guest: Guest, *, quiet: bool) -> ProcessGroup:
+def _join_with_retry(rendezvous: RendezvousClient, *, quiet: bool) -> ProcessGroup:
     while True:
         try:
-            return guest.join(wait=None, quiet=quiet)
+            return rendezvous.join(wait=None, quiet=quiet)
         except Exception as error:
-            guest.say(f"error: {explanation(error)}")
-            time.sleep(_PAUSE_SECONDS)
+            rendezvous.log(f"error: {describe_error(error)}")
+            time.sleep(_RETRY_SECONDS)

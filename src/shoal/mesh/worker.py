@@ -1,4 +1,4 @@
-"""What every rank but the coordinator does: answer its requests, until it leaves."""
+"""The request loop of a worker, which is any rank but the coordinator."""
 
 from __future__ import annotations
 
@@ -7,150 +7,165 @@ import contextlib
 from shoal.errors import ShoalError
 from shoal.formats import shoal_file
 from shoal.ir import Graph
-from shoal.mesh.collectives.all_reduce import open_join, time_joins
-from shoal.mesh.collectives.process_group import Departure, Lost, ProcessGroup, explanation
-from shoal.mesh.control.graph_bundle import with_weights
+from shoal.mesh.collectives.all_reduce import open_all_reduce, time_all_reduce
+from shoal.mesh.collectives.process_group import ProcessGroup, RankLeftError, RankLostError, describe_error
+from shoal.mesh.control.graph_bundle import total_bytes, with_weights
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.control.weight_cache import WeightCache
 from shoal.mesh.parallel.replica import Replica
 from shoal.mesh.parallel.shard_runner import ShardRunner
-from shoal.mesh.parallel.stage_runner import StageRunner, load_hop
+from shoal.mesh.parallel.stage_runner import StageRunner
 from shoal.mesh.transport import messages as m
 from shoal.system import format_bytes
 from shoal.system.shared_memory import SharedMemory
-from shoal.terminal import Say
+from shoal.terminal import LogFn
 
 _REQUESTS = (
-    *(m.Activations, m.Cue, m.Describe, m.ListDevices, m.Echo, m.Offer, m.Push),
-    *(m.ShareMemory, m.Handle, m.LoadStage, m.TimeJoin, m.LoadJob, m.Train),
+    *(m.Activations, m.RunRequest, m.GetNodeInfo, m.ListDevices, m.Ping, m.GraphOffer, m.PushTensors),
+    *(m.CreateSharedMemory, m.MemoryHandle, m.LoadStage, m.TimeAllReduce, m.LoadJob, m.StartTraining),
 )
 
 
 class Worker:
-    """Serves one coordinator. A request that fails is refused with the reason, and the worker goes on."""
+    """Serves one coordinator's requests. A request that fails gets an `ErrorReply`, and serving continues."""
 
-    def __init__(self, group: ProcessGroup, equipment: NodeResources, say: Say) -> None:
-        self._group, self._equipment, self._say = group, equipment, say
-        self._store = WeightCache()
-        self._offer: m.Offer | None = None
-        self._found: m.Tensors = {}
-        self._received = 0
-        self._hop: StageRunner | None = None
-        self._memory: SharedMemory | None = None
+    def __init__(self, group: ProcessGroup, resources: NodeResources, log: LogFn) -> None:
+        self._group, self._node, self._log = group, resources, log
+        self._cache = WeightCache()
+        self._offer: m.GraphOffer | None = None
+        self._uri_weights: m.TensorDict = {}
+        """The weights of the accepted graph offer that this worker loaded from its shared folders."""
+        self._received_bytes = 0
+        self._stage: StageRunner | None = None
+        self._shm: SharedMemory | None = None
         self._replica: Replica | None = None
 
     def serve(self) -> None:
-        with contextlib.suppress(Departure):
+        """Handle requests until the coordinator closes the mesh."""
+        with contextlib.suppress(RankLeftError):
             while True:
                 try:
-                    self._handle(*self._group.next_message(m.Channel.REQUEST))
-                except Lost as loss:
-                    self._say(f"The mesh goes on, though {loss}")
+                    self._handle(*self._group.recv_bytes(m.Channel.REQUEST))
+                except RankLostError as error:
+                    self._log(f"The mesh continues, although {error}")
 
-    def _handle(self, sender: int, message: bytes | memoryview) -> None:
+    def _handle(self, sender: int, message: memoryview) -> None:
+        """Decode one request and carry it out. Every request except a run of the stage gets a reply."""
         try:
             request, tensors = m.unpack(message, *_REQUESTS)
-            if isinstance(request, m.Activations | m.Cue):
-                self._run(sender, request, tensors)
-                return
+            if isinstance(request, m.Activations | m.RunRequest):
+                return self._run(sender, request, tensors)
             if sender != 0:
                 raise ShoalError("only the coordinator makes requests")
-            training = self._replica if isinstance(request, m.Train) else None
-            reply = None if training else self._answer(request, tensors)
+            reply = self._execute(request, tensors)
         except Exception as error:
-            training, reply = None, m.Refusal(explanation(error))
-            self._say(f"Refused a request: {explanation(error)}")
-        if training:
-            # The other ranks wait on this one at every step, so an error here must end the whole group.
-            self._replica, reply = None, training.train()
-        self._group.post(sender, m.Channel.REPLY, reply)
+            reply = m.ErrorReply(describe_error(error))
+            self._log(f"Refused a request: {reply.reason}")
+        if isinstance(reply, Replica):
+            # Every training step is a collective, so an error here must propagate and abort the whole group.
+            self._replica, reply = None, reply.train()
+        self._group.send_message([sender], m.Channel.REPLY, reply)
 
-    def _answer(self, request: object, tensors: m.Tensors) -> object:
+    def _execute(self, request: m.WireMessage, tensors: m.TensorDict) -> m.WireMessage | Replica:
+        """Carry out one of the coordinator's requests.
+
+        Return the reply, or the replica that must now train.
+        """
         match request:
-            case m.Describe():
-                if request.measure:
-                    self._equipment.calibrate()
-                return self._equipment.capabilities(self._group)
+            case m.GetNodeInfo():
+                if request.calibrate:
+                    self._node.calibrate()
+                return self._node.node_info(self._group)
             case m.ListDevices():
-                return m.Devices(self._equipment.devices())
-            case m.Echo():
+                return m.DeviceList(self._node.devices())
+            case m.Ping():
                 pass
-            case m.ShareMemory():
-                self._memory = SharedMemory.create(request.size)
-                return m.Handle(*self._memory.handle)
-            case m.Handle():
-                self._memory = SharedMemory.attach(request.process, request.descriptor, request.secret)
-            case m.TimeJoin() if "rows" in tensors:
-                join = open_join(self._group, request.team, request.ring, self._memory)
-                return time_joins(join, tensors["rows"], request.repetitions)
-            case m.Offer():
-                return self._consider(request)
-            case m.Push() if self._offer and not self._equipment.stage:
+            case m.CreateSharedMemory():
+                self._shm = SharedMemory.create(request.size)
+                return m.MemoryHandle(*self._shm.handle)
+            case m.MemoryHandle():
+                self._shm = request.attach()
+            case m.TimeAllReduce() if "rows" in tensors:
+                endpoint = open_all_reduce(self._group, request.tp_group, request.pipeline_id, self._shm)
+                return time_all_reduce(endpoint, tensors["rows"], request.repetitions)
+            case m.GraphOffer():
+                return self._accept_offer(request)
+            case m.PushTensors() if self._offer and not self._node.stage:
                 for digest, data in tensors.items():
-                    self._store.put(digest, data)
-                    self._received += data.nbytes
+                    self._cache.put(digest, data)
+                    self._received_bytes += data.nbytes
             case m.LoadStage() if self._offer and self._offer.purpose == "stage":
                 self._load_stage(self._offer, request)
             case m.LoadJob() if self._offer and self._offer.purpose == "training":
-                graph, equipment = self._graph(self._offer, request.gradient), self._equipment
-                self._replica = Replica(
-                    self._group, equipment.session_on(None), equipment.shares, graph, request, tensors
-                )
-                self._say(f"Training on rows {request.share[0]} to {request.share[1]} of {request.rows}")
+                graph = self._deserialize(self._offer, request.gradient_graph)
+                session = self._node.session_for(None)
+                self._replica = Replica(self._group, session, self._node.folders, graph, request, tensors)
+                start, stop = request.row_range
+                self._log(f"Training on rows {start} to {stop} of {request.num_rows}")
+            case m.StartTraining() if self._replica:
+                return self._replica
             case _:
-                raise ShoalError(f"{type(request).__name__} came out of turn")
-        return m.Done()
+                raise ShoalError(f"the request {request.kind} came out of order")
+        return m.Ack()
 
-    def _consider(self, offer: m.Offer) -> m.Acceptance:
-        self._offer, self._replica, equipment = None, None, self._equipment
-        if equipment.stage and (offer.purpose, offer.fingerprint) != ("stage", equipment.fingerprint):
+    def _accept_offer(self, offer: m.GraphOffer) -> m.OfferAccepted:
+        """Check that this node can serve the offered graph, and reply with the tensors that it lacks."""
+        self._offer, self._replica, node = None, None, self._node
+        if node.stage and (offer.purpose, offer.fingerprint) != ("stage", node.fingerprint):
             problem = "this is another" if offer.purpose == "stage" else "does not train"
             raise ShoalError(
-                f"it serves only the stage {equipment.stage.name!r}, and {problem}: start it without --stage"
+                f"it serves only the stage {node.stage.name!r}, and {problem}: start it without --stage"
             )
-        equipment.session_on(offer.device)
-        equipment.vet(offer)
-        self._found = {name: equipment.shares.resolve(uri) for name, uri in offer.weights.items()}
-        missing = () if equipment.stage else self._store.prepare(offer.contents.values())
-        self._offer, self._received = offer, 0
-        return m.Acceptance(missing)
+        node.session_for(offer.device)  # Opening a session checks that the requested device is available.
+        node.check_capacity(offer)
+        self._uri_weights = node.folders.load(offer.weight_uris)
+        missing = () if node.stage else self._cache.prepare(offer.digests.values())
+        self._offer, self._received_bytes = offer, 0
+        return m.OfferAccepted(missing)
 
-    def _graph(self, offer: m.Offer, text: str) -> Graph:
-        tensors = {name: self._store.get(content) for name, content in offer.contents.items()}
+    def _deserialize(self, offer: m.GraphOffer, text: str) -> Graph:
+        """Deserialize an offered graph, with its weights from the cache and from shared folders."""
+        tensors = {name: self._cache.get(digest) for name, digest in offer.digests.items()}
         graph = shoal_file.deserialize(text, tensors)
-        bound = with_weights(graph, self._found)
-        graph.arrays.clear()  # its values refer to it, so it lasts until the cycle collector runs
-        return bound
+        with_uris = with_weights(graph, self._uri_weights)
+        # The deserialized graph is a reference cycle, so it would keep its weights alive until the next GC.
+        graph.arrays.clear()
+        return with_uris
 
-    def _load_stage(self, offer: m.Offer, request: m.LoadStage) -> None:
-        if request.successor == self._group.rank or not 0 <= request.successor < self._group.world:
-            raise ShoalError(f"a stage cannot pass its results to rank {request.successor}")
-        self._hop = None
-        graph = self._equipment.stage or self._graph(offer, request.graph)
-        self._hop = load_hop(
-            self._group, self._equipment.session_on(offer.device), graph, request, self._memory
-        )
-        held = format_bytes(sum(array.nbytes for array in graph.arrays.values()))
-        self._say(
-            f"Serving {graph.name!r}: {held} of weights, after receiving {format_bytes(self._received)}"
-        )
+    def _load_stage(self, offer: m.GraphOffer, request: m.LoadStage) -> None:
+        if request.next_rank == self._group.rank or not 0 <= request.next_rank < self._group.world:
+            raise ShoalError(f"a stage cannot pass its results to rank {request.next_rank}")
+        self._stage = None
+        graph = self._node.stage or self._deserialize(offer, request.graph)
+        session = self._node.session_for(offer.device)
+        self._stage = StageRunner(self._group, session, graph, request, self._shm)
+        size, received = format_bytes(total_bytes(graph.arrays)), format_bytes(self._received_bytes)
+        self._log(f"Serving {graph.name!r}: {size} of weights, after receiving {received}")
 
-    def _run(self, sender: int, note: m.Activations | m.Cue, tensors: m.Tensors) -> None:
-        """A loss ends a ring, though word of it may overtake a run that the coordinator had begun."""
-        if self._hop and self._hop.ring < note.ring:  # a later pipeline has no stage for this rank
-            self._hop, self._memory, self._found, self._store = None, None, {}, WeightCache()
-        if not (hop := self._hop) or (hop.ring, hop.losses) != (note.ring, len(self._group.lost)):
+    def _run(self, sender: int, request: m.Activations | m.RunRequest, tensors: m.TensorDict) -> None:
+        """Run the loaded stage or shard, unless the request is for a stale pipeline.
+
+        A lost rank invalidates the pipeline. The notice of the loss can overtake a run that the coordinator
+        had already sent, and such a run is dropped.
+        """
+        if not (stage := self._stage):
             return
-        if isinstance(note, m.Activations):
-            self._pass_on(hop, note, tensors)
-        elif isinstance(hop.program, ShardRunner) and sender == hop.program.leader:
-            hop.program.follow(note, tensors)
+        if stage.pipeline_id < request.pipeline_id:
+            # A newer pipeline has no stage on this rank, so free the old stage's memory.
+            self._stage, self._shm, self._uri_weights, self._cache = None, None, {}, WeightCache()
+        if (stage.pipeline_id, stage.num_lost) != (request.pipeline_id, len(self._group.lost)):
+            return
+        if isinstance(request, m.Activations):
+            self._forward(stage, request, tensors)
+        elif isinstance(stage.program, ShardRunner) and sender == stage.program.leader:
+            stage.program.follow(request.sequence, tensors)
 
-    def _pass_on(self, hop: StageRunner, note: m.Activations, tensors: m.Tensors) -> None:
+    def _forward(self, stage: StageRunner, request: m.Activations, tensors: m.TensorDict) -> None:
+        """Run the stage, and send its outputs or its error to the next stage or to the coordinator."""
         try:
-            message = m.pack(note, {} if note.failure else hop.run(tensors))
+            message = m.pack(request, {} if request.error else stage.run(tensors))
         except Exception as error:
-            note.failure = f"{self._group.name_of(self._group.rank)}: {explanation(error)}"
-            message = m.pack(note)
-        channel = m.Channel.REQUEST if hop.successor else m.Channel.RESULT
-        self._group.post_bytes([hop.successor], channel, message)
+            request.error = f"{self._group.name_of(self._group.rank)}: {describe_error(error)}"
+            message = m.pack(request)
+        channel = m.Channel.REQUEST if stage.next_rank else m.Channel.RESULT
+        self._group.send_bytes([stage.next_rank], channel, message)

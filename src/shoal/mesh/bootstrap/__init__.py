@@ -1,1 +1,1 @@
-"""Forming a process group: launching ranks, discovery and rendezvous."""
+"""Forming a process group: launching local ranks, discovering the coordinator, and the rendezvous."""

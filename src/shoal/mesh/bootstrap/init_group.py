@@ -1,4 +1,4 @@
-"""From what a user gives, such as a world, peers and a token, to a ProcessGroup on the right engine."""
+"""Creating a `ProcessGroup` on ZeroMQ or MPI from the user's options, such as world size, peers and token."""
 
 from __future__ import annotations
 
@@ -10,39 +10,40 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from shoal import terminal
 from shoal.errors import ShoalError
-from shoal.mesh.bootstrap.launch import MPI_ADVICE, under_mpi
-from shoal.mesh.collectives.all_to_all import LoneGroup
+from shoal.mesh.bootstrap.launch import MPI_ADVICE, LocalNodes, under_mpi
+from shoal.mesh.collectives.all_to_all import SingleRankGroup
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.transport import auth
-from shoal.mesh.transport.addresses import EVERYWHERE, Address, parse_address, parse_peers
-from shoal.mesh.transport.messages import LONGEST_NAME, MAX_WORLD, Hello, require_name
+from shoal.mesh.transport.addresses import ALL_INTERFACES, Address, parse_address, parse_peers
+from shoal.mesh.transport.messages import MAX_NAME_LENGTH, MAX_WORLD, Hello, check_name
 from shoal.ops.operands import argument_error, real
 from shoal.system.polling import deadline_after
-from shoal.terminal import Say, deduplicated
+from shoal.terminal import LogFn, deduplicated
 from shoal.train.validation import checked_int
 
 if TYPE_CHECKING:
-    from shoal.mesh.transport.zmq_links import Links
+    from shoal.mesh.transport.zmq_links import LinkManager
 
 Engine: TypeAlias = Literal["zmq", "mpi"]
 
 WAIT_SECONDS = 300.0
 
-_PATIENCE_SECONDS = 10.0
-"""After this long with nobody there, a person is told what may be wrong."""
-_WHY_UNDISCOVERED = (
+_HINT_SECONDS = 10.0
+"""After waiting this long for a peer, a rank prints a hint about what may be wrong."""
+_DISCOVERY_HINT = (
     "Discovery is multicast, which does not cross routers or VPNs, and which guest Wi-Fi, containers and "
     "firewalls (UDP port 5353) often block."
 )
 
 
-def own_name() -> str:
-    return socket.gethostname()[:LONGEST_NAME] or "node"
+def local_name() -> str:
+    return socket.gethostname()[:MAX_NAME_LENGTH] or "node"
 
 
-def chosen_engine(engine: str | None) -> Engine:
+def select_engine(engine: str | None) -> Engine:
+    """Validate the engine's name. The default is MPI under an MPI launcher, and ZeroMQ otherwise."""
     if engine not in (None, "zmq", "mpi"):
-        raise ShoalError(f"the engine is zmq or mpi, and {engine!r} is neither")
+        raise ShoalError(f"the engine must be zmq or mpi, and it is {engine!r}")
     return "mpi" if engine == "mpi" or (engine is None and under_mpi()) else "zmq"
 
 
@@ -61,22 +62,26 @@ def process_group(
     token: str | None = None,
     wait: float = WAIT_SECONDS,
 ) -> ProcessGroup:
-    """Join a group whose ranks all run a program of yours. Under MPI's launcher it needs no arguments."""
-    if chosen_engine(engine) == "mpi":
+    """Create this rank's process group, for a program that every rank runs (SPMD).
+
+    Under an MPI launcher no arguments are needed.
+    """
+    if select_engine(engine) == "mpi":
         return mpi_group(world)
     check_wait(wait)
     addresses = parse_peers(peers, world)
     if checked_int("process_group", "rank", rank) == 0:
-        return Host(world, addresses, listen, token, wait, terminal.say).gather()
-    return Guest(addresses, rank, listen, auth.required_token(token), own_name(), terminal.say).join(wait)
+        return RendezvousServer(world, addresses, listen, token, wait, terminal.log).gather()
+    client = RendezvousClient(addresses, rank, listen, auth.required_token(token), local_name(), terminal.log)
+    return client.join(wait)
 
 
 def mpi_group(world: int | None) -> ProcessGroup:
     try:
         from shoal.mesh.collectives.mpi import MpiGroup
-    except (ImportError, RuntimeError) as error:  # the second is how mpi4py says that it found no MPI library
+    except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError if it finds no MPI library
         raise ShoalError(f"MPI is not available ({str(error).splitlines()[0]}): {MPI_ADVICE}") from None
-    group = MpiGroup(own_name())
+    group = MpiGroup(local_name())
     if world not in (None, group.world):
         group.close()
         raise ShoalError(f"the world is {world}, and MPI started {group.world}: use `mpiexec -n {world}`")
@@ -84,139 +89,141 @@ def mpi_group(world: int | None) -> ProcessGroup:
 
 
 class Gateway(Protocol):
-    """A listener in front of the links, through which ranks that do not speak ZeroMQ join too."""
+    """A public listener in front of the ZeroMQ socket, which lets browsers join on the same port as nodes."""
 
     address: Address
 
-    def invitation(self, addresses: Sequence[Address]) -> str: ...
+    def join_instructions(self, addresses: Sequence[Address]) -> str: ...
 
-    def stop_gathering(self) -> None: ...
+    def stop_admitting(self) -> None: ...
 
 
 @dataclass
-class Host:
-    """Rank 0 of a ZeroMQ group."""
+class RendezvousServer:
+    """Rank 0's side of forming a ZeroMQ process group: it listens, and waits for the other ranks to join."""
 
     world: int | None
     peers: Sequence[Address]
     listen: str | None
     token: str | None
     wait: float
-    say: Say
-    browsers: Callable[[Links, Address, int, str, Say], Gateway] | None = None
-    """If they may join, it opens their gateway, given the address, the world and the token."""
+    log: LogFn
+    open_gateway: Callable[[LinkManager, Address, int, str, LogFn], Gateway] | None = None
+    """If browsers may join, this function opens the listener that they connect to."""
 
-    def gather(
-        self, start: Callable[[int, Address], None] | None = None, watch: Callable[[], None] = lambda: None
-    ) -> ProcessGroup:
-        """Wait for the nodes. People are told how to start them, unless `start` does it.
+    def gather(self, local_nodes: LocalNodes | None = None) -> ProcessGroup:
+        """Wait until all ranks have joined, and return the process group.
 
-        `start` is given the number of ranks that are not left for a browser.
+        `local_nodes` are started for every rank but one that is reserved for a browser. Without them, the
+        user is shown the command that starts a node.
         """
-        world = checked_int(
-            "a mesh", "world", max(len(self.peers), 1) if self.world is None else self.world, 1
-        )
+        peers = self.peers
+        world = checked_int("a mesh", "world", max(len(peers), 1) if self.world is None else self.world, 1)
         if world > MAX_WORLD:
-            raise ShoalError(f"ZeroMQ joins at most {MAX_WORLD} ranks: use MPI for {world}")
+            raise ShoalError(f"the zmq engine supports at most {MAX_WORLD} ranks: use MPI for {world}")
         if world == 1:
-            return LoneGroup(0, [own_name()])
+            return SingleRankGroup(0, [local_name()])
         from shoal.mesh.bootstrap import rendezvous
 
-        token, say = auth.given_token(self.token) or auth.kept_token(), deduplicated(self.say)
-        wanted = parse_address(self.listen) if self.listen else self.peers[0] if self.peers else EVERYWHERE
-        discoverable = not (start or self.peers or wanted.is_loopback)
-        with rendezvous.opening(token, say) as links, contextlib.ExitStack() as stack:
-            if door := self.browsers and self.browsers(links, wanted, world, token, say):
-                stack.callback(door.stop_gathering)
-            bound = door.address if door else links.listen(wanted)
-            reachable = [self.peers[0]] if self.peers and self.peers[0].port else bound.as_others_see_it()
-            if start:
-                start(world - bool(self.browsers), reachable[0])
+        token, log = auth.optional_token(self.token) or auth.stored_token(), deduplicated(self.log)
+        address = parse_address(self.listen) if self.listen else peers[0] if peers else ALL_INTERFACES
+        discoverable = not (local_nodes or peers or address.is_loopback)
+        with rendezvous.open_links(token, log) as links, contextlib.ExitStack() as stack:
+            if gateway := self.open_gateway and self.open_gateway(links, address, world, token, log):
+                stack.callback(gateway.stop_admitting)
+            bound = gateway.address if gateway else links.listen(address)
+            reachable = [peers[0]] if peers and peers[0].port else bound.advertised()
+            if local_nodes:
+                local_nodes.start(world - bool(gateway), reachable[0], token)
             else:
-                self.say(self._invitation(world, reachable[0], token, discoverable))
-            if door:
-                self.say(door.invitation(reachable))
+                self.log(self._join_instructions(world, reachable[0], token, discoverable))
+            if gateway:
+                self.log(gateway.join_instructions(reachable))
             if discoverable:
                 from shoal.mesh.bootstrap.discovery import advertising
 
-                stack.enter_context(advertising(reachable, token, say))
-            advice = f"{_WHY_UNDISCOVERED} " * discoverable + (
+                stack.enter_context(advertising(reachable, token, log))
+            advice = f"{_DISCOVERY_HINT} " * discoverable + (
                 f"Give each node --peers {' or '.join(map(str, reachable))}, "
                 f"and let TCP port {bound.port} through this machine's firewall."
             )
-            slow, late = map(deadline_after, (_PATIENCE_SECONDS, self.wait))
+            show_hint, timed_out = map(deadline_after, (_HINT_SECONDS, self.wait))
 
-            def waiting(present: int) -> None:
-                watch()
-                if late():
-                    raise ShoalError(f"only {present} of {world} ranks came in {self.wait:g} s. {advice}")
-                if slow() and discoverable:
-                    say(f"Still waiting. {advice}")
+            def on_wait(joined: int) -> None:
+                if local_nodes:
+                    local_nodes.require_alive()
+                if timed_out():
+                    raise ShoalError(f"only {joined} of {world} ranks joined in {self.wait:g} s. {advice}")
+                if show_hint() and discoverable:
+                    log(f"Still waiting. {advice}")
 
-            return rendezvous.admit(links, own_name(), world, say, waiting)
+            return rendezvous.admit(links, local_name(), world, log, on_wait)
 
-    def _invitation(self, world: int, address: Address, token: str, discoverable: bool) -> str:
+    def _join_instructions(self, world: int, address: Address, token: str, discoverable: bool) -> str:
         if len(self.peers) > 1:
-            listed = ",".join(map(str, self.peers))
-            commands = [f"  shoal node --peers {listed} --rank {n} --token {token}" for n in range(1, world)]
+            peers = ",".join(map(str, self.peers))
+            commands = [f"  shoal node --peers {peers} --rank {n} --token {token}" for n in range(1, world)]
         else:
             commands = [f"  shoal node --peers {address} --token {token}"]
         heading = f"Waiting for {world - 1} more of {world} ranks. On each other machine, run:"
-        footing = ["On this network, --peers may be left out."] * discoverable
-        return "\n".join([heading, *commands, *footing])
+        footer = ["On this network, --peers may be left out."] * discoverable
+        return "\n".join([heading, *commands, *footer])
 
 
 @dataclass
-class Guest:
-    """Any other rank of a ZeroMQ group. With no peers it finds the coordinator by discovery."""
+class RendezvousClient:
+    """A node's side of forming a ZeroMQ process group. With no peers it finds the coordinator by mDNS."""
 
     peers: Sequence[Address]
     rank: int | None
     listen: str | None
     token: str
     name: str
-    say: Say
+    log: LogFn
 
     def __post_init__(self) -> None:
         if len(self.peers) > 1 and not (self.rank and 0 < self.rank < len(self.peers)):
             raise ShoalError(f"with a peer for each rank, give --rank from 1 to {len(self.peers) - 1}")
         if self.listen and len(self.peers) < 2:
-            raise ShoalError(
-                "a node of a star only dials out: leave out --listen, or give a peer for each rank"
-            )
-        require_name(self.name)
+            raise ShoalError("a node in a star does not listen: drop --listen, or give a peer for each rank")
+        check_name(self.name)
         if self.listen:
             parse_address(self.listen)
 
     def join(self, wait: float | None, *, quiet: bool = False) -> ProcessGroup:
-        """Unless it is `quiet`, a long wait brings advice on what may be wrong."""
+        """Join the coordinator within `wait` seconds.
+
+        Unless `quiet`, a long wait logs troubleshooting hints.
+        """
         from shoal.mesh.bootstrap import rendezvous
 
-        slow, late = map(deadline_after, (_PATIENCE_SECONDS, wait))
+        show_hint, timed_out = map(deadline_after, (_HINT_SECONDS, wait))
 
-        def complain(problem: str) -> None:
-            if late():
+        def report(problem: str) -> None:
+            if timed_out():
                 raise ShoalError(problem)
-            if slow() and not quiet:
-                self.say(problem)
+            if show_hint() and not quiet:
+                self.log(problem)
 
         addresses = self.peers[:1]
         if not addresses:
-            from shoal.mesh.bootstrap.discovery import find
+            from shoal.mesh.bootstrap.discovery import find_coordinator
 
             advice = "Add --peers HOST:PORT, as in the command that the coordinator prints"
-            problem = f"Discovery has found no coordinator. {_WHY_UNDISCOVERED} {advice}"
-            addresses = find(self.token, self.say, lambda: complain(problem))
-        stale = deadline_after(None if self.peers else _PATIENCE_SECONDS)
+            problem = f"Discovery has found no coordinator. {_DISCOVERY_HINT} {advice}"
+            addresses = find_coordinator(self.token, self.log, lambda: report(problem))
+        # A discovered address may be out of date, so give up on it if nobody answers there.
+        stale = deadline_after(None if self.peers else _HINT_SECONDS)
 
-        def waiting(answered: bool) -> None:
-            silence = f"Nobody answers at {addresses[0]}: start the coordinator, or check its firewall"
+        def on_wait(answered: bool) -> None:
+            no_answer = f"Nobody answers at {addresses[0]}: start the coordinator, or check its firewall"
             if not answered and stale():
-                raise ShoalError(silence)
-            complain("The coordinator is waiting for other nodes" if answered else silence)
+                raise ShoalError(no_answer)
+            report("The coordinator is waiting for other nodes" if answered else no_answer)
 
-        own = self.peers[self.rank] if self.rank and len(self.peers) > 1 else None
-        with rendezvous.opening(self.token, self.say) as links:
-            if own:
-                links.listen(parse_address(self.listen) if self.listen else own)
-            return rendezvous.join(links, Hello(self.name, self.rank, own and str(own)), addresses, waiting)
+        own_address = self.peers[self.rank] if self.rank and len(self.peers) > 1 else None
+        with rendezvous.open_links(self.token, self.log) as links:
+            if own_address:
+                links.listen(parse_address(self.listen) if self.listen else own_address)
+            hello = Hello(self.name, self.rank, own_address and str(own_address))
+            return rendezvous.join(links, hello, addresses, on_wait)

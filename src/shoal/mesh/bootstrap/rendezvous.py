@@ -1,4 +1,4 @@
-"""Forming a ZeroMQ group: the coordinator admits nodes until the world is whole, and deals out the ranks."""
+"""The ZeroMQ rendezvous protocol: the coordinator admits nodes until all have joined, then assigns ranks."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from shoal.errors import ShoalError
 from shoal.formats.files import error_context
 from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.transport.addresses import Address, parse_address
-from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, is_name, pack, require_name, unpack
-from shoal.mesh.transport.zmq_links import Event, Frame, Kind, Link, Links
-from shoal.terminal import Say
+from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, check_name, is_valid_name, pack, unpack
+from shoal.mesh.transport.zmq_links import FrameKind, Link, LinkEvent, LinkManager, WireFrame
+from shoal.terminal import LogFn
 
 
 @contextlib.contextmanager
-def opening(token: str, say: Say) -> Iterator[Links]:
-    """Links for a group to take over. They are closed only if the block fails."""
-    links = Links(token, say)
+def open_links(token: str, log: LogFn) -> Iterator[LinkManager]:
+    """Yield a new `LinkManager` for a process group to take over, and close it only if the block raises."""
+    links = LinkManager(token, log)
     try:
         yield links
     except BaseException:
@@ -26,63 +26,68 @@ def opening(token: str, say: Say) -> Iterator[Links]:
         raise
 
 
-def admit(links: Links, name: str, world: int, say: Say, waiting: Callable[[int], None]) -> ZmqGroup:
-    """Be rank 0, on links that listen. `waiting` is told often how many ranks there are, and may raise."""
-    guests: dict[Link, Hello] = {}
-    while len(guests) < world - 1:
-        waiting(1 + len(guests))
+def admit(links: LinkManager, name: str, world: int, log: LogFn, on_wait: Callable[[int], None]) -> ZmqGroup:
+    """Run the coordinator's side of the rendezvous on links that are listening, and return rank 0's group.
+
+    `on_wait` is called regularly with the number of ranks so far, and may raise to end the wait.
+    """
+    joined: dict[Link, Hello] = {}
+    while len(joined) < world - 1:
+        on_wait(1 + len(joined))
         for link, event in links.poll():
             if isinstance(event, str):
-                if link in guests:
-                    say(f"{guests.pop(link).name} left before the mesh was whole: {event}")
+                if link in joined:
+                    log(f"{joined.pop(link).name} left before all ranks had joined: {event}")
             elif link.lost is None:
                 try:
-                    guests[link] = _vetted(event, list(guests.values()), world)
-                    say(f"{guests[link].name} joined: {1 + len(guests)} of {world}")
+                    joined[link] = _check_hello(event, list(joined.values()), world)
+                    log(f"{joined[link].name} joined: {1 + len(joined)} of {world}")
                 except ShoalError as error:
                     links.refuse(link, str(error))
-    free = (rank for rank in range(1, world) if all(hello.rank != rank for hello in guests.values()))
-    routes = {hello.rank or next(free): link for link, hello in guests.items()}
-    hellos = [Hello(name, 0, None), *(guests[routes[rank]] for rank in range(1, world))]
-    roll = secrets.randbits(32), tuple(x.name for x in hellos), tuple(x.address for x in hellos)
+    free_ranks = (rank for rank in range(1, world) if all(hello.rank != rank for hello in joined.values()))
+    routes = {hello.rank or next(free_ranks): link for link, hello in joined.items()}
+    hellos = [Hello(name, 0, None), *(joined[routes[rank]] for rank in range(1, world))]
+    membership = secrets.randbits(32), tuple(x.name for x in hellos), tuple(x.address for x in hellos)
     for rank, link in routes.items():
-        links.send(link, Frame(Kind.WELCOME, pack(Welcome(rank, *roll))))
-    return ZmqGroup(links, Welcome(0, *roll), routes)
+        links.send(link, WireFrame(FrameKind.WELCOME, pack(Welcome(rank, *membership))))
+    return ZmqGroup(links, Welcome(0, *membership), routes)
 
 
 def join(
-    links: Links, hello: Hello, addresses: Sequence[Address], waiting: Callable[[bool], None]
+    links: LinkManager, hello: Hello, addresses: Sequence[Address], on_wait: Callable[[bool], None]
 ) -> ZmqGroup:
-    """Dial the coordinator, at the first of its addresses that answers, and wait for a rank.
+    """Run a node's side of the rendezvous: use the first coordinator address that answers, and await a rank.
 
-    `waiting` is told often whether the coordinator has answered, and may raise.
+    `on_wait` is called regularly with whether the coordinator has answered, and may raise to end the wait.
     """
-    dialled = [links.dial(address, patient=True) for address in addresses]
-    for link in dialled:
-        links.send(link, Frame(Kind.BEAT))
-    chosen: Link | None = None
-    early: list[Event] = []
+    candidates = [links.connect(address, wait_forever=True) for address in addresses]
+    for link in candidates:
+        links.send(link, WireFrame(FrameKind.HEARTBEAT))
+    coordinator: Link | None = None
+    early_events: list[LinkEvent] = []
     while True:
-        waiting(chosen is not None)
+        on_wait(coordinator is not None)
         events = links.poll()
-        for place, (link, event) in enumerate(events):
-            if link not in dialled:
-                early.append((link, event))  # another node may have had its welcome first
+        for index, (link, event) in enumerate(events):
+            if link not in candidates:
+                # Another node may be welcomed first and connect to this one, so keep its frames for later.
+                early_events.append((link, event))
             elif isinstance(event, str):
-                dialled.remove(link)
-                if link is chosen or not dialled:
+                candidates.remove(link)
+                if link is coordinator or not candidates:
                     raise ShoalError(f"cannot join the coordinator at {link.address}: {event}")
-            elif link is chosen and event.kind is Kind.WELCOME:
-                return _welcomed(links, link, event, early + events[place + 1 :])
-        if not chosen and (chosen := next((x for x in dialled if x.heard is not None), None)):
-            links.send(chosen, Frame(Kind.HELLO, pack(hello)))
+            elif link is coordinator and event.kind is FrameKind.WELCOME:
+                return _group_from_welcome(links, link, event, early_events + events[index + 1 :])
+        if not coordinator and (answered := [x for x in candidates if x.last_seen is not None]):
+            links.send(coordinator := answered[0], WireFrame(FrameKind.HELLO, pack(hello)))
 
 
-def _vetted(frame: Frame, others: Sequence[Hello], world: int) -> Hello:
-    if frame.kind is not Kind.HELLO:
+def _check_hello(frame: WireFrame, others: Sequence[Hello], world: int) -> Hello:
+    """Decode a node's request to join, and raise if it is invalid or conflicts with the nodes so far."""
+    if frame.kind is not FrameKind.HELLO:
         raise ShoalError("a node must begin by asking to join")
     hello, _ = unpack(frame.payload, Hello)
-    require_name(hello.name)
+    check_name(hello.name)
     if len(others) == world - 1:
         raise ShoalError(f"the mesh already has its {world} ranks")
     if hello.rank is not None and not 0 < hello.rank < world:
@@ -94,15 +99,18 @@ def _vetted(frame: Frame, others: Sequence[Hello], world: int) -> Hello:
     return hello
 
 
-def _welcomed(links: Links, coordinator: Link, frame: Frame, early: list[Event]) -> ZmqGroup:
+def _group_from_welcome(
+    links: LinkManager, coordinator: Link, frame: WireFrame, early_events: list[LinkEvent]
+) -> ZmqGroup:
+    """Validate the coordinator's `Welcome`, connect to the nodes that listen, and return the group."""
     with error_context("cannot join the coordinator"):
         welcome, _ = unpack(frame.payload, Welcome)
-        sound = 0 < welcome.rank < len(welcome.names) == len(welcome.addresses) <= MAX_WORLD
-        if not sound or welcome.session >> 32 or not all(map(is_name, welcome.names)):
-            raise ShoalError("its welcome is malformed")
+        valid = 0 < welcome.rank < len(welcome.names) == len(welcome.addresses) <= MAX_WORLD
+        if not valid or welcome.session >> 32 or not all(map(is_valid_name, welcome.names)):
+            raise ShoalError("its Welcome message is malformed")
         routes = {0: coordinator} | {
-            rank: links.dial(parse_address(address), patient=False)
+            rank: links.connect(parse_address(address), wait_forever=False)
             for rank, address in enumerate(welcome.addresses)
             if address is not None and rank not in (0, welcome.rank)
         }
-    return ZmqGroup(links, welcome, routes, early)
+    return ZmqGroup(links, welcome, routes, early_events)

@@ -1,1 +1,4 @@
-"""Browsers as ranks. A tab is a device at the end of a WebSocket, and a proxy speaks for it in the mesh."""
+"""Browser tabs as ranks of a mesh.
+
+A tab is a WebAssembly device behind a WebSocket, and a proxy node in the coordinator's process represents it.
+"""

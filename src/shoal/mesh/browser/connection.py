@@ -1,8 +1,10 @@
-"""The WebSocket to one tab: the proof of the token, heartbeats, and messages in pieces.
+"""The coordinator's end of the WebSocket to one browser tab: authentication, heartbeats and chunked messages.
 
-Text frames are JSON for the page itself. Binary frames are pieces of the messages to and from its worker, and
-their first byte tells whether more follow. The page answers whatever it hears with an empty text frame, so a
-tab is alive for as long as its own code runs. A browser answers the protocol's pings even for a frozen tab.
+Text frames carry JSON status updates for the page. Binary frames carry chunks of the messages to and from the
+page's web worker, and a frame's first byte says whether more chunks follow.
+
+The page answers incoming frames with an empty text frame as its heartbeat, which proves that its own code is
+running. WebSocket pings would not prove that, because a browser answers them even for a frozen tab.
 """
 
 from __future__ import annotations
@@ -25,94 +27,107 @@ from websockets.sync.connection import Connection
 from shoal.errors import ShoalError
 from shoal.formats import records
 from shoal.formats.files import error_context
-from shoal.mesh.transport import auth, zmq_links
-from shoal.mesh.transport.messages import Record
-from shoal.terminal import plain
+from shoal.mesh.transport import auth
+from shoal.mesh.transport.zmq_links import HEARTBEAT_TIMEOUT_SECONDS, MAX_CHUNK_BYTES
+from shoal.terminal import escape
 
-LARGEST_FRAME = zmq_links.PIECE + 1
-GREETING_SECONDS = 10.0
+MAX_FRAME_BYTES = MAX_CHUNK_BYTES + 1
+HANDSHAKE_SECONDS = 10.0
 
-_LONGEST_TEXT = 2048
-_BEAT_SECONDS = 0.5
+_MAX_JSON_BYTES = 2048
+_HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass
-class Greeting:
+class TabHello:
+    """A tab's reply to the coordinator's challenge, with the tab's description of itself."""
+
     proof: str
-    """That it has the token, which itself never crosses the link."""
+    """An HMAC of the challenge, which proves that the tab has the token without sending the token."""
     name: str
     platform: str
     memory: int
 
 
-def proof_of(token: str, challenge: str) -> str:
-    return auth.derive(token, f"tab {challenge}").hex()
+def token_proof(token: str, challenge: str) -> str:
+    return auth.derive_key(token, f"tab {challenge}").hex()
 
 
-def parse(kind: type[Record], text: str | bytes | bytearray) -> Record:
+def parse_record(cls: type[records.Record], text: str | bytes | bytearray) -> records.Record:
+    """Decode a JSON record from a tab, after checking its size."""
     with error_context("the browser's message is malformed"):
-        if len(text) > _LONGEST_TEXT:
-            raise ShoalError(f"its record has {len(text)} bytes, and the limit is {_LONGEST_TEXT}")
-        return records.loads(kind, text)
+        if len(text) > _MAX_JSON_BYTES:
+            raise ShoalError(f"its record has {len(text)} bytes, and the limit is {_MAX_JSON_BYTES}")
+        return records.loads(cls, text)
+
+
+def shutdown_socket(sock: socket.socket) -> None:
+    """Shut a socket down in both directions, which wakes any thread that is blocked on it."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 class TabConnection:
-    """One thread at a time may call `send` and `exchange`. Any may call the rest."""
+    """The WebSocket to one browser tab.
+
+    Only one thread at a time may call `send` and `exchange`. The other methods are thread-safe.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.lost: str | None = None
         self.on_loss: Callable[[str], None] = lambda reason: None
-        """Called with the reason, before any exchange fails for it."""
+        """A callback that gets the reason when the connection ends, before any pending `exchange` fails."""
         self._ended = threading.Event()
         self._replies: queue.SimpleQueue[bytearray | None] = queue.SimpleQueue()
-        self._awaited_bytes, self._heard = 0, time.monotonic()
+        self._max_reply_bytes, self._last_seen = 0, time.monotonic()
 
-    def greet(self, token: str, edition: str) -> Greeting:
-        """Have the tab prove that it holds the token, and from then on watch it."""
+    def greet(self, token: str, page_version: str) -> TabHello:
+        """Authenticate the tab by challenge and response, then start the receive and heartbeat threads."""
         challenge = secrets.token_hex(16)
-        self.tell(challenge=challenge, edition=edition)
-        greeting = parse(Greeting, self._next_frame(GREETING_SECONDS))
-        if not hmac.compare_digest(
-            greeting.proof.encode(errors="replace"), proof_of(token, challenge).encode()
-        ):
+        # Never rename the key `edition`: open pages of every version read it to decide whether to reload.
+        self.notify(challenge=challenge, edition=page_version)
+        hello = parse_record(TabHello, self._next_frame(HANDSHAKE_SECONDS))
+        expected = token_proof(token, challenge).encode()
+        if not hmac.compare_digest(hello.proof.encode(errors="replace"), expected):
             raise ShoalError("its token is wrong")
-        for work in (self._listen, self._beat):
-            threading.Thread(target=work, name="shoal tab", daemon=True).start()
-        return greeting
+        for loop in (self._receive_loop, self._send_heartbeats):
+            threading.Thread(target=loop, name="shoal tab", daemon=True).start()
+        return hello
 
-    def tell(self, **news: object) -> None:
+    def notify(self, **status: object) -> None:
+        """Send the page a JSON status update. With no fields, the update serves as a heartbeat."""
         with contextlib.suppress(ConnectionClosed):
-            self._connection.send(json.dumps(news))
+            self._connection.send(json.dumps(status))
 
     def send(self, message: bytes) -> None:
-        """Never raises: the next exchange does, if the tab is lost."""
+        """Send a message to the tab's web worker. If the tab is lost, the next `exchange` raises instead."""
         with contextlib.suppress(ConnectionClosed):
-            for start in range(0, len(message), zmq_links.PIECE):
-                # Nothing is received during a send, so an unbroken run of them would look like silence.
-                while time.monotonic() - self._heard > 2 * _BEAT_SECONDS and not self._ended.wait(0.01):
-                    pass
-                end = start + zmq_links.PIECE
+            for start in range(0, len(message), MAX_CHUNK_BYTES):
+                # The WebSocket cannot receive while it sends, so a long send pauses to let heartbeats in.
+                while time.monotonic() - self._last_seen > 2 * _HEARTBEAT_SECONDS and self.lost is None:
+                    time.sleep(0.01)
+                end = start + MAX_CHUNK_BYTES
                 self._connection.send(bytes([end < len(message)]) + memoryview(message)[start:end])
 
-    def exchange(self, message: bytes, most: int) -> bytearray:
-        """The reply, which may have `most` bytes besides its record."""
-        self._awaited_bytes = most + _LONGEST_TEXT
+    def exchange(self, message: bytes, max_payload: int) -> bytearray:
+        """Send a request and wait for the reply, which may hold `max_payload` bytes besides its header."""
+        self._max_reply_bytes = max_payload + _MAX_JSON_BYTES
         self.send(message)
         if (reply := self._replies.get()) is None:
             self._replies.put(None)
             raise ShoalError(self.lost)
         return reply
 
-    def lose(self, reason: str) -> None:
+    def drop(self, reason: str) -> None:
+        """Mark the tab as lost, and cut the connection without a closing handshake."""
         self._end(reason)
-        with contextlib.suppress(OSError):
-            self._connection.socket.shutdown(socket.SHUT_RDWR)
+        shutdown_socket(self._connection.socket)
 
     def close(self, state: str, detail: str) -> None:
-        """Leave the page in this state."""
+        """Close the connection gracefully, after telling the page which final state and detail to show."""
         self._end(detail)
-        self.tell(state=state, detail=detail, last=True)
+        self.notify(state=state, detail=detail, final=True)
         self._connection.close()
 
     def _end(self, reason: str) -> None:
@@ -122,34 +137,34 @@ class TabConnection:
             self._replies.put(None)
             self._ended.set()
 
-    def _beat(self) -> None:
-        while not self._ended.wait(_BEAT_SECONDS):
-            self.tell()
+    def _send_heartbeats(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            self.notify()
 
-    def _listen(self) -> None:
+    def _receive_loop(self) -> None:
         reply = bytearray()
         try:
             while True:
-                if isinstance(frame := self._next_frame(zmq_links.SILENCE_SECONDS), str):
+                if isinstance(frame := self._next_frame(HEARTBEAT_TIMEOUT_SECONDS), str):
                     continue
                 reply += memoryview(frame)[1:]
-                if len(reply) > self._awaited_bytes or not self._awaited_bytes:
+                if len(reply) > self._max_reply_bytes or not self._max_reply_bytes:
                     raise ShoalError("it sent more than it was asked for")
                 if frame[:1] == b"\0":
-                    self._awaited_bytes = 0
+                    self._max_reply_bytes = 0
                     self._replies.put(reply)
                     reply = bytearray()
         except ShoalError as error:
-            self.lose(str(error))
+            self.drop(str(error))
 
-    def _next_frame(self, patience: float) -> str | bytes:
+    def _next_frame(self, timeout: float) -> str | bytes:
         try:
-            frame, self._heard = self._connection.recv(patience), time.monotonic()
+            frame, self._last_seen = self._connection.recv(timeout), time.monotonic()
             return frame
         except TimeoutError:
-            raise ShoalError(f"its tab was silent for {patience:.0f} s, as when a phone sleeps") from None
+            raise ShoalError(f"its tab was silent for {timeout:.0f} s, as when a phone sleeps") from None
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
-                raise ShoalError(f"it sent a frame that is over the limit of {LARGEST_FRAME} bytes") from None
+                raise ShoalError(f"it sent a frame over the limit of {MAX_FRAME_BYTES} bytes") from None
             reason = closed.rcvd.reason if closed.rcvd else ""
-            raise ShoalError(plain(reason) or "its tab was closed") from None
+            raise ShoalError(escape(reason) or "its tab was closed") from None

@@ -1,6 +1,7 @@
-"""The coordinator's one port, when browsers may join. The first byte of a connection tells whose it is.
+"""Multiplexing ZeroMQ and HTTP on the coordinator's one port, when browsers may join.
 
-A node's is passed through, still encrypted, to the ZeroMQ listener on loopback. Any other is for the site.
+The first byte of a connection identifies its protocol. A node's ZeroMQ stream is forwarded, still encrypted,
+to the ZeroMQ listener on loopback. Every other connection goes to the HTTP server.
 """
 
 from __future__ import annotations
@@ -14,83 +15,88 @@ import time
 from collections.abc import Sequence
 
 from shoal.mesh.browser import http_server, tab_node
-from shoal.mesh.browser.connection import GREETING_SECONDS, TabConnection
-from shoal.mesh.browser.qr import invitation
-from shoal.mesh.transport.addresses import Address, cannot_listen
-from shoal.mesh.transport.zmq_links import PIECE, Links
-from shoal.terminal import Say, rate_limited
+from shoal.mesh.browser.connection import HANDSHAKE_SECONDS, TabConnection, shutdown_socket
+from shoal.mesh.browser.qr import join_instructions
+from shoal.mesh.transport.addresses import Address, listen_error
+from shoal.mesh.transport.zmq_links import MAX_CHUNK_BYTES, LinkManager
+from shoal.terminal import LogFn, rate_limited
 
-_ZEROMQ = b"\xff"
+_ZEROMQ_FIRST_BYTE = b"\xff"
 _SPARE_CONNECTIONS = 64
-"""It holds so many at once, besides eight for each rank."""
-_PARTING_SECONDS = 2.0
+"""The number of simultaneous connections that are allowed, in addition to eight for each rank."""
+_DRAIN_SECONDS = 2.0
 
 
 class PortMux:
-    """It closes with the links."""
+    """The coordinator's public listener for both nodes and browsers. It closes when `links` does."""
 
     def __init__(
-        self, tls: ssl.SSLContext | None, links: Links, address: Address, world: int, token: str, say: Say
+        self,
+        tls: ssl.SSLContext | None,
+        links: LinkManager,
+        address: Address,
+        world: int,
+        token: str,
+        log: LogFn,
     ) -> None:
-        self._token, self._tls, self._say, self._refused = token, tls, say, rate_limited(say)
-        self._inner, listener = links.listen(Address("127.0.0.1", 0)), _listen(address)
+        self._token, self._tls, self._log, self._log_refusal = token, tls, log, rate_limited(log)
+        self._zmq_address, listener = links.listen(Address("127.0.0.1", 0)), _listen(address)
         self.address = address._replace(port=listener.getsockname()[1])
-        self._room, self._gathering = 8 * world + _SPARE_CONNECTIONS, True
+        self._max_clients, self._admitting = 8 * world + _SPARE_CONNECTIONS, True
         self._clients: set[socket.socket] = set()
-        self._ranks: set[threading.Thread] = set()
-        """The threads that may have a rank's last words to pass on."""
-        self._server = http_server.server(listener, self._welcome, self._refused)
-        self._serve_site, self._server.handler = self._server.handler, self._visit
-        threading.Thread(target=self._server.serve_forever, name="shoal door", daemon=True).start()
-        links.dependents.callback(self._close)
+        self._rank_threads: set[threading.Thread] = set()
+        """The threads that serve a node or a tab, and so may have final messages to forward at shutdown."""
+        self._server = http_server.server(listener, self._serve_tab, self._log_refusal)
+        self._serve_http, self._server.handler = self._server.handler, self._dispatch
+        threading.Thread(target=self._server.serve_forever, name="shoal mux", daemon=True).start()
+        links.on_close.callback(self._close)
 
-    def invitation(self, addresses: Sequence[Address]) -> str:
-        return invitation(addresses, self._token, encrypted=self._tls is not None)
+    def join_instructions(self, addresses: Sequence[Address]) -> str:
+        return join_instructions(addresses, self._token, encrypted=self._tls is not None)
 
-    def stop_gathering(self) -> None:
-        """Tabs that come later are not measured, only to be turned away."""
-        self._gathering = False
+    def stop_admitting(self) -> None:
+        """Tell tabs that connect from now on that the mesh is full, without calibrating them first."""
+        self._admitting = False
 
     def _close(self) -> None:
-        _hang_up(self._server.socket)  # or a node that dials again would take the hang-ups for a wrong token
-        self._room, deadline = 0, time.monotonic() + _PARTING_SECONDS
-        for thread in list(self._ranks):
+        # Stop listening first, or a node that reconnects would mistake dropped connections for a wrong token.
+        shutdown_socket(self._server.socket)
+        self._max_clients, deadline = 0, time.monotonic() + _DRAIN_SECONDS
+        for thread in list(self._rank_threads):
             thread.join(max(deadline - time.monotonic(), 0))
         for client in list(self._clients):
-            _hang_up(client)
-        # This waits for the proxies, since LLVM must not be compiling for one when the process ends.
+            shutdown_socket(client)
+        # This joins the tabs' proxy threads, since LLVM must not be compiling in one when the process exits.
         self._server.shutdown(close_connections=False)
 
-    def _visit(self, client: socket.socket, address: object) -> None:
+    def _dispatch(self, client: socket.socket, address: object) -> None:
         self._clients.add(client)
         with client, contextlib.suppress(OSError):
-            if len(self._clients) <= self._room:
-                client.settimeout(GREETING_SECONDS)
-                if client.recv(1, socket.MSG_PEEK) == _ZEROMQ:
-                    self._pass_through(client)
+            if len(self._clients) <= self._max_clients:
+                client.settimeout(HANDSHAKE_SECONDS)
+                if client.recv(1, socket.MSG_PEEK) == _ZEROMQ_FIRST_BYTE:
+                    self._forward_to_zmq(client)
                 else:
-                    # These take over the socket that they are given, and the door must keep one to hang up.
-                    stream = (
-                        self._tls.wrap_socket(client.dup(), server_side=True) if self._tls else client.dup()
-                    )
+                    # TLS and the HTTP server take over their socket, so keep the original for `_close`.
+                    stream = client.dup()
+                    stream = self._tls.wrap_socket(stream, server_side=True) if self._tls else stream
                     stream.settimeout(None)
-                    self._serve_site(stream, address)
+                    self._serve_http(stream, address)
         self._clients.discard(client)
-        self._ranks.discard(threading.current_thread())
+        self._rank_threads.discard(threading.current_thread())
 
-    def _welcome(self, line: TabConnection) -> None:
-        self._ranks.add(threading.current_thread())
-        tab_node.stand_in(
-            line, self._inner if self._gathering else None, self._token, self._say, self._refused
-        )
+    def _serve_tab(self, connection: TabConnection) -> None:
+        self._rank_threads.add(threading.current_thread())
+        coordinator = self._zmq_address if self._admitting else None
+        tab_node.serve_tab(connection, coordinator, self._token, self._log, self._log_refusal)
 
-    def _pass_through(self, client: socket.socket) -> None:
-        self._ranks.add(threading.current_thread())
+    def _forward_to_zmq(self, client: socket.socket) -> None:
+        self._rank_threads.add(threading.current_thread())
         client.settimeout(None)
-        with socket.create_connection(self._inner) as inner:
-            inward = threading.Thread(target=_copy, args=[client, inner], name="shoal visit", daemon=True)
+        with socket.create_connection(self._zmq_address) as upstream:
+            inward = threading.Thread(target=_copy, args=[client, upstream], name="shoal proxy", daemon=True)
             inward.start()
-            _copy(inner, client)
+            _copy(upstream, client)
             inward.join()
 
 
@@ -101,17 +107,13 @@ def _listen(address: Address) -> socket.socket:
     try:
         return socket.create_server(numeric, family=family, dualstack_ipv6=both)
     except OSError as error:
-        raise cannot_listen(address, os.strerror(error.errno or 0)) from None
+        raise listen_error(address, os.strerror(error.errno or 0)) from None
 
 
 def _copy(source: socket.socket, sink: socket.socket) -> None:
+    """Copy bytes from one socket to another until the source closes, and then shut the other down."""
     with contextlib.suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        while data := source.recv(PIECE):
+        while data := source.recv(MAX_CHUNK_BYTES):
             sink.sendall(data)
-    _hang_up(sink)
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+    shutdown_socket(sink)

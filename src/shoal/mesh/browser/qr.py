@@ -1,4 +1,4 @@
-"""What the terminal shows, so that a phone can join."""
+"""The URL and the QR code that the coordinator prints, with which a phone or a browser joins the mesh."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from shoal.mesh.transport.addresses import Address
 _BORDER = 2
 
 
-def invitation(addresses: Sequence[Address], token: str, *, encrypted: bool) -> str:
-    """A browser sends no server the part of a URL after `#`, so that is where the token goes."""
+def join_instructions(addresses: Sequence[Address], token: str, *, encrypted: bool) -> str:
+    """Return the text that invites browsers.
+
+    The token goes in the URL's fragment, which a browser never sends to the server.
+    """
     first, *others = addresses
     url = f"{'https' if encrypted else 'http'}://{first}/#{token}"
-    lines = [
-        "To join from a phone or a browser, scan this code or open the address below it:",
-        qr_code(url),
-        url,
-    ]
+    heading = "To join from a phone or a browser, scan this code or open the address below it:"
+    lines = [heading, qr_code(url), url]
     if others:
-        lines.append(f"This machine is also at {', '.join(map(str, others))}: --listen chooses.")
+        lines.append(f"This machine is also at {', '.join(map(str, others))}: choose one with --listen.")
     if first.is_loopback:
         lines.append("Only this machine can open it.")
     elif not encrypted:
@@ -32,13 +32,15 @@ def invitation(addresses: Sequence[Address], token: str, *, encrypted: bool) -> 
 
 
 def qr_code(text: str) -> str:
-    """Its light modules are the ink, as suits a dark terminal. Phones read it either way round."""
-    code, drawn = segno.make_qr(text, error="L"), io.StringIO()
-    code.terminal(drawn, border=_BORDER, compact=True)
+    """Draw a QR code in block characters, or in ASCII if standard error cannot encode those.
+
+    The characters form the light modules, which suits a dark terminal. Phones read an inverted code too.
+    """
+    code, buffer = segno.make_qr(text, error="L"), io.StringIO()
+    code.terminal(buffer, border=_BORDER, compact=True)
     try:
-        drawn.getvalue().encode(sys.stderr.encoding or "utf-8")
+        buffer.getvalue().encode(sys.stderr.encoding or "utf-8")
     except UnicodeError:
-        return "\n".join(
-            "".join("  " if x else "##" for x in row) for row in code.matrix_iter(border=_BORDER)
-        )
-    return drawn.getvalue().rstrip("\n")
+        rows = code.matrix_iter(border=_BORDER)
+        return "\n".join("".join("  " if dark else "##" for dark in row) for row in rows)
+    return buffer.getvalue().rstrip("\n")

@@ -1,6 +1,7 @@
-"""How fast a tab is: its kernels by its own clock, and its link by the coordinator's.
+"""Benchmarking a browser tab as it joins: its matmul rate, its memory bandwidth and its link.
 
-It takes under a second, and the probes make their own data, since a phone may be on a slow link.
+Kernels are timed by the tab's clock, and the link by the coordinator's. The benchmarks take under a second,
+and create their data in the tab, since a phone may be on a slow link.
 """
 
 from __future__ import annotations
@@ -15,25 +16,25 @@ from shoal.mesh.browser.wasm_host import Tab
 from shoal.plan.cost.calibration import measure_link
 from shoal.plan.cost.hardware import GIGA, DeviceProfile
 
-_SIDE = 240
+_DIM = 240
 _STREAMED_BYTES = 32 << 20
-_LEAST_RUNS = 6
-"""A browser optimises a kernel only once it has run for a while."""
-_SECONDS = 0.15
-_TICK = 1e-4
-"""Browsers coarsen their clocks to this, or further."""
+_MIN_RUNS = 6
+"""Each benchmark runs at least this often, since a browser's JIT optimises only code that is hot."""
+_MIN_SECONDS = 0.15
+_CLOCK_RESOLUTION = 1e-4
+"""Browsers coarsen their timers to this many seconds, or more."""
 
 
 def measure(tab: Tab) -> DeviceProfile:
-    backend, rows = WasmBackend(tab), min(_STREAMED_BYTES, tab.memory // 4) // (4 * _SIDE) + 1
-    products, stream = Graph("products"), Graph("stream")
-    x = (square := products.state("x", (_SIDE, _SIDE))) + products.input("step", ())
-    products.update(square, x @ x @ x @ x @ x)
-    held = stream.state("x", (rows, _SIDE))
-    stream.update(held, held + stream.input("step", ()))
-    gflops = 8 * _SIDE**3 / GIGA / _seconds(backend, products)
-    bandwidth = 4 * _SIDE * rows / GIGA / _seconds(backend, stream)
-    link = measure_link(lambda size: tab.ask("ping", None, bytes(size)))
+    backend, rows = WasmBackend(tab), min(_STREAMED_BYTES, tab.memory // 4) // (4 * _DIM) + 1
+    matmuls, stream = Graph("matmuls"), Graph("stream")
+    x = (square := matmuls.state("x", (_DIM, _DIM))) + matmuls.input("step", ())
+    matmuls.update(square, x @ x @ x @ x @ x)
+    buffer = stream.state("x", (rows, _DIM))
+    stream.update(buffer, buffer + stream.input("step", ()))
+    gflops = 8 * _DIM**3 / GIGA / _time_graph(backend, matmuls)
+    bandwidth = 4 * _DIM * rows / GIGA / _time_graph(backend, stream)
+    link = measure_link(lambda size: tab.request("ping", None, bytes(size)))
     return DeviceProfile(
         backend.device().name,
         "measured",
@@ -44,11 +45,11 @@ def measure(tab: Tab) -> DeviceProfile:
     )
 
 
-def _seconds(backend: WasmBackend, graph: Graph) -> float:
-    """The mean of the faster half of the runs, which evens out a coarse clock."""
+def _time_graph(backend: WasmBackend, graph: Graph) -> float:
+    """Return the mean seconds of the faster half of a graph's runs, which averages out a coarse timer."""
     executable, times = backend.compile(graph), list[float]()
-    deadline = time.monotonic() + _SECONDS
-    while len(times) < _LEAST_RUNS or time.monotonic() < deadline:
+    deadline = time.monotonic() + _MIN_SECONDS
+    while len(times) < _MIN_RUNS or time.monotonic() < deadline:
         executable.run([np.zeros((), np.float32)], {})
         times.append(executable.seconds)
-    return max(_TICK, float(np.mean(sorted(times)[: len(times) // 2])))
+    return max(_CLOCK_RESOLUTION, float(np.mean(sorted(times)[: len(times) // 2])))

@@ -1,4 +1,9 @@
-"""The persistent join: each rank pushes its row, waits for the others', and adds them in rank order."""
+"""The persistent all-reduce of tensor parallelism, which is set up once and called by compiled programs.
+
+Each rank publishes its operand (a "row"), waits for the other ranks' rows, and sums all rows in rank order,
+so every rank gets the same bits. The rows travel through shared memory on one host, and as messages between
+hosts.
+"""
 
 from __future__ import annotations
 
@@ -26,191 +31,220 @@ from shoal.backends.cpu.thread_pool import native
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.mesh.collectives.process_group import Lost, ProcessGroup, explanation
+from shoal.mesh.collectives.process_group import ProcessGroup, RankLostError, describe_error
 from shoal.mesh.transport import messages as m
-from shoal.mesh.transport.doorbell import swap_function
+from shoal.mesh.transport.doorbell import atomic_exchange
 from shoal.system.shared_memory import SharedMemory
-from shoal.terminal import plain_lines
+from shoal.terminal import escape_lines
 
-LONGEST_ROW_BYTES = 256 << 10
-"""The staging of longer rows would not stay in a core's cache, so they are joined a piece at a time."""
-WARM_UP = 200
+MAX_ROW_BYTES = 256 << 10
+"""The shared-memory all-reduce splits longer operands into chunks of this size, so that its staging buffer
+stays in a core's cache.
+"""
+WARMUP_ITERATIONS = 200
 DEADLINE_SECONDS = 60.0
-"""For a rank that still sends heartbeats. One that is lost ends the wait as soon as that is known."""
+"""How long a shared-memory all-reduce waits for a rank that is alive but has not arrived.
 
-_LOOKS_WITH_A_CORE, _LOOKS_WITHOUT = 1 << 15, 1
-_LISTENING_NANOSECONDS = 5_000_000
-_RUNG = -1
-"""Or a bell holds the start of the run after which its rank listens, or minus that of a cue by message."""
-_ROW = struct.Struct("<qqq8x")
-"""Before a row in a message: the ring, the turn, and the bytes of an element. If that is 0, the rest is why
-the rank gave up the run that began at that turn."""
-_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+A rank that is lost ends the wait as soon as the loss is detected.
+"""
+
+_SPIN_COUNT, _OVERSUBSCRIBED_SPIN_COUNT = 1 << 15, 1
+_DOORBELL_WAIT_NS = 5_000_000
+_REQUEST_READY = -1
+"""The doorbell value that tells a rank that a run request is in its mailbox.
+
+A positive doorbell is the start of the run that its rank has just finished, and means that the rank is
+polling for a request. Any other negative one is minus the start of a run that was requested by a message.
+"""
+_ROW_HEADER = struct.Struct("<qqq8x")
+"""The header of an all-reduce message: the pipeline id, the sequence number and the element size.
+
+An element size of 0 marks an abort notice, whose body says why the sender gave up the run that started at
+that sequence number.
+"""
+_ALL_REDUCE_FN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-class Abandoned(ShoalError):
-    """Another rank of the team gave the run up. The message names it, and its reason."""
+class RunAbortedError(ShoalError):
+    """Raised when another tensor-parallel rank has failed in a run. The message names that rank and why."""
 
 
 class PersistentAllReduce(abc.ABC):
-    """One rank's end of it. Compiled programs reach it through `control`, and Python through `bound`."""
+    """One rank's endpoint of a tensor-parallel group's all-reduce.
+
+    Compiled programs call it through the native control block `control`, and Python calls it through `bind`.
+    """
 
     def __init__(self, group: ProcessGroup, ranks: Sequence[int], function: int) -> None:
-        self.group, self.ranks, self.place = group, list(ranks), list(ranks).index(group.rank)
+        self.group, self.ranks, self.index = group, list(ranks), ranks.index(group.rank)
         self.control = words([0] * len(ControlBlock))
         self.control[ControlBlock.FUNCTION] = function
 
     @property
-    def turn(self) -> int:
+    def sequence(self) -> int:
+        """The sequence number of this rank's most recent all-reduce."""
         return int(self.control[ControlBlock.SEQUENCE])
 
     @property
-    def start(self) -> int:
+    def run_start(self) -> int:
+        """The sequence number at which the current or most recent run started, which identifies that run."""
         return int(self.control[ControlBlock.START])
 
     @contextlib.contextmanager
-    def running(self, turn: int) -> Iterator[None]:
-        """A run, whose error reaches the other ranks too. All give one turn, above any that they took."""
-        self.control[ControlBlock.SEQUENCE] = self.control[ControlBlock.START] = turn
+    def running(self, sequence: int) -> Iterator[None]:
+        """Delimit one run of a shard, so that an error on this rank also fails the other ranks' all-reduces.
+
+        Every rank passes the same sequence number, higher than any that it has used.
+        """
+        self.control[ControlBlock.SEQUENCE] = self.control[ControlBlock.START] = sequence
         self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
         try:
             try:
                 yield
             except ShoalError:
                 if self.control[ControlBlock.OUTCOME] != AllReduceStatus.DONE:
-                    self._raise_failure()  # a compiled program knows only that a join failed
+                    # A compiled program reports only that an all-reduce failed, so raise the real cause.
+                    self._raise_failure()
                 raise
         except BaseException as error:
-            own = "" if isinstance(error, Abandoned | Lost) else f"{self.group.name_of(self.group.rank)}: "
+            from_peer = isinstance(error, RunAbortedError | RankLostError)
+            prefix = "" if from_peer else f"{self.group.name_of(self.group.rank)}: "
             with contextlib.suppress(ShoalError):
-                self._abandon(own + explanation(error))
+                self._abort_run(prefix + describe_error(error))
             raise
 
-    def bound(self, source: Array, target: Array) -> Callable[[], None]:
-        """A function that joins one row-major array into another, in a run, until this is called again."""
-        control, function = self.control, _FUNCTION(int(self.control[ControlBlock.FUNCTION]))
-        control[ControlBlock.SOURCE : ControlBlock.OUTCOME] = (
-            *(source.ctypes.data, target.ctypes.data),
-            *(source.size, source.itemsize),
-        )
-        address, self._bound = ctypes.c_void_p(control.ctypes.data), (source, target)
+    def bind(self, source: Array, target: Array) -> Callable[[], None]:
+        """Return a function that all-reduces the row-major array `source` into `target`.
 
-        def join() -> None:
+        The function must be called within `running`, and is valid until the next call of `bind`.
+        """
+        control, function = self.control, _ALL_REDUCE_FN(int(self.control[ControlBlock.FUNCTION]))
+        arguments = source.ctypes.data, target.ctypes.data, source.size, source.itemsize
+        control[ControlBlock.SOURCE : ControlBlock.OUTCOME] = arguments
+        address, self._operands = ctypes.c_void_p(control.ctypes.data), (source, target)
+
+        def all_reduce() -> None:
             if function(address):
-                raise ShoalError("a join failed")
+                raise ShoalError("an all-reduce failed")
 
-        return join
+        return all_reduce
 
     def __call__(self, source: Array) -> Array:
-        self.bound(source, target := np.empty_like(source))()
+        self.bind(source, target := np.empty_like(source))()
         return target
 
-    def ring_bells(self, last: int, cue: bytes | None) -> list[int]:
-        """On the first rank, as a run begins: leave a cue for each rank that has listened since the run that
-        started at `last`. Returns the others, who need a message."""
+    def ring_doorbells(self, last_run: int, request: bytes | None) -> list[int]:
+        """On the leader, pass a run request through shared memory to each rank that is polling for one.
+
+        A rank counts as polling if it has been since the run that started at `last_run`. Returns the
+        remaining ranks, to which the caller must send the request as a message.
+        """
         return self.ranks[1:]
 
-    def listen(self) -> bytes | None:
-        """After a run: the next cue, if it comes soon and not as a message."""
+    def wait_for_request(self) -> bytes | None:
+        """After a run, poll briefly for the leader's next run request in shared memory.
+
+        Returns None if no request comes in time, or if the leader sends it as a message instead.
+        """
         return None
 
     @abc.abstractmethod
     def _raise_failure(self) -> None:
-        """Raise the cause of the last join's failure."""
+        """Raise the exception that explains why the last all-reduce failed."""
 
     @abc.abstractmethod
-    def _abandon(self, reason: str) -> None:
-        """Make the other ranks' joins of this run fail, rather than wait for this one."""
+    def _abort_run(self, reason: str) -> None:
+        """Make the other ranks' all-reduces in this run fail with `reason`, instead of waiting."""
 
 
 class SharedMemoryAllReduce(PersistentAllReduce):
-    """For ranks on one host. With `crowded` there are too few cores for all, so a rank that waits yields."""
+    """The all-reduce for ranks on one host, which runs in native code on shared memory.
+
+    When the host is `oversubscribed`, a waiting rank yields its core instead of spinning.
+    """
 
     def __init__(
-        self,
-        group: ProcessGroup,
-        ranks: Sequence[int],
-        memory: SharedMemory,
-        *,
-        crowded: bool,
-        deadline: float = DEADLINE_SECONDS,
+        self, group: ProcessGroup, ranks: Sequence[int], memory: SharedMemory, oversubscribed: bool
     ) -> None:
         super().__init__(group, ranks, native(shared_memory_all_reduce))
-        self._memory, self._deadline, world = memory, deadline, len(ranks)
+        self._memory, world = memory, len(ranks)
         row_bytes = (memory.bytes.size // world - MAILBOX_BYTES) // (2 * CACHE_LINE) * CACHE_LINE
         if row_bytes <= 0:
-            raise ShoalError(f"the shared memory is too small for a team of {world}")
-        self._swap = swap_function()
-        self._desks = memory.bytes[: world * MAILBOX_BYTES].view(np.int64).reshape(world, -1)
+            raise ShoalError(f"the shared memory is too small for an all-reduce among {world} ranks")
+        self._atomic_exchange = atomic_exchange()
+        self._mailboxes = memory.bytes[: world * MAILBOX_BYTES].view(np.int64).reshape(world, -1)
         for field, value in {
-            ControlBlock.RANK: self.place,
+            ControlBlock.RANK: self.index,
             ControlBlock.WORLD: world,
             ControlBlock.MEMORY: memory.bytes.ctypes.data,
             ControlBlock.ROW_BYTES: row_bytes,
-            ControlBlock.ALARM: group.alarm.ctypes.data,
-            ControlBlock.SPIN_COUNT: _LOOKS_WITHOUT if crowded else _LOOKS_WITH_A_CORE,
-            ControlBlock.DEADLINE: int(deadline * 1e9),
+            ControlBlock.ALARM: group.failure_counts.ctypes.data,
+            ControlBlock.SPIN_COUNT: _OVERSUBSCRIBED_SPIN_COUNT if oversubscribed else _SPIN_COUNT,
+            ControlBlock.DEADLINE: int(DEADLINE_SECONDS * 1e9),
         }.items():
             self.control[field] = value
 
     @staticmethod
-    def memory_for(world: int, row_bytes: int = LONGEST_ROW_BYTES) -> int:
-        row_bytes = min(max(row_bytes, 1), LONGEST_ROW_BYTES)
+    def required_bytes(world: int, row_bytes: int = MAX_ROW_BYTES) -> int:
+        """Return the size of the shared memory: a mailbox and two staging rows for each rank."""
+        row_bytes = min(max(row_bytes, 1), MAX_ROW_BYTES)
         return world * (MAILBOX_BYTES + 2 * (row_bytes + -row_bytes % CACHE_LINE))
 
-    def ring_bells(self, last: int, cue: bytes | None) -> list[int]:
-        """A message wakes three threads, which can take a tenth of a token's time."""
-        deaf = []
-        for rank, desk in zip(self.ranks[1:], self._desks[1:]):
-            room, ring = desk[Mailbox.REQUEST :].data.cast("B"), -self.start
-            if cue and 0 < last == desk[Mailbox.DOORBELL] and len(cue) <= len(room):
-                desk[Mailbox.REQUEST_BYTES], room[: len(cue)], ring = len(cue), cue, _RUNG
-            if self._swap(desk[Mailbox.DOORBELL :].ctypes.data, ring, 0) != last or ring != _RUNG:
-                deaf.append(rank)
-        return deaf
+    def ring_doorbells(self, last_run: int, request: bytes | None) -> list[int]:
+        """Use the doorbells, since a message wakes three threads and can cost a tenth of a decode step."""
+        remaining = []
+        for rank, mailbox in zip(self.ranks[1:], self._mailboxes[1:]):
+            slot, value = mailbox[Mailbox.REQUEST :].data.cast("B"), -self.run_start
+            if request and 0 < last_run == mailbox[Mailbox.DOORBELL] and len(request) <= len(slot):
+                mailbox[Mailbox.REQUEST_BYTES], slot[: len(request)] = len(request), request
+                value = _REQUEST_READY
+            previous = self._atomic_exchange(mailbox[Mailbox.DOORBELL :].ctypes.data, value, 0)
+            if previous != last_run or value != _REQUEST_READY:
+                remaining.append(rank)
+        return remaining
 
-    def listen(self) -> bytes | None:
-        desk, last = self._desks[self.place], self.start
-        bell = desk[Mailbox.DOORBELL :].ctypes.data
-        posted = self._swap(bell, last, 0) < -last
-        if self._swap(bell, 0, 0 if posted else _LISTENING_NANOSECONDS) != _RUNG:
+    def wait_for_request(self) -> bytes | None:
+        mailbox, last_run = self._mailboxes[self.index], self.run_start
+        doorbell = mailbox[Mailbox.DOORBELL :].ctypes.data
+        already_sent = self._atomic_exchange(doorbell, last_run, 0) < -last_run
+        if self._atomic_exchange(doorbell, 0, 0 if already_sent else _DOORBELL_WAIT_NS) != _REQUEST_READY:
             return None
-        return bytes(desk[Mailbox.REQUEST :].data.cast("B")[: desk[Mailbox.REQUEST_BYTES]])
+        return bytes(mailbox[Mailbox.REQUEST :].data.cast("B")[: mailbox[Mailbox.REQUEST_BYTES]])
 
     def _raise_failure(self) -> None:
         awaited = int(self.control[ControlBlock.AWAITED])
         match self.control[ControlBlock.OUTCOME]:
             case AllReduceStatus.ALARMED:
-                self.group.heed_alarm()
+                self.group.raise_pending_failure()
             case AllReduceStatus.ABANDONED:
-                text = self._desks[awaited, Mailbox.REASON : Mailbox.DOORBELL].tobytes().rstrip(b"\0")
-                raise Abandoned(text.decode(errors="replace"))
+                text = self._mailboxes[awaited, Mailbox.REASON : Mailbox.DOORBELL].tobytes().rstrip(b"\0")
+                raise RunAbortedError(text.decode(errors="replace"))
             case AllReduceStatus.LATE:
-                late = self.group.name_of(self.ranks[awaited])
-                raise ShoalError(f"{late} did not come to a join within {self._deadline:g} s")
+                name = self.group.name_of(self.ranks[awaited])
+                raise ShoalError(f"{name} did not reach an all-reduce within {DEADLINE_SECONDS:g} s")
 
-    def _abandon(self, reason: str) -> None:
-        desk = self._desks[self.place]
-        text = desk[Mailbox.REASON : Mailbox.DOORBELL].view(np.uint8)
-        text[:] = np.frombuffer(
-            reason.encode(errors="replace")[: text.size].ljust(text.size, b"\0"), np.uint8
-        )
-        desk[Mailbox.ABANDONED] = self.start
+    def _abort_run(self, reason: str) -> None:
+        mailbox = self._mailboxes[self.index]
+        text = mailbox[Mailbox.REASON : Mailbox.DOORBELL].data.cast("B")
+        text[:] = reason.encode(errors="replace")[: len(text)].ljust(len(text), b"\0")
+        mailbox[Mailbox.ABANDONED] = self.run_start
 
 
 class MessageAllReduce(PersistentAllReduce):
-    """For ranks on several hosts. Rows are messages, and those of an earlier `ring` or run are skipped.
+    """The all-reduce for ranks on several hosts, which sends each row as a message to every other rank.
 
-    They leave from two stagings that take turns, and arrive in recycled memory, so only a row longer than any
-    before it allocates. A rank that has sent one row has taken the last, whose staging is then free.
+    Stale messages from an earlier pipeline or run are skipped. Rows are sent from two alternating buffers and
+    received into recycled ones, so only a row that is longer than all earlier ones allocates. Two send
+    buffers suffice, because a peer sends its row n only after it has received this rank's row n - 1.
     """
 
-    def __init__(self, group: ProcessGroup, ranks: Sequence[int], ring: int) -> None:
-        join = weakref.proxy(self)  # or the callback would keep it, and its stagings, in a cycle
-        self._callback = _FUNCTION(lambda control: join._called())
-        self._ring, self._others = ring, [rank for rank in ranks if rank != group.rank]
+    def __init__(self, group: ProcessGroup, ranks: Sequence[int], pipeline_id: int) -> None:
+        # The native callback refers to this object weakly, or a reference cycle would keep its buffers alive.
+        proxy = weakref.proxy(self)
+        self._callback = _ALL_REDUCE_FN(lambda control: proxy._on_native_call())
+        self._pipeline_id, self._peers = pipeline_id, [rank for rank in ranks if rank != group.rank]
         self._error: BaseException | None = None
-        self._stagings: list[Array] = []
+        self._send_buffers: list[Array] = []
         super().__init__(group, ranks, ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
 
     def _raise_failure(self) -> None:
@@ -218,95 +252,106 @@ class MessageAllReduce(PersistentAllReduce):
             if self._error:
                 raise self._error
         finally:
-            self._error = None  # its traceback refers to this object, and to the program that was running
+            # Drop the saved exception, whose traceback would keep this object and the program alive.
+            self._error = None
 
-    def _abandon(self, reason: str) -> None:
-        self._stagings = []  # they may still be under way
-        note = _ROW.pack(self._ring, self.start, 0) + reason.encode(errors="replace")
-        self.group.post_bytes(self._others, m.Channel.JOIN, note)
+    def _abort_run(self, reason: str) -> None:
+        # After an abort the send buffers may still be in flight, so the next run allocates new ones.
+        self._send_buffers = []
+        notice = _ROW_HEADER.pack(self._pipeline_id, self.run_start, 0) + reason.encode(errors="replace")
+        self.group.send_bytes(self._peers, m.Channel.ALL_REDUCE, notice)
 
-    def _called(self) -> int:
-        """No exception can pass through native code, so it is kept for later."""
+    def _on_native_call(self) -> int:
+        """Run one all-reduce for native code. An exception is saved, since it cannot unwind through that."""
+        status = AllReduceStatus.DONE
         try:
-            self._join(self._array_at(ControlBlock.SOURCE), self._array_at(ControlBlock.TARGET))
+            self._all_reduce(self._array_at(ControlBlock.SOURCE), self._array_at(ControlBlock.TARGET))
         except BaseException as error:
-            self._error, self.control[ControlBlock.OUTCOME] = error, AllReduceStatus.FAILED
-            return AllReduceStatus.FAILED
-        self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
-        return AllReduceStatus.DONE
+            self._error, status = error, AllReduceStatus.FAILED
+        self.control[ControlBlock.OUTCOME] = status
+        return status
 
     def _array_at(self, field: ControlBlock) -> Array:
+        """Return a view of the operand or result whose address is in this field of the control block."""
         address, count, size = self.control[[field, ControlBlock.COUNT, ControlBlock.ITEM_BYTES]].tolist()
         return np.frombuffer((ctypes.c_char * (count * size)).from_address(address), f"f{size}")
 
-    def _join(self, source: Array, target: Array) -> None:
+    def _all_reduce(self, source: Array, target: Array) -> None:
         if not source.size:
             return
         self.control[ControlBlock.SEQUENCE] += 1
-        self.group.post_bytes(self._others, m.Channel.JOIN, self._staged(source))
+        self.group.send_bytes(self._peers, m.Channel.ALL_REDUCE, self._stage_row(source))
         with np.errstate(all="ignore"):
-            for place, rank in enumerate(self.ranks):
-                message = None if rank == self.group.rank else self._message_from(rank, source)
-                row = source if message is None else np.frombuffer(message, source.dtype, offset=_ROW.size)
-                if place:
+            for index, rank in enumerate(self.ranks):
+                message = None if rank == self.group.rank else self._recv_row(rank, source)
+                row = source if message is None else np.frombuffer(message[_ROW_HEADER.size :], source.dtype)
+                if index:
                     target += row
                 else:
                     target[:] = row
                 if message is not None:
                     self.group.recycle(message)
 
-    def _staged(self, row: Array) -> memoryview:
-        size = _ROW.size + row.nbytes
-        if not self._stagings or len(self._stagings[0]) < size:
-            self._stagings = [np.empty(size, np.uint8) for _ in range(2)]
-        self._stagings.reverse()
-        staging = self._stagings[0][:size]
-        _ROW.pack_into(staging.data, 0, self._ring, self.turn, row.itemsize)
-        staging[_ROW.size :] = row.view(np.uint8)
-        return staging.data
+    def _stage_row(self, row: Array) -> memoryview:
+        """Copy a row and its header into the next send buffer, and return the message."""
+        size = _ROW_HEADER.size + row.nbytes
+        if not self._send_buffers or len(self._send_buffers[0]) < size:
+            self._send_buffers = [np.empty(size, np.uint8) for _ in range(2)]
+        self._send_buffers.reverse()
+        buffer = self._send_buffers[0][:size]
+        _ROW_HEADER.pack_into(buffer.data, 0, self._pipeline_id, self.sequence, row.itemsize)
+        buffer[_ROW_HEADER.size :] = row.view(np.uint8)
+        return buffer.data
 
-    def _message_from(self, rank: int, like: Array) -> memoryview:
-        """The one with the rank's row for this turn."""
-        while len(message := self.group.next_message(m.Channel.JOIN, rank)[1]) >= _ROW.size:
-            ring, turn, item_bytes = _ROW.unpack_from(message)
-            if ring != self._ring or turn < self.start:
-                self._stagings = []  # a rank that gave a run up may not have taken its last row
+    def _recv_row(self, rank: int, like: Array) -> memoryview:
+        """Receive the message with a peer's row for the current all-reduce, skipping stale messages."""
+        expected = self.sequence, like.itemsize, _ROW_HEADER.size + like.nbytes
+        while len(message := self.group.recv_bytes(m.Channel.ALL_REDUCE, rank)[1]) >= _ROW_HEADER.size:
+            pipeline_id, sequence, item_bytes = _ROW_HEADER.unpack_from(message)
+            if pipeline_id != self._pipeline_id or sequence < self.run_start:
+                # A peer that aborted a run may not have received this rank's last row, so do not reuse it.
+                self._send_buffers = []
             elif not item_bytes:
-                raise Abandoned(plain_lines(str(message[_ROW.size :], errors="replace")))
-            elif (turn, item_bytes, len(message)) == (self.turn, like.itemsize, _ROW.size + like.nbytes):
+                raise RunAbortedError(escape_lines(str(message[_ROW_HEADER.size :], errors="replace")))
+            elif (sequence, item_bytes, len(message)) == expected:
                 return message
             else:
                 break
-        raise ShoalError(f"{self.group.name_of(rank)} made another join than this rank did")
+        raise ShoalError(f"{self.group.name_of(rank)} called a different all-reduce than this rank did")
 
 
-def open_join(
-    group: ProcessGroup, team: m.Team, ring: int, memory: SharedMemory | None
+def open_all_reduce(
+    group: ProcessGroup, tp_group: m.TensorParallelGroup, pipeline_id: int, memory: SharedMemory | None
 ) -> PersistentAllReduce:
-    if group.rank not in team.ranks or len(set(team.ranks) & set(range(group.world))) < len(team.ranks):
-        raise ShoalError(f"rank {group.rank} cannot be in a team of the ranks {list(team.ranks)}")
-    if not team.shares_memory:
-        return MessageAllReduce(group, team.ranks, ring)
+    """Create this rank's all-reduce endpoint for a tensor-parallel group, on shared memory or on messages."""
+    ranks = list(tp_group.ranks)
+    if group.rank not in ranks or len(set(ranks) & set(range(group.world))) < len(ranks):
+        raise ShoalError(f"the ranks {ranks} are not a valid tensor-parallel group for rank {group.rank}")
+    if not tp_group.shares_memory:
+        return MessageAllReduce(group, ranks, pipeline_id)
     if memory is None:
-        raise ShoalError("the team's memory was never shared")
-    return SharedMemoryAllReduce(group, team.ranks, memory, crowded=team.crowded)
+        raise ShoalError("the shared memory of the tensor-parallel group was never set up")
+    return SharedMemoryAllReduce(group, ranks, memory, tp_group.oversubscribed)
 
 
-def time_joins(join: PersistentAllReduce, rows: Array, repetitions: int) -> m.JoinTime:
-    """Join each row in turn, warm up, and then time the join of the last row."""
+def time_all_reduce(all_reduce: PersistentAllReduce, rows: Array, repetitions: int) -> m.AllReduceTiming:
+    """All-reduce each of `rows`, then warm up and time the all-reduce of the last row.
+
+    Returns the mean time, and a hash of all the sums so that the caller can verify them.
+    """
     if rows.ndim != 2 or rows.dtype != np.float32 or not len(rows) or repetitions < 1:
-        raise ShoalError("a join is timed on rows of float32, once or more")
+        raise ShoalError("timing an all-reduce needs rows of float32, and at least one repetition")
     source, target, digest = np.empty_like(rows[0]), np.empty_like(rows[0]), hashlib.sha256()
-    with join.running(2):
-        once = join.bound(source, target)
+    with all_reduce.running(2):
+        reduce = all_reduce.bind(source, target)
         for source[:] in rows:
-            once()
+            reduce()
             digest.update(target.data)
         target.fill(0)
-        for count in (min(repetitions, WARM_UP), repetitions):
+        for count in (min(repetitions, WARMUP_ITERATIONS), repetitions):
             started = time.perf_counter()
             for _ in itertools.repeat(None, count):
-                once()
+                reduce()
         seconds = (time.perf_counter() - started) / repetitions
     digest.update(target.data)
-    return m.JoinTime(seconds, digest.hexdigest())
+    return m.AllReduceTiming(seconds, digest.hexdigest())

@@ -1,4 +1,7 @@
-"""The MPI engine. The launcher ends the job when a rank dies, and a heartbeat does when one falls silent."""
+"""The MPI engine of `ProcessGroup`.
+
+The MPI launcher ends the job when a rank dies. A heartbeat thread aborts it when a rank hangs.
+"""
 
 from __future__ import annotations
 
@@ -13,154 +16,166 @@ from mpi4py import MPI
 
 from shoal.ir import Array
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
-from shoal.mesh.transport.messages import LONGEST_NAME, Channel
+from shoal.mesh.transport.messages import MAX_NAME_LENGTH, Channel
 from shoal.system.polling import wait_for
-from shoal.terminal import say
+from shoal.terminal import log
 
 _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
-_PIECE = 1 << 30
-"""The most bytes in one call, since MPI before version 4 has 32-bit counts and offsets.
+_MAX_CALL_BYTES = 1 << 30
+"""The most bytes that one MPI call may move, since MPI before version 4 has 32-bit counts and offsets.
 
-A message ends with its first piece that is shorter than this.
+Longer messages are sent in chunks of this size, and a shorter chunk marks the end of a message.
 """
-_BEAT_SECONDS, _PARTING_NAP = 0.5, 0.002
-_MOST_MISSED_BEATS = 40
-_BEAT, _LAST_BEAT = range(2)
+_HEARTBEAT_SECONDS, _SHUTDOWN_POLL_SECONDS = 0.5, 0.002
+_MAX_MISSED_HEARTBEATS = 40
+_HEARTBEAT_TAG, _SHUTDOWN_TAG = range(2)
 
 
 class MpiGroup(ProcessGroup):
+    """A process group of all the ranks in MPI_COMM_WORLD."""
+
     engine = "mpi"
 
     def __init__(self, name: str) -> None:
-        # Each kind of traffic has a communicator, so that a probe for messages finds no other kind.
-        self._ranks, self._beats, self._bulk = (MPI.COMM_WORLD.Dup() for _ in range(3))
-        self._sending: list[MPI.Request] = []
-        names = np.zeros(self._ranks.size, f"S{LONGEST_NAME}")
-        self._ranks.Allgather([np.array(name.encode(), names.dtype), MPI.BYTE], [names, MPI.BYTE])
-        super().__init__(self._ranks.rank, [each.decode(errors="replace") for each in names])
+        # Heartbeats and bulk transfers have their own communicators, so that probing for messages skips them.
+        self._comm, self._heartbeat_comm, self._bulk_comm = (MPI.COMM_WORLD.Dup() for _ in range(3))
+        self._pending_sends: list[MPI.Request] = []
+        names = np.zeros(self._comm.size, f"S{MAX_NAME_LENGTH}")
+        self._comm.Allgather([np.array(name.encode(), names.dtype), MPI.BYTE], [names, MPI.BYTE])
+        super().__init__(self._comm.rank, [each.decode(errors="replace") for each in names])
         self._stopping = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="shoal heartbeat", daemon=True)
+        self._heartbeat_thread = threading.Thread(
+            target=self._heartbeat_loop, name="shoal heartbeat", daemon=True
+        )
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            self._heart.start()
+            self._heartbeat_thread.start()
 
     def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
-        self._sending = [request for request in self._sending if not request.Test()]
-        for start in range(0, len(message) + 1, _PIECE):
-            piece = memoryview(message)[start : start + _PIECE]
-            self._sending.append(self._ranks.Isend([piece, MPI.BYTE], rank, channel))
+        self._pending_sends = [request for request in self._pending_sends if not request.Test()]
+        for start in range(0, len(message) + 1, _MAX_CALL_BYTES):
+            chunk = memoryview(message)[start : start + _MAX_CALL_BYTES]
+            self._pending_sends.append(self._comm.Isend([chunk, MPI.BYTE], rank, channel))
 
     def _receive(self) -> Delivery:
-        """MPI's own waits would spin without end."""
-        return wait_for(self._arrival)
+        """Poll for the next message with back-off, since a blocking MPI receive would keep a core busy."""
+        return wait_for(self._try_receive)
 
-    def _arrival(self) -> Delivery | None:
-        if not self._ranks.Iprobe(status=(status := MPI.Status())):
+    def _try_receive(self) -> Delivery | None:
+        if not self._comm.Iprobe(status=(status := MPI.Status())):
             return None
-        pieces, channel = list[memoryview](), Channel(status.tag)
-        while not pieces or len(pieces[-1]) == _PIECE:
-            self._ranks.Probe(status.source, channel, status)
-            pieces.append(self._room_for(channel, status.Get_count(MPI.BYTE)))
-            self._ranks.Recv([pieces[-1], MPI.BYTE], status.source, channel)
-        return status.source, channel, np.concatenate(pieces).data if pieces[1:] else pieces[0]
+        chunks, channel = list[memoryview](), Channel(status.tag)
+        while not chunks or len(chunks[-1]) == _MAX_CALL_BYTES:
+            self._comm.Probe(status.source, channel, status)
+            chunks.append(self._receive_buffer(channel, status.Get_count(MPI.BYTE)))
+            self._comm.Recv([chunks[-1], MPI.BYTE], status.source, channel)
+        return status.source, channel, np.concatenate(chunks).data if chunks[1:] else chunks[0]
 
     def _gather_signatures(self, signatures: Array, signature: Array) -> None:
-        """Every collective begins with this, so only here can a rank wait for one that has left."""
-        request = self._ranks.Iallgather(signature, signatures)
+        """All-gather the call hashes without blocking, and abort if a rank has left before this collective.
+
+        Every collective begins with this step, so it is the only one that can wait for a rank that has left.
+        """
+        request = self._comm.Iallgather(signature, signatures)
 
         def gathered() -> Array | None:
             if request.Test():
                 return signatures
-            self.file_arrivals()
+            self.poll_messages()
             for rank, collectives in self._left.items():
                 if collectives < self._collectives:
-                    self._abort(str(self._departure(rank)))  # a collective cannot be cancelled
+                    self._abort(str(self._left_error(rank)))  # MPI cannot cancel a pending collective
             return None
 
         wait_for(gathered)
 
     def _broadcast(self, message: bytes, root: int) -> memoryview:
-        self._ranks.Bcast(size := np.array([len(message)]), root)
+        self._comm.Bcast(size := np.array([len(message)]), root)
         data = np.frombuffer(message, np.uint8) if self.rank == root else np.empty(size[0], np.uint8)
-        for piece in _pieces(data):
-            self._ranks.Bcast(piece, root)
+        for chunk in _chunks(data):
+            self._comm.Bcast(chunk, root)
         return data.data
 
     def _all_reduce(self, vector: Array, op: Reduction) -> Array:
         total = np.empty_like(vector)
-        for piece, result in zip(_pieces(vector), _pieces(total)):
-            self._ranks.Allreduce(piece, result, _OPS[op])
+        for chunk, result in zip(_chunks(vector), _chunks(total)):
+            self._comm.Allreduce(chunk, result, _OPS[op])
         if op in ("max", "min") and vector.dtype.kind == "f":
-            # MPI compares with `>`, so whether a NaN survives would depend on which rank had it.
+            # MPI's max and min keep or drop a NaN depending on its rank, so NaNs are propagated separately.
             total[self._all_reduce(np.isnan(vector).view(np.int8), "max") != 0] = np.nan
         return total
 
-    def _deal(self, vector: Array, counts: list[int]) -> list[Array]:
-        """Open MPI's Reduce_scatter copies the whole vector first. Here a rank's own piece is not copied."""
-        own, is_other = counts[self.rank], np.arange(self.world) != self.rank
-        starts, pieces = np.cumsum([0, *counts[:-1]]), np.empty((self.world - 1, own), vector.dtype)
-        dealt = [*pieces[: self.rank], vector[starts[self.rank] :][:own], *pieces[self.rank :]]
-        if max(vector.nbytes, pieces.nbytes) <= _PIECE:
-            self._ranks.Alltoallv([vector, (counts * is_other, starts)], [pieces, own * is_other])
+    def _all_to_all(self, vector: Array, counts: list[int]) -> list[Array]:
+        """Exchange chunks with Alltoallv, leaving this rank's own chunk uncopied.
+
+        Reduce-scatter is built on this, because Open MPI's Reduce_scatter copies the whole vector first.
+        """
+        count, is_peer = counts[self.rank], np.arange(self.world) != self.rank
+        starts, chunks = np.cumsum([0, *counts[:-1]]), np.empty((self.world - 1, count), vector.dtype)
+        parts = [*chunks[: self.rank], vector[starts[self.rank] :][:count], *chunks[self.rank :]]
+        if max(vector.nbytes, chunks.nbytes) <= _MAX_CALL_BYTES:
+            self._comm.Alltoallv([vector, (counts * is_peer, starts)], [chunks, count * is_peer])
         else:
-            self._all_to_all_in_pieces(np.split(vector, starts[1:]), dealt)
-        return dealt
+            self._chunked_all_to_all(np.split(vector, starts[1:]), parts)
+        return parts
 
     def _all_gather(self, gathered: Array, array: Array) -> None:
-        own, everyones = array.ravel().view(np.uint8), gathered.ravel().view(np.uint8)
-        if everyones.nbytes <= _PIECE:
-            self._ranks.Allgather(own, everyones)
+        local, result = array.ravel().view(np.uint8), gathered.ravel().view(np.uint8)
+        if result.nbytes <= _MAX_CALL_BYTES:
+            self._comm.Allgather(local, result)
         else:
             gathered[self.rank] = array
-            self._all_to_all_in_pieces([own] * self.world, np.split(everyones, self.world))
+            self._chunked_all_to_all([local] * self.world, np.split(result, self.world))
 
-    def _all_to_all_in_pieces(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
-        """Send each other rank its vector, and receive that rank's in place."""
+    def _chunked_all_to_all(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        """Send `sent[r]` to each peer r and receive `received[r]`, in chunks within MPI's 32-bit limit."""
         requests = []
-        for rank in self._others:
-            requests += [self._bulk.Irecv(piece, rank) for piece in _pieces(received[rank])]
-            requests += [self._bulk.Isend(piece, rank) for piece in _pieces(sent[rank])]
+        for rank in self._peers:
+            requests += [self._bulk_comm.Irecv(chunk, rank) for chunk in _chunks(received[rank])]
+            requests += [self._bulk_comm.Isend(chunk, rank) for chunk in _chunks(sent[rank])]
         MPI.Request.Waitall(requests)
 
-    def _shut(self) -> None:
-        MPI.Request.Waitall(self._sending)
+    def _shutdown(self) -> None:
+        MPI.Request.Waitall(self._pending_sends)
         self._stopping.set()
-        if self._heart.is_alive():
-            self._heart.join()
-        for communicator in (self._ranks, self._beats, self._bulk):
-            communicator.Free()
+        if self._heartbeat_thread.is_alive():
+            self._heartbeat_thread.join()
+        for comm in (self._comm, self._heartbeat_comm, self._bulk_comm):
+            comm.Free()
 
     def _abort(self, reason: str) -> NoReturn:
         sys.stdout.flush()
-        say(f"error: {reason}")
+        log(f"error: {reason}")
         MPI.COMM_WORLD.Abort(1)
 
-    def _beat(self) -> None:
-        """Each rank watches the one before it. It counts beats, so suspending the whole job does no harm."""
-        before, after = ((self.rank + step) % self.world for step in (-1, 1))
-        nothing, status, missed, ended = [bytearray(), MPI.BYTE], MPI.Status(), 0.0, False
+    def _heartbeat_loop(self) -> None:
+        """Send heartbeats to the next rank in a ring, and abort the job if the previous rank's stop.
 
-        def listen() -> None:
-            nonlocal missed, ended
-            while self._beats.Iprobe(before):
-                self._beats.Recv(nothing, before, status=status)
-                missed, ended = 0, status.tag == _LAST_BEAT
-            if missed > _MOST_MISSED_BEATS and not ended:
-                self._abort(
-                    f"{self.name_of(before)} is lost: it was silent for {missed * _BEAT_SECONDS:.0f} s"
-                )
+        The timeout counts missed heartbeats rather than wall-clock time, so suspending the whole job is safe.
+        """
+        left, right = ((self.rank + step) % self.world for step in (-1, 1))
+        empty, status, missed, left_done = [bytearray(), MPI.BYTE], MPI.Status(), 0.0, False
 
-        while not self._stopping.wait(_BEAT_SECONDS):
-            self._beats.Isend(nothing, after, _BEAT).Free()
+        def check_left() -> None:
+            nonlocal missed, left_done
+            while self._heartbeat_comm.Iprobe(left):
+                self._heartbeat_comm.Recv(empty, left, status=status)
+                missed, left_done = 0, status.tag == _SHUTDOWN_TAG
+            if missed > _MAX_MISSED_HEARTBEATS and not left_done:
+                seconds = missed * _HEARTBEAT_SECONDS
+                self._abort(f"{self.name_of(left)} is lost: it was silent for {seconds:.0f} s")
+
+        while not self._stopping.wait(_HEARTBEAT_SECONDS):
+            self._heartbeat_comm.Isend(empty, right, _HEARTBEAT_TAG).Free()
             missed += 1
-            listen()
-        farewell = self._beats.Isend(nothing, after, _LAST_BEAT)
-        while not ended:
-            time.sleep(_PARTING_NAP)
-            missed += _PARTING_NAP / _BEAT_SECONDS
-            listen()
-        farewell.Wait()
+            check_left()
+        request = self._heartbeat_comm.Isend(empty, right, _SHUTDOWN_TAG)
+        while not left_done:
+            time.sleep(_SHUTDOWN_POLL_SECONDS)
+            missed += _SHUTDOWN_POLL_SECONDS / _HEARTBEAT_SECONDS
+            check_left()
+        request.Wait()
 
 
-def _pieces(vector: Array) -> list[Array]:
-    step = _PIECE // vector.itemsize
+def _chunks(vector: Array) -> list[Array]:
+    step = _MAX_CALL_BYTES // vector.itemsize
     return [vector[start : start + step] for start in range(0, len(vector), step)]

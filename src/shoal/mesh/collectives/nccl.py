@@ -1,4 +1,4 @@
-"""A process group's collectives on arrays that are on cards. It is imported for the first of them."""
+"""Collectives on GPU arrays, through NCCL where possible. The module is imported on first use."""
 
 from __future__ import annotations
 
@@ -20,134 +20,147 @@ from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.system.shared_memory import host_identity
 
-CardArray: TypeAlias = Array
-"""CuPy's array has the interface of NumPy's."""
-OnHosts: TypeAlias = Callable[..., Array]
-"""A collective of the process group, on arrays in host memory."""
+HostCollective: TypeAlias = Callable[..., Array]
+"""A `ProcessGroup` collective on arrays in host memory, which is the fallback when NCCL is not usable."""
 
-_TYPES = {"uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float32": 7, "float64": 8}
-_SUM, _MEAN = 0, 4
-_NOT_READY = 600
-_SPIN_SECONDS, _NAP_SECONDS = 2e-3, 2e-4
+_NCCL_DTYPES = {"uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float32": 7, "float64": 8}
+_NCCL_SUM, _NCCL_AVG = 0, 4
+_CUDA_ERROR_NOT_READY = 600
+_SPIN_SECONDS, _SLEEP_SECONDS = 2e-3, 2e-4
 
 
-class CardCollectives:
-    """Every rank makes one at the same call. Results are CuPy arrays on the rank's own card.
+class GpuCollectives:
+    """Runs collectives on GPU arrays, and returns CuPy arrays (typed as `Array`) on the rank's own GPU.
 
-    NCCL has links of its own, which are not encrypted, and needs a card for each rank. So it is used on one
-    host or under MPI. Otherwise, and where it would round or compare in another way, the hosts do the work.
+    NCCL opens its own unencrypted connections and needs a separate GPU for each rank, so it is used only
+    within one host or under MPI. Otherwise, and for reductions that NCCL would round or compare differently,
+    the arrays are staged through host memory. All ranks create this object in the same collective call.
     """
 
     def __init__(
-        self, index: int, rank: int, world: int, agree: Callable[[str], None], check_peers: Callable[[], None]
+        self,
+        index: int,
+        rank: int,
+        world: int,
+        check_call: Callable[[str], None],
+        check_peers: Callable[[], None],
     ) -> None:
-        """`agree` raises unless all ranks describe the same call, and `check_peers` if a rank is lost."""
+        """`check_call` raises unless all ranks make the same call. `check_peers` raises if one is lost."""
         self._index, self._rank, self._world = index, rank, world
-        self._agree, self._check_peers, self._arrays = agree, check_peers, arrays_on(index, False)
+        self._check_call, self._check_peers, self._arrays = check_call, check_peers, arrays_on(index, False)
         self._nccl: Any = importlib.import_module("cupy.cuda.nccl")
-        self._communicator: Any = None
+        self._comm: Any = None
 
-    def connect(self, all_gather: OnHosts, broadcast: OnHosts, *, across_hosts: bool) -> None:
-        """Start NCCL, if every rank can use it."""
+    def connect(self, all_gather: HostCollective, broadcast: HostCollective, *, across_hosts: bool) -> None:
+        """Create the NCCL communicator, if every rank has NCCL and a separate GPU."""
         with self._arrays.card.active():
-            own = [_number(host_identity()), _number(runtime.deviceGetPCIBusId(self._index))]
-        ranks = all_gather(np.array([*own, self._nccl.available], np.int64))
-        hosts, cards = (len(np.unique(ranks[:, :count], axis=0)) for count in (1, 2))
-        if ranks[:, 2].all() and cards == self._world > 1 and (hosts == 1 or across_hosts):
+            identity = [_hash_to_int(host_identity()), _hash_to_int(runtime.deviceGetPCIBusId(self._index))]
+        ranks = all_gather(np.array([*identity, self._nccl.available], np.int64))
+        hosts, gpus = (len(np.unique(ranks[:, :count], axis=0)) for count in (1, 2))
+        if ranks[:, 2].all() and gpus == self._world > 1 and (hosts == 1 or across_hosts):
             if hosts == 1:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             self._start(broadcast)
 
-    def all_reduce(self, array: Any, op: str, on_hosts: OnHosts) -> CardArray:
-        given = self._arrays.adopt(array, None, "what is reduced")
-        if (kinds := self._kinds(given, op)) is None:
-            return self._through(on_hosts, given, op)
-        return self._run("allReduce", given, given.shape, given.size, *kinds)
+    def all_reduce(self, array: Any, op: str, fallback: HostCollective) -> Array:
+        array = self._arrays.adopt(array, None, "the array to reduce")
+        if (enums := self._nccl_enums(array, op)) is None:
+            return self._via_host(fallback, array, op)
+        return self._run("allReduce", array, array.shape, array.size, *enums)
 
-    def reduce_scatter(self, array: Any, op: str, on_hosts: OnHosts) -> CardArray:
-        given, world = self._arrays.adopt(array, None, "what is reduced"), self._world
-        if (kinds := self._kinds(given, op)) is None or not given.ndim:
-            return self._through(on_hosts, given, op)
-        rows, longer = divmod(given.shape[0], world)
-        if not longer:
-            return self._run("reduceScatter", given, (rows, *given.shape[1:]), given.size // world, *kinds)
-        first, end = (rows * place + min(place, longer) for place in (self._rank, self._rank + 1))
-        return self._run("allReduce", given, given.shape, given.size, *kinds)[first:end]
+    def reduce_scatter(self, array: Any, op: str, fallback: HostCollective) -> Array:
+        array, world = self._arrays.adopt(array, None, "the array to reduce"), self._world
+        if (enums := self._nccl_enums(array, op)) is None or not array.ndim:
+            return self._via_host(fallback, array, op)
+        rows, extra = divmod(array.shape[0], world)
+        if not extra:
+            return self._run("reduceScatter", array, (rows, *array.shape[1:]), array.size // world, *enums)
+        first, end = (rows * rank + min(rank, extra) for rank in (self._rank, self._rank + 1))
+        return self._run("allReduce", array, array.shape, array.size, *enums)[first:end]
 
-    def all_gather(self, array: Any, on_hosts: OnHosts) -> CardArray:
-        given = self._arrays.adopt(array, None, "what is gathered")
-        if not self._communicator:
-            return self._through(on_hosts, given)
-        return self._run("allGather", given, (self._world, *given.shape), given.nbytes, _TYPES["uint8"])
+    def all_gather(self, array: Any, fallback: HostCollective) -> Array:
+        array = self._arrays.adopt(array, None, "the array to gather")
+        if not self._comm:
+            return self._via_host(fallback, array)
+        return self._run("allGather", array, (self._world, *array.shape), array.nbytes, _NCCL_DTYPES["uint8"])
 
     def close(self) -> None:
-        """Every collective was waited for, so an abort loses nothing. Unlike `destroy` it never hangs."""
-        communicator, self._communicator = self._communicator, None
-        if communicator is not None:
+        """Free the NCCL communicator with `abort`, which unlike `destroy` never hangs on a lost rank.
+
+        Aborting loses no data, because every collective was waited for.
+        """
+        comm, self._comm = self._comm, None
+        if comm is not None:
             with contextlib.suppress(ShoalError), self._arrays.card.active():
-                communicator.abort()
+                comm.abort()
 
-    def _start(self, broadcast: OnHosts) -> None:
-        """NCCL waits for ever for a rank that is lost, so another thread does the waiting."""
-        joined = Future[Any]()
-        with self._errors():
-            made = None if self._rank else np.frombuffer(self._nccl.get_unique_id(), np.uint8)
-        name = broadcast(made).tobytes()
+    def _start(self, broadcast: HostCollective) -> None:
+        """Initialise NCCL in a background thread, because its set-up blocks for ever if a rank is lost."""
+        future = Future[Any]()
+        with self._translate_errors():
+            root_id = None if self._rank else np.frombuffer(self._nccl.get_unique_id(), np.uint8)
+        unique_id = broadcast(root_id).tobytes()
 
-        def join() -> None:
+        def init() -> None:
             try:
-                with self._arrays.card.active(), self._errors():
-                    joined.set_result(self._nccl.NcclCommunicator(self._world, name, self._rank))
+                with self._arrays.card.active(), self._translate_errors():
+                    future.set_result(self._nccl.NcclCommunicator(self._world, unique_id, self._rank))
             except Exception as error:
-                joined.set_exception(error)
+                future.set_exception(error)
 
-        threading.Thread(target=join, daemon=True).start()
-        self._wait_until(joined.done)
-        self._communicator = joined.result()
+        threading.Thread(target=init, daemon=True).start()
+        self._wait_until(future.done)
+        self._comm = future.result()
 
-    def _kinds(self, array: Any, op: str) -> tuple[int, int] | None:
-        """NCCL's numbers for the dtype and the op. Its `max` drops NaNs, and it adds halves as halves."""
-        known = op == "sum" or (op == "mean" and array.dtype.kind == "f")
-        if self._communicator and known and array.dtype.itemsize >= 4 and array.dtype.name in _TYPES:
-            return _TYPES[array.dtype.name], _MEAN if op == "mean" else _SUM
+    def _nccl_enums(self, array: Any, op: str) -> tuple[int, int] | None:
+        """Return NCCL's enum values for the dtype and the op, or None if the host must do the reduction.
+
+        NCCL's `max` and `min` drop NaNs, and NCCL accumulates 16-bit floats in 16 bits.
+        """
+        supported = op == "sum" or (op == "mean" and array.dtype.kind == "f")
+        if self._comm and supported and array.dtype.itemsize >= 4 and array.dtype.name in _NCCL_DTYPES:
+            return _NCCL_DTYPES[array.dtype.name], _NCCL_AVG if op == "mean" else _NCCL_SUM
         return None
 
-    def _through(self, on_hosts: OnHosts, array: Any, *op: str) -> CardArray:
-        result: CardArray = self._arrays.put(on_hosts(self._arrays.get(array), *op), "a collective's result")
-        return result
+    def _via_host(self, fallback: HostCollective, array: Any, *op: str) -> Array:
+        """Run a collective by copying the operand to host memory, and the result back to the GPU."""
+        return cast(Array, self._arrays.put(fallback(self._arrays.get(array), *op), "a collective's result"))
 
-    def _run(self, name: str, given: Any, shape: tuple[int, ...], count: int, *kinds: int) -> CardArray:
-        (result,) = self._arrays.empty([(shape, given.dtype)], "a collective's result")
-        self._agree(f"NCCL's {name} {list(kinds)} of {given.dtype}{list(given.shape)}")
+    def _run(self, name: str, array: Any, shape: tuple[int, ...], count: int, *enums: int) -> Array:
+        """Launch the NCCL collective `name` on the GPU's stream, and wait for it while checking for lost
+        ranks.
+        """
+        (result,) = self._arrays.empty([(shape, array.dtype)], "a collective's result")
+        self._check_call(f"NCCL's {name} {list(enums)} of {array.dtype}{list(array.shape)}")
         stream = self._arrays.card.stream.ptr
 
         def finished() -> bool:
-            self._communicator.check_async_error()
-            return bool(runtime.streamQuery(stream) != _NOT_READY)
+            self._comm.check_async_error()
+            return bool(runtime.streamQuery(stream) != _CUDA_ERROR_NOT_READY)
 
         with self._arrays.in_order():
             try:
-                with self._errors():
-                    getattr(self._communicator, name)(given.data.ptr, result.data.ptr, count, *kinds, stream)
+                with self._translate_errors():
+                    getattr(self._comm, name)(array.data.ptr, result.data.ptr, count, *enums, stream)
                     self._wait_until(finished)
             except BaseException:
-                self.close()  # which frees the stream
+                self.close()  # Aborting the NCCL communicator unblocks the CUDA stream.
                 raise
-        return cast(CardArray, result)
+        return cast(Array, result)
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         started = time.monotonic()
         while not done():
             self._check_peers()
-            time.sleep(_NAP_SECONDS * (time.monotonic() - started > _SPIN_SECONDS))
+            time.sleep(_SLEEP_SECONDS * (time.monotonic() - started > _SPIN_SECONDS))
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except self._nccl.NcclError as error:
             raise ShoalError(f"NCCL failed on {self._arrays.card.name}: {error}") from error
 
 
-def _number(text: str) -> int:
+def _hash_to_int(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])

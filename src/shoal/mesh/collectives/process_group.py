@@ -1,4 +1,7 @@
-"""ProcessGroup: what every engine offers. It checks each call, and the engine moves the bytes."""
+"""`ProcessGroup`, the base class of all engines: collectives and point-to-point messages between ranks.
+
+The base class validates each call and queues incoming messages. An engine's subclass moves the bytes.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,8 @@ import contextlib
 import hashlib
 import numbers
 import sys
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -17,124 +20,133 @@ import numpy as np
 from shoal.backends.dlpack import gpu_index_of
 from shoal.errors import ShoalError
 from shoal.formats.files import error_context
-from shoal.ir import Array
+from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array, as_dtype
-from shoal.mesh.transport.messages import Channel, Leave, Loss, Payload, only_array, pack, unpack
+from shoal.mesh.transport import messages as m
+from shoal.mesh.transport.messages import Channel, pack
 
 if TYPE_CHECKING:
-    from shoal.mesh.collectives.nccl import CardCollectives
+    from shoal.mesh.collectives.nccl import GpuCollectives
 
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
 Delivery: TypeAlias = tuple[int, Channel, memoryview]
+"""A received message: the sender's rank, the channel and the bytes."""
 
-_COMBINE: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
-
-
-class Departure(ShoalError):
-    """The rank that was waited for has closed its end of the group."""
+_REDUCE_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
 
-class Lost(ShoalError):
-    """A rank is gone, and the others can still reach one another."""
+class RankLeftError(ShoalError):
+    """Raised when a rank waits for a peer that has already closed its process group."""
+
+
+class RankLostError(ShoalError):
+    """Raised when a rank has failed, but the remaining ranks can still communicate."""
 
 
 class ProcessGroup(abc.ABC):
-    """`world` processes that exchange arrays. Use it from one thread, and in a `with` block.
+    """A group of `world` processes that exchange arrays. Use it from one thread, and in a `with` block.
 
-    Every rank makes the same collective calls in the same order, with arrays of one type and shape.
+    Every rank must make the same collective calls in the same order, with arrays of the same dtype and shape.
     """
 
     engine: str
 
     def __init__(self, rank: int, names: Sequence[str]) -> None:
         self.rank, self.world, self.names = rank, len(names), list(names)
-        self._others = [other for other in range(self.world) if other != rank]
-        self._inbox: dict[Channel, deque[tuple[int, memoryview]]] = {x: deque() for x in Channel}
-        self._spare: deque[memoryview] = deque()
+        self._peers = [peer for peer in range(self.world) if peer != rank]
+        self._inbox: dict[Channel, deque[tuple[int, memoryview]]] = defaultdict(deque)
+        self._recycled: deque[memoryview] = deque()
         self._left: dict[int, int] = {}
-        """The ranks that have closed, each with the number of collectives that it took part in."""
+        """Maps each rank that has closed its group to the number of collectives that it took part in."""
         self.lost: dict[int, str] = {}
-        """The ranks that the group has gone on without, each with the reason."""
-        self.outlives_losses = False
-        """Rank 0 sets it to have a lost rank raise `Lost` once on every other, and not end the group."""
-        self.alarm = np.zeros(2, np.int64)
-        """The faults and losses that have come, and the losses that were raised. Native code watches it."""
-        self._cards: CardCollectives | None = None
+        """Maps each rank that has failed, and that the group continues without, to the reason."""
+        self.fault_tolerant = False
+        """When rank 0 sets this, a failed rank raises `RankLostError` once on every other rank, instead of
+        aborting the whole group.
+        """
+        self.failure_counts = np.zeros(2, np.int64)
+        """Two counters: failure notices received, and lost ranks reported to the caller.
+
+        The native all-reduce polls the counters while it waits, and gives up as soon as they differ.
+        """
+        self._gpu: GpuCollectives | None = None
         self._collectives = 0
         self.closed = False
         atexit.register(self._at_exit)
 
     def send(self, array: Any, rank: int) -> None:
-        """Send a copy of `array`, without waiting for it to be received."""
-        self.post(self._other(rank), Channel.DIRECT, Payload(), {"x": as_array(array, None, "what is sent")})
+        """Send a copy of `array` to `rank`, without waiting for it to be received."""
+        peer, tensors = self._check_peer(rank), {"x": as_array(array, None, "the array to send")}
+        self.send_message([peer], Channel.POINT_TO_POINT, m.Payload(), tensors)
 
     def recv(self, rank: int) -> Array:
-        """The next array that `rank` sent."""
-        message = self.next_message(Channel.DIRECT, self._other(rank))[1]
-        with error_context(self.name_of(rank)):
-            return only_array(unpack(message, Payload)[1]).copy()
+        """Wait for the next array that `rank` sent with `send`, and return it."""
+        _, tensors = self.recv_message(self._check_peer(rank), Channel.POINT_TO_POINT, m.Payload)
+        return m.payload_array(tensors).copy()
 
     def broadcast(self, array: Any = None, root: int = 0) -> Array:
-        """The root's array. The other ranks need not give one."""
-        self.agree(f"broadcast from rank {self._member(root)}")
-        message = pack(Payload(), {"x": as_array(array, None, "a broadcast")}) if self.rank == root else b""
-        return only_array(unpack(self._broadcast(message, root), Payload)[1]).copy()
+        """Return the array of rank `root` on every rank. The other ranks may pass None."""
+        self.check_same_call(f"broadcast from rank {self._check_rank(root)}")
+        data = pack(m.Payload(), {"x": as_array(array, None, "a broadcast")}) if self.rank == root else b""
+        return m.payload_array(m.unpack(self._broadcast(data, root), m.Payload)[1]).copy()
 
     def all_reduce(self, array: Any, op: Reduction = "sum") -> Array:
-        """The ranks' arrays, combined element by element."""
-        if cards := self._cards_for(array):
-            return cards.all_reduce(array, op, self.all_reduce)
-        given, operand = self._operand("all_reduce", array, op)
-        return self._finished(self._all_reduce(operand.ravel(), op).reshape(given.shape), given, op)
+        """Reduce all ranks' arrays element by element, and return the result on every rank."""
+        if gpu := self._gpu_for(array):
+            return gpu.all_reduce(array, op, self.all_reduce)
+        operand, dtype = self._begin_reduction("all_reduce", array, op)
+        return self._end_reduction(self._all_reduce(operand.ravel(), op).reshape(operand.shape), dtype, op)
 
     def reduce_scatter(self, array: Any, op: Reduction = "sum") -> Array:
-        """This rank's rows of what `all_reduce` would give, as `numpy.array_split` deals them."""
-        if cards := self._cards_for(array):
-            return cards.reduce_scatter(array, op, self.reduce_scatter)
-        given, operand = self._operand("reduce_scatter", array, op)
-        if not given.ndim:
-            raise ShoalError("reduce_scatter deals out rows, and a scalar has none: use all_reduce")
+        """Reduce all ranks' arrays, and return this rank's rows of the result, as in `numpy.array_split`."""
+        if gpu := self._gpu_for(array):
+            return gpu.reduce_scatter(array, op, self.reduce_scatter)
+        operand, dtype = self._begin_reduction("reduce_scatter", array, op)
+        if not operand.ndim:
+            raise ShoalError("reduce_scatter splits by rows, and a scalar has none: use all_reduce")
         parts = np.array_split(operand, self.world)
-        own = self._reduce_scatter(operand.ravel(), [part.size for part in parts], op)
-        return self._finished(own.reshape(parts[self.rank].shape), given, op)
+        shard = self._reduce_scatter(operand.ravel(), [part.size for part in parts], op)
+        return self._end_reduction(shard.reshape(parts[self.rank].shape), dtype, op)
 
     def all_gather(self, array: Any) -> Array:
-        """The ranks' arrays, stacked in order along a new first axis."""
-        if cards := self._cards_for(array):
-            return cards.all_gather(array, self.all_gather)
-        given = as_array(array, None, "what is gathered")
-        self.gather_into(gathered := np.empty((self.world, *given.shape), given.dtype), given)
+        """Return all ranks' arrays, stacked in rank order along a new first axis."""
+        if gpu := self._gpu_for(array):
+            return gpu.all_gather(array, self.all_gather)
+        array = as_array(array, None, "the array to gather")
+        self.gather_into(gathered := np.empty((self.world, *array.shape), array.dtype), array)
         return gathered
 
     def gather_into(self, gathered: Array, array: Array) -> None:
-        """`all_gather`, with the result in a row-major array that the caller keeps."""
-        if cards := self._cards_for(array):
-            gathered[...] = cards.all_gather(array, self.all_gather)
+        """Perform `all_gather` into `gathered`, a preallocated row-major array."""
+        if gpu := self._gpu_for(array):
+            gathered[...] = gpu.all_gather(array, self.all_gather)
             return
-        self.agree(f"all_gather of {array.dtype}{list(array.shape)}")
+        self.check_same_call(f"all_gather of {array.dtype}{list(array.shape)}")
         self._all_gather(gathered, array)
 
     def barrier(self) -> None:
-        """Wait until every rank has called this."""
-        self.agree("barrier")
+        """Block until every rank has reached this barrier."""
+        self.check_same_call("barrier")
 
     def close(self) -> None:
-        """Leave, once every rank has. Until then this rank may still have messages to deliver or relay."""
+        """Leave the group, blocking until every other rank has closed it too.
+
+        The wait is needed because until then this rank may still have messages to deliver or relay.
+        """
         if self.closed:
             return
         try:
             with contextlib.suppress(ShoalError):
-                for other in self._others:
-                    self.post(other, Channel.LEAVE, Leave(self._collectives))
-                while len(self._left) < len(self._others):
-                    with contextlib.suppress(Lost):
-                        self._file(self._receive())
+                self.send_message(self._peers, Channel.LEAVE, m.Leave(self._collectives))
+                while len(self._left) < len(self._peers):
+                    with contextlib.suppress(RankLostError):
+                        self._accept(self._receive())
         finally:
             self._mark_closed()
-            self._shut()
+            self._shutdown()
 
     def abort(self, reason: str) -> None:
-        """Leave at once, and make the other ranks fail with this reason. Under MPI it ends the job."""
+        """Leave the group at once, and make the other ranks fail with this reason. Under MPI the job ends."""
         if not self.closed:
             self._mark_closed()
             self._abort(f"{self.name_of(self.rank)} stopped: {reason}")
@@ -146,208 +158,230 @@ class ProcessGroup(abc.ABC):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self.abort(explanation(error))
+            self.abort(describe_error(error))
 
     def name_of(self, rank: int) -> str:
         return f"rank {rank} ({self.names[rank]})"
 
-    def post(
-        self, rank: int, channel: Channel, record: object, tensors: Mapping[str, Array] | None = None
-    ) -> None:
-        self.post_to_all([rank], channel, record, tensors)
-
-    def post_to_all(
+    def send_message(
         self,
         ranks: Sequence[int],
         channel: Channel,
-        record: object,
-        tensors: Mapping[str, Array] | None = None,
+        message: m.WireMessage,
+        tensors: m.TensorDict | None = None,
     ) -> None:
-        self.post_bytes(ranks, channel, pack(record, tensors))
+        """Encode a message with its tensors once, and send it to each of `ranks` without blocking."""
+        self.send_bytes(ranks, channel, pack(message, tensors))
 
-    def post_bytes(self, ranks: Sequence[int], channel: Channel, message: bytes | memoryview) -> None:
-        """The bytes are not copied, so they must stay as they are until each rank has them."""
+    def recv_message(
+        self, rank: int, channel: Channel, cls: type[m.MessageT]
+    ) -> tuple[m.MessageT, m.TensorDict]:
+        """Wait for the next message from `rank` on a channel, and decode it as a `cls` with its tensors."""
+        _, data = self.recv_bytes(channel, rank)
+        with error_context(self.name_of(rank)):
+            return m.unpack(data, cls)
+
+    def send_bytes(self, ranks: Sequence[int], channel: Channel, message: bytes | memoryview) -> None:
+        """Send a buffer without copying it. The caller must not change it until every receiver has it."""
         self._require_open()
         for rank in ranks:
             self._transmit(rank, channel, message)
 
-    def agree(self, call: str) -> None:
-        """Calls that do not match would hang, or combine unrelated bytes. This makes every rank raise."""
+    def check_same_call(self, call: str) -> None:
+        """Check that all ranks are entering the same collective, and raise on every rank if they are not.
+
+        Mismatched collectives would otherwise hang, or reduce unrelated bytes. The check is also a barrier.
+        """
         self._require_open()
         if self.lost:
-            raise Lost(next(iter(self.lost.values())))
+            raise RankLostError(next(iter(self.lost.values())))
         self._collectives += 1
         signature = np.frombuffer(hashlib.sha256(call.encode()).digest(), np.int64, 1)
         self._gather_signatures(signatures := np.empty((self.world, 1), np.int64), signature)
-        if (others := np.flatnonzero(signatures != signature)).size:
+        if (mismatched := np.flatnonzero(signatures != signature)).size:
             raise ShoalError(
-                f"{self.name_of(self.rank)} called {call}, and {self.name_of(int(others[0]))} something "
-                "else: every rank must make the same calls, with arrays of one type and shape"
+                f"{self.name_of(self.rank)} called {call}, but {self.name_of(int(mismatched[0]))} did not: "
+                "every rank must make the same calls, with arrays of the same dtype and shape"
             )
 
-    def heed_alarm(self) -> None:
-        """Raise the fault or the loss that has come, if one has."""
-        while self.alarm[0] != self.alarm[1]:
-            self._file(self._receive())
+    def raise_pending_failure(self) -> None:
+        """Raise an error if another rank has aborted or been lost, and this rank has not yet reported it."""
+        while self.failure_counts[0] != self.failure_counts[1]:
+            self._accept(self._receive())
 
-    def next_message(self, channel: Channel, rank: int | None = None) -> tuple[int, memoryview]:
-        """The sender and the next message. With no rank it is from any, for as long as rank 0 stays."""
+    def recv_bytes(self, channel: Channel, rank: int | None = None) -> tuple[int, memoryview]:
+        """Wait for the next message from `rank` on a channel, and return the sender and the raw bytes.
+
+        If `rank` is None, any sender is accepted, and the wait fails once rank 0 has left.
+        """
         self._require_open()
-        waiting, needed = self._inbox[channel], rank or 0
+        inbox = self._inbox[channel]
         while True:
-            for place, (sender, message) in enumerate(waiting):
+            for index, (sender, message) in enumerate(inbox):
                 if rank in (None, sender):
-                    del waiting[place]
+                    del inbox[index]
                     return sender, message
-            self.require_present(needed)
-            self._file(self._receive())
+            self.require_connected(rank or 0)
+            self._accept(self._receive())
 
     def recycle(self, message: memoryview) -> None:
-        """Give back a message of a join, so that a later one can arrive in its memory."""
-        self._spare.append(memoryview(message.obj))
+        """Return a received all-reduce buffer to the pool, so that a later message can reuse its memory."""
+        self._recycled.append(memoryview(message.obj))
 
-    def require_present(self, rank: int) -> None:
+    def require_connected(self, rank: int) -> None:
+        """Raise an error if `rank` has been lost or has closed its group."""
         if rank in self.lost:
-            raise Lost(self.lost[rank])
+            raise RankLostError(self.lost[rank])
         if rank in self._left:
-            raise self._departure(rank)
+            raise self._left_error(rank)
 
-    def file_arrivals(self) -> None:
-        """Take in the messages that have come, without waiting. It raises a fault or a loss among them."""
-        while delivery := self._arrival():
-            self._file(delivery)
+    def poll_messages(self) -> None:
+        """Queue the messages that have arrived, without blocking. Raise if one reports a failed rank."""
+        while delivery := self._try_receive():
+            self._accept(delivery)
 
     @abc.abstractmethod
     def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
-        """Never waits for the receiver."""
+        """Start sending a message to one rank, without waiting for the receiver."""
 
     @abc.abstractmethod
     def _receive(self) -> Delivery:
-        """The next message from any rank. It raises, or ends the process, once a rank is lost."""
+        """Block for the next message from any rank. If the group has failed, raise or end the process."""
 
     @abc.abstractmethod
-    def _arrival(self) -> Delivery | None:
-        """The same, if one has come."""
+    def _try_receive(self) -> Delivery | None:
+        """Return the next message from any rank, or None if no message has arrived."""
 
     @abc.abstractmethod
-    def _all_reduce(self, vector: Array, op: Reduction) -> Array: ...
+    def _all_reduce(self, vector: Array, op: Reduction) -> Array:
+        """Return the elementwise reduction of all ranks' flat vectors."""
 
     @abc.abstractmethod
-    def _deal(self, vector: Array, counts: list[int]) -> list[Array]:
-        """This rank's piece of each rank's vector."""
+    def _all_to_all(self, vector: Array, counts: list[int]) -> list[Array]:
+        """Split each rank's vector into chunks of `counts` elements, and return this rank's chunk of each."""
 
     @abc.abstractmethod
-    def _all_gather(self, gathered: Array, array: Array) -> None: ...
+    def _all_gather(self, gathered: Array, array: Array) -> None:
+        """Write every rank's array into that rank's row of `gathered`."""
 
     @abc.abstractmethod
-    def _shut(self) -> None: ...
+    def _shutdown(self) -> None:
+        """Flush pending sends and release the engine's resources, after all ranks have closed the group."""
 
     @abc.abstractmethod
-    def _abort(self, reason: str) -> None: ...
+    def _abort(self, reason: str) -> None:
+        """Release the engine's resources at once, and make the other ranks fail with `reason`."""
 
-    def _room_for(self, channel: Channel, size: int) -> memoryview:
-        """Where an engine puts a message as it arrives."""
-        if channel == Channel.JOIN and self._spare and len(spare := self._spare.pop()) >= size:
-            return spare[:size]
+    def _receive_buffer(self, channel: Channel, size: int) -> memoryview:
+        """Return a buffer for an incoming message. All-reduce messages reuse a recycled one if it fits."""
+        if channel == Channel.ALL_REDUCE and self._recycled and len(buffer := self._recycled.pop()) >= size:
+            return buffer[:size]
         return np.empty(size, np.uint8).data
 
     def _broadcast(self, message: bytes, root: int) -> bytes | memoryview:
         if self.rank != root:
-            return self.next_message(Channel.COLLECTIVE, root)[1]
-        for other in self._others:
-            self._transmit(other, Channel.COLLECTIVE, message)
+            return self.recv_bytes(Channel.COLLECTIVE, root)[1]
+        self.send_bytes(self._peers, Channel.COLLECTIVE, message)
         return message
 
     def _reduce_scatter(self, vector: Array, counts: list[int], op: Reduction) -> Array:
-        """In the order of the ranks, so the engines give the same bits."""
-        first, *rest = self._deal(vector, counts)
+        """Reduce this rank's chunk of all vectors in rank order, so that every engine gives the same bits."""
+        first, *rest = self._all_to_all(vector, counts)
         with np.errstate(all="ignore"):
-            total: Array = _COMBINE[op](first, rest[0]) if rest else first.copy()
+            total: Array = _REDUCE_UFUNCS[op](first, rest[0]) if rest else first.copy()
             for part in rest[1:]:
-                _COMBINE[op](total, part, out=total)
+                _REDUCE_UFUNCS[op](total, part, out=total)
         return total
 
     def _gather_signatures(self, signatures: Array, signature: Array) -> None:
+        """All-gather the hashes that `check_same_call` compares. MPI overrides this to poll as it waits."""
         self._all_gather(signatures, signature)
 
-    def _cards_for(self, array: Any) -> CardCollectives | None:
-        """What combines an array that is on a card, and leaves the result there."""
+    def _gpu_for(self, array: Any) -> GpuCollectives | None:
+        """Return the GPU collectives, created on first use, if `array` is on a GPU, and None otherwise."""
         if type(array) is np.ndarray or (index := gpu_index_of(array)) is None:
             return None
-        if self._cards is None:
+        if self._gpu is None:
             try:
-                from shoal.mesh.collectives.nccl import CardCollectives
+                from shoal.mesh.collectives.nccl import GpuCollectives
             except ImportError as error:
-                raise ShoalError(
-                    f'an array on a card needs CuPy ({error}). Run pip install ".[cuda]"'
-                ) from None
-            self._cards = CardCollectives(index, self.rank, self.world, self.agree, self.heed_alarm)
-            self._cards.connect(self.all_gather, self.broadcast, across_hosts=self.engine == "mpi")
-        return self._cards
+                raise ShoalError(f'an array on a GPU needs CuPy ({error}): pip install ".[cuda]"') from None
+            checks = self.check_same_call, self.raise_pending_failure
+            self._gpu = GpuCollectives(index, self.rank, self.world, *checks)
+            self._gpu.connect(self.all_gather, self.broadcast, across_hosts=self.engine == "mpi")
+        return self._gpu
 
-    def _operand(self, call: str, array: Any, op: str) -> tuple[Array, Array]:
-        """The array, and the same in a type that every engine can combine."""
-        given = as_array(array, None, "what is reduced")
-        dtype = as_dtype(given.dtype)
-        self.agree(f"{call} ({op}) of {dtype}{list(given.shape)}")
-        if op not in _COMBINE:
-            raise ShoalError(f"{call}: op must be one of {', '.join(_COMBINE)}, and it is {op!r}")
+    def _begin_reduction(self, call: str, array: Any, op: str) -> tuple[Array, DType]:
+        """Validate a reduction.
+
+        Return its operand in a dtype that all engines can reduce, and its own dtype.
+        """
+        array = as_array(array, None, "the array to reduce")
+        dtype = as_dtype(array.dtype)
+        self.check_same_call(f"{call} ({op}) of {dtype}{list(array.shape)}")
+        if op not in _REDUCE_UFUNCS:
+            raise ShoalError(f"{call}: op must be one of {', '.join(_REDUCE_UFUNCS)}, and it is {op!r}")
         if dtype.kind == "b" or (op == "mean" and dtype.kind != "f"):
             raise ShoalError(f"{call} cannot take the {op} of {dtype}: convert the array first")
-        working = dtype.widened.numpy if dtype.kind == "f" or dtype.itemsize >= 4 else np.dtype(np.int32)
-        return given, np.require(given, working, ["C", "A"])
+        wide = dtype.widened.numpy if dtype.kind == "f" or dtype.itemsize >= 4 else np.dtype(np.int32)
+        return np.require(array, wide, ["C", "A"]), dtype
 
-    def _finished(self, total: Array, given: Array, op: Reduction) -> Array:
+    def _end_reduction(self, total: Array, dtype: DType, op: Reduction) -> Array:
+        """Turn a sum into a mean if that was asked for, and cast the result back to the operand's dtype."""
         if op == "mean":
             total /= self.world
         with np.errstate(all="ignore"):
-            return total.astype(given.dtype, copy=False)
+            return total.astype(dtype.numpy, copy=False)
 
-    def _file(self, delivery: Delivery) -> None:
+    def _accept(self, delivery: Delivery) -> None:
+        """Process a received message: record a rank that has left, raise for a lost one, or queue it."""
         sender, channel, message = delivery
         if channel is Channel.LEAVE:
-            self._left[sender] = unpack(message, Leave)[0].collectives
-        elif channel is Channel.LOSS:
-            self.alarm[1] += 1
-            loss = unpack(message, Loss)[0]
-            self.lost[self._other(loss.rank)], self._left[loss.rank] = loss.reason, 0
-            raise Lost(loss.reason)
+            self._left[sender] = m.unpack(message, m.Leave)[0].collectives
+        elif channel is Channel.RANK_LOST:
+            self.failure_counts[1] += 1
+            notice = m.unpack(message, m.RankLost)[0]
+            self.lost[self._check_peer(notice.rank)], self._left[notice.rank] = notice.reason, 0
+            raise RankLostError(notice.reason)
         else:
             self._inbox[channel].append((sender, message))
 
-    def _departure(self, rank: int) -> Departure:
-        return Departure(f"{self.name_of(rank)} has left, and {self.name_of(self.rank)} still waits for it")
+    def _left_error(self, rank: int) -> RankLeftError:
+        return RankLeftError(f"{self.name_of(rank)} has left while {self.name_of(self.rank)} waits for it")
 
     def _at_exit(self) -> None:
-        """A program that never closed its group must neither strand the others nor lose its last messages."""
+        """Close a group that is still open at exit, so that its last messages arrive and no peer hangs.
+
+        If the program is ending with an uncaught exception, the group is aborted instead.
+        """
         if error := getattr(sys, "last_value", None):
-            self.abort(explanation(error))
+            self.abort(describe_error(error))
         self.close()
 
     def _mark_closed(self) -> None:
         self.closed = True
         atexit.unregister(self._at_exit)
-        if self._cards:
-            self._cards.close()
-        self._cards, self._spare, self._inbox = None, deque(), {x: deque() for x in Channel}
+        if self._gpu:
+            self._gpu.close()
+        self._gpu, self._recycled, self._inbox = None, deque(), defaultdict(deque)
 
     def _require_open(self) -> None:
         if self.closed:
             raise ShoalError("the mesh is closed: connect again")
 
-    def _member(self, rank: int) -> int:
+    def _check_rank(self, rank: int) -> int:
         if not isinstance(rank, numbers.Integral) or not 0 <= rank < self.world:
-            raise ShoalError(f"there is no rank {rank!r}: they run from 0 to {self.world - 1}")
+            raise ShoalError(f"there is no rank {rank!r}: ranks run from 0 to {self.world - 1}")
         return int(rank)
 
-    def _other(self, rank: int) -> int:
-        if self._member(rank) == self.rank:
+    def _check_peer(self, rank: int) -> int:
+        if self._check_rank(rank) == self.rank:
             raise ShoalError(f"rank {rank} cannot exchange messages with itself")
         return int(rank)
 
 
-def explanation(error: BaseException) -> str:
-    """An error of any kind, in words for another rank."""
+def describe_error(error: BaseException) -> str:
+    """Return a message for any exception, in a form that can be sent to another rank."""
     if isinstance(error, KeyboardInterrupt):
         return "it was interrupted"
     return str(error) if isinstance(error, ShoalError) else f"{type(error).__name__}: {error}"

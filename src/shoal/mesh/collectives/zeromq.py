@@ -1,4 +1,7 @@
-"""The ZeroMQ engine. A thread tends the links, so heartbeats and relaying go on while the rank computes."""
+"""The ZeroMQ engine of `ProcessGroup`.
+
+A background I/O thread serves the sockets, so heartbeats and relaying continue while the rank computes.
+"""
 
 from __future__ import annotations
 
@@ -8,42 +11,57 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 from shoal.errors import ShoalError
-from shoal.mesh.collectives.all_to_all import ExchangeGroup
-from shoal.mesh.collectives.process_group import Delivery, explanation
-from shoal.mesh.transport.messages import Channel, Loss, Welcome, pack
-from shoal.mesh.transport.zmq_links import PIECE, Event, Frame, Kind, Link, Links
+from shoal.mesh.collectives.all_to_all import AllToAllGroup
+from shoal.mesh.collectives.process_group import Delivery, describe_error
+from shoal.mesh.transport.messages import Channel, RankLost, Welcome, pack
+from shoal.mesh.transport.zmq_links import MAX_CHUNK_BYTES, FrameKind, Link, LinkEvent, LinkManager, WireFrame
 from shoal.system import format_bytes, usable_memory
 
 
-class ZmqGroup(ExchangeGroup):
-    """`routes` has a link for each rank that this one reaches directly. Rank 0 relays to the rest."""
+class ZmqGroup(AllToAllGroup):
+    """A process group over ZeroMQ links.
+
+    `routes` maps each directly connected rank to its link, and rank 0 relays messages to all other ranks.
+    `early_events` are link events that arrived during the rendezvous.
+    """
 
     engine = "zmq"
 
     def __init__(
-        self, links: Links, welcome: Welcome, routes: Mapping[int, Link], early: Iterable[Event] = ()
+        self,
+        links: LinkManager,
+        welcome: Welcome,
+        routes: Mapping[int, Link],
+        early_events: Iterable[LinkEvent] = (),
     ) -> None:
         super().__init__(welcome.rank, welcome.names)
         self._links, self._routes, self._session = links, dict(routes), welcome.session
         self._ranks = {link: rank for rank, link in routes.items()}
         self._outgoing: deque[tuple[int, Channel, bytes | memoryview]] = deque()
         self._incoming: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
+        """Complete messages from the I/O thread. A None in the queue means that the thread has stopped."""
         self._partial: dict[int, tuple[memoryview, int]] = {}
-        """The message that is arriving from each rank, and how much of it has."""
-        self._fault: str | None = None
+        """Maps each rank to the message that is being reassembled from it, and the bytes received so far."""
+        self._error: str | None = None
         self._stopping = False
-        self._thread = threading.Thread(target=self._tend, args=[early], name="shoal links", daemon=True)
+        self._thread = threading.Thread(
+            target=self._io_loop, args=[early_events], name="shoal links", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
-        """A node that has left may dial again before rank 0 has closed, and should wait for the next."""
+        """Close the group. Rank 0 first stops answering new peers.
+
+        A node that has already left may reconnect before rank 0 has closed its socket, and such a node should
+        wait for the next coordinator instead of being refused.
+        """
         if self.rank == 0:
             self._links.accepting = False
         super().close()
 
     def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
-        if self._fault:
-            raise ShoalError(self._fault)
+        if self._error:
+            raise ShoalError(self._error)
         self._outgoing.append((rank, channel, message))
         self._links.wake()
 
@@ -51,12 +69,12 @@ class ZmqGroup(ExchangeGroup):
         if delivery := self._incoming.get():
             return delivery
         self._incoming.put(None)
-        raise ShoalError(self._fault)
+        raise ShoalError(self._error)
 
-    def _arrival(self) -> Delivery | None:
+    def _try_receive(self) -> Delivery | None:
         return None if self._incoming.empty() else self._receive()
 
-    def _shut(self) -> None:
+    def _shutdown(self) -> None:
         self._stopping = True
         self._links.wake()
         self._thread.join()
@@ -64,76 +82,80 @@ class ZmqGroup(ExchangeGroup):
         self._outboxes, self._partial = {}, {}
 
     def _abort(self, reason: str) -> None:
-        self._fault = self._fault or reason
-        self._shut()
+        self._error = self._error or reason
+        self._shutdown()
 
-    def _tend(self, events: Iterable[Event]) -> None:
+    def _io_loop(self, events: Iterable[LinkEvent]) -> None:
+        """Run the I/O thread: receive, relay and send frames until shutdown, and tell peers of any error."""
         try:
             while True:
                 for link, event in events:
                     self._handle(link, event)
                 stopping = self._stopping
                 while self._outgoing:
-                    self._dispatch(*self._outgoing.popleft())
+                    self._send_chunks(*self._outgoing.popleft())
                 if stopping:
                     break
                 events = self._links.poll()
         except Exception as error:
-            self._fault = self._fault or explanation(error)
-        if self._fault:
-            self._links.send_to_all(
-                Frame(Kind.FAULT, self._fault.encode(errors="replace"), session=self._session)
-            )
-        self.alarm[0] += 1
+            self._error = self._error or describe_error(error)
+        if self._error:
+            reason = self._error.encode(errors="replace")
+            self._links.send_to_all(WireFrame(FrameKind.ABORT, reason, session=self._session))
+        self.failure_counts[0] += 1
         self._incoming.put(None)
 
-    def _dispatch(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
+    def _send_chunks(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
         if not (link := self._routes.get(rank) or self._routes.get(0)):
-            return  # the coordinator has lost that rank
-        for start in range(0, len(message), PIECE):
-            piece = memoryview(message)[start : start + PIECE]
-            self._links.send(
-                link, Frame(Kind.DATA, piece, channel, self.rank, rank, self._session, len(message))
-            )
+            return  # Rank 0 has no route to a lost rank, so messages to that rank are dropped.
+        for start in range(0, len(message), MAX_CHUNK_BYTES):
+            chunk = memoryview(message)[start : start + MAX_CHUNK_BYTES]
+            frame = WireFrame(FrameKind.DATA, chunk, channel, self.rank, rank, self._session, len(message))
+            self._links.send(link, frame)
 
-    def _handle(self, link: Link, event: Frame | str) -> None:
+    def _handle(self, link: Link, event: WireFrame | str) -> None:
         if isinstance(event, str):
             if link in self._ranks:
                 where = f", at {link.address}" if link.address else ""
-                self._lose(link, f"{self.name_of(self._ranks[link])} is lost: {event}{where}")
-        elif event.kind is Kind.HELLO:
+                self._on_peer_lost(link, f"{self.name_of(self._ranks[link])} is lost: {event}{where}")
+        elif event.kind is FrameKind.HELLO:
             self._links.refuse(link, f"the mesh already has its {self.world} ranks")
         elif event.session != self._session:
-            self._links.refuse(link, "a frame is not of this mesh")
-        elif event.kind is Kind.FAULT:
-            self._lose(link, event.text)
-        elif problem := self._objection(link, event):
+            self._links.refuse(link, "a frame belongs to another mesh")
+        elif event.kind is FrameKind.ABORT:
+            self._on_peer_lost(link, event.text)
+        elif problem := self._check_frame(link, event):
             self._links.refuse(link, problem)
         elif event.target != self.rank:
-            if onward := self._routes.get(event.target):
-                self._links.send(onward, event)
+            if next_hop := self._routes.get(event.target):
+                self._links.send(next_hop, event)
         else:
-            self._collect(event)
+            self._reassemble(event)
 
-    def _lose(self, link: Link, reason: str) -> None:
-        """The others hear of it before anything that this rank does about it."""
-        if not self.outlives_losses:
+    def _on_peer_lost(self, link: Link, reason: str) -> None:
+        """Handle a failed peer: abort the group or, if it is fault-tolerant, notify all remaining ranks.
+
+        The notices are sent before this rank learns of the failure, so that they arrive ahead of any message
+        that this rank sends in response to it.
+        """
+        if not self.fault_tolerant:
             raise ShoalError(reason)
         if (rank := self._ranks.pop(link, None)) is not None:
             del self._routes[rank]
             self._partial.pop(rank, None)
-            link.lost, notice = link.lost or reason, pack(Loss(rank, reason))
-            for other in self._routes:
-                self._dispatch(other, Channel.LOSS, notice)
-            self._deliver(0, Channel.LOSS, memoryview(notice))
+            link.lost, notice = link.lost or reason, pack(RankLost(rank, reason))
+            for peer in self._routes:
+                self._send_chunks(peer, Channel.RANK_LOST, notice)
+            self._deliver(0, Channel.RANK_LOST, memoryview(notice))
 
-    def _objection(self, link: Link, frame: Frame) -> str | None:
+    def _check_frame(self, link: Link, frame: WireFrame) -> str | None:
+        """Return the reason why a data frame must be rejected, or None if it is valid."""
         if self.rank == 0:
             routed = frame.source == self._ranks.get(link) and frame.target < self.world
         else:
-            routed = frame.source in self._others and frame.target == self.rank
-        routed &= frame.channel != Channel.LOSS or frame.source == 0
-        if frame.kind is not Kind.DATA or not routed or frame.channel > max(Channel):
+            routed = frame.source in self._peers and frame.target == self.rank
+        routed &= frame.channel != Channel.RANK_LOST or frame.source == 0
+        if frame.kind is not FrameKind.DATA or not routed or frame.channel > max(Channel):
             return "a frame is malformed"
         if frame.target != self.rank:
             return None
@@ -144,10 +166,11 @@ class ZmqGroup(ExchangeGroup):
             return "a frame is malformed: it does not fit its message"
         return None
 
-    def _collect(self, frame: Frame) -> None:
+    def _reassemble(self, frame: WireFrame) -> None:
+        """Copy a frame's chunk into its message, and deliver the message once it is complete."""
         channel = Channel(frame.channel)
-        begun = self._partial.pop(frame.source, None)
-        message, start = begun or (self._room_for(channel, frame.size), 0)
+        partial = self._partial.pop(frame.source, None)
+        message, start = partial or (self._receive_buffer(channel, frame.size), 0)
         message[start : (end := start + len(frame.payload))] = frame.payload
         if end < frame.size:
             self._partial[frame.source] = message, end
@@ -155,6 +178,6 @@ class ZmqGroup(ExchangeGroup):
             self._deliver(frame.source, channel, message)
 
     def _deliver(self, sender: int, channel: Channel, message: memoryview) -> None:
-        if channel is Channel.LOSS:
-            self.alarm[0] += 1
+        if channel is Channel.RANK_LOST:
+            self.failure_counts[0] += 1
         self._incoming.put((sender, channel, message))

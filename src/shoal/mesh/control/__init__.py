@@ -1,1 +1,1 @@
-"""The control plane: the coordinator's requests to nodes, and the graphs and weights that it ships."""
+"""The control plane: the coordinator's requests to workers, and the graphs and weights that it sends them."""

@@ -1,4 +1,4 @@
-"""What a rank has to offer: its device and figures, its shared folders, and perhaps its one stage."""
+"""The resources of one rank: its device, its hardware profile and the folders that it shares."""
 
 from __future__ import annotations
 
@@ -23,20 +23,24 @@ from shoal.system.shared_memory import host_identity
 
 
 class NodeResources:
-    """With a `stage` it serves that and nothing else."""
+    """The device and shared folders that a rank contributes to a mesh.
+
+    A node that is given a `stage` is a fixed node, which serves that pipeline stage and nothing else.
+    """
 
     def __init__(
         self, session: Session, shares: Sequence[PathLike] | None = (), stage: Graph | None = None
     ) -> None:
-        self.session, self.shares, self.stage = session, SharedFolders(shares), stage
+        self.session, self.folders, self.stage = session, SharedFolders(shares), stage
         self.device = session.device
-        """It is settled now, since that of an `auto` session moves with each graph."""
+        """The node's device is fixed at start-up, since an `auto` session may pick another for each graph."""
         self.fingerprint = None if stage is None else GraphBundle(stage).fingerprint
-        self._measured: Machine | None = None
+        self._calibrated: Machine | None = None
 
-    def capabilities(self, group: ProcessGroup) -> m.Capabilities:
-        return m.Capabilities(
-            group.names[group.rank],
+    def node_info(self, group: ProcessGroup) -> m.NodeInfo:
+        name = group.names[group.rank]
+        return m.NodeInfo(
+            name,
             metadata.version("shoal"),
             platform_name(),
             (self.device,),
@@ -45,26 +49,30 @@ class NodeResources:
             usable_memory(),
             "coordinator" if group.rank == 0 else "fixed" if self.stage else "worker",
             self.fingerprint,
-            self.figures(group.names[group.rank]),
+            self.profile(name),
             pinned_cores(),
         )
 
     def devices(self) -> tuple[str, ...]:
-        """The first call loads every accelerator's library that is installed, which can take a second."""
+        """List the available devices. The first call loads every GPU library, which can take a second."""
         return tuple(device.name for device in backends.devices() if device.available)
 
-    def figures(self, name: str) -> Machine:
-        """Until `calibrate`, those that are saved, or else the defaults."""
-        own = self._measured or local_machine(self.session_on(None), name)
-        return dataclasses.replace(own, name=name, host=host_identity(), teams=self.stage is None)
+    def profile(self, name: str) -> Machine:
+        """Return the node's hardware profile. Before `calibrate`, it is the saved one or else a default."""
+        machine = self._calibrated or local_machine(self.session_for(None), name)
+        return dataclasses.replace(machine, name=name, host=host_identity(), teams=self.stage is None)
 
     def calibrate(self) -> None:
-        self._measured = local_machine(self.session_on(None), "", measure=True)
+        """Benchmark the node's device, unless a saved calibration exists."""
+        self._calibrated = local_machine(self.session_for(None), "", measure=True)
 
-    def vet(self, offer: m.Offer) -> None:
-        """Refuse what this node cannot hold."""
+    def check_capacity(self, offer: m.GraphOffer) -> None:
+        """Raise an error if the offered graph would not fit in this node's memory."""
         require_memory(offer.memory, f"the {offer.purpose}")
 
-    def session_on(self, device: str | None) -> Session:
-        """Never `auto`, since a plan counts on the device whose figures it was given."""
+    def session_for(self, device: str | None) -> Session:
+        """Return a session on `device`, or on the node's own device if that is None or `auto`.
+
+        The session is never `auto`, because the planner relies on the device whose profile it was given.
+        """
         return Session(self.device if device is None or device == "auto" else device, self.session.threads)

@@ -1,4 +1,4 @@
-"""The coordinator's side of the conversation with its workers."""
+"""The coordinator's RPC client, which sends requests to its workers and tracks their state."""
 
 from __future__ import annotations
 
@@ -13,156 +13,184 @@ import numpy as np
 from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats.files import error_context
-from shoal.mesh.collectives.all_reduce import LONGEST_ROW_BYTES, SharedMemoryAllReduce
-from shoal.mesh.collectives.process_group import Lost, ProcessGroup
-from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.collectives.all_reduce import MAX_ROW_BYTES, SharedMemoryAllReduce
+from shoal.mesh.collectives.process_group import ProcessGroup, RankLostError
+from shoal.mesh.control.graph_bundle import GraphBundle, push_batches, total_bytes
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.transport import messages as m
 from shoal.plan.cost.calibration import measure_link
 from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine
 from shoal.system.shared_memory import SharedMemory
-from shoal.terminal import Say, plain_lines
+from shoal.terminal import LogFn, escape_lines
 
 
 class WorkerClient:
-    def __init__(self, group: ProcessGroup, equipment: NodeResources, say: Say, *, local: bool) -> None:
-        """With `local`, the nodes are the coordinator's own children, or else tabs, which name no host."""
-        self.group, self.equipment, self.say = group, equipment, say
+    """The coordinator's interface to its workers: requests and replies, weight transfer and calibration.
+
+    `local` means that the nodes are the coordinator's child processes, apart from any browser tabs.
+    """
+
+    def __init__(self, group: ProcessGroup, resources: NodeResources, log: LogFn, *, local: bool) -> None:
+        self.group, self.resources, self.log = group, resources, log
         self.workers = range(1, group.world)
-        self.pushed = [0] * group.world
-        """The bytes of weights that each rank has been sent."""
-        self.ring = 0
-        """The number of the pipeline whose stages the workers hold."""
+        self.pipeline_id = 0
+        """The id of the pipeline whose stages the workers have loaded."""
         self._unload: weakref.WeakMethod[Callable[[], None]] | None = None
-        self.memory: SharedMemory | None = None
-        """The staging of the last team that the coordinator was in."""
-        self.tickets = self.collected = 0
-        """The last run that was sent round any ring, and the last that came back."""
+        self.shared_memory: SharedMemory | None = None
+        """The all-reduce staging buffer of the last tensor-parallel group that the coordinator led."""
+        self.last_sent_run = self.last_received_run = 0
+        """The ids of the last run sent and of the last result received. Ids span all pipelines."""
         self.training = False
-        """Whether the workers are in the middle of a job, and so answer no requests."""
+        """Whether the workers are running a training job, during which they answer no requests."""
         self._local, self._unlisted = local, set(range(group.world))
-        self._unanswered = [0] * group.world
+        self._pending = [0] * group.world
         self._links: dict[int, LinkProfile] = {}
         for rank in self.workers:
-            self.ask(rank, m.Describe())
-        own = equipment.capabilities(group)
-        self.nodes = [own, *(self.answer(rank, m.Capabilities) for rank in self.workers)]
-        group.outlives_losses = True
+            self.request(rank, m.GetNodeInfo())
+        self.nodes = [resources.node_info(group), *(self.wait_reply(x, m.NodeInfo) for x in self.workers)]
+        group.fault_tolerant = True
 
     @property
-    def present(self) -> list[int]:
-        """The ranks that are not lost."""
+    def live_ranks(self) -> list[int]:
+        """The ranks that have not been lost, including the coordinator."""
         return [rank for rank in range(self.group.world) if rank not in self.group.lost]
 
     def list_devices(self) -> None:
-        """Complete each node's devices, if the nodes can be asked. It is slow, so joining leaves it out."""
+        """Fill in each node's full device list, unless the workers are training or the mesh is closed.
+
+        Listing devices is slow, so it is not done when nodes join. Local child processes are not asked, since
+        they have the coordinator's devices.
+        """
         if self.training or self.group.closed:
             return
-        ranks = self._unlisted & set(self.present)
-        asked = [x for x in ranks if x and not (self._local and self.nodes[x].figures.host)]
-        for rank in asked:
-            self.ask(rank, m.ListDevices())
-        own = self.equipment.devices() if ranks else ()
+        ranks = self._unlisted & set(self.live_ranks)
+        remote = [x for x in ranks if x and not (self._local and self.nodes[x].figures.host)]
+        for rank in remote:
+            self.request(rank, m.ListDevices())
+        local = self.resources.devices() if ranks else ()
         for rank in ranks:
-            self.nodes[rank].devices = self.answer(rank, m.Devices).names if rank in asked else own
+            self.nodes[rank].devices = self.wait_reply(rank, m.DeviceList).names if rank in remote else local
             self._unlisted.remove(rank)
 
     def cluster(self, *, measure: bool) -> Cluster:
-        """The ranks that are present, in order. Devices and links are measured once, and one at a time."""
-        ranks = self.present
+        """Describe the live ranks to the planner, in rank order.
+
+        With `measure`, uncalibrated devices and unmeasured links are benchmarked first. Each is measured only
+        once, and never at the same time as another that could disturb it.
+        """
+        ranks = self.live_ranks
         if measure and len(ranks) > 1:
             self._calibrate([x for x in ranks if self.nodes[x].figures.device.calibration != "measured"])
-            for rank in (rank for rank in ranks[1:] if rank not in self._links):
-                self._links[rank] = measure_link(functools.partial(self._echo, rank))
-        links = {(0, place): self._links[rank] for place, rank in enumerate(ranks) if rank in self._links}
+            for rank in ranks[1:]:
+                if rank not in self._links:
+                    self._links[rank] = measure_link(functools.partial(self._ping, rank))
+        links = {(0, index): self._links[rank] for index, rank in enumerate(ranks) if rank in self._links}
         return Cluster(self._machines(ranks), links)
 
-    def form_team(self, ranks: Sequence[int], row_bytes: int = LONGEST_ROW_BYTES) -> m.Team:
-        """Ranks on one host are given memory to share, unless the system refuses one of them."""
+    def create_tp_group(self, ranks: Sequence[int], row_bytes: int = MAX_ROW_BYTES) -> m.TensorParallelGroup:
+        """Create a tensor-parallel group of these ranks.
+
+        Ranks on one host get shared memory for their all-reduce. If any cannot map it, all use messages.
+        """
         machines = self._machines(ranks)
         shared = bool(machines[0].host) and all(x.host == machines[0].host for x in machines)
         try:
             if shared:
-                self._share_memory(ranks, SharedMemoryAllReduce.memory_for(len(ranks), row_bytes))
-        except Lost:
+                self._share_memory(ranks, SharedMemoryAllReduce.required_bytes(len(ranks), row_bytes))
+        except RankLostError:
             raise
         except ShoalError:
             shared = False
         threads = sum(self.nodes[rank].threads for rank in ranks)
-        return m.Team(tuple(ranks), shared, crowded=threads > max(x.cores for x in machines))
+        return m.TensorParallelGroup(tuple(ranks), shared, threads > max(x.cores for x in machines))
 
     def replace_pipeline(self, ranks: Collection[int], unload: Callable[[], None]) -> None:
-        """Free the last pipeline's stages, here and on the workers that are not about to load another.
+        """Start a new pipeline id, and unload the previous pipeline's stages.
 
-        `unload` is the method by which the new pipeline frees the coordinator's stage in its turn.
+        The workers in `ranks` are skipped, since they are about to load a new stage. `unload` is the bound
+        method that frees the coordinator's stage when the new pipeline is itself replaced.
         """
-        if earlier := self._unload and self._unload():
-            earlier()
-        self.ring, self._unload = self.ring + 1, weakref.WeakMethod(unload)
-        idle = [rank for rank in self.present[1:] if rank not in ranks]
-        self.group.post_to_all(idle, m.Channel.REQUEST, m.Cue(self.ring, 0))
+        if previous := self._unload and self._unload():
+            previous()
+        self.pipeline_id, self._unload = self.pipeline_id + 1, weakref.WeakMethod(unload)
+        idle = [rank for rank in self.live_ranks[1:] if rank not in ranks]
+        self.group.send_message(idle, m.Channel.REQUEST, m.RunRequest(self.pipeline_id, 0))
 
-    def ask(self, rank: int, request: object, tensors: m.Tensors | None = None) -> None:
-        self.group.post(rank, m.Channel.REQUEST, request, tensors)
-        self._unanswered[rank] += 1
+    def request(self, rank: int, message: m.WireMessage, tensors: m.TensorDict | None = None) -> None:
+        """Send a request to a worker, without waiting for its reply."""
+        self.group.send_message([rank], m.Channel.REQUEST, message, tensors)
+        self._pending[rank] += 1
 
-    def answer(self, rank: int, kind: type[m.Record]) -> m.Record:
-        """To the last request. Earlier ones are unanswered only if an error cut their exchange short."""
-        while self._unanswered[rank]:
-            message = self.group.next_message(m.Channel.REPLY, rank)[1]
-            self._unanswered[rank] -= 1
+    def wait_reply(self, rank: int, cls: type[m.MessageT]) -> m.MessageT:
+        """Return a worker's reply to the latest request, or raise the error that the worker reports.
+
+        Replies to earlier requests are discarded. They remain only if an error interrupted their caller.
+        """
+        while self._pending[rank]:
+            _, data = self.group.recv_bytes(m.Channel.REPLY, rank)
+            self._pending[rank] -= 1
         with error_context(self.group.name_of(rank)):
-            reply: m.Record | m.Refusal = m.unpack(message, kind, m.Refusal)[0]  # type: ignore[assignment]
-        if isinstance(reply, m.Refusal):
-            raise ShoalError(f"{self.group.name_of(rank)} refuses: {plain_lines(reply.reason)}")
+            reply: m.MessageT | m.ErrorReply = m.unpack(data, cls, m.ErrorReply)[0]  # type: ignore[assignment]
+        if isinstance(reply, m.ErrorReply):
+            raise ShoalError(f"{self.group.name_of(rank)} refuses: {escape_lines(reply.reason)}")
         return reply
 
-    def deliver(self, offers: Mapping[int, tuple[GraphBundle, m.Offer]]) -> None:
-        """Once every rank has accepted its offer, push each the tensors that it lacks."""
+    def call(self, rank: int, message: m.WireMessage, tensors: m.TensorDict | None = None) -> None:
+        """Send a request that has no result to a worker, and wait for the acknowledgement."""
+        self.request(rank, message, tensors)
+        self.wait_reply(rank, m.Ack)
+
+    def send_graphs(self, offers: Mapping[int, tuple[GraphBundle, m.GraphOffer]]) -> dict[int, int]:
+        """Offer each rank its graph and, once all have accepted, push the tensors that each one lacks.
+
+        Returns the number of bytes that were pushed to each rank.
+        """
         for rank, (_, offer) in offers.items():
-            self.ask(rank, offer)
-        missing = {rank: self.answer(rank, m.Acceptance).missing for rank in offers}
-        total = sum(parcel.size_of(missing[rank]) for rank, (parcel, _) in offers.items())
-        with progress.task("Sending weights", total, "B") as advance:
-            for rank, (parcel, _) in offers.items():
-                for lot in parcel.pushes(missing[rank]):
-                    self.ask(rank, m.Push(), lot)
-                    self.answer(rank, m.Done)
-                    self.pushed[rank] += (size := sum(array.nbytes for array in lot.values()))
-                    advance(size)
+            self.request(rank, offer)
+        missing = {r: x.select(self.wait_reply(r, m.OfferAccepted).missing) for r, (x, _) in offers.items()}
+        sizes = {rank: total_bytes(tensors) for rank, tensors in missing.items()}
+        with progress.task("Sending weights", sum(sizes.values()), "B") as advance:
+            for rank, tensors in missing.items():
+                for batch in push_batches(tensors):
+                    self.call(rank, m.PushTensors(), batch)
+                    advance(total_bytes(batch))
+        return sizes
 
     def _machines(self, ranks: Sequence[int]) -> tuple[Machine, ...]:
-        """A launcher may bind each rank to cores of its own, and their host then has all of those."""
+        """Return the ranks' hardware profiles, with each host's core count covering all its ranks.
+
+        A launcher may pin each rank to separate cores, and then a rank reports only its own.
+        """
         nodes, cores = [self.nodes[rank] for rank in ranks], defaultdict[str, set[int]](set)
-        for node in (node for node in nodes if node.figures.host):
-            cores[node.figures.host].update(node.affinity)
-        figures = (node.figures for node in nodes)
-        return tuple(dataclasses.replace(x, cores=max(x.cores, len(cores[x.host]))) for x in figures)
+        for node in nodes:
+            if node.figures.host:
+                cores[node.figures.host].update(node.affinity)
+        profiles = (node.figures for node in nodes)
+        return tuple(dataclasses.replace(x, cores=max(x.cores, len(cores[x.host]))) for x in profiles)
 
     def _calibrate(self, ranks: list[int]) -> None:
-        """Hosts measure side by side, and the ranks of one host in turn."""
+        """Calibrate these ranks' devices: different hosts in parallel, and one host's ranks one by one."""
         while ranks:
-            now = list({self.nodes[rank].figures.host or rank: rank for rank in reversed(ranks)}.values())
-            for rank in filter(None, now):
-                self.ask(rank, m.Describe(measure=True))
-            if 0 in now:
-                self.equipment.calibrate()
-                self.nodes[0].figures = self.equipment.figures(self.nodes[0].name)
-            for rank in filter(None, now):
-                self.nodes[rank].figures = self.answer(rank, m.Capabilities).figures
-            ranks = [rank for rank in ranks if rank not in now]
+            wave = list({self.nodes[rank].figures.host or rank: rank for rank in reversed(ranks)}.values())
+            for rank in filter(None, wave):
+                self.request(rank, m.GetNodeInfo(calibrate=True))
+            if 0 in wave:
+                self.resources.calibrate()
+                self.nodes[0].figures = self.resources.profile(self.nodes[0].name)
+            for rank in filter(None, wave):
+                self.nodes[rank].figures = self.wait_reply(rank, m.NodeInfo).figures
+            ranks = [rank for rank in ranks if rank not in wave]
 
-    def _echo(self, rank: int, size: int) -> None:
-        self.ask(rank, m.Echo(), {"ballast": np.zeros(size, np.uint8)})
-        self.answer(rank, m.Done)
+    def _ping(self, rank: int, size: int) -> None:
+        self.call(rank, m.Ping(), {"padding": np.zeros(size, np.uint8)})
 
     def _share_memory(self, ranks: Sequence[int], size: int) -> None:
+        """Have the first of `ranks` allocate shared memory, and the others map it."""
         if ranks[0] == 0:
-            self.memory = SharedMemory.create(size)
-            handle = m.Handle(*self.memory.handle)
+            self.shared_memory = SharedMemory.create(size)
+            handle = m.MemoryHandle(*self.shared_memory.handle)
         else:
-            self.ask(ranks[0], m.ShareMemory(size))
-            handle = self.answer(ranks[0], m.Handle)
+            self.request(ranks[0], m.CreateSharedMemory(size))
+            handle = self.wait_reply(ranks[0], m.MemoryHandle)
         for rank in ranks[1:]:
-            self.ask(rank, handle)
-            self.answer(rank, m.Done)
+            self.call(rank, handle)

@@ -1,4 +1,7 @@
-"""Timing a mesh's join, and proving it exact: by itself, and under a split product."""
+"""The benchmark behind `shoal mesh bench`, which times the all-reduce and checks it for exactness.
+
+The all-reduce is checked alone, and also as the last step of a row-parallel matmul.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import numpy as np
 
 from shoal import ops
 from shoal.ir import Array, DType, Graph, Value, apply
-from shoal.mesh.collectives.all_reduce import open_join, time_joins
+from shoal.mesh.collectives.all_reduce import open_all_reduce, time_all_reduce
 from shoal.mesh.coordinator import Mesh
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
 from shoal.mesh.transport import messages as m
@@ -21,107 +24,119 @@ from shoal.plan.partition.tensor_parallel import deal
 from shoal.plan.placement import RankGroup
 from shoal.system import require_memory
 
-OUTPUTS, INPUTS = 4096, 1536
+OUT_FEATURES, IN_FEATURES = 4096, 1536
 TOLERANCE = 1e-4
-"""Both absolute, and relative to the reference."""
+"""The absolute and the relative tolerance of the sharded matmul against the float64 reference."""
 
 _ALIGNMENT = 32
-_ROWS = 4
-"""Different rows in a row use each half of the staging twice, so a stale one would show."""
+_NUM_ROWS = 4
+"""Four different operands in succession use each half of the staging buffer twice, exposing stale data."""
 
 
 @dataclass(frozen=True)
 class AllReduceBench:
+    """The result of the all-reduce benchmark. The field names are keys of the command's JSON output."""
+
     passed: bool
-    """Whether every rank's sums have the very bits of the host's."""
+    """Whether every rank's sums are bit-identical to NumPy's sum in rank order."""
     us_per_join: float
-    """The slowest rank's mean."""
+    """The mean microseconds per all-reduce on the slowest rank."""
     through: str
+    """The transport that the all-reduce used: shared memory, messages or peer copies between GPUs."""
     wrong_ranks: list[int]
 
 
 @dataclass(frozen=True)
 class MatmulCheck:
+    """The result of checking a row-parallel matmul. The field names are keys of the command's JSON output."""
+
     passed: bool
     ranges: list[tuple[int, int]]
+    """Each rank's half-open range of the matmul's K dimension."""
     ranks_identical: bool
     within_tolerance: bool
     same_argmax: bool
     error: float
-    """The largest difference from the unsplit product."""
+    """The largest absolute difference from the unsharded matmul in float64."""
 
 
 def bench_all_reduce(mesh: Mesh, width: int, repetitions: int) -> AllReduceBench:
-    crew, rows = mesh.crew, rows_for(mesh.world, width)
-    team = crew.form_team(range(mesh.world), rows[0, 0].nbytes)
-    crew.ring += 1
-    join = open_join(crew.group, team, crew.ring, crew.memory)
-    for rank in crew.workers:
-        crew.ask(rank, m.TimeJoin(team, crew.ring, repetitions), {"rows": rows[rank]})
-    times = [time_joins(join, rows[0], repetitions), *(crew.answer(x, m.JoinTime) for x in crew.workers)]
-    return judge_join(rows, times, "shared memory" if team.shares_memory else "messages")
+    """Time and verify an all-reduce of `width` float32 values among all ranks of a mesh."""
+    client, rows = mesh.crew, rows_for(mesh.world, width)
+    tp_group = client.create_tp_group(range(mesh.world), rows[0, 0].nbytes)
+    client.pipeline_id += 1
+    all_reduce = open_all_reduce(client.group, tp_group, client.pipeline_id, client.shared_memory)
+    for rank in client.workers:
+        client.request(rank, m.TimeAllReduce(tp_group, client.pipeline_id, repetitions), {"rows": rows[rank]})
+    timings = [time_all_reduce(all_reduce, rows[0], repetitions)]
+    timings += [client.wait_reply(rank, m.AllReduceTiming) for rank in client.workers]
+    return verify_all_reduce(rows, timings, "shared memory" if tp_group.shares_memory else "messages")
 
 
-def require_room(world: int, width: int) -> None:
-    require_memory(4 * world * _ROWS * width * DType.float32.itemsize, f"a join of {width} numbers")
+def require_bench_memory(world: int, width: int) -> None:
+    require_memory(4 * world * _NUM_ROWS * width * DType.float32.itemsize, f"an all-reduce of {width} values")
 
 
 def rows_for(world: int, width: int) -> Array:
-    """Of such unlike sizes that a sum in any other order has other bits."""
-    require_room(world, width)
+    """Return test operands for each rank, whose magnitudes vary so much that summation order changes bits."""
+    require_bench_memory(world, width)
     rng = np.random.default_rng(0)
-    return np.exp(4 * rng.standard_normal((world, _ROWS, width), np.float32)) - 1
+    return np.exp(4 * rng.standard_normal((world, _NUM_ROWS, width), np.float32)) - 1
 
 
-def judge_join(rows: Array, times: Sequence[m.JoinTime], through: str) -> AllReduceBench:
+def verify_all_reduce(rows: Array, timings: Sequence[m.AllReduceTiming], through: str) -> AllReduceBench:
+    """Compare each rank's hash of its sums with the hash of the expected sums."""
     sums = functools.reduce(np.add, rows)
     expected = hashlib.sha256(sums.tobytes() + sums[-1].tobytes()).hexdigest()
-    wrong = [rank for rank, each in enumerate(times) if each.digest != expected]
-    return AllReduceBench(not wrong, 1e6 * max(each.seconds for each in times), through, wrong)
+    wrong = [rank for rank, timing in enumerate(timings) if timing.digest != expected]
+    return AllReduceBench(not wrong, 1e6 * max(timing.seconds for timing in timings), through, wrong)
 
 
 class ShardedMatmul:
-    """A bfloat16 matrix by a vector, with a range of the inputs for each rank."""
+    """A row-parallel bfloat16 GEMV for testing, in which each rank gets one range of the K dimension."""
 
     def __init__(self, world: int) -> None:
         rng, bfloat16 = np.random.default_rng(0), DType.bfloat16.numpy
-        self._matrix = (rng.standard_normal((OUTPUTS, INPUTS), np.float32) / INPUTS**0.5).astype(bfloat16)
-        self.inputs = {"x": rng.standard_normal(INPUTS, np.float32).astype(bfloat16)}
-        counts = (_ALIGNMENT * blocks for blocks in deal(INPUTS // _ALIGNMENT, [1] * world))
+        matrix = rng.standard_normal((OUT_FEATURES, IN_FEATURES), np.float32) / IN_FEATURES**0.5
+        self._matrix = matrix.astype(bfloat16)
+        self.inputs = {"x": rng.standard_normal(IN_FEATURES, np.float32).astype(bfloat16)}
+        counts = (_ALIGNMENT * blocks for blocks in deal(IN_FEATURES // _ALIGNMENT, [1] * world))
         self.ranges = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
-    def term(self, rank: int) -> Value:
-        """The rank's float32 term of the product, in a graph of its own."""
-        graph, (start, stop) = Graph(f"product, shard {rank}"), self.ranges[rank]
+    def partial_sum(self, rank: int) -> Value:
+        """Build a new graph that computes this rank's float32 partial result, and return that value."""
+        graph, (start, stop) = Graph(f"matmul, shard {rank}"), self.ranges[rank]
         with graph.building("mesh bench"):
-            x = graph.input("x", INPUTS, DType.bfloat16)[start:stop]
-            matrix = graph.param(
-                "matrix", (OUTPUTS, stop - start), DType.bfloat16, self._matrix[:, start:stop]
-            )
+            x = graph.input("x", IN_FEATURES, DType.bfloat16)[start:stop]
+            shard = self._matrix[:, start:stop]
+            matrix = graph.param("matrix", shard.shape, DType.bfloat16, shard)
             return x.astype(DType.float32) @ matrix.astype(DType.float32).T
 
-    def judge(self, results: Array) -> MatmulCheck:
-        """`results` has a row for each rank. The unsplit product is the host's, in float64."""
+    def verify(self, results: Array) -> MatmulCheck:
+        """Compare the ranks' results, one per row, with each other and with NumPy's matmul in float64."""
         reference = self._matrix.astype(np.float64) @ self.inputs["x"].astype(np.float64)
         errors = np.abs(results - reference)
-        verdicts = (
+        checks = (
             all(row.tobytes() == results[0].tobytes() for row in results),
             bool((errors <= TOLERANCE + TOLERANCE * np.abs(reference)).all()),
             bool((results.argmax(1) == reference.argmax()).all()),
         )
-        return MatmulCheck(all(verdicts), self.ranges, *verdicts, float(errors.max()))
+        return MatmulCheck(all(checks), self.ranges, *checks, float(errors.max()))
 
 
 def check_matmul(mesh: Mesh) -> MatmulCheck:
-    product, ranks = ShardedMatmul(mesh.world), range(mesh.world)
+    """Run a row-parallel matmul on all ranks of a mesh, and verify every rank's result."""
+    matmul, ranks = ShardedMatmul(mesh.world), range(mesh.world)
 
     def shard(rank: int) -> Graph:
-        """A second join, to which each rank gives only its own row, brings all their results to the first."""
-        own = apply(AllReduce(0), product.term(rank))
-        row = ops.pad(own[None], [(rank, mesh.world - 1 - rank), (0, 0)], constant_values=-0.0)
-        own.graph.set_outputs(results=apply(AllReduce(1), row))
-        return own.graph
+        """Build a rank's shard, in which a second, zero-padded all-reduce gathers all ranks' results."""
+        total = apply(AllReduce(0), matmul.partial_sum(rank))
+        row = ops.pad(total[None], [(rank, mesh.world - 1 - rank), (0, 0)], constant_values=-0.0)
+        total.graph.set_outputs(results=apply(AllReduce(1), row))
+        return total.graph
 
-    shards, team = [shard(rank) for rank in ranks], RankGroup(tuple(ranks))
-    pipeline = Pipeline(mesh.crew, [Stage(shards[0])], None, [team], divide=lambda graph, shares: shards)
-    return product.judge(pipeline.run(product.inputs)[0])
+    shards, tp_group = list(map(shard, ranks)), RankGroup(tuple(ranks))
+    pipeline = Pipeline(
+        mesh.crew, [Stage(shards[0])], None, [tp_group], shard_fn=lambda graph, shares: shards
+    )
+    return matmul.verify(pipeline.run(matmul.inputs)[0])

@@ -1,4 +1,4 @@
-"""The bench of the join, between the cards of this process."""
+"""The all-reduce benchmark between the GPUs of one process, behind `shoal mesh bench --devices`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import numpy as np
 
 from shoal.backends import find_device
 from shoal.ir import Array
-from shoal.mesh.collectives.all_reduce import WARM_UP
+from shoal.mesh.collectives.all_reduce import WARMUP_ITERATIONS
 from shoal.mesh.diagnostics.all_reduce_bench import (
-    OUTPUTS,
+    OUT_FEATURES,
     AllReduceBench,
     MatmulCheck,
     ShardedMatmul,
-    judge_join,
     rows_for,
+    verify_all_reduce,
 )
-from shoal.mesh.transport.messages import JoinTime
+from shoal.mesh.transport.messages import AllReduceTiming
 
 if TYPE_CHECKING:
     from shoal.backends.cuda.driver import CudaDriver
@@ -28,62 +28,65 @@ if TYPE_CHECKING:
 
 
 def bench_gpus(devices: Sequence[str], width: int, repetitions: int) -> tuple[AllReduceBench, MatmulCheck]:
-    """A card that is named twice takes part through two streams."""
+    """Benchmark the all-reduce and check a sharded matmul. A GPU that is named twice uses two streams."""
     indices = [int(find_device(name).name.partition(":")[2]) for name in devices]
     from shoal.backends.cuda.driver import CudaDriver
 
-    cards = [CudaDriver(index) for index in indices]
-    return _bench_join(cards, width, repetitions), _check_product(cards)
+    gpus = [CudaDriver(index) for index in indices]
+    return _bench_all_reduce(gpus, width, repetitions), _check_matmul(gpus)
 
 
-def _bench_join(cards: Sequence[CudaDriver], width: int, repetitions: int) -> AllReduceBench:
-    """The first joins are queued with no wait between them, so that only their own order protects them."""
+def _bench_all_reduce(gpus: Sequence[CudaDriver], width: int, repetitions: int) -> AllReduceBench:
+    """Verify and time the peer-copy all-reduce.
+
+    The verified calls are queued with no host synchronization between them, so that the check tests the
+    all-reduce's own stream ordering.
+    """
     from shoal.backends.cuda.all_reduce import PeerCopyAllReduce
 
-    rows, join = rows_for(len(cards), width), PeerCopyAllReduce(cards, width)
-    turns = [[_holding(card, row) for card, row in zip(cards, turn)] for turn in rows.swapaxes(0, 1)]
-    sums = [_blocks(cards, join.row_bytes) for _ in range(len(turns) + 1)]
-    for sources, targets in zip(turns, sums):
-        join(sources, targets)
-    for count in (min(repetitions, WARM_UP), repetitions):
-        join.wait()
+    rows, all_reduce = rows_for(len(gpus), width), PeerCopyAllReduce(gpus, width)
+    operands = [[_upload(gpu, row) for gpu, row in zip(gpus, step)] for step in rows.swapaxes(0, 1)]
+    sums = [_allocate(gpus, all_reduce.row_bytes) for _ in range(len(operands) + 1)]
+    for sources, targets in zip(operands, sums):
+        all_reduce(sources, targets)
+    for count in (min(repetitions, WARMUP_ITERATIONS), repetitions):
+        all_reduce.wait()
         started = time.perf_counter()
         for _ in range(count):
-            join(turns[-1], sums[-1])
-    join.wait()
+            all_reduce(operands[-1], sums[-1])
+    all_reduce.wait()
     seconds = (time.perf_counter() - started) / repetitions
-    found = np.stack([_fetched(cards, blocks, width) for blocks in sums], 1)
-    return judge_join(
-        rows, [JoinTime(seconds, hashlib.sha256(x.data).hexdigest()) for x in found], "peer copies"
-    )
+    results = np.stack([_download(gpus, buffers, width) for buffers in sums], 1)
+    timings = [AllReduceTiming(seconds, hashlib.sha256(x.data).hexdigest()) for x in results]
+    return verify_all_reduce(rows, timings, "peer copies")
 
 
-def _check_product(cards: Sequence[CudaDriver]) -> MatmulCheck:
+def _check_matmul(gpus: Sequence[CudaDriver]) -> MatmulCheck:
     from shoal.backends.cuda.all_reduce import PeerCopyAllReduce, executable_on
 
-    product, join = ShardedMatmul(len(cards)), PeerCopyAllReduce(cards, OUTPUTS)
-    terms, sums = _blocks(cards, join.row_bytes), _blocks(cards, join.row_bytes)
+    matmul, all_reduce = ShardedMatmul(len(gpus)), PeerCopyAllReduce(gpus, OUT_FEATURES)
+    partials, sums = _allocate(gpus, all_reduce.row_bytes), _allocate(gpus, all_reduce.row_bytes)
     shards = []
-    for rank, card in enumerate(cards):
-        (term := product.term(rank)).graph.set_outputs(term)
-        shards.append(executable_on(card, term.graph))
-    for shard, block in zip(shards, terms):
-        shard.start([shard.staged(0, product.inputs["x"])], [block], {})
-    join(terms, sums)
-    return product.judge(_fetched(cards, sums, OUTPUTS))
+    for rank, gpu in enumerate(gpus):
+        (partial := matmul.partial_sum(rank)).graph.set_outputs(partial)
+        shards.append(executable_on(gpu, partial.graph))
+    for shard, buffer in zip(shards, partials):
+        shard.start([shard.staged(0, matmul.inputs["x"])], [buffer], {})
+    all_reduce(partials, sums)
+    return matmul.verify(_download(gpus, sums, OUT_FEATURES))
 
 
-def _blocks(cards: Sequence[CudaDriver], nbytes: int) -> list[DeviceBuffer]:
-    return [card.allocate(nbytes, "a row of a join") for card in cards]
+def _allocate(gpus: Sequence[CudaDriver], nbytes: int) -> list[DeviceBuffer]:
+    return [gpu.allocate(nbytes, "an all-reduce buffer") for gpu in gpus]
 
 
-def _holding(card: CudaDriver, row: Array) -> DeviceBuffer:
-    card.upload(block := card.allocate(row.nbytes, "a row of a join"), row)
-    return block
+def _upload(gpu: CudaDriver, row: Array) -> DeviceBuffer:
+    gpu.upload(buffer := gpu.allocate(row.nbytes, "an all-reduce buffer"), row)
+    return buffer
 
 
-def _fetched(cards: Sequence[CudaDriver], blocks: Sequence[DeviceBuffer], width: int) -> Array:
-    rows = np.empty((len(cards), width), np.float32)
-    for card, block, row in zip(cards, blocks, rows):
-        card.download([(block, row)])
+def _download(gpus: Sequence[CudaDriver], buffers: Sequence[DeviceBuffer], width: int) -> Array:
+    rows = np.empty((len(gpus), width), np.float32)
+    for gpu, buffer, row in zip(gpus, buffers, rows):
+        gpu.download([(buffer, row)])
     return rows

@@ -1,1 +1,1 @@
-"""Pipeline, tensor and data parallelism."""
+"""Pipeline, tensor and data parallelism on a mesh."""

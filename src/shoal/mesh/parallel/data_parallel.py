@@ -1,4 +1,4 @@
-"""Data-parallel training, as the coordinator sets it up: the job, and each rank's share of it."""
+"""The coordinator's side of data-parallel training: validating a job, and sending each rank its shard."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from shoal.formats.files import PathLike
 from shoal.ir import Array, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate
-from shoal.mesh.collectives.process_group import explanation
+from shoal.mesh.collectives.process_group import describe_error
 from shoal.mesh.control.graph_bundle import GraphBundle
 from shoal.mesh.control.worker_client import WorkerClient
-from shoal.mesh.parallel import replica
+from shoal.mesh.parallel.replica import CONSTANTS, DATA, MODEL, SCALARS, SLOTS, Replica
 from shoal.mesh.transport import messages as m
 from shoal.ops.operands import argument_error
 from shoal.runtime.inputs import unknown_name
@@ -33,54 +33,59 @@ from shoal.train.validation import checked_int
 
 @dataclass(frozen=True)
 class Job:
-    """Minimise a graph's first output, a mean over the rows of a batch, as `train.Trainer` does."""
+    """A data-parallel training job, which minimises the graph's first output, as `train.Trainer` does.
+
+    That output must be a mean over the rows of the batch.
+    """
 
     graph: Graph
     optimizer: Optimizer
     data: Mapping[str, Any]
-    """For each input, an array whose rows are pushed to the ranks, or a weight URI that each resolves."""
+    """Maps each graph input to an array whose rows are sent to the ranks, or to a URI that ranks load."""
     batch_size: int
-    """Of all ranks together."""
+    """The global batch size, summed over all ranks."""
     steps: int
     _: KW_ONLY
     shares: Sequence[int] | None = None
-    """How many rows each rank has, in order. By default they have as many each."""
+    """The number of dataset rows for each rank, in rank order. By default the rows are split evenly."""
     learning_rates: Sequence[float] | None = None
-    """One for each epoch, in place of the optimizer's own. The last holds for any epochs after it."""
+    """A learning rate for each epoch, overriding the optimizer's. The last applies to all later epochs."""
     trainable: Iterable[Value | str] | None = None
     clip_norm: float | None = None
     seed: int = 0
     checkpoint: PathLike | None = None
-    """The coordinator's file. If it exists the job goes on from it, with any number of ranks."""
+    """A checkpoint file on the coordinator. If it exists, the job resumes from it, at any world size."""
     checkpoint_every: int = 100
 
 
 @dataclass(frozen=True)
 class TrainingReport:
+    """The result of a training job: the trained params, the metrics, and each rank's summary."""
+
     params: dict[str, Array]
     history: dict[str, list[float]]
-    """Each metric at each step, over the whole batch."""
+    """The value of each metric at each step, over the global batch."""
     ranks: list[m.RankReport]
 
     @property
     def replicas_agree(self) -> bool:
+        """Whether every rank ended with a bit-identical copy of the model."""
         return len({rank.digest for rank in self.ranks}) == 1
 
 
-class Training:
-    def __init__(self, crew: WorkerClient, job: Job) -> None:
-        _check(job)
-        self._crew, self._job = crew, job
-        self._uris = {name: column for name, column in job.data.items() if isinstance(column, str)}
-        self._pushed = {
-            x: as_array(y, None, f"data {x!r}") for x, y in job.data.items() if x not in self._uris
-        }
-        resolved = {x: crew.equipment.shares.resolve(y) for x, y in self._uris.items()}
-        self._rows = row_count("Job", self._pushed | resolved)
-        self._shares = _ranges(job.shares, self._rows, crew.group.world)
-        sampler = DistributedSampler(self._rows, int(job.batch_size), int(job.seed))
-        self._optimizer = _optimizer(job, sampler.steps_per_epoch)
-        self._session = crew.equipment.session_on(None)
+class DataParallelRun:
+    """One execution of a `Job`, in which the coordinator both directs the workers and trains as rank 0."""
+
+    def __init__(self, client: WorkerClient, job: Job) -> None:
+        _check_job(job)
+        self._client, self._job = client, job
+        self._uris = uris = {name: column for name, column in job.data.items() if isinstance(column, str)}
+        self._arrays = {k: as_array(v, None, f"data {k!r}") for k, v in job.data.items() if k not in uris}
+        self._num_rows = row_count("Job", self._arrays | client.resources.folders.load(uris))
+        self._row_ranges = _split_rows(job.shares, self._num_rows, client.group.world)
+        sampler = DistributedSampler(self._num_rows, int(job.batch_size), int(job.seed))
+        self._optimizer = _with_epoch_rates(job, sampler.steps_per_epoch)
+        self._session = client.resources.session_for(None)
         self._trainer = Trainer(
             job.graph,
             self._optimizer,
@@ -92,103 +97,101 @@ class Training:
         resume(self._trainer, job.checkpoint, sampler.order)
 
     def run(self, on_step: Callable[[int, Metrics], object] | None) -> TrainingReport:
-        crew, trainer, own = self._crew, self._trainer, self._load()
-        crew.training = True
+        client, trainer, local = self._client, self._trainer, self._load()
+        client.training = True
         try:
-            for rank in crew.workers:
-                crew.ask(rank, m.Train())
-            report = own.train(trainer, self._job.checkpoint, on_step)
+            for rank in client.workers:
+                client.request(rank, m.StartTraining())
+            report = local.train(trainer, self._job.checkpoint, on_step)
         except BaseException as error:
-            crew.group.abort(explanation(error))  # the others are in the middle of a step
+            # The workers are blocked in a training step's collectives, so only an abort releases them.
+            client.group.abort(describe_error(error))
             raise
-        crew.training = False
-        reports = [report, *(crew.answer(rank, m.RankReport) for rank in crew.workers)]
+        client.training = False
+        reports = [report, *(client.wait_reply(rank, m.RankReport) for rank in client.workers)]
         return TrainingReport(trainer.params, trainer.history, reports)
 
-    def _load(self) -> replica.Replica:
-        """Make every rank ready, so that none begins unless all can."""
-        crew, job, optimizer = self._crew, self._job, self._optimizer
-        graphs, held = held_tensors(self._trainer)
+    def _load(self) -> Replica:
+        """Load the job on every rank and return the coordinator's replica. No rank trains unless all load."""
+        client, job, optimizer = self._client, self._job, self._optimizer
+        graphs, tensors = held_tensors(self._trainer)
         steps = self._trainer.steps, max(int(job.steps), self._trainer.steps)
-        buckets = GradientBuckets(graphs.params, crew.group.world)
-        parcel = GraphBundle(gradient := buckets.gradient_graph(graphs))
+        buckets = GradientBuckets(graphs.params, client.group.world)
+        bundle = GraphBundle(gradient := buckets.gradient_graph(graphs))
         update, constants = shoal_file.serialize(buckets.update_graph(optimizer))
         common = (
-            {replica.SCALARS: np.array([list(optimizer.scalars(step).values()) for step in range(*steps)])}
-            | {replica.CONSTANTS + name: array for name, array in constants.items()}
-            | {replica.MODEL + name: held[name] for name in graphs.model}
+            {SCALARS: np.array([list(optimizer.scalars(step).values()) for step in range(*steps)])}
+            | {CONSTANTS + name: array for name, array in constants.items()}
+            | {MODEL + name: tensors[name] for name in graphs.model}
         )
         slots = {
-            replica.SLOTS + slot: buckets.packed({x: held[slot_name(slot, x)] for x in graphs.params})
+            SLOTS + slot: buckets.packed({x: tensors[slot_name(slot, x)] for x in graphs.params})
             for slot in optimizer.slots
         }
 
-        def orders(rank: int) -> tuple[m.LoadJob, m.Tensors]:
+        def request_for(rank: int) -> tuple[m.LoadJob, m.TensorDict]:
             request = m.LoadJob(
-                gradient=parcel.text,
-                update=update,
-                trained=tuple(graphs.params),
+                gradient_graph=bundle.text,
+                update_graph=update,
+                trainable=tuple(graphs.params),
                 states=tuple(name for name in graphs.model if name not in graphs.params),
                 scalars=tuple(optimizer.scalars(0)),
-                data=self._uris,
-                rows=self._rows,
-                share=self._shares[rank],
+                data_uris=self._uris,
+                num_rows=self._num_rows,
+                row_range=self._row_ranges[rank],
                 batch_size=int(job.batch_size),
                 seed=int(job.seed),
                 steps=steps,
                 clip_norm=job.clip_norm,
                 checkpoint_every=None if job.checkpoint is None else int(job.checkpoint_every),
             )
-            data = {
-                replica.DATA + name: column[slice(*request.share)] for name, column in self._pushed.items()
-            }
+            data = {DATA + name: x[slice(*request.row_range)] for name, x in self._arrays.items()}
             return request, common | data | {name: flat[:, rank] for name, flat in slots.items()}
 
-        with_gradients = 3 * sum(evaluate(tensor.nbytes, {}) for tensor in graphs.model.values())
-        crew.deliver(dict.fromkeys(crew.workers, (parcel, parcel.offer("training", extra=with_gradients))))
-        for rank in crew.workers:
-            crew.ask(rank, *orders(rank))
-        own = replica.Replica(crew.group, self._session, crew.equipment.shares, gradient, *orders(0))
-        for rank in crew.workers:
-            crew.answer(rank, m.Done)
-        return own
+        # Besides the model, a worker needs room for gradients and optimizer state.
+        extra_bytes = 3 * sum(evaluate(tensor.nbytes, {}) for tensor in graphs.model.values())
+        offer = bundle.offer("training", extra_bytes=extra_bytes)
+        client.send_graphs(dict.fromkeys(client.workers, (bundle, offer)))
+        for rank in client.workers:
+            client.request(rank, *request_for(rank))
+        local = Replica(client.group, self._session, client.resources.folders, gradient, *request_for(0))
+        for rank in client.workers:
+            client.wait_reply(rank, m.Ack)
+        return local
 
 
-def _optimizer(job: Job, steps_per_epoch: int) -> Optimizer:
+def _with_epoch_rates(job: Job, steps_per_epoch: int) -> Optimizer:
+    """Return the job's optimizer, scheduled with the job's per-epoch learning rates if it has any."""
     if job.learning_rates is None:
         return job.optimizer
     rates = list(job.learning_rates)
     return job.optimizer.with_rate(lambda step: rates[min(step // steps_per_epoch, len(rates) - 1)])
 
 
-def _check(job: Job) -> None:
+def _check_job(job: Job) -> None:
     if not (isinstance(job, Job) and isinstance(job.graph, Graph) and isinstance(job.optimizer, Optimizer)):
         raise argument_error("train", "it takes a Job of a Graph and an optimizer")
-    for name, least in {"batch_size": 1, "steps": 0, "seed": 0, "checkpoint_every": 1}.items():
-        checked_int("Job", name, getattr(job, name), least)
+    for name, minimum in {"batch_size": 1, "steps": 0, "seed": 0, "checkpoint_every": 1}.items():
+        checked_int("Job", name, getattr(job, name), minimum)
     if job.learning_rates is not None and not len(job.learning_rates):
         raise argument_error("Job", "learning_rates is empty: give one for each epoch")
     if not isinstance(job.data, Mapping):
-        raise argument_error(
-            "Job", f"data must be a dict of arrays or URIs by name, and it is {type(job.data).__name__}"
-        )
-    if absent := job.graph.inputs.keys() - {KEY_INPUT, *job.data, *job.graph.defaults}:
-        raise argument_error("Job", f"there is no data for the input {min(absent)!r}")
+        kind = type(job.data).__name__
+        raise argument_error("Job", f"data must be a dict of arrays or URIs by name, and it is {kind}")
+    if missing := job.graph.inputs.keys() - {KEY_INPUT, *job.data, *job.graph.defaults}:
+        raise argument_error("Job", f"there is no data for the input {min(missing)!r}")
     for name in job.data:
         if (value := job.graph.inputs.get(name)) is None:
             raise unknown_name("input", name, job.graph.inputs)
         if not value.ndim or isinstance(value.shape[0], int):
-            raise argument_error(
-                "Job", f"ranks get unlike parts of a batch, so make the first axis of {name!r} dynamic"
-            )
+            raise argument_error("Job", f"ranks' batch sizes vary: make the first axis of {name!r} dynamic")
 
 
-def _ranges(shares: Sequence[int] | None, rows: int, world: int) -> list[tuple[int, int]]:
+def _split_rows(shares: Sequence[int] | None, rows: int, world: int) -> list[tuple[int, int]]:
+    """Return each rank's half-open range of dataset rows."""
     if shares is None:
         return list(itertools.pairwise(rank * rows // world for rank in range(world + 1)))
     counts = [checked_int("Job", "a share", share) for share in shares]
     if len(counts) != world or sum(counts) != rows:
-        raise argument_error(
-            "Job", f"shares must be {world} numbers that add up to {rows}, and they are {counts}"
-        )
+        raise argument_error("Job", f"shares must be {world} numbers that add up to {rows}, not {counts}")
     return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))

@@ -1,4 +1,4 @@
-"""Pipelines: a stage on each rank, and activations that stream round the ring and back to the coordinator."""
+"""Pipeline parallelism: each rank runs one stage, and activations stream through them to the coordinator."""
 
 from __future__ import annotations
 
@@ -9,200 +9,218 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
 from shoal.ir import Array, Graph, TensorType
 from shoal.ir.sizes import evaluate
-from shoal.mesh.collectives.process_group import Lost
+from shoal.mesh.collectives.process_group import RankLostError
 from shoal.mesh.control.graph_bundle import GraphBundle, require_weights, with_weights
 from shoal.mesh.control.worker_client import WorkerClient
-from shoal.mesh.parallel.stage_runner import StageRunner, load_hop
+from shoal.mesh.parallel.stage_runner import StageRunner
 from shoal.mesh.transport import messages as m
 from shoal.plan.partition.tensor_parallel import shards
 from shoal.plan.placement import Plan, RankGroup
 from shoal.runtime.inputs import check_inputs, unknown_name
-from shoal.terminal import plain_lines
+from shoal.terminal import escape_lines
 from shoal.train.validation import checked_int
 
-Divide: TypeAlias = Callable[[Graph, Sequence[float]], Sequence[Graph]]
+ShardFn: TypeAlias = Callable[[Graph, Sequence[float]], Sequence[Graph]]
+"""A function that splits a stage's graph into tensor-parallel shards, given each rank's share of the work."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A graph's inputs are the pipeline's, or the latest outputs of the same names from earlier stages."""
+    """One stage of a pipeline.
+
+    Each input of its graph is the most recent output of that name from an earlier stage, or else an input of
+    the pipeline.
+    """
 
     graph: Graph
     weights: Mapping[str, str] = field(default_factory=dict)
-    """For some params, a URI that the node resolves. The values of the others are pushed to it."""
+    """Maps params to URIs from which the node loads them. The other params' values are sent to the node."""
     device: str | None = None
-    """By default, the node's own choice."""
+    """The device that runs the stage. By default it is the node's own device."""
 
 
 class RankPlacement(NamedTuple):
+    """One rank's part of a pipeline: the bytes of weights that it holds, and how many were sent to it."""
+
     rank: int
     node: str
     weight_bytes: int
     pushed_bytes: int
 
 
-class _Post(NamedTuple):
-    """What one rank runs: a stage, or its shard of one."""
+class _RankTask(NamedTuple):
+    """What one rank loads: a whole stage, or its shard of one. `bundle` is None for the coordinator."""
 
     rank: int
     stage: Stage
-    parcel: GraphBundle | None
-    order: m.LoadStage
+    bundle: GraphBundle | None
+    request: m.LoadStage
 
 
 class Pipeline:
-    """Runs like a Program. Each stage keeps its own state, such as the cache of its layers."""
+    """A model that is loaded across a mesh, and that runs like a `Program`.
+
+    Each stage keeps its own state, such as the KV cache of its layers.
+    """
 
     plan: Plan | None = None
-    """The planner's decision, if the stages came from it."""
+    """The planner's report, if the planner chose this pipeline's stages."""
 
     def __init__(
         self,
-        crew: WorkerClient,
+        client: WorkerClient,
         stages: Sequence[Stage],
         outputs: Sequence[str] | None,
-        teams: Sequence[RankGroup] = (),
-        divide: Divide = shards,
+        groups: Sequence[RankGroup] = (),
+        shard_fn: ShardFn = shards,
     ) -> None:
-        """Without `teams`, each stage has one rank. `divide` makes the graphs of a team's ranks."""
-        present = crew.present
-        _check(stages, outputs, len(present))
-        self._crew, self._lock, self._losses = crew, threading.Lock(), len(crew.group.lost)
-        self._interface, made = _interface(stages)
+        """Load the stages. `groups` gives the ranks of each stage, and by default each gets one rank."""
+        live_ranks = client.live_ranks
+        _check_stages(stages, outputs, len(live_ranks))
+        self._client, self._lock, self._num_lost = client, threading.Lock(), len(client.group.lost)
+        self._interface, produced = _interface(stages)
         self.inputs = {name: value.type for name, value in self._interface.inputs.items()}
         names = stages[-1].graph.outputs if outputs is None else outputs
-        if strays := set(names) - made.keys():
-            raise unknown_name("output", min(strays), made)
-        self.outputs = {name: made[name] for name in names}
+        if unknown := set(names) - produced.keys():
+            raise unknown_name("output", min(unknown), produced)
+        self.outputs = {name: produced[name] for name in names}
 
-        parcels: Mapping[int, GraphBundle] = {}
-        if not teams:
-            teams, parcels = _one_rank_each(stages, {rank: crew.nodes[rank] for rank in present[1:]})
-        self._number, self._ring = crew.ring + 1, [team.ranks[0] for team in teams if team.ranks[0]]
-        self._stages, pushed = len(stages), list(crew.pushed)
-        posts = list(self._posts(stages, teams, parcels, divide))
-        self._hop = self._load(posts)
+        bundles: Mapping[int, GraphBundle] = {}
+        if not groups:
+            groups, bundles = _assign_ranks(stages, {rank: client.nodes[rank] for rank in live_ranks[1:]})
+        self._remote_leaders = [group.ranks[0] for group in groups if group.ranks[0]]
+        """The first rank of each stage that a worker leads, in the order that activations visit them."""
+        self._id, self._depth = client.pipeline_id + 1, len(stages)
+        tasks = list(self._rank_tasks(stages, groups, bundles, shard_fn))
+        pushed = self._load(tasks)
         self.placement = [
-            RankPlacement(
-                rank, crew.group.names[rank], _weight_bytes(stage.graph), crew.pushed[rank] - pushed[rank]
-            )
-            for rank, stage, *_ in posts
+            RankPlacement(rank, client.group.names[rank], _weight_bytes(stage.graph), pushed.get(rank, 0))
+            for rank, stage, *_ in tasks
         ]
 
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Array]:
-        """The outputs, in order, as new arrays. Threads may share a pipeline: their runs take turns."""
+        """Run the pipeline once, and return its outputs in order, as new arrays.
+
+        Threads may share a pipeline, and their runs then execute one at a time.
+        """
         with self._lock:
-            return self._finish(self._begin({} if inputs is None else inputs))
+            return self._wait(self._submit({} if inputs is None else inputs))
 
     def stream(
         self, inputs: Iterable[Mapping[str, Any]], in_flight: int | None = None
     ) -> Iterator[list[Array]]:
-        """The outputs for each of `inputs`, in order, with two runs for each stage under way at once."""
+        """Yield the outputs for each of `inputs` in order, overlapping the runs across the stages.
+
+        At most `in_flight` runs are pending at once, which by default is two for each stage.
+        """
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
             raise ShoalError(f"stream takes an iterable of dicts of inputs, and got {type(inputs).__name__}")
-        most = 2 * self._stages if in_flight is None else checked_int("stream", "in_flight", in_flight, 1)
-        pending: deque[int | m.Tensors] = deque()
-        for each in inputs:
-            pending.append(self._begin(each))
-            if len(pending) >= most:
-                yield self._finish(pending.popleft())
+        limit = checked_int("stream", "in_flight", 2 * self._depth if in_flight is None else in_flight, 1)
+        pending: deque[int | m.TensorDict] = deque()
+        for feed in inputs:
+            pending.append(self._submit(feed))
+            if len(pending) >= limit:
+                yield self._wait(pending.popleft())
         while pending:
-            yield self._finish(pending.popleft())
+            yield self._wait(pending.popleft())
 
-    def _posts(
+    def _rank_tasks(
         self,
         stages: Sequence[Stage],
-        teams: Sequence[RankGroup],
-        parcels: Mapping[int, GraphBundle],
-        divide: Divide,
-    ) -> Iterator[_Post]:
-        successors = [*(team.ranks[0] for team in teams[1:]), 0]
-        for stage, team, forward, successor in zip(
-            stages, teams, _forwards(stages, self.outputs), successors
-        ):
-            parts, together = [stage], None
-            if len(team.ranks) > 1:
+        groups: Sequence[RankGroup],
+        bundles: Mapping[int, GraphBundle],
+        shard_fn: ShardFn,
+    ) -> Iterator[_RankTask]:
+        """Yield what each rank must load, sharding each stage that has more than one rank."""
+        forwards, next_ranks = _live_tensors(stages, self.outputs), [*(x.ranks[0] for x in groups[1:]), 0]
+        for stage, group, forward, next_rank in zip(stages, groups, forwards, next_ranks):
+            parts, tp_group = [stage], None
+            if len(group.ranks) > 1:
                 require_weights(stage.graph, {})
-                parts = [Stage(shard, device=stage.device) for shard in divide(stage.graph, team.shares)]
-                together = self._crew.form_team(team.ranks)
-            for rank, part in zip(team.ranks, parts):
-                parcel = parcels.get(rank) or GraphBundle(part.graph, part.weights) if rank else None
-                order = m.LoadStage(parcel.text if parcel else "", forward, successor, self._number, together)
-                yield _Post(rank, part, parcel, order)
+                parts = [Stage(shard, device=stage.device) for shard in shard_fn(stage.graph, group.shares)]
+                tp_group = self._client.create_tp_group(group.ranks)
+            for rank, part in zip(group.ranks, parts):
+                bundle = bundles.get(rank) or GraphBundle(part.graph, part.weights) if rank else None
+                request = m.LoadStage(bundle.text if bundle else "", forward, next_rank, self._id, tp_group)
+                yield _RankTask(rank, part, bundle, request)
 
-    def _load(self, posts: Sequence[_Post]) -> StageRunner | None:
-        """All ranks compile at once. Returns the coordinator's own part, if it has one."""
-        crew = self._crew
-        offers = {x.rank: (x.parcel, x.parcel.offer("stage", x.stage.device)) for x in posts if x.parcel}
-        crew.deliver(offers)
-        crew.replace_pipeline(offers, self._unload)
-        for post in (post for post in posts if post.rank):
-            crew.ask(post.rank, post.order)
-        hop = None if posts[0].rank else self._compile(posts[0])
+    def _load(self, tasks: Sequence[_RankTask]) -> dict[int, int]:
+        """Send the stages and compile them on all ranks in parallel. Return the bytes pushed to each."""
+        client = self._client
+        offers = {x.rank: (x.bundle, x.bundle.offer("stage", x.stage.device)) for x in tasks if x.bundle}
+        pushed = client.send_graphs(offers)
+        client.replace_pipeline(offers, self._unload)
+        for task in tasks:
+            if task.rank:
+                client.request(task.rank, task.request)
+        self._local_stage = None if tasks[0].rank else self._compile(tasks[0])
         for rank in offers:
-            crew.answer(rank, m.Done)
-        return hop
+            client.wait_reply(rank, m.Ack)
+        return pushed
 
     def _unload(self) -> None:
-        self._hop = None
+        self._local_stage = None
 
-    def _compile(self, post: _Post) -> StageRunner:
-        crew, stage = self._crew, post.stage
+    def _compile(self, task: _RankTask) -> StageRunner:
+        client, stage = self._client, task.stage
         require_weights(stage.graph, stage.weights)
-        found = {name: crew.equipment.shares.resolve(uri) for name, uri in stage.weights.items()}
-        session = crew.equipment.session_on(stage.device)
-        return load_hop(crew.group, session, with_weights(stage.graph, found), post.order, crew.memory)
+        graph = with_weights(stage.graph, client.resources.folders.load(stage.weights))
+        session = client.resources.session_for(stage.device)
+        return StageRunner(client.group, session, graph, task.request, client.shared_memory)
 
-    def _require_whole(self) -> None:
-        """A loss breaks off the runs that are under way on every rank, so it leaves all states in doubt."""
-        crew = self._crew
-        if crew.ring != self._number:
-            raise ShoalError("a later pipeline has taken this one's place: a mesh holds one at a time")
-        if losses := list(crew.group.lost.values())[self._losses :]:
-            raise Lost(losses[0])
+    def _require_current(self) -> None:
+        """Raise an error if this pipeline has been replaced, or if any rank has been lost since it was
+        loaded.
 
-    def _begin(self, inputs: Mapping[str, Any]) -> int | m.Tensors:
-        """The ticket of the run, or its results if no other rank has a part in it."""
-        crew, hop = self._crew, self._hop
-        self._require_whole()
+        A loss interrupts the runs in flight on every rank, so no stage's state can be trusted after one.
+        """
+        client = self._client
+        if client.pipeline_id != self._id:
+            raise ShoalError("a later pipeline has replaced this one: a mesh holds one at a time")
+        if losses := list(client.group.lost.values())[self._num_lost :]:
+            raise RankLostError(losses[0])
+
+    def _submit(self, inputs: Mapping[str, Any]) -> int | m.TensorDict:
+        """Start a run and return its id.
+
+        If the coordinator leads the only stage, return the results instead.
+        """
+        client, local_stage = self._client, self._local_stage
+        self._require_current()
         tensors = dict(zip(self.inputs, check_inputs(self._interface, inputs)[0]))
-        tensors = hop.run(tensors) if hop else tensors
-        if not self._ring:
+        tensors = local_stage.run(tensors) if local_stage else tensors
+        if not self._remote_leaders:
             return tensors
-        crew.tickets += 1
-        crew.group.post(
-            self._ring[0], m.Channel.REQUEST, m.Activations(crew.tickets, ring=self._number), tensors
-        )
-        return crew.tickets
+        client.last_sent_run += 1
+        message = m.Activations(client.last_sent_run, pipeline_id=self._id)
+        client.group.send_message(self._remote_leaders[:1], m.Channel.REQUEST, message, tensors)
+        return client.last_sent_run
 
-    def _finish(self, run: int | m.Tensors) -> list[Array]:
-        tensors = self._collect(run) if isinstance(run, int) else run
-        if absent := self.outputs.keys() - tensors.keys():
-            raise ShoalError(f"the last stage did not return {min(absent)!r}")
+    def _wait(self, run: int | m.TensorDict) -> list[Array]:
+        tensors = self._receive(run) if isinstance(run, int) else run
+        if missing := self.outputs.keys() - tensors.keys():
+            raise ShoalError(f"the last stage did not return {min(missing)!r}")
         return [tensors[name].copy() for name in self.outputs]
 
-    def _collect(self, ticket: int) -> m.Tensors:
-        """Results come in order, so any before this ticket are of runs that were given up."""
-        crew, last = self._crew, self._ring[-1]
-        if ticket <= crew.collected:
+    def _receive(self, run_id: int) -> m.TensorDict:
+        """Wait for a run's results. Results arrive in order, so earlier ones are of abandoned runs."""
+        client, last = self._client, self._remote_leaders[-1]
+        if run_id <= client.last_received_run:
             raise ShoalError("another call took this stream's results: finish a stream before the next run")
-        while crew.collected < ticket:
-            self._require_whole()
-            message = crew.group.next_message(m.Channel.RESULT, last)[1]
-            with error_context(crew.group.name_of(last)):
-                note, tensors = m.unpack(message, m.Activations)
-            crew.collected = note.ticket
-        if note.failure:
-            raise ShoalError(plain_lines(note.failure))
+        while client.last_received_run < run_id:
+            self._require_current()
+            message, tensors = client.group.recv_message(last, m.Channel.RESULT, m.Activations)
+            client.last_received_run = message.run_id
+        if message.error:
+            raise ShoalError(escape_lines(message.error))
         return tensors
 
 
-def _check(stages: Sequence[Stage], outputs: Sequence[str] | None, ranks: int) -> None:
+def _check_stages(stages: Sequence[Stage], outputs: Sequence[str] | None, ranks: int) -> None:
     if not (isinstance(stages, Sequence) and 0 < len(stages) <= ranks and _all_of(Stage, stages)):
-        raise ShoalError(f"a pipeline takes a list of from 1 to {ranks} of Stage, at most one for each rank")
+        raise ShoalError(f"a pipeline takes a list of 1 to {ranks} Stage objects, at most one for each rank")
     for stage in stages:
         if not isinstance(stage.graph, Graph):
             raise ShoalError(f"a Stage takes a Graph, and got {type(stage.graph).__name__}: see shoal.load")
@@ -219,40 +237,45 @@ def _all_of(kind: type, items: object) -> bool:
 
 
 def _interface(stages: Sequence[Stage]) -> tuple[Graph, dict[str, TensorType]]:
-    """A graph with just the inputs that no earlier stage makes, and the type of all that the stages make."""
+    """Return a graph that declares only the pipeline's inputs, and the types of all the stages' outputs."""
     interface = Graph("pipeline")
-    made: dict[str, TensorType] = {}
+    produced: dict[str, TensorType] = {}
     for graph in (stage.graph for stage in stages):
         for name, value in graph.inputs.items():
-            if name not in made and name not in interface.inputs:
+            if name not in produced and name not in interface.inputs:
                 interface.input(name, value.shape, value.dtype)
-                interface.defaults |= {name: graph.defaults[name]} if name in graph.defaults else {}
-        made |= {name: value.type for name, value in graph.outputs.items()}
-    return interface, made
+                if name in graph.defaults:
+                    interface.defaults[name] = graph.defaults[name]
+        produced |= {name: value.type for name, value in graph.outputs.items()}
+    return interface, produced
 
 
-def _forwards(stages: Sequence[Stage], outputs: Iterable[str]) -> list[tuple[str, ...]]:
-    """For each stage, the names that are still wanted after it."""
-    wanted, forwards = set(outputs), []
+def _live_tensors(stages: Sequence[Stage], outputs: Iterable[str]) -> list[tuple[str, ...]]:
+    """Return, for each stage, the names of the tensors that a later stage or the caller still needs."""
+    live, live_after = set(outputs), []
     for stage in reversed(stages):
-        forwards.append(tuple(sorted(wanted)))
-        wanted = (wanted - stage.graph.outputs.keys()) | stage.graph.inputs.keys()
-    return forwards[::-1]
+        live_after.append(tuple(sorted(live)))
+        live = (live - stage.graph.outputs.keys()) | stage.graph.inputs.keys()
+    return live_after[::-1]
 
 
-def _one_rank_each(
-    stages: Sequence[Stage], workers: Mapping[int, m.Capabilities]
+def _assign_ranks(
+    stages: Sequence[Stage], workers: Mapping[int, m.NodeInfo]
 ) -> tuple[list[RankGroup], dict[int, GraphBundle]]:
-    """A fixed node gets the stage that it serves. The other stages go to the other workers, in order."""
+    """Give each stage one rank, and return the ranks with the serialized stage for each worker.
+
+    A node started with `--stage` gets the stage with its fingerprint. The remaining stages go to the other
+    workers in rank order, and the first stage to the coordinator if there are too few workers.
+    """
     local = len(stages) > len(workers)
-    parcels = [GraphBundle(stage.graph, stage.weights) for stage in stages[local:]]
+    bundles = [GraphBundle(stage.graph, stage.weights) for stage in stages[local:]]
     free = sorted(workers, key=lambda rank: workers[rank].role == "fixed")
     fixed: list[int | None] = []
-    for parcel in parcels:
-        fixed.append(next((rank for rank in free if workers[rank].stage == parcel.fingerprint), None))
+    for bundle in bundles:
+        fixed.append(next((rank for rank in free if workers[rank].stage == bundle.fingerprint), None))
         free = [rank for rank in free if rank != fixed[-1]]
     ranks = [rank or free.pop(0) for rank in fixed]
-    return [RankGroup((rank,)) for rank in [0] * local + ranks], dict(zip(ranks, parcels))
+    return [RankGroup((rank,)) for rank in [0] * local + ranks], dict(zip(ranks, bundles))
 
 
 def _weight_bytes(graph: Graph) -> int:

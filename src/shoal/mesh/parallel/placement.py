@@ -1,4 +1,4 @@
-"""Placing a graph on the ranks that a mesh has, and again on the rest when one is lost."""
+"""Planning and loading a graph on a mesh's ranks, and planning again on the survivors when a rank is lost."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from shoal.errors import ShoalError
 from shoal.ir import Graph
-from shoal.mesh.collectives.process_group import Lost
+from shoal.mesh.collectives.process_group import RankLostError
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
 from shoal.plan.partition.pipeline_stages import cut
@@ -14,53 +14,46 @@ from shoal.plan.placement import Objective, RankGroup, check_request
 from shoal.plan.planner import plan
 
 
-def place(
-    crew: WorkerClient,
+def compile_on_mesh(
+    client: WorkerClient,
     graph: Graph,
     sizes: Mapping[str, int] | None,
     placement: str | None,
     objective: Objective = "latency",
 ) -> Pipeline:
+    """Partition a graph across the live ranks and load it, starting over whenever a rank is lost."""
     check_request(objective, "auto" if placement is None else placement)
     while True:
+        ranks = client.live_ranks
+        if client.group.lost and placement not in (None, "single", "pipeline", "tensor"):
+            # An explicit layout or `mix` may need ranks that have been lost, so let the planner choose.
+            placement = "auto"
+        # A node started with --stage holds one stage of the equal-FLOPs partition, so that one must be used.
+        has_fixed = any(client.nodes[rank].role == "fixed" for rank in ranks)
         try:
-            return _attempt(crew, graph, sizes, placement, objective)
-        except Lost as loss:
-            crew.say(f"Planning again, since {loss}")
+            if placement is None or (has_fixed and placement in ("auto", "pipeline")):
+                return Pipeline(client, [Stage(part) for part in cut(graph, len(ranks), sizes)], None)
+            cluster = client.cluster(measure=placement in ("auto", "single", "tensor", "mix"))
+            decision = plan(graph, cluster, sizes, objective, placement)
+            groups = [RankGroup(tuple(ranks[i] for i in x.ranks), x.shares) for x in decision.chosen.stages]
+            pipeline = Pipeline(client, [Stage(part) for part in decision.graphs()], None, groups)
+            pipeline.plan = decision
+            return pipeline
+        except RankLostError as error:
+            client.log(f"Planning again, since {error}")
 
 
 def fallback_for(
-    crew: WorkerClient, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
+    client: WorkerClient, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
 ) -> Pipeline:
-    """What to run in place of a pipeline that raised this error. Any but a loss is raised again."""
-    if not isinstance(error, Lost):
+    """Build a replacement for a pipeline that failed because a rank was lost.
+
+    Any other error is re-raised.
+    """
+    if not isinstance(error, RankLostError):
         raise error
-    crew.say(f"Planning again, since {error}")
+    client.log(f"Planning again, since {error}")
     try:
-        return place(crew, graph, sizes, placement)
-    except ShoalError as problem:
-        raise ShoalError(f"{error}. The other ranks cannot carry on: {problem}") from None
-
-
-def _attempt(
-    crew: WorkerClient,
-    graph: Graph,
-    sizes: Mapping[str, int] | None,
-    placement: str | None,
-    objective: Objective,
-) -> Pipeline:
-    ranks = crew.present
-    if crew.group.lost and placement not in (None, "single", "pipeline", "tensor"):
-        placement = "auto"
-    # The file of a fixed node holds a stage of the even cut, which no other would match.
-    fixed = any(crew.nodes[rank].role == "fixed" for rank in ranks)
-    if placement is None or (fixed and placement in ("auto", "pipeline")):
-        return Pipeline(crew, [Stage(part) for part in cut(graph, len(ranks), sizes)], None)
-    cluster = crew.cluster(measure=placement in ("auto", "single", "tensor", "mix"))
-    decision = plan(graph, cluster, sizes, objective, placement)
-    teams = [
-        RankGroup(tuple(ranks[x] for x in stage.ranks), stage.shares) for stage in decision.chosen.stages
-    ]
-    pipeline = Pipeline(crew, [Stage(part) for part in decision.graphs()], None, teams)
-    pipeline.plan = decision
-    return pipeline
+        return compile_on_mesh(client, graph, sizes, placement)
+    except ShoalError as replan_error:
+        raise ShoalError(f"{error}. The other ranks cannot continue: {replan_error}") from None

@@ -1,4 +1,4 @@
-"""One rank of a data-parallel job: it unpacks the job, and feeds its own rows to the training loop."""
+"""One rank's replica in a data-parallel job, which feeds the rank's data shard to the training loop."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shoal.formats.files import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.control.weight_cache import SharedFolders, bytes_of
-from shoal.mesh.transport.messages import LoadJob, RankReport, Tensors
+from shoal.mesh.transport.messages import LoadJob, RankReport, TensorDict
 from shoal.ops.random import derive_keys
 from shoal.session import Session
 from shoal.train.loop import fit
@@ -23,32 +23,35 @@ from shoal.train.trainer import Metrics, Trainer, distribute, worker_trainer
 
 MODEL, SLOTS, DATA, CONSTANTS = "model/", "slots/", "data/", "constants/"
 SCALARS = "scalars"
-"""The tensors of a job go by these names and prefixes."""
+"""The name prefixes of the tensors in a `LoadJob` message, and the name of its table of per-step scalars."""
 
 
 class Replica:
+    """One rank's copy of the model, with its shards of the dataset and of the optimizer state."""
+
     def __init__(
         self,
         group: ProcessGroup,
         session: Session,
-        shares: SharedFolders,
+        folders: SharedFolders,
         graph: Graph,
         job: LoadJob,
-        tensors: Tensors,
+        tensors: TensorDict,
     ) -> None:
         self._name, self._job, self._device = group.names[group.rank], job, session.device
         self._scalars = tensors[SCALARS]
-        self._key = graph.inputs[KEY_INPUT].type if KEY_INPUT in graph.inputs else None
-        self._sampler, self._samples = DistributedSampler(job.rows, job.batch_size, job.seed), 0
-        self._data = _section(tensors, DATA)
-        for name, uri in job.data.items():
-            if len(column := shares.resolve(uri)) != job.rows:
-                raise ShoalError(f"{uri} has {len(column)} rows here, and {job.rows} at the coordinator")
-            self._data[name] = column[slice(*job.share)]
-        # A graph lasts until the cycle collector runs, and a view would keep the whole message with it.
-        constants = {name: x.copy() for name, x in _section(tensors, CONSTANTS).items()}
-        update, slots = shoal_file.deserialize(job.update, constants), _section(tensors, SLOTS)
-        params, states = ({x: tensors[MODEL + x] for x in names} for names in (job.trained, job.states))
+        self._key_type = graph.inputs[KEY_INPUT].type if KEY_INPUT in graph.inputs else None
+        self._sampler, self._samples = DistributedSampler(job.num_rows, job.batch_size, job.seed), 0
+        self._data = _with_prefix(tensors, DATA)
+        for name, column in folders.load(job.data_uris).items():
+            if len(column) != job.num_rows:
+                uri = job.data_uris[name]
+                raise ShoalError(f"{uri} has {len(column)} rows here, and {job.num_rows} at the coordinator")
+            self._data[name] = column[slice(*job.row_range)]
+        # Copy the constants: a graph lives until the next GC, and views would keep the whole message alive.
+        constants = {name: x.copy() for name, x in _with_prefix(tensors, CONSTANTS).items()}
+        update, slots = shoal_file.deserialize(job.update_graph, constants), _with_prefix(tensors, SLOTS)
+        params, states = ({x: tensors[MODEL + x] for x in names} for names in (job.trainable, job.states))
         self._sharded = ShardedStep(group, session, graph, update, params, states, slots, job.clip_norm)
 
     def train(
@@ -57,9 +60,9 @@ class Replica:
         checkpoint: PathLike | None = "",
         on_step: Callable[[int, Metrics], object] | None = None,
     ) -> RankReport:
-        """Run the job. The coordinator passes its Trainer and its checkpoint's path.
+        """Run the job's steps, and report on them. The coordinator passes its Trainer and checkpoint path.
 
-        A worker takes part in each save by sending its shard of the optimizer state, and opens no file.
+        A worker takes part in each checkpoint by sending its shard of the optimizer state, and opens no file.
         """
         job, sharded = self._job, self._sharded
         trainer = trainer or worker_trainer(self._scalars_at, job.scalars, sharded.buckets.dtype)
@@ -79,17 +82,18 @@ class Replica:
         return dict(zip(self._job.scalars, self._scalars[step - self._job.steps[0]].tolist()))
 
     def _batch(self, index: int) -> dict[str, Any]:
-        """The rows of a batch that this rank holds, with their weight and their random keys."""
-        (start, stop), whole = self._job.share, self._sampler(index)
-        rows = whole[(start <= whole) & (whole < stop)]
+        """Return this rank's rows of a global batch, with their fraction of it and their random keys."""
+        (start, stop), global_rows = self._job.row_range, self._sampler(index)
+        rows = global_rows[(start <= global_rows) & (global_rows < stop)]
         self._samples += len(rows)
-        batch: dict[str, Any] = {WEIGHT: len(rows) / len(whole)}
-        if self._key is not None and len(rows):
-            # A key for each row gives the same draws with any number of ranks. One key is the first row's.
-            keyed_rows = rows if self._key.ndim else rows[0]
-            batch[KEY_INPUT] = derive_keys(self._job.seed, index * self._job.rows + keyed_rows)
+        batch: dict[str, Any] = {WEIGHT: len(rows) / len(global_rows)}
+        if self._key_type is not None and len(rows):
+            # Random keys derive from the global row index, so they do not depend on the world size.
+            # A graph that takes a single key gets the key of this rank's first row.
+            key_rows = rows if self._key_type.ndim else rows[0]
+            batch[KEY_INPUT] = derive_keys(self._job.seed, index * self._job.num_rows + key_rows)
         return batch | {name: column[rows - start] for name, column in self._data.items()}
 
 
-def _section(tensors: Tensors, prefix: str) -> Tensors:
+def _with_prefix(tensors: TensorDict, prefix: str) -> TensorDict:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}

@@ -1,9 +1,8 @@
-"""One rank's part in a tensor-parallel team: its shard, compiled around a join, and its runs."""
+"""Compiling and running one rank's shard of a tensor-parallel stage, with its all-reduces."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,42 +23,61 @@ from shoal.ops.views import narrow
 from shoal.runtime.program import Program
 from shoal.session import Session
 
-_AFTER_A_RUN, _AFTER_A_FAILURE = 2, 1 << 32
-"""How far the turns jump. Both are even, to keep the staging's alternation. No rank can reach the second."""
+_GAP_AFTER_RUN, _GAP_AFTER_FAILURE = 2, 1 << 32
+"""How far the all-reduce sequence number advances between runs.
+
+Both gaps are even, so that the staging buffers keep alternating. The gap after a failed run exceeds any
+number of all-reduces that another rank could have made in that run.
+"""
 
 
 class ShardRunner:
-    """The first rank leads: it is given a run's inputs, cues the others with them, and has the outputs."""
+    """Runs one rank's shard in a tensor-parallel group.
 
-    def __init__(self, join: PersistentAllReduce, ring: int, session: Session, shard: Graph) -> None:
-        self._join, self._ring, self._jump = join, ring, _AFTER_A_RUN
-        self._program = compile_shard(session, shard, join)
-        self.leader, self.inputs, self.outputs = join.ranks[0], self._program.inputs, list(shard.outputs)
+    The group's first rank is its leader: it receives a run's inputs, sends them to the other ranks in a run
+    request, and returns the outputs.
+    """
 
-    def run(self, inputs: m.Tensors) -> list[Array]:
-        join = self._join
-        last, cue = join.start, m.Cue(self._ring, join.turn + self._jump)
-        self._jump = _AFTER_A_FAILURE
-        with join.running(cue.turn):
-            if deaf := join.ring_bells(last, self._terse(cue.turn, inputs)):
-                join.group.post_to_all(deaf, m.Channel.REQUEST, cue, inputs)
+    def __init__(
+        self, all_reduce: PersistentAllReduce, pipeline_id: int, session: Session, shard: Graph
+    ) -> None:
+        self._all_reduce, self._pipeline_id, self._sequence_gap = all_reduce, pipeline_id, _GAP_AFTER_RUN
+        self._program = compile_shard(session, shard, all_reduce)
+        self.leader = all_reduce.ranks[0]
+        self.inputs, self.outputs = self._program.inputs, list(shard.outputs)
+
+    def run(self, inputs: m.TensorDict) -> list[Array]:
+        """On the leader, start a run on all ranks of the group, and return its outputs."""
+        all_reduce = self._all_reduce
+        last_run, sequence = all_reduce.run_start, all_reduce.sequence + self._sequence_gap
+        self._sequence_gap = _GAP_AFTER_FAILURE
+        with all_reduce.running(sequence):
+            if remaining := all_reduce.ring_doorbells(last_run, self._encode_request(sequence, inputs)):
+                request = m.RunRequest(self._pipeline_id, sequence)
+                all_reduce.group.send_message(remaining, m.Channel.REQUEST, request, inputs)
             *outputs, _ = self._program.run(inputs)
-        self._jump = _AFTER_A_RUN
+        self._sequence_gap = _GAP_AFTER_RUN
         return outputs
 
-    def follow(self, cue: m.Cue, inputs: m.Tensors) -> None:
-        """This run, and any that are cued right after it. An error reaches the leader through the join."""
-        turn = cue.turn
+    def follow(self, sequence: int, inputs: m.TensorDict) -> None:
+        """On a follower, run the requested shard, then any runs that arrive through the shared mailbox.
+
+        Errors are not raised here, because the all-reduce passes them to the leader.
+        """
         with contextlib.suppress(Exception):
             while True:
-                with self._join.running(turn):
+                with self._all_reduce.running(sequence):
                     self._program.run(inputs)
-                if (terse := self._join.listen()) is None:
+                if (encoded := self._all_reduce.wait_for_request()) is None:
                     return
-                turn, inputs = self._spelled_out(terse)
+                sequence, inputs = self._decode_request(encoded)
 
-    def _terse(self, turn: int, inputs: m.Tensors) -> bytes | None:
-        """A small cue as the turn, the shapes and the elements, since the ranks all know the rest."""
+    def _encode_request(self, sequence: int, inputs: m.TensorDict) -> bytes | None:
+        """Encode a run request for the shared-memory mailbox, or return None if the inputs do not suit it.
+
+        The encoding is only the sequence number, the shapes and the data, since all ranks know the inputs'
+        names and dtypes.
+        """
         arrays = [
             x
             for name, tensor in self.inputs.items()
@@ -67,50 +85,55 @@ class ShardRunner:
         ]
         if len(arrays) < len(self.inputs) or sum(x.nbytes for x in arrays) > MAILBOX_BYTES:
             return None
-        numbers = np.array([turn, *(size for x in arrays for size in x.shape)], np.int64)
-        return b"".join(x.tobytes() for x in (numbers, *arrays))
+        header = np.array([sequence, *(size for x in arrays for size in x.shape)], np.int64)
+        return b"".join(x.tobytes() for x in (header, *arrays))
 
-    def _spelled_out(self, terse: bytes) -> tuple[int, m.Tensors]:
-        numbers = np.frombuffer(terse, np.int64, 1 + sum(x.ndim for x in self.inputs.values()))
-        (turn, *sizes), offset, inputs = numbers.tolist(), numbers.nbytes, {}
+    def _decode_request(self, encoded: bytes) -> tuple[int, m.TensorDict]:
+        """Decode a run request from the shared-memory mailbox into its sequence number and its inputs."""
+        header = np.frombuffer(encoded, np.int64, 1 + sum(x.ndim for x in self.inputs.values()))
+        (sequence, *sizes), offset, inputs = header.tolist(), header.nbytes, {}
         for name, tensor in self.inputs.items():
             shape, sizes = sizes[: tensor.ndim], sizes[tensor.ndim :]
-            inputs[name] = np.frombuffer(terse, tensor.dtype.numpy, math.prod(shape), offset).reshape(shape)
+            inputs[name] = np.ndarray(shape, tensor.dtype.numpy, encoded, offset)
             offset += inputs[name].nbytes
-        return turn, inputs
+        return sequence, inputs
 
 
 @dataclass(frozen=True)
-class _HostedJoin(AllReduce):
-    """A join between the segments of a device that cannot call out. Other operands must only come first."""
+class _HostAllReduce(AllReduce):
+    """An all-reduce that runs as a host op between segments, for devices whose kernels cannot call it.
 
-    join: Callable[[Array], Array]
+    Operands after the first are only ordering dependencies.
+    """
+
+    all_reduce: Callable[[Array], Array]
 
     def infer(self, check: Checks, x: TensorType, *others: TensorType) -> TensorType:
         return x
 
     def execute(self, run: RunSubgraph, x: Array, *others: Array) -> Sequence[Array]:
-        return [self.join(np.require(x, requirements=["C", "A"]))]
+        return [self.all_reduce(np.require(x, requirements=["C", "A"]))]
 
 
-def compile_shard(session: Session, shard: Graph, join: PersistentAllReduce) -> Program:
-    """The program has one more output than the shard, last and empty.
+def compile_shard(session: Session, shard: Graph, all_reduce: PersistentAllReduce) -> Program:
+    """Compile a shard, binding its all-reduce ops to this rank's endpoint.
 
-    That output and each join depend on the join before, so the compiler can neither drop nor reorder any.
+    The program has one extra output, which is last and empty. That output and each all-reduce depend on the
+    previous all-reduce, so the compiler can neither drop nor reorder any of them.
     """
-    graph, translation = clone_interface(shard)
-    is_native, control = device_traits(session.device).native_all_reduce, ExternalBuffer(join.control)
+    graph, value_map = clone_interface(shard)
+    is_native, control = device_traits(session.device).native_all_reduce, ExternalBuffer(all_reduce.control)
     last: list[Value] = []
 
-    def rule(new: Graph, node: Node, translation: ValueMap) -> Value:
-        op = NativeAllReduce(control) if is_native else _HostedJoin(len(new.nodes), join)
-        last[:] = [apply(op, translation[node.inputs[0]], *last)]
+    def rule(new: Graph, node: Node, value_map: ValueMap) -> Value:
+        op = NativeAllReduce(control) if is_native else _HostAllReduce(len(new.nodes), all_reduce)
+        last[:] = [apply(op, value_map[node.inputs[0]], *last)]
         return last[0]
 
-    replay(shard.nodes, graph, translation, rule, AllReduce)
-    graph.outputs = {name: translation[value] for name, value in shard.outputs.items()}
-    graph.updates = {name: translation[value] for name, value in shard.updates.items()}
-    with graph.building("join"):
-        ending = ops.expand_dims(last[0] if last else graph.constant(0.0), 0)
-        graph.outputs[unused_name("joined", graph.outputs)] = narrow(ending, 0, 0, 0)
+    replay(shard.nodes, graph, value_map, rule, AllReduce)
+    graph.outputs = {name: value_map[value] for name, value in shard.outputs.items()}
+    graph.updates = {name: value_map[value] for name, value in shard.updates.items()}
+    with graph.building("all_reduce"):
+        last_result = ops.expand_dims(last[0] if last else graph.constant(0.0), 0)
+        graph.outputs[unused_name("all_reduced", graph.outputs)] = narrow(last_result, 0, 0, 0)
     return session.compile(graph)

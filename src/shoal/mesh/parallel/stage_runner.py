@@ -1,12 +1,9 @@
-"""One rank's part in a pipeline, be it the coordinator or a worker."""
+"""Compiling and running one rank's pipeline stage, on the coordinator or on a worker."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from shoal.ir import Graph
-from shoal.mesh.collectives.all_reduce import open_join
+from shoal.mesh.collectives.all_reduce import open_all_reduce
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.parallel.shard_runner import ShardRunner
 from shoal.mesh.transport import messages as m
@@ -15,28 +12,29 @@ from shoal.session import Session
 from shoal.system.shared_memory import SharedMemory
 
 
-class StageRunner(NamedTuple):
-    """A compiled stage in its place in the ring."""
+class StageRunner:
+    """A compiled pipeline stage, or one tensor-parallel shard of a stage, with where to send its results."""
 
-    program: Program | ShardRunner
-    forward: Sequence[str]
-    successor: int
-    ring: int
-    losses: int
-    """How many ranks were lost before it was loaded."""
+    def __init__(
+        self,
+        group: ProcessGroup,
+        session: Session,
+        graph: Graph,
+        load: m.LoadStage,
+        memory: SharedMemory | None,
+    ) -> None:
+        self.pipeline_id, self.next_rank, self._forward = load.pipeline_id, load.next_rank, load.forward
+        self.program: Program | ShardRunner
+        if load.tp_group:
+            all_reduce = open_all_reduce(group, load.tp_group, load.pipeline_id, memory)
+            self.program = ShardRunner(all_reduce, load.pipeline_id, session, graph)
+        else:
+            self.program = session.compile(graph)
+        self.num_lost = len(group.lost)
+        """The number of lost ranks when the stage was loaded. Any later loss invalidates the stage."""
 
-    def run(self, arrived: m.Tensors) -> m.Tensors:
-        outputs = self.program.run({name: arrived[name] for name in self.program.inputs if name in arrived})
-        known = arrived | dict(zip(self.program.outputs, outputs))
-        return {name: known[name] for name in self.forward if name in known}
-
-
-def load_hop(
-    group: ProcessGroup, session: Session, graph: Graph, order: m.LoadStage, memory: SharedMemory | None
-) -> StageRunner:
-    program: Program | ShardRunner
-    if order.team:
-        program = ShardRunner(open_join(group, order.team, order.ring, memory), order.ring, session, graph)
-    else:
-        program = session.compile(graph)
-    return StageRunner(program, order.forward, order.successor, order.ring, len(group.lost))
+    def run(self, tensors: m.TensorDict) -> m.TensorDict:
+        """Run the stage on the received tensors, and return the tensors that later stages need."""
+        outputs = self.program.run({name: tensors[name] for name in self.program.inputs if name in tensors})
+        tensors = tensors | dict(zip(self.program.outputs, outputs))
+        return {name: tensors[name] for name in self._forward if name in tensors}

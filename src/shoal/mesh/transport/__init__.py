@@ -1,1 +1,1 @@
-"""Messages between ranks, and the connections and shared memory that carry them."""
+"""The wire messages between ranks, and the addresses, keys and connections that carry them."""

@@ -1,4 +1,4 @@
-"""The token: the one secret of a mesh, from which each of its keys follows."""
+"""The mesh token: the secret that all ranks share, from which their authentication keys are derived."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import secrets
 from shoal.errors import ShoalError
 from shoal.system import atomic_path, config_folder
 
-VARIABLE = "SHOAL_TOKEN"
+TOKEN_ENV_VAR = "SHOAL_TOKEN"
 
 _TOKEN = re.compile(r"[\w-]{32,256}", re.ASCII)
 
@@ -20,9 +20,9 @@ def new_token() -> str:
     return secrets.token_hex(16)
 
 
-def given_token(token: str | None) -> str | None:
-    """The argument, or else the environment's."""
-    token = os.environ.get(VARIABLE) or None if token is None else token
+def optional_token(token: str | None) -> str | None:
+    """Return the given token or else the one in SHOAL_TOKEN, after checking its format. It may be None."""
+    token = os.environ.get(TOKEN_ENV_VAR) or None if token is None else token
     if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
         raise ShoalError(
             "a token is 32 or more letters and digits: copy all of the one that the coordinator prints"
@@ -31,13 +31,18 @@ def given_token(token: str | None) -> str | None:
 
 
 def required_token(token: str | None) -> str:
-    if found := given_token(token):
-        return found
-    raise ShoalError(f"joining takes the token that the coordinator prints: give --token, or set {VARIABLE}")
+    if token := optional_token(token):
+        return token
+    raise ShoalError(
+        f"joining needs the token that the coordinator prints: give --token, or set {TOKEN_ENV_VAR}"
+    )
 
 
-def kept_token() -> str:
-    """This user's token. It is kept, so that the nodes of one coordinator can serve the next."""
+def stored_token() -> str:
+    """Return the token in the user's config folder, creating it on first use.
+
+    The token is stored so that running nodes can join this user's next coordinator too.
+    """
     path = config_folder() / "token"
     with contextlib.suppress(OSError, ValueError):
         if _TOKEN.fullmatch(token := path.read_text().strip()):
@@ -51,6 +56,6 @@ def kept_token() -> str:
     return token
 
 
-def derive(token: str, purpose: str) -> bytes:
-    """32 bytes that tell nothing of the token, or of those for another purpose."""
+def derive_key(token: str, purpose: str) -> bytes:
+    """Derive a 32-byte key by HMAC. The key reveals neither the token nor the keys for other purposes."""
     return hmac.digest(token.encode(), f"shoal {purpose}".encode(), "sha256")

@@ -4,10 +4,12 @@ import ctypes
 from collections.abc import Callable
 
 
-def swap_function() -> Callable[[int, int, int], int]:
-    """Exchanges the word at an address for a value, once it is not positive or some nanoseconds have passed.
+def atomic_exchange() -> Callable[[int, int, int], int]:
+    """Return a native function `exchange(address, value, timeout_ns)` for doorbells in shared memory.
 
-    It is atomic, so a rank that sees the value also sees all that was written before it.
+    The function waits until the 64-bit word at `address` is zero or negative, or until the timeout. It then
+    stores `value` and returns the old word. The exchange is atomic and ordered, so a rank that reads the
+    value also sees everything that was written before it.
     """
     from shoal.backends.cpu.all_reduce import swap
     from shoal.backends.cpu.thread_pool import native

@@ -1,325 +1,347 @@
-"""What ranks say to each other. A message is safetensors, with one of these records in its metadata.
+"""The messages that ranks exchange, and their wire format.
 
-Any change to a record, or to what it means, needs a new `PROTOCOL`.
+A message is a safetensors buffer. Its metadata holds one of the dataclasses below as JSON, and its tensors
+are the payload. Any change to a message's fields or meaning needs a new `PROTOCOL_VERSION`.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar, dataclass_transform
+from typing import ClassVar, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from shoal.errors import ShoalError
 from shoal.formats import records, safetensors
 from shoal.formats.files import error_context
 from shoal.ir import Array, DType
 from shoal.plan.cost.hardware import Machine
+from shoal.system.shared_memory import SharedMemory
 
-PROTOCOL = 3
-LONGEST_NAME = 64
+PROTOCOL_VERSION = 4
+MAX_NAME_LENGTH = 64
 MAX_WORLD = 1024
-"""On ZeroMQ."""
+"""The largest number of ranks in a ZeroMQ process group. MPI groups are not bound by this limit."""
 
-Record = TypeVar("Record")
-Tensors: TypeAlias = dict[str, Array]
-
-_KIND, _FIELDS = "kind", "fields"
-_WIRE_NAMES: dict[type, str] = {}
+MessageT = TypeVar("MessageT", bound="WireMessage")
+TensorDict: TypeAlias = dict[str, Array]
+Purpose: TypeAlias = Literal["stage", "training"]
 
 
 class Channel(enum.IntEnum):
-    """Messages keep their order within a channel, and waiting on one never takes those of another."""
+    """An independent message queue between ranks, like an MPI tag.
 
-    DIRECT = 0
+    Messages keep their order within a channel, and a receive on one channel never consumes another's.
+    """
+
+    POINT_TO_POINT = 0
     COLLECTIVE = 1
     REQUEST = 2
     REPLY = 3
     RESULT = 4
     LEAVE = 5
-    JOIN = 6
-    """Its messages are the bare rows of `joins.GroupJoin`, since a record would take longer than the sum."""
-    LOSS = 7
+    ALL_REDUCE = 6
+    """This channel carries the raw buffers of `MessageAllReduce`, since encoding them as messages would take
+    longer than the sum itself."""
+    RANK_LOST = 7
 
 
-def is_name(text: str) -> bool:
-    return text.isprintable() and 0 < len(text) <= LONGEST_NAME
+@dataclass_transform()
+class WireMessage:
+    """The base class of all messages, which makes each subclass a dataclass.
+
+    The protocol contains a subclass's `kind` and field names, but not its class name.
+    """
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str) -> None:
+        dataclass(cls).kind = kind
 
 
-def require_name(text: str) -> None:
-    if not is_name(text):
-        raise ShoalError(f"a node's name is 1 to {LONGEST_NAME} printable characters: change --name")
+def is_valid_name(name: str) -> bool:
+    return name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH
 
 
-def pack(record: object, tensors: Mapping[str, Array] | None = None) -> bytes:
-    metadata = {_KIND: _WIRE_NAMES[type(record)], _FIELDS: records.dumps(record)}
-    return safetensors.as_bytes(tensors or {}, metadata)
+def check_name(name: str) -> None:
+    if not is_valid_name(name):
+        raise ShoalError(f"a node's name is 1 to {MAX_NAME_LENGTH} printable characters: change --name")
 
 
-def unpack(data: bytes | memoryview, *kinds: type[Record]) -> tuple[Record, Tensors]:
-    """The record, which must be of one of these kinds, and the tensors as read-only views of `data`."""
+def pack(message: WireMessage, tensors: Mapping[str, Array] | None = None) -> bytes:
+    return safetensors.as_bytes(tensors or {}, {"kind": message.kind, "fields": records.dumps(message)})
+
+
+def unpack(data: bytes | memoryview, *types: type[MessageT]) -> tuple[MessageT, TensorDict]:
+    """Decode a message of one of these types. Return it with its tensors, as read-only views of `data`."""
     with error_context("a message is malformed"):
         if not safetensors.recognizes(view := memoryview(data)):
             raise ShoalError("it is not safetensors")
         tensors, metadata = safetensors.read(view)
-        named = {_WIRE_NAMES[kind]: kind for kind in kinds}
-        if (name := metadata.get(_KIND, "")) not in named:
-            raise ShoalError(f"expected {' or '.join(named)}, and found {name[:40]!r}")
-        return records.loads(named[name], metadata.get(_FIELDS, "")), tensors
+        by_kind = {cls.kind: cls for cls in types}
+        if (kind := metadata.get("kind", "")) not in by_kind:
+            raise ShoalError(f"expected {' or '.join(by_kind)}, and found {kind[:40]!r}")
+        return records.loads(by_kind[kind], metadata.get("fields", "")), tensors
 
 
-def only_array(tensors: Tensors) -> Array:
-    """That of a `Payload`."""
+def payload_array(tensors: TensorDict) -> Array:
+    """Return the one array that a `Payload` message carries."""
     if "x" not in tensors:
         raise ShoalError("a message is malformed: it holds no array")
     return tensors["x"]
 
 
-@dataclass_transform()
-def _message(wire_name: str) -> Callable[[type[Record]], type[Record]]:
-    """Make a dataclass that is sent under this name. The protocol has that and the fields' names."""
+class Hello(WireMessage, kind="Hello"):
+    """A node's request to join a mesh.
 
-    def register(kind: type[Record]) -> type[Record]:
-        _WIRE_NAMES[kind] = wire_name
-        return dataclass(kind)
-
-    return register
-
-
-@_message("Hello")
-class Hello:
-    """A node asks to join. `rank` is the one that it must have, if any, and `address` where it listens."""
+    `rank` is the rank that the node requires, if any, and `address` is where it listens for other nodes.
+    """
 
     name: str
     rank: int | None
     address: str | None
 
 
-@_message("Welcome")
-class Welcome:
+class Welcome(WireMessage, kind="Welcome"):
+    """The coordinator's reply to `Hello` once all nodes have joined: the node's rank, and the member list."""
+
     rank: int
     session: int
+    """A random id that every frame of this mesh carries, so that frames of another mesh are rejected."""
     names: tuple[str, ...]
     addresses: tuple[str | None, ...]
-    """Where to dial each rank. One that has no address is reached through the coordinator."""
+    """Each rank's listening address. The coordinator relays messages to a rank that has none."""
 
 
-@_message("Payload")
-class Payload:
-    """The message is its tensors."""
+class Payload(WireMessage, kind="Payload"):
+    """A message with no fields that carries one array, for `send`, `broadcast` and the other collectives."""
 
 
-@_message("Handle")
-class Handle:
-    """Where some shared memory is. As a request, it asks a rank to map it as the staging of a join."""
+class MemoryHandle(WireMessage, kind="MemoryHandle"):
+    """Identifies a shared-memory segment, so that another process on the same host can map it.
+
+    Sent as a request, the handle asks a worker to map the segment as its all-reduce staging buffer.
+    """
 
     process: int
     descriptor: int
     secret: str
 
+    def attach(self) -> SharedMemory:
+        return SharedMemory.attach(self.process, self.descriptor, self.secret)
 
-@_message("Sharing")
-class Sharing:
-    """The outbox in which the sender would leave arrays for the ranks of its host, if it has any."""
+
+class OutboxOffer(WireMessage, kind="OutboxOffer"):
+    """Offers ranks on the sender's host a shared-memory buffer from which to read its collective operands.
+
+    `handle` is None if the sender could not create shared memory.
+    """
 
     host: str
-    handle: Handle | None
+    handle: MemoryHandle | None
 
 
-@_message("Reading")
-class Reading:
+class OutboxReply(WireMessage, kind="OutboxReply"):
+    """The reply to `OutboxOffer`, which says whether the sender has mapped the offered shared memory."""
+
     mapped: bool
-    """Whether the sender can read the receiver's outbox."""
 
 
-@_message("Leave")
-class Leave:
+class Leave(WireMessage, kind="Leave"):
+    """Announces that the sender is closing its process group, and how many collectives it took part in."""
+
     collectives: int
-    """How many the rank took part in."""
 
 
-@_message("Loss")
-class Loss:
-    """The coordinator's word that it goes on without a rank."""
+class RankLost(WireMessage, kind="RankLost"):
+    """The coordinator's notice that a rank has failed, and that the mesh continues without it."""
 
     rank: int
     reason: str
 
 
-@_message("Done")
-class Done:
-    pass
+class Ack(WireMessage, kind="Ack"):
+    """A worker's reply to a request that succeeded and has no result."""
 
 
-@_message("Refusal")
-class Refusal:
+class ErrorReply(WireMessage, kind="ErrorReply"):
+    """A worker's reply to a request that it rejected or that failed."""
+
     reason: str
 
 
-@_message("Describe")
-class Describe:
-    measure: bool = False
-    """Whether a device that has no saved figures is to be calibrated first."""
+class GetNodeInfo(WireMessage, kind="GetNodeInfo"):
+    """Asks a worker for its `NodeInfo`."""
+
+    calibrate: bool = False
+    """Whether the worker first benchmarks its device, if it has no saved calibration."""
 
 
-@_message("ListDevices")
-class ListDevices:
-    pass
+class ListDevices(WireMessage, kind="ListDevices"):
+    """Asks a worker for a `DeviceList` of all its available devices."""
 
 
-@_message("Devices")
-class Devices:
+class DeviceList(WireMessage, kind="DeviceList"):
+    """A worker's reply to `ListDevices`, with the names of its available devices."""
+
     names: tuple[str, ...]
 
 
-@_message("Echo")
-class Echo:
-    """Times a link. Its tensor is ballast."""
+class Ping(WireMessage, kind="Ping"):
+    """A request that a worker only acknowledges, to time a link. Its tensor pads it to the size to time."""
 
 
-@_message("Capabilities")
-class Capabilities:
+class NodeInfo(WireMessage, kind="NodeInfo"):
+    """A node's description of itself: its software, its hardware and its role in the mesh."""
+
     name: str
     version: str
     platform: str
     devices: tuple[str, ...]
-    """Only the one that it uses, until it has been asked for the list."""
+    """The node's available devices. Until `ListDevices` is answered, only its default device is listed."""
     device: str
-    """The one that it uses, unless a stage names another."""
+    """The node's default device, which runs every stage that does not name another."""
     threads: int
     memory: int
     role: Literal["coordinator", "worker", "fixed"]
+    """A fixed node was started with `--stage FILE`, and serves only that pipeline stage."""
     stage: str | None
-    """The fingerprint of the one stage that a fixed node serves."""
+    """The fingerprint of the one pipeline stage that a node started with `--stage` serves."""
     figures: Machine
-    """What the planner needs to know of it."""
+    """The node's hardware profile, which the planner's cost model uses."""
     affinity: tuple[int, ...] = ()
-    """The cores that it is bound to, unless a quota gives it fewer."""
+    """The cores that the node's process is pinned to. It is empty if a CPU quota allows fewer than those."""
 
 
 @dataclass
-class Content:
+class TensorDigest:
+    """Identifies a tensor by the SHA-256 of its bytes, so that a node can look it up in its weight cache."""
+
     digest: str
     dtype: DType
     shape: tuple[int, ...]
 
 
-@_message("Offer")
-class Offer:
-    """Asks whether a node will take a graph, before any of the graph is sent."""
+class GraphOffer(WireMessage, kind="GraphOffer"):
+    """Asks a worker whether it will accept a graph, before any of the graph or its weights is sent."""
 
-    purpose: Literal["stage", "training"]
+    purpose: Purpose
     fingerprint: str
     device: str | None
     memory: int
-    contents: dict[str, Content]
-    weights: dict[str, str]
-    """The URI of each param that the node is to find for itself."""
+    digests: dict[str, TensorDigest]
+    weight_uris: dict[str, str]
+    """The URI of each param that the worker loads by itself, instead of receiving it from the coordinator."""
 
 
-@_message("Acceptance")
-class Acceptance:
+class OfferAccepted(WireMessage, kind="OfferAccepted"):
+    """The reply to a `GraphOffer`, with the digests of the tensors that the worker's weight cache lacks."""
+
     missing: tuple[str, ...]
-    """The digests of the offered tensors that the node does not have."""
 
 
-@_message("Push")
-class Push:
-    """Its tensors are bytes, named by their digests."""
+class PushTensors(WireMessage, kind="PushTensors"):
+    """Sends weights to a worker's cache. Each tensor is raw bytes, named by its SHA-256 digest."""
 
 
-@_message("ShareMemory")
-class ShareMemory:
-    """Asks the first rank of a team to make the staging of a join."""
+class CreateSharedMemory(WireMessage, kind="CreateSharedMemory"):
+    """Asks the leader of a tensor-parallel group to allocate the shared memory for the group's all-reduce."""
 
     size: int
 
 
 @dataclass
-class Team:
+class TensorParallelGroup:
+    """The ranks that run the shards of one pipeline stage. The first rank is the group's leader."""
+
     ranks: tuple[int, ...]
     shares_memory: bool
-    crowded: bool
-    """Whether the ranks have more threads than their host has cores."""
+    oversubscribed: bool
+    """Whether the group's ranks together have more threads than their host has cores."""
 
 
-@_message("LoadStage")
-class LoadStage:
+class LoadStage(WireMessage, kind="LoadStage"):
+    """Asks a worker to compile the graph that it last accepted, and to serve it as a pipeline stage."""
+
     graph: str
     forward: tuple[str, ...]
-    """The tensors that go on round the ring: the stage's outputs, and those that only pass through."""
-    successor: int
-    ring: int = 0
-    """Counts the coordinator's pipelines, so that what is still under way in an earlier one is dropped."""
-    team: Team | None = None
-    """The ranks that hold the stage's shards, if the graph is one of them."""
+    """The names of the tensors to send to the next stage: this stage's outputs, and inputs passed through."""
+    next_rank: int
+    pipeline_id: int = 0
+    """The id increases with each pipeline, so that a worker can drop in-flight runs of an earlier one."""
+    tp_group: TensorParallelGroup | None = None
+    """The stage's tensor-parallel group, if `graph` is one shard of the stage."""
 
 
-@_message("Activations")
-class Activations:
-    ticket: int
-    failure: str | None = None
-    """A stage's error goes on round the ring in place of the tensors."""
-    ring: int = 0
+class Activations(WireMessage, kind="Activations"):
+    """Carries one run's tensors to the next pipeline stage, or from the last stage to the coordinator."""
+
+    run_id: int
+    error: str | None = None
+    """If a stage fails, its error message is forwarded to the coordinator in place of the tensors."""
+    pipeline_id: int = 0
 
 
-@_message("Cue")
-class Cue:
-    """From a team's first rank to the others: run your shard on these tensors, counting joins from `turn`.
+class RunRequest(WireMessage, kind="RunRequest"):
+    """A tensor-parallel leader's request that the other ranks run their shards on the attached inputs.
 
-    A rank whose stage is of an earlier `ring` drops that stage.
+    The run's all-reduces are numbered onward from `sequence`. A worker whose stage belongs to an earlier
+    pipeline than `pipeline_id` unloads that stage instead.
     """
 
-    ring: int
-    turn: int
+    pipeline_id: int
+    sequence: int
 
 
-@_message("TimeJoin")
-class TimeJoin:
-    """Take part in `shoal mesh bench`. The tensors are this rank's rows."""
+class TimeAllReduce(WireMessage, kind="TimeAllReduce"):
+    """Asks a worker to take part in the all-reduce benchmark. The tensor `rows` holds its operands."""
 
-    team: Team
-    ring: int
+    tp_group: TensorParallelGroup
+    pipeline_id: int
     repetitions: int
 
 
-@_message("JoinTime")
-class JoinTime:
+class AllReduceTiming(WireMessage, kind="AllReduceTiming"):
+    """One rank's benchmark result: its mean time per all-reduce, and the SHA-256 of the sums that it got."""
+
     seconds: float
     digest: str
-    """Of the sums."""
 
 
-@_message("LoadJob")
-class LoadJob:
-    """Its tensors are the model, the rank's share of the optimizer's slots and of the data, and constants."""
+class LoadJob(WireMessage, kind="LoadJob"):
+    """Asks a worker to prepare a data-parallel training job from a gradient graph and an update graph.
 
-    gradient: str
-    update: str
-    trained: tuple[str, ...]
+    The attached tensors are the model, the update graph's constants, the optimizer's schedule, and the rank's
+    shards of the optimizer state and of the dataset.
+    """
+
+    gradient_graph: str
+    update_graph: str
+    trainable: tuple[str, ...]
     states: tuple[str, ...]
     scalars: tuple[str, ...]
-    """The columns of the table that has the learning rate, and all else that changes, for each step."""
-    data: dict[str, str]
-    """The URIs of the columns that are not among the tensors."""
-    rows: int
-    share: tuple[int, int]
+    """The names of the optimizer's per-step scalars, such as the learning rate, in the schedule's order."""
+    data_uris: dict[str, str]
+    """The URIs of the dataset columns that the worker loads by itself, instead of receiving them."""
+    num_rows: int
+    row_range: tuple[int, int]
     batch_size: int
     seed: int
     steps: tuple[int, int]
-    """The first, and the one after the last."""
+    """The half-open range of training steps to run."""
     clip_norm: float | None
     checkpoint_every: int | None
 
 
-@_message("Train")
-class Train:
-    pass
+class StartTraining(WireMessage, kind="StartTraining"):
+    """Asks a worker to run the training job that it has loaded, and to reply with a `RankReport`."""
 
 
-@_message("RankReport")
-class RankReport:
-    """The losses are those of the rank's own rows, and None if it had none."""
+class RankReport(WireMessage, kind="RankReport"):
+    """One rank's summary of a training job.
+
+    The losses are over the rank's own rows of a batch, and are None if the rank never had any rows.
+    """
 
     name: str
     device: str
@@ -328,6 +350,6 @@ class RankReport:
     last_loss: float | None
     compute_seconds: float
     communication_seconds: float
-    """This includes waiting for slower ranks."""
+    """The time spent in collectives, which includes waiting for slower ranks."""
     digest: str
-    """Of the rank's copy of the model at the end."""
+    """The SHA-256 of the rank's copy of the model after the last step."""

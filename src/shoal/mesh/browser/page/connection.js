@@ -1,77 +1,77 @@
-// One WebSocket to the coordinator, and the worker that serves it. line.py is the other end.
-// The socket stays on the page's thread, which is free to answer heartbeats while the worker computes.
+// The page's WebSocket to the coordinator, and the web worker that handles its requests. connection.py is the other end.
+// The socket stays on the main thread, so that heartbeats are answered while the web worker computes.
 
 import { hex, hmac } from "./hashes.js";
 
-const PIECE = 256 << 10;
-const BEAT_MS = 400;
-const SILENCE_MS = 15000;
+const CHUNK_BYTES = 256 << 10;
+const HEARTBEAT_MS = 400;
+const TIMEOUT_MS = 15000;
 
 /**
- * Dials, and calls `hear` with each piece of news from the coordinator or the worker, and `ended` once.
- * Returns a function that hangs up for a reason.
+ * Connects to the coordinator. `onStatus` gets each status update from the coordinator or the web worker, and
+ * `onClose` is called once, when the connection ends. Returns a function that disconnects with a given reason.
  */
-export function dial(token, about, hear, ended) {
+export function openConnection(token, deviceInfo, onStatus, onClose) {
   const socket = new WebSocket(`${location.protocol.replace("http", "ws")}//${location.host}/socket`);
   socket.binaryType = "arraybuffer";
-  let worker, pieces = [], heard = performance.now(), spoke = 0, greeted = false, over = false;
-  const watch = setInterval(() => performance.now() - heard > SILENCE_MS && hangUp("its link was silent"), 1000);
+  let worker, chunks = [], lastReceived = performance.now(), lastSent = 0, authenticated = false, closed = false;
+  const watchdog = setInterval(() => performance.now() - lastReceived > TIMEOUT_MS && disconnect("its link was silent"), 1000);
 
-  function hangUp(reason) {
-    if (over) return;
-    over = true;
-    clearInterval(watch);
+  function disconnect(reason) {
+    if (closed) return;
+    closed = true;
+    clearInterval(watchdog);
     worker?.terminate();
     socket.onmessage = null;
     socket.close(1000, reason.replace(/[^ -~]/g, "?").slice(0, 120));
-    ended();
+    onClose();
   }
 
   function startWorker() {
-    const started = new Worker("worker.js", { type: "module" });
-    started.onerror = () => hangUp("its worker stopped");
-    started.onmessage = ({ data: { message, failure, ...news } }) => {
-      if (failure) return hangUp(`its worker failed: ${failure}`);
-      for (let start = 0; start < message?.length; start += PIECE) {
-        socket.send(joined([[start + PIECE < message.length], message.subarray(start, start + PIECE)]));
+    const thread = new Worker("worker.js", { type: "module" });
+    thread.onerror = () => disconnect("its worker stopped");
+    thread.onmessage = ({ data: { message, failure, ...status } }) => {
+      if (failure) return disconnect(`its worker failed: ${failure}`);
+      for (let start = 0; start < message?.length; start += CHUNK_BYTES) {
+        socket.send(concat([[start + CHUNK_BYTES < message.length], message.subarray(start, start + CHUNK_BYTES)]));
       }
-      if (!over) hear(news);
+      if (!closed) onStatus(status);
     };
-    return started;
+    return thread;
   }
 
-  async function greet(challenge) {
-    socket.send(JSON.stringify({ proof: hex(await hmac(token, `shoal tab ${challenge}`)), ...about }));
-    greeted = true;
+  async function authenticate(challenge) {
+    socket.send(JSON.stringify({ proof: hex(await hmac(token, `shoal tab ${challenge}`)), ...deviceInfo }));
+    authenticated = true;
   }
 
-  socket.onclose = () => hangUp("");
+  socket.onclose = () => disconnect("");
   socket.onmessage = ({ data }) => {
-    heard = performance.now();
-    if (greeted && heard - spoke > BEAT_MS) {
-      spoke = heard;
+    lastReceived = performance.now();
+    if (authenticated && lastReceived - lastSent > HEARTBEAT_MS) {
+      lastSent = lastReceived;
       socket.send("");
     }
     if (typeof data === "string") {
-      const news = JSON.parse(data);
-      if (news.challenge) greet(news.challenge);
-      return hear(news);
+      const status = JSON.parse(data);
+      if (status.challenge) authenticate(status.challenge);
+      return onStatus(status);
     }
-    const piece = new Uint8Array(data);
-    pieces.push(piece.subarray(1));
-    if (piece[0]) return;
-    const message = joined(pieces.splice(0));
+    const chunk = new Uint8Array(data);
+    chunks.push(chunk.subarray(1));
+    if (chunk[0]) return;
+    const message = concat(chunks.splice(0));
     (worker ??= startWorker()).postMessage(message, [message.buffer]);
   };
-  return hangUp;
+  return disconnect;
 }
 
-function joined(parts) {
-  const whole = new Uint8Array(parts.reduce((size, part) => size + part.length, 0));
-  let at = 0;
+function concat(parts) {
+  const result = new Uint8Array(parts.reduce((size, part) => size + part.length, 0));
+  let offset = 0;
   for (const part of parts) {
-    whole.set(part, at);
-    at += part.length;
+    result.set(part, offset);
+    offset += part.length;
   }
-  return whole;
+  return result;
 }

@@ -1,11 +1,11 @@
-// Weights by their digests, in IndexedDB. It is only ever a short cut: whatever goes wrong, they are sent again.
+// The tab's weight cache in IndexedDB, keyed by SHA-256. Any error counts as a miss, and the weights are sent again.
 
 import { hex, sha256 } from "./hashes.js";
 
 const STORE = "weights";
-const PATIENCE_MS = 3000;
+const OPEN_TIMEOUT_MS = 3000;
 
-let database, listing, writing;
+let database, digests, pendingWrite;
 
 function open() {
   return new Promise((resolve, reject) => {
@@ -13,7 +13,7 @@ function open() {
     request.onupgradeneeded = () => request.result.createObjectStore(STORE);
     request.onsuccess = () => resolve(request.result);
     request.onerror = () => reject(request.error);
-    setTimeout(reject, PATIENCE_MS);
+    setTimeout(reject, OPEN_TIMEOUT_MS);
   });
 }
 
@@ -26,24 +26,24 @@ async function transact(mode, action) {
   });
 }
 
-/** The digests that it has. A read would wait for the last write, and hold up the download. */
-const known = () =>
-  (listing ??= transact("readonly", (store) => store.getAllKeys()).then((keys) => new Set(keys), () => new Set()));
+/** Returns the cached digests from memory, since an IndexedDB read would wait for the last write and stall downloads. */
+const cachedDigests = () =>
+  (digests ??= transact("readonly", (store) => store.getAllKeys()).then((keys) => new Set(keys), () => new Set()));
 
-/** The bytes, or null if they are absent or damaged. */
-export async function recall(digest) {
-  if (!(await known()).has(digest)) return null;
+/** Returns the cached bytes with this digest, or null if they are missing or corrupt. */
+export async function cacheGet(digest) {
+  if (!(await cachedDigests()).has(digest)) return null;
   const bytes = await transact("readonly", (store) => store.get(digest)).catch(() => null);
   return bytes instanceof Uint8Array && hex(await sha256(bytes)) === digest ? bytes : null;
 }
 
-/** Starts to write the bytes, once the ones before are written. */
-export async function keep(digest, bytes) {
-  await writing;
-  (await known()).add(digest);
-  writing = transact("readwrite", (store) => store.put(bytes.slice(), digest)).catch(
-    (error) => error?.name === "QuotaExceededError" && forget(),
+/** Starts to write a block to the cache once the previous write has finished. A full cache is cleared. */
+export async function cachePut(digest, bytes) {
+  await pendingWrite;
+  (await cachedDigests()).add(digest);
+  pendingWrite = transact("readwrite", (store) => store.put(bytes.slice(), digest)).catch(
+    (error) => error?.name === "QuotaExceededError" && clearCache(),
   );
 }
 
-export const forget = () => transact("readwrite", (store) => store.clear()).catch(() => {});
+export const clearCache = () => transact("readwrite", (store) => store.clear()).catch(() => {});

@@ -1,22 +1,22 @@
-// The device: it holds modules and their memory, and runs them. tab.py is the other end.
+// The web worker that holds WebAssembly modules with their memory, and runs them. wasm_host.py is the other end.
 
-import { keep, recall } from "./weight_cache.js";
+import { cachePut, cacheGet } from "./weight_cache.js";
 
-const PAGE = 65536;
+const PAGE_BYTES = 65536;
 const instances = new Map();
 let weights;
 
-const pages = (bytes) => Math.ceil(bytes / PAGE);
-const bytesOf = (id, at, size) => new Uint8Array(instances.get(id).memory.buffer, at, size);
+const pages = (bytes) => Math.ceil(bytes / PAGE_BYTES);
+const bytesOf = (id, address, size) => new Uint8Array(instances.get(id).memory.buffer, address, size);
 
-function count(source, bytes) {
+function reportProgress(source, bytes) {
   weights[source] += bytes.length;
   postMessage({ weights });
 }
 
-/** Each takes a record and its bytes. Those that answer return the same. */
-const QUESTIONS = {
-  async open({ id, name, memory: size, stack, weights: total }, module) {
+/** The handlers of requests. Each takes a message's header and payload, and returns the reply's header and payload. */
+const REQUESTS = {
+  async open({ id, name, memory: size, stack, total }, module) {
     const memory = new WebAssembly.Memory({ initial: pages(size) });
     const env = {
       __linear_memory: memory,
@@ -24,68 +24,70 @@ const QUESTIONS = {
     };
     const { instance } = await WebAssembly.instantiate(module, { env });
     instances.set(id, { memory, run: instance.exports.run });
-    weights = { name, total, downloaded: 0, recalled: 0 };
+    weights = { name, total, downloaded: 0, cached: 0 };
     postMessage({ weights });
     return [{}];
   },
 
-  async recall({ id, at, digest }) {
-    const bytes = await recall(digest);
+  async load_cached({ id, address, digest }) {
+    const bytes = await cacheGet(digest);
     if (bytes) {
-      bytesOf(id, at).set(bytes);
-      count("recalled", bytes);
+      bytesOf(id, address).set(bytes);
+      reportProgress("cached", bytes);
     }
     return [{ found: Boolean(bytes) }];
   },
 
   ping: () => [{}],
 
-  read: ({ id, at, size }) => [{}, bytesOf(id, at, size)],
+  read: ({ id, address, size }) => [{}, bytesOf(id, address, size)],
 
-  run({ id, at, size, memory: wanted }, bytes) {
+  run({ id, address, size, memory: needed }, bytes) {
     const { memory, run } = instances.get(id), started = performance.now();
-    const lacking = pages(wanted) - pages(memory.buffer.byteLength);
-    if (lacking > 0) memory.grow(lacking);
-    bytesOf(id, at).set(bytes);
-    run(BigInt(at));
-    const results = bytesOf(id, at + bytes.length, size).slice();
+    const missingPages = pages(needed) - pages(memory.buffer.byteLength);
+    if (missingPages > 0) memory.grow(missingPages);
+    bytesOf(id, address).set(bytes);
+    run(BigInt(address));
+    const results = bytesOf(id, address + bytes.length, size).slice();
     return [{ seconds: (performance.now() - started) / 1000 }, results];
   },
 };
 
+/** The handlers of commands, which take a message's header and payload, and send no reply. */
 const COMMANDS = {
-  write: ({ id, at }, bytes) => bytesOf(id, at).set(bytes),
+  write: ({ id, address }, bytes) => bytesOf(id, address).set(bytes),
 
-  async weight({ id, at, digest }, bytes) {
-    bytesOf(id, at).set(bytes);
-    count("downloaded", bytes);
-    if (digest) await keep(digest, bytes);
+  async write_weight({ id, address, digest }, bytes) {
+    bytesOf(id, address).set(bytes);
+    reportProgress("downloaded", bytes);
+    if (digest) await cachePut(digest, bytes);
   },
 
   close: ({ id }) => instances.delete(id),
 };
 
-function reply(record, bytes = new Uint8Array()) {
-  const text = new TextEncoder().encode(JSON.stringify(record));
+function reply(header, bytes = new Uint8Array()) {
+  const text = new TextEncoder().encode(JSON.stringify(header));
   const message = new Uint8Array(4 + text.length + bytes.length);
   new DataView(message.buffer).setUint32(0, text.length, true);
   message.set(text, 4);
   message.set(bytes, 4 + text.length);
-  postMessage({ message, seconds: record.seconds }, [message.buffer]);
+  postMessage({ message, seconds: header.seconds }, [message.buffer]);
 }
 
 async function handle(message) {
   const end = 4 + new DataView(message.buffer).getUint32(0, true);
-  const record = JSON.parse(new TextDecoder().decode(message.subarray(4, end))), bytes = message.subarray(end);
-  if (record.verb in COMMANDS) return COMMANDS[record.verb](record, bytes);
+  const header = JSON.parse(new TextDecoder().decode(message.subarray(4, end))), bytes = message.subarray(end);
+  if (header.method in COMMANDS) return COMMANDS[header.method](header, bytes);
   try {
-    reply(...(await QUESTIONS[record.verb](record, bytes)));
+    reply(...(await REQUESTS[header.method](header, bytes)));
   } catch (error) {
     reply({ error: String(error).slice(0, 300) });
   }
 }
 
-let turn = Promise.resolve();
+// Messages are handled strictly in order, although some handlers are asynchronous.
+let queue = Promise.resolve();
 onmessage = ({ data }) => {
-  turn = turn.then(() => handle(data)).catch((error) => postMessage({ failure: String(error) }));
+  queue = queue.then(() => handle(data)).catch((error) => postMessage({ failure: String(error) }));
 };

@@ -1,0 +1,68 @@
+"""The output of `shoal generate` and `shoal chat`: streamed text, token rates, and their JSON reports."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from shoal.cli import output, placement_options
+from shoal.cli.formatting import format_number, pluralize
+from shoal.terminal import escape, log
+
+if TYPE_CHECKING:
+    from shoal import llm
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_TRUNCATION_NOTES = {
+    "max_tokens": "Stopped at --max-tokens.",
+    "context": "Stopped because the context is full: see --context.",
+}
+
+
+def print_stream(pieces: Iterable[str]) -> str:
+    """Print generated text as it arrives, and return all of it. On a terminal, control codes are escaped."""
+    printed, is_tty = [], sys.stdout.isatty()
+    try:
+        for piece in pieces:
+            printed.append(piece)
+            print(_CONTROLS.sub(lambda x: escape(x[0]), piece) if is_tty else piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    return "".join(printed)
+
+
+def print_speed(model: llm.Model) -> None:
+    """Print the last request's token counts and rates on standard error, so a pipe gets only the text."""
+    usage, report = model.usage, usage_report(model)
+    prompt, reply = pluralize(usage.prompt_tokens, "token"), pluralize(usage.generated_tokens, "token")
+    if usage.cached_tokens:
+        prompt += f" ({usage.cached_tokens:,} cached)"
+    if rate := report["prefill_tokens_per_second"]:
+        prompt += f", {format_number(rate)} tokens/s"
+    if rate := report["decode_tokens_per_second"]:
+        bandwidth = report["decode_gigabytes_per_second"]
+        reply += f", {format_number(rate)} tokens/s, {format_number(bandwidth)} GB/s"
+    log(f"Prompt: {prompt}. Generated: {reply}. {_TRUNCATION_NOTES.get(usage.finish or '', '')}".rstrip())
+
+
+def model_report(model: llm.Model) -> dict[str, Any]:
+    report = output.session_report(model.name, model.session) | {"context": model.context}
+    return report | placement_options.report(model.program)
+
+
+def usage_report(model: llm.Model) -> dict[str, Any]:
+    """Return the last request's token counts, with its prefill and decode rates, for a JSON report."""
+    usage = model.usage
+    decode_rate = _rate(usage.decode_steps, usage.decode_seconds)
+    return dataclasses.asdict(usage) | {
+        "prefill_tokens_per_second": _rate(usage.prompt_tokens - usage.cached_tokens, usage.prefill_seconds),
+        "decode_tokens_per_second": decode_rate,
+        "decode_gigabytes_per_second": decode_rate and decode_rate * model.bytes_per_token / 1e9,
+    }
+
+
+def _rate(count: int, seconds: float) -> float | None:
+    return count / seconds if seconds else None

@@ -151,8 +151,8 @@ def test_a_failed_request_does_not_make_an_optional_file_absent(hub, status):
 
 
 def test_a_mirror_that_answers_a_bare_404_lacks_the_optional_file(hub):
-    hub.failing["added_tokens.json"] = 404
-    assert not HfCheckpoint("hf://owner/repo/config.json").offers("added_tokens.json")
+    hub.failing["onnx/added_tokens.json"] = 404
+    assert not HfCheckpoint("hf://owner/repo/onnx/model.onnx").offers("added_tokens.json")
 
 
 def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cached(hub, monkeypatch):

@@ -114,8 +114,8 @@ class RendezvousServer:
     def gather(self, local_nodes: LocalNodes | None = None) -> ProcessGroup:
         """Wait until all ranks have joined, and return the process group.
 
-        `local_nodes` are started for every rank but one that is reserved for a browser. Without them, the
-        user is shown the command that starts a node.
+        With `local_nodes`, the other ranks are started as child processes, leaving the last rank for a
+        browser if browsers may join. Otherwise the user is shown the command that starts a node.
         """
         peers = self.peers
         world = checked_int("a mesh", "world", max(len(peers), 1) if self.world is None else self.world, 1)

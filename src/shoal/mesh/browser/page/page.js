@@ -120,9 +120,9 @@ function join() {
 
 /** Holds a screen wake lock while the page is active. Browsers grant one only to a visible page on HTTPS. */
 async function keepAwake() {
-  const held = wakeLock?.released === false;
-  if (STOPPED_STATES.includes(view.state)) return held && wakeLock.release();
-  if (held) return;
+  const locked = wakeLock?.released === false;
+  if (STOPPED_STATES.includes(view.state)) return locked && wakeLock.release();
+  if (locked) return;
   const granted = await navigator.wakeLock?.request("screen").catch(() => null);
   if (!granted) return;
   if (wakeLock?.released === false || STOPPED_STATES.includes(view.state)) return granted.release();

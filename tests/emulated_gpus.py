@@ -1,4 +1,4 @@
-"""The `cuda` and `rocm` devices with no card: see stand_in/cupy."""
+"""Runs the `cuda` and `rocm` devices without a GPU, on the CuPy stand-in in tests/stand_in."""
 
 import contextlib
 import inspect
@@ -12,39 +12,43 @@ from support import require_program
 
 FOLDER = str(Path(__file__).with_name("stand_in"))
 _PACKAGES = ("cupy.", "shoal.backends.cuda.", "shoal.mesh.collectives.nccl.", "benchmarks.gpu.")
-_imported = {}
+_stand_in_modules = {}
 
 
 def environment():
-    """That of a child process which is to see the stand-in's cards."""
+    """The environment variables that make a child process import the CuPy stand-in."""
     require_program("g++")
     return {"PYTHONPATH": os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")]))}
 
 
 @contextlib.contextmanager
 def stand_in(wave=None):
-    """Within this, `cupy` is the stand-in, even where the real one is installed. With a wave it is AMD's."""
+    """Make `cupy` the stand-in within the block, even if the real CuPy is installed.
+
+    Given a wavefront size, the stand-in emulates AMD GPUs, and otherwise NVIDIA's.
+    """
     require_program("g++")
-    outer = _swap(_imported)
+    outer = _swap_modules(_stand_in_modules)
     try:
-        with pytest.MonkeyPatch.context() as patch:  # a path that a test saved and put back would leak it
+        # The stand-in is on sys.path only for this import, or a test that restores sys.path could leak it.
+        with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", [FOLDER, *sys.path])
             import cupy
 
         from shoal.backends.cuda import arrays_on
 
-        if (cupy.cuda.runtime.is_hip, cupy.cuda.runtime.wave) != (kind := (bool(wave), wave or 32)):
-            cupy.cuda.runtime.is_hip, cupy.cuda.runtime.wave = kind
+        if (cupy.cuda.runtime.is_hip, cupy.cuda.runtime.wave) != (vendor := (bool(wave), wave or 32)):
+            cupy.cuda.runtime.is_hip, cupy.cuda.runtime.wave = vendor
             arrays_on.cache_clear()
         yield cupy
     finally:
-        _imported.update(_swap(outer))
+        _stand_in_modules.update(_swap_modules(outer))
 
 
-def borrowed(file, *names):
-    """Tests that take a device, from a file where a machine with no card skips `cuda`."""
-    found = runpy.run_path(str(Path(__file__).parent / file))
-    tests = {name: found[name] for name in names or found if name.startswith("test_")}
+def tests_on_cuda(file, *names):
+    """Load the tests that take a `device` from another test file, to run on the stand-in's `cuda`."""
+    namespace = runpy.run_path(str(Path(__file__).parent / file))
+    tests = {name: namespace[name] for name in names or namespace if name.startswith("test_")}
     return {
         name: pytest.mark.parametrize("device", ["cuda"])(pytest.mark.usefixtures("cupy")(test))
         for name, test in tests.items()
@@ -52,7 +56,8 @@ def borrowed(file, *names):
     }
 
 
-def _swap(modules):
+def _swap_modules(modules):
+    """Replace the imported modules that depend on CuPy by `modules`, and return the removed ones."""
     removed = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(_PACKAGES)}
     sys.modules.update(modules)
     return removed

@@ -1,4 +1,4 @@
-"""The vendors' compilers, which need no card: NVRTC from its wheel, and clang for AMD's processors."""
+"""Compiles kernels without a GPU, with the vendors' compilers: NVRTC from its wheel, and clang for AMD."""
 
 import ctypes
 import functools
@@ -13,8 +13,11 @@ CLANG = "clang-19"
 AMD = ("gfx90a", "gfx1100")
 
 
-def one_unit(prelude, sources):
-    """Kernels as one text, since a compiler is slow to start. One stands for all that differ in sizes."""
+def translation_unit(prelude, sources):
+    """Join kernels into one source, since compilers are slow to start.
+
+    Of kernels that differ only in their numeric constants, one is kept.
+    """
     texts = (source.removeprefix(prelude) for source in sources)
     kernels = {re.sub(r"\b\d+\b", "", text): text for text in texts}.values()
     numbers = itertools.count()
@@ -32,19 +35,19 @@ def _nvrtc():
 
 
 def nvrtc(source, options):
-    """The PTX, the machine code and the compiler's log."""
+    """Compile CUDA source with NVRTC, and return the PTX, the cubin and the compiler's log."""
     library, program = _nvrtc(), ctypes.c_void_p()
 
-    def product(name):
+    def read_output(name):
         size = ctypes.c_size_t()
         getattr(library, f"nvrtcGet{name}Size")(program, ctypes.byref(size))
         getattr(library, f"nvrtcGet{name}")(program, buffer := ctypes.create_string_buffer(size.value))
         return buffer.raw
 
     assert library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None) == 0
-    words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-    status = library.nvrtcCompileProgram(program, len(options), words)
-    ptx, cubin, log = product("PTX").decode(), product("CUBIN"), product("ProgramLog").decode()
+    c_options = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    status = library.nvrtcCompileProgram(program, len(options), c_options)
+    ptx, cubin, log = read_output("PTX").decode(), read_output("CUBIN"), read_output("ProgramLog").decode()
     library.nvrtcDestroyProgram(ctypes.byref(program))
     assert status == 0, log[:3000]
     return ptx, cubin, log

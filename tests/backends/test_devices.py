@@ -1,4 +1,4 @@
-"""The list of devices, the choice among them, and `shoal devices`."""
+"""Device listing and selection, and the `shoal devices` command."""
 
 import json
 import subprocess
@@ -19,10 +19,13 @@ from shoal.runtime import op_table
 
 @pytest.fixture
 def install(monkeypatch):
-    """Make `card` the only accelerator. `members` are its devices, or the error that a look raises."""
+    """Register a fake `gpu` family as the only accelerator.
+
+    `members` is its list of devices, or the error that listing them raises.
+    """
 
     def install(members, library="numpy", executable=Interpreter):
-        class Card(ReferenceBackend):
+        class Stub(ReferenceBackend):
             @classmethod
             def devices(cls, family):
                 if isinstance(members, Exception):
@@ -33,10 +36,10 @@ def install(monkeypatch):
                 require_dtypes(graph, self.device())
                 return executable(graph)
 
-        monkeypatch.setitem(sys.modules, "shoal.backends.card", types.SimpleNamespace(Card=Card))
-        family = backends._Family("card", "Card", library, "cards")
-        own = {name: backends._FAMILIES[name] for name in ("cpu", "reference")}
-        monkeypatch.setattr(backends, "_FAMILIES", {"card": family} | own)
+        monkeypatch.setitem(sys.modules, "shoal.backends.gpu_stub", types.SimpleNamespace(Stub=Stub))
+        family = backends._Family("gpu_stub", "Stub", library, "gpus")
+        builtin = {name: backends._FAMILIES[name] for name in ("cpu", "reference")}
+        monkeypatch.setattr(backends, "_FAMILIES", {"gpu": family} | builtin)
 
     return install
 
@@ -44,14 +47,14 @@ def install(monkeypatch):
 @pytest.fixture
 def shoal(capsys, monkeypatch):
     """Run `shoal devices` on the first cases of two ops."""
-    few = [case for case in op_table.cases() if case.name in ("cast-0", "exp-0")]
-    monkeypatch.setattr(op_table, "cases", lambda: few)
+    cases = [case for case in op_table.cases() if case.name in ("cast-0", "exp-0")]
+    monkeypatch.setattr(op_table, "cases", lambda: cases)
 
     def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as exit_info:
             main(["devices", *arguments])
         out, err = capsys.readouterr()
-        assert ended.value.code == status, err
+        assert exit_info.value.code == status, err
         return json.loads(out) if "--json" in arguments else out + err
 
     return call
@@ -59,31 +62,23 @@ def shoal(capsys, monkeypatch):
 
 def test_every_family_is_listed_and_a_missing_one_says_why():
     found = sh.devices()
-    assert {x.family for x in found} == {
-        "cuda",
-        "rocm",
-        "mlx",
-        "webgpu",
-        "metal",
-        "vulkan",
-        "cpu",
-        "reference",
-    }
+    families = {"cuda", "rocm", "mlx", "webgpu", "metal", "vulkan", "cpu", "reference"}
+    assert {x.family for x in found} == families
     for missing in (x for x in found if not x.available):
         assert missing.install.startswith('pip install ".[')
-        with pytest.raises(sh.ShoalError) as refusal:
+        with pytest.raises(sh.ShoalError) as error:
             sh.Session(missing.name)
-        assert missing.description and missing.description in str(refusal.value)
+        assert missing.description and missing.description in str(error.value)
 
 
-def test_a_name_means_that_card_or_an_error(install):
-    install([Device("card:0", "first"), Device("card:1", "second")])
-    assert [x.name for x in sh.devices()] == ["card:0", "card:1", "cpu", "reference"]
-    assert [sh.Session(name).device for name in ("card", "card:1")] == ["card:0", "card:1"]
-    for name in ("card:2", "card:", "card:-1", "card:one"):
-        with pytest.raises(sh.ShoalError, match="this machine has card:0, card:1"):
+def test_a_device_name_gives_that_device_or_an_error(install):
+    install([Device("gpu:0", "first"), Device("gpu:1", "second")])
+    assert [x.name for x in sh.devices()] == ["gpu:0", "gpu:1", "cpu", "reference"]
+    assert [sh.Session(name).device for name in ("gpu", "gpu:1")] == ["gpu:0", "gpu:1"]
+    for name in ("gpu:2", "gpu:", "gpu:-1", "gpu:one"):
+        with pytest.raises(sh.ShoalError, match="this machine has gpu:0, gpu:1"):
             sh.Session(name)
-    for name in ("cpu:1", "Card", "", None, 0, ["cpu"]):
+    for name in ("cpu:1", "Gpu", "", None, 0, ["cpu"]):
         with pytest.raises(sh.ShoalError, match="is not available"):
             sh.Session(name)
 
@@ -91,28 +86,26 @@ def test_a_name_means_that_card_or_an_error(install):
 @pytest.mark.parametrize(
     ("error", "library", "reason"),
     [
-        (ImportError(), "not_a_library", r'not_a_library is not installed. Run pip install "\.\[cards\]"'),
-        (ImportError("libcard.so is absent"), "numpy", r"cannot be loaded \(libcard.so is absent\)"),
+        (ImportError(), "not_a_library", r'not_a_library is not installed. Run pip install "\.\[gpus\]"'),
+        (ImportError("libgpu.so is absent"), "numpy", r"cannot be loaded \(libgpu.so is absent\)"),
         (RuntimeError("the driver is too old"), "numpy", "the driver is too old"),
     ],
 )
-def test_a_missing_device_never_becomes_another(install, shoal, error, library, reason):
+def test_a_missing_device_never_falls_back_to_another(install, shoal, error, library, reason):
     install(error, library)
     assert sh.Session().device == "cpu"
-    for name in ("card", "card:1"):
+    for name in ("gpu", "gpu:1"):
         with pytest.raises(sh.ShoalError, match=reason):
             sh.Session(name)
-    assert shoal().count('pip install ".[cards]"') == 1
-    assert "is not available" in shoal("--check", "--device=card", status=1)
+    assert shoal().count('pip install ".[gpus]"') == 1
+    assert "is not available" in shoal("--check", "--device=gpu", status=1)
 
 
-def test_auto_passes_over_software(install, shoal):
-    install([Device("card", "a rasteriser", software=True)])
-    assert (sh.Session().device, sh.Session("card").device) == ("cpu", "card")
-    assert [(x["name"], x["software"]) for x in shoal("--json")["devices"][:2]] == [
-        ("cpu", False),
-        ("card", True),
-    ]
+def test_auto_skips_software_devices(install, shoal):
+    install([Device("gpu", "a rasteriser", software=True)])
+    assert (sh.Session().device, sh.Session("gpu").device) == ("cpu", "gpu")
+    listed = shoal("--json")["devices"][:2]
+    assert [(x["name"], x["software"]) for x in listed] == [("cpu", False), ("gpu", True)]
     assert "in software  a rasteriser" in shoal()
 
 
@@ -125,20 +118,20 @@ assert not {"mlx", "wgpu", "cupy"} & {word for name in sys.modules for word in n
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_dtype_that_the_device_lacks_is_named_with_its_place(install):
-    install([Device("card", "", lacks=(DType.float64,))])
-    with pytest.raises(UnsupportedDtype, match=r"'card' has no float64, and '.*' is float64\[2\]"):
-        sh.jit(ops.exp, device="card")(np.ones(2))
+def test_an_unsupported_dtype_error_names_its_source(install):
+    install([Device("gpu", "", lacks=(DType.float64,))])
+    with pytest.raises(UnsupportedDtype, match=r"'gpu' has no float64, and '.*' is float64\[2\]"):
+        sh.jit(ops.exp, device="gpu")(np.ones(2))
     with pytest.raises(UnsupportedDtype, match=r"the result of cast \(test_devices.py:\d+\) is float64\[2\]"):
-        sh.jit(lambda x: x.astype("float64").astype("int8"), device="card")(np.ones(2, "f"))
+        sh.jit(lambda x: x.astype("float64").astype("int8"), device="gpu")(np.ones(2, "f"))
 
 
 def test_the_check_counts_what_a_device_lacks_and_leaves_out_aliases(install, shoal):
-    install([Device("card:0", "", lacks=(DType.float64,)), Device("card:1", "", alias_of="card:0")])
-    assert [x["device"] for x in shoal("--check", "--json")["checks"]] == ["card:0", "cpu"]
-    (check,) = shoal("--check", "--all-dtypes", "--device=card", "--json")["checks"]
+    install([Device("gpu:0", "", lacks=(DType.float64,)), Device("gpu:1", "", alias_of="gpu:0")])
+    assert [x["device"] for x in shoal("--check", "--json")["checks"]] == ["gpu:0", "cpu"]
+    (check,) = shoal("--check", "--all-dtypes", "--device=gpu", "--json")["checks"]
     assert (check["passed"], check["failed"], check["lacking"], check["lacks"]) == (15, 0, 2, ["float64"])
-    assert "2, for want of float64" in shoal("--check", "--all-dtypes", "--device=card")
+    assert "2, for want of float64" in shoal("--check", "--all-dtypes", "--device=gpu")
 
 
 @pytest.mark.parametrize(
@@ -154,14 +147,14 @@ def test_the_check_fails_on_a_wrong_answer(install, shoal, fault, problem):
         def run(self, inputs, sizes):
             return list(map(fault, super().run(inputs, sizes)))
 
-    install([Device("card", "")], executable=Faulty)
-    (check,) = shoal("--check", "--device=card", "--json", status=1)["checks"]
+    install([Device("gpu", "")], executable=Faulty)
+    (check,) = shoal("--check", "--device=gpu", "--json", status=1)["checks"]
     assert (check["passed"], check["failed"]) == (0, 4)
-    printed = shoal("--check", "--device=card", status=1)
-    assert problem in printed and "answers differ from the reference on card in 4 cases" in printed
+    printed = shoal("--check", "--device=gpu", status=1)
+    assert problem in printed and "answers differ from the reference on gpu in 4 cases" in printed
 
 
-def test_inspect_shows_control_flow_as_the_hosts(tmp_path, capsys):
+def test_inspect_lists_control_flow_as_host_ops(tmp_path, capsys):
     graph = sh.Graph()
     x = graph.input("x", (3,))
     graph.set_outputs(ops.cond(x.sum() > 0, ops.exp, ops.tanh, x))

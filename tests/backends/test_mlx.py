@@ -1,4 +1,4 @@
-"""What the mlx back end decides, and the cases in which MLX's own ops differ from Shoal's."""
+"""The MLX back end's lowering decisions, and the cases in which MLX's own ops differ from Shoal's."""
 
 import itertools
 import json
@@ -42,6 +42,10 @@ def assert_agrees(function, *arrays, **options):
     assert_close(*(run(function, *arrays, device=device, **options) for device in ("mlx", "reference")))
 
 
+def compile_with_reference(graph):
+    return [sh.Session(device).compile(graph) for device in ("mlx", "reference")]
+
+
 def kernels(graph, sizes=()):
     return [kernel.ops[0] for kernel in profiling.kernels(sh.Session("mlx").compile(graph), dict(sizes))]
 
@@ -68,7 +72,7 @@ def test_packed_weights_stay_packed_and_exact(format):
     weights = graph.param("w", packed.shape, "uint8", packed)
     graph.set_outputs(graph.input("x", (2, "rows", 512)) @ ops.dequantize(weights, format).T)
     assert kernels(graph, {"rows": 3}) == ["affine_matmul"]
-    programs = [sh.Session(device).compile(graph) for device in ("mlx", "reference")]
+    programs = compile_with_reference(graph)
     assert programs[0].stats.weight_bytes <= first.nbytes / 2
     for rows in (3, 1, 0):
         assert_close(*(program.run({"x": x[:, :rows]}) for program in programs))
@@ -137,9 +141,9 @@ def test_empty_operands(function, shapes):
 
 
 def test_attention_with_every_way_to_broadcast():
-    for ahead in itertools.product([(), (3, 2), (2, 1, 1), (2, 3, 1), (1, 2)], repeat=3):
-        q, k, v = floats(*((*sizes, 4, 6) for sizes in ahead))
-        (mask,) = floats((*ahead[0], 1, 4))
+    for batch_shapes in itertools.product([(), (3, 2), (2, 1, 1), (2, 3, 1), (1, 2)], repeat=3):
+        q, k, v = floats(*((*sizes, 4, 6) for sizes in batch_shapes))
+        (mask,) = floats((*batch_shapes[0], 1, 4))
         assert_agrees(lambda *xs: apply(Attention(0.3), *xs), q, k, v, mask)
 
 
@@ -154,8 +158,8 @@ def test_scatters_with_equal_indices_and_nan(mode):
 
 def cached(rows):
     graph = sh.Graph()
-    cache, places = graph.state("cache", (2, rows, 256)), graph.input("places", ("n",), "int64")
-    updated = ops.scatter(cache, places, 1, axis=1)
+    cache, positions = graph.state("cache", (2, rows, 256)), graph.input("positions", ("n",), "int64")
+    updated = ops.scatter(cache, positions, 1, axis=1)
     graph.update(cache, updated)
     graph.set_outputs(updated[:, :8].sum())
     return sh.Session("mlx").compile(graph)
@@ -163,23 +167,23 @@ def cached(rows):
 
 def test_a_cache_changes_in_place_and_not_in_a_run_that_fails(mlx):
     program = cached(4096)
-    program.run({"places": [0]})
+    program.run({"positions": [0]})
     mlx.mx.reset_peak_memory()
     before = mlx.mx.get_active_memory()
-    assert program.run({"places": [1, 2]}) == [3 * 512]
+    assert program.run({"positions": [1, 2]}) == [3 * 512]
     assert mlx.mx.get_peak_memory() - before < 1 << 20
     with pytest.raises(sh.ShoalError, match="scatter: index 4096 is out of range"):
-        program.run({"places": [3, 4096]})
+        program.run({"positions": [3, 4096]})
     assert program.get_state("cache").sum() == 3 * 512
 
 
-def test_sizes_that_repeat_are_fused_a_bounded_number_of_times(mlx):
+def test_mx_compile_is_used_for_a_bounded_number_of_repeating_sizes(mlx):
     graph = sh.Graph()
     total, x = graph.state("total", ()), graph.input("x", ("n",))
     graph.update(total, total + ops.take(x, graph.input("i", (), "int64")))
     graph.set_outputs(x.sum())
     program = sh.Session("mlx").compile(graph)
-    program._executable._fuses = True  # as on a GPU
+    program._executable._use_compile = True  # this is the default only on a GPU
     for length in np.repeat(range(1, 12), 3):
         assert program.run({"x": np.ones(length), "i": 0}) == [length]
     with pytest.raises(sh.ShoalError, match="index 2 is out of range"):
@@ -187,14 +191,14 @@ def test_sizes_that_repeat_are_fused_a_bounded_number_of_times(mlx):
     assert (program.get_state("total"), program.stats.compilations) == (33, 8)
 
 
-def test_memory_is_refused_by_name_and_16_bit_weights_are_widened_only_with_room(mlx, monkeypatch):
+def test_memory_errors_name_the_limit_and_16_bit_weights_are_widened_only_if_they_fit(mlx, monkeypatch):
     graph, (weights, x) = sh.Graph(), floats((64, 64), (3, 64))
     graph.set_outputs(graph.input("x", ("n", 64)) @ graph.param("w", (64, 64), "float16", weights))
     expected = sh.Session("reference").compile(graph).run({"x": x})
-    for capacity, held in [(40_000, 16_384), (30_000, 8_192)]:
+    for capacity, weight_bytes in [(40_000, 16_384), (30_000, 8_192)]:
         monkeypatch.setattr(mlx.memory, "capacity", lambda capacity=capacity: capacity)
         program = sh.Session("mlx").compile(graph)
-        assert program.stats.weight_bytes == held
+        assert program.stats.weight_bytes == weight_bytes
         assert_close(program.run({"x": x}), expected)
     with pytest.raises(sh.ShoalError, match=r"needs 33\.0 KiB of memory, .* 29\.3 KiB for device 'mlx'"):
         program.run({"x": np.ones((100, 64))})
@@ -212,20 +216,20 @@ def test_results_that_fit_one_by_one_are_refused_only_if_they_must_fit_together(
 
 
 @pytest.mark.parametrize(
-    ("function", "complaint"),
+    ("function", "message"),
     [
         (lambda x: ops.broadcast_to(x, (2**23, 2**20)).T.reshape(4, -1)[:, ::999].sum(), "needs 32.0 TiB"),
         (lambda x: ops.broadcast_to(x[:1] > 0, (2**31,)).max(), "at most 2,147,483,647 elements on an axis"),
     ],
 )
-def test_views_beyond_mlx_are_refused(function, complaint):
-    with pytest.raises(sh.ShoalError, match=complaint):
+def test_views_beyond_mlx_are_refused(function, message):
+    with pytest.raises(sh.ShoalError, match=message):
         run(function, np.ones(2**20, "f"), device="mlx")
 
 
 def test_scores_that_cannot_fit_are_refused_where_they_would_be_stored():
     if not require_device("mlx").software:
-        pytest.skip("a GPU does not store them")
+        pytest.skip("MLX's GPU kernel does not store the attention scores")
     with pytest.raises(sh.ShoalError, match=r"attention .* needs 4.0 TiB"):
         run(lambda x: ops.attention(x, x, x), np.ones((2**20, 1), "f"), device="mlx")
 
@@ -245,9 +249,8 @@ def test_inspect_shows_what_runs_on_the_host_and_bench_times_each_op(tmp_path, c
             main([*arguments, str(tmp_path / "m.shoal"), "--device=mlx"])
         return capsys.readouterr().out
 
-    sh.save(
-        trace(lambda x: ops.scatter(x, [0], x[1:2], mode="add") * 2, np.arange(3))[0], tmp_path / "m.shoal"
-    )
+    graph, _ = trace(lambda x: ops.scatter(x, [0], x[1:2], mode="add") * 2, np.arange(3))
+    sh.save(graph, tmp_path / "m.shoal")
     assert [x["op"] for x in json.loads(shoal("inspect", "--json"))["host_ops"]] == ["scatter"]
     assert "On the host" in shoal("inspect")
     timed = json.loads(shoal("bench", "--runs=2", "--json"))["kernels"]
@@ -255,13 +258,13 @@ def test_inspect_shows_what_runs_on_the_host_and_bench_times_each_op(tmp_path, c
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-def test_resizing_to_dynamic_sizes_works_out_its_float64_places_on_the_host(mode, tmp_path):
+def test_a_dynamic_resize_computes_its_float64_coordinates_on_the_host(mode, tmp_path):
     import onnx
 
     text = f"""<ir_version: 10, opset_import: ["": 18]> m (float[1, 2, h, w] x) => (float[1, 2, H, W] y)
         <float[4] scales = {{1, 1, 2, 1.5}}> {{ y = Resize<mode="{mode}">(x, , scales) }}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    programs = [sh.Session(device).compile(sh.load(tmp_path / "m.onnx")) for device in ("mlx", "reference")]
+    programs = compile_with_reference(sh.load(tmp_path / "m.onnx"))
     for x in floats((1, 2, 3, 4), (1, 2, 3, 4), (1, 2, 5, 7)):
         assert_close(*(program.run({"x": x}) for program in programs))
     assert "divide" in [node.op.name for node in profiling.host_ops(programs[0])]

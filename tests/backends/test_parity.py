@@ -1,4 +1,4 @@
-"""Whole workloads on each accelerator, against the CPU and ONNX Runtime."""
+"""Whole workloads on each accelerator, compared with the CPU, the reference device and ONNX Runtime."""
 
 import meshes
 import numpy as np
@@ -31,7 +31,7 @@ def graph_of(function, inputs):
 
 
 def differences(graph, inputs, device):
-    """For each output, the largest difference from the CPU's, and the CPU's largest element."""
+    """For each output, the largest difference from the CPU's result, and that result's largest magnitude."""
     pairs = zip(*(sh.Session(each).compile(graph).run(inputs) for each in (device, "cpu")), strict=True)
     return np.array([(np.abs(ours - cpu).max(), np.abs(cpu).max()) for ours, cpu in pairs]).T
 
@@ -72,8 +72,8 @@ def test_a_dit_trains_as_the_reference_does(device):
     batch["times"] /= 1000
     graph = sh.Graph()
     params = {name: graph.param(name, x.shape, value=x) for name, x in start.items()}
-    given = (graph.input(name, x.shape, x.dtype) for name, x in batch.items())
-    graph.set_outputs(loss=ops.square(model(params, *given)).mean())
+    inputs = (graph.input(name, x.shape, x.dtype) for name, x in batch.items())
+    graph.set_outputs(loss=ops.square(model(params, *inputs)).mean())
 
     def trained(on):
         trainer = train.Trainer(graph, train.SGD(0.1, 0.9), clip_norm=1, session=sh.Session(on))
@@ -92,7 +92,7 @@ def test_random_graphs(seed, device):
 
 
 def test_an_encoder_with_a_padding_mask(device):
-    """The layer that BERT's exporters write, at sizes that change from run to run."""
+    """A transformer layer in the form that BERT's ONNX exporters write, at sizes that change between runs."""
     graph, rng = sh.Graph(), np.random.default_rng(0)
 
     def weight(*shape):
@@ -124,13 +124,15 @@ def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
         return Weight(array.astype(DType.bfloat16.numpy))
 
     graph = model.graph({name: weight(shape) for name, shape in model.shapes()}, 32)
-    rounds_activations = storage in BLOCK_FORMATS and device != "mlx"  # to int8, as the CPU does
+    # Quantised matmuls round their activations to int8, as the CPU's do, on every accelerator but MLX.
+    # That needs a loose tolerance, since an activation may round the other way on another device.
+    rounds_activations = storage in BLOCK_FORMATS and device != "mlx"
     oracle = "cpu" if rounds_activations else "reference"
     ours, reference = (ModelRunner(sh.Session(each).compile(graph), 96) for each in (device, oracle))
     tokens = rng.integers(0, 96, 9).tolist()
     for _ in range(6):
         logits, expected = ours.next_logits(tokens)[0], reference.next_logits(tokens)[0]
-        assert_close(logits, expected, 3e-2 if rounds_activations else 1e-4)  # one may round the other way
+        assert_close(logits, expected, 3e-2 if rounds_activations else 1e-4)
         tokens.append(int(expected.argmax()))
 
 
@@ -142,14 +144,8 @@ def test_a_node_serves_its_stage(device, tmp_path):
     graph.set_outputs(x)
     (address,) = meshes.free_addresses(1)
     with meshes.processes() as start:
-        command = [
-            *meshes.SHOAL,
-            "node",
-            f"--peers={address}",
-            f"--token={meshes.TOKEN}",
-            f"--device={device}",
-        ]
-        start(command, {"SHOAL_CACHE_DIR": tmp_path})
+        options = [f"--peers={address}", f"--token={meshes.TOKEN}", f"--device={device}"]
+        start([*meshes.SHOAL, "node", *options], {"SHOAL_CACHE_DIR": tmp_path})
         with mesh.connect(2, peers=address, token=meshes.TOKEN, device="cpu", threads=1) as ranks:
             pipeline = ranks.compile(graph)
             assert [node.device for node in ranks.nodes] == ["cpu", sh.Session(device).device]

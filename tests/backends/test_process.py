@@ -1,4 +1,4 @@
-"""How the cpu device behaves as part of a process: forks, signals, idling and its disk cache."""
+"""The CPU back end within a process: forks, signals, idle threads, memory mappings and the disk cache."""
 
 import importlib.machinery
 import inspect
@@ -42,6 +42,11 @@ def finish(process):
     return output.strip()
 
 
+def output_of(script, **environment):
+    """Run `PRELUDE` and then a script in a new process, and return what it prints."""
+    return finish(start(script, **environment))
+
+
 def test_a_forked_child_runs_with_threads_of_its_own():
     script = """
         if (child := os.fork()) == 0:
@@ -51,7 +56,7 @@ def test_a_forked_child_runs_with_threads_of_its_own():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         print(status, np.array_equal(program.run(inputs)[0], answer))
     """
-    assert finish(start(script)) == "0 True"
+    assert output_of(script) == "0 True"
 
 
 def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
@@ -65,7 +70,7 @@ def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
 
         threading.Thread(target=work).start()
     """
-    assert finish(start(script, SHOAL_CACHE_DIR=str(tmp_path))) == "2"
+    assert output_of(script, SHOAL_CACHE_DIR=str(tmp_path)) == "2"
 
 
 def test_idle_threads_sleep_and_wake():
@@ -74,7 +79,7 @@ def test_idle_threads_sleep_and_wake():
         time.sleep(2)
         print(time.process_time() - before < 0.05, np.array_equal(program.run(inputs)[0], answer))
     """
-    assert finish(start(script, OPENBLAS_NUM_THREADS="1")) == "True True"
+    assert output_of(script, OPENBLAS_NUM_THREADS="1") == "True True"
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -99,11 +104,11 @@ def test_ctrl_c_stops_a_run_that_would_take_hours(threads):
     assert finish(process) == "False True"
 
 
-def test_it_needs_no_other_program_and_no_heavy_import():
+def test_compiling_needs_no_external_program_and_no_heavy_import():
     script = (
         "print([name for name in ('onnx', 'ml_dtypes', 'rich', 'huggingface_hub') if name in sys.modules])"
     )
-    assert finish(start(script, PATH="")) == "[]"
+    assert output_of(script, PATH="") == "[]"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -125,7 +130,7 @@ def test_code_is_unmapped_with_its_last_program():
             assert scaling(n + 0.5).run({"x": [2]})[0] == 2 * n + 1
         print(executable_mappings() - before, kept.run({"x": [4]})[0])
     """
-    assert finish(start(script)) == "0 [2.]"
+    assert output_of(script) == "0 [2.]"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -137,20 +142,20 @@ def test_running_out_of_mappings_is_an_error():
         import mmap
         graph.set_outputs(x * 0.123)
         room = {limit} - len(open("/proc/self/maps").readlines())
-        held = [mmap.mmap(-1, 1, mmap.MAP_PRIVATE, n % 2) for n in range(room - 8)]
+        mappings = [mmap.mmap(-1, 1, mmap.MAP_PRIVATE, n % 2) for n in range(room - 8)]
         try:
             sh.Session("cpu").compile(graph)
         except sh.ShoalError as error:
-            held.clear()
+            mappings.clear()
             print("max_map_count" in str(error), sh.Session("cpu").compile(graph).run(inputs)[0].shape)
     """
-    assert finish(start(script)) == "True (500, 256)"
+    assert output_of(script) == "True (500, 256)"
 
 
 def test_each_python_abi_has_its_own_cache_entries(monkeypatch):
     def name_for(suffix):
         monkeypatch.setattr(importlib.machinery, "EXTENSION_SUFFIXES", [suffix])
-        monkeypatch.setattr(linker, "_toolchain", inspect.unwrap(linker._toolchain))
+        monkeypatch.setattr(linker, "_toolchain_digest", inspect.unwrap(linker._toolchain_digest))
         return linker.symbol_name("runtime", "entry", host_machine())
 
     assert name_for(".cpython-314-x86_64-linux-gnu.so") != name_for(".cpython-314t-x86_64-linux-gnu.so")
@@ -158,7 +163,7 @@ def test_each_python_abi_has_its_own_cache_entries(monkeypatch):
 
 def test_the_cache_is_used_and_survives_damage(tmp_path):
     def compilations():
-        return finish(start("print(program.stats.compilations)", SHOAL_CACHE_DIR=str(tmp_path)))
+        return output_of("print(program.stats.compilations)", SHOAL_CACHE_DIR=str(tmp_path))
 
     racers = [start(SHOAL_CACHE_DIR=str(tmp_path)) for _ in range(3)]
     assert list(map(finish, racers)) == [""] * 3
@@ -172,9 +177,9 @@ def test_the_cache_is_used_and_survives_damage(tmp_path):
     assert compilations() == "0"
 
 
-def test_an_unusable_cache_is_passed_over(tmp_path):
+def test_an_unusable_cache_is_ignored(tmp_path):
     (tmp_path / "file").touch()
-    assert finish(start(SHOAL_CACHE_DIR=str(tmp_path / "file" / "cache"))) == ""
+    assert output_of("", SHOAL_CACHE_DIR=str(tmp_path / "file" / "cache")) == ""
 
 
 def test_a_full_disk_leaves_no_partial_entry(tmp_path, monkeypatch):
@@ -190,7 +195,7 @@ def test_a_full_disk_leaves_no_partial_entry(tmp_path, monkeypatch):
 
 def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernel_cache, "MOST_BYTES", 300)
+    monkeypatch.setattr(kernel_cache, "MAX_CACHE_BYTES", 300)
     disk = kernel_cache.DiskCache()
     for age, key in enumerate("abc"):
         disk.write(key, bytes(100))

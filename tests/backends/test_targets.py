@@ -1,4 +1,4 @@
-"""Kernels for processors other than this one."""
+"""CPU kernels for instruction sets other than the host's: compiled, inspected, and run where possible."""
 
 import dataclasses
 import re
@@ -15,36 +15,39 @@ import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities, entry_point, target_machine, thread_pool
 from shoal.backends.cpu.codegen import function_module, kernel_module
+from shoal.backends.cpu.native_functions import NativeBuilder
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir.rewrite import as_values
 from shoal.ir.sizes import evaluate
-from shoal.kernels.cpu.schedule_selection import cpu_schedule
-from shoal.kernels.lang.builder import Builder
 from shoal.ops.control_flow import HostOp
 from shoal.ops.int8 import integer_matmul
 from shoal.runtime.inputs import check_inputs
 
+SEEDS = [None, 1, 3, 5, 7, 9, 11]
+
 
 def every_sample():
-    """One graph with a float32 or integer use of every op that needs no host step, and a few others."""
+    """One graph that has every op sample without host ops, and a transformer layer in each float dtype."""
     rng, cases = np.random.default_rng(0), []
     for (sample,) in (param.values for param in SAMPLES):
-        arrays = [
-            random_array(rng, shape, sample.dtypes[0], sample.low, sample.high) for shape in sample.shapes
-        ]
+        arrays = [random_array(rng, x, sample.dtypes[0], sample.low, sample.high) for x in sample.shapes]
         if not any(isinstance(node.op, HostOp) for node in trace(sample.build, *arrays)[0].nodes):
             cases.append((sample.build, arrays))
     for dtype in ("float32", "float64", "float16", "bfloat16"):
-        cases.append(
-            (transformer_layer, [random_array(rng, shape, dtype, -1, 1) for shape in [(2, 45, 64), (45, 45)]])
-        )
+        arrays = [random_array(rng, shape, dtype, -1, 1) for shape in [(2, 45, 64), (45, 45)]]
+        cases.append((transformer_layer, arrays))
 
     def everything(*values):
         remaining = iter(values)
         return [y for build, arrays in cases for y in as_values(build(*(next(remaining) for _ in arrays)))]
 
     return trace(everything, *(array for _, arrays in cases for array in arrays))
+
+
+def make_case(seed):
+    """A graph and its inputs: a random graph, or for the seed None the graph of every op."""
+    return every_sample() if seed is None else ((case := RandomGraph(seed)).graph, case.inputs)
 
 
 def transformer_layer(x, mask):
@@ -54,27 +57,31 @@ def transformer_layer(x, mask):
     return ops.layer_norm(ops.gelu(mixed @ weights) + x)
 
 
+def kernel_modules(graph, target):
+    """Yield the template name and the LLVM module of each kernel that a graph needs on a SIMD target."""
+    for template, *_ in make_launch_plan(graph, capabilities(target)).launches:
+        yield template.name, kernel_module(template, "k", target)
+
+
 def run_under_qemu(graph, inputs, folder):
-    """Link the graph's NEON kernels with a driver in C, which runs them on one block of memory."""
+    """Link a graph's NEON kernels with a C driver, run that under QEMU, and return the graph's outputs."""
     neon = target_machine.GENERIC["neon"]
     plan, (arrays, sizes) = make_launch_plan(graph, capabilities(neon.target)), check_inputs(graph, inputs)
     contents = dict(zip(plan.inputs, arrays)) | {x: graph.arrays[name] for name, x in plan.states.items()}
     weights = WeightPreparer(plan.graph, plan.weights, contents.__setitem__)
     for name in graph.params:
         weights.set(name, graph.arrays[name])
-    memory, places, calls = bytearray(), {}, []
+    memory, offsets, calls = bytearray(), {}, []
     for buffer in dict.fromkeys([*(x for launch in plan.launches for x in launch.buffers), *plan.outputs]):
-        places[buffer] = len(memory)
-        memory += (
-            contents[buffer].tobytes() if buffer in contents else b"\xff" * evaluate(buffer.nbytes, sizes)
-        )
+        offsets[buffer] = len(memory)
+        poison = b"\xff" * evaluate(buffer.nbytes, sizes)
+        memory += contents[buffer].tobytes() if buffer in contents else poison
         memory += bytes(-len(memory) % 64)
     for number, (template, buffers, *_) in enumerate(plan.launches):
-        source = kernel_module(cpu_schedule(template, neon.target).build(), f"k{number}", neon.target)
+        source = kernel_module(template, f"k{number}", neon.target)
         (folder / f"k{number}.o").write_bytes(neon.object_code(source))
-        frame = [f"(long)memory + {places[x]}" for x in buffers] + [
-            str(sizes[name]) for name in template.dimensions
-        ]
+        frame = [f"(long)memory + {offsets[x]}" for x in buffers]
+        frame += [str(sizes[name]) for name in template.dimensions]
         calls.append(f"RUN(k{number}, (long)fault, 3, {', '.join(frame)})")
     (folder / "driver.c").write_text(f"""
         #include <stdio.h>
@@ -95,16 +102,16 @@ def run_under_qemu(graph, inputs, folder):
         ["qemu-aarch64", folder / "a.out"], input=memory, capture_output=True, check=True
     ).stdout
     return [
-        np.ndarray(value.type.shape_at(sizes), value.dtype.numpy, after, places[buffer])
+        np.ndarray(value.type.shape_at(sizes), value.dtype.numpy, after, offsets[buffer])
         for value, buffer in zip(graph.outputs.values(), plan.outputs)
     ]
 
 
-@pytest.mark.parametrize("seed", [None, 1, 3, 5, 7, 9, 11])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_neon_kernels_execute_under_qemu(seed, tmp_path):
     require_program("qemu-aarch64")
     require_program("aarch64-linux-gnu-gcc")
-    graph, inputs = every_sample() if seed is None else ((case := RandomGraph(seed)).graph, case.inputs)
+    graph, inputs = make_case(seed)
     assert_close(run_under_qemu(graph, inputs, tmp_path), sh.Session("reference").compile(graph).run(inputs))
 
 
@@ -113,21 +120,19 @@ def test_neon_kernels_execute_under_qemu(seed, tmp_path):
     [("avx2", r"vfmadd231ps\s.*%ymm"), ("avx512", r"vfmadd231ps\s.*%zmm"), ("neon", r"fmla\s+v\d+\.4s")],
 )
 def test_kernels_compile_to_full_width_fused_multiply_adds(name, instruction):
-    processor = target_machine.GENERIC[name]
+    machine = target_machine.GENERIC[name]
     graph, _ = trace(transformer_layer, np.ones((2, 45, 64), "f"), np.ones((45, 45), "f"))
-    for template, *_ in make_launch_plan(graph, capabilities(processor.target)).launches:
-        assembly = processor.assembly(
-            kernel_module(cpu_schedule(template, processor.target).build(), "k", processor.target)
-        )
-        assert template.name == "sweep" or len(re.findall(instruction, assembly)) >= 24
+    for kernel, module in kernel_modules(graph, machine.target):
+        assembly = machine.assembly(module)
+        assert kernel == "sweep" or len(re.findall(instruction, assembly)) >= 24
 
 
 @pytest.mark.parametrize("name", ["avx512", "neon"])
 def test_the_runtime_compiles_for_other_processors(name):
-    processor = target_machine.GENERIC[name]
-    for write in (entry_point.entry, thread_pool.worker):
-        write(k := Builder())
-        assert processor.object_code(function_module(k.function, "f", processor.target))
+    machine = target_machine.GENERIC[name]
+    for emit in (entry_point.entry, thread_pool.worker):
+        emit(k := NativeBuilder())
+        assert machine.object_code(function_module(k.function, "f", machine.target))
 
 
 @pytest.mark.parametrize(
@@ -139,41 +144,37 @@ def test_the_runtime_compiles_for_other_processors(name):
         ("avx512", "avx512vnni", r"vpdpbusd\s.*%zmm"),
     ],
 )
-def test_each_dot_product_of_bytes_compiles_and_executes_where_it_can(
-    name, feature, instruction, monkeypatch
-):
+def test_each_int8_dot_product_compiles_and_runs_if_supported(name, feature, instruction, monkeypatch):
     rng, generic = np.random.default_rng(0), target_machine.GENERIC[name]
     target = dataclasses.replace(generic.target, int8_dot="mixed_quads" if "vnni" in feature else "pairs")
-    processor = dataclasses.replace(generic, features=f"+{feature}", target=target)
+    machine = dataclasses.replace(generic, features=f"+{feature}", target=target)
     layers = [linear(kind, random_blocks(rng, kind, 41, 256)) for kind in ("Q8_0", "Q4_K")]
     weights = random_array(rng, (256, 40), "int8", -64, 64)
 
-    def products(x, small):
+    def matmuls(x, small):
         zeros = x.graph.constant(3, "uint8"), x.graph.constant(0, "int8")
         return [*(layer(x) for layer in layers), integer_matmul(small, x.graph.constant(weights), *zeros)]
 
     graph, inputs = trace(
-        products, exactly_representable(rng, 9, 256), random_array(rng, (9, 256), "uint8", 0, 255)
+        matmuls, exactly_representable(rng, 9, 256), random_array(rng, (9, 256), "uint8", 0, 255)
     )
-    for template, *_ in make_launch_plan(graph, capabilities(target)).launches:
-        assembly = processor.assembly(kernel_module(cpu_schedule(template, target).build(), "k", target))
-        assert template.name == "sweep" or re.search(instruction, assembly)
+    for kernel, module in kernel_modules(graph, target):
+        assembly = machine.assembly(module)
+        assert kernel == "sweep" or re.search(instruction, assembly)
     if llvm.get_host_cpu_features().get(feature):
-        monkeypatch.setattr(target_machine, "_host_machine", lambda wanted: processor)
+        monkeypatch.setattr(target_machine, "_host_machine", lambda requested: machine)
         assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
 
 
 def test_every_op_compiles_for_avx512():
-    processor = target_machine.GENERIC["avx512"]
-    for template, *_ in make_launch_plan(every_sample()[0], capabilities(processor.target)).launches:
-        assert processor.object_code(
-            kernel_module(cpu_schedule(template, processor.target).build(), "k", processor.target)
-        )
+    machine = target_machine.GENERIC["avx512"]
+    for _, module in kernel_modules(every_sample()[0], machine.target):
+        assert machine.object_code(module)
 
 
 @pytest.mark.parametrize("name", ["avx512", "sse2"])
 def test_other_x86_schedules_execute(name, schedule_for, monkeypatch):
-    """In their own instructions where this processor has them, and otherwise in its own."""
+    """The schedules run in their own instruction set if the host has it, and otherwise in the host's."""
     try:
         monkeypatch.setenv("SHOAL_CPU", name)
         target_machine.host_machine()
@@ -181,8 +182,5 @@ def test_other_x86_schedules_execute(name, schedule_for, monkeypatch):
         monkeypatch.delenv("SHOAL_CPU")
         schedule_for(name)
     assert target_machine.host_machine().target.name == name
-    for graph, inputs in [
-        every_sample(),
-        *((case.graph, case.inputs) for case in map(RandomGraph, range(1, 12, 2))),
-    ]:
+    for graph, inputs in map(make_case, SEEDS):
         assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))

@@ -1,4 +1,4 @@
-"""Code outside `backends` asks what a device can do, and never what it is called."""
+"""Code outside `backends` checks a device's traits, and never its name."""
 
 import ast
 import re
@@ -18,8 +18,8 @@ def is_device_name(node):
     return isinstance(node, ast.Constant) and bool(DEVICE_NAME.fullmatch(str(node.value)))
 
 
-def name_tests(source):
-    """Comparisons, patterns and prefix tests with a device's name, and tables of names to look one up in."""
+def device_name_checks(source):
+    """Yield each comparison, match pattern, prefix test or lookup table that uses a device's name."""
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Compare():
@@ -48,13 +48,13 @@ def name_tests(source):
         'match name:\n case "webgpu": pass',
     ],
 )
-def test_each_way_to_test_a_name_is_seen(source):
-    assert list(name_tests(source))
+def test_each_kind_of_name_check_is_detected(source):
+    assert list(device_name_checks(source))
 
 
 def test_no_code_outside_the_back_ends_tests_a_devices_name():
     paths = [path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(PACKAGE / "backends")]
-    found = {str(path.relative_to(PACKAGE)) for path in paths if any(name_tests(path.read_text()))}
+    found = {str(path.relative_to(PACKAGE)) for path in paths if any(device_name_checks(path.read_text()))}
     assert not found, "ask `backends.device_traits` instead"
 
 

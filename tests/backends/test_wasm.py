@@ -1,4 +1,4 @@
-"""The WebAssembly target, in headless Chromium."""
+"""The WebAssembly back end, run in headless Chromium."""
 
 import math
 import re
@@ -21,7 +21,7 @@ from shoal.runtime import op_table
 from shoal.session import session_over
 
 EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2, -3, 0.5, 5e-324, -1e-310, 1.7e308, 709.7, -745.1]
-MOST_ULPS = {"exp": 1, "log": 1, "tanh": 3, "erf": 4, "sin": 3, "cos": 3}
+MAX_ULPS = {"exp": 1, "log": 1, "tanh": 3, "erf": 4, "sin": 3, "cos": 3}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +30,12 @@ def wasm():
         yield session_over(backend)
 
 
-def both(wasm, graph, inputs):
-    return [session.compile(graph).run(inputs) for session in (wasm, sh.Session("reference"))]
+def compile_both(wasm, graph, oracle="reference"):
+    return [session.compile(graph) for session in (wasm, sh.Session(oracle))]
+
+
+def run_both(wasm, graph, inputs, oracle="reference"):
+    return [program.run(inputs) for program in compile_both(wasm, graph, oracle)]
 
 
 @pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
@@ -43,7 +47,7 @@ def test_the_op_table_passes(case, wasm):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_match_the_reference(seed, wasm):
     case = RandomGraph(seed)
-    assert_close(*both(wasm, case.graph, case.inputs), 1e-4)
+    assert_close(*run_both(wasm, case.graph, case.inputs), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K"])
@@ -52,11 +56,11 @@ def test_quantised_weights_are_read_as_they_are_packed(name, wasm):
     packed = quantize(rng.normal(size=(21, 256)).astype("f"), name)
     weights = dequantize(graph.param("w", packed.shape, "uint8", packed), name)
     graph.set_outputs(graph.input("x", ("rows", 256)) @ weights.T)
-    programs = [session.compile(graph) for session in (wasm, sh.Session("reference"))]
+    programs = compile_both(wasm, graph)
     assert programs[0].stats.weight_bytes < 2 * packed.nbytes
     for rows in (1, 2, 7):
         x = rng.integers(-127, 128, (rows, 256)).astype("f")
-        x[:, ::16] = 127  # so that quantising leaves them as they are
+        x[:, ::16] = 127  # this makes each block's scale 1, so quantising the activations is exact
         assert_close(*(program.run({"x": x}) for program in programs))
 
 
@@ -66,7 +70,7 @@ def test_one_module_serves_all_sizes_and_keeps_its_state(wasm):
     heads = (x @ graph.param("w", (32, 32), value=np.eye(32))).reshape(1, -1, 2, 16).swapaxes(1, 2)
     graph.update(total, total + x.sum(0))
     graph.set_outputs(ops.attention(heads, heads, heads, causal=True), total)
-    programs = [session.compile(graph) for session in (wasm, sh.Session("reference"))]
+    programs = compile_both(wasm, graph)
     for length in (5, 1, 0, 700, 9):
         inputs, weights = {"x": random_array(rng, (length, 32), low=-1, high=1)}, rng.normal(0, 0.2, (32, 32))
         for program in programs:
@@ -75,7 +79,7 @@ def test_one_module_serves_all_sizes_and_keeps_its_state(wasm):
         assert_close(*(program.run(inputs) for program in programs))
 
 
-def test_a_bad_index_is_an_error_and_the_program_goes_on(wasm):
+def test_a_bad_index_is_an_error_and_the_program_stays_usable(wasm):
     graph, inputs = trace(lambda x, i: ops.take(x, i), np.float32([10, 20, 30]), np.int32([-1, -3]))
     program = wasm.compile(graph)
     with pytest.raises(sh.ShoalError, match=r"index 3 .* size 3"):
@@ -83,7 +87,7 @@ def test_a_bad_index_is_an_error_and_the_program_goes_on(wasm):
     assert program.run(inputs)[0].tolist() == [30, 10]
 
 
-def test_memory_is_refused_before_it_is_taken_and_freed_with_its_program(wasm, monkeypatch):
+def test_memory_is_checked_before_allocation_and_freed_with_its_program(wasm, monkeypatch):
     monkeypatch.setattr(wasm.backend.host, "memory", 64 << 20)
     graph = sh.Graph()
     x = graph.input("x", "n")
@@ -98,7 +102,7 @@ def test_memory_is_refused_before_it_is_taken_and_freed_with_its_program(wasm, m
 
 
 def ulps(actual, expected):
-    """The largest error where the answer is finite and not zero. Elsewhere it must be exact, signs too."""
+    """The largest error in ulps where `expected` is finite and nonzero. The rest must match exactly."""
     plain = np.isfinite(expected) & (expected != 0)
     assert list(map(repr, actual[~plain])) == list(map(repr, expected[~plain]))
     return (np.abs(actual[plain] - expected[plain]) / np.spacing(np.abs(expected[plain]))).max()
@@ -110,21 +114,21 @@ def doubles(rng, count=20_000):
     return np.concatenate([anywhere, *ordinary, EDGES])
 
 
-@pytest.mark.parametrize("name", MOST_ULPS)
+@pytest.mark.parametrize("name", MAX_ULPS)
 def test_float64_maths_is_within_a_few_ulps_of_the_c_library(name, wasm):
     graph, inputs = trace(getattr(ops, name), doubles(np.random.default_rng(0)))
-    (actual,), (expected,) = (x.compile(graph).run(inputs) for x in (wasm, sh.Session("cpu")))
-    assert ulps(actual, expected) <= MOST_ULPS[name]
+    (actual,), (expected,) = run_both(wasm, graph, inputs, "cpu")
+    assert ulps(actual, expected) <= MAX_ULPS[name]
 
 
 def test_the_float64_nearest_to_a_right_angle_keeps_its_digits(wasm):
     graph, inputs = trace(ops.cos, np.array([6381956970095103 * 2.0**797]))
-    assert ulps(wasm.compile(graph).run(inputs)[0], np.array([-4.687165924254628e-19])) <= MOST_ULPS["cos"]
+    assert ulps(wasm.compile(graph).run(inputs)[0], np.array([-4.687165924254628e-19])) <= MAX_ULPS["cos"]
 
 
 def test_float64_gelu_keeps_its_far_tail(wasm):
     graph, inputs = trace(ops.gelu, np.linspace(-37, 9, 20_001))
-    (actual,), (expected,) = (x.compile(graph).run(inputs) for x in (wasm, sh.Session("cpu")))
+    (actual,), (expected,) = run_both(wasm, graph, inputs, "cpu")
     assert ulps(actual, expected) <= 24
 
 
@@ -133,13 +137,13 @@ def test_float64_power_and_fmod_follow_c(wasm):
     edges = [x.ravel() for x in np.meshgrid(EDGES, EDGES)]
     x, y = (np.concatenate([rng.permutation(doubles(rng, 5000)), each]) for each in edges)
     graph, inputs = trace(lambda x, y, b, p: (x**y, ops.fmod(x, y), b**p), x, y, bases, powers)
-    actual, expected = (session.compile(graph).run(inputs) for session in (wasm, sh.Session("cpu")))
+    actual, expected = run_both(wasm, graph, inputs, "cpu")
     assert ulps(actual[0], expected[0]) <= 16
     assert ulps(actual[1], expected[1]) == 0
     assert actual[2].tolist() == (bases.astype(int) ** powers.astype(int)).tolist()
 
 
-def test_a_tile_is_in_plain_simd_with_its_sums_in_step_and_its_offsets_in_its_loads():
+def test_a_gemm_tile_alternates_simd_multiplies_and_adds_and_folds_its_load_offsets():
     graph = sh.Graph()
     graph.set_outputs(graph.input("x", (40, 64)) @ graph.param("w", (64, 64)))
     (launch,) = make_launch_plan(graph, capabilities(WASM)).launches

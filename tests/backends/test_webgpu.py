@@ -1,4 +1,4 @@
-"""An adapter's limits, and what `webgpu` refuses."""
+"""The WebGPU back end under an adapter's limits, and its errors."""
 
 import functools
 import glob
@@ -26,10 +26,14 @@ def adapter():
 @pytest.fixture
 def limit(adapter, monkeypatch):
     def lower(name, value):
-        card = WebGpuDriver(adapter, {name: value})
-        monkeypatch.setattr(webgpu, "_card", lambda adapter: card)
+        driver = WebGpuDriver(adapter, {name: value})
+        monkeypatch.setattr(webgpu, "_driver_for", lambda adapter: driver)
 
     return lower
+
+
+def negate(x):
+    return run(operator.neg, x, device="webgpu")
 
 
 def test_a_kernel_may_have_more_buffers_than_the_adapter_binds(limit):
@@ -50,7 +54,7 @@ def test_more_workgroups_than_an_axis_has(limit):
     assert_close(run(lambda x: x + 1, x, device="webgpu"), x + 1)
 
 
-def test_a_tensor_above_the_binding_size_is_refused_by_the_limits_name(limit):
+def test_the_error_for_a_tensor_above_the_binding_size_names_that_limit(limit):
     limit("max-storage-buffer-binding-size", 1 << 20)
     graph = sh.Graph()
     graph.set_outputs(graph.input("x", ("n",)) * 2)
@@ -62,7 +66,7 @@ def test_a_tensor_above_the_binding_size_is_refused_by_the_limits_name(limit):
 
 def test_a_tensor_may_fill_a_binding_size_that_is_not_a_power_of_two(limit):
     limit("max-storage-buffer-binding-size", (1 << 20) - 16)
-    assert run(operator.neg, np.ones(2**18 - 4, "f"), device="webgpu").max() == -1
+    assert negate(np.ones(2**18 - 4, "f")).max() == -1
 
 
 def test_too_little_memory_is_an_error(monkeypatch):
@@ -71,12 +75,12 @@ def test_too_little_memory_is_an_error(monkeypatch):
 
     monkeypatch.setattr(wgpu.backends.wgpu_native.GPUDevice, "create_buffer", refuse)
     with pytest.raises(sh.ShoalError, match="has too little memory"):
-        run(operator.neg, np.ones(3, "f"), device="webgpu")
+        negate(np.ones(3, "f"))
 
 
 def test_float64_is_refused():
     with pytest.raises(sh.ShoalError, match="float64"):
-        run(operator.neg, np.ones(3), device="webgpu")
+        negate(np.ones(3))
 
 
 def test_a_pinned_api_is_that_api_or_an_error(adapter):
@@ -90,16 +94,17 @@ def test_a_run_is_one_command_buffer_and_one_more_to_read(adapter, monkeypatch):
     graph = sh.Graph()
     x = graph.input("x", (8, 8))
     graph.set_outputs(x @ x @ x @ x)
-    program, queue, submitted = sh.Session("webgpu").compile(graph), webgpu._card(adapter)._device.queue, []
+    program, submitted = sh.Session("webgpu").compile(graph), []
+    queue = webgpu._driver_for(adapter)._device.queue
     monkeypatch.setattr(queue, "submit", lambda buffers, real=queue.submit: submitted.append(real(buffers)))
     program.run({"x": np.eye(8)})
     assert (program.stats.kernels, len(submitted)) == (3, 2)
 
 
 def test_the_child_of_a_fork_is_told_to_spawn(adapter, monkeypatch):
-    monkeypatch.setattr(webgpu._card(adapter), "_process", 0)
+    monkeypatch.setattr(webgpu._driver_for(adapter), "_pid", 0)
     with pytest.raises(sh.ShoalError, match="after a fork"):
-        run(operator.neg, np.ones(3, "f"), device="webgpu")
+        negate(np.ones(3, "f"))
 
 
 ON_AN_OLDER_DRIVER = """
@@ -119,12 +124,12 @@ try:
     means = sh.jit(lambda x: x.astype("float32").mean(0), device="webgpu")(np.ones((10**7, 2), np.uint8))
     assert means.tolist() == [1, 1]
 except sh.ShoalError as error:
-    assert "65,535 turns" in str(error)
+    assert "cut a loop short" in str(error)
 """
 
 
 def test_the_systems_lavapipe_gives_right_answers_or_an_error():
-    """Debian 12's writes uniforms into the code, regroups the arithmetic, miscompares widened integers, and
+    """Debian 12's lavapipe inlines uniforms, reassociates arithmetic, compares widened integers wrongly, and
     cuts long loops short."""
     drivers = glob.glob("/usr/share/vulkan/icd.d/lvp_icd*.json")
     if not drivers:

@@ -1,4 +1,4 @@
-"""A shard on a device that runs its joins on the host."""
+"""A tensor-parallel shard whose all-reduces run as host ops, between compiled segments."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A Program's memory: it goes back with the last reference, and running out of it is a ShoalError."""
+"""A Program's memory is freed with its last reference, and running out of memory raises a ShoalError."""
 
 import gc
 import subprocess
@@ -37,31 +37,31 @@ def model(function):
     return graph
 
 
-def live_parts():
-    """Weak references to every Program and executable, and to the objects of theirs that own memory."""
-    owners = [x for x in gc.get_objects() if issubclass(type(x), sh.Program | Executable)]
+def live_owners():
+    """Weak references to every Program and executable, and to their attributes that own memory."""
+    roots = [x for x in gc.get_objects() if issubclass(type(x), sh.Program | Executable)]
     names = ("_frame", "_memory", "_weights")
-    return [weakref.ref(x) for x in owners + [vars(x)[n] for x in owners for n in names if n in vars(x)]]
+    return [weakref.ref(x) for x in roots + [vars(x)[n] for x in roots for n in names if n in vars(x)]]
 
 
-def parts_made_by(make):
-    before = {id(part()) for part in live_parts()}
-    made = make()
-    return made, [part for part in live_parts() if id(part()) not in before]
+def owners_created_by(make):
+    before = {id(owner()) for owner in live_owners()}
+    result = make()
+    return result, [owner for owner in live_owners() if id(owner()) not in before]
 
 
 @pytest.mark.every_device
 @pytest.mark.parametrize("name", MODELS)
 def test_a_dropped_program_frees_its_memory_at_once(name, device, collector_off):
     graph = model(MODELS[name])
-    program, parts = parts_made_by(lambda: sh.Session(device).compile(graph))
-    parts.append(weakref.ref(graph.arrays.pop("w")))
+    program, owners = owners_created_by(lambda: sh.Session(device).compile(graph))
+    owners.append(weakref.ref(graph.arrays.pop("w")))
     for _ in range(3):
         program.run({"x": X})
     with pytest.raises(sh.ShoalError):
         program.run({})
     del program
-    assert len(parts) > 2 and not [part() for part in parts if part() is not None]
+    assert len(owners) > 2 and not [owner() for owner in owners if owner() is not None]
 
 
 def test_a_dropped_function_or_trainer_frees_its_programs_at_once(device, collector_off):
@@ -71,9 +71,9 @@ def test_a_dropped_function_or_trainer_frees_its_programs_at_once(device, collec
         function(X), trainer.step({"x": X}), trainer.step({"x": X}, {"x": X})
         return function, trainer
 
-    made, parts = parts_made_by(make)
-    del made
-    assert len(parts) >= 8 and not [part() for part in parts if part() is not None]
+    result, owners = owners_created_by(make)
+    del result
+    assert len(owners) >= 8 and not [owner() for owner in owners if owner() is not None]
 
 
 UNDER_A_LIMIT = """

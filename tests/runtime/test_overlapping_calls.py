@@ -1,4 +1,4 @@
-"""Calls from several threads on one Program: without state they overlap, and with it they take turns."""
+"""Calls on one Program from several threads: they run concurrently without state, and serially with it."""
 
 import contextlib
 import multiprocessing
@@ -34,8 +34,8 @@ def compiled(name="plain", device="cpu", weights=W):
 
 
 @contextlib.contextmanager
-def holding_a_call(program):
-    """Another thread's run of the program waits, in the conversion of its input, until the block ends."""
+def blocked_call(program):
+    """Start a run on another thread, and block it in its input conversion until this block ends."""
     entered, released = threading.Event(), threading.Event()
 
     class SlowInput:
@@ -56,15 +56,15 @@ def holding_a_call(program):
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_call_finishes_while_another_is_held(name, device):
+def test_a_call_finishes_while_another_is_blocked(name, device):
     program = compiled(name, device)
-    with holding_a_call(program) as held:
+    with blocked_call(program) as blocked:
         small, large = program.run({"x": X[:3]}), program.run({"x": X})
         with pytest.raises(sh.ShoalError, match="'x'"):
             program.run({"x": X.T})
-        assert not held.done()
+        assert not blocked.done()
     assert_close(small, [np.tanh(X[:3] @ W) @ W.T], 1e-4)
-    assert np.array_equal(large[0], held.result()[0])
+    assert np.array_equal(large[0], blocked.result()[0])
 
 
 def test_a_call_finishes_while_another_has_the_thread_pool():
@@ -84,13 +84,13 @@ def test_a_call_finishes_while_another_has_the_thread_pool():
     assert np.array_equal(results, expected)
 
 
-def test_calls_on_a_program_with_state_take_turns():
+def test_calls_on_a_program_with_state_are_serialised():
     graph = sh.Graph()
     x, count = graph.input("x", ("n", 64)), graph.state("count", ())
     graph.update(count, count + 1)
     graph.set_outputs(count, x.sum())
     program = sh.Session("cpu", 2).compile(graph)
-    with ThreadPoolExecutor(1) as thread, holding_a_call(program) as first:
+    with ThreadPoolExecutor(1) as thread, blocked_call(program) as first:
         second = thread.submit(program.run, {"x": X})
         with pytest.raises(TimeoutError):
             second.result(0.05)
@@ -98,14 +98,14 @@ def test_calls_on_a_program_with_state_take_turns():
 
 
 @pytest.mark.parametrize("name", ["plain", "branch"])
-def test_a_run_sees_each_set_param_whole(name):
+def test_a_run_sees_each_set_param_atomically(name):
     program, versions = compiled(name), [W, W[::-1]]
     answers = [compiled(name, weights=w).run({"x": X})[0].tobytes() for w in versions]
     with ThreadPoolExecutor(3) as threads:
-        for turn in range(1, 30):
+        for step in range(1, 30):
             calls = [threads.submit(program.run, {"x": X}) for _ in range(6)]
-            program.set_param("w", versions[turn % 2])
-            assert program.run({"x": X})[0].tobytes() == answers[turn % 2]
+            program.set_param("w", versions[step % 2])
+            assert program.run({"x": X})[0].tobytes() == answers[step % 2]
             assert all(call.result()[0].tobytes() in answers for call in calls)
 
 
@@ -114,14 +114,14 @@ def test_an_overlapping_call_needs_its_params_too():
     with pytest.raises(sh.ShoalError, match="param not set"):
         program._run_on_replica({"x": X})
     program.set_param("w", W)
-    with holding_a_call(program):
+    with blocked_call(program):
         assert_close(program.run({"x": X}), [np.tanh(X @ W) @ W.T], 1e-4)
 
 
 def test_the_arenas_of_overlapping_calls_are_reused_and_then_freed(monkeypatch):
     monkeypatch.setattr(program_module, "_REPLICA_SECONDS", TIMEOUT)
     program = compiled()
-    with holding_a_call(program):
+    with blocked_call(program):
         program.run({"x": X}), program.run({"x": X})
     (arena,) = (weakref.ref(replica._executable._frame.arena) for replica in program._replicas)
     timer = program._expiry
@@ -133,7 +133,7 @@ def test_the_arenas_of_overlapping_calls_are_reused_and_then_freed(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_is_forked_during_overlapping_calls_can_run():
     program = compiled()
-    with holding_a_call(program):
+    with blocked_call(program):
         expected = program.run({"x": X})
         child = multiprocessing.get_context("fork").Process(
             target=lambda: np.testing.assert_array_equal(program.run({"x": X}), expected), daemon=True

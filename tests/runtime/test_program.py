@@ -1,3 +1,5 @@
+"""`Program`: its inputs, outputs, params, state and dynamic sizes, and the errors for bad ones."""
+
 import collections
 import concurrent.futures
 import contextlib
@@ -13,6 +15,7 @@ from shoal import ops
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=(8, 8)).astype(np.float32)
+HUGE_EMPTY = np.ones((2**40, 0), "f")
 
 
 def block(value=W):
@@ -21,6 +24,13 @@ def block(value=W):
     hidden = ops.gelu(x @ graph.param("w", (8, 8), value=value) * 3 + 1)
     graph.set_outputs(ops.layer_norm(ops.attention(hidden, x, x)))
     return graph
+
+
+def compiled(device, function, shape, dtype="float32"):
+    """Compile `function` of one input, which is named x."""
+    graph = sh.Graph()
+    graph.set_outputs(function(graph.input("x", shape, dtype)))
+    return sh.Session(device).compile(graph)
 
 
 def expected(x, value=W):
@@ -40,7 +50,7 @@ def read_only(x):
 
 
 @pytest.mark.parametrize(
-    "disguise",
+    "convert",
     [
         np.asfortranarray,
         lambda x: x[:, ::-1].copy()[:, ::-1],
@@ -54,11 +64,11 @@ def read_only(x):
         np.ma.masked_array,
     ],
 )
-def test_any_kind_of_array_gives_the_same_answer(device, disguise):
+def test_any_kind_of_array_gives_the_same_answer(device, convert):
     x = np.repeat(RNG.normal(size=(1, 5, 8)).astype(np.float32), 2, 0)
     program = sh.Session(device).compile(block())
     (clean,) = program.run({"x": x})
-    np.testing.assert_array_equal(program.run({"x": disguise(x)})[0], clean)
+    np.testing.assert_array_equal(program.run({"x": convert(x)})[0], clean)
     np.testing.assert_array_equal(program.run(collections.OrderedDict(x=x))[0], clean)
 
 
@@ -66,14 +76,14 @@ def test_runs_leave_inputs_and_earlier_outputs_alone(device):
     graph = sh.Graph()
     x, w = graph.input("x", (4,)), graph.param("w", (4,), value=np.ones(4))
     graph.set_outputs(x + w, x, x + w, w, graph.constant([1.0, 2.0]))
-    program, given = sh.Session(device).compile(graph), np.arange(4, dtype="f")
-    first = program.run({"x": given})
+    program, data = sh.Session(device).compile(graph), np.arange(4, dtype="f")
+    first = program.run({"x": data})
     kept = [array.copy() for array in first]
-    for array in program.run({"x": given * 2}):
+    for array in program.run({"x": data * 2}):
         array[...] = -1
     assert_close(first, kept)
-    assert_close(program.run({"x": given}), kept)
-    assert not any(np.shares_memory(a, b) for a in first for b in [given, *first] if a is not b)
+    assert_close(program.run({"x": data}), kept)
+    assert not any(np.shares_memory(a, b) for a in first for b in [data, *first] if a is not b)
 
 
 def test_runs_leak_no_references():
@@ -90,7 +100,7 @@ def test_eight_threads_share_programs(device):
     cases = [RNG.normal(size=(3, 20 + 9 * n, 8)).astype(np.float32) for n in range(8)]
 
     def work(n):
-        return [programs[turn % 2].run({"x": cases[n]}) for turn in range(20)]
+        return [programs[step % 2].run({"x": cases[n]}) for step in range(20)]
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for x, results in zip(cases, pool.map(work, range(8))):
@@ -99,11 +109,11 @@ def test_eight_threads_share_programs(device):
 
 def test_new_sizes_compile_nothing():
     program = sh.Session("cpu", 2).compile(block())
-    reference, compiled = sh.Session("reference").compile(block()), program.stats.compilations
+    reference, compilations = sh.Session("reference").compile(block()), program.stats.compilations
     for length in [*range(1, 201), 600, 1]:
         inputs = {"x": RNG.normal(size=(1 + length % 3, length, 8)).astype(np.float32)}
         assert_close(program.run(inputs), reference.run(inputs), 1e-4)
-    assert program.stats.compilations == compiled
+    assert program.stats.compilations == compilations
 
 
 def test_params_are_copied_in_and_out_and_repacked(device):
@@ -153,10 +163,10 @@ def test_control_flow_with_params_state_and_dynamic_sizes(device):
     _, y = ops.while_loop(lambda i, _: i < calls, lambda i, y: (i + 1, ops.tanh(y @ w)), 0, x * 2)
     graph.update(calls, calls + 1)
     graph.set_outputs(ops.cond(calls > 1, lambda: y[1:], lambda: -y[1:]) @ w)
-    program, given = sh.Session(device).compile(graph), RNG.normal(size=(4, 8)).astype("f")
-    hidden = given * 2
+    program, data = sh.Session(device).compile(graph), RNG.normal(size=(4, 8)).astype("f")
+    hidden = data * 2
     for sign in (-1, -1, 1):
-        assert_close(program.run({"x": given})[0], sign * hidden[1:] @ W, 1e-4)
+        assert_close(program.run({"x": data})[0], sign * hidden[1:] @ W, 1e-4)
         hidden = np.tanh(hidden @ W)
 
 
@@ -184,7 +194,7 @@ def test_sizes_are_solved_from_expressions(device):
         ({"x": np.broadcast_to(np.float32(0), (10**6, 10**6, 8))}, "needs 29.1 TiB of memory"),
     ],
 )
-def test_bad_inputs_are_named(device, inputs, message):
+def test_bad_inputs_give_clear_errors(device, inputs, message):
     program = sh.Session(device).compile(block())
     program.run({"x": np.ones((1, 2, 8), "f")})
     with pytest.raises(sh.ShoalError, match=message):
@@ -192,17 +202,15 @@ def test_bad_inputs_are_named(device, inputs, message):
 
 
 def test_integer_inputs_keep_their_values(device):
-    graph = sh.Graph()
-    graph.set_outputs(graph.input("i", (1,), "int8") + 1)
-    program = sh.Session(device).compile(graph)
-    assert program.run({"i": [126]})[0].tolist() == [127]
+    program = compiled(device, lambda x: x + 1, (1,), "int8")
+    assert program.run({"x": [126]})[0].tolist() == [127]
     with pytest.raises(sh.ShoalError, match="int8, which cannot hold 300"):
-        program.run({"i": [300]})
+        program.run({"x": [300]})
     with pytest.raises(sh.ShoalError, match="must be int8, and it is float64"):
-        program.run({"i": [1.5]})
+        program.run({"x": [1.5]})
 
 
-def test_bad_params_are_named(device):
+def test_bad_params_give_clear_errors(device):
     program = sh.Session(device).compile(block(None))
     for mistake, message in [
         (lambda: program.run({"x": np.ones((1, 2, 8))}), "param not set: 'w'"),
@@ -216,10 +224,7 @@ def test_bad_params_are_named(device):
 
 
 def test_a_failed_assumption_names_the_op_and_the_sizes(device):
-    graph = sh.Graph()
-    x = graph.input("x", ("seq",))
-    graph.set_outputs(x + graph.constant(np.arange(5.0, dtype="f"))[: x.shape[0]])
-    program = sh.Session(device).compile(graph)
+    program = compiled(device, lambda x: x + x.graph.constant(np.arange(5, dtype="f"))[: x.shape[0]], ["seq"])
     assert program.run({"x": [1, 1]})[0].tolist() == [1, 2]
     with pytest.raises(sh.ShoalError, match=r"with seq = 6: add: shapes do not broadcast.*test_program.py"):
         program.run({"x": np.ones(6)})
@@ -227,18 +232,15 @@ def test_a_failed_assumption_names_the_op_and_the_sizes(device):
 
 @pytest.mark.parametrize("size", ["n", 10**6])
 def test_a_result_too_large_for_memory_is_refused(device, size):
-    graph = sh.Graph()
-    x = graph.input("x", (size,))
-    graph.set_outputs(x[:, None] * x)
     with pytest.raises(sh.ShoalError, match="of memory, and this machine has"):
-        sh.Session(device).compile(graph).run({"x": np.ones(10**6)})
+        compiled(device, lambda x: x[:, None] * x, (size,)).run({"x": np.ones(10**6)})
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(("cuda:0",), "'cuda:0' is not available"), ((3,), "not available"), (("cpu", 0), "threads must be")],
 )
-def test_bad_sessions_are_named(arguments, message):
+def test_bad_session_arguments_give_clear_errors(arguments, message):
     with pytest.raises(sh.ShoalError, match=message):
         sh.Session(*arguments)
 
@@ -255,10 +257,7 @@ def test_bad_sessions_are_named(arguments, message):
     ],
 )
 def test_a_size_that_overflows_int64_gives_no_wrong_answer(device, function):
-    graph = sh.Graph()
-    x = graph.input("x", ("n",))
-    graph.set_outputs(function(x, x.shape[0]))
-    program, reference = (sh.Session(name).compile(graph) for name in (device, "reference"))
+    program, reference = (compiled(d, lambda x: function(x, *x.shape), ["n"]) for d in (device, "reference"))
     assert_close(program.run({"x": np.ones(3)}), reference.run({"x": np.ones(3)}))
     try:
         (result,) = program.run({"x": np.ones(2**16)})
@@ -269,33 +268,24 @@ def test_a_size_that_overflows_int64_gives_no_wrong_answer(device, function):
 
 
 def test_an_empty_result_whose_strides_overflow_is_refused(device):
-    graph = sh.Graph()
-    x = graph.input("x", ("n", 0))
-    graph.set_outputs(x[:, None] + x)
     with pytest.raises(sh.ShoalError, match="too large for a 64-bit integer"):
-        sh.Session(device).compile(graph).run({"x": np.ones((2**40, 0), "f")})
+        compiled(device, lambda x: x[:, None] + x, ("n", 0)).run({"x": HUGE_EMPTY})
 
 
 @pytest.mark.parametrize("function", [ops.softmax, ops.layer_norm, lambda x: ops.softmax(x.T, 0).T])
 def test_an_empty_tensor_takes_no_time_however_many_rows_it_has(function):
-    graph = sh.Graph()
-    graph.set_outputs(function(graph.input("x", ("rows", "columns"))))
-    assert sh.Session("cpu").compile(graph).run({"x": np.ones((2**40, 0), "f")})[0].shape == (2**40, 0)
+    assert compiled("cpu", function, ("rows", "columns")).run({"x": HUGE_EMPTY})[0].shape == (2**40, 0)
 
 
 @pytest.mark.every_device
 def test_the_sum_of_a_vast_empty_tensor_is_zero_or_is_refused(device):
-    graph = sh.Graph()
-    graph.set_outputs(graph.input("x", ("rows", "columns")).sum())
     with contextlib.suppress(sh.ShoalError):
-        assert sh.Session(device).compile(graph).run({"x": np.ones((2**40, 0), "f")})[0] == 0
+        assert compiled(device, lambda x: x.sum(), ("rows", "columns")).run({"x": HUGE_EMPTY})[0] == 0
 
 
 @pytest.mark.parametrize("numbers", [[2**64 - 1, 1], [np.uint64(2**53 + 1), 1], [2**63, np.int8(0)]])
 def test_a_list_of_uint64_keeps_every_digit(numbers):
-    graph = sh.Graph()
-    graph.set_outputs(graph.input("x", (2,), "uint64"))
-    program = sh.Session("reference").compile(graph)
+    program = compiled("reference", lambda x: x, (2,), "uint64")
     assert program.run({"x": numbers})[0].tolist() == list(map(int, numbers))
     for bad, message in (([numbers[0], -1], "cannot hold -1"), ([numbers[0], 1.0], "it is float64")):
         with pytest.raises(sh.ShoalError, match=message):

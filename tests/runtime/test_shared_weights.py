@@ -1,6 +1,5 @@
-"""Programs over the same params hold one packed copy of them, and never see each other's changes."""
+"""Programs with the same params share one packed copy of them, and never see each other's changes."""
 
-import gc
 import mmap
 import sys
 import weakref
@@ -14,6 +13,7 @@ from support import assert_close
 
 import shoal as sh
 from shoal import ops
+from shoal.system import collector_paused
 
 RNG = np.random.default_rng(0)
 W, X = RNG.normal(size=(64, 48)).astype("f"), RNG.normal(size=(5, 64)).astype("f")
@@ -27,7 +27,7 @@ def layer(weights=W):
 
 
 def memory_of(program):
-    """The device's memory for each weight that is computed from a param, by its identity."""
+    """The device memory of each weight that is computed from a param, keyed by its `id`."""
     weights = program._executable._weights._bound.values()
     return {id(weight.memory): weight.memory for weight in weights if weight.params}
 
@@ -91,7 +91,7 @@ def test_an_array_that_changes_between_compiles_is_packed_again(kind, tmp_path):
 def save_with_external_data(graph, path):
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> g (float[n, 64] x) => (float[n, 48] y)'
-        "{ product = MatMul(x, w) y = Tanh(product) }"
+        "{ h = MatMul(x, w) y = Tanh(h) }"
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(graph.arrays["w"], "w"))
     path.with_name("data").unlink(missing_ok=True)
@@ -110,18 +110,15 @@ def test_loads_of_one_version_of_a_file_share(name, save, tmp_path):
 
 
 @packing_devices
-def test_a_weight_goes_with_its_last_user(device):
+def test_a_weight_is_freed_with_its_last_user(device):
     graph = layer()
-    gc.disable()
-    try:
+    with collector_paused():
         first, second = sh.Session(device).compile(graph), sh.Session(device).compile(graph)
         (memory,) = map(weakref.ref, memory_of(first).values())
         del first
         check(second, W)
         del second
         assert memory() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

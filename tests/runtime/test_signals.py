@@ -1,4 +1,4 @@
-"""Signals during a run: it stops soon, its state changes whole or not at all, and a handler may read it."""
+"""Signals during a run: the run stops promptly, state updates are atomic, and a handler may read state."""
 
 import signal
 
@@ -13,12 +13,12 @@ from shoal.backends.signals import with_signals_deferred
 ONE = {"x": np.ones((), "f")}
 
 
-def counter(device, host_step=False):
+def counter(device, host_op=False):
     graph = sh.Graph()
     x, a, b = graph.input("x", ()), graph.state("a", 50_000), graph.state("b", 7)
     graph.update(a, a + x)
     graph.update(b, b + x)
-    graph.set_outputs(ops.cond(x > 0, lambda: x, lambda: -x) if host_step else x * 2)
+    graph.set_outputs(ops.cond(x > 0, lambda: x, lambda: -x) if host_op else x * 2)
     program = sh.Session(device).compile(graph)
     program.run(ONE)
     return program
@@ -29,10 +29,10 @@ def counts(program):
 
 
 @pytest.mark.every_device
-@pytest.mark.parametrize("host_step", [False, True])
+@pytest.mark.parametrize("host_op", [False, True])
 @pytest.mark.parametrize("inputs", [ONE, {"x": 1}])
-def test_a_run_that_raises_has_changed_no_state(device, host_step, inputs):
-    program, returned = counter(device, host_step), 1
+def test_a_run_that_raises_has_changed_no_state(device, host_op, inputs):
+    program, returned = counter(device, host_op), 1
     for _ in range(10):
         with pytest.raises(InterruptedError), handling(interrupt):
             while True:
@@ -42,7 +42,7 @@ def test_a_run_that_raises_has_changed_no_state(device, host_step, inputs):
 
 
 @pytest.mark.every_device
-def test_a_handler_reads_whole_state(device):
+def test_a_handler_reads_consistent_state(device):
     program, seen = counter(device), []
     for trial in range(10):
         with handling(lambda *_: seen.append(counts(program))):

@@ -1,3 +1,5 @@
+"""Atomic file replacement: permissions, failed and concurrent writes, and the clean-up of temporary files."""
+
 import os
 import signal
 import stat
@@ -12,8 +14,8 @@ from shoal import system
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     (tmp_path / "file").write_text("old")
-    with pytest.raises(KeyboardInterrupt), system.atomic_path(tmp_path / "file") as scratch:
-        scratch.write_text("ne")
+    with pytest.raises(KeyboardInterrupt), system.atomic_path(tmp_path / "file") as temp:
+        temp.write_text("ne")
         raise KeyboardInterrupt
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
 
@@ -23,8 +25,8 @@ def mode(path):
 
 
 def write(path, text, **options):
-    with system.atomic_path(path, **options) as scratch:
-        scratch.write_text(text)
+    with system.atomic_path(path, **options) as temp:
+        temp.write_text(text)
 
 
 @pytest.mark.parametrize("old_mode", [0o600, 0o640, 0o666, 0o444])
@@ -34,8 +36,8 @@ def test_a_write_keeps_the_mode_and_the_link_and_is_private_meanwhile(old_mode, 
     path.chmod(old_mode)
     os.utime(path, (1, 1))
     link.symlink_to(path)
-    with system.atomic_path(link) as scratch:
-        scratch.write_text("new")
+    with system.atomic_path(link) as temp:
+        temp.write_text("new")
         assert {mode(x) for x in tmp_path.iterdir() if x not in (path, link)} == {0o600}
     assert (path.read_text(), mode(path), link.is_symlink()) == ("new", old_mode, True)
     assert path.stat().st_mtime > 1
@@ -62,8 +64,8 @@ def test_a_write_keeps_the_group_or_else_closes_the_file_to_the_new_one(allowed,
     assert (path.stat().st_uid, path.stat().st_gid, mode(path)) == expected
 
 
-def test_a_write_keeps_the_access_list_and_inherits_none(tmp_path):
-    entries = [(1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]  # user 1234 may read
+def test_a_write_keeps_the_acl_and_inherits_none(tmp_path):
+    entries = [(1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]  # this ACL lets user 1234 read
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
     for name in ("listed", "plain"):
         write(tmp_path / name, "old")
@@ -71,14 +73,14 @@ def test_a_write_keeps_the_access_list_and_inherits_none(tmp_path):
         os.setxattr(tmp_path / "listed", "system.posix_acl_access", acl)
         os.setxattr(tmp_path, "system.posix_acl_default", acl)
     except (AttributeError, OSError):
-        pytest.skip("no access lists here")
+        pytest.skip("this file system has no ACLs")
     for name in ("listed", "plain"):
         write(tmp_path / name, "new")
     assert os.getxattr(tmp_path / "listed", "system.posix_acl_access") == acl
     assert "system.posix_acl_access" not in os.listxattr(tmp_path / "plain")
 
 
-def test_the_next_save_clears_up_after_killed_ones(tmp_path):
+def test_the_next_write_removes_the_temporary_files_of_killed_writers(tmp_path):
     script = (
         "import os, sys, numpy; from shoal.formats.array_files import write_arrays\n"
         "os.fsync = lambda _: os.kill(os.getpid(), 9); write_arrays(sys.argv[1], {'x': numpy.ones(3)})"
@@ -92,7 +94,7 @@ def test_the_next_save_clears_up_after_killed_ones(tmp_path):
 
 
 @pytest.mark.parametrize("durable", [True, False])
-def test_scratch_files_of_other_targets_go_once_they_are_old(durable, tmp_path):
+def test_temporary_files_of_other_targets_are_removed_once_old(durable, tmp_path):
     old, recent, foreign = ".a.0123456789ab.partial", ".b.0123456789ab.partial", ".file.notes.partial"
     for name in (old, recent, foreign):
         (tmp_path / name).touch()
@@ -103,8 +105,8 @@ def test_scratch_files_of_other_targets_go_once_they_are_old(durable, tmp_path):
 
 
 def test_overlapping_writes_to_one_path_leave_each_other_alone(tmp_path):
-    with system.atomic_path(tmp_path / "file") as scratch:
-        scratch.write_text("slow")
+    with system.atomic_path(tmp_path / "file") as temp:
+        temp.write_text("slow")
         write(tmp_path / "file", "quick")
         assert (tmp_path / "file").read_text() == "quick"
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "slow"}

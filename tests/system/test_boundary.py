@@ -1,3 +1,5 @@
+"""Only the `system` package uses interfaces that are specific to an operating system."""
+
 import re
 from pathlib import Path
 
@@ -13,4 +15,4 @@ OS_SPECIFIC = re.compile(
 def test_only_the_system_package_knows_the_operating_system():
     paths = [path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(PACKAGE / "system")]
     found = {str(path.relative_to(PACKAGE)) for path in paths if OS_SPECIFIC.search(path.read_text())}
-    assert found <= {"backends/cpu/frame.py", "backends/cpu/thread_pool.py"}
+    assert not found

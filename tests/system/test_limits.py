@@ -1,3 +1,5 @@
+"""The process's usable cores and memory, under affinity masks, cgroups and `ulimit -v`."""
+
 import os
 import subprocess
 import sys
@@ -48,7 +50,7 @@ def test_memory_obeys_the_cgroup(cgroups):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
-def test_a_limit_on_the_address_space_is_seen():
+def test_a_limit_on_the_address_space_is_detected():
     script = """
 import resource
 from shoal.system.memory import can_map

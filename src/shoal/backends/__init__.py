@@ -1,4 +1,4 @@
-"""Back ends, by the name of their device. Each is imported only when it is asked for."""
+"""The registry of back ends, by device name. A back end's module is imported only when it is needed."""
 
 import dataclasses
 import importlib
@@ -11,27 +11,27 @@ from shoal.errors import ShoalError
 
 
 class DeviceTraits(NamedTuple):
-    """What a kind of device can do. Code outside `backends` asks this, and never tests a device's name."""
+    """The capabilities of a device family. Code outside `backends` checks these, and never device names."""
 
     is_host: bool = False
-    """Its kernels run on the host's cores and in the host's memory, so inputs and outputs are not copied."""
+    """Whether the device uses the host's cores and memory, so that inputs and outputs need no copy."""
     is_reference: bool = False
-    """The other devices' answers are checked against its own."""
+    """Whether this is the reference device, against which other devices' results are checked."""
     native_all_reduce: bool = False
-    """It runs an all-reduce as one of its kernels, without returning to Python."""
+    """Whether the device runs an all-reduce as a kernel, without returning to Python."""
     gpu_collectives: bool = False
-    """Its arrays can go from GPU to GPU, by NCCL or by peer copies."""
+    """Whether the device's arrays can move directly between GPUs, by NCCL or peer copies."""
 
 
 class _Family(NamedTuple):
-    """The devices that share a name, such as `cuda:0` and `cuda:1`."""
+    """How to load the back end for devices that share a name prefix, such as `cuda:0` and `cuda:1`."""
 
     module: str
     backend: str
     library: str = ""
     """The optional package that the back end imports."""
     extra: str = ""
-    """The extra of Shoal's that installs it."""
+    """The pip extra of Shoal that installs the back end's optional package."""
     traits: DeviceTraits = DeviceTraits()
 
 
@@ -48,22 +48,23 @@ _FAMILIES = {
 
 
 def devices() -> list[Device]:
-    """Every device that Shoal knows, best first. The description of an unavailable one says why it is."""
-    found = [device for family in _FAMILIES for device in _members(family)]
-    return sorted(found, key=lambda device: (not device.available, device.software))
+    """List every device that Shoal knows, best first. An unavailable one's description gives the reason."""
+    listed = [device for family in _FAMILIES for device in _family_devices(family)]
+    return sorted(listed, key=lambda device: (not device.available, device.software))
 
 
 def find_device(name: str) -> Device:
-    """The available device of this name. A family's name means its first device.
+    """Return the available device with this name, or raise. A family name like `cuda` means its first device.
 
-    `auto` is where a Session starts: on the host, with no accelerator's library imported.
+    `auto` gives the device that a Session starts on: the CPU, or the reference device where the CPU back end
+    is unavailable. It imports no accelerator library.
     """
     if name == "auto":
-        (cpu,) = _members("cpu")
+        (cpu,) = _family_devices("cpu")
         return cpu if cpu.available else find_device("reference")
     if not isinstance(name, str) or (family := name.partition(":")[0]) not in _FAMILIES:
         raise ShoalError(f"device {name!r} is not available: choose from auto, {', '.join(_FAMILIES)}")
-    members = _members(family)
+    members = _family_devices(family)
     device = next((member for member in members if member.name == name), members[0])
     if not device.available:
         raise ShoalError(f"device {name!r} is not available: {device.description}")
@@ -74,7 +75,10 @@ def find_device(name: str) -> Device:
 
 
 def device_traits(name: str) -> DeviceTraits:
-    """It opens nothing, so it also answers for another machine's device. An unknown device has no traits."""
+    """Look up a device's traits by name. An unknown device has none.
+
+    No device is opened, so the name may be that of a device on another machine.
+    """
     family = _FAMILIES.get(name.partition(":")[0])
     return family.traits if family else DeviceTraits()
 
@@ -84,8 +88,8 @@ def open_backend(name: str, threads: int) -> Backend:
     return _backend_class(device.family)(threads, device)
 
 
-def _members(name: str) -> list[Device]:
-    """A family's devices, or one unavailable device that says why there are none."""
+def _family_devices(name: str) -> list[Device]:
+    """List a family's devices. If it has none, return one unavailable Device that gives the reason."""
     family = _FAMILIES[name]
     if not family.library:
         return _backend_class(name).devices(name)
@@ -95,7 +99,7 @@ def _members(name: str) -> list[Device]:
     except ImportError as error:
         problem = f"cannot be loaded ({error})" if _is_installed(family.library) else "is not installed"
         members = [Device(name, f"{family.library} {problem}. Run {install}", available=False)]
-    except Exception as error:  # each driver's library fails in its own way, and the list must go on
+    except Exception as error:  # driver libraries raise many types, and one must not abort the listing
         members = [Device(name, str(error) or type(error).__name__, available=False)]
     return [x if x.available else dataclasses.replace(x, install=install) for x in members]
 
@@ -106,5 +110,5 @@ def _is_installed(library: str) -> bool:
 
 def _backend_class(name: str) -> type[Backend]:
     family = _FAMILIES[name]
-    found: type[Backend] = getattr(importlib.import_module(f"{__name__}.{family.module}"), family.backend)
-    return found
+    backend: type[Backend] = getattr(importlib.import_module(f"{__name__}.{family.module}"), family.backend)
+    return backend

@@ -1,20 +1,23 @@
-"""What every back end provides."""
+"""The interfaces that every back end implements, and the records that back ends report."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from shoal.backends.signals import with_signals_deferred
 from shoal.errors import ShoalError
-from shoal.ir import Array, DType, Graph, Node
+from shoal.ir import Array, DType, Graph, Node, TensorType
 from shoal.ir.sizes import evaluate
 from shoal.ops.control_flow import HostOp
 from shoal.system import require_memory
+
+if TYPE_CHECKING:
+    from shoal.compiler.buffers import Buffer
 
 RunIterations: TypeAlias = Callable[[Sequence[Array], Sequence[Array], int], int]
 """A function `(inputs, outputs, count)` that runs a loop's body up to `count` times in native code.
@@ -26,46 +29,49 @@ output is the continue flag, and the loop ends once it is false. The result is h
 
 @dataclass(frozen=True)
 class Device:
-    """A place to run programs, as `devices()` lists it."""
+    """A device that programs can run on, as `devices()` lists it."""
 
     name: str
     description: str
     available: bool = True
     software: bool = False
-    """Whether it is an emulation, there to check answers. `auto` picks no such accelerator."""
+    """Whether the device is a software emulation, meant for checking results. `auto` never picks an emulated
+    accelerator."""
     memory: int = 0
-    """The bytes that it has of its own, or 0 if it uses the host's."""
+    """The bytes of dedicated device memory, or 0 if the device uses the host's memory."""
     lacks: tuple[DType, ...] = ()
-    """The dtypes that a graph on this device cannot have."""
+    """The dtypes that this device does not support."""
     alias_of: str | None = None
-    """The name under which the list already has this very device."""
+    """If `devices()` also lists this same hardware under another name, that name."""
     install: str | None = None
     """For an unavailable device, the command that installs its libraries."""
 
     @property
     def family(self) -> str:
-        """`cuda`, for `cuda:1`."""
+        """The device's name without its index: `cuda` for `cuda:1`."""
         return self.name.partition(":")[0]
 
 
 class UnsupportedDtype(ShoalError):
-    """A graph needs a dtype that its device does not have."""
+    """A graph needs a dtype that its device does not support."""
 
 
 @dataclass(frozen=True)
 class Stats:
+    """A compiled program's kernel counts and memory use."""
+
     kernels: int = 0
-    """Kernel launches in one run."""
+    """The number of kernel launches in one run."""
     compilations: int = 0
-    """Kernels compiled so far, not counting those that a cache had."""
+    """The number of kernels compiled so far, not counting cache hits."""
     arena_bytes: int = 0
-    """Memory held for intermediate results."""
+    """The bytes allocated for intermediate results."""
     weight_bytes: int = 0
-    """Memory held for params, constants and state."""
+    """The bytes allocated for params, constants and state."""
 
 
 class KernelReport(NamedTuple):
-    """One launch of a run, with the work that it does at the run's sizes."""
+    """One kernel launch of a run, with its FLOPs and memory traffic at that run's sizes."""
 
     name: str
     ops: tuple[str, ...]
@@ -74,20 +80,26 @@ class KernelReport(NamedTuple):
     flops: int
     bytes: int
     calls: int = 1
-    """In a loop it runs once a turn, and the work is that of all the turns."""
+    """How many times the kernel is launched. In a loop this is the trip count, and `flops` and `bytes` are
+    totals over all iterations."""
+
+
+def total_bytes(tensors: Iterable[TensorType | Buffer], sizes: Mapping[str, int] = {}) -> int:
+    """The combined size of some tensor types or buffers, with `sizes` for any dynamic dimensions."""
+    return sum(evaluate(tensor.nbytes, sizes) for tensor in tensors)
 
 
 def zero_states(graph: Graph) -> dict[str, Array]:
-    require_memory(
-        sum(evaluate(state.type.nbytes, {}) for state in graph.states.values()), "holding the state"
-    )
-    return {
-        name: np.zeros(state.type.shape_at({}), state.dtype.numpy) for name, state in graph.states.items()
-    }
+    """Allocate a zero-filled host array for each of a graph's states."""
+    require_memory(total_bytes(x.type for x in graph.states.values()), "holding the state")
+    return {name: np.zeros(x.type.shape_at({}), x.dtype.numpy) for name, x in graph.states.items()}
 
 
 def require_dtypes(graph: Graph, device: Device) -> None:
-    """Refuse a graph that the device cannot hold. Folding constants first may spare it."""
+    """Raise UnsupportedDtype if the graph uses a dtype that the device lacks.
+
+    Fold constants before this check, since folding may remove every value of such a dtype.
+    """
     values = [*graph.inputs.values(), *graph.states.values(), *graph.results]
     values += (value for node in graph.nodes for value in (*node.inputs, *node.outputs))
     if lacking := [value for value in values if value.dtype in device.lacks]:
@@ -100,82 +112,88 @@ def require_dtypes(graph: Graph, device: Device) -> None:
 
 
 class DeviceArrays(abc.ABC):
-    """Inputs and outputs that stay in a device's own memory."""
+    """A back end's support for inputs and outputs that stay in device memory."""
 
     @abc.abstractmethod
     def adopt(self, data: Any, dtype: DType, what: str) -> Any:
-        """A user's array as kernels need it, or None if it is on the host."""
+        """Import a user's device array in the dtype and layout that kernels need. Host data gives None."""
 
     @abc.abstractmethod
     def run(
         self, executable: Executable, inputs: Sequence[Any], sizes: Mapping[str, int], *, fetch: bool
     ) -> list[Any]:
-        """`Executable.run`, where any input may be adopted. Outputs come to the host only with `fetch`."""
+        """Like `Executable.run`, but on inputs from `adopt` too. `fetch` copies outputs to the host."""
 
 
 class Executable(abc.ABC):
-    """A compiled graph. `Program` checks all that it passes in, and makes one call at a time.
+    """A graph compiled for one device. Its `Program` validates all arguments and makes one call at a time.
 
-    It must not be part of a reference cycle, so that its memory goes back as soon as its Program is dropped.
+    An executable must not be part of a reference cycle, so that its memory is freed as soon as its Program is
+    dropped.
     """
 
     graph: Graph
-    """The graph as it runs, after any passes."""
+    """The graph that this executable runs, after any optimisation passes."""
     arrays: DeviceArrays | None = None
-    """Those of its back end."""
+    """The back end's support for device-resident inputs and outputs, if it has any."""
     signal_safe = False
-    """Whether a signal handler may run during a call, and raise or read state. Then `run` lets none run from
-    its first change of state until it has returned. For other executables, callers defer signals."""
+    """Whether a Python signal handler may run during a call, and there raise or read state. If so, `run` lets
+    no handler run between its first state update and its return. If not, callers must defer signals."""
     replicable = False
-    """Whether it has `replica`."""
+    """Whether this executable implements `replica`."""
 
     def replica(self) -> Self:
-        """For a graph with no state: an executable that can run while this one does, and be made meanwhile.
+        """Make a copy of a stateless executable that can run concurrently with it, even while it is running.
 
-        It shares the code and the present weights, and has working memory of its own. Nothing writes to it.
+        The copy shares the code and the current weights, and has its own working memory. Callers never
+        `write` to a replica.
         """
         raise NotImplementedError
 
     @abc.abstractmethod
     def write(self, name: str, array: Array) -> None:
-        """Set a param or a state. Nobody changes the array afterwards."""
+        """Set a param or a state. The caller does not modify the array afterwards, so it may be kept."""
 
     @abc.abstractmethod
     def read_state(self, name: str) -> Array:
-        """A copy of a state."""
+        """Return a copy of a state's current value."""
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        """New arrays for the outputs. Inputs are in the graph's order, aligned and row-major."""
+        """Run the graph, and return new output arrays. Inputs are in graph order, aligned and row-major."""
 
     def prepare(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
-        """Do the slow work that `run` needs for new sizes, such as compiling, while Ctrl-C can stop it."""
+        """Do the slow work that new sizes need, such as compiling, before signals are deferred for `run`."""
 
     def run_atomically(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        """`run`, so that no signal can make it raise once it has changed state."""
+        """Call `run` in such a way that no signal handler can make it raise after it has updated state."""
         if self.signal_safe:
             return self.run(inputs, sizes)
         self.prepare(sizes)
         return with_signals_deferred(self.run, inputs, sizes)
 
     def repeat(self, inputs: Any) -> list[Array] | None:
-        """Run on a user's unchecked dict, if its arrays are just like those of the last run."""
+        """The fast path: run directly on a user's unvalidated dict of inputs.
+
+        It returns None, and the caller takes the slow path, unless the arrays have the dtypes, shapes and
+        layout of the last run's.
+        """
         return None
 
     @property
     def run_iterations(self) -> RunIterations | None:
-        """What repeats the last run as the body of a loop, if the device has such a thing."""
+        """A function that runs this graph as a loop body at the last run's sizes, or None if unsupported."""
         return None
 
     def stats(self) -> Stats:
         return Stats()
 
     def kernels(self, sizes: Mapping[str, int]) -> list[KernelReport]:
-        """The launches of a run, in order."""
+        """Describe the kernel launches of a run with these sizes, in order."""
         return []
 
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
-        """Run, and return the seconds that each of `kernels` took."""
+        """Run once, and return the seconds taken by each launch that `kernels` lists."""
         return []
 
     def host_ops(self) -> list[Node]:
@@ -183,16 +201,19 @@ class Executable(abc.ABC):
         return [node for node in self.graph.nodes if isinstance(node.op, HostOp)]
 
     def code(self, form: str) -> dict[str, str]:
-        """The source of each distinct kernel, by name.
+        """The source of each distinct kernel, by kernel name.
 
-        `form` is "kernel", "source" for the device's own language, or on the CPU "llvm" or "asm".
+        `form` is "kernel" for Shoal's kernel language, "source" for the device's own language, or on the CPU
+        "llvm" or "asm".
         """
         return {}
 
 
 class Backend(abc.ABC):
+    """Compiles graphs for one opened device."""
+
     runs_control_flow = False
-    """Whether `compile` takes graphs with host ops. If not, the runtime cuts the graph around them."""
+    """Whether `compile` accepts graphs with host ops. If not, the runtime splits a graph around them."""
     arrays: DeviceArrays | None = None
 
     def __init__(self, threads: int, device: Device) -> None:
@@ -201,19 +222,20 @@ class Backend(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def devices(cls, family: str) -> list[Device]:
-        """The devices that go by this name: one or more, best first. Several cards are `name:0`, `name:1`.
+        """List the devices of a family, best first. GPUs are numbered, as in `cuda:0` and `cuda:1`.
 
-        With none it raises an error that says why, or the ImportError of its library.
+        If there are none, this raises an error that gives the reason, or the ImportError of a missing
+        library.
         """
 
     def device(self) -> Device:
-        """The one of `devices` that this back end was opened on."""
+        """The device that this back end was opened on."""
         return self._device
 
     def lower_host_ops(self, graph: Graph) -> Graph:
-        """The graph, with the host ops that this device can carry out restated as ops for `compile`."""
+        """Rewrite the host ops that this device can run natively into ops that `compile` accepts."""
         return graph
 
     @abc.abstractmethod
     def compile(self, graph: Graph) -> Executable:
-        """Compile a verified graph. Its states start as zeros, and its params are written afterwards."""
+        """Compile a verified graph. Its states start as zeros, and the caller then writes its params."""

@@ -1,4 +1,4 @@
-"""The disk cache of compiled code. It is only ever a short cut: whatever goes wrong, the caller compiles."""
+"""The disk cache of compiled kernels. Any error is treated as a cache miss, so the caller just compiles."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from shoal.system import atomic_path, cache_folder
 
-MOST_BYTES = 256 << 20
+MAX_CACHE_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 _SUFFIX = ".kernel"
 
 
 class DiskCache:
-    """Each entry is a digest of its key and its code, and then the code."""
+    """One file per key. A file holds a checksum of the key and the code, followed by the code."""
 
     def __init__(self) -> None:
         self.folder = cache_folder()
@@ -22,7 +22,7 @@ class DiskCache:
     def read(self, key: str) -> bytes | None:
         try:
             with self._path(key).open("rb") as entry:
-                digest, code = entry.read(_DIGEST_BYTES), entry.read(MOST_BYTES)
+                digest, code = entry.read(_DIGEST_BYTES), entry.read(MAX_CACHE_BYTES)
         except OSError:
             return None
         return code if digest == _digest(key, code) else None
@@ -30,20 +30,18 @@ class DiskCache:
     def write(self, key: str, code: bytes) -> None:
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with atomic_path(self._path(key), durable=False) as scratch:
-                scratch.write_bytes(_digest(key, code) + code)
-            if key.endswith("00"):  # keys are hashes, so this is one write in 256
+            with atomic_path(self._path(key), durable=False) as temp:
+                temp.write_bytes(_digest(key, code) + code)
+            if key.endswith("00"):  # keys end in a hex digest, so one write in 256 trims the cache
                 self.trim()
 
     def trim(self) -> None:
-        """Remove the oldest entries while the cache is over its limit."""
-        entries = sorted(
-            ((path.stat(), path) for path in self.folder.glob(f"*{_SUFFIX}")), key=lambda e: -e[0].st_mtime
-        )
-        held = 0
-        for status, path in entries:
-            held += status.st_size
-            if held > MOST_BYTES:
+        """Delete the oldest entries until the cache is within `MAX_CACHE_BYTES`."""
+        entries = [(path.stat(), path) for path in self.folder.glob(f"*{_SUFFIX}")]
+        total = 0
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            total += status.st_size
+            if total > MAX_CACHE_BYTES:
                 path.unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:

@@ -1,36 +1,30 @@
-"""A plan's launches, in a user's terms."""
+"""Describes a plan's kernel launches to the user, in profiles and in error messages."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from shoal.backends.base import KernelReport
 from shoal.compiler.fusion.groups import Launch
 from shoal.errors import ShoalError
-from shoal.ir import Node, Size
+from shoal.ir import Node
 from shoal.ir.sizes import evaluate
-from shoal.ir.types import MAX_ELEMENTS
 from shoal.ops.indexing import index_error
 
 
-def report(name: str, launch: Launch, sizes: Mapping[str, int]) -> KernelReport:
-    times = launch.loop.times if launch.loop else 1
+def kernel_report(name: str, launch: Launch, sizes: Mapping[str, int]) -> KernelReport:
+    calls = launch.loop.times if launch.loop else 1
     return KernelReport(
         name,
         tuple(node.op.name for node in launch.nodes),
         tuple(evaluate(size, sizes) for size in launch.shape),
         launch.nodes[0].origin if launch.nodes else "",
-        evaluate(launch.template.flops * times, sizes),
-        sum(evaluate(size * times, sizes) for size in launch.traffic),
-        evaluate(times, sizes),
+        evaluate(launch.template.flops * calls, sizes),
+        sum(evaluate(size * calls, sizes) for size in launch.traffic),
+        evaluate(calls, sizes),
     )
 
 
-def require_countable(domains: Iterable[Size], sizes: Mapping[str, int]) -> None:
-    """`domains` count the launches' elements. With a broadcast they can be far more than memory holds."""
-    if any(evaluate(size, sizes) > MAX_ELEMENTS for size in domains):
-        raise ShoalError("with these inputs a tensor is too large: the limit is 2**48 elements")
-
-
-def bad_index(node: Node, index: int, size: int) -> ShoalError:
+def index_fault_error(node: Node, index: int, size: int) -> ShoalError:
+    """The error for an out-of-range index that a kernel reported, naming the op and its source line."""
     return ShoalError(f"{node.op.name}: {index_error(index, size)} ({node.origin})")

@@ -1,4 +1,4 @@
-"""The `reference` device: each op's NumPy definition in turn, with no passes. Slow, and the tests' oracle."""
+"""The `reference` device: it runs each op's NumPy definition, unoptimised. Tests use it as their oracle."""
 
 from __future__ import annotations
 
@@ -27,27 +27,30 @@ class ReferenceBackend(Backend):
 
 
 class Interpreter(Executable):
+    """Evaluates a graph node by node with NumPy, and keeps its params and states as host arrays."""
+
     signal_safe = replicable = True
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._held = zero_states(graph)
+        self._arrays = zero_states(graph)
 
     def replica(self) -> Self:
         replica = copy.copy(self)
-        replica._held = dict(self._held)
+        replica._arrays = dict(self._arrays)
         return replica
 
     def write(self, name: str, array: Array) -> None:
-        self._held[name] = array
+        self._arrays[name] = array
 
     def read_state(self, name: str) -> Array:
-        return self._held[name].copy()
+        return self._arrays[name].copy()
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        graph, arrays = self.graph, self._held | dict(zip(self.graph.inputs, inputs))
+        graph, arrays = self.graph, self._arrays | dict(zip(self.graph.inputs, inputs))
         known = {value: arrays[name] for name, value in graph.sources.items() if name in arrays}
         results = [np.array(x, order="C") for x in evaluate_values(graph.nodes, graph.results, known, sizes)]
         outputs, states = results[: len(graph.outputs)], zip(graph.updates, results[len(graph.outputs) :])
-        self._held |= states  # an operator, so that no signal handler runs before the return
+        # Unlike a call of dict.update, `|=` lets no signal handler run between the update and the return.
+        self._arrays |= states
         return outputs

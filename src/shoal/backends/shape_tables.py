@@ -1,7 +1,8 @@
-"""Tables that depend on a run's sizes alone, such as where a resized image takes its pixels from.
+"""Computes shape tables on the host when the device lacks the dtype that they are computed in.
 
-They may be worked out in a dtype that the device lacks, though the model's own tensors have none of it. Then
-the host computes them for each new set of sizes, and the device gets them as inputs.
+A shape table is a tensor that depends only on a run's dynamic sizes, such as the source coordinates of an
+image resize. It may be computed in float64 even though no tensor of the model is. The host then evaluates it
+for each new set of sizes, and passes it to the device as an extra input.
 """
 
 from __future__ import annotations
@@ -18,8 +19,11 @@ from shoal.ops.evaluate import evaluate_values
 
 
 def compile_with_tables(graph: Graph, device: Device, compile: Callable[[Graph], Executable]) -> Executable:
-    """`compile(graph)`, less the tables that the device cannot compute. Fixed ones are left to be folded."""
-    if not (tables := _tables(graph, device)):
+    """Call `compile` on the graph, with each shape table that the device cannot compute made an input.
+
+    A table of static sizes stays in the graph, where constant folding removes it.
+    """
+    if not (tables := _host_tables(graph, device)):
         return compile(graph)
     names = (name for number in itertools.count() if (name := f"table{number}") not in graph.sources)
 
@@ -28,61 +32,67 @@ def compile_with_tables(graph: Graph, device: Device, compile: Callable[[Graph],
             return None
         return [new.input(next(names), x.shape, x.dtype) for x in node.outputs]
 
-    return _WithTables(compile(rewrite(graph, rule)), list(tables))
+    return _TableFeedingExecutable(compile(rewrite(graph, rule)), list(tables))
 
 
-def _tables(graph: Graph, device: Device) -> dict[Value, None]:
-    """In order, the values that come from sizes and constants alone, straight out of a lacking dtype."""
+def _host_tables(graph: Graph, device: Device) -> dict[Value, None]:
+    """Find, in graph order, the shape tables that the host must compute.
+
+    These are the values that depend only on dynamic sizes and constants, and whose op converts from a dtype
+    that the device lacks to one that it has.
+    """
     if not any(x.dtype in device.lacks for node in graph.nodes for x in node.outputs):
         return {}
-    varies: dict[Value, bool] = {}
+    is_dynamic: dict[Value, bool] = {}
     tables: dict[Value, None] = {}
     for node in live_nodes(graph.nodes, graph.results):
-        if all(x in varies for x in node.inputs):
-            dynamic = bool(node.op.dimensions) or any(varies[x] for x in node.inputs)
-            varies.update(dict.fromkeys(node.outputs, dynamic))
-            reads, gives = (any(x.dtype in device.lacks for x in xs) for xs in (node.inputs, node.outputs))
-            if dynamic and reads and not gives:
+        if all(x in is_dynamic for x in node.inputs):
+            dynamic = bool(node.op.dimensions) or any(is_dynamic[x] for x in node.inputs)
+            is_dynamic.update(dict.fromkeys(node.outputs, dynamic))
+            reads, writes = (any(x.dtype in device.lacks for x in xs) for xs in (node.inputs, node.outputs))
+            if dynamic and reads and not writes:
                 tables.update(dict.fromkeys(node.outputs))
     return tables
 
 
-class _WithTables(Executable):
-    def __init__(self, rest: Executable, tables: Sequence[Value]) -> None:
-        self.graph, self._rest, self._tables = rest.graph, rest, tables
-        self.signal_safe = rest.signal_safe
+class _TableFeedingExecutable(Executable):
+    """Wraps an executable whose last inputs are shape tables, and computes those on the host."""
+
+    def __init__(self, inner: Executable, tables: Sequence[Value]) -> None:
+        self.graph, self._inner, self._host_tables = inner.graph, inner, tables
+        self.signal_safe = inner.signal_safe
         self._nodes = live_nodes(tables[0].graph.nodes, tables)
-        self._last: tuple[Mapping[str, int], list[Array]] | None = None
+        self._cached: tuple[Mapping[str, int], list[Array]] | None = None
 
     def write(self, name: str, array: Array) -> None:
-        self._rest.write(name, array)
+        self._inner.write(name, array)
 
     def read_state(self, name: str) -> Array:
-        return self._rest.read_state(name)
+        return self._inner.read_state(name)
 
     def prepare(self, sizes: Mapping[str, int]) -> None:
-        self._rest.prepare(sizes)
+        self._inner.prepare(sizes)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        return self._rest.run([*inputs, *self._at(sizes)], sizes)
+        return self._inner.run([*inputs, *self._evaluate_tables(sizes)], sizes)
 
     def stats(self) -> Stats:
-        return self._rest.stats()
+        return self._inner.stats()
 
     def kernels(self, sizes: Mapping[str, int]) -> list[KernelReport]:
-        return self._rest.kernels(sizes)
+        return self._inner.kernels(sizes)
 
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
-        return self._rest.time_kernels([*inputs, *self._at(sizes)], sizes)
+        return self._inner.time_kernels([*inputs, *self._evaluate_tables(sizes)], sizes)
 
     def host_ops(self) -> list[Node]:
-        return [node for node in self._nodes if not node.op.moves_data] + self._rest.host_ops()
+        return [node for node in self._nodes if not node.op.moves_data] + self._inner.host_ops()
 
     def code(self, form: str) -> dict[str, str]:
-        return self._rest.code(form)
+        return self._inner.code(form)
 
-    def _at(self, sizes: Mapping[str, int]) -> list[Array]:
-        if self._last is None or self._last[0] != sizes:
-            arrays = evaluate_values(self._nodes, self._tables, {}, sizes)
-            self._last = dict(sizes), [np.array(array, order="C") for array in arrays]
-        return self._last[1]
+    def _evaluate_tables(self, sizes: Mapping[str, int]) -> list[Array]:
+        if self._cached is None or self._cached[0] != sizes:
+            arrays = evaluate_values(self._nodes, self._host_tables, {}, sizes)
+            self._cached = dict(sizes), [np.array(array, order="C") for array in arrays]
+        return self._cached[1]

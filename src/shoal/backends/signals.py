@@ -1,13 +1,15 @@
-"""Keeping signal handlers out of the stretch between a change of state and the return that reports it.
+"""Keeps Python signal handlers from running between a state update and the return that reports it.
 
-CPython runs a handler only when it enters a Python function, jumps backwards, or returns from a call to a C
-function. Returning from a Python function, unpacking an iterator and reading an attribute run none, even if C
-code does the work. So code that has changed state can get back to its caller before Ctrl-C raises anything.
+CPython runs a pending handler only when it enters a Python function, jumps backwards, or returns from a call
+to a C function. Returning from a Python function, unpacking an iterator and reading an attribute run no
+handler, even if C code does the work. By using only those, code that has updated state can return to its
+caller before Ctrl-C raises KeyboardInterrupt.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps these in Python, where handlers could run
+# The `signal` module wraps `_signal` in Python functions, and entering one could run a pending handler.
+import _signal  # type: ignore[import-not-found]
 import _thread
 import itertools
 import threading
@@ -20,32 +22,39 @@ T = TypeVar("T")
 _STANDARD_SIGNALS = range(1, 32)
 
 
-class QuietLock(_thread.RLock):  # type: ignore[misc]
-    """A re-entrant lock whose properties acquire and release it. Unlike `with`, they run no handler after."""
+class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
+    """An RLock that is acquired by reading `lock.acquired`, and released by reading `lock.released`.
+
+    Unlike a method call or a `with` block, reading a property runs no pending signal handler afterwards.
+    """
 
     acquired = property(_thread.RLock.acquire)
     released = property(_thread.RLock.release)
 
 
-def call_quietly(function: Callable[[Any], T], argument: Any) -> T:
-    """Call a C function, and leave any signal that it did not handle pending."""
+def call_without_signal_check(function: Callable[[Any], T], argument: Any) -> T:
+    """Call a C function without letting Python run pending signal handlers when that function returns."""
     (result,) = map(function, (argument,))
     return result
 
 
 def with_signals_deferred(function: Callable[..., T], *arguments: Any) -> T:
-    """Call a function. Signals that arrive meanwhile are pending again when this returns or raises."""
+    """Call a function with Python's signal handlers held back.
+
+    Signals that arrive meanwhile are pending again when the call returns or raises. Off the main thread,
+    where handlers never run, this is a plain call.
+    """
     if threading.get_ident() != threading.main_thread().ident:
         return function(*arguments)
-    found = zip(_STANDARD_SIGNALS, map(_signal.getsignal, _STANDARD_SIGNALS))
-    handlers = {number: handler for number, handler in found if callable(handler)}
+    installed = zip(_STANDARD_SIGNALS, map(_signal.getsignal, _STANDARD_SIGNALS))
+    handlers = {number: handler for number, handler in installed if callable(handler)}
     arrived: list[int] = []
     deferring = True
 
     def defer(number: int, frame: FrameType | None) -> None:
         if deferring:
             arrived.append(number)
-        else:  # another handler raised before this signal's own was put back
+        else:  # another handler raised during the restore, and left `defer` installed for this signal
             handlers[number](number, frame)
 
     restore = itertools.starmap(_signal.signal, handlers.items())

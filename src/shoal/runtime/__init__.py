@@ -1,1 +1,1 @@
-"""Running compiled graphs: checking inputs, holding weights and state, and host steps."""
+"""Runs compiled graphs: checks their inputs, holds their params and state, and executes host ops."""

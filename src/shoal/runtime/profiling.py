@@ -1,4 +1,4 @@
-"""Looking inside a Program: its kernels, their code, and where a run's time goes."""
+"""Inspects and profiles a Program: its kernel launches, their generated code, and their run times."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def optimised_graph(program: Program) -> Graph:
 
 
 def kernels(program: Program, sizes: Mapping[str, int]) -> list[KernelReport]:
-    """The launches of a run, in order. A graph with host ops has no fixed order, and lists none."""
+    """The kernel launches of a run, in order. A graph with host ops has no fixed order, and lists none."""
     return program._executable.kernels(sizes)
 
 
@@ -38,26 +38,27 @@ def code(program: Program, form: str) -> dict[str, str]:
 
 
 def time_run(program: Program, inputs: Mapping[str, Any]) -> float:
+    """Run the program once, and return the seconds that it took."""
     started = time.perf_counter()
     program.run(inputs)
     return time.perf_counter() - started
 
 
 def time_kernels(program: Program, inputs: Mapping[str, Any], runs: int) -> list[Timed]:
-    """Each of `kernels` with its median time. These are real runs, which update any state."""
+    """Each kernel launch with its median time over `runs` runs. The runs are real, so they update state."""
 
     def measure() -> list[Timed]:
-        arrays, sizes = program._checked(inputs)
+        arrays, sizes = program._check_inputs(inputs)
         if not (reports := kernels(program, sizes)):
             return []
         rounds = [program._executable.time_kernels(arrays, sizes) for _ in range(runs)]
         return list(map(Timed, reports, np.median(rounds, axis=0).tolist()))
 
-    return program._exclusively("timing the kernels", measure)
+    return program._call_locked("timing the kernels", measure)
 
 
 def chrome_trace(profile: Sequence[Timed]) -> dict[str, Any]:
-    """The launches end to end, in the Trace Event format, whose times are microseconds."""
+    """A profile in Chrome's Trace Event format, with the launches laid end to end. Times are microseconds."""
     events, start = [], 0.0
     for kernel, seconds in profile:
         span = {"ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": seconds * 1e6}

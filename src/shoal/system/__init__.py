@@ -1,6 +1,6 @@
-"""The only package that knows the operating system: cores, memory, mapped files and safe writes to disk.
+"""The only package that knows the operating system: cores, memory, mapped files and atomic writes.
 
-What every process needs is exported here. The other modules are imported by name, when they are used.
+The functions that every process needs are exported here. The other modules are imported by their users.
 """
 
 from shoal.system.atomic_files import atomic_path

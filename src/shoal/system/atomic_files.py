@@ -1,4 +1,4 @@
-"""Replacing a file all at once, so that no reader sees half of it, even if the writer is killed."""
+"""Atomic file replacement: no reader sees a half-written file, even if the writer is killed."""
 
 import contextlib
 import fcntl
@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_SCRATCH_NAME = r"(?s)\..*\.[0-9a-f]{12}\.(?:partial|lock)"
-_SCRATCH_NAME_CHARACTERS = 50
-"""At four bytes each, they leave room for the suffix in a file name of 255 bytes."""
+_TEMP_NAME_PATTERN = r"(?s)\..*\.[0-9a-f]{12}\.(?:partial|lock)"
+_MAX_PREFIX_CHARACTERS = 50
+"""A temporary file's name begins with at most this many characters of its target's name. At four bytes a
+character, that leaves room for the suffix within the 255-byte limit on file names."""
 _ABANDONED_AFTER_SECONDS = 3600
 _swept_folders: set[Path] = set()
 
@@ -19,73 +20,77 @@ _swept_folders: set[Path] = set()
 def atomic_path(
     path: str | os.PathLike[str], *, durable: bool = True, private: bool = False
 ) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` once the block has filled it and ended without error.
+    """Yield a temporary path that replaces `path` once the block has written it and ended without error.
 
-    A symbolic link is followed. The new file takes the permissions of the old one, and until then only its
-    owner can open it; a `private` file stays that way. A `durable` file also survives a power cut.
+    If `path` is a symbolic link, its target is replaced. When an old file exists, the new one takes its
+    permissions, and until then only the owner can open it. A `private` file stays readable by its owner
+    alone. A `durable` file is synced to disk, so that it survives a power cut.
     """
     target = Path(os.path.realpath(path))
-    prefix = f".{target.name[:_SCRATCH_NAME_CHARACTERS]}"
-    # Listing a cache of thousands of files for each new entry would cost more than the writes.
+    prefix = f".{target.name[:_MAX_PREFIX_CHARACTERS]}"
+    # Writes that are not durable clean a folder only once per process: listing a cache of thousands of
+    # files for each new entry would cost more than the write.
     if durable or target.parent not in _swept_folders:
-        _remove_abandoned_scratch(target.parent, prefix)
+        _remove_abandoned_temps(target.parent, prefix)
         _swept_folders.add(target.parent)
-    with _locked_scratch(target.parent, prefix) as scratch:
+    with _locked_temp_path(target.parent, prefix) as temp:
         if private or target.exists():
-            scratch.touch(0o600, exist_ok=False)
-        yield scratch
-        with scratch.open("rb") as written:
+            temp.touch(0o600, exist_ok=False)
+        yield temp
+        with temp.open("rb") as written:
             if not private:
-                _copy_permissions(target, scratch)
+                _copy_permissions(target, temp)
             if durable:
                 os.fsync(written.fileno())
-        scratch.replace(target)
+        temp.replace(target)
 
 
 @contextlib.contextmanager
-def _locked_scratch(folder: Path, prefix: str) -> Iterator[Path]:
-    """An unused path, beside a lock file that stays locked until the block ends or the process dies.
+def _locked_temp_path(folder: Path, prefix: str) -> Iterator[Path]:
+    """Yield an unused temporary path, whose lock file stays locked until the block or the process ends.
 
-    The lock has a file of its own because on SMB a locked file cannot be written through another descriptor.
+    The lock is a separate file because on SMB a locked file cannot be written through another descriptor.
     """
     while True:
         lock = folder / f"{prefix}.{os.urandom(6).hex()}.lock"
         descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            with contextlib.suppress(OSError):  # where there are no locks, nothing is taken for abandoned
+            # On a file system without locks, the clean-up fails to lock too, and so leaves these files alone.
+            with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if lock.exists():  # another writer may have swept it away before it was locked
+            if lock.exists():  # another writer's clean-up may have deleted the file before it was locked
                 yield lock.with_suffix(".partial")
                 return
         finally:
-            _remove_scratch(lock)
+            _remove_temp_files(lock)
             os.close(descriptor)
 
 
-def _remove_abandoned_scratch(folder: Path, prefix: str) -> None:
-    """Delete the scratch files of writers that were killed.
+def _remove_abandoned_temps(folder: Path, prefix: str) -> None:
+    """Delete the temporary files that killed writers left in a folder, which are those that nobody locks.
 
-    Those of other targets must also be old, since some network file systems hide other machines' locks.
+    A file whose name lacks `prefix` belongs to another target. It must also be over an hour old, since some
+    network file systems do not show other machines' locks.
     """
     with contextlib.suppress(OSError):
-        for name in filter(re.compile(_SCRATCH_NAME).fullmatch, os.listdir(folder)):
-            with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        for name in filter(re.compile(_TEMP_NAME_PATTERN).fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 age = time.time() - (folder / name).lstat().st_mtime
                 if name.startswith(prefix) or age > _ABANDONED_AFTER_SECONDS:
                     if (lock := (folder / name).with_suffix(".lock")).is_file():
-                        fcntl.flock(held.enter_context(lock.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    _remove_scratch(lock)
+                        fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    _remove_temp_files(lock)
 
 
-def _remove_scratch(lock: Path) -> None:
+def _remove_temp_files(lock: Path) -> None:
     for path in (lock.with_suffix(".partial"), lock):
         with contextlib.suppress(OSError):
             path.unlink()
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Give `new` the owner, group, mode and access list of `old`, as far as the system allows."""
-    with contextlib.suppress(OSError):  # there is no old file, or its file system has no permissions
+    """Give the file `new` the owner, group, mode and ACL of the file `old`, as far as the system allows."""
+    with contextlib.suppress(OSError):  # the old file may be missing, or its file system lack permissions
         status = old.stat()
         import shutil
 
@@ -94,10 +99,10 @@ def _copy_permissions(old: Path, new: Path) -> None:
                 os.chown(new, owner, group)
         if hasattr(os, "removexattr"):
             with contextlib.suppress(OSError):
-                os.removexattr(new, "system.posix_acl_access")  # inherited from the folder
+                os.removexattr(new, "system.posix_acl_access")  # drop the ACL inherited from the folder
         if new.stat().st_gid == status.st_gid:
             shutil.copystat(old, new)
             os.utime(new)
-        else:  # the new group and all other users get only what both had
-            shared = status.st_mode >> 3 & status.st_mode & 0o7
-            new.chmod(status.st_mode & 0o700 | shared << 3 | shared)
+        else:  # the group differs, so "group" and "other" get only the permissions that both had
+            common_bits = status.st_mode >> 3 & status.st_mode & 0o7
+            new.chmod(status.st_mode & 0o700 | common_bits << 3 | common_bits)

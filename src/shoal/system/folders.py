@@ -1,13 +1,13 @@
-"""The user's folders for Shoal's own files. They may not exist yet."""
+"""The per-user folders that hold Shoal's own files. The functions here do not create them."""
 
 import os
 from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """For what Shoal can make again: kernels, calibrations and copies of weights."""
-    if chosen := os.environ.get("SHOAL_CACHE_DIR"):
-        return Path(chosen)
+    """The folder for files that Shoal can regenerate: kernels, calibrations and copies of weights."""
+    if override := os.environ.get("SHOAL_CACHE_DIR"):
+        return Path(override)
     import platformdirs
 
     return platformdirs.user_cache_path("shoal")

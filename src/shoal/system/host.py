@@ -1,4 +1,4 @@
-"""What kind of machine this is."""
+"""Identifies the host's operating system and CPU architecture."""
 
 import os
 import platform
@@ -6,7 +6,7 @@ import sys
 
 
 def platform_name() -> str:
-    """Such as `Linux x86_64`."""
+    """The operating system and the CPU architecture, such as `Linux x86_64`."""
     return f"{platform.system()} {platform.machine()}"
 
 

@@ -1,16 +1,19 @@
-"""Telling which arrays keep their elements for as long as they live."""
+"""Detects arrays whose contents cannot change, so that results computed from them can be cached."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.system.mapped_files import _Copy, _owner, _WatchedMapping
+from shoal.system.mapped_files import FileCopy, WatchedMapping, base_buffer
 
 
 def is_immutable(array: NDArray[Any]) -> bool:
-    """Whether it views bytes, a watched file or a read-only array. Its own memory could be made writeable."""
+    """Whether an array is a view of `bytes`, of a file from `watched_contents`, or of a read-only array.
+
+    An array that owns its memory never counts, because its holder can make it writeable again.
+    """
     base = array.base
     if isinstance(base, np.ndarray) and base.flags.owndata:
         return not (array.flags.writeable or base.flags.writeable)
-    return isinstance(_owner(array), bytes | _Copy | _WatchedMapping)
+    return isinstance(base_buffer(array), bytes | FileCopy | WatchedMapping)

@@ -1,4 +1,4 @@
-"""How much memory this process may use, and giving back what it no longer needs."""
+"""The process's memory: its limits, errors for allocations that do not fit, and the heap and collector."""
 
 import contextlib
 import ctypes
@@ -14,12 +14,12 @@ from shoal.system import cgroups
 
 @functools.cache
 def usable_memory() -> int:
-    """Bytes of physical memory, or the cgroup's limit where that is lower."""
+    """The bytes of physical memory, or the cgroup's memory limit if that is lower."""
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroups.memory_limits()])
 
 
 def require_memory(size: int, purpose: str) -> None:
-    """Refuse an allocation that cannot fit, before the operating system kills the process for it."""
+    """Raise a ShoalError if `size` bytes exceed usable memory, before the OOM killer can end the process."""
     if size > usable_memory():
         raise ShoalError(
             f"{purpose} needs {format_bytes(size)} of memory, "
@@ -27,12 +27,26 @@ def require_memory(size: int, purpose: str) -> None:
         )
 
 
+def out_of_memory(purpose: str, error: MemoryError) -> ShoalError:
+    return ShoalError(f"there is not enough memory for {purpose}" + (f": {error}" if str(error) else ""))
+
+
+@contextlib.contextmanager
+def allocating(purpose: str) -> Iterator[None]:
+    """Turn a MemoryError in the block into a ShoalError that says what the memory was for."""
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(purpose, error) from None
+
+
 def can_map(count: int, size: int) -> bool:
-    """Whether the system would now grant `count` more mappings of `size` bytes each."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        for number in range(count):  # neighbours with equal permissions would merge into one
+    """Whether the system would grant `count` more memory mappings of `size` bytes each. It tries them."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as mappings:
+        # The permissions alternate, since the kernel merges adjacent mappings that have equal ones.
+        for number in range(count):
             access = mmap.PROT_READ | mmap.PROT_WRITE * (number % 2)
-            held.enter_context(mmap.mmap(-1, size, mmap.MAP_PRIVATE, access))
+            mappings.enter_context(mmap.mmap(-1, size, mmap.MAP_PRIVATE, access))
         return True
     return False
 
@@ -46,14 +60,20 @@ def format_bytes(size: float) -> str:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MiB for reuse. Other allocators have no such call."""
+    """Return freed heap memory to the system. glibc otherwise keeps blocks of up to 32 MiB for reuse.
+
+    With other C libraries, which lack `malloc_trim`, this does nothing.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Passes make many small objects, and Python's collector would spend a third of the time walking them."""
+    """Disable Python's cycle collector within the block.
+
+    Compiler passes make many small objects, and collections would take a third of the compile time.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Keeping a child process off the network, on Linux."""
+"""Runs a child process in a Linux network namespace that has only the loopback interface."""
 
 import os
 import shutil
@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 
 def loopback_only(command: Sequence[str]) -> list[str]:
-    """`command` in a network namespace of its own, where the system lets this user make one.
+    """Wrap `command` to run in its own network namespace, or return it as is if the user cannot make one.
 
-    Open MPI's launcher binds a port on every interface, and no setting stops it. Told to use only loopback,
-    it refuses to start on any machine that has another interface.
+    This keeps Open MPI's launcher off the network. The launcher binds a port on every interface, and if told
+    to use only loopback, it refuses to start on any machine that has another interface.
     """
     if shutil.which("unshare"):
         privilege = ["--map-root-user"] if os.geteuid() else []

@@ -1,4 +1,4 @@
-"""Waiting for what gives no signal: at first by spinning, and then by naps, so that an idle rank is idle."""
+"""Polling with backoff: a wait spins at first and then sleeps, so that an idle rank uses little CPU."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-Found = TypeVar("Found")
+T = TypeVar("T")
 
 SPIN_SECONDS = 0.01
 
-_LONGEST_NAP = 0.005
+_MAX_SLEEP_SECONDS = 0.005
 
 
 def pause(started: float) -> None:
-    """Between two looks of a wait that began at this monotonic time. A nap is a small part of the wait."""
+    """Back off between two polls of a wait that began at the monotonic time `started`.
+
+    For the first `SPIN_SECONDS` this only yields the core. Then it sleeps for 1/64 of the time waited so far,
+    up to 5 ms.
+    """
     if (waited := time.monotonic() - started) < SPIN_SECONDS:
         os.sched_yield()
     else:
-        time.sleep(min(waited / 64, _LONGEST_NAP))
+        time.sleep(min(waited / 64, _MAX_SLEEP_SECONDS))
 
 
-def wait_for(attempt: Callable[[], Found | None]) -> Found:
+def wait_for(poll: Callable[[], T | None]) -> T:
+    """Call `poll` with backoff until it returns something other than None, and return that."""
     started = time.monotonic()
-    while (found := attempt()) is None:
+    while (result := poll()) is None:
         pause(started)
-    return found
+    return result
 
 
 def deadline_after(seconds: float | None) -> Callable[[], bool]:
-    """Tells whether that long has passed. With None it never has."""
+    """Return a function that tells whether `seconds` have passed since this call. None means no deadline."""
     started = time.monotonic()
     return lambda: seconds is not None and time.monotonic() - started > seconds

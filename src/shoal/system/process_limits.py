@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def allow_open_files(count: int) -> None:
-    """Raise the limit on open files to `count`, or as near as the hard limit allows."""
+    """Raise the soft limit on open files to `count`, or as near to it as the hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Memory that ranks on one Linux host share. It has no name in any folder, so it ends with its last user."""
+"""Shared memory between ranks on one Linux host, as a memfd, which is freed when its last user exits."""
 
 from __future__ import annotations
 
@@ -21,20 +21,25 @@ _PREFIX = "shoal-mesh-"
 
 @functools.cache
 def host_identity() -> str:
-    """Equal for processes that can share memory, or empty. A container is a host of its own."""
+    """An id that is equal for processes that can share memory, or "" if this process cannot share any.
+
+    Processes in different containers get different ids.
+    """
     with contextlib.suppress(OSError):
-        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net", "user")]
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net", "user")]
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         if hasattr(os, "memfd_create"):
-            return hashlib.sha256(f"{boot}{spaces}{os.getuid()}".encode()).hexdigest()[:16]
+            return hashlib.sha256(f"{boot_id}{namespaces}{os.getuid()}".encode()).hexdigest()[:16]
     return ""
 
 
 class SharedMemory:
+    """A mapped memfd. `bytes` is its contents as a uint8 array."""
+
     def __init__(self, descriptor: int, secret: str) -> None:
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
         self.secret, self.handle = secret, (os.getpid(), descriptor, secret)
-        """With the `handle`, another process can `attach`."""
+        """Another process on this host maps the same memory with `SharedMemory.attach(*handle)`."""
         try:
             self.bytes = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         except BaseException:
@@ -43,8 +48,8 @@ class SharedMemory:
 
     @classmethod
     def create(cls, size: int) -> SharedMemory:
-        """Zeros. The size is sealed, so that no rank can take pages from under another."""
-        require_memory(size, "what the ranks share")
+        """Create zero-filled shared memory. Its size is sealed, so no rank can truncate it under another."""
+        require_memory(size, "the ranks' shared buffer")
         if not host_identity():
             raise ShoalError("ranks can share memory only on Linux")
         secret = secrets.token_hex(16)
@@ -57,20 +62,24 @@ class SharedMemory:
                 undo.pop_all()
             return cls(descriptor, secret)
         except (OSError, ValueError) as error:
-            raise ShoalError(f"cannot make shared memory: {error}") from None
+            raise ShoalError(f"cannot create shared memory: {error}") from None
 
     @classmethod
-    def attach(cls, process: int, descriptor: int, secret: str) -> SharedMemory:
-        """A handle comes from another rank, so nothing is opened until it is known to be a mesh's."""
+    def attach(cls, pid: int, descriptor: int, secret: str) -> SharedMemory:
+        """Map the shared memory that another process created, given its `handle`.
+
+        The handle comes from another rank, so the file is opened for access only after its name has shown it
+        to be a Shoal memfd with this secret.
+        """
         try:
-            found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH | os.O_CLOEXEC)
+            path_fd = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH | os.O_CLOEXEC)
             try:
-                if os.readlink(path := f"/proc/self/fd/{found}") != f"/memfd:{_PREFIX}{secret} (deleted)":
+                if os.readlink(path := f"/proc/self/fd/{path_fd}") != f"/memfd:{_PREFIX}{secret} (deleted)":
                     raise ShoalError("cannot share memory: the handle is not of a mesh on this host")
                 return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC), secret)
             finally:
-                os.close(found)
-        except (OSError, AttributeError) as error:  # other systems have no O_PATH
+                os.close(path_fd)
+        except (OSError, AttributeError) as error:  # only Linux has os.O_PATH
             raise ShoalError(f"cannot share memory: {error}") from None
 
     def __del__(self) -> None:

@@ -1,4 +1,4 @@
-"""Arrays that are needed once more and then seldom, kept on disk and not in memory."""
+"""Spills rarely used arrays to a temporary file, so that they need not stay in memory."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ _ALIGNMENT = 64
 
 
 def spilled(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
-    """Read-only copies, mapped from one file that has no name and goes when they do. Raises OSError."""
+    """Write arrays to one unnamed file in `folder`, and return read-only copies that are mapped from it.
+
+    The file is deleted with the last of the copies. A failure to write raises OSError.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    places = []
+    layouts = []
     with tempfile.TemporaryFile(dir=folder) as file:
         for array in arrays:
-            places.append((array.shape, array.dtype, file.tell()))
+            layouts.append((array.shape, array.dtype, file.tell()))
             file.write(array.reshape(-1).view(np.uint8).data)
             file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
         file.flush()
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if places else b""
-    return [np.ndarray(shape, dtype, mapping, start) for shape, dtype, start in places]
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if layouts else b""
+    return [np.ndarray(shape, dtype, mapping, offset) for shape, dtype, offset in layouts]

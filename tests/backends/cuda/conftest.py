@@ -1,3 +1,5 @@
+"""The fixture that runs a test on the CuPy stand-in."""
+
 import emulated_gpus
 import pytest
 
@@ -6,8 +8,8 @@ from shoal.backends.gpu import memory
 
 @pytest.fixture
 def cupy(monkeypatch):
-    """Blocks have no room to spare, so an access just past a tensor's end is seen."""
-    monkeypatch.setattr(memory, "_grain", lambda nbytes: 1)
+    """The CuPy stand-in. GPU buffers are not rounded up, so an access just past a tensor's end is caught."""
+    monkeypatch.setattr(memory, "_granularity", lambda nbytes: 1)
     with emulated_gpus.stand_in() as module:
         module.cuda.streams.counts.clear()
         yield module

@@ -1,4 +1,4 @@
-"""Inputs and outputs that stay on the card. The stand-in puts work off, so an order that is missing shows."""
+"""GPU-resident inputs and outputs. The CuPy stand-in defers all work, which exposes ordering bugs."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,8 @@ from shoal import ops
 X = np.arange(32, dtype="f").reshape(4, 8)
 
 
-class Foreign:
-    """Another library's array, which is written on that library's own stream."""
+class ForeignArray:
+    """Another library's GPU array, which that library writes on a stream of its own."""
 
     def __init__(self, cupy, array):
         self.stream = cupy.cuda.Stream(non_blocking=True)
@@ -29,12 +29,16 @@ class Foreign:
         self.stream.synchronize()
 
 
+def compiled(*arguments, device="cuda", **options):
+    return sh.Session(device).compile(trace(*arguments, **options)[0])
+
+
 @pytest.fixture
 def doubling(cupy):
-    return sh.Session("cuda").compile(trace(lambda x: x + x, X, dynamic=True)[0])
+    return compiled(lambda x: x + x, X, dynamic=True)
 
 
-def test_runs_chain_on_the_card_without_waiting(cupy, doubling):
+def test_runs_chain_on_the_gpu_without_synchronising(cupy, doubling):
     first = x = cupy.asarray(X)
     results = [x := doubling.run_on_device({"x0": x})[0] for _ in range(4)]
     first.set(np.zeros_like(X))
@@ -48,46 +52,46 @@ def test_runs_follow_the_current_stream(cupy, doubling):
             assert_close(doubling.run_on_device({"x0": cupy.asarray(x)})[0].get(), x * 2)
 
 
-def test_either_call_takes_arrays_from_either_side(cupy, doubling):
+def test_run_and_run_on_device_take_both_host_and_gpu_arrays(cupy, doubling):
     assert_close(doubling.run({"x0": cupy.asarray(X)}), [X * 2])
     assert_close(doubling.run_on_device({"x0": X.tolist()})[0].get(), X * 2)
     assert doubling.run_on_device({"x0": cupy.asarray(X[:0])})[0].shape == (0, 8)
 
 
-@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
 def test_another_librarys_array_is_read_after_it_is_written_and_before_the_call_returns(
-    cupy, doubling, turned
+    cupy, doubling, transposed
 ):
-    foreign = Foreign(cupy, X)
-    if turned:
+    foreign = ForeignArray(cupy, X)
+    if transposed:
         foreign.array, foreign.shape = foreign.array.T, X.T.shape
     (y,) = doubling.run_on_device({"x0": foreign})
     foreign.overwrite()
-    assert_close(y.get(), (X.T if turned else X) * 2)
+    assert_close(y.get(), (X.T if transposed else X) * 2)
 
 
 def test_strided_unaligned_and_float64_arrays_give_the_same_answer(cupy):
-    program = sh.Session("cuda").compile(trace(lambda x: x + x, X)[0])
+    program = compiled(lambda x: x + x, X)
     shifted = cupy.asarray(np.append(np.float32(0), X))[1:].reshape(X.shape)
     for x in (cupy.asarray(X), cupy.asarray(X.T).T, shifted, cupy.asarray(X.astype("d"))):
         assert_close(program.run({"x0": x}), [X * 2])
 
 
-def test_wrong_arrays_are_named(cupy):
-    program = sh.Session("cuda:1").compile(trace(lambda x: x + x, X.astype("int32"))[0])
+def test_wrong_arrays_give_clear_errors(cupy):
+    program = compiled(lambda x: x + x, X.astype("int32"), device="cuda:1")
     with cupy.cuda.Device(1):
         right, short, floats = map(cupy.asarray, (X.astype("int32"), X[:2].astype("int32"), X))
     assert program.run_on_device({"x0": right})[0].data.device_id == 1
-    locked = Foreign(cupy, X)
-    locked.__dlpack__ = None
-    for given, words in [
-        (cupy.asarray(X.astype("int32")), "input 'x0' is on card 0, and is needed on cuda:1"),
+    unshareable = ForeignArray(cupy, X)
+    unshareable.__dlpack__ = None
+    for array, message in [
+        (cupy.asarray(X.astype("int32")), "input 'x0' is on GPU 0, and is needed on cuda:1"),
         (short, r"must be int32\[4, 8\], and its shape is \(2, 8\)"),
         (floats, "must be int32, and it is float32"),
-        (locked, "input 'x0' cannot be shared through DLPack"),
+        (unshareable, "input 'x0' cannot be shared through DLPack"),
     ]:
-        with pytest.raises(sh.ShoalError, match=words):
-            program.run({"x0": given})
+        with pytest.raises(sh.ShoalError, match=message):
+            program.run({"x0": array})
 
 
 def test_a_default_input_follows_the_sizes_and_makes_no_run_wait(cupy):
@@ -99,16 +103,15 @@ def test_a_default_input_follows_the_sizes_and_makes_no_run_wait(cupy):
 
 
 def test_a_bad_index_is_still_an_error(cupy):
-    program = sh.Session("cuda").compile(trace(lambda x, index: x[index], X, [0])[0])
+    program = compiled(lambda x, index: x[index], X, [0])
     with pytest.raises(sh.ShoalError, match="index 4 is out of range"):
         program.run_on_device({"x0": cupy.asarray(X), "x1": cupy.asarray(np.array([4]))})
 
 
-def test_a_graph_with_control_flow_takes_and_gives_them_too(cupy):
-    graph, _ = trace(lambda x: ops.cond(x.sum() > 0, lambda y: y + y, lambda y: -y, x), X)
-    assert_close(sh.Session("cuda").compile(graph).run_on_device({"x0": cupy.asarray(X)})[0].get(), X * 2)
+def test_a_graph_with_control_flow_takes_and_returns_gpu_arrays(cupy):
+    program = compiled(lambda x: ops.cond(x.sum() > 0, lambda y: y + y, lambda y: -y, x), X)
+    assert_close(program.run_on_device({"x0": cupy.asarray(X)})[0].get(), X * 2)
 
 
 def test_on_the_cpu_the_outputs_are_numpys():
-    graph, inputs = trace(lambda x: x + x, X)
-    assert_close(sh.Session("cpu").compile(graph).run_on_device(inputs), [X * 2])
+    assert_close(compiled(lambda x: x + x, X, device="cpu").run_on_device({"x0": X}), [X * 2])

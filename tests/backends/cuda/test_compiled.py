@@ -1,4 +1,4 @@
-"""What the vendors' compilers make of the kernels, and that the stand-in finds faults in them."""
+"""Checks the vendor compilers' output for Shoal's kernels, and that the CuPy stand-in detects kernel bugs."""
 
 import re
 
@@ -14,11 +14,11 @@ from shoal.runtime import profiling
 
 
 def compiled(graph):
-    """The PTX, ptxas's report, and the assembly for gfx90a and gfx1100."""
+    """Compile a graph's kernels. Return the PTX, ptxas's log, and the assembly for gfx90a and gfx1100."""
     from shoal.backends.cuda import codegen
 
     sources = profiling.code(sh.Session("cuda").compile(graph), "asm").values()
-    unit = gpu_compilers.one_unit(codegen.PRELUDE, sources)
+    unit = gpu_compilers.translation_unit(codegen.PRELUDE, sources)
     ptx, _, log = gpu_compilers.nvrtc(unit, [*codegen.NVRTC_OPTIONS, "-arch=sm_90", "-Xptxas=-v"])
     return ptx, log, [gpu_compilers.hip_assembly(unit, codegen.HIP_OPTIONS, x) for x in gpu_compilers.AMD]
 
@@ -35,7 +35,7 @@ def test_the_dit_ops_move_whole_vectors_and_stay_in_registers(cupy):
     assert "global_load_dwordx4" in amd[0] and "global_load_b128" in amd[1]
 
 
-def test_quantised_products_use_the_instruction_for_bytes(cupy):
+def test_quantised_matmuls_use_the_int8_dot_product_instruction(cupy):
     graph = sh.Graph()
     blocks = quantize(np.ones((16, 64), "f"), "Q4_0")
     weights = ops.dequantize(graph.param("w", blocks.shape, "uint8", blocks), "Q4_0")
@@ -44,7 +44,7 @@ def test_quantised_products_use_the_instruction_for_bytes(cupy):
     assert "dp4a" in ptx and all("v_dot4" in text for text in amd)
 
 
-def test_no_compiler_fuses_a_product_with_a_sum_or_flushes_subnormals(cupy):
+def test_no_compiler_contracts_to_fma_or_flushes_subnormals(cupy):
     ptx, _, amd = compiled(trace(lambda a, b: a * a - b, *[np.zeros(4, "f")] * 2)[0])
     assert "mul.rn.f32" in ptx and "fma" not in ptx and ".ftz" not in ptx
     assert all(
@@ -53,22 +53,22 @@ def test_no_compiler_fuses_a_product_with_a_sum_or_flushes_subnormals(cupy):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "mistake", "words"),
+    ("pattern", "mistake", "message"),
     [
-        (r"meet\(\);", "", "barrier is missing|before it is written"),
-        (r"bits_as<F32>\(exchange_word", r"THREAD == 3 ? 0 : \g<0>", "missed a barrier or an exchange"),
-        (r"(exchange_word\(.*), 16\)", r"\1, 32)", "beyond its wave"),
+        (r"workgroup_barrier\(\);", "", "barrier is missing|before it is written"),
+        (r"bits_as<F32>\(shuffle_xor32", r"THREAD == 3 ? 0 : \g<0>", "missed a barrier or a shuffle"),
+        (r"(shuffle_xor32\(.*), 16\)", r"\1, 32)", "outside its warp"),
         (r"(buffer\d) \+ (?=v)", r"\1 + 1 + ", "misaligned"),
         (r"(buffer\d) \+ (?=v)", r"\1 + 4 + ", "outside the kernel's buffers"),
         ("= THREAD;", "= THREAD + 2147483647 - GROUP;", "undefined behaviour"),
     ],
 )
-def test_the_stand_in_finds_a_planted_fault(cupy, monkeypatch, pattern, mistake, words):
+def test_the_stand_in_detects_an_injected_bug(cupy, monkeypatch, pattern, mistake, message):
     from shoal.backends.cuda import arrays_on, codegen
 
     source, x = codegen.source, random_array(np.random.default_rng(0), (1, 2048))
     monkeypatch.setattr(codegen, "source", lambda kernel: re.sub(pattern, mistake, source(kernel)))
     monkeypatch.setattr(arrays_on(0, False).card, "kernels", {})
     monkeypatch.setattr(cupy.cuda.compiler, "loaded", [])
-    with pytest.raises(sh.ShoalError, match=words):
+    with pytest.raises(sh.ShoalError, match=message):
         run(ops.softmax, x, device="cuda")

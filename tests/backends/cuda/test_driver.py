@@ -1,4 +1,4 @@
-"""The runtime on CuPy: finding cards, memory, graphs and the vendor's products."""
+"""The CUDA driver on CuPy: device discovery, memory, graph capture and BLAS."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,38 +15,38 @@ X = np.arange(12, dtype="f").reshape(3, 4)
 
 
 def two_kernels(x):
-    return x.sum(0), x.max()
+    return [x.sum(0), x.max()]
 
 
-def test_cards_are_numbered_and_each_runs_its_own_programs(cupy):
+def test_gpus_are_numbered_and_each_runs_its_own_programs(cupy):
     found = {device.name: device for device in sh.devices()}
     assert [found[name].memory for name in ("cuda:0", "cuda:1")] == [1 << 30] * 2
-    assert found["rocm"].description == "the CuPy that is installed is for NVIDIA cards"
+    assert found["rocm"].description == "the installed CuPy is built for NVIDIA GPUs"
     assert sh.Session("cuda").device == "cuda:0"
-    assert_close(run(two_kernels, X, device="cuda:1"), list(two_kernels(X)))
+    assert_close(run(two_kernels, X, device="cuda:1"), two_kernels(X))
     assert cupy.cuda.runtime.getDevice() == 0
     with pytest.raises(sh.ShoalError, match="this machine has cuda:0, cuda:1"):
         sh.Session("cuda:2")
 
 
 @pytest.mark.parametrize(
-    ("status", "words"),
+    ("status", "message"),
     [
         (35, "NVIDIA's driver is missing"),
-        (100, "no NVIDIA card was found"),
+        (100, "no NVIDIA GPU was found"),
         (803, "driver failed: error 803"),
     ],
 )
-def test_a_missing_driver_or_card_is_named(cupy, monkeypatch, status, words):
+def test_a_missing_driver_or_gpu_gives_a_clear_error(cupy, monkeypatch, status, message):
     def count():
         raise cupy.cuda.runtime.CUDARuntimeError(status)
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", count)
-    with pytest.raises(sh.ShoalError, match=words):
+    with pytest.raises(sh.ShoalError, match=message):
         sh.Session("cuda")
 
 
-def test_too_little_memory_is_named_and_the_program_lives_on(cupy):
+def test_running_out_of_memory_gives_a_clear_error_and_the_program_stays_usable(cupy):
     graph = sh.Graph()
     x = graph.input("x", ("n", 1))
     graph.set_outputs(x * x.T)
@@ -63,42 +63,42 @@ def test_a_run_is_captured_once_and_replayed_with_new_inputs_and_sizes(cupy):
     graph, _ = trace(two_kernels, X, dynamic=True)
     program, counts = sh.Session("cuda").compile(graph), cupy.cuda.streams.counts
     for x in (X, X + 1, X * 2, X[:2]):
-        assert_close(program.run({"x0": x}), list(two_kernels(x)))
+        assert_close(program.run({"x0": x}), two_kernels(x))
     assert (counts["captures"], counts["replays"]) == (1, 3)
 
 
 def test_a_capture_that_fails_costs_only_speed(cupy, monkeypatch):
     begin = cupy.cuda.Stream.begin_capture
 
-    def spoilt(stream):
+    def begin_invalid_capture(stream):
         begin(stream)
-        stream._spoilt = True
+        stream._invalidated = True
 
-    monkeypatch.setattr(cupy.cuda.Stream, "begin_capture", spoilt)
+    monkeypatch.setattr(cupy.cuda.Stream, "begin_capture", begin_invalid_capture)
     graph, inputs = trace(two_kernels, X)
     program = sh.Session("cuda").compile(graph)
     with pytest.warns(UserWarning, match="not as a graph") as warnings:
         for _ in range(3):
-            assert_close(program.run(inputs), list(two_kernels(X)))
+            assert_close(program.run(inputs), two_kernels(X))
     assert len(warnings) == 1
 
 
 @pytest.mark.parametrize("wave", [None, 64])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_large_products_go_to_the_library_and_into_the_graph(wave, dtype):
-    def products(a, b, c):
+def test_large_matmuls_use_blas_and_are_captured(wave, dtype):
+    def matmuls(a, b, c):
         batched = [c @ c.swapaxes(1, 2), c @ b]
         return [a @ b, a @ c[1].T, b.T @ a.T + 1, a[3:, 1:] @ b[1:, :-2], *batched]
 
     rng = np.random.default_rng(0)
     arrays = [random_array(rng, shape, dtype) for shape in [(150, 170), (170, 190), (2, 180, 170)]]
-    graph, inputs = trace(products, *arrays)
+    graph, inputs = trace(matmuls, *arrays)
     with emulated_gpus.stand_in(wave) as cupy:
         program, counts = sh.Session("rocm" if wave else "cuda").compile(graph), cupy.cuda.streams.counts
         counts.clear()
         for _ in range(2):
-            assert_close(program.run(inputs), products(*arrays))
-    assert (counts["products"], counts["replays"]) == (12, 1)
+            assert_close(program.run(inputs), matmuls(*arrays))
+    assert (counts["gemms"], counts["replays"]) == (12, 1)
 
 
 def test_tf32_is_used_only_on_request(cupy, monkeypatch):
@@ -111,11 +111,11 @@ def test_tf32_is_used_only_on_request(cupy, monkeypatch):
         sh.Session("cuda")
 
 
-def test_threads_share_a_card(cupy):
+def test_threads_share_a_gpu(cupy):
     def work(seed):
         program = sh.Session("cuda").compile(trace(two_kernels, X)[0])
         for x in (X + seed, X - seed, X * seed):
-            assert_close(program.run({"x0": x}), list(two_kernels(x)))
+            assert_close(program.run({"x0": x}), two_kernels(x))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
@@ -130,7 +130,7 @@ def test_compiled_kernels_are_kept_on_disk(cupy, monkeypatch):
     run(two_kernels, X, device="cuda")
     arrays_on.cache_clear()
     monkeypatch.setattr(cupy.cuda.compiler, "compile_using_nvrtc", missing)
-    assert_close(run(two_kernels, X, device="cuda"), list(two_kernels(X)))
+    assert_close(run(two_kernels, X, device="cuda"), two_kernels(X))
     with pytest.raises(sh.ShoalError, match="cannot compile a kernel for cuda:0: libnvrtc"):
         run(lambda x: x * 1234.5, X, device="cuda")
 

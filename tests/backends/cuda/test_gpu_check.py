@@ -1,4 +1,4 @@
-"""`make gpu-check`, rehearsed on the stand-in with tiny sizes and PyTorch on the CPU."""
+"""Runs `make gpu-check` on the CuPy stand-in, with tiny sizes and PyTorch on the CPU."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(emulated_gpus.__file__).parents[1]
 MISSING = ["gguf", "ifaddr", "platformdirs", "zeroconf", "zmq"]
-"""Those of Shoal's dependencies that a machine with only PyTorch's and CuPy's is likely to lack."""
+"""Shoal's dependencies that a machine with only PyTorch and CuPy installed is likely to lack."""
 
 
 def gpu_check(folder, *arguments, without):
@@ -22,16 +22,16 @@ def gpu_check(folder, *arguments, without):
     return subprocess.run(command, cwd=ROOT, env=os.environ | paths, capture_output=True, text=True)
 
 
-def test_with_no_card_it_says_so(tmp_path):
+def test_without_a_gpu_the_check_says_so(tmp_path):
     result = gpu_check(tmp_path, without=["cupy"])
     assert (result.returncode, result.stdout) == (1, "") and "needs an NVIDIA card" in result.stderr
 
 
-def test_it_checks_answers_with_few_libraries(tmp_path):
-    figures = tmp_path / "figures.json"
-    result = gpu_check(tmp_path, "--quick", "parity", "join", f"--json={figures}", without=MISSING)
+def test_the_check_runs_without_optional_libraries(tmp_path):
+    results = tmp_path / "results.json"
+    result = gpu_check(tmp_path, "--quick", "parity", "join", f"--json={results}", without=MISSING)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(table["passed"] and table["rows"] for table in json.loads(figures.read_text())["tables"])
+    assert all(table["passed"] and table["rows"] for table in json.loads(results.read_text())["tables"])
 
 
 def test_a_stage_that_fails_or_overruns_is_reported(cupy, monkeypatch, capsys):
@@ -47,15 +47,14 @@ def test_a_stage_that_fails_or_overruns_is_reported(cupy, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("stage", ["ops", "step", "llama"])
-def test_a_race_checks_every_answer_and_gives_its_table(cupy, monkeypatch, stage):
+def test_a_benchmark_checks_every_answer_and_gives_its_table(cupy, monkeypatch, stage):
     import torch
 
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.gpu import race
 
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: function
-    )  # each would take many seconds
+    # Each real torch.compile would take many seconds.
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     rows = race(stage, quick=True).rows
     assert rows and all(row[name].value > 0 for row in rows for name in ("Shoal", "PyTorch", "torch.compile"))

@@ -1,4 +1,4 @@
-"""The generated C++ runs through the stand-in for CuPy. The same kernels are then compiled for real cards."""
+"""Runs the generated C++ kernels on the CuPy stand-in, and then compiles the same kernels for real GPUs."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,13 +13,13 @@ from shoal.backends import open_backend
 from shoal.runtime import op_table
 
 globals().update(
-    emulated_gpus.borrowed(
+    emulated_gpus.tests_on_cuda(
         "backends/test_parity.py",
         "test_dit_ops_and_their_gradients",
         "test_the_six_sublayer_step",
         "test_a_tiny_llama_decodes_as_the_reference_does",
     ),
-    **emulated_gpus.borrowed(
+    **emulated_gpus.tests_on_cuda(
         "kernels/test_gpu_schedules.py",
         "test_a_fused_backward_op_is_one_pass_that_sums_its_columns",
         "test_attention_over_several_blocks_of_keys",
@@ -30,13 +30,13 @@ globals().update(
 
 
 @pytest.fixture(scope="module", autouse=True)
-def every_kernel_compiles_for_real_cards():
+def every_kernel_compiles_for_real_gpus():
     with emulated_gpus.stand_in() as cupy:
         from shoal.backends.cuda import arrays_on, codegen
     arrays_on.cache_clear()
     cupy.cuda.compiler.loaded.clear()
     yield
-    unit = gpu_compilers.one_unit(codegen.PRELUDE, cupy.cuda.compiler.loaded)
+    unit = gpu_compilers.translation_unit(codegen.PRELUDE, cupy.cuda.compiler.loaded)
     with ThreadPoolExecutor(2) as pool:
         nvidia = pool.submit(gpu_compilers.nvrtc, unit, [*codegen.NVRTC_OPTIONS, "-arch=sm_90", "-w"])
         amd = pool.map(lambda x: gpu_compilers.hip_assembly(unit, codegen.HIP_OPTIONS, x), gpu_compilers.AMD)
@@ -51,7 +51,7 @@ def test_the_op_table(cupy, case):
 
 
 @pytest.mark.parametrize("wave", [32, 64])
-def test_amds_dialect_on_both_widths_of_wave(wave):
+def test_hip_kernels_on_both_wavefront_sizes(wave):
     def function(x, y, counts, halves):
         sums = [x.sum(-1), x[:, :8].max(-1), x.sum(0), x.sum(), counts.sum(-1), ops.softmax(x)]
         return [*sums, x[:1] @ x.T, ops.exp(y).sum(-1), ops.sqrt(abs(halves))]

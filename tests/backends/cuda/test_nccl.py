@@ -1,4 +1,4 @@
-"""Process groups whose arrays are on cards. Rank 0 is this process, and rank 1 runs this file."""
+"""Collectives on GPU arrays. Rank 0 is the test process, and rank 1 runs this file as a script."""
 
 import contextlib
 import runpy
@@ -14,8 +14,8 @@ from support import assert_close
 from shoal import ShoalError, mesh
 
 
-def collectives(group, cupy):
-    """Each result is on the card, and is what the same call gives on the host."""
+def check_collectives(group, cupy):
+    """Check that each collective on GPU arrays returns a GPU array equal to its result on host arrays."""
     own = np.arange(12).reshape(4, 3) * (group.rank + 1)
     calls = [
         (group.all_reduce, own.astype("f"), "mean"),
@@ -33,23 +33,21 @@ def collectives(group, cupy):
 
 
 @contextlib.contextmanager
-def pair(card, ending):
+def pair(gpu, ending):
     (address,) = meshes.free_addresses(1)
     with meshes.processes() as start:
-        paths = {
-            "PYTHONPATH": f"{emulated_gpus.environment()['PYTHONPATH']}:{Path(emulated_gpus.__file__).parent}"
-        }
-        other = start([sys.executable, __file__, address, card, ending], paths)
+        path = f"{emulated_gpus.environment()['PYTHONPATH']}:{Path(emulated_gpus.__file__).parent}"
+        other = start([sys.executable, __file__, address, gpu, ending], {"PYTHONPATH": path})
         with mesh.process_group(2, 0, peers=address, token=meshes.TOKEN) as group:
             yield group
         other.finish()
 
 
-@pytest.mark.parametrize(("card", "through_nccl"), [(1, 5), (0, 0)])
-def test_nccl_is_used_between_cards_and_the_host_within_one(cupy, card, through_nccl):
-    with pair(card, "closes") as group:
-        collectives(group, cupy)
-    assert cupy.cuda.streams.counts["collectives"] == through_nccl
+@pytest.mark.parametrize(("gpu", "nccl_calls"), [(1, 5), (0, 0)])
+def test_collectives_use_nccl_between_gpus_and_the_host_on_one_gpu(cupy, gpu, nccl_calls):
+    with pair(gpu, "closes") as group:
+        check_collectives(group, cupy)
+    assert cupy.cuda.streams.counts["collectives"] == nccl_calls
 
 
 def test_a_rank_that_dies_within_a_collective_is_an_error(cupy):
@@ -59,7 +57,7 @@ def test_a_rank_that_dies_within_a_collective_is_an_error(cupy):
     assert cupy.asarray(np.ones(1)).get() == 1
 
 
-def test_training_on_two_cards_matches_one_process(cupy, tmp_path):
+def test_training_on_two_gpus_matches_one_process(cupy, tmp_path):
     cases = runpy.run_path(str(Path(emulated_gpus.__file__).with_name("mesh") / "test_data_parallel.py"))
     job = cases["make_job"](steps=4, checkpoint=tmp_path / "checkpoint")
     (address,) = meshes.free_addresses(1)
@@ -80,13 +78,15 @@ if __name__ == "__main__":
     from cupy.cuda import nccl
 
     def die(communicator, *arguments):
-        """Not before rank 0 has begun the collective."""
+        """Exit this process, but only once rank 0 has entered the collective."""
         while not (communicator._folder / "0-0").exists():
             time.sleep(0.01)
         os._exit(0)
 
-    _, address, card, ending = sys.argv
+    _, address, gpu, ending = sys.argv
     if ending == "dies":
         nccl.NcclCommunicator.allReduce = die
-    with cupy.cuda.Device(int(card)), mesh.process_group(2, 1, peers=address, token=meshes.TOKEN) as group:
-        collectives(group, cupy) if ending == "closes" else group.all_reduce(cupy.asarray(np.ones(3, "f")))
+    with cupy.cuda.Device(int(gpu)), mesh.process_group(2, 1, peers=address, token=meshes.TOKEN) as group:
+        check_collectives(group, cupy) if ending == "closes" else group.all_reduce(
+            cupy.asarray(np.ones(3, "f"))
+        )

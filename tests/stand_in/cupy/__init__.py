@@ -1,8 +1,9 @@
-"""A stand-in for the part of CuPy that Shoal uses, so that its CUDA back end runs with no card.
+"""A stand-in for the part of CuPy that Shoal uses, so that the CUDA back end runs without a GPU.
 
-Kernels are the generated source, built with g++. It is stricter than a card: work is put off until something
-waits for it, new memory holds NaNs, and a stray access, a missing barrier or undefined arithmetic fails.
-With `tests/stand_in` on PYTHONPATH any program sees two cards, which are AMD's if STAND_IN_WAVE is 32 or 64.
+Kernels are Shoal's generated source, built with g++. The stand-in is stricter than a GPU: work is deferred
+until something waits for it, new memory holds NaNs, and an out-of-bounds access, a missing barrier or
+undefined arithmetic is an error. With `tests/stand_in` on PYTHONPATH, any program sees two GPUs, which are
+AMD's if STAND_IN_WAVE is 32 or 64.
 """
 
 import math
@@ -34,22 +35,22 @@ class ndarray:
         return self._elements.copy()
 
     def set(self, array):
-        self._receive(np.array(array))
+        self._enqueue_copy_from(np.array(array))
 
     def copy(self, order="C"):
         result = ndarray(self.shape, self.dtype)
-        result._receive(self._elements)
+        result._enqueue_copy_from(self._elements)
         return result
 
     def reshape(self, *shape):
         assert self.flags.c_contiguous
-        return self._viewing(self._elements.reshape(*shape))
+        return self._wrap_view(self._elements.reshape(*shape))
 
     def __getitem__(self, index):
-        return self._viewing(self._elements[index if index is ... else (*np.index_exp[index], ...)])
+        return self._wrap_view(self._elements[index if index is ... else (*np.index_exp[index], ...)])
 
     def __setitem__(self, index, array):
-        self[index]._receive(array._elements)
+        self[index]._enqueue_copy_from(array._elements)
 
     def __len__(self):
         return self.shape[0]
@@ -62,12 +63,12 @@ class ndarray:
 
     def __array_function__(self, function, types, args, kwargs):
         if function is np.split:
-            return list(map(self._viewing, np.split(self._elements, *args[1:])))
-        return asarray(function(*map(_fetched, args), **kwargs))
+            return list(map(self._wrap_view, np.split(self._elements, *args[1:])))
+        return asarray(function(*map(_to_host, args), **kwargs))
 
     @property
     def T(self):
-        return self._viewing(self._elements.T)
+        return self._wrap_view(self._elements.T)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
@@ -76,15 +77,15 @@ class ndarray:
         return _ROCM if runtime.is_hip else _CUDA, self.data.device_id
 
     def __dlpack__(self, *, stream=None, max_version=None, copy=None):
-        """The array itself stands for a capsule."""
+        """Order the consumer's stream after the current one, and return this array in place of a capsule."""
         streams.by_pointer(stream).wait_event(streams.get_current_stream().record())
         return self
 
-    def _viewing(self, view):
+    def _wrap_view(self, view):
         pointer = self.data + (view.ctypes.data - self._elements.ctypes.data if view.size else 0)
         return ndarray(view.shape, view.dtype, pointer, view.strides)
 
-    def _receive(self, source):
+    def _enqueue_copy_from(self, source):
         target = self._elements
         streams.get_current_stream().enqueue(lambda: np.copyto(target, source))
 
@@ -95,9 +96,9 @@ def asarray(array):
     return result
 
 
-def _fetched(operand):
+def _to_host(operand):
     if isinstance(operand, list):
-        return list(map(_fetched, operand))
+        return list(map(_to_host, operand))
     return operand.get() if isinstance(operand, ndarray) else operand
 
 
@@ -105,6 +106,8 @@ def from_dlpack(array):
     kind, index = array.__dlpack_device__()
     assert kind == (_ROCM if runtime.is_hip else _CUDA)
     with cuda.Device(index):
-        lent = array.__dlpack__(stream=streams.get_current_stream().ptr, max_version=(1, 0), copy=None)
-    borrowed = memory.UnownedMemory(lent.data.ptr, lent.nbytes, lent, index)
-    return ndarray(lent.shape, lent.dtype, memory.MemoryPointer(borrowed, 0), lent._elements.strides)
+        exported = array.__dlpack__(stream=streams.get_current_stream().ptr, max_version=(1, 0), copy=None)
+    unowned = memory.UnownedMemory(exported.data.ptr, exported.nbytes, exported, index)
+    return ndarray(
+        exported.shape, exported.dtype, memory.MemoryPointer(unowned, 0), exported._elements.strides
+    )

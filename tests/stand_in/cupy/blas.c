@@ -1,9 +1,9 @@
-// The functions of cuBLAS and hipBLAS, with their real signatures. Each product is handed to Python.
+// The cuBLAS and hipBLAS functions that Shoal calls, with their real signatures. Python computes each GEMM.
 #include <stdint.h>
 #include <stdlib.h>
 
 typedef struct { int64_t stream, workspace, math; } Handle;
-int (*on_product)(int64_t* fields, double alpha, double beta);
+int (*on_gemm)(int64_t* fields, double alpha, double beta);
 
 #define GEMM(name, T, PLAIN) \
   int name##StridedBatched(Handle* handle, int transa, int transb, int m, int n, int k, const T* alpha, \
@@ -11,7 +11,7 @@ int (*on_product)(int64_t* fields, double alpha, double beta);
                            T* c, int ldc, long long sc, int batch) { \
     int64_t fields[] = {handle->stream, handle->workspace, handle->math, sizeof(T), transa - PLAIN, transb - PLAIN, \
                         m, n, k, batch, (int64_t)a, lda, sa, (int64_t)b, ldb, sb, (int64_t)c, ldc, sc}; \
-    return on_product(fields, *alpha, *beta); \
+    return on_gemm(fields, *alpha, *beta); \
   }
 #define SINGLE(name, v2, T) \
   int name##v2(Handle* handle, int transa, int transb, int m, int n, int k, const T* alpha, const T* a, int lda, \

@@ -1,4 +1,4 @@
-// What NVRTC and hiprtc have built in, for g++. The functions are in threads.c.
+// Declares NVRTC's and hiprtc's built-ins for g++. threads.c implements the GPU-specific ones.
 extern "C" {
 int current_thread(), current_group(), current_lane();
 void wait_for_group();

@@ -1,30 +1,30 @@
-// Runs a kernel on the CPU, with a fiber for each thread of a workgroup, and stops it at its first fault.
+// Runs a GPU kernel on the CPU, with a fiber for each thread of a workgroup, and stops it at its first error.
 //
-// Kernels are compiled with -fsanitize=thread and without that library, so every load and store calls a hook
-// below. The hooks know the launch's buffers, and who has touched each byte of shared memory since the last
-// barrier. So a stray access or a missing barrier is found in whatever order the threads run.
+// Kernels are compiled with -fsanitize=thread but not linked to its runtime, so every load and store calls a
+// hook in this file. The hooks know the launch's buffers, and which thread has accessed each byte of shared
+// memory since the last barrier. So they find an out-of-bounds access or a missing barrier in any thread order.
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, STACK_BYTES = 256 << 10, SEVERAL = -1 };
-enum State { READY, AT_BARRIER, EXCHANGING, FINISHED };
+enum { MAX_THREADS = 1024, STACK_BYTES = 256 << 10, SEVERAL = -1 };
+enum State { READY, AT_BARRIER, SHUFFLING, FINISHED };
 
 typedef struct { uintptr_t start, end, writable; } Range;
 typedef struct { uint64_t written, read; int writer, reader; } History;
-typedef struct { jmp_buf place; enum State state; void* site; int source; unsigned given, taken; } Fiber;
+typedef struct { jmp_buf context; enum State state; void* site; int source; unsigned sent, received; } Fiber;
 
-static Fiber fibers[MOST_THREADS];
-static char stacks[MOST_THREADS][STACK_BYTES];
-static int made, thread, group, wave, buffer_count;
+static Fiber fibers[MAX_THREADS];
+static char stacks[MAX_THREADS][STACK_BYTES];
+static int fiber_count, thread, group, wave, buffer_count;
 static jmp_buf scheduler, escape;
 static void (*kernel)(void**);
 static void** arguments;
 static Range *buffers, shared;
 static History* histories;
-static uint64_t interval, group_began;  // an interval ends at each barrier
+static uint64_t interval, group_began;  // `interval` counts barriers, and dates each shared memory access
 static const char* fault;
 
 static void fail(const char* reason) {
@@ -34,7 +34,7 @@ static void fail(const char* reason) {
 
 static void pause_in(enum State state, void* site) {
   fibers[thread].state = state, fibers[thread].site = site;
-  if (!_setjmp(fibers[thread].place)) _longjmp(scheduler, 1);
+  if (!_setjmp(fibers[thread].context)) _longjmp(scheduler, 1);
 }
 
 static void fiber_main(void) {
@@ -44,37 +44,37 @@ static void fiber_main(void) {
 static void make_fiber(void) {
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = (stack_t){.ss_sp = stacks[thread = made++], .ss_size = STACK_BYTES};
+  context.uc_stack = (stack_t){.ss_sp = stacks[thread = fiber_count++], .ss_size = STACK_BYTES};
   makecontext(&context, fiber_main, 0);
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 static void resume(int number) {
-  if (!_setjmp(scheduler)) _longjmp(fibers[thread = number].place, 1);
+  if (!_setjmp(scheduler)) _longjmp(fibers[thread = number].context, 1);
 }
 
 static enum State common_state(Fiber* first, int count) {
   for (int n = 1; n < count; n++)
-    if (first[n].site != first->site) fail("some threads missed a barrier or an exchange");
+    if (first[n].site != first->site) fail("some threads missed a barrier or a shuffle");
   return first->state;
 }
 
 static void run_wave(int first, int backwards) {
   for (;;) {
     for (int n = 0; n < wave; n++) resume(first + (backwards ? wave - 1 - n : n));
-    if (common_state(fibers + first, wave) != EXCHANGING) return;
-    for (int n = first; n < first + wave; n++) fibers[n].taken = fibers[first + fibers[n].source].given;
+    if (common_state(fibers + first, wave) != SHUFFLING) return;
+    for (int n = first; n < first + wave; n++) fibers[n].received = fibers[first + fibers[n].source].sent;
   }
 }
 
-// Returns what went wrong, if anything did.
+// Runs every workgroup of a kernel. Returns a description of the first error, or NULL.
 const char* launch(void (*entry)(void**), void** pointers, Range* ranges, int count, char* (*shared_memory)(int),
                    int groups, int threads, int wave_size, int backwards) {
   kernel = entry, arguments = pointers, buffers = ranges, buffer_count = count, wave = wave_size, fault = 0;
   shared = (Range){(uintptr_t)shared_memory(0), (uintptr_t)shared_memory(1), 1};
   histories = calloc(shared.end - shared.start, sizeof(History));
-  while (made < threads) make_fiber();
-  if (_setjmp(escape)) made = 0;
+  while (fiber_count < threads) make_fiber();
+  if (_setjmp(escape)) fiber_count = 0;
   for (int number = 0; number < groups && !fault; number++) {
     group = backwards ? groups - 1 - number : number, group_began = interval + 1;
     do {
@@ -92,10 +92,10 @@ int current_lane(void) { return thread % wave; }
 void wait_for_group(void) { pause_in(AT_BARRIER, __builtin_return_address(0)); }
 
 unsigned read_from_lane(int lane, unsigned word) {
-  if (lane < 0 || lane >= wave) fail("an exchange reaches beyond its wave");
-  fibers[thread].source = lane, fibers[thread].given = word;
-  pause_in(EXCHANGING, __builtin_return_address(0));
-  return fibers[thread].taken;
+  if (lane < 0 || lane >= wave) fail("a shuffle reads a lane outside its warp");
+  fibers[thread].source = lane, fibers[thread].sent = word;
+  pause_in(SHUFFLING, __builtin_return_address(0));
+  return fibers[thread].received;
 }
 
 static void touch_shared(History* byte, int writes) {

@@ -1,4 +1,4 @@
-"""The `cpu` device: kernels rendered as LLVM IR, compiled in process, and run on a native thread pool."""
+"""The `cpu` device: kernels are rendered as LLVM IR, JIT-compiled, and run on a native thread pool."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ class CpuBackend(Backend):
 
 
 def capabilities(target: Target) -> Capabilities:
+    """What the CPU kernels for a SIMD target support, for the compiler's passes to consult."""
     return Capabilities(_has_kernel, target.tile_width, int8_dot=target.int8_dot, has_convolutions=True)
 
 
 def _has_kernel(node: Node) -> bool:
+    """Whether a composite op has its own CPU kernel, so that the compiler should not decompose it."""
     if isinstance(node.op, Attention):
         return all(0 not in value.shape for value in node.inputs)
     return node.op == Gelu(tanh_form=False)

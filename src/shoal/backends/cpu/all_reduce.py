@@ -1,14 +1,14 @@
-"""Joins inside a compiled program, and the join through shared memory, written in the kernel language.
+"""All-reduce inside a compiled CPU program, and its shared-memory implementation in the kernel language.
 
-A join's kernel calls the function that its control block names. For ranks on one host that is
-`shared_memory_all_reduce`, and a run never leaves native code. Each rank copies its row to its own place in
-the staging, raises its counter, waits for the others' counters, and adds all the rows in the order of the
-ranks. Turns alternate between two sets of places: a rank can be only one turn ahead of another, so it never
-overwrites a row that is still being read.
+An all-reduce kernel calls the function that its control block points to. For ranks on one host that is
+`shared_memory_all_reduce`, so a run never leaves native code. In each step, a rank copies a chunk of its
+operand to its own row of a staging buffer, publishes the step's sequence number, waits for the other ranks to
+do the same, and sums all the rows in rank order. Steps alternate between two staging buffers. A rank can be
+at most one step ahead of another, so it never overwrites a row that is still being read.
 
-Between cores that share a cache, a row travels fastest through it. Between others, which is what a virtual
-machine may get at any moment, it is twice as fast through memory. So the ranks try both now and then, and
-keep the better.
+Between cores that share a cache, ordinary stores move a row fastest. Between other cores, which a virtual
+machine may be given at any moment, non-temporal stores are twice as fast. So the ranks periodically time both
+kinds of store, and use the faster.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import nanoseconds
 from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.fusion.groups import Anchor
 from shoal.compiler.lower.lowering import Lowering
@@ -28,7 +28,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Checks, DType, Node, Op, Size, TensorType
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
-from shoal.kernels.lang.builder import Builder, Memory, address_of, memory_at
+from shoal.kernels.lang.builder import Memory, address_of, memory_at
 from shoal.kernels.lang.expr import Expr, Index, as_expr, least, select
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.lang.target import CACHE_LINE
@@ -37,31 +37,39 @@ from shoal.kernels.specs.template import Access, Template
 from shoal.ops.all_reduce import ALL_REDUCE_DTYPES
 
 MAILBOX_BYTES = 64 << 10
-"""The shared memory begins with a desk for each rank. The staging follows."""
+"""The size of one rank's `Mailbox`. The shared memory holds all the mailboxes, and then the staging
+buffers."""
 
-_NAP_AFTER_NANOSECONDS, _NAP_MICROSECONDS = 5_000_000, 50
-_LONGEST_GAP_NANOSECONDS = 100_000_000
-"""More of a gap than this does not count toward the deadline, so suspending all the ranks does no harm."""
-_VECTORS_AT_ONCE = 4
-_TRIAL_TURNS, _TURNS_BETWEEN_TRIALS = 8, 1024
-_UNTRIED = 1 << 62
+_SLEEP_AFTER_NANOSECONDS, _SLEEP_MICROSECONDS = 5_000_000, 50
+_MAX_GAP_NANOSECONDS = 100_000_000
+"""At most this much of the time between two polls counts toward the all-reduce's timeout, so that suspending
+and resuming all the ranks does not make it time out."""
+_UNROLL = 4
+_TRIAL_STEPS, _TRIAL_PERIOD = 8, 1024
+_UNMEASURED = 1 << 62
 
 
 class Mailbox(enum.IntEnum):
+    """The layout of one rank's mailbox in shared memory, in words."""
+
     SEQUENCE = 0
-    """The last turn for which the rank's row is in place."""
+    """The sequence number of the last step for which this rank has staged its row."""
     ABANDONED = 16
-    """The `ControlBlock.START` of the last run that it gave up."""
+    """The `ControlBlock.START` of the last run that this rank aborted."""
     REASON = 32
-    """Why it did, as text."""
+    """The error message that says why this rank aborted its run."""
     DOORBELL = 512
-    """This and the rest are for a cue, which the team's first rank leaves here if the rank is listening."""
+    """The word that a rank polls between runs. The group's first rank sets it after writing a run request to
+    the fields that follow."""
     REQUEST_BYTES = 513
     REQUEST = 514
 
 
 class ControlBlock(enum.IntEnum):
-    """The words of a rank's own control block. No address is ever read from shared memory."""
+    """The layout of a rank's all-reduce control block, in words.
+
+    The block is private to its process. No address is ever read from shared memory, which other ranks write.
+    """
 
     FUNCTION = 0
     SOURCE = 1
@@ -70,22 +78,24 @@ class ControlBlock(enum.IntEnum):
     ITEM_BYTES = 4
     OUTCOME = 5
     AWAITED = 6
-    """The rank that a failed join was waiting for."""
+    """The rank that a failed all-reduce was waiting for."""
     RANK = 7
     WORLD = 8
     MEMORY = 9
     ROW_BYTES = 10
-    """A longer operand takes several turns."""
+    """The size of a rank's row in a staging buffer. A longer operand is reduced in several steps."""
     SEQUENCE = 11
     START = 12
-    """The turn before this run's first."""
+    """The sequence number just before this run's first step, which identifies the run."""
     ALARM = 13
-    """The address of two words, which differ while the process group has bad news."""
+    """The address of two counters that differ while the process group has a failure to report."""
     SPIN_COUNT = 14
-    """How many times to look before yielding the core."""
+    """How many times a waiting rank polls before it starts to yield its core."""
     DEADLINE = 15
+    """How many nanoseconds a rank waits for another before the all-reduce fails."""
     CACHED_COST = 16
-    """The least time for a KiB in the last trial through the caches."""
+    """The best nanoseconds per KiB in the last trial of ordinary stores. The next field has the same
+    measurement for non-temporal stores."""
     STREAMED_COST = 17
 
 
@@ -99,9 +109,9 @@ class AllReduceStatus(enum.IntEnum):
 
 @dataclass(frozen=True)
 class NativeAllReduce(Op):
-    """All-reduces its first operand in a kernel. Any other operands only have to be computed before it.
+    """An op that all-reduces its first operand in a kernel. Other operands only order it after themselves.
 
-    It is not registered, so no graph from a file or a wire can hold one.
+    The op is not registered, so a graph loaded from a file or the network cannot contain one.
     """
 
     control: ExternalBuffer
@@ -111,13 +121,13 @@ class NativeAllReduce(Op):
         return x
 
     def reference(self, *operands: Array) -> Array:
-        """Refusing keeps the op from being folded when this rank's operand is a constant."""
+        """Always raise, so that constant folding keeps the op even if this rank's operand is constant."""
         raise ShoalError("an all-reduce needs the other ranks, so it can be computed only during a run")
 
 
 @dataclass(frozen=True)
 class AllReduceKernel(Template):
-    """Its buffers are the result, the operand and the control block."""
+    """The kernel template of an all-reduce. Its buffers are the result, the operand and the control block."""
 
     count: Size
     offset: Size
@@ -134,14 +144,11 @@ class _AllReduceSchedule(Schedule[AllReduceKernel]):
     def write(self, k: KernelBuilder) -> None:
         k.task(1)
         target, source, control = k.buffers
-        for field, value in {
-            ControlBlock.SOURCE: address_of(source + k.size(self.op.offset)),
-            ControlBlock.TARGET: address_of(target),
-            ControlBlock.COUNT: k.size(self.op.count),
-            ControlBlock.ITEM_BYTES: target.dtype.itemsize,
-            ControlBlock.OUTCOME: int(AllReduceStatus.FAILED),
-        }.items():
-            k.store(control, field, value)
+        k.store(control, ControlBlock.SOURCE, address_of(source + k.size(self.op.offset)))
+        k.store(control, ControlBlock.TARGET, address_of(target))
+        k.store(control, ControlBlock.COUNT, k.size(self.op.count))
+        k.store(control, ControlBlock.ITEM_BYTES, target.dtype.itemsize)
+        k.store(control, ControlBlock.OUTCOME, int(AllReduceStatus.FAILED))
         k.call(k.load(control, ControlBlock.FUNCTION), address_of(control))
         with k.when(k.load(control, ControlBlock.OUTCOME).ne(AllReduceStatus.DONE)):
             k.report(0, 0, 0)
@@ -149,7 +156,7 @@ class _AllReduceSchedule(Schedule[AllReduceKernel]):
 
 @lower.register
 def _lower(op: NativeAllReduce, node: Node, to: Lowering) -> TensorView:
-    """Like a scatter it takes no fused work, so it never moves, and all ranks join in one order."""
+    """Lower an all-reduce to a kernel that is never fused or moved, so that all ranks keep one order."""
     x, control = to.tensors[node.inputs[0]], TensorView(op.control, Layout.dense([op.control.size]))
     if not isinstance(x.source, Buffer) or not Layout(x.layout.axes).is_dense():
         x = to.row_major(x, node)
@@ -163,139 +170,145 @@ def _lower(op: NativeAllReduce, node: Node, to: Lowering) -> TensorView:
     return result
 
 
-def shared_memory_all_reduce(k: Builder) -> None:
-    """Takes a control block, and returns the outcome that it also leaves there."""
-    code = _SharedJoin(k, memory_at(k.scalar_parameter()))
+def shared_memory_all_reduce(k: NativeBuilder) -> None:
+    """Emit the shared-memory all-reduce. It takes a control block, and both stores and returns its status."""
+    emitter = _AllReduceEmitter(k, control := k.pointer_parameter())
     for dtype in ALL_REDUCE_DTYPES:
-        with k.when(code.get(ControlBlock.ITEM_BYTES).eq(dtype.itemsize)):
-            code.write(dtype)
-    code.end(AllReduceStatus.DONE)
+        with k.when(control[ControlBlock.ITEM_BYTES].eq(dtype.itemsize)):
+            emitter.emit(dtype)
+    emitter.return_status(AllReduceStatus.DONE)
 
 
-def swap(k: Builder) -> None:
-    """Exchange a word, once it is no longer positive or so many nanoseconds have passed."""
-    word, value, patience = memory_at(k.scalar_parameter()), k.scalar_parameter(), k.scalar_parameter()
-    started = k.let(nanoseconds(k))
+def swap(k: NativeBuilder) -> None:
+    """Emit a function `(address, value, timeout)` that atomically swaps a word and returns the old value.
+
+    It first waits until the word is zero or negative, for at most `timeout` nanoseconds.
+    """
+    word, value, timeout = k.pointer_parameter(), k.scalar_parameter(), k.scalar_parameter()
+    started = k.let(k.nanoseconds())
     with k.repeat():
-        with k.when((k.atomic("load", word, 0) <= 0) | (nanoseconds(k) - started >= patience)):
-            k.finish(k.atomic("exchange", word, 0, value))
-        k.call("sched_yield", returns=DType.int32)
+        with k.when((word.atomic("load", 0) <= 0) | (k.nanoseconds() - started >= timeout)):
+            k.finish(word.atomic("exchange", 0, value))
+        k.call_int("sched_yield")
 
 
-class _SharedJoin:
-    def __init__(self, k: Builder, control: Memory) -> None:
+class _AllReduceEmitter:
+    """Emits the steps of the shared-memory all-reduce into a native function."""
+
+    def __init__(self, k: NativeBuilder, control: WordPointer) -> None:
         self.k, self.control = k, control
-        self.world, self.row_bytes = self.get(ControlBlock.WORLD), self.get(ControlBlock.ROW_BYTES)
-        self.memory = self.get(ControlBlock.MEMORY)
+        self.world, self.row_bytes = control[ControlBlock.WORLD], control[ControlBlock.ROW_BYTES]
+        self.memory = control[ControlBlock.MEMORY]
 
-    def get(self, field: ControlBlock) -> Expr:
-        return self.k.load(self.control, field)
+    def return_status(self, status: AllReduceStatus) -> None:
+        self.control[ControlBlock.OUTCOME] = int(status)
+        self.k.finish(int(status))
 
-    def end(self, outcome: AllReduceStatus) -> None:
-        self.k.store(self.control, ControlBlock.OUTCOME, int(outcome))
-        self.k.finish(int(outcome))
+    def emit(self, dtype: DType) -> None:
+        k, control = self.k, self.control
+        total, rank = control[ControlBlock.COUNT], control[ControlBlock.RANK]
+        source, target = (memory_at(control[x], dtype) for x in (ControlBlock.SOURCE, ControlBlock.TARGET))
+        with k.loop(0, total, chunk := self.row_bytes // dtype.itemsize) as first:
+            count = k.pin(least(total - first, chunk))
+            control[ControlBlock.SEQUENCE] = sequence = k.let(control[ControlBlock.SEQUENCE] + 1)
+            staging = k.let(self.memory + self.world * (MAILBOX_BYTES + (sequence & 1) * self.row_bytes))
+            tuner = _StoreTuner(k, control + ControlBlock.CACHED_COST, sequence)
+            with tuner.timing():
+                row = memory_at(staging + rank * self.row_bytes, dtype)
+                self._stage(source + first, row, count, tuner.non_temporal)
+                self._mailbox(rank).atomic("exchange", Mailbox.SEQUENCE, sequence)
+            with k.loop(0, self.world) as peer:
+                self._wait_for(peer, sequence)
+            with tuner.timing():
+                self._sum_rows(source + first, staging, target + first, count)
+            tuner.record(count * dtype.itemsize)
 
-    def write(self, dtype: DType) -> None:
-        k, total, rank = self.k, self.get(ControlBlock.COUNT), self.get(ControlBlock.RANK)
-        source, target = (
-            memory_at(self.get(field), dtype) for field in (ControlBlock.SOURCE, ControlBlock.TARGET)
-        )
-        with k.loop(0, total, most := self.row_bytes // dtype.itemsize) as first:
-            count, turn = k.pin(least(total - first, most)), k.let(self.get(ControlBlock.SEQUENCE) + 1)
-            k.store(self.control, ControlBlock.SEQUENCE, turn)
-            staging = k.let(self.memory + self.world * (MAILBOX_BYTES + (turn & 1) * self.row_bytes))
-            trial = _Trial(k, self.control + ControlBlock.CACHED_COST, turn)
-            with trial.timing():
-                own = memory_at(staging + rank * self.row_bytes, dtype)
-                self._push(source + first, own, count, trial.streams)
-                k.atomic("exchange", self._desk(rank), Mailbox.SEQUENCE, turn)
-            with k.loop(0, self.world) as other:
-                self._await(other, turn)
-            with trial.timing():
-                self._add(source + first, staging, target + first, count)
-            trial.note(count * dtype.itemsize)
-
-    def _push(self, source: Memory, place: Memory, count: Index, streams: Expr) -> None:
+    def _stage(self, source: Memory, row: Memory, count: Index, non_temporal: Expr) -> None:
+        """Copy a chunk to this rank's staging row. With `non_temporal`, whole lines bypass the caches."""
         k, line = self.k, CACHE_LINE // source.dtype.itemsize
-        streamed = k.let(select(streams, count - count % line, 0))
+        streamed = k.let(select(non_temporal, count - count % line, 0))
         with k.loop(0, streamed, line) as first:
-            k.emit("stream", place.base, as_expr(first), k.load(source, first, line))
+            k.emit("stream", row.base, as_expr(first), k.load(source, first, line))
         rest = (count - streamed) * source.dtype.itemsize
-        k.call("memcpy", address_of(place + streamed), address_of(source + streamed), rest)
+        k.call("memcpy", address_of(row + streamed), address_of(source + streamed), rest)
 
-    def _desk(self, rank: Index) -> Memory:
-        return memory_at(self.memory + rank * MAILBOX_BYTES)
+    def _mailbox(self, rank: Index) -> WordPointer:
+        return WordPointer(self.k, self.memory + rank * MAILBOX_BYTES)
 
-    def _await(self, rank: Index, turn: Expr) -> None:
-        """Look often at first, then yield the core between looks, and at last nap between them."""
-        k, desk = self.k, self._desk(rank)
-        looks, waited, before = k.variable(0), k.variable(0), k.variable(0)
+    def _wait_for(self, rank: Index, sequence: Expr) -> None:
+        """Wait until a rank has staged this step's row: spin, then yield between polls, then sleep."""
+        k = self.k
+        polls, waited, last_poll = k.variable(0), k.variable(0), k.variable(0)
         with k.repeat():
-            with k.when(k.atomic("load", desk, Mailbox.SEQUENCE) >= turn):
-                k.leave()
-            looks.set(looks.get() + 1)
-            with k.when(looks.get() >= self.get(ControlBlock.SPIN_COUNT)):
-                now = k.let(nanoseconds(k))
-                gap = select(before.get().eq(0), 0, now - before.get())
-                waited.set(waited.get() + least(gap, _LONGEST_GAP_NANOSECONDS))
-                before.set(now)
-                self._give_up_if_hopeless(rank, waited.get())
-                with k.when(waited.get() > _NAP_AFTER_NANOSECONDS):
-                    k.call("usleep", _NAP_MICROSECONDS, returns=DType.int32)
+            k.break_if(self._mailbox(rank).atomic("load", Mailbox.SEQUENCE) >= sequence)
+            polls.set(polls.get() + 1)
+            with k.when(polls.get() >= self.control[ControlBlock.SPIN_COUNT]):
+                now = k.let(k.nanoseconds())
+                gap = select(last_poll.get().eq(0), 0, now - last_poll.get())
+                waited.set(waited.get() + least(gap, _MAX_GAP_NANOSECONDS))
+                last_poll.set(now)
+                self._return_on_failure(rank, waited.get())
+                with k.when(waited.get() > _SLEEP_AFTER_NANOSECONDS):
+                    k.call_int("usleep", _SLEEP_MICROSECONDS)
                 with k.otherwise():
-                    k.call("sched_yield", returns=DType.int32)
+                    k.call_int("sched_yield")
 
-    def _give_up_if_hopeless(self, rank: Index, waited: Expr) -> None:
-        k, alarm = self.k, memory_at(self.get(ControlBlock.ALARM))
-        for outcome, condition in (
-            (AllReduceStatus.ALARMED, k.atomic("load", alarm, 0).ne(k.atomic("load", alarm, 1))),
-            (
-                AllReduceStatus.ABANDONED,
-                k.atomic("load", self._desk(rank), Mailbox.ABANDONED) >= self.get(ControlBlock.START),
-            ),
-            (AllReduceStatus.LATE, waited > self.get(ControlBlock.DEADLINE)),
-        ):
-            with k.when(condition):
-                k.store(self.control, ControlBlock.AWAITED, rank)
-                self.end(outcome)
+    def _return_on_failure(self, rank: Index, waited: Expr) -> None:
+        """Fail the all-reduce if the process group has failed, the awaited rank aborted, or time is up."""
+        control, alarm = self.control, self.control.deref(ControlBlock.ALARM)
+        alarmed = alarm.atomic("load", 0).ne(alarm.atomic("load", 1))
+        aborted = self._mailbox(rank).atomic("load", Mailbox.ABANDONED) >= control[ControlBlock.START]
+        timed_out = waited > control[ControlBlock.DEADLINE]
+        statuses = AllReduceStatus.ALARMED, AllReduceStatus.ABANDONED, AllReduceStatus.LATE
+        for status, condition in zip(statuses, (alarmed, aborted, timed_out)):
+            with self.k.when(condition):
+                control[ControlBlock.AWAITED] = rank
+                self.return_status(status)
 
-    def _add(self, own: Memory, staging: Expr, target: Memory, count: Index) -> None:
-        k, me = self.k, self.get(ControlBlock.RANK)
-        width = _VECTORS_AT_ONCE * host_machine().target.lanes(own.dtype)
+    def _sum_rows(self, own: Memory, staging: Expr, target: Memory, count: Index) -> None:
+        """Sum all ranks' rows in rank order. This rank's own row is read straight from its operand."""
+        k, me = self.k, self.control[ControlBlock.RANK]
+        width = _UNROLL * host_machine().target.lanes(own.dtype)
 
         def row(rank: Index) -> Memory:
             return memory_at(select(me.eq(rank), address_of(own), staging + rank * self.row_bytes), own.dtype)
 
-        even = as_expr(count - count % width)
-        for lanes, start, stop in ((width, as_expr(0), even), (1, even, count)):
-            with k.loop(start, stop, lanes) as place:
-                total = k.variable(k.load(row(0), place, lanes))
+        tail = as_expr(count - count % width)
+        for lanes, start, stop in ((width, as_expr(0), tail), (1, tail, count)):
+            with k.loop(start, stop, lanes) as index:
+                total = k.variable(k.load(row(0), index, lanes))
                 with k.loop(1, self.world) as rank:
-                    total.set(total.get() + k.load(row(rank), place, lanes))
-                k.store(target, place, total.get())
+                    total.set(total.get() + k.load(row(rank), index, lanes))
+                k.store(target, index, total.get())
 
 
-class _Trial:
-    """Whether a turn `streams` its row to memory. By its number, all ranks try each way together."""
+class _StoreTuner:
+    """Emits the choice between ordinary and non-temporal stores for one step of an all-reduce.
 
-    def __init__(self, k: Builder, costs: Memory, turn: Expr) -> None:
-        self.k, self.costs, self.phase = k, costs, k.let(turn % _TURNS_BETWEEN_TRIALS)
-        self.trying, self.way = self.phase < 2 * _TRIAL_TURNS, self.phase // _TRIAL_TURNS
-        self.streams = k.let(select(self.trying, self.way.eq(1), k.load(costs, 1) < k.load(costs, 0)))
-        self.spent = k.variable(0)
+    Each period begins with a timed trial of both kinds, and its remaining steps use the faster one. The
+    sequence number decides when a trial runs, so all ranks try the same kind together.
+    """
+
+    def __init__(self, k: NativeBuilder, costs: WordPointer, sequence: Expr) -> None:
+        self.k, self.costs, self.phase = k, costs, k.let(sequence % _TRIAL_PERIOD)
+        self.in_trial, self.store_kind = self.phase < 2 * _TRIAL_STEPS, self.phase // _TRIAL_STEPS
+        self.non_temporal = k.let(select(self.in_trial, self.store_kind.eq(1), costs[1] < costs[0]))
+        self.elapsed = k.variable(0)
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        with self.k.when(self.trying):
-            self.spent.set(self.spent.get() - nanoseconds(self.k))
+        with self.k.when(self.in_trial):
+            self.elapsed.set(self.elapsed.get() - self.k.nanoseconds())
         yield
-        with self.k.when(self.trying):
-            self.spent.set(self.spent.get() + nanoseconds(self.k))
+        with self.k.when(self.in_trial):
+            self.elapsed.set(self.elapsed.get() + self.k.nanoseconds())
 
-    def note(self, nbytes: Index) -> None:
-        """A trial's first half does not count, since the rows still lie where the other way left them."""
-        k = self.k
-        with k.when(self.trying):
-            best = least(k.load(self.costs, self.way), (self.spent.get() << 10) // nbytes)
-            settled = self.phase % _TRIAL_TURNS >= _TRIAL_TURNS // 2
-            k.store(self.costs, self.way, select(settled, best, _UNTRIED))
+    def record(self, nbytes: Index) -> None:
+        """In a trial, keep the best time per KiB for the kind of store that is being tried.
+
+        A trial's first half is a warm-up, since the caches still hold what the other kind left in them.
+        """
+        with self.k.when(self.in_trial):
+            best = least(self.costs[self.store_kind], (self.elapsed.get() << 10) // nbytes)
+            is_warm = self.phase % _TRIAL_STEPS >= _TRIAL_STEPS // 2
+            self.costs[self.store_kind] = select(is_warm, best, _UNMEASURED)

@@ -1,4 +1,4 @@
-"""The kernel language as LLVM IR."""
+"""Renders the kernel language as LLVM IR text."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.ir import DType
+from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Function, Statement
 from shoal.kernels.lang.expr import Expr, shuffle
 from shoal.kernels.lang.renderer import Renderer
 from shoal.kernels.lang.target import CACHE_LINE, Target
+from shoal.kernels.specs.template import Template
 
 _FLOAT_TYPES = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
 _POINTERS = ("array", "local", "cell", "pointer", "offset")
-_RUNNING_SUMS = ("fma", "byte_quads", "byte_mixed_quads")
-_NO_MEMORY = "nounwind memory(inaccessiblemem: readwrite)"
-"""For empty inline assembly, which keeps its place among its like and leaves loads and stores free."""
+_ACCUMULATING_OPS = ("fma", "byte_quads", "byte_mixed_quads")
+_ASM_ATTRS = "nounwind memory(inaccessiblemem: readwrite)"
+"""The attributes of empty inline assembly. With them LLVM keeps such statements in order with each other, and
+may still move loads and stores across them."""
 _INSTRUCTIONS = {
-    # op: for floats, for signed integers, for unsigned integers and bools
+    # Each op maps to its LLVM instructions for floats, signed integers, and unsigned integers or bools.
     "add": ("fadd", "add", "add"),
     "sub": ("fsub", "sub", "sub"),
     "mul": ("fmul", "mul", "mul"),
@@ -38,18 +41,12 @@ _INSTRUCTIONS = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "round": "roundeven",
-    "fma": "fmuladd",
-}
+_INTRINSICS = {"abs": "fabs", "round": "roundeven", "fma": "fmuladd"}
+_INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil")}
 
 
 _TARGET_INTRINSICS = {
-    # (op, the result's bytes): its name
+    # Each key is an op and the size of its result in bytes. The value names the target-specific intrinsic.
     ("byte_pairs", 32): "x86.avx2.pmadd.ub.sw",
     ("byte_pairs", 64): "x86.avx512.pmaddubs.w.512",
     ("short_pairs", 32): "x86.avx2.pmadd.wd",
@@ -62,30 +59,30 @@ _TARGET_INTRINSICS = {
 
 
 def function_module(function: Function, name: str, target: Target) -> str:
-    """A module that exports the function, with its parameters as they are."""
+    """Render an LLVM module that exports a function under `name`, with its parameters unchanged."""
     return LlvmRenderer(target).module(function, name, "")
 
 
-def kernel_module(function: Function, name: str, target: Target) -> str:
-    """A module that exports a kernel as `name(task, scratch, slots, frame)`.
+def kernel_module(template: Template, name: str, target: Target) -> str:
+    """Render an LLVM module that exports a template's kernel as `name(task, scratch, arg_indices, frame)`.
 
-    Its other parameters are `frame[slots[0]]`, `frame[slots[1]]` and so on, so that one table of slots serves
-    every run, whatever its sizes and addresses.
+    The kernel loads its remaining arguments from `frame[arg_indices[0]]`, `frame[arg_indices[1]]` and so on.
+    One launch table therefore serves every run, whatever its sizes and addresses.
     """
+    function = cpu_schedule(template, target).build()
     lines, arguments = [], ["i64 %task", "ptr %scratch"]
     for n, parameter in enumerate(function.parameters[len(arguments) :]):
         lines += [
-            f"%at{n} = getelementptr i64, ptr %slots, i64 {n}",
-            f"%slot{n} = load i64, ptr %at{n}",
-            f"%in{n} = getelementptr i64, ptr %frame, i64 %slot{n}",
+            f"%at{n} = getelementptr i64, ptr %indices, i64 {n}",
+            f"%index{n} = load i64, ptr %at{n}",
+            f"%in{n} = getelementptr i64, ptr %frame, i64 %index{n}",
             f"%argument{n} = load {_type(parameter)}, ptr %in{n}",
         ]
         arguments.append(f"{_type(parameter)} %argument{n}")
     lines += [f"%result = call i64 @work({', '.join(arguments)})", "ret i64 %result"]
-    heading = f"define i64 @{name}(i64 %task, ptr %scratch, ptr %slots, ptr %frame) #0 {{"
-    return (
-        "\n  ".join([heading, *lines]) + "\n}\n" + LlvmRenderer(target).module(function, "work", "internal ")
-    )
+    heading = f"define i64 @{name}(i64 %task, ptr %scratch, ptr %indices, ptr %frame) #0 {{"
+    body = LlvmRenderer(target).module(function, "work", "internal ")
+    return "\n  ".join([heading, *lines]) + "\n}\n" + body
 
 
 class LlvmRenderer(Renderer):
@@ -93,61 +90,54 @@ class LlvmRenderer(Renderer):
         super().__init__()
         self.target = target
         self.declarations: dict[str, str] = {}
-        self.exits: list[str] = []
+        self.loop_exits: list[str] = []
         self.label = "entry"
 
     def module(self, function: Function, name: str, linkage: str) -> str:
         definition, bits = self.definition(function, name, linkage, "#0"), 8 * self.target.vector_bytes
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        return "\n".join(
-            [
-                definition,
-                *self.declarations.values(),
-                f'attributes #0 = {{ nounwind "no-builtins" {widths} }}\n',
-            ]
-        )
+        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths} }}\n'
+        return "\n".join([definition, *self.declarations.values(), attributes])
 
     def definition(self, function: Function, name: str, linkage: str, attributes: str) -> str:
         self.names.update({parameter: f"%p{n}" for n, parameter in enumerate(function.parameters)})
         for local in function.locals:
-            held = _lanes_of(local.dtype, local.lanes) if local.op == "cell" else _stored(local.dtype)
-            self.names[local] = self.assign(f"alloca {held}, i64 {local.detail or 1}, align {CACHE_LINE}")
+            element = _vector_type(local) if local.op == "cell" else _integer_type(local.dtype)
+            self.names[local] = self.assign(f"alloca {element}, i64 {local.detail or 1}, align {CACHE_LINE}")
         self.block(function.body)
         parameters = [
             f"{'ptr noalias' if x.op == 'array' else 'i64'} {self.names[x]}" for x in function.parameters
         ]
-        return "\n".join(
-            [
-                f"define {linkage}i64 @{name}({', '.join(parameters)}) {attributes} {{\nentry:",
-                *(line if line.endswith(":") else f"  {line}" for line in self.lines),
-                "  ret i64 0\n}",
-            ]
-        )
+        heading = f"define {linkage}i64 @{name}({', '.join(parameters)}) {attributes} {{\nentry:"
+        body = (line if line.endswith(":") else f"  {line}" for line in self.lines)
+        return "\n".join([heading, *body, "  ret i64 0\n}"])
 
     def block(self, statements: Sequence[Statement]) -> None:
-        """LLVM would put off the steps of a tile's sums until the last, and the operands would spill."""
-        super().block(self._with_sums_needed(statements) if self.target.register_constraint else statements)
+        """Render a block, with an empty inline assembly statement that uses each updated accumulator.
 
-    def _with_sums_needed(self, statements: Sequence[Statement]) -> list[Statement]:
-        ordered = []
+        Otherwise LLVM would sink a GEMM tile's multiply-adds to their last use, and spill their operands.
+        """
+        pinned = []
         for statement in statements:
-            ordered.append(statement)
-            if statement.kind in ("let", "set") and (value := statement.args[-1]).op in _RUNNING_SUMS:
-                ordered += [Statement("needed", (register,)) for register in self._registers(value)]
-        return ordered
+            pinned.append(statement)
+            if statement.kind in ("let", "set") and (value := statement.args[-1]).op in _ACCUMULATING_OPS:
+                pinned += [Statement("pin", (register,)) for register in self._registers(value)]
+        super().block(pinned if self.target.register_constraint else statements)
 
     def _registers(self, value: Expr) -> list[Expr]:
+        """Split a vector into its whole SIMD registers, each viewed as int32 lanes."""
         lanes = self.target.vector_bytes // value.dtype.itemsize
-        firsts = range(0, value.lanes - lanes + 1, lanes)
-        return [shuffle(value, value, range(first, first + lanes)).bits_as(DType.int32) for first in firsts]
+        starts = range(0, value.lanes - lanes + 1, lanes)
+        return [shuffle(value, value, range(first, first + lanes)).bits_as(DType.int32) for first in starts]
 
     def assign(self, instruction: str) -> str:
+        """Emit an instruction, and return the SSA name of its result."""
         name = f"%v{next(self.numbers)}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
     def call(self, result: str, callee: str, *arguments: str) -> str:
-        """Arguments come as `type value`. Intrinsics need no declaration."""
+        """Emit a call with arguments written as `type value`. External functions are declared as needed."""
         if not callee.startswith(("@llvm.", "%")):
             types = ", ".join(argument.split()[0] for argument in arguments)
             self.declarations[callee] = f"declare {result} {callee}({types})"
@@ -158,24 +148,23 @@ class LlvmRenderer(Renderer):
         return ""
 
     def expression(self, value: Expr, args: Sequence[str]) -> str:
-        kind, op = _type(value), value.op
+        type_, op = _type(value), value.op
         typed = [f"{_type(arg)} {name}" for arg, name in zip(value.args, args)]
         if op in _INSTRUCTIONS:
-            return self.assign(
-                f"{_INSTRUCTIONS[op]['fi'.find(value.args[0].dtype.kind)]} {typed[0]}, {args[1]}"
-            )
+            instruction = _INSTRUCTIONS[op]["fi".find(value.args[0].dtype.kind)]
+            return self.assign(f"{instruction} {typed[0]}, {args[1]}")
         if op in _INTRINSICS:
-            return self.call(kind, f"@llvm.{_INTRINSICS[op]}", *typed)
+            return self.call(type_, f"@llvm.{_INTRINSICS[op]}", *typed)
         if name := _TARGET_INTRINSICS.get((op, value.lanes * value.dtype.itemsize)):
-            return self.call(kind, f"@llvm.{name}", *typed)
+            return self.call(type_, f"@llvm.{name}", *typed)
         match op:
             case "opaque":
-                return self.assign(f'call {kind} asm sideeffect "", "=v,0"({typed[0]}) {_NO_MEMORY}')
+                return self.assign(f'call {type_} asm sideeffect "", "=v,0"({typed[0]}) {_ASM_ATTRS}')
             case "offset":
-                return self.assign(f"getelementptr {_stored(value.dtype)}, {', '.join(typed)}")
+                return self.assign(f"getelementptr {_integer_type(value.dtype)}, {', '.join(typed)}")
             case "literal":
-                number = _number(value)
-                return number if value.lanes == 1 else f"splat ({_scalar(value.dtype)} {number})"
+                number = _constant(value)
+                return number if value.lanes == 1 else f"splat ({_scalar_type(value.dtype)} {number})"
             case "neg":
                 return self.assign(f"fneg {typed[0]}")
             case "select":
@@ -184,27 +173,28 @@ class LlvmRenderer(Renderer):
                 return self.convert(value, typed[0])
             case "bitcast" | "pointer" | "address" | "truncate":
                 instruction = {"pointer": "inttoptr", "address": "ptrtoint", "truncate": "fptosi"}.get(op, op)
-                return self.assign(f"{instruction} {typed[0]} to {kind}")
+                return self.assign(f"{instruction} {typed[0]} to {type_}")
             case "get":
-                return self.assign(f"load {kind}, {typed[0]}")
+                return self.assign(f"load {type_}, {typed[0]}")
             case "load":
                 return self.load(value, typed)
             case "library":
-                return self.call(kind, f"@{value.detail}{'f' if kind == 'float' else ''}", *typed)
+                return self.call(type_, f"@{value.detail}{'f' if type_ == 'float' else ''}", *typed)
             case "call" if value.detail:
-                return self.call(kind, f"@{value.detail}", *typed)
+                return self.call(type_, f"@{value.detail}", *typed)
             case "call":
-                return self.call(kind, self.assign(f"inttoptr {typed[0]} to ptr"), *typed[1:])
+                return self.call(type_, self.assign(f"inttoptr {typed[0]} to ptr"), *typed[1:])
             case "atomic":
-                place = self.assign(f"inttoptr {typed[0]} to ptr")
+                pointer = self.assign(f"inttoptr {typed[0]} to ptr")
                 if value.detail == "load":
-                    return self.assign(f"load atomic i64, ptr {place} seq_cst, align 8")
+                    return self.assign(f"load atomic i64, ptr {pointer} seq_cst, align 8")
                 operation = {"exchange": "xchg"}.get(value.detail, value.detail)
-                return self.assign(f"atomicrmw {operation} ptr {place}, {typed[1]} seq_cst")
-        return self.rearrange(value, typed)
+                return self.assign(f"atomicrmw {operation} ptr {pointer}, {typed[1]} seq_cst")
+        return self.vector_op(value, typed)
 
-    def rearrange(self, value: Expr, typed: Sequence[str]) -> str:
-        kind = _type(value)
+    def vector_op(self, value: Expr, typed: Sequence[str]) -> str:
+        """Emit an op that builds, shuffles or reduces a vector, or extracts one of its lanes."""
+        type_ = _type(value)
         match value.op:
             case "lane":
                 return self.assign(f"extractelement {typed[0]}, i32 {value.detail}")
@@ -213,64 +203,67 @@ class LlvmRenderer(Renderer):
             case "shuffle":
                 choice = ", ".join(f"i32 {lane}" for lane in value.detail)
                 return self.assign(f"shufflevector {typed[0]}, {typed[1]}, <{value.lanes} x i32> <{choice}>")
-        built = "poison"
+        vector = "poison"
         for lane, scalar in enumerate(typed):
-            built = self.assign(f"insertelement {kind} {built}, {scalar}, i32 {lane}")
+            vector = self.assign(f"insertelement {type_} {vector}, {scalar}, i32 {lane}")
         if value.op == "vector":
-            return built
+            return vector
         assert value.op == "spread", value.op
-        return self.assign(
-            f"shufflevector {kind} {built}, {kind} poison, <{value.lanes} x i32> zeroinitializer"
-        )
+        mask = f"<{value.lanes} x i32> zeroinitializer"
+        return self.assign(f"shufflevector {type_} {vector}, {type_} poison, {mask}")
 
     def convert(self, value: Expr, typed: str) -> str:
-        source, wanted = value.args[0].dtype, value.dtype
-        widens = source is DType.bool or source.itemsize < wanted.itemsize
-        if source.kind == "f" and wanted.kind != "f":
-            return self.call(_type(value), f"@llvm.fpto{'s' if wanted.kind == 'i' else 'u'}i.sat", typed)
+        source, target = value.args[0].dtype, value.dtype
+        widens = source is DType.bool or source.itemsize < target.itemsize
+        if source.kind == "f" and target.kind != "f":
+            return self.call(_type(value), f"@llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat", typed)
         if source.kind == "f":
             instruction = "fpext" if widens else "fptrunc"
-        elif wanted.kind == "f":
+        elif target.kind == "f":
             instruction = "sitofp" if source.kind == "i" else "uitofp"
         elif widens:
             instruction = "sext" if source.kind == "i" else "zext"
         else:
-            instruction = "bitcast" if source.itemsize == wanted.itemsize else "trunc"
+            instruction = "bitcast" if source.itemsize == target.itemsize else "trunc"
         return self.assign(f"{instruction} {typed} to {_type(value)}")
 
-    def place(self, data: Expr, index: Expr, typed: Sequence[str]) -> str:
-        """The pointer, or the vector of pointers, for a load or a store."""
-        pointer = self.assign(f"getelementptr {_scalar(data.dtype)}, {typed[0]}, {typed[1]}")
+    def element_pointer(self, data: Expr, index: Expr, typed: Sequence[str]) -> str:
+        """Emit the address of a load or store: one pointer, or a vector of them for a gather or scatter."""
+        pointer = self.assign(f"getelementptr {_scalar_type(data.dtype)}, {typed[0]}, {typed[1]}")
         return f"ptr {pointer}" if index.lanes == 1 else f"<{index.lanes} x ptr> {pointer}"
 
     def load(self, value: Expr, typed: Sequence[str]) -> str:
-        """It assumes no alignment, since weights that are mapped from a file may have none."""
-        kind, index = _type(value), value.args[1]
-        place = self.place(value, index, typed)
+        """Emit a load that assumes no alignment, since weights mapped from a file may be unaligned."""
+        type_, index = _type(value), value.args[1]
+        pointer = self.element_pointer(value, index, typed)
         if index.lanes == 1 and len(typed) == 2:
-            return self.assign(f"load {kind}, {place}, align 1")
+            return self.assign(f"load {type_}, {pointer}, align 1")
         mask = typed[2] if len(typed) > 2 else f"<{value.lanes} x i1> splat (i1 true)"
         intrinsic = "@llvm.masked.load" if index.lanes == 1 else "@llvm.masked.gather"
-        return self.call(kind, intrinsic, _aligned(place, 1), mask, f"{kind} zeroinitializer")
+        return self.call(type_, intrinsic, _with_alignment(pointer, 1), mask, f"{type_} zeroinitializer")
 
     def store(self, index: Expr, data: Expr, typed: Sequence[str]) -> None:
-        place, size = self.place(data, index, typed), data.dtype.itemsize
+        pointer, size = self.element_pointer(data, index, typed), data.dtype.itemsize
         if index.lanes == 1 and len(typed) == 3:
-            self.lines.append(f"store {typed[2]}, {place}, align {size}")
+            self.lines.append(f"store {typed[2]}, {pointer}, align {size}")
             return
         mask = typed[3] if len(typed) > 3 else f"<{data.lanes} x i1> splat (i1 true)"
         if len(typed) > 3 and data.dtype.kind != "f" and self.target.vector_bytes == 64:
-            mask = self.hidden_mask(mask, data.lanes)
+            mask = self.opaque_mask(mask, data.lanes)
         intrinsic = "@llvm.masked.store" if index.lanes == 1 else "@llvm.masked.scatter"
-        self.call("void", intrinsic, typed[2], _aligned(place, size), mask)
+        self.call("void", intrinsic, typed[2], _with_alignment(pointer, size), mask)
 
-    def hidden_mask(self, typed: str, lanes: int) -> str:
-        """For AVX-512, LLVM 22 merges a truncation into a masked store. If it then sees that the mask has
-        one lane, it stores that lane at its width before the truncation, and overwrites what follows."""
+    def opaque_mask(self, typed: str, lanes: int) -> str:
+        """Hide a store's mask from LLVM's optimiser behind inline assembly, to avoid a miscompilation.
+
+        For AVX-512, LLVM 22 merges a truncation into a masked store. If it then sees that the mask has one
+        lane set, it stores that lane at its width before the truncation, and overwrites the bytes that
+        follow.
+        """
         bits = self.assign(f"bitcast {typed} to i{lanes}")
         word = bits if lanes == 64 else self.assign(f"zext i{lanes} {bits} to i64")
-        hidden = self.assign(f'call i64 asm "", "=r,0"(i64 {word}) nounwind willreturn memory(none)')
-        bits = hidden if lanes == 64 else self.assign(f"trunc i64 {hidden} to i{lanes}")
+        opaque = self.assign(f'call i64 asm "", "=r,0"(i64 {word}) nounwind willreturn memory(none)')
+        bits = opaque if lanes == 64 else self.assign(f"trunc i64 {opaque} to i{lanes}")
         return f"<{lanes} x i1> " + self.assign(f"bitcast i{lanes} {bits} to <{lanes} x i1>")
 
     def statement(self, statement: Statement) -> None:
@@ -281,79 +274,81 @@ class LlvmRenderer(Renderer):
                 self.lines.append(f"store {typed[1]}, {typed[0]}")
             case "store":
                 self.store(args[1], args[2], typed)
-            case "stream":  # a store of whole cache lines that goes past the caches
-                place = self.place(args[2], args[1], typed)
-                self.lines.append(f"store {typed[2]}, {place}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
+            case "stream":  # a non-temporal store of whole cache lines, which bypasses the caches
+                pointer = self.element_pointer(args[2], args[1], typed)
+                self.lines.append(f"store {typed[2]}, {pointer}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
             case "prefetch":
-                place = self.assign(f"inttoptr {typed[0]} to ptr")
-                self.call(
-                    "void", "@llvm.prefetch", f"ptr {place}", "i32 0", f"i32 {4 - args[1].detail}", "i32 1"
-                )
-            case "needed":
+                pointer = self.assign(f"inttoptr {typed[0]} to ptr")
+                locality = f"i32 {4 - args[1].detail}"
+                self.call("void", "@llvm.prefetch", f"ptr {pointer}", "i32 0", locality, "i32 1")
+            case "pin":
                 constraint = self.target.register_constraint
-                self.lines.append(f'call void asm sideeffect "", "{constraint}"({typed[0]}) {_NO_MEMORY}')
+                self.lines.append(f'call void asm sideeffect "", "{constraint}"({typed[0]}) {_ASM_ATTRS}')
             case "return":
                 self.branch(f"ret {typed[0]}", self.new_label())
             case "break":
-                self.branch(f"br label %{self.exits[-1]}", self.new_label())
+                self.branch(f"br label %{self.loop_exits[-1]}", self.new_label())
             case "if":
                 then, otherwise, end = self.new_label(), self.new_label(), self.new_label()
                 self.branch(f"br {typed[0]}, label %{then}, label %{otherwise}", then)
-                for block, following in zip((*statement.blocks, []), (otherwise, end)):
+                for block, next_label in zip((*statement.blocks, []), (otherwise, end)):
                     self.block(block)
-                    self.branch(f"br label %{end}", following)
+                    self.branch(f"br label %{end}", next_label)
             case _:
                 self.loop(statement, [self.name(arg) for arg in args])
 
     def loop(self, statement: Statement, bounds: Sequence[str]) -> None:
-        before, (head, body, again, end) = self.label, (self.new_label() for _ in range(4))
-        counter = f"%i{head}"
-        self.branch(f"br label %{head}", head)
+        before, (header, body, latch, end) = self.label, (self.new_label() for _ in range(4))
+        counter = f"%i{header}"
+        self.branch(f"br label %{header}", header)
         with self.scope():
-            going = "true"
+            condition = "true"
             if bounds:
                 self.names[statement.args[0]] = counter
-                self.lines.append(f"{counter} = phi i64 [{bounds[0]}, %{before}], [{counter}.next, %{again}]")
-                going = self.assign(f"icmp slt i64 {counter}, {bounds[1]}")
-            self.branch(f"br i1 {going}, label %{body}, label %{end}", body)
-            self.exits.append(end)
+                self.lines.append(f"{counter} = phi i64 [{bounds[0]}, %{before}], [{counter}.next, %{latch}]")
+                condition = self.assign(f"icmp slt i64 {counter}, {bounds[1]}")
+            self.branch(f"br i1 {condition}, label %{body}, label %{end}", body)
+            self.loop_exits.append(end)
             self.block(statement.blocks[0])
-            self.exits.pop()
-        self.branch(f"br label %{again}", again)
+            self.loop_exits.pop()
+        self.branch(f"br label %{latch}", latch)
         if bounds:
             self.lines.append(f"{counter}.next = add nsw i64 {counter}, {bounds[2]}")
-        self.branch(f"br label %{head}", end)
+        self.branch(f"br label %{header}", end)
 
     def new_label(self) -> str:
         return f"b{next(self.numbers)}"
 
-    def branch(self, terminator: str, following: str) -> None:
-        self.lines += [terminator, f"{following}:"]
-        self.label = following
+    def branch(self, terminator: str, next_label: str) -> None:
+        """End the current basic block with `terminator`, and begin the block `next_label`."""
+        self.lines += [terminator, f"{next_label}:"]
+        self.label = next_label
 
 
-def _scalar(dtype: DType) -> str:
-    return "i1" if dtype is DType.bool else _FLOAT_TYPES.get(dtype) or _stored(dtype)
+def _scalar_type(dtype: DType) -> str:
+    return "i1" if dtype is DType.bool else _FLOAT_TYPES.get(dtype) or _integer_type(dtype)
 
 
-def _stored(dtype: DType) -> str:
+def _integer_type(dtype: DType) -> str:
     return f"i{8 * dtype.itemsize}"
 
 
-def _lanes_of(dtype: DType, lanes: int) -> str:
-    return _scalar(dtype) if lanes == 1 else f"<{lanes} x {_scalar(dtype)}>"
+def _vector_type(value: Expr) -> str:
+    scalar = _scalar_type(value.dtype)
+    return scalar if value.lanes == 1 else f"<{value.lanes} x {scalar}>"
 
 
 def _type(value: Expr) -> str:
-    return "ptr" if value.op in _POINTERS else _lanes_of(value.dtype, value.lanes)
+    return "ptr" if value.op in _POINTERS else _vector_type(value)
 
 
-def _aligned(place: str, size: int) -> str:
-    kind, name = place.rsplit(" ", 1)
-    return f"{kind} align {size} {name}"
+def _with_alignment(pointer: str, size: int) -> str:
+    type_, name = pointer.rsplit(" ", 1)
+    return f"{type_} align {size} {name}"
 
 
-def _number(value: Expr) -> str:
+def _constant(value: Expr) -> str:
+    """Format a literal as an LLVM constant. LLVM writes floats of every width as a double's bits in hex."""
     if value.dtype is DType.bool:
         return "true" if value.detail else "false"
     if value.dtype.kind != "f":

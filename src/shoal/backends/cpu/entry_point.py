@@ -1,7 +1,7 @@
-"""The entry point of a run: a native function that Python calls directly, with the user's dict.
+"""The native entry point of a CPU run: a generated CPython builtin that takes the user's dict of inputs.
 
-It checks the arrays against a `CallField`, makes the outputs, and walks the launch table with the GIL
-released. Passing the same arrays through ctypes would cost more than a small model takes to run.
+It checks the input arrays, allocates the outputs, releases the GIL and executes the launch table. It reads
+NumPy's array headers directly, because passing arrays through ctypes takes longer than a small model's run.
 """
 
 from __future__ import annotations
@@ -10,350 +10,346 @@ import contextlib
 import ctypes
 import enum
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.cpu.thread_pool import PoolCode, PoolField, nanoseconds, native, worker
-from shoal.ir import Array, DType
+from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, native, never_free
+from shoal.backends.cpu.native_functions import words as words
+from shoal.backends.cpu.thread_pool import PoolEmitter, PoolField, worker
+from shoal.ir import Array, DType, Value
 from shoal.kernels.cpu.builder import COUNT_TASKS, FAULT_FIELDS
-from shoal.kernels.lang.builder import Builder, Memory, Variable, address_of, memory_at
-from shoal.kernels.lang.expr import Expr, as_expr, select
+from shoal.kernels.lang.builder import Variable
+from shoal.kernels.lang.expr import Expr, Index, as_expr, select
 
 EntryFunction: TypeAlias = Callable[[Any], list[Array] | None]
+"""A function that runs on a dict of inputs and returns the outputs. It returns None if the inputs differ from
+those that it is set up for, or if a kernel reports a fault."""
 
-_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 100_000_000
-SPARES = 2
+_SIGNAL_CHECK_NANOSECONDS = 100_000_000
+_RECYCLED_OUTPUTS = 2
+"""How many earlier arrays of each large output are kept, for reuse once the user has dropped them."""
+_MIN_RECYCLED_BYTES = 64 << 10
 _METH_O = 8
-_READABLE = 0x101  # row-major and aligned
-_REUSABLE = 0x505  # also writeable, and the owner of its data
+_READABLE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
+_REUSABLE = 0x505  # NumPy's flags C_CONTIGUOUS, ALIGNED, WRITEABLE and OWNDATA
 
-# Words of CPython's object header, and of NumPy's array after it. Both are part of their stable ABIs.
+# These are word offsets into CPython's PyObject and NumPy's PyArrayObject, whose layouts are stable ABI.
 _HEADER = object.__basicsize__ // 8
-_REFERENCES, _TYPE = 0, _HEADER - 1
-_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS, _WEAK_REFERENCES = (_HEADER + word for word in (0, 1, 2, 5, 6, 7))
+_REFCOUNT, _TYPE = 0, _HEADER - 1
+_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS, _WEAKREFS = (_HEADER + word for word in (0, 1, 2, 5, 6, 7))
 
 
 class CallField(enum.IntEnum):
-    """The words that describe a run. The function is bound to an array of them."""
+    """The layout of the call struct, the int64 array that tells the entry point everything about a run."""
 
     FRAME = 0
     FAULT = 1
-    """The kernels' fault record, followed by the number of the latest launch."""
+    """The address of the kernels' fault record, which is followed by the index of the latest launch."""
     INPUTS = 2
     INPUT_COUNT = 3
     OUTPUTS = 4
     OUTPUT_COUNT = 5
     LAUNCHES = 6
-    """Rows of: kernel, address of its slots."""
-    STRETCHES = 7
-    INTERRUPTIBLE = 8
-    """How many launches come before the first that changes state."""
-    CLOCK = 9
-    """Where to add up the nanoseconds of each launch, or 0."""
+    """The address of the launch table. Each row is a kernel's address and that of its argument indices."""
+    RANGES = 7
+    """The address of a table of `LaunchRange` rows."""
+    INTERRUPTIBLE_LAUNCHES = 8
+    """The number of launches before the first one that updates state. A signal may stop only those."""
+    TIMINGS = 9
+    """The address of an array that accumulates each launch's nanoseconds, or 0 when not profiling."""
     POOL = 10
     THREADS = 11
     SCRATCH = 12
     SCRATCH_BYTES = 13
     READY = 14
-    """Whether all the rest is filled in, for one set of sizes."""
+    """Whether the call struct and the frame are completely filled in for one set of dynamic sizes."""
     WORKER = 15
     NONE = 16
     DICT = 17
     NDARRAY = 18
     EMPTY = 19
     SPIN_COUNT = 20
-    STRETCH_COUNT = 21
-    POLL = 22
-    """The address of `poll`. The words after it are how a run in progress talks to that function."""
-    CALLER = 23
+    RANGE_COUNT = 21
+    POLL_SIGNALS = 22
+    """The address of `poll_signals`. The remaining fields are that function's state during a run."""
+    CALLER_THREAD = 23
     THREAD_STATE = 24
-    MAY_STOP = 25
-    """Whether no launch has changed state yet."""
-    LAST_CHECK = 26
+    INTERRUPTIBLE = 25
+    """Whether a signal may stop the run, which is true until a launch updates state."""
+    LAST_SIGNAL_CHECK = 26
     RAISED = 27
+    """Whether a signal handler has raised an exception."""
 
 
 class ArrayField(enum.IntEnum):
-    """The words for each of a call's inputs and outputs."""
+    """The layout of the row that describes one input or output to the entry point."""
 
     KEY = 0
-    """An input's name, or an output's arguments for `numpy.empty`."""
+    """For an input, its name. For an output, the tuple of arguments for `numpy.empty`."""
     DTYPE = 1
     NDIM = 2
     SHAPE = 3
-    SLOT = 4
-    SPARES = 5
-    """For a large output a list of its latest arrays, or 0. Fresh memory costs a page fault every 4 KiB."""
+    FRAME_INDEX = 4
+    RECYCLED = 5
+    """For a large output, a Python list of its latest arrays, and otherwise 0. Reusing one of them avoids a
+    page fault for every 4 KiB of fresh memory."""
 
 
 class LaunchRange(enum.IntEnum):
-    """The words for each run of launches: a loop, or what lies between loops and takes one turn."""
+    """The layout of a range of consecutive launches: a loop body, or code between loops, which runs once."""
 
     FIRST = 0
     END = 1
-    TURNS = 2
+    TRIP_COUNT = 2
 
 
 class FrameHeader(enum.IntEnum):
-    """The words that every frame begins with."""
+    """The first words of the frame, which is the int64 array that kernels load their arguments from."""
 
     FAULT = 0
     THREADS = 1
-    TURN = 2
+    ITERATION = 2
 
 
-def words(rows: Sequence[Any]) -> Array:
-    return np.array(rows, np.int64)
+class ArrayTable:
+    """The `ArrayField` rows for a graph's inputs or outputs, and the Python objects that they point to."""
+
+    def __init__(self, values: Mapping[str, Value], frame_indices: Sequence[int], *, outputs: bool) -> None:
+        self._types, self._are_outputs = [value.type for value in values.values()], outputs
+        self._keys: list[object] = list(values)
+        self._shapes = [words([0] * tensor.ndim) for tensor in self._types]
+        self._recycled = [[None] * _RECYCLED_OUTPUTS for _ in values]
+        self._stale_rows = list(range(len(values)))
+        rows = [
+            (id(key), id(tensor.dtype.numpy), tensor.ndim, shape.ctypes.data, index, 0)
+            for key, tensor, shape, index in zip(self._keys, self._types, self._shapes, frame_indices)
+        ]
+        self.rows = words(rows)
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        for row in self._stale_rows:
+            tensor = self._types[row]
+            self._shapes[row][:] = shape = tensor.shape_at(sizes)
+            if self._are_outputs:
+                self._keys[row] = (shape, tensor.dtype.numpy)
+                is_large = math.prod(shape) * tensor.dtype.itemsize >= _MIN_RECYCLED_BYTES
+                self.rows[row, ArrayField.KEY] = id(self._keys[row])
+                self.rows[row, ArrayField.RECYCLED] = id(self._recycled[row]) if is_large else 0
+        self._stale_rows = [row for row in self._stale_rows if not self._types[row].is_static]
 
 
-class EntryPoint:
-    """`function(inputs)` returns the outputs, or None if the inputs do not match or an index was bad."""
-
-    def __init__(self, fields: Mapping[CallField, int]) -> None:
-        objects = {
-            CallField.NONE: None,
-            CallField.DICT: dict,
-            CallField.NDARRAY: np.ndarray,
-            CallField.EMPTY: np.empty,
-        }
-        fields = {
-            **fields,
-            **{field: id(item) for field, item in objects.items()},
-            CallField.WORKER: native(worker),
-            CallField.POLL: native(poll),
-        }
-        self.call = words([fields.get(field, 0) for field in CallField])
-        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        bind = new(("PyCFunction_NewEx", ctypes.pythonapi))
-        self.function: EntryFunction = bind(_definition().ctypes.data, self.call, None)
-
-
-_NAME = ctypes.create_string_buffer(b"run")
+def bind_entry_point(fields: Mapping[CallField, int]) -> tuple[Array, EntryFunction]:
+    """Make a call struct with these fields, and a Python builtin that runs the entry point on it."""
+    call = words([fields.get(field, 0) for field in CallField])
+    call[CallField.NONE], call[CallField.DICT] = id(None), id(dict)
+    call[CallField.NDARRAY], call[CallField.EMPTY] = id(np.ndarray), id(np.empty)
+    call[CallField.WORKER], call[CallField.POLL_SIGNALS] = native(worker), native(poll_signals)
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return call, signature(("PyCFunction_NewEx", ctypes.pythonapi))(_method_def().ctypes.data, call, None)
 
 
 @functools.cache
-def _definition() -> Array:
-    """A PyMethodDef. Functions point into it for as long as they live, so it is never freed."""
-    definition = words([ctypes.addressof(_NAME), native(entry), _METH_O, 0])
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, _NAME)))
-    return definition
+def _method_def() -> Array:
+    """The entry point's PyMethodDef. It is never freed, since the builtins made from it point into it."""
+    name = never_free(np.frombuffer(b"run\0", np.uint8))
+    return never_free(words([name.ctypes.data, native(entry), _METH_O, 0]))
 
 
-def entry(k: Builder) -> None:
-    call = memory_at(k.load(memory_at(k.scalar_parameter()), _DATA))
-    inputs = k.scalar_parameter()
-
-    def decline(condition: Expr) -> None:
-        with k.when(condition):
-            k.call("Py_IncRef", none := k.load(call, CallField.NONE))
-            k.finish(none)
-
-    decline(k.load(call, CallField.READY).eq(0))
-    _take_inputs(k, call, inputs, decline)
-    # Another thread could empty the dict during the run. This list keeps its arrays alive.
-    held = k.call("PyDict_Values", inputs)
-    outputs = _make_outputs(k, call, held)
-    raised = LaunchLoop(k, call).write()
-    k.call("Py_DecRef", held)
-    failed = k.load(memory_at(k.load(call, CallField.FAULT))).ne(0)
+def entry(k: NativeBuilder) -> None:
+    """Emit the entry point, a METH_O function whose `self` is the call struct. See `EntryFunction`."""
+    call, inputs = k.pointer_parameter().deref(_DATA), k.pointer_parameter()
+    _return_none_if(k, call, call[CallField.READY].eq(0))
+    _bind_inputs(k, call, inputs)
+    # Another thread could empty the dict during the run, so a list of its values keeps the arrays alive.
+    keep_alive = k.call("PyDict_Values", inputs.address)
+    outputs = _allocate_outputs(k, call, keep_alive)
+    raised = LaunchLoop(k, call).emit()
+    k.call("Py_DecRef", keep_alive)
+    failed = call.deref(CallField.FAULT)[0].ne(0)
     with k.when(raised | failed):
         k.call("Py_DecRef", outputs)
-    with k.when(raised):
-        k.finish(0)
-    decline(failed)
+    k.return_if(raised, 0)
+    _return_none_if(k, call, failed)
     k.finish(outputs)
 
 
-def _matches(k: Builder, call: Memory, row: Memory, found: Expr, flags: int) -> Expr:
-    """Whether an object is a plain array with these flags, and the dtype and shape in a row."""
-    array, same = memory_at(found), k.variable(as_expr(False, DType.bool))
-    with k.when(k.load(array, _TYPE).eq(k.load(call, CallField.NDARRAY))):
-        ndim, shape = k.load(row, ArrayField.NDIM), memory_at(k.load(row, ArrayField.SHAPE))
-        usable = (k.load(array, _FLAGS) & flags).eq(flags) & k.load(array, _DTYPE).eq(
-            k.load(row, ArrayField.DTYPE)
-        )
-        same.set(usable & (k.load(array, _NDIM) & 0xFFFFFFFF).eq(ndim))
+def _return_none_if(k: NativeBuilder, call: WordPointer, condition: Expr) -> None:
+    with k.when(condition):
+        k.call("Py_IncRef", none := call[CallField.NONE])
+        k.finish(none)
+
+
+def _matches(k: NativeBuilder, call: WordPointer, row: WordPointer, array: WordPointer, flags: int) -> Expr:
+    """Whether an object is exactly an ndarray, with these flags and an `ArrayField` row's dtype and shape."""
+    same = k.variable(as_expr(False, DType.bool))
+    with k.when(array[_TYPE].eq(call[CallField.NDARRAY])):
+        ndim, shape = row[ArrayField.NDIM], row.deref(ArrayField.SHAPE)
+        usable = (array[_FLAGS] & flags).eq(flags) & array[_DTYPE].eq(row[ArrayField.DTYPE])
+        same.set(usable & (array[_NDIM] & 0xFFFFFFFF).eq(ndim))
         with k.when(same.get()), k.loop(0, ndim) as axis:
-            same.set(same.get() & k.load(memory_at(k.load(array, _SHAPE)), axis).eq(k.load(shape, axis)))
+            same.set(same.get() & array.deref(_SHAPE)[axis].eq(shape[axis]))
     return same.get()
 
 
-def _take_inputs(k: Builder, call: Memory, inputs: Expr, decline: Callable[[Expr], None]) -> None:
-    count, frame = k.load(call, CallField.INPUT_COUNT), memory_at(k.load(call, CallField.FRAME))
-    decline(k.load(memory_at(inputs), _TYPE).ne(k.load(call, CallField.DICT)))
-    decline(k.call("PyDict_Size", inputs).ne(count))
-    with k.loop(0, count) as number:
-        row = memory_at(k.load(call, CallField.INPUTS)) + len(ArrayField) * number
-        found = k.call("PyDict_GetItem", inputs, k.load(row, ArrayField.KEY))
-        decline(found.eq(0))
-        decline(~_matches(k, call, row, found, _READABLE))
-        k.store(frame, k.load(row, ArrayField.SLOT), k.load(memory_at(found), _DATA))
+def _bind_inputs(k: NativeBuilder, call: WordPointer, inputs: WordPointer) -> None:
+    """Check each array in the user's dict, and store its data address in the frame."""
+    count, frame = call[CallField.INPUT_COUNT], call.deref(CallField.FRAME)
+    _return_none_if(k, call, inputs[_TYPE].ne(call[CallField.DICT]))
+    _return_none_if(k, call, k.call("PyDict_Size", inputs.address).ne(count))
+    with k.loop(0, count) as index:
+        row = call.deref(CallField.INPUTS) + len(ArrayField) * index
+        array = WordPointer(k, k.call("PyDict_GetItem", inputs.address, row[ArrayField.KEY]))
+        _return_none_if(k, call, array.address.eq(0))
+        _return_none_if(k, call, ~_matches(k, call, row, array, _READABLE))
+        frame[row[ArrayField.FRAME_INDEX]] = array[_DATA]
 
 
-def _make_outputs(k: Builder, call: Memory, held: Expr) -> Expr:
-    count, frame = k.load(call, CallField.OUTPUT_COUNT), memory_at(k.load(call, CallField.FRAME))
+def _allocate_outputs(k: NativeBuilder, call: WordPointer, keep_alive: Expr) -> Expr:
+    """Make the Python list of output arrays, and store their data addresses in the frame."""
+    count, frame = call[CallField.OUTPUT_COUNT], call.deref(CallField.FRAME)
     outputs = k.call("PyList_New", count)
 
-    def give_up_if_missing(new: Expr) -> None:
-        with k.when(new.eq(0)):
-            k.call("Py_DecRef", held)
+    def raise_if_null(allocated: Expr) -> None:
+        with k.when(allocated.eq(0)):
+            k.call("Py_DecRef", keep_alive)
             k.call("Py_DecRef", outputs)
             k.finish(0)
 
-    give_up_if_missing(select(held.eq(0), 0, outputs))
-    with k.loop(0, count) as number:
-        row = memory_at(k.load(call, CallField.OUTPUTS)) + len(ArrayField) * number
-        spares = k.load(row, ArrayField.SPARES)
-        array = k.variable(0)
-        with k.when(spares.ne(0)):
-            _take_spare(k, call, row, spares, array)
+    raise_if_null(select(keep_alive.eq(0), 0, outputs))
+    with k.loop(0, count) as index:
+        row = call.deref(CallField.OUTPUTS) + len(ArrayField) * index
+        array = _reusable_output(k, call, row, recycled := row[ArrayField.RECYCLED])
         with k.when(array.get().eq(0)):
-            array.set(
-                new := k.call("PyObject_Call", k.load(call, CallField.EMPTY), k.load(row, ArrayField.KEY), 0)
-            )
-            give_up_if_missing(new)
-            with k.when(spares.ne(0)):
+            array.set(new := k.call("PyObject_Call", call[CallField.EMPTY], row[ArrayField.KEY], 0))
+            raise_if_null(new)
+            with k.when(recycled.ne(0)):
                 k.call("Py_IncRef", new)
-                k.call("PyList_SetItem", spares, 0, new, returns=DType.int32)
-                k.call("PyList_Reverse", spares, returns=DType.int32)
-        k.call("PyList_SetItem", outputs, number, array.get(), returns=DType.int32)
-        k.store(frame, k.load(row, ArrayField.SLOT), k.load(memory_at(array.get()), _DATA))
+                k.call_int("PyList_SetItem", recycled, 0, new)
+                k.call_int("PyList_Reverse", recycled)
+        k.call_int("PyList_SetItem", outputs, index, array.get())
+        frame[row[ArrayField.FRAME_INDEX]] = WordPointer(k, array.get())[_DATA]
     return outputs
 
 
-def _take_spare(k: Builder, call: Memory, row: Memory, spares: Expr, array: Variable) -> None:
-    """Take back an earlier output that nothing else refers to, not even a view or a weak reference."""
-    with k.loop(0, SPARES) as number:
-        spare = k.call("PyList_GetItem", spares, number)
-        with k.when(k.load(memory_at(spare), _REFERENCES).eq(1) & _matches(k, call, row, spare, _REUSABLE)):
-            with k.when(k.load(memory_at(spare), _WEAK_REFERENCES).eq(0)):
-                k.call("Py_IncRef", spare)
-                array.set(spare)
+def _reusable_output(k: NativeBuilder, call: WordPointer, row: WordPointer, recycled: Expr) -> Variable:
+    """A variable with an earlier output that has no other reference, view or weak reference, or else NULL."""
+    array = k.variable(0)
+    with k.when(recycled.ne(0)), k.loop(0, _RECYCLED_OUTPUTS) as index:
+        old = WordPointer(k, k.call("PyList_GetItem", recycled, index))
+        with k.when(old[_REFCOUNT].eq(1) & _matches(k, call, row, old, _REUSABLE)):
+            with k.when(old[_WEAKREFS].eq(0)):
+                k.call("Py_IncRef", old.address)
+                array.set(old.address)
                 k.leave()
+    return array
 
 
-def poll(k: Builder) -> None:
-    """Whether a signal handler has raised, so that the run must stop. Any of the run's threads may ask.
+def poll_signals(k: NativeBuilder) -> None:
+    """Emit the function that returns whether a signal handler has raised, so that the run must stop.
 
-    Now and then, the thread that started the run takes the GIL here to run the pending handlers.
+    Any thread of a run may call it. When the thread that started the run does, it takes the GIL and runs
+    Python's pending signal handlers, at most once in 0.1 s.
     """
-    call = memory_at(k.scalar_parameter())
-    raised = k.atomic("load", call, CallField.RAISED)
-    with k.when(raised.ne(0) | k.load(call, CallField.MAY_STOP).eq(0)):
-        k.finish(raised)
-    with k.when(k.call("pthread_self").eq(k.load(call, CallField.CALLER))):
-        now, last = nanoseconds(k), k.load(call, CallField.LAST_CHECK)
+    call = k.pointer_parameter()
+    raised = call.atomic("load", CallField.RAISED)
+    k.return_if(raised.ne(0) | call[CallField.INTERRUPTIBLE].eq(0), raised)
+    with k.when(k.call("pthread_self").eq(call[CallField.CALLER_THREAD])):
+        now, last = k.nanoseconds(), call[CallField.LAST_SIGNAL_CHECK]
         with k.when(last.eq(0)):
-            k.store(call, CallField.LAST_CHECK, now)
-        with k.otherwise(), k.when(now - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS):
-            k.call("PyEval_RestoreThread", k.load(call, CallField.THREAD_STATE))
-            failed = k.call("PyErr_CheckSignals", returns=DType.int32).ne(0)
-            k.atomic("exchange", call, CallField.RAISED, select(failed, 1, 0))
+            call[CallField.LAST_SIGNAL_CHECK] = now
+        with k.otherwise(), k.when(now - last > _SIGNAL_CHECK_NANOSECONDS):
+            k.call("PyEval_RestoreThread", call[CallField.THREAD_STATE])
+            call.atomic("exchange", CallField.RAISED, select(k.call_int("PyErr_CheckSignals").ne(0), 1, 0))
             k.call("PyEval_SaveThread")
-            k.store(call, CallField.LAST_CHECK, 0)
-    k.finish(k.atomic("load", call, CallField.RAISED))
+            call[CallField.LAST_SIGNAL_CHECK] = 0
+    k.finish(call.atomic("load", CallField.RAISED))
 
 
 class LaunchLoop:
-    """Writes the walk over the launch table."""
+    """Emits the code that releases the GIL, executes the launch table, and takes the GIL back."""
 
-    def __init__(self, k: Builder, call: Memory) -> None:
+    def __init__(self, k: NativeBuilder, call: WordPointer) -> None:
         self.k, self.call = k, call
-        self.pool = PoolCode(k, k.load(call, CallField.POOL))
-        self.fault = memory_at(k.load(call, CallField.FAULT))
-        for field in (CallField.MAY_STOP, CallField.LAST_CHECK, CallField.RAISED):
-            k.store(call, field, 0)
-        k.store(call, CallField.CALLER, k.call("pthread_self"))
-        k.store(call, CallField.THREAD_STATE, k.call("PyEval_SaveThread"))
-        self.threads = k.load(call, CallField.THREADS)
-        self.has_pool = k.variable(as_expr(False, DType.bool))
+        self.pool, self.fault = call.deref(CallField.POOL), call.deref(CallField.FAULT)
+        call[CallField.INTERRUPTIBLE] = call[CallField.LAST_SIGNAL_CHECK] = call[CallField.RAISED] = 0
+        call[CallField.CALLER_THREAD] = k.call("pthread_self")
+        call[CallField.THREAD_STATE] = k.call("PyEval_SaveThread")
+        self.threads, self.has_pool = call[CallField.THREADS], k.variable(as_expr(False, DType.bool))
 
-    def write(self) -> Expr:
-        """Returns whether a signal handler raised an exception."""
-        k = self.k
-        k.store(self.fault, 0, 0)
+    def emit(self) -> Expr:
+        """Emit all of a run's launches, and return whether a signal handler raised an exception."""
+        k, call, pool = self.k, self.call, self.pool
+        self.fault[0] = 0
         with k.when(self.threads > 1):
-            k.atomic("add", self.pool.words, PoolField.RUNS, 1)
-        with k.loop(0, k.load(self.call, CallField.STRETCH_COUNT)) as number:
-            self._take_turns(memory_at(k.load(self.call, CallField.STRETCHES)) + len(LaunchRange) * number)
-            self._leave_if_stopped()
+            pool.atomic("add", PoolField.ACTIVE_RUNS, 1)
+        with k.loop(0, call[CallField.RANGE_COUNT]) as index:
+            self._run_range(call.deref(CallField.RANGES) + len(LaunchRange) * index)
+            self._break_if_stopped()
         with k.when(self.threads > 1):
-            k.atomic("add", self.pool.words, PoolField.RUNS, -1)
+            pool.atomic("add", PoolField.ACTIVE_RUNS, -1)
         with k.when(self.has_pool.get()):
-            k.atomic("exchange", self.pool.words, PoolField.TAKEN, 0)
-        k.call("PyEval_RestoreThread", k.load(self.call, CallField.THREAD_STATE))
+            pool.atomic("exchange", PoolField.LOCKED, 0)
+        k.call("PyEval_RestoreThread", call[CallField.THREAD_STATE])
         return self._raised()
 
     def _raised(self) -> Expr:
-        return self.k.load(self.call, CallField.RAISED).ne(0)
+        return self.call[CallField.RAISED].ne(0)
 
-    def _take_turns(self, stretch: Memory) -> None:
-        k = self.k
-        first, end, turns = (k.load(stretch, field) for field in LaunchRange)
-        with k.loop(0, turns) as turn:
-            k.store(memory_at(k.load(self.call, CallField.FRAME)), FrameHeader.TURN, turn)
-            with k.loop(first, end) as number:
-                k.store(self.fault, FAULT_FIELDS, number)
-                with self._timing(as_expr(number)):
-                    self._launch(as_expr(number))
-                self._leave_if_stopped()
-            self._check_signals(turns > 1)
-            self._leave_if_stopped()
+    def _run_range(self, launch_range: WordPointer) -> None:
+        first, end, trip_count = (launch_range[field] for field in LaunchRange)
+        with self.k.loop(0, trip_count) as iteration:
+            self.call.deref(CallField.FRAME)[FrameHeader.ITERATION] = iteration
+            with self.k.loop(first, end) as index:
+                self.fault[FAULT_FIELDS] = index
+                with self._timing(index):
+                    self._launch(as_expr(index))
+                self._break_if_stopped()
+            self._poll_signals_if(trip_count > 1)
+            self._break_if_stopped()
 
-    def _leave_if_stopped(self) -> None:
-        with self.k.when(self._raised() | self.k.load(self.fault).ne(0)):
-            self.k.leave()
+    def _break_if_stopped(self) -> None:
+        self.k.break_if(self._raised() | self.fault[0].ne(0))
 
-    def _launch(self, number: Expr) -> None:
-        k, pool = self.k, self.pool
-        row = memory_at(k.load(self.call, CallField.LAUNCHES)) + 2 * number
-        kernel, slots = k.load(row, 0), k.load(row, 1)
-        frame, scratch = k.load(self.call, CallField.FRAME), k.load(self.call, CallField.SCRATCH)
-        tasks = k.call(kernel, COUNT_TASKS, scratch, slots, frame)
-        k.store(
-            self.call, CallField.MAY_STOP, select(number < k.load(self.call, CallField.INTERRUPTIBLE), 1, 0)
-        )
+    def _launch(self, index: Expr) -> None:
+        """Run one launch: on the pool if it has several tasks and the pool is free, else on this thread."""
+        k, call, pool, emitter = self.k, self.call, self.pool, PoolEmitter(self.k, self.pool)
+        row = call.deref(CallField.LAUNCHES) + 2 * index
+        kernel, arg_indices, frame, scratch = row[0], row[1], call[CallField.FRAME], call[CallField.SCRATCH]
+        tasks = k.call(kernel, COUNT_TASKS, scratch, arg_indices, frame)
+        call[CallField.INTERRUPTIBLE] = select(index < call[CallField.INTERRUPTIBLE_LAUNCHES], 1, 0)
 
         def between_tasks() -> None:
-            self._check_signals(tasks > 1)
+            self._poll_signals_if(tasks > 1)
             with k.when(self._raised()):
-                k.atomic("exchange", pool.words, PoolField.CANCELLED, 1)
+                pool.atomic("exchange", PoolField.CANCELLED, 1)
 
-        # A run keeps the pool from the first launch at which it finds it free.
+        # Each parallel launch tries to lock the thread pool. Once one succeeds, the run keeps it to its end.
         with k.when(~self.has_pool.get() & (self.threads > 1) & (tasks > 1)):
-            self.has_pool.set(k.atomic("exchange", pool.words, PoolField.TAKEN, 1).eq(0))
+            self.has_pool.set(pool.atomic("exchange", PoolField.LOCKED, 1).eq(0))
         with k.when(self.has_pool.get() & (tasks > 1)):
-            pool.start(
-                self.threads, k.load(self.call, CallField.SPIN_COUNT), k.load(self.call, CallField.WORKER)
-            )
-            fields = {
-                PoolField.KERNEL: kernel,
-                PoolField.SLOTS: slots,
-                PoolField.FRAME: frame,
-                PoolField.SCRATCH: scratch,
-            }
-            for field, value in fields.items():
-                pool.set(field, value)
-            pool.set(PoolField.SCRATCH_BYTES, k.load(self.call, CallField.SCRATCH_BYTES))
-            pool.set(PoolField.CANCELLED, 0)
-            pool.launch(tasks, between_tasks)
+            emitter.start(self.threads, call[CallField.SPIN_COUNT], call[CallField.WORKER])
+            pool[PoolField.KERNEL], pool[PoolField.ARG_INDICES] = kernel, arg_indices
+            pool[PoolField.FRAME], pool[PoolField.SCRATCH] = frame, scratch
+            pool[PoolField.SCRATCH_BYTES], pool[PoolField.CANCELLED] = call[CallField.SCRATCH_BYTES], 0
+            emitter.launch(tasks, between_tasks)
         with k.otherwise(), k.loop(0, tasks) as task:
-            k.call(kernel, task, scratch, slots, frame)
-            self._check_signals(tasks > 1)
-            with k.when(self._raised()):
-                k.leave()
+            k.call(kernel, task, scratch, arg_indices, frame)
+            self._poll_signals_if(tasks > 1)
+            k.break_if(self._raised())
 
-    def _check_signals(self, worthwhile: Expr) -> None:
-        with self.k.when(worthwhile):
-            self.k.call(self.k.load(self.call, CallField.POLL), address_of(self.call))
+    def _poll_signals_if(self, condition: Expr) -> None:
+        with self.k.when(condition):
+            self.k.call(self.call[CallField.POLL_SIGNALS], self.call.address)
 
     @contextlib.contextmanager
-    def _timing(self, number: Expr) -> Iterator[None]:
-        k, clock = self.k, self.k.load(self.call, CallField.CLOCK)
-        with k.when(clock.ne(0)):
-            k.store(memory_at(clock), number, k.load(memory_at(clock), number) - nanoseconds(k))
+    def _timing(self, index: Index) -> Iterator[None]:
+        """When profiling, add the time that the enclosed code takes to one launch's total."""
+        k, timings = self.k, self.call.deref(CallField.TIMINGS)
+        with k.when(timings.address.ne(0)):
+            timings[index] -= k.nanoseconds()
         yield
-        with k.when(clock.ne(0)):
-            k.store(memory_at(clock), number, k.load(memory_at(clock), number) + nanoseconds(k))
+        with k.when(timings.address.ne(0)):
+            timings[index] += k.nanoseconds()

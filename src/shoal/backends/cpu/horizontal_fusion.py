@@ -1,86 +1,77 @@
-"""Products of one left operand, such as attention's queries, keys and values, as a single launch.
+"""Horizontal fusion: matmuls that share a left operand, like the Q, K and V projections, run as one launch.
 
-Threads then share out all their tasks at once, and wait once. Unlike weights that are joined side by side,
-each product keeps its own fused steps and the layout of its result.
+The threads then share all their tasks at once, and synchronise only once. Unlike concatenating the weights,
+this lets each matmul keep its own fused epilogue and output layout.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from shoal.backends.cpu.entry_point import words
-from shoal.backends.cpu.thread_pool import native
+from shoal.backends.cpu.native_functions import NativeBuilder, native, words
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Array
 from shoal.kernels.cpu.builder import COUNT_TASKS
-from shoal.kernels.lang.builder import Builder, memory_at
 from shoal.kernels.specs.body import body_steps
 from shoal.kernels.specs.matmul import MatmulSpec
 
-_MOST_MEMBERS = 8
-_KERNEL, _SLOTS, _TASKS = _MEMBER = range(3)
-"""A bundle's slots are the number of its members, and then these words for each."""
+_MAX_GROUP_SIZE = 8
+_KERNEL, _ARG_INDICES, _TASK_COUNT = _MEMBER_FIELDS = range(3)
+"""In place of argument indices, a fused launch has its member count and then these three words per member."""
 
 
 class FusedLaunchTable:
-    """A launch table in which a bundle's first row does all its work, and its other rows have no tasks."""
+    """A launch table in which a fused group's first row runs the whole group, and its others are empty."""
 
-    def __init__(self, table: Array, launches: Sequence[Launch], places: Mapping[Buffer, int]) -> None:
+    def __init__(self, table: Array, launches: Sequence[Launch], frame_indices: Mapping[Buffer, int]) -> None:
         self.rows = table.copy()
-        self._slots: list[Array] = []
-        for first, *rest in find_bundles(launches, places):
-            self._fill(first, [table[number] for number in (first, *rest)])
-            for number in rest:
-                self._fill(number, [])
+        self._member_lists: list[Array] = []
+        for first, *rest in fusable_groups(launches, frame_indices):
+            self._set_row(first, [table[index] for index in (first, *rest)])
+            for index in rest:
+                self._set_row(index, [])
 
-    def _fill(self, number: int, members: Sequence[Array]) -> None:
-        self._slots.append(words([len(members), *(word for row in members for word in (*row, 0))]))
-        self.rows[number] = native(bundle), self._slots[-1].ctypes.data
+    def _set_row(self, index: int, members: Sequence[Array]) -> None:
+        self._member_lists.append(words([len(members), *(word for row in members for word in (*row, 0))]))
+        self.rows[index] = native(fused_kernel), self._member_lists[-1].ctypes.data
 
 
-def find_bundles(launches: Sequence[Launch], places: Mapping[Buffer, int]) -> list[list[int]]:
-    """Runs of launches that may overlap in time. Buffers with the same place share their memory."""
+def fusable_groups(launches: Sequence[Launch], frame_indices: Mapping[Buffer, int]) -> list[list[int]]:
+    """Find groups of consecutive matmul launches that share a left operand and may run concurrently.
 
-    def suits(a: Launch, b: Launch) -> bool:
-        x, y = a.template, b.template
-        if a.loop != b.loop:
+    Buffers with the same frame index share their memory, so a write to one conflicts with a use of another.
+    """
+
+    def may_overlap(writer: Launch, other: Launch) -> bool:
+        if not isinstance(writer.template, MatmulSpec) or writer.fault_origins or writer.changes_state:
             return False
-        if not (isinstance(x, MatmulSpec) and isinstance(y, MatmulSpec)) or a.buffers[0] is not b.buffers[0]:
+        if writer.loop != other.loop or writer.buffers[0] is not other.buffers[0]:
             return False
-        for writer, body, other in ((a, x.body, b), (b, y.body, a)):
-            written = {places[writer.buffers[body[step].access.buffer]] for step in body_steps(body, "store")}
-            if (
-                writer.fault_origins
-                or writer.changes_state
-                or written.intersection(map(places.get, other.buffers))
-            ):
-                return False
-        return True
+        body = writer.template.body
+        written = {frame_indices[writer.buffers[body[x].access.buffer]] for x in body_steps(body, "store")}
+        return written.isdisjoint(map(frame_indices.get, other.buffers))
 
-    runs: list[list[int]] = []
-    for number, launch in enumerate(launches):
-        if (
-            runs
-            and len(runs[-1]) < _MOST_MEMBERS
-            and all(suits(launches[member], launch) for member in runs[-1])
-        ):
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return [run for run in runs if len(run) > 1]
+    groups: list[list[int]] = [[]]
+    for index, launch in enumerate(launches):
+        members = [launches[member] for member in groups[-1]]
+        fits = all(may_overlap(x, launch) and may_overlap(launch, x) for x in members)
+        if not fits or len(members) == _MAX_GROUP_SIZE:
+            groups.append([])
+        groups[-1].append(index)
+    return [group for group in groups if len(group) > 1]
 
 
-def bundle(k: Builder) -> None:
-    """A kernel whose tasks are those of its members, one after another."""
-    task, scratch, slots, frame = (k.scalar_parameter() for _ in range(4))
-    before = k.variable(0)
-    with k.loop(0, k.load(memory_at(slots))) as number:
-        member = memory_at(slots) + (1 + number * len(_MEMBER))
-        kernel, own_slots = k.load(member, _KERNEL), k.load(member, _SLOTS)
+def fused_kernel(k: NativeBuilder) -> None:
+    """Emit a kernel whose tasks are those of all its member kernels, numbered consecutively."""
+    task, scratch = k.scalar_parameter(), k.scalar_parameter()
+    members, frame, first_task = k.pointer_parameter(), k.scalar_parameter(), k.variable(0)
+    with k.loop(0, members[0]) as index:
+        member = members + (1 + index * len(_MEMBER_FIELDS))
+        kernel, arg_indices = member[_KERNEL], member[_ARG_INDICES]
         with k.when(task.eq(COUNT_TASKS)):
-            k.store(member, _TASKS, k.call(kernel, task, scratch, own_slots, frame))
-        with k.otherwise(), k.when(task - before.get() < k.load(member, _TASKS)):
-            k.finish(k.call(kernel, task - before.get(), scratch, own_slots, frame))
-        before.set(before.get() + k.load(member, _TASKS))
-    k.finish(before.get())
+            member[_TASK_COUNT] = k.call(kernel, task, scratch, arg_indices, frame)
+        with k.otherwise(), k.when(task - first_task.get() < member[_TASK_COUNT]):
+            k.finish(k.call(kernel, task - first_task.get(), scratch, arg_indices, frame))
+        first_task.set(first_task.get() + member[_TASK_COUNT])
+    k.finish(first_task.get())

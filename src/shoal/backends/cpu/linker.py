@@ -1,4 +1,4 @@
-"""Turning functions into addresses in this process, through a cache in memory and the one on disk."""
+"""Compiles LLVM modules and links them into this process, with caches in memory and on disk."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -24,19 +24,19 @@ from shoal.errors import ShoalError
 from shoal.system import usable_cores
 from shoal.system.memory import can_map
 
-_MOST_COMPILING_THREADS = 8
-"""Python writes the sources one at a time, and could not keep more busy."""
+_MAX_COMPILE_THREADS = 8
+"""Python generates the LLVM IR on one thread, which cannot keep more compile threads than this busy."""
 _SPARE_MAPPINGS, _SPARE_MAPPING_BYTES = 32, 1 << 20
 _LOADS_BETWEEN_PROBES = 8
-"""A function takes two or three mappings."""
+"""Spare memory mappings are checked once in this many loads. Each function takes two or three mappings."""
 
 
-class Code:
-    """A function in this process. It is unmapped when the last reference to this object goes."""
+class LinkedFunction:
+    """A function's machine code, loaded into this process. It is unmapped when this object is freed."""
 
     def __init__(self, name: str, object_code: bytes) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        if (number := next(_loads)) % _LOADS_BETWEEN_PROBES == 0:
+        if (number := next(_load_counter)) % _LOADS_BETWEEN_PROBES == 0:
             _require_spare_mappings()
         try:
             library = builder.export_symbol(name).link(_jit(), f"{name}_{number}")
@@ -44,80 +44,80 @@ class Code:
             _require_spare_mappings()
             raise
         self.address: int = library[name]
-        # Other threads may still be running this code while the interpreter exits.
-        weakref.finalize(self, _discard, library).atexit = False
-
-
-class Linked(NamedTuple):
-    code: Code
-    compiled: bool
-    """False if a cache had it."""
+        # The code stays mapped at interpreter exit, since other threads may still be running it.
+        weakref.finalize(self, _unload, library).atexit = False
 
 
 def symbol_name(prefix: str, identity: str, machine: TargetMachine) -> str:
-    """A name that stands for everything that shapes the code. It holds nothing of a user's text."""
-    digest = hashlib.blake2b(f"{_toolchain()}{machine}{identity}".encode(), digest_size=16)
+    """Name a function, and its cache entry, by a hash of everything that affects its machine code.
+
+    `identity` enters only through the hash, so no text from a user's model reaches the name.
+    """
+    digest = hashlib.blake2b(f"{_toolchain_digest()}{machine}{identity}".encode(), digest_size=16)
     return f"{prefix}_{digest.hexdigest()}"
 
 
-def link(name: str, source: Callable[[], str]) -> int:
-    """The address of the function that the module `source()` exports as `name`. It stays loaded for good."""
-    if name not in _permanent:
-        _permanent.setdefault(name, link_all({name: source}, lambda count: None)[name].code)
-    return _permanent[name].address
+def link_all(
+    sources: Mapping[str, Callable[[], str]], advance: Callable[[int], None]
+) -> tuple[dict[str, LinkedFunction], int]:
+    """Load functions by name. Return them, and how many were in no cache and had to be compiled.
 
-
-def link_all(sources: Mapping[str, Callable[[], str]], advance: Callable[[int], None]) -> dict[str, Linked]:
-    """Load many functions, counting them as they are done. Those that no cache has share the cores."""
+    `sources[name]()` generates an LLVM module that exports `name`. Cache misses are compiled in parallel.
+    `advance(1)` reports each function that has been loaded.
+    """
     with _lock:
         cache, linked = DiskCache(), {}
         for name in sources:
-            if (code := _loaded.get(name)) is None and (cached := cache.read(name)) is not None:
-                code = _loaded[name] = Code(name, cached)
-            if code is not None:
-                linked[name] = Linked(code, compiled=False)
+            if (function := _loaded.get(name)) is None and (cached := cache.read(name)) is not None:
+                function = _loaded[name] = LinkedFunction(name, cached)
+            if function is not None:
+                linked[name] = function
                 advance(1)
         if missing := {name: source for name, source in sources.items() if name not in linked}:
             _require_spare_mappings()
         with contextlib.closing(_object_codes(list(missing.values()))) as object_codes:
             for name, object_code in zip(missing, object_codes):
                 cache.write(name, object_code)
-                code = _loaded[name] = Code(name, object_code)
-                linked[name] = Linked(code, compiled=True)
+                linked[name] = _loaded[name] = LinkedFunction(name, object_code)
                 advance(1)
-    _discard()
-    return linked
+    _unload()
+    return linked, len(missing)
 
 
 def _object_codes(sources: Sequence[Callable[[], str]]) -> Generator[bytes, None, None]:
+    """Compile LLVM modules and yield their object code in order, on a thread pool if there are several."""
     machine = host_machine()
     codes: Iterable[bytes] = (machine.object_code(source()) for source in sources)
     with contextlib.ExitStack() as stack:
-        # Python refuses a pool once its main thread has ended, and the system may refuse a thread.
+        # Compile on this thread if the pool fails: Python refuses to start one after its main thread has
+        # ended, and the system may refuse a new thread.
         with contextlib.suppress(RuntimeError):
             if len(sources) > 1:
-                from concurrent.futures import ThreadPoolExecutor  # a warm start does without it
+                from concurrent.futures import ThreadPoolExecutor  # imported late: cache hits do not need it
 
                 initialise()
-                threads = ThreadPoolExecutor(min(usable_cores(), _MOST_COMPILING_THREADS))
-                stack.callback(threads.shutdown, cancel_futures=True)
-                codes = threads.map(machine.object_code, (source() for source in sources))
+                pool = ThreadPoolExecutor(min(usable_cores(), _MAX_COMPILE_THREADS))
+                stack.callback(pool.shutdown, cancel_futures=True)
+                codes = pool.map(machine.object_code, (source() for source in sources))
         yield from codes
 
 
-def _discard(*libraries: Any) -> None:
-    """Unmap libraries. A finalizer must not wait, so a thread that is linking does it for us afterwards."""
-    _discarded.extend(libraries)
-    if _discarded and _lock.acquire(blocking=False):
+def _unload(*libraries: Any) -> None:
+    """Unmap JIT libraries, or queue them if another thread is linking, in which case it unmaps them later.
+
+    Finalizers call this, so it must never wait for the linker's lock.
+    """
+    _pending_unloads.extend(libraries)
+    if _pending_unloads and _lock.acquire(blocking=False):
         try:
-            while _discarded:
-                _discarded.pop().close()
+            while _pending_unloads:
+                _pending_unloads.pop().close()
         finally:
             _lock.release()
 
 
 def _require_spare_mappings() -> None:
-    """LLVM aborts the process if the system refuses it memory, so ask for more than it needs first."""
+    """Raise unless the system can map more memory than LLVM needs. LLVM aborts if an allocation fails."""
     if not can_map(_SPARE_MAPPINGS, _SPARE_MAPPING_BYTES):
         raise ShoalError(
             "the system refused memory for compiled code: the process has reached its limit on memory "
@@ -129,15 +129,16 @@ def _require_spare_mappings() -> None:
 def _jit() -> Any:
     initialise()
     jit = llvm.create_lljit_compiler(use_jit_link=True)
-    jit._owned = True  # llvmlite's mark for an object that it must never free
+    jit._owned = True  # this flag keeps llvmlite from ever freeing the JIT
     return jit
 
 
 @functools.cache
-def _toolchain() -> str:
-    """A digest of the code generator itself, so that no upgrade or edit can meet stale code.
+def _toolchain_digest() -> str:
+    """A hash of the code generator's source and llvmlite's version, so that an upgrade misses the cache.
 
-    It includes Python's ABI tag, since the entry point reads objects, whose layout differs between builds.
+    It includes Python's ABI tag, since the entry point reads Python objects, whose layout differs between
+    builds.
     """
     abi = importlib.machinery.EXTENSION_SUFFIXES[0], object.__basicsize__
     digest = hashlib.blake2b(f"{llvmlite.__version__}{abi}".encode())
@@ -148,9 +149,8 @@ def _toolchain() -> str:
     return digest.hexdigest()
 
 
-_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
-_permanent: dict[str, Code] = {}
-_discarded: list[Any] = []
-_loads = itertools.count()
+_loaded: weakref.WeakValueDictionary[str, LinkedFunction] = weakref.WeakValueDictionary()
+_pending_unloads: list[Any] = []
+_load_counter = itertools.count()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,42 +1,43 @@
-"""The turns of a loop, one run after another, without a return to Python between them."""
+"""Runs a compiled graph as the body of a loop, without returning to Python between iterations."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
 
-from shoal.backends.cpu.entry_point import CallField, LaunchLoop, words
-from shoal.backends.cpu.thread_pool import native
+from shoal.backends.cpu.entry_point import CallField, LaunchLoop
+from shoal.backends.cpu.native_functions import NativeBuilder, native, words
 from shoal.ir import Array, DType
-from shoal.kernels.lang.builder import Builder, memory_at
+from shoal.kernels.lang.builder import memory_at
 
-_COURSE_WORDS = 4
-"""The words for each input and output: its place in the frame, and the rows that it goes round."""
-_SIGNATURE = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 6)
+_ROW_WORDS = 4
+"""The loop describes each input and output by four words: its index in the frame, and the address, row stride
+and row count of its array."""
 
 
 def run_iterations(
-    call: Array, places: Sequence[int], courses: Sequence[Array], flag: int, count: int
+    call: Array, frame_indices: Sequence[int], inputs: Sequence[Array], outputs: Sequence[Array], count: int
 ) -> int:
-    """`RunIterations` for the arrays at these places. `flag` is the place of the first output."""
-    table = words([(place, x.ctypes.data, x.strides[0], len(x)) for place, x in zip(places, courses)])
-    return int(_SIGNATURE(native(turns))(call.ctypes.data, table.ctypes.data, len(table), flag, count))
+    """Implement `RunIterations` for a call struct. `frame_indices` lists the inputs and then the outputs."""
+    arrays, flag = zip(frame_indices, [*inputs, *outputs]), frame_indices[len(inputs)]
+    table = words([(index, x.ctypes.data, x.strides[0], len(x)) for index, x in arrays])
+    loop = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 6)(native(iteration_loop))
+    return int(loop(call.ctypes.data, table.ctypes.data, len(table), flag, count))
 
 
-def turns(k: Builder) -> None:
-    """It stops short of a turn that meets a bad index, or that a signal's handler interrupts."""
-    call, table = (memory_at(k.scalar_parameter()) for _ in range(2))
-    courses, flag, count = (k.scalar_parameter() for _ in range(3))
-    frame, fault = (memory_at(k.load(call, field)) for field in (CallField.FRAME, CallField.FAULT))
-    with k.loop(0, count) as turn:
-        with k.loop(0, courses) as number:
-            row = table + number * _COURSE_WORDS
-            place, first, stride, length = (k.load(row, word) for word in range(_COURSE_WORDS))
-            k.store(frame, place, first + turn % length * stride)
-        with k.when(LaunchLoop(k, call).write() | k.load(fault).ne(0)):
-            k.finish(turn)
-        with k.when(k.call("PyErr_CheckSignals", returns=DType.int32).ne(0)):
-            k.finish(turn)
-        with k.when(~k.load(memory_at(k.load(frame, flag), DType.bool))):
-            k.finish(turn + 1)
+def iteration_loop(k: NativeBuilder) -> None:
+    """Emit the native function that runs a loop's iterations, and returns how many of them finished.
+
+    If a kernel reports a fault or a signal handler raises, the loop ends and that iteration is not counted.
+    """
+    call, table = k.pointer_parameter(), k.pointer_parameter()
+    array_count, flag, count = (k.scalar_parameter() for _ in range(3))
+    frame, fault = call.deref(CallField.FRAME), call.deref(CallField.FAULT)
+    with k.loop(0, count) as iteration:
+        with k.loop(0, array_count) as number:
+            index, address, stride, rows = (table[number * _ROW_WORDS + word] for word in range(_ROW_WORDS))
+            frame[index] = address + iteration % rows * stride
+        k.return_if(LaunchLoop(k, call).emit() | fault[0].ne(0), iteration)
+        k.return_if(k.call_int("PyErr_CheckSignals").ne(0), iteration)
+        k.return_if(~k.load(memory_at(frame[flag], DType.bool)), iteration + 1)
     k.finish(count)

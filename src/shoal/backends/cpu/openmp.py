@@ -1,8 +1,8 @@
-"""The `cpu` device on another library's OpenMP threads.
+"""A variant of the CPU back end that runs on another library's OpenMP threads, such as PyTorch's.
 
-Idle threads spin for milliseconds, OpenMP's and the pool's alike. A program that takes turns with such a
-library would share its cores with the other's spinning threads, and leave its own to do the same in return.
-So here a run is one parallel region, whose threads take the seats of a pool that has no threads of its own.
+Idle threads spin for milliseconds, in OpenMP and in Shoal's thread pool alike. If a process alternated
+between the two, each would lose cores to the other's spinning threads. So here a run is one OpenMP parallel
+region, whose threads act as the workers of a Shoal pool that starts no threads of its own.
 """
 
 from __future__ import annotations
@@ -18,126 +18,120 @@ from shoal.backends.base import Executable
 from shoal.backends.cpu import CpuBackend, capabilities
 from shoal.backends.cpu.entry_point import CallField, EntryFunction
 from shoal.backends.cpu.executable import CpuExecutable
+from shoal.backends.cpu.native_functions import NativeBuilder, native
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import LINE, PoolCode, PoolField, native, spin_count
-from shoal.backends.launch_reports import report
+from shoal.backends.cpu.thread_pool import PADDING, PoolEmitter, PoolField, spin_count
+from shoal.backends.launch_reports import kernel_report
 from shoal.compiler.pipeline import LaunchPlan, make_launch_plan
 from shoal.ir import Array, DType, Graph
-from shoal.kernels.lang.builder import Builder, memory_at
 from shoal.kernels.lang.expr import Expr
+from shoal.system.pages import zero_bytes
 
-_LEAST_SHARED_WORK = 1 << 18
-"""Operations and bytes. A smaller run takes less time than the threads would to join it and leave."""
+_MIN_PARALLEL_WORK = 1 << 18
+"""A graph with fewer FLOPs plus bytes than this runs on one thread, since it takes less time than entering
+and leaving an OpenMP parallel region."""
 
 
 class OpenMpField(enum.IntEnum):
-    """The words that describe the threads. Their pool follows them."""
+    """The layout of the struct that describes an OpenMP thread team. It ends with a `PoolField` struct."""
 
-    TAKEN = 0
+    LOCKED = 0
     THREADS = 1
-    GUEST = 2
-    START = 3
-    END = 4
-    THREAD_NUMBER = 5
-    DONE = LINE
-    POOL = 2 * LINE
+    WORKER = 2
+    PARALLEL_START = 3
+    PARALLEL_END = 4
+    GET_THREAD_NUM = 5
+    DONE = PADDING
+    POOL = 2 * PADDING
 
 
-_FUNCTIONS = {
-    OpenMpField.START: "GOMP_parallel_start",
-    OpenMpField.END: "GOMP_parallel_end",
-    OpenMpField.THREAD_NUMBER: "omp_get_thread_num",
+_OPENMP_FUNCTIONS = {
+    OpenMpField.PARALLEL_START: "GOMP_parallel_start",
+    OpenMpField.PARALLEL_END: "GOMP_parallel_end",
+    OpenMpField.GET_THREAD_NUM: "omp_get_thread_num",
 }
 
 
 class OpenMpBackend(CpuBackend):
-    """Uses the OpenMP that a shared library is linked with. If there is none, this is plain `cpu`."""
+    """The CPU back end on a shared library's OpenMP runtime, or on its own threads if there is none."""
 
     def __init__(self, threads: int, library: str) -> None:
         super().__init__(threads, self.devices("cpu")[0])
-        self._team = _team(library, threads) if threads > 1 else None
+        self._team = _openmp_team(library, threads) if threads > 1 else None
 
     def compile(self, graph: Graph) -> Executable:
         if self._team is None:
             return super().compile(graph)
         plan = make_launch_plan(graph, capabilities(host_machine().target))
-        return CpuExecutable(plan, 1) if _is_small(plan) else _OnTeam(plan, self.threads, self._team)
+        if not plan.is_dynamic and _total_work(plan) < _MIN_PARALLEL_WORK:
+            return CpuExecutable(plan, 1)
+        return _OpenMpExecutable(plan, self.threads, self._team)
 
 
-def _is_small(plan: LaunchPlan) -> bool:
-    reports = (report("", launch, {}) for launch in plan.launches)
-    return not plan.is_dynamic and sum(each.flops + each.bytes for each in reports) < _LEAST_SHARED_WORK
+def _total_work(plan: LaunchPlan) -> int:
+    reports = (kernel_report("", launch, {}) for launch in plan.launches)
+    return sum(report.flops + report.bytes for report in reports)
 
 
-class _OnTeam(CpuExecutable):
+class _OpenMpExecutable(CpuExecutable):
     def __init__(self, plan: LaunchPlan, threads: int, team: Array) -> None:
         self._team = team
         super().__init__(plan, threads)
 
-    def _entry_function(self) -> EntryFunction:
+    def _wrap_entry_point(self, function: EntryFunction) -> EntryFunction:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-        self._entry.call[CallField.POOL] = self._team[OpenMpField.POOL :].ctypes.data
-        return functools.partial(signature(native(region)), self._team.ctypes.data, self._entry.function)
+        self._call[CallField.POOL] = self._team[OpenMpField.POOL :].ctypes.data
+        return functools.partial(signature(native(parallel_region)), self._team.ctypes.data, function)
 
 
 @functools.cache
-def _team(library: str, threads: int) -> Array | None:
+def _openmp_team(library: str, threads: int) -> Array | None:
+    """Build the `OpenMpField` struct for a shared library's OpenMP runtime, or return None if it has none."""
+    team = zero_bytes(8 * (OpenMpField.POOL + PoolField.WORKER_SLOTS + threads * PADDING)).view(np.int64)
     try:
-        functions = {field: getattr(ctypes.CDLL(library), name) for field, name in _FUNCTIONS.items()}
+        for field, name in _OPENMP_FUNCTIONS.items():
+            team[field] = ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
     except (AttributeError, OSError):
         return None
-    block = np.zeros(OpenMpField.POOL + PoolField.SEATS + (threads + 1) * LINE, np.int64)
-    team = block[-block.ctypes.data // 8 % LINE :]
-    team[[OpenMpField.THREADS, OpenMpField.GUEST]] = threads, native(guest)
-    for field, function in functions.items():
-        team[field] = ctypes.cast(function, ctypes.c_void_p).value or 0
-    team[OpenMpField.POOL :][[PoolField.STARTED, PoolField.THREADS, PoolField.SPIN_COUNT]] = (
-        1,
-        threads,
-        spin_count(threads),
-    )
-    # A forked child lacks the threads, and OpenMP would wait for them for ever. It runs alone.
-    os.register_at_fork(after_in_child=functools.partial(team.put, OpenMpField.TAKEN, 1))
+    team[OpenMpField.THREADS], team[OpenMpField.WORKER] = threads, native(openmp_worker)
+    pool = team[OpenMpField.POOL :]
+    pool[[PoolField.STARTED, PoolField.THREADS, PoolField.SPIN_COUNT]] = 1, threads, spin_count(threads)
+    # A forked child lacks OpenMP's threads, and a parallel region would wait for them for ever. With the
+    # team left locked, the child's runs use only the calling thread.
+    os.register_at_fork(after_in_child=functools.partial(team.put, OpenMpField.LOCKED, 1))
     return team
 
 
-def region(k: Builder) -> None:
-    """`function(inputs)` with the threads in their seats. In Python, Ctrl-C could leave the region open."""
-    address, function, inputs = (k.scalar_parameter() for _ in range(3))
-    team = memory_at(address)
-    is_free = k.atomic("exchange", team, OpenMpField.TAKEN, 1).eq(0)
-    with k.when(is_free):
-        k.store(team, OpenMpField.DONE, 0)
-        k.call(
-            k.load(team, OpenMpField.START),
-            k.load(team, OpenMpField.GUEST),
-            address,
-            k.load(team, OpenMpField.THREADS),
-        )
+def parallel_region(k: NativeBuilder) -> None:
+    """Emit the native function that calls `function(inputs)` inside an OpenMP parallel region.
+
+    If this were Python code, Ctrl-C could leave the region open. If the team is locked, none is opened.
+    """
+    team, function, inputs = k.pointer_parameter(), k.scalar_parameter(), k.scalar_parameter()
+    has_team = team.atomic("exchange", OpenMpField.LOCKED, 1).eq(0)
+    with k.when(has_team):
+        team[OpenMpField.DONE] = 0
+        start, worker = team[OpenMpField.PARALLEL_START], team[OpenMpField.WORKER]
+        k.call(start, worker, team.address, team[OpenMpField.THREADS])
     outputs = k.call("PyObject_CallOneArg", function, inputs)
-    with k.when(is_free):
-        k.atomic("exchange", team, OpenMpField.DONE, 1)
-        k.call(k.load(team, OpenMpField.END))
-        k.atomic("exchange", team, OpenMpField.TAKEN, 0)
+    with k.when(has_team):
+        team.atomic("exchange", OpenMpField.DONE, 1)
+        k.call(team[OpenMpField.PARALLEL_END])
+        team.atomic("exchange", OpenMpField.LOCKED, 0)
     k.finish(outputs)
 
 
-def guest(k: Builder) -> None:
-    """An OpenMP thread's part in a run."""
-    team = memory_at(address := k.scalar_parameter())
-    pool = PoolCode(k, address + 8 * OpenMpField.POOL)
-    seat = k.call(k.load(team, OpenMpField.THREAD_NUMBER), returns=DType.int32).to(DType.int64)
-
-    def leave_if_done() -> None:
-        with k.when(k.atomic("load", team, OpenMpField.DONE).ne(0)):
-            k.finish()
-
+def openmp_worker(k: NativeBuilder) -> None:
+    """Emit the body of the OpenMP parallel region, which runs the pool's tasks until the run is done."""
+    team = k.pointer_parameter()
+    emitter = PoolEmitter(k, pool := team + OpenMpField.POOL)
+    thread = k.call_int(team[OpenMpField.GET_THREAD_NUM]).to(DType.int64)
     with k.repeat():
-        seen = k.atomic("load", pool.words, PoolField.GENERATION)
-        pool.work(seat, lambda: None)
+        generation = pool.atomic("load", PoolField.GENERATION)
+        emitter.run_tasks(thread)
 
         def launched() -> Expr:
-            leave_if_done()
-            return k.atomic("load", pool.words, PoolField.GENERATION).ne(seen)
+            k.return_if(team.atomic("load", OpenMpField.DONE).ne(0))
+            return pool.atomic("load", PoolField.GENERATION).ne(generation)
 
-        pool.spin(launched, lambda: None)
+        emitter.spin(launched)

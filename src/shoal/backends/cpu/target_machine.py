@@ -1,4 +1,4 @@
-"""Processors that LLVM can compile for, and object code for them."""
+"""Describes the CPUs that LLVM can compile for, detects the host's, and compiles LLVM IR to object code."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from shoal.kernels.lang.target import AVX2, AVX512, NEON, SSE2, Target
 
 @dataclasses.dataclass(frozen=True)
 class TargetMachine:
+    """An LLVM triple, CPU name and feature string, with the SIMD `target` that kernels are scheduled for."""
+
     triple: str
     cpu: str
     features: str
@@ -25,16 +27,15 @@ class TargetMachine:
     relocation: str = "pic"
 
     def object_code(self, source: str) -> bytes:
-        """Threads may call this side by side, since each call has a context and a target of its own."""
+        """Compile LLVM IR to an object file. Calls may run in parallel: each has its own LLVM context."""
         target = self._llvm_target()
         module = self._optimised(source, target)
         with ffi.OutputString() as error:
             if not (buffer := _unlocked("TargetMachineEmitToMemory")(target, module, 1, error)):
                 raise RuntimeError(str(error))
         try:
-            return ctypes.string_at(
-                ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
-            )
+            size = ffi.lib.LLVMPY_GetBufferSize(buffer)
+            return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), size)
         finally:
             ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
@@ -53,7 +54,7 @@ class TargetMachine:
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = self.triple, str(target.target_data)
         module.verify()
-        # Kernels come with their vectors and unrolling already chosen.
+        # LLVM's vectorisers and unroller are off, since the kernel schedules have made those choices.
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_vectorization = tuning.slp_vectorization = False
         tuning.loop_unrolling = tuning.loop_interleaving = False
@@ -63,7 +64,7 @@ class TargetMachine:
 
 
 def _unlocked(name: str) -> Any:
-    """One of llvmlite's C functions, without the lock that would let only one thread into LLVM."""
+    """Get an llvmlite C function without llvmlite's global lock, so that threads compile in parallel."""
     return getattr(ffi.lib, f"LLVMPY_{name}")._cfn
 
 
@@ -73,8 +74,9 @@ GENERIC = {
     "avx512": TargetMachine("x86_64-unknown-linux-gnu", "x86-64-v4", "", AVX512),
     "neon": TargetMachine("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", NEON),
 }
-_X86_NEEDS = {"avx512": "avx512f avx512bw avx512dq avx512vl", "avx2": "avx2 fma f16c", "sse2": ""}
-_VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}
+"""A baseline machine for each instruction set, by the name that `SHOAL_CPU` uses."""
+_X86_FEATURES = {"avx512": "avx512f avx512bw avx512dq avx512vl", "avx2": "avx2 fma f16c", "sse2": ""}
+_VNNI_FEATURES = {"avx512": "avx512vnni", "avx2": "avxvnni"}
 
 
 @functools.cache
@@ -84,28 +86,31 @@ def initialise() -> None:
 
 
 def host_machine() -> TargetMachine:
-    """This processor. `SHOAL_CPU` may name an older instruction set for it to keep to."""
+    """The target machine for this host. `SHOAL_CPU` may restrict it to an older instruction set."""
     return _host_machine(os.environ.get("SHOAL_CPU", ""))
 
 
 @functools.cache
-def _host_machine(wanted: str) -> TargetMachine:
+def _host_machine(requested: str) -> TargetMachine:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    usable = _instruction_sets(triple, features)
-    if wanted:
-        if wanted not in usable:
-            raise ShoalError(f"SHOAL_CPU is {wanted!r}, and this processor runs only {', '.join(usable)}")
-        return dataclasses.replace(GENERIC[wanted], triple=triple)
-    target = GENERIC[usable[0]].target
+    supported = _instruction_sets(triple, features)
+    if requested:
+        if requested not in supported:
+            raise ShoalError(f"SHOAL_CPU is {requested!r}, and this CPU runs only {', '.join(supported)}")
+        return dataclasses.replace(GENERIC[requested], triple=triple)
+    target = GENERIC[supported[0]].target
     if target is NEON and not features.get("dotprod"):
         target = dataclasses.replace(target, int8_dot=None)
-    elif features.get(_VNNI.get(target.name)):
+    elif features.get(_VNNI_FEATURES.get(target.name)):
         target = dataclasses.replace(target, int8_dot="mixed_quads")
     return TargetMachine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
 
 
 def _instruction_sets(triple: str, features: Mapping[str, bool]) -> list[str]:
-    """Best first. LLVM can give any processor SSE2's schedules in its own instructions."""
+    """The instruction sets whose schedules a CPU can run, best first.
+
+    An unknown architecture gets "sse2", whose schedules LLVM can compile to any CPU's own instructions.
+    """
     if triple.startswith("x86_64"):
-        return [name for name, flags in _X86_NEEDS.items() if all(map(features.get, flags.split()))]
+        return [name for name, flags in _X86_FEATURES.items() if all(map(features.get, flags.split()))]
     return ["neon"] if triple.startswith(("aarch64", "arm64")) else ["sse2"]

@@ -1,18 +1,17 @@
-"""The `cuda` and `rocm` devices: kernels rendered as C++, and run through CuPy, which is built for either."""
+"""The `cuda` and `rocm` devices: kernels are rendered as C++ and run through CuPy's build for that vendor."""
 
 from __future__ import annotations
 
 import functools
 import os
 
-from shoal.backends.base import Device, Executable
+from shoal.backends.base import Device
 from shoal.backends.cuda.arrays import CudaArrays
 from shoal.backends.cuda.driver import CudaDriver, installed_family, runtime
 from shoal.backends.gpu import GpuBackend
 from shoal.errors import ShoalError
-from shoal.ir import Graph
 
-_MAKERS = {"cuda": "NVIDIA", "rocm": "AMD"}
+_VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
 _NO_DRIVER, _NO_DEVICE = 35, 100
 
 
@@ -28,37 +27,32 @@ class CudaBackend(GpuBackend):
     @classmethod
     def devices(cls, family: str) -> list[Device]:
         if family != installed_family():
-            raise ShoalError(f"the CuPy that is installed is for {_MAKERS[installed_family()]} cards")
+            raise ShoalError(f"the installed CuPy is built for {_VENDORS[installed_family()]} GPUs")
+        gpus = map(runtime.getDeviceProperties, range(_device_count(_VENDORS[family])))
         return [
-            Device(f"{family}:{index}", card["name"].decode(errors="replace"), memory=card["totalGlobalMem"])
-            for index, card in enumerate(
-                map(runtime.getDeviceProperties, range(_count_cards(_MAKERS[family])))
-            )
+            Device(f"{family}:{index}", gpu["name"].decode(errors="replace"), memory=gpu["totalGlobalMem"])
+            for index, gpu in enumerate(gpus)
         ]
 
-    def card(self) -> CudaDriver:
+    def driver(self) -> CudaDriver:
         return self.arrays.card
-
-    def compile(self, graph: Graph) -> Executable:
-        executable = super().compile(graph)
-        executable.arrays = self.arrays
-        return executable
 
 
 @functools.cache
 def arrays_on(index: int, tf32: bool) -> CudaArrays:
+    """The process-wide `CudaArrays`, and with it the driver, for one GPU and one TF32 setting."""
     return CudaArrays(CudaDriver(index, tf32=tf32))
 
 
-def _count_cards(maker: str) -> int:
+def _device_count(vendor: str) -> int:
     try:
         count: int = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
         if error.status == _NO_DRIVER:
-            raise ShoalError(f"{maker}'s driver is missing, or is older than this CuPy needs") from None
+            raise ShoalError(f"{vendor}'s driver is missing, or is older than this CuPy needs") from None
         if error.status != _NO_DEVICE:
-            raise ShoalError(f"{maker}'s driver failed: {error}") from None
+            raise ShoalError(f"{vendor}'s driver failed: {error}") from None
         count = 0
     if not count:
-        raise ShoalError(f"no {maker} card was found")
+        raise ShoalError(f"no {vendor} GPU was found")
     return count

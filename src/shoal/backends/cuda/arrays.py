@@ -1,4 +1,4 @@
-"""Arrays that stay on a card: any library's come in through DLPack, and CuPy's go out."""
+"""GPU-resident inputs and outputs. Any library's arrays are imported by DLPack, and outputs are CuPy's."""
 
 from __future__ import annotations
 
@@ -24,26 +24,30 @@ _SMALL_BYTES = 1 << 16
 
 
 class CudaArrays(DeviceArrays):
-    """Work on such arrays takes its place in CuPy's current stream, as a CuPy function's would."""
+    """Runs executables on GPU arrays. The work is ordered on CuPy's current stream, like a CuPy function."""
 
     def __init__(self, card: CudaDriver) -> None:
         self.card = card
 
     def adopt(self, data: Any, dtype: DType | None, what: str) -> Any:
-        """An array of another dtype comes to the host, where the rules for converting it are."""
-        if (array := self._imported(data, what)) is None:
+        """Import a GPU array as a contiguous, aligned CuPy array, or return None for host data.
+
+        An array of another dtype is returned as a converted NumPy array, since the casting rules run on the
+        host.
+        """
+        if (array := self._import_array(data, what)) is None:
             return None
         if array.data.device_id != self.card.index:
-            raise ShoalError(f"{what} is on card {array.data.device_id}, and is needed on {self.card.name}")
-        converts = dtype is not None and array.dtype != dtype.numpy
-        if not converts and array.flags.c_contiguous and array.data.ptr % WIDEST == 0:
+            raise ShoalError(f"{what} is on GPU {array.data.device_id}, and is needed on {self.card.name}")
+        needs_cast = dtype is not None and array.dtype != dtype.numpy
+        if not needs_cast and array.flags.c_contiguous and array.data.ptr % WIDEST == 0:
             return array
         with self.card.active():
-            if converts:
+            if needs_cast:
                 return np.asarray(as_array(array.get(), dtype, what), order="C")
             with self.card.needing(array.nbytes, what):
                 copy = array.copy(order="C")
-            if not _can_be_left(array):
+            if not _can_read_async(array):
                 cupy.cuda.get_current_stream().synchronize()
             return copy
 
@@ -53,50 +57,57 @@ class CudaArrays(DeviceArrays):
         if fetch and all(isinstance(x, np.ndarray) for x in inputs):
             return executable.run(inputs, sizes)
         if not isinstance(executable, GpuExecutable):
-            return self._through_host(executable, inputs, sizes, fetch)
+            # Other executables, such as those of graphs with host ops, take and return only host arrays.
+            outputs = executable.run([x if isinstance(x, np.ndarray) else self.get(x) for x in inputs], sizes)
+            return outputs if fetch else [self.put(x, "an output") for x in outputs]
         types = [(x.type.shape_at(sizes), x.dtype.numpy) for x in executable.graph.outputs.values()]
         outputs = self.empty(types, "holding the outputs")
         fetched = [np.empty(x.shape, x.dtype) for x in outputs] if fetch else []
-        with self.in_order(wait=not all(map(_can_be_left, inputs))):
-            given = [
-                _staged(executable, n, x) if isinstance(x, np.ndarray) else block_of(x)
-                for n, x in enumerate(inputs)
-            ]
-            executable.start(given, blocks := list(map(block_of, outputs)), sizes)
-            executable.finish(list(zip(blocks, fetched)))
+        with self.in_order(wait=not all(map(_can_read_async, inputs))):
+            input_buffers = [_input_buffer(executable, n, x) for n, x in enumerate(inputs)]
+            executable.start(input_buffers, buffers := list(map(buffer_of, outputs)), sizes)
+            executable.finish(list(zip(buffers, fetched)))
         return fetched if fetch else outputs
 
     def empty(self, types: Sequence[tuple[tuple[int, ...], np.dtype[Any]]], purpose: str) -> list[Any]:
-        """An array of each shape and dtype. Given the memory, CuPy takes any dtype."""
+        """Allocate an uninitialised CuPy array for each shape and dtype.
+
+        The memory is allocated separately, because CuPy then accepts any dtype, such as bfloat16.
+        """
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
         with self.card.active(), self.card.needing(sum(sizes), purpose):
             return [cupy.ndarray(*each, cupy.cuda.alloc(nbytes)) for each, nbytes in zip(types, sizes)]
 
     def put(self, array: Array, purpose: str) -> Any:
-        (placed,) = self.empty([(array.shape, array.dtype)], purpose)
+        """Copy a host array to a new CuPy array on this GPU."""
+        (on_gpu,) = self.empty([(array.shape, array.dtype)], purpose)
         with self.in_order(wait=True):
-            self.card.upload(block_of(placed), array)
-        return placed
+            self.card.upload(buffer_of(on_gpu), array)
+        return on_gpu
 
     def get(self, array: Any) -> Array:
+        """Copy a CuPy array to the host."""
         with self.card.active():
             fetched: Array = array.get()
         return fetched
 
     @contextlib.contextmanager
     def in_order(self, *, wait: bool = False) -> Iterator[None]:
-        """What the block starts on the card takes its place in the order of the current stream."""
+        """Order the block's work on the driver's stream as if it had been enqueued on CuPy's current stream.
+
+        With `wait`, the host also waits for that work at the end of the block.
+        """
         with self.card.active():
-            callers, own = cupy.cuda.get_current_stream(), self.card.stream
-            own.wait_event(callers.record(cupy.cuda.Event(disable_timing=True)))
+            current, own = cupy.cuda.get_current_stream(), self.card.stream
+            own.wait_event(current.record(cupy.cuda.Event(disable_timing=True)))
             try:
                 yield
             finally:
-                callers.wait_event(own.record(cupy.cuda.Event(disable_timing=True)))
+                current.wait_event(own.record(cupy.cuda.Event(disable_timing=True)))
                 if wait:
                     own.synchronize()
 
-    def _imported(self, data: Any, what: str) -> Any:
+    def _import_array(self, data: Any, what: str) -> Any:
         if isinstance(data, cupy.ndarray):
             return data
         if type(data) is np.ndarray or gpu_index_of(data) is None:
@@ -107,25 +118,28 @@ class CudaArrays(DeviceArrays):
         except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ShoalError(f"{what} cannot be shared through DLPack: {error}") from None
 
-    def _through_host(
-        self, executable: Executable, inputs: Sequence[Any], sizes: Mapping[str, int], fetch: bool
-    ) -> list[Any]:
-        """The values that pass between a graph's host ops are on the host."""
-        outputs = executable.run([x if isinstance(x, np.ndarray) else self.get(x) for x in inputs], sizes)
-        return outputs if fetch else [self.put(x, "an output") for x in outputs]
 
-
-def block_of(array: Any) -> DeviceBuffer:
+def buffer_of(array: Any) -> DeviceBuffer:
     return DeviceBuffer(array.data, array.nbytes, array.data.ptr)
 
 
-def _staged(executable: GpuExecutable, position: int, array: Array) -> DeviceBuffer:
-    """The driver reads pinned memory late, and a copy is never pinned."""
-    return executable.staged(position, array.copy() if _can_be_left(array) else array)
+def _input_buffer(executable: GpuExecutable, position: int, array: Any) -> DeviceBuffer:
+    """The device buffer for an input, which is uploaded first if it is on the host.
+
+    If the call may return early, a copy is uploaded. The original might be pinned memory, which CUDA reads
+    asynchronously, and a copy never is.
+    """
+    if not isinstance(array, np.ndarray):
+        return buffer_of(array)
+    return executable.staged(position, array.copy() if _can_read_async(array) else array)
 
 
-def _can_be_left(array: Any) -> bool:
-    """Whether a call may return before the card has read this. Another library might reuse it."""
+def _can_read_async(array: Any) -> bool:
+    """Whether a call may return before the GPU has read this input.
+
+    That is safe for a small host array, which is copied, and for CuPy's own memory. Another library might
+    reuse its array's memory as soon as the call returns.
+    """
     if isinstance(array, np.ndarray):
         return array.nbytes <= _SMALL_BYTES
     return isinstance(array.data.mem, cupy.cuda.memory.PooledMemory)

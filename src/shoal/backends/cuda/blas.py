@@ -1,7 +1,7 @@
-"""Products through cuBLAS or hipBLAS.
+"""GEMMs through cuBLAS or hipBLAS, called with ctypes.
 
-CuPy's own wrappers refuse a stream that is being captured, though cuBLAS allows it. So this calls the very
-library that CuPy has loaded, whose functions can be found through CuPy's extension module.
+CuPy's wrappers refuse a stream that is being captured into a graph, though cuBLAS allows it. So this module
+calls the library that CuPy has loaded directly, and finds its symbols through CuPy's extension module.
 """
 
 from __future__ import annotations
@@ -17,12 +17,13 @@ from shoal.ir import DType
 from shoal.kernels.gpu.schedule_selection import BlasGemm, Matrices
 
 WORKSPACE_BYTES = 32 << 20
-"""What NVIDIA advises for its largest cards. Given none, cuBLAS would allocate in every replay of a graph."""
+"""The cuBLAS workspace size that NVIDIA advises for its largest GPUs. Without a workspace, cuBLAS would
+allocate memory in every replay of a CUDA graph."""
 _TF32_MATH = 3
 
 
 class Blas:
-    """Make and use it with its card current, from one thread at a time."""
+    """A cuBLAS or hipBLAS handle. Create and use it with its GPU current, from one thread at a time."""
 
     def __init__(self, workspace: int, *, tf32: bool) -> None:
         self._hip, self._workspace, self._handle = cupy.cuda.runtime.is_hip, workspace, c_void_p()
@@ -30,35 +31,31 @@ class Blas:
         try:
             self._library = ctypes.CDLL(cupy.cuda.cublas.__file__)
         except (ImportError, OSError) as error:
-            raise ShoalError(
-                f"large matrix products need {self._prefix}, which is missing: {error}"
-            ) from None
+            raise ShoalError(f"large matmuls need {self._prefix}, which is missing: {error}") from None
         self._call(f"Create{self._v2}", ctypes.byref(self._handle))
         if tf32 and not self._hip:
             self._call("SetMathMode", self._handle, c_int(_TF32_MATH))
 
-    def multiply(self, gemm: BlasGemm, addresses: list[int], stream: int) -> None:
-        """The library's matrices are column-major, so it is asked for result.T = right.T @ left.T."""
-        self._call(f"SetStream{self._v2}", self._handle, c_void_p(stream))
-        if not self._hip:  # setting the stream forgets the workspace
+    def multiply(self, gemm: BlasGemm, addresses: list[int], stream: Any) -> None:
+        """Enqueue a GEMM on a CuPy stream, as result.T = right.T @ left.T, since BLAS is column-major."""
+        self._call(f"SetStream{self._v2}", self._handle, c_void_p(stream.ptr))
+        if not self._hip:  # cublasSetStream resets the workspace, so it is set again each time
             self._call("SetWorkspace_v2", self._handle, c_void_p(self._workspace), c_size_t(WORKSPACE_BYTES))
-        letter, number = ("S", ctypes.c_float) if gemm.dtype is DType.float32 else ("D", ctypes.c_double)
-        shapes = (gemm.rows, gemm.depth), (gemm.depth, gemm.columns), (gemm.rows, gemm.columns)
-        (left_form, *left), (right_form, *right), (_, *result) = (
-            self._operand(gemm, *each)
-            for each in zip((gemm.left, gemm.right, gemm.result), shapes, addresses)
-        )
+        letter, scalar = ("S", ctypes.c_float) if gemm.dtype is DType.float32 else ("D", ctypes.c_double)
+        left_op, *left = self._operand(gemm, gemm.left, gemm.depth, addresses[0])
+        right_op, *right = self._operand(gemm, gemm.right, gemm.columns, addresses[1])
+        _, *result = self._operand(gemm, gemm.result, gemm.columns, addresses[2])
         batched = gemm.batch > 1
         self._call(
             letter + ("gemmStridedBatched" if batched else f"gemm{self._v2}"),
-            *(self._handle, right_form, left_form, c_int(gemm.columns), c_int(gemm.rows), c_int(gemm.depth)),
-            *(ctypes.byref(number(1)), *right, *left, ctypes.byref(number(0)), *result),
+            *(self._handle, right_op, left_op, c_int(gemm.columns), c_int(gemm.rows), c_int(gemm.depth)),
+            *(ctypes.byref(scalar(1)), *right, *left, ctypes.byref(scalar(0)), *result),
             *[c_int(gemm.batch)] * batched,
         )
 
-    def _operand(self, gemm: BlasGemm, matrices: Matrices, shape: tuple[int, int], address: int) -> list[Any]:
-        """Whether the library is to transpose it, its address, its leading dimension and any batch stride."""
-        row_major = matrices.column_stride == 1 and matrices.row_stride >= shape[1]
+    def _operand(self, gemm: BlasGemm, matrices: Matrices, columns: int, address: int) -> list[Any]:
+        """One matrix's BLAS arguments: transpose flag, address, leading dimension and any batch stride."""
+        row_major = matrices.column_stride == 1 and matrices.row_stride >= columns
         return [
             c_int((111 if self._hip else 0) + (not row_major)),
             c_void_p(address + matrices.offset * gemm.dtype.itemsize),
@@ -68,5 +65,5 @@ class Blas:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, self._prefix + name)(*arguments):
-            cause = ": the card has too little memory" if status == (2 if self._hip else 3) else ""
+            cause = ": the GPU has too little memory" if status == (2 if self._hip else 3) else ""
             raise ShoalError(f"{self._prefix}{name} failed with status {status}{cause}")

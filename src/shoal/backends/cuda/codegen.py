@@ -1,4 +1,4 @@
-"""The kernel language as C++ for both CUDA and HIP. What differs between the two is in `prelude.h`."""
+"""Renders the kernel language as C++ for both CUDA and HIP. `prelude.h` holds what differs between them."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from shoal.kernels.lang.expr import Expr
 PRELUDE = Path(__file__).with_name("prelude.h").read_text()
 NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 HIP_OPTIONS = ("-std=c++17", "-O3", "-ffp-contract=off")
-"""Both compilers would otherwise fuse any product with a sum."""
+"""Both option lists turn FMA contraction off. Otherwise the compilers would fuse any multiply with an add."""
 
 _INSTRUCTIONS = {"abs": "fabs", "round": "rint"} | {name: name for name in ("sqrt", "floor", "ceil", "fma")}
-_WRAPPING = ("add", "sub", "mul", "shl", "quotient", "modulo")
-"""These are worked out without a sign, since signed overflow is undefined and signed division slower."""
+_UNSIGNED_OPS = ("add", "sub", "mul", "shl", "quotient", "modulo")
+"""Integer ops that are computed in unsigned types, since signed overflow is undefined in C++ and signed
+division is slower."""
 
 
 def entry_name(kernel: Built) -> str:
@@ -28,23 +29,22 @@ def entry_name(kernel: Built) -> str:
 
 
 def source(kernel: Built) -> str:
-    """It follows `PRELUDE`. Its parameters are the address of its arguments, and then its bindings."""
-    return _Cpp().function(kernel)
+    """Render a kernel as C++ that must follow `PRELUDE`.
+
+    The kernel's parameters are a pointer to its int32 arguments, and then one pointer for each binding.
+    """
+    return _CppRenderer().function(kernel)
 
 
-class _Cpp(LaneRenderer):
+class _CppRenderer(LaneRenderer):
     def function(self, kernel: Built) -> str:
         parameters = ["const I32* __restrict__ arguments"]
         for n, (array, binding) in enumerate(zip(kernel.function.parameters, kernel.bindings)):
             self.declare(array, name := f"buffer{n}")
             parameters.append(f"{'' if binding.writes else 'const '}{_element(array)}* __restrict__ {name}")
-        for n, local in enumerate(kernel.function.locals):
-            if local.op == "cell":
-                self.declare_cell(local)
-                continue
-            self.declare(local, name := f"array{n}")
-            place = "alignas(16) __shared__ " if local.op == "shared" else ""
-            self.line(f"{place}{_element(local)} {name}[{local.detail}];")
+        for name, local in self.declare_locals(kernel.function):
+            qualifiers = "alignas(16) __shared__ " if local.op == "shared" else ""
+            self.line(f"{qualifiers}{_element(local)} {name}[{local.detail}];")
         self.block(kernel.function.body)
         heading = f"KERNEL({THREADS}) {entry_name(kernel)}({', '.join(parameters)}) {{"
         return "\n".join([heading, *self.lines, "}", ""])
@@ -56,7 +56,7 @@ class _Cpp(LaneRenderer):
         return f"for (I32 {counter} = {start}; {counter} < {stop}; {counter} += {step})"
 
     def barrier(self) -> str:
-        return "meet();"
+        return "workgroup_barrier();"
 
     def literal(self, value: Expr) -> str:
         dtype = value.dtype
@@ -65,19 +65,19 @@ class _Cpp(LaneRenderer):
         if dtype.kind != "f":
             bits = value.detail % (1 << 8 * dtype.itemsize)
             plain = dtype is DType.int32 and abs(value.detail) < 2**31
-            return _enclosed(str(value.detail)) if plain else f"({_type(dtype)}){bits:#x}u"
+            return _parenthesised(str(value.detail)) if plain else f"({_type(dtype)}){bits:#x}u"
         with np.errstate(over="ignore"):
             number = np.array(value.detail, dtype.numpy)
         if not np.isfinite(number):
             return f"bits_as<{_type(dtype)}>({int(number.view(f'u{dtype.itemsize}')):#x}u)"
-        return _enclosed(repr(float(number)) + "f" * (dtype is DType.float32))
+        return _parenthesised(repr(float(number)) + "f" * (dtype is DType.float32))
 
     def scalar(self, value: Expr, args: Sequence[str]) -> str:
-        op, dtype, kind, listed = value.op, value.dtype, _type(value.dtype), ", ".join(args)
+        op, dtype, type_, arg_list = value.op, value.dtype, _type(value.dtype), ", ".join(args)
         if op in INFIX:
             return _infix(op, value.args[0].dtype, *args)
         if op in _INSTRUCTIONS:
-            return f"INSTRUCTION({_INSTRUCTIONS[op]}{'f' * (dtype is DType.float32)})({listed})"
+            return f"INSTRUCTION({_INSTRUCTIONS[op]}{'f' * (dtype is DType.float32)})({arg_list})"
         match op:
             case "thread" | "group":
                 return op.upper()
@@ -88,45 +88,45 @@ class _Cpp(LaneRenderer):
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
             case "library":
-                return f"LIBRARY({value.detail})({listed})"
+                return f"LIBRARY({value.detail})({arg_list})"
             case "dot_bytes":
-                return f"dot_bytes({listed})"
+                return f"dot_bytes({arg_list})"
             case "bitcast":
-                return f"bits_as<{kind}>({args[0]})"
+                return f"bits_as<{type_}>({args[0]})"
             case "exchange":
-                return _exchanged(args[0], dtype, value.detail)
+                return _shuffle_xor(args[0], dtype, value.detail)
         assert op in ("convert", "truncate"), op
         widen = "from_float16" if value.args[0].dtype is DType.float16 else ""
-        return f"({kind}){widen}({args[0]})" if widen else f"({kind}){args[0]}"
+        return f"({type_}){widen}({args[0]})" if widen else f"({type_}){args[0]}"
 
     def load(self, array: Expr, index: str, dtype: DType, lanes: int) -> list[str]:
-        place = self._place(array, index, dtype, "const ")
+        pointer = self._pointer(array, index, dtype, "const ")
         if lanes == 1 or array.op == "local":
-            return [f"({place})[{lane}]" for lane in range(lanes)]
-        unit, each = _unit(dtype, lanes)
-        pack, name = f"Pack<{unit}, {lanes // each}>", f"w{next(self.numbers)}"
-        self.line(f"const {pack} {name} = *(const {pack}*)({place});")
-        if each == 1:
+            return [f"({pointer})[{lane}]" for lane in range(lanes)]
+        unit, packed = _transfer_unit(dtype, lanes)
+        pack, name = f"Pack<{unit}, {lanes // packed}>", f"w{next(self.numbers)}"
+        self.line(f"const {pack} {name} = *(const {pack}*)({pointer});")
+        if packed == 1:
             return [f"{name}.lane[{n}]" for n in range(lanes)]
         bits = 8 * dtype.itemsize
-        return [f"({_type(dtype)})({name}.lane[{n // each}] >> {n % each * bits})" for n in range(lanes)]
+        return [f"({_type(dtype)})({name}.lane[{n // packed}] >> {n % packed * bits})" for n in range(lanes)]
 
     def store(self, array: Expr, index: str, dtype: DType, lanes: Sequence[str]) -> None:
-        place = self._place(array, index, dtype, "")
+        pointer = self._pointer(array, index, dtype, "")
         if len(lanes) == 1 or array.op == "local":
             for n, lane in enumerate(lanes):
-                self.line(f"({place})[{n}] = {lane};")
+                self.line(f"({pointer})[{n}] = {lane};")
             return
-        (unit, each), bits = _unit(dtype, len(lanes)), 8 * dtype.itemsize
-        if each > 1:
-            parts = [f"(U32)(U{bits}){lane} << {n % each * bits}" for n, lane in enumerate(lanes)]
-            lanes = [" | ".join(parts[n : n + each]) for n in range(0, len(parts), each)]
+        (unit, packed), bits = _transfer_unit(dtype, len(lanes)), 8 * dtype.itemsize
+        if packed > 1:
+            parts = [f"(U32)(U{bits}){lane} << {n % packed * bits}" for n, lane in enumerate(lanes)]
+            lanes = [" | ".join(parts[n : n + packed]) for n in range(0, len(parts), packed)]
         pack = f"Pack<{unit}, {len(lanes)}>"
-        self.line(f"*({pack}*)({place}) = {pack}{{{{{', '.join(lanes)}}}}};")
+        self.line(f"*({pack}*)({pointer}) = {pack}{{{{{', '.join(lanes)}}}}};")
 
-    def _place(self, array: Expr, index: str, dtype: DType, qualifier: str) -> str:
+    def _pointer(self, array: Expr, index: str, dtype: DType, qualifier: str) -> str:
         cast = "" if _type(dtype) == _element(array) else f"({qualifier}{_type(dtype)}*)"
-        return f"{cast}{self.word(array)} + {index}"
+        return f"{cast}{self.scalar_name(array)} + {index}"
 
 
 def _type(dtype: DType) -> str:
@@ -137,28 +137,31 @@ def _element(array: Expr) -> str:
     return "U8" if array.dtype is DType.bool else _type(array.dtype)
 
 
-def _unit(dtype: DType, lanes: int) -> tuple[str, int]:
-    """The type in which lanes move, and how many each holds. Only words make the widest loads."""
+def _transfer_unit(dtype: DType, lanes: int) -> tuple[str, int]:
+    """The C++ type in which a vector is loaded or stored, and how many lanes one such value holds.
+
+    Narrow lanes are packed into 32-bit words, since the compilers emit their widest loads only for words.
+    """
     in_words = dtype.itemsize < 4 <= lanes * dtype.itemsize
     return ("U32", 4 // dtype.itemsize) if in_words else (_type(dtype), 1)
 
 
-def _enclosed(number: str) -> str:
+def _parenthesised(number: str) -> str:
     return f"({number})" if number.startswith("-") else number
 
 
 def _infix(op: str, dtype: DType, a: str, b: str) -> str:
-    sign = INFIX[op]
-    if dtype is DType.bool and op in _WRAPPING:
-        return f"(bool)(({a} {sign} {b}) & 1)"
-    if dtype.kind == "f" or op not in _WRAPPING:
-        return f"{a} {sign} {b}"
+    operator = INFIX[op]
+    if dtype is DType.bool and op in _UNSIGNED_OPS:
+        return f"(bool)(({a} {operator} {b}) & 1)"
+    if dtype.kind == "f" or op not in _UNSIGNED_OPS:
+        return f"{a} {operator} {b}"
     unsigned = f"(U{max(8 * dtype.itemsize, 32)})"
-    return f"({_type(dtype)})({unsigned}{a} {sign} {unsigned}{b})"
+    return f"({_type(dtype)})({unsigned}{a} {operator} {unsigned}{b})"
 
 
-def _exchanged(text: str, dtype: DType, distance: int) -> str:
-    function, word = ("exchange_words", "U64") if dtype.itemsize == 8 else ("exchange_word", "U32")
+def _shuffle_xor(text: str, dtype: DType, distance: int) -> str:
+    function, word = ("shuffle_xor64", "U64") if dtype.itemsize == 8 else ("shuffle_xor32", "U32")
     if dtype.kind == "f":
         return f"bits_as<{_type(dtype)}>({function}(bits_as<{word}>({text}), {distance}))"
     return f"({_type(dtype)}){function}(({word}){text}, {distance})"

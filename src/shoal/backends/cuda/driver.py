@@ -1,4 +1,4 @@
-"""An NVIDIA or AMD card, through CuPy. It has a stream of its own, and a run replays as a captured graph."""
+"""The `GpuDriver` for NVIDIA and AMD GPUs, on CuPy. It has its own stream, and replays CUDA graphs."""
 
 from __future__ import annotations
 
@@ -20,22 +20,25 @@ from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.gpu.builder import THREADS, Built, Gpu
-from shoal.kernels.gpu.schedule_selection import BlasGemm
 from shoal.system import format_bytes
 
 runtime = cupy.cuda.runtime
 DRIVER_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
-Start = Callable[[Any], None]
-"""Puts some work on a stream."""
+Enqueue = Callable[[Any], None]
+"""A function that enqueues some GPU work on the stream that it is given."""
 
 
 def installed_family() -> str:
+    """The device family that the installed CuPy is built for: "cuda" or "rocm"."""
     return "rocm" if runtime.is_hip else "cuda"
 
 
 class CudaDriver(GpuDriver):
-    """A block's handle is a CuPy `MemoryPointer`, and its key the address. Threads may share a card."""
+    """One NVIDIA or AMD GPU, which threads may share.
+
+    A device buffer's handle is a CuPy `MemoryPointer`, and its key is its address.
+    """
 
     def __init__(self, index: int, *, tf32: bool = False) -> None:
         properties = runtime.getDeviceProperties(index)
@@ -46,13 +49,13 @@ class CudaDriver(GpuDriver):
         self._blas: Blas | None = None
         with self.active():
             self.stream = cupy.cuda.Stream(non_blocking=True)
-            self._capturing = cupy.cuda.Stream(non_blocking=True)
-            """Work that another thread starts during a capture must stay out of the graph."""
+            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+            """Graphs are captured on a second stream, so that other threads' work stays out of them."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Make this the thread's current card. The driver's errors become Shoal's."""
-        self.refuse_a_fork()
+        """Make this GPU the thread's current device within the block, and raise CUDA errors as ShoalError."""
+        self.require_same_process()
         try:
             with cupy.cuda.Device(self.index):
                 yield
@@ -61,7 +64,7 @@ class CudaDriver(GpuDriver):
 
     @contextlib.contextmanager
     def needing(self, nbytes: int, purpose: str) -> Iterator[None]:
-        """Around an allocation by CuPy, while the card is active."""
+        """Turn CuPy's out-of-memory error in the block into a ShoalError. This GPU must be current."""
         try:
             yield
         except MemoryError:
@@ -72,34 +75,40 @@ class CudaDriver(GpuDriver):
             ) from None
 
     def allocate(self, nbytes: int, purpose: str) -> DeviceBuffer:
-        """CuPy's pool reuses memory in the order of the stream that was current when it gave it out."""
+        """Allocate zeros from CuPy's memory pool, with this driver's stream made current.
+
+        The pool reuses freed memory in the order of the stream that was current when it was allocated.
+        """
         with self.active(), self.needing(nbytes, purpose):
-            callers = cupy.cuda.get_current_stream()
+            current = cupy.cuda.get_current_stream()
             self.stream.use()
             try:
                 pointer = cupy.cuda.alloc(size := max(nbytes, 1))
             finally:
-                callers.use()
+                current.use()
             runtime.memsetAsync(pointer.ptr, 0, size, self.stream.ptr)
         return DeviceBuffer(pointer, nbytes, pointer.ptr)
 
-    def upload(self, block: DeviceBuffer, array: Array) -> None:
-        """The driver has read pageable memory by the time that it returns."""
+    def upload(self, buffer: DeviceBuffer, array: Array) -> None:
+        """Enqueue a copy to the GPU. CUDA has finished reading a pageable array by the time this returns."""
         data = np.ascontiguousarray(array)
         with self.active():
-            self._copy(block.handle.ptr, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice)
+            self._copy(buffer.handle.ptr, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice)
 
-    def download(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
+    def download(self, copies: Sequence[tuple[DeviceBuffer, Array]]) -> None:
         with self.active():
-            for block, array in parts:
-                self._copy(array.ctypes.data, block.handle.ptr, array.nbytes, runtime.memcpyDeviceToHost)
+            for buffer, array in copies:
+                self._copy(array.ctypes.data, buffer.handle.ptr, array.nbytes, runtime.memcpyDeviceToHost)
             self.stream.synchronize()
 
     def source(self, kernel: Built) -> str:
         return codegen.source(kernel)
 
     def compile(self, kernel: Built) -> Any:
-        """Not through `cupy.RawKernel`, which has the compiler flush subnormal numbers to zero."""
+        """Compile a kernel with NVRTC or hiprtc, through the disk cache, and load it.
+
+        This avoids `cupy.RawKernel`, which makes the compiler flush subnormal numbers to zero.
+        """
         text = codegen.PRELUDE + self.source(kernel)
         options = codegen.HIP_OPTIONS if runtime.is_hip else codegen.NVRTC_OPTIONS
         with self.active():
@@ -116,38 +125,42 @@ class CudaDriver(GpuDriver):
             return module.get_function(codegen.entry_name(kernel))
 
     def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:
-        """It keeps addresses and no block, so the pool can give an output's memory to a later run."""
-        starts: list[Start] = []
+        """Record commands by raw address.
+
+        The recording holds no reference to a buffer, so CuPy's pool can hand an output's memory to a later
+        run.
+        """
+        operations: list[Enqueue] = []
         for command in commands:
-            addresses = [block.handle.ptr for block in command.blocks]
+            addresses = [buffer.handle.ptr for buffer in command.buffers]
             if isinstance(command, Dispatch):
-                given = tuple(map(np.uint64, [arguments.handle.ptr + command.arguments, *addresses]))
-                starts.append(functools.partial(_launch, command.code, command.groups, given))
+                pointers = tuple(map(np.uint64, [arguments.handle.ptr + command.argument_offset, *addresses]))
+                operations.append(functools.partial(_launch, command.code, command.groups, pointers))
             else:
-                starts.append(functools.partial(_multiply, self._library(), command.gemm, addresses))
-        return _Recording(self, starts)
+                operations.append(functools.partial(self._get_blas().multiply, command.gemm, addresses))
+        return _Recording(self, operations)
 
-    def start(self, starts: Sequence[Start]) -> None:
+    def enqueue(self, operations: Sequence[Enqueue]) -> None:
         with self._lock, self.active():
-            for start in starts:
-                start(self.stream)
+            for enqueue in operations:
+                enqueue(self.stream)
 
-    def capture(self, starts: Sequence[Start]) -> Start:
-        """The same work as one graph."""
+    def capture(self, operations: Sequence[Enqueue]) -> Enqueue:
+        """Capture operations into one CUDA graph, and return the function that launches it."""
         with self._lock, self.active():
-            self._capturing.begin_capture()
+            self._capture_stream.begin_capture()
             try:
-                for start in starts:
-                    start(self._capturing)
+                for enqueue in operations:
+                    enqueue(self._capture_stream)
             finally:
-                graph = self._capturing.end_capture()
-        launch: Start = graph.launch
+                graph = self._capture_stream.end_capture()
+        launch: Enqueue = graph.launch
         return launch
 
-    def _library(self) -> Blas:
+    def _get_blas(self) -> Blas:
         with self._lock, self.active():
             if self._blas is None:
-                self._workspace = self.allocate(WORKSPACE_BYTES, "the workspace for matrix products")
+                self._workspace = self.allocate(WORKSPACE_BYTES, "the workspace for BLAS")
                 self._blas = Blas(self._workspace.handle.ptr, tf32=self._tf32)
             return self._blas
 
@@ -157,25 +170,24 @@ class CudaDriver(GpuDriver):
 
 
 class _Recording:
-    """The first run is launched piece by piece: it may be the only one, and libraries set themselves up in
-    it. The second is captured."""
+    """A run's GPU operations, which are captured into a CUDA graph on the second call.
 
-    def __init__(self, card: CudaDriver, starts: list[Start]) -> None:
-        self._card, self._starts, self._runs = card, starts, 0
+    The first call launches them one by one: it may be the only call, and libraries initialise themselves in
+    it.
+    """
+
+    def __init__(self, driver: CudaDriver, operations: list[Enqueue]) -> None:
+        self._driver, self._operations, self._runs = driver, operations, 0
 
     def __call__(self) -> None:
         self._runs += 1
-        if self._runs == 2 and len(self._starts) > 1:
+        if self._runs == 2 and len(self._operations) > 1:
             try:
-                self._starts = [self._card.capture(self._starts)]
+                self._operations = [self._driver.capture(self._operations)]
             except ShoalError as error:
                 warnings.warn(f"kernels are launched one by one, and not as a graph: {error}", stacklevel=1)
-        self._card.start(self._starts)
+        self._driver.enqueue(self._operations)
 
 
 def _launch(function: Any, groups: int, addresses: tuple[np.uint64, ...], stream: Any) -> None:
     function((groups,), (THREADS,), addresses, stream=stream)
-
-
-def _multiply(blas: Blas, gemm: BlasGemm, addresses: list[int], stream: Any) -> None:
-    blas.multiply(gemm, addresses, stream.ptr)

@@ -1,5 +1,5 @@
-// What every kernel's source begins with. NVRTC and hiprtc find no header on a machine without a toolkit,
-// so this uses only what the compilers have built in.
+// The prelude of every generated CUDA or HIP kernel. It includes no header and uses only compiler built-ins,
+// because NVRTC and hiprtc find no headers on a machine without the vendor's toolkit.
 
 typedef signed char I8;
 typedef unsigned char U8;
@@ -19,7 +19,7 @@ typedef double F64;
 #endif
 #define HELPER static __device__ inline __attribute__((always_inline))
 
-// What one instruction loads or stores.
+// A vector of N lanes, aligned so that one instruction can load or store it.
 template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lane[N]; };
 
 template <typename To, typename From> HELPER To bits_as(From x) {
@@ -40,14 +40,14 @@ __device__ F64 LIBRARY(cos)(F64), LIBRARY(erf)(F64), LIBRARY(erfc)(F64), LIBRARY
 __device__ F64 LIBRARY(sin)(F64), LIBRARY(tanh)(F64), LIBRARY(fmod)(F64, F64), LIBRARY(pow)(F64, F64);
 }
 
-HELPER void meet() {
+HELPER void workgroup_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// The count of the lanes below this one is its number, in a wave of 32 or of 64.
-HELPER U32 exchange_word(U32 word, I32 distance) {
+// mbcnt counts the lanes below this one, which gives its lane id in a wavefront of either 32 or 64 lanes.
+HELPER U32 shuffle_xor32(U32 word, I32 distance) {
   const I32 lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0));
   return __builtin_amdgcn_ds_bpermute((lane ^ distance) * 4, word);
 }
@@ -62,9 +62,9 @@ HELPER F32 from_float16(U16 bits) { return bits_as<_Float16>(bits); }
 #define INSTRUCTION(name) name
 #define LIBRARY(name) name
 
-HELPER void meet() { __syncthreads(); }
+HELPER void workgroup_barrier() { __syncthreads(); }
 
-HELPER U32 exchange_word(U32 word, I32 distance) { return __shfl_xor_sync(~0u, word, distance); }
+HELPER U32 shuffle_xor32(U32 word, I32 distance) { return __shfl_xor_sync(~0u, word, distance); }
 
 HELPER F32 from_float16(U16 bits) {
 #ifdef __CUDACC__
@@ -78,11 +78,12 @@ HELPER F32 from_float16(U16 bits) {
 
 #endif
 
-HELPER U64 exchange_words(U64 words, I32 distance) {
-  const U64 high = exchange_word((U32)(words >> 32), distance);
-  return high << 32 | exchange_word((U32)words, distance);
+HELPER U64 shuffle_xor64(U64 words, I32 distance) {
+  const U64 high = shuffle_xor32((U32)(words >> 32), distance);
+  return high << 32 | shuffle_xor32((U32)words, distance);
 }
 
+// Adds to `sum` the dot product of `a` and `b`, each read as four signed bytes.
 HELPER I32 dot_bytes(I32 sum, I32 a, I32 b) {
 #if __CUDA_ARCH__ >= 610
   return __dp4a(a, b, sum);

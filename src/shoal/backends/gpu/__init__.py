@@ -1,4 +1,4 @@
-"""What the GPU back ends share. Each adds a renderer and a `GpuDriver`."""
+"""The code that the `cuda`, `rocm` and `webgpu` back ends share. Each adds a renderer and a `GpuDriver`."""
 
 from __future__ import annotations
 
@@ -19,28 +19,35 @@ from shoal.ops.dot_product_attention import Attention
 
 class GpuBackend(Backend):
     @abc.abstractmethod
-    def card(self) -> GpuDriver:
-        """The same one for as long as the process lives, since it keeps the compiled kernels."""
+    def driver(self) -> GpuDriver:
+        """The driver of this back end's GPU. It lasts for the whole process, since it caches the kernels."""
 
     def compile(self, graph: Graph) -> Executable:
-        return compile_with_tables(graph, self.device(), self._compile)
+        executable = compile_with_tables(graph, self.device(), self._compile)
+        executable.arrays = self.arrays
+        return executable
 
     def _compile(self, graph: Graph) -> Executable:
         plan = make_launch_plan(graph, CAPABILITIES)
         require_dtypes(plan.raised, self.device())
-        return GpuExecutable(plan, self.card())
+        return GpuExecutable(plan, self.driver())
 
 
 def _has_kernel(node: Node) -> bool:
+    """Whether a composite op has its own GPU kernel, so that the compiler should not decompose it."""
     if isinstance(node.op, Attention):
-        features = node.inputs[2].shape[-1]
-        few = isinstance(features, int) and features <= MAX_HEAD_DIM
-        return few and all(0 not in value.shape for value in node.inputs)
+        head_dim = node.inputs[2].shape[-1]
+        fits = isinstance(head_dim, int) and head_dim <= MAX_HEAD_DIM
+        return fits and all(0 not in value.shape for value in node.inputs)
     return node.op == Gelu(tanh_form=False)
 
 
 def _panel_width(dtype: DType) -> int:
-    """Panels of one column are a transposed matrix, which a team and the vendor's library both read well."""
+    """The number of columns in each panel of a packed matmul weight.
+
+    Float weights get one column a panel, which makes a transposed matrix. Both Shoal's GEMV kernel and the
+    vendor's BLAS read that layout well.
+    """
     return BLOCK_PANEL if dtype is DType.uint8 else 1
 
 

@@ -1,4 +1,4 @@
-"""What the renderers of C-like languages share. Each lane of a vector is a variable of its own."""
+"""The base class of the C++ and WGSL renderers, which scalarises vectors into one variable per lane."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from shoal.ir import DType
-from shoal.kernels.lang.builder import Statement
+from shoal.kernels.lang.builder import Function, Statement
 from shoal.kernels.lang.elementwise import to_float16
 from shoal.kernels.lang.expr import Expr, select
 from shoal.kernels.lang.renderer import Renderer
@@ -33,8 +33,11 @@ INFIX = {
 
 
 class LaneRenderer(Renderer):
-    """A float16 is held as its 16 bits. The only things done with one are `bitcast` to or from uint16, and
-    `convert` to float32."""
+    """Renders the kernel language in a C-like language, with a separate variable for each vector lane.
+
+    A float16 is held as its 16 bits. Its only operations are `bitcast` to or from uint16, and `convert` to
+    float32.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,29 +46,29 @@ class LaneRenderer(Renderer):
 
     @abc.abstractmethod
     def declaration(self, name: str, dtype: DType, text: str | None) -> str:
-        """A constant with this value, or without one a variable."""
+        """The statement that declares a constant with the value `text`, or a variable if `text` is None."""
 
     @abc.abstractmethod
     def literal(self, value: Expr) -> str: ...
 
     @abc.abstractmethod
     def scalar(self, value: Expr, args: Sequence[str]) -> str:
-        """One lane of an operation. Beside those in `INFIX`, `value.op` may be:
+        """Render one lane of an operation as an expression. `value.op` is in `INFIX` or in this table.
 
         | op | meaning |
         |---|---|
         | `neg`, `abs`, `sqrt`, `floor`, `ceil`, `round`, `fma`, `select`, `bitcast` | as in `expr.py` |
-        | `convert` | never from a float to an integer, nor to bool |
-        | `truncate` | a float to an integer that can hold it |
-        | `library` | the float64 function of C that the detail names |
-        | `thread`, `group`, `argument` | an int32; the detail is the argument's number |
-        | `exchange` | the argument as it is in the thread whose number is this one's XOR the detail |
-        | `dot_bytes` | the first int32, plus the products of the signed bytes of the other two |
+        | `convert` | a cast, but never from a float to an integer, and never to bool |
+        | `truncate` | converts a float to an integer type that is known to hold it |
+        | `library` | calls the float64 C library function that `detail` names |
+        | `thread`, `group`, `argument` | the int32 thread id, workgroup id, or kernel argument `detail` |
+        | `exchange` | a butterfly shuffle: the operand's value in thread `thread ^ detail` |
+        | `dot_bytes` | dp4a: the first int32, plus the dot product of the other two as signed bytes |
         """
 
     @abc.abstractmethod
     def load(self, array: Expr, index: str, dtype: DType, lanes: int) -> list[str]:
-        """The index counts elements of `dtype`, which may be wider than the array's own."""
+        """Render each lane's load. `index` counts `dtype` elements, which may be wider than the array's."""
 
     @abc.abstractmethod
     def store(self, array: Expr, index: str, dtype: DType, lanes: Sequence[str]) -> None: ...
@@ -80,52 +83,61 @@ class LaneRenderer(Renderer):
         self.lines.append(self._indent + text)
 
     def define(self, dtype: DType, text: str | None) -> str:
+        """Emit a declaration under a fresh name, and return that name."""
         name = f"v{next(self.numbers)}"
         self.line(self.declaration(name, dtype, text))
         return name
 
     def declare(self, value: Expr, name: str) -> None:
-        """Name a parameter, a local array or a counter."""
-        self.names[value] = self._vector([name])
+        """Record the source-level name of a parameter, a local array or a loop counter."""
+        self.names[value] = self._register_vector([name])
 
-    def declare_cell(self, cell: Expr) -> None:
-        self.names[cell] = self._vector([self.define(cell.dtype, None) for _ in range(cell.lanes)])
+    def declare_locals(self, function: Function) -> Iterator[tuple[str, Expr]]:
+        """Declare a function's variables, and yield each named local array for the subclass to declare."""
+        for n, local in enumerate(function.locals):
+            if local.op == "cell":
+                lanes = [self.define(local.dtype, None) for _ in range(local.lanes)]
+                self.names[local] = self._register_vector(lanes)
+            else:
+                self.declare(local, name := f"array{n}")
+                yield name, local
 
-    def word(self, value: Expr) -> str:
-        """The name of a scalar or an array."""
+    def scalar_name(self, value: Expr) -> str:
+        """The source-level name of a scalar or an array."""
         return self._lanes[self.name(value)][0]
 
     def restate(self, value: Expr) -> Expr | None:
+        """Expand the casts that GPU languages lack: saturating float to integer, and rounding to float16."""
         if value.op == "convert" and value.args[0].dtype.kind == "f" and value.dtype.kind in "iu":
             (x,), (lowest, highest) = value.args, value.dtype.limits
-            inside = select((x > lowest) & (x < highest), x, 0)
-            whole = Expr("truncate", value.dtype, value.lanes, [inside])
-            return select(x >= highest, highest, select(x <= lowest, lowest, whole))
+            in_range = select((x > lowest) & (x < highest), x, 0)
+            truncated = Expr("truncate", value.dtype, value.lanes, [in_range])
+            return select(x >= highest, highest, select(x <= lowest, lowest, truncated))
         if value.op == "convert" and value.dtype is DType.float16:
             return to_float16(value.args[0]).bits_as(DType.float16)
         return super().restate(value)
 
     def expression(self, value: Expr, args: Sequence[str]) -> str:
-        given = [self._lanes[arg] for arg in args]
-        joined = [lane for lanes in given for lane in lanes]
+        arg_lanes = [self._lanes[arg] for arg in args]
+        flat = [lane for lanes in arg_lanes for lane in lanes]
         match value.op:
             case "literal":
-                return self._vector([self.literal(value)] * value.lanes)
+                return self._register_vector([self.literal(value)] * value.lanes)
             case "spread":
-                return self._vector(joined * value.lanes)
+                return self._register_vector(flat * value.lanes)
             case "vector":
-                return self._vector(joined)
+                return self._register_vector(flat)
             case "lane":
-                return self._vector([joined[value.detail]])
+                return self._register_vector([flat[value.detail]])
             case "shuffle":
-                return self._vector([joined[lane] for lane in value.detail])
+                return self._register_vector([flat[lane] for lane in value.detail])
             case "get":
-                return self._vector([self.define(value.dtype, lane) for lane in joined])
+                return self._register_vector([self.define(value.dtype, lane) for lane in flat])
             case "load":
-                texts = self.load(value.args[0], given[1][0], value.dtype, value.lanes)
+                texts = self.load(value.args[0], arg_lanes[1][0], value.dtype, value.lanes)
             case _:
-                texts = [self.scalar(value, [lanes[n] for lanes in given]) for n in range(value.lanes)]
-        return self._vector([self.define(value.dtype, text) for text in texts])
+                texts = [self.scalar(value, [lanes[n] for lanes in arg_lanes]) for n in range(value.lanes)]
+        return self._register_vector([self.define(value.dtype, text) for text in texts])
 
     def statement(self, statement: Statement) -> None:
         args = statement.args
@@ -134,21 +146,22 @@ class LaneRenderer(Renderer):
                 for cell, lane in zip(*(self._lanes[self.name(arg)] for arg in args)):
                     self.line(f"{cell} = {lane};")
             case "store":
-                self.store(args[0], self.word(args[1]), args[2].dtype, self._lanes[self.name(args[2])])
+                self.store(args[0], self.scalar_name(args[1]), args[2].dtype, self._lanes[self.name(args[2])])
             case "barrier":
                 self.line(self.barrier())
             case "if":
-                for heading, block in zip((f"if ({self.word(args[0])})", "else"), statement.blocks):
+                for heading, block in zip((f"if ({self.scalar_name(args[0])})", "else"), statement.blocks):
                     with self._braces(heading):
                         self.block(block)
             case _:
                 assert statement.kind == "loop", statement.kind
-                bounds, counter = [self.word(arg) for arg in args[1:]], f"n{next(self.numbers)}"
+                bounds, counter = [self.scalar_name(arg) for arg in args[1:]], f"n{next(self.numbers)}"
                 with self._braces(self.loop_heading(counter, *bounds)), self.scope():
                     self.declare(args[0], counter)
                     self.block(statement.blocks[0])
 
-    def _vector(self, lanes: list[str]) -> str:
+    def _register_vector(self, lanes: list[str]) -> str:
+        """Store the source text of a vector's lanes, and return the key that stands for them."""
         name = str(len(self._lanes))
         self._lanes[name] = lanes
         return name

@@ -1,4 +1,4 @@
-"""The steps that carry out one template on a card, kept up to date as the sizes change."""
+"""Chooses and compiles the GPU kernels and BLAS calls that implement one template at a run's sizes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class CompiledKernel(NamedTuple):
 
 
 class SizedKernel(NamedTuple):
-    """A kernel with its sizes worked out."""
+    """A compiled kernel, with its workgroup count and size arguments evaluated for one run."""
 
     kernel: CompiledKernel
     groups: int
@@ -31,20 +31,24 @@ class SizedKernel(NamedTuple):
 
 
 class DispatchList:
-    """`guarded` steps change state, and so must do nothing after a fault."""
+    """The GPU kernels and BLAS calls for one template. `resize` chooses them again for new sizes.
 
-    def __init__(self, template: Template, card: GpuDriver, *, guarded: bool) -> None:
-        self.template, self._card, self._guarded = template, card, guarded
-        self._gpu = card.gpu._replace(has_blas=False) if guarded else card.gpu
+    A `guarded` list updates state, so its kernels write nothing once an earlier kernel has reported a bad
+    index. It uses no BLAS, whose calls cannot be guarded.
+    """
+
+    def __init__(self, template: Template, driver: GpuDriver, *, guarded: bool) -> None:
+        self.template, self._driver, self._guarded = template, driver, guarded
+        self._gpu = driver.gpu._replace(has_blas=False) if guarded else driver.gpu
         self.name = f"{template.name}_{hashlib.blake2b(repr(template).encode(), digest_size=16).hexdigest()}"
         self.compilations = 0
-        self.ready: list[SizedKernel | BlasGemm] = []
+        self.steps: list[SizedKernel | BlasGemm] = []
         self.scratch: Sequence[int] = ()
         self.signature: tuple[object, ...] = ()
-        """All that a recording of the steps depends on."""
+        """Identifies the steps and their grid sizes. A recording stays valid while this is unchanged."""
         self._kernels: dict[Kernel, CompiledKernel] = {}
-        self._groups: Callable[[Kernel], Size] = functools.cache(operator.attrgetter("groups"))
-        self._made_for: list[int] | None = None
+        self._group_count: Callable[[Kernel], Size] = functools.cache(operator.attrgetter("groups"))
+        self._sized_for: list[int] | None = None
 
     def choice(self, sizes: Mapping[str, int]) -> Choice:
         return choose(self.template, functools.partial(evaluate, values=sizes), self._gpu)
@@ -53,27 +57,27 @@ class DispatchList:
         return kernel.build(self._gpu, guarded=self._guarded)
 
     def resize(self, sizes: Mapping[str, int]) -> None:
-        if (deciding := [sizes[name] for name in self.template.dimensions]) == self._made_for:
+        if (key_sizes := [sizes[name] for name in self.template.dimensions]) == self._sized_for:
             return
-        steps, scratch = self.choice(sizes)
-        ready = (step if isinstance(step, BlasGemm) else self._ready(step, sizes) for step in steps)
-        self.ready = [step for step in ready if step is not None]
-        self.signature = tuple(x if isinstance(x, BlasGemm) else (id(x.kernel), x.groups) for x in self.ready)
-        self.scratch, self._made_for = scratch, deciding
+        chosen, scratch = self.choice(sizes)
+        sized = (step if isinstance(step, BlasGemm) else self._sized_kernel(step, sizes) for step in chosen)
+        self.steps = [step for step in sized if step is not None]
+        self.signature = tuple(x if isinstance(x, BlasGemm) else (id(x.kernel), x.groups) for x in self.steps)
+        self.scratch, self._sized_for = scratch, key_sizes
 
-    def _ready(self, kernel: Kernel, sizes: Mapping[str, int]) -> SizedKernel | None:
-        if (groups := evaluate(self._groups(kernel), sizes)) <= 0:
+    def _sized_kernel(self, kernel: Kernel, sizes: Mapping[str, int]) -> SizedKernel | None:
+        """Compile a kernel unless it is cached, and evaluate its sizes. Return None if its grid is empty."""
+        if (groups := evaluate(self._group_count(kernel), sizes)) <= 0:
             return None
+        driver = self._driver
         if (compiled := self._kernels.get(kernel)) is None:
             key = f"{kernel!r} {self._guarded}"
-            if key not in self._card.kernels:
+            if key not in driver.kernels:
                 built = self.build(kernel)
-                self._card.kernels[key] = CompiledKernel(built, self._card.compile(built))
+                driver.kernels[key] = CompiledKernel(built, driver.compile(built))
                 self.compilations += 1
-            compiled = self._kernels[kernel] = self._card.kernels[key]
+            compiled = self._kernels[kernel] = driver.kernels[key]
         values = [evaluate(size, sizes) for size in compiled.built.sizes]
         if any(abs(value) >= 2**31 for value in values):
-            raise ShoalError(
-                f"with these inputs a size is too large for {self._card.name}: the limit is 2**31"
-            )
+            raise ShoalError(f"with these inputs a size is too large for {driver.name}: the limit is 2**31")
         return SizedKernel(compiled, groups, values)

@@ -1,4 +1,4 @@
-"""A card: the few things that a GPU's own interface must do."""
+"""`GpuDriver`: the small interface to a GPU API that the shared GPU runtime is written against."""
 
 from __future__ import annotations
 
@@ -18,58 +18,62 @@ ARGUMENT_ALIGNMENT = 256
 
 @dataclass(eq=False)
 class DeviceBuffer:
-    """Memory on a card, aligned to 16 bytes. It is freed with its last reference."""
+    """An allocation in GPU memory, aligned to 16 bytes. It is freed when this object is."""
 
     handle: Any
     nbytes: int
     key: Hashable
-    """Commands that were recorded for one block also serve another with the same key."""
+    """Identifies the memory. Commands recorded for one buffer are valid for any with the same key."""
 
 
 class Dispatch(NamedTuple):
+    """A command that launches one kernel."""
+
     code: Any
-    """What `GpuDriver.compile` returned."""
+    """The compiled kernel, as `GpuDriver.compile` returned it."""
     groups: int
-    """At least one."""
-    blocks: Sequence[DeviceBuffer]
-    """One for each of the kernel's bindings."""
-    arguments: int
-    """Where its arguments begin in their block, in bytes."""
+    """The number of workgroups to launch, which is at least one."""
+    buffers: Sequence[DeviceBuffer]
+    """The device buffer for each of the kernel's bindings."""
+    argument_offset: int
+    """The byte offset of this kernel's int32 arguments in the shared argument buffer."""
 
 
 class BlasCall(NamedTuple):
+    """A command that runs one GEMM in the vendor's BLAS library."""
+
     gemm: BlasGemm
-    blocks: Sequence[DeviceBuffer]
-    """Those that hold the left operand, the right operand and the result."""
+    buffers: Sequence[DeviceBuffer]
+    """The device buffers of the GEMM's left operand, right operand and result."""
 
 
 class GpuDriver(abc.ABC):
-    """Calls take effect in the order that they are made, and only `download` need wait for them."""
+    """Access to one GPU. Operations take effect in call order, and only `download` must wait for them."""
 
     reentrant = False
-    """Whether a signal handler may use it in the middle of another call."""
+    """Whether a signal handler may call this driver while another call to it is in progress."""
 
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu = name, gpu
         self.kernels: dict[str, Any] = {}
-        """Those that any program has compiled for it."""
-        self._process = os.getpid()
+        """The cache of the kernels that any program has compiled for this GPU."""
+        self._pid = os.getpid()
 
-    def refuse_a_fork(self) -> None:
-        if os.getpid() != self._process:
+    def require_same_process(self) -> None:
+        if os.getpid() != self._pid:
             raise ShoalError("a GPU cannot be used after a fork: use multiprocessing's 'spawn'")
 
     @abc.abstractmethod
     def allocate(self, nbytes: int, purpose: str) -> DeviceBuffer:
-        """Zeros, or a ShoalError that names the purpose and the limit."""
+        """Allocate zero-filled GPU memory, or raise a ShoalError that names `purpose` and the limit."""
 
     @abc.abstractmethod
-    def upload(self, block: DeviceBuffer, array: Array) -> None:
-        """Copy an array's elements, in row-major order, to the start of a block."""
+    def upload(self, buffer: DeviceBuffer, array: Array) -> None:
+        """Copy an array's elements, in row-major order, to the start of a device buffer."""
 
     @abc.abstractmethod
-    def download(self, parts: Sequence[tuple[DeviceBuffer, Array]]) -> None:
-        """Fill each row-major array from the start of its block."""
+    def download(self, copies: Sequence[tuple[DeviceBuffer, Array]]) -> None:
+        """Fill each row-major host array from the start of its device buffer, and wait for the copies."""
 
     @abc.abstractmethod
     def source(self, kernel: Built) -> str: ...
@@ -79,4 +83,7 @@ class GpuDriver(abc.ABC):
 
     @abc.abstractmethod
     def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:
-        """What starts the commands in order, as often as it is called. Their arguments may change between."""
+        """Record commands, and return a function that submits them in order each time it is called.
+
+        The contents of the `arguments` buffer may change between calls.
+        """

@@ -1,4 +1,4 @@
-"""A plan made ready to run on a card. Only inputs, outputs and sizes cross to it in a run."""
+"""The executable for GPU back ends. In a run, only inputs, outputs and sizes cross between host and GPU."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal import progress
-from shoal.backends.base import Executable, KernelReport, Stats
+from shoal.backends.base import Executable, KernelReport, Stats, total_bytes
 from shoal.backends.gpu.dispatch import DispatchList, SizedKernel
 from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.gpu.memory import DeviceMemory
-from shoal.backends.launch_reports import bad_index, report
+from shoal.backends.launch_reports import index_fault_error, kernel_report
 from shoal.compiler.buffers import TYPICAL_SIZES
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import LaunchPlan
@@ -26,205 +26,212 @@ from shoal.kernels.lang.renderer import function_text
 from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.system import require_memory
 
-_MOST_RECORDINGS = 16
+_MAX_RECORDINGS = 16
 
 
-class _Task(NamedTuple):
-    """Launches with equal tasks have the same arguments."""
+class _LaunchKey(NamedTuple):
+    """What decides a launch's int32 arguments. Launches with equal keys share one copy of them."""
 
-    steps: DispatchList
+    dispatches: DispatchList
     first_fault: int
+    """The first row of the fault buffer that belongs to the launch."""
 
 
 class GpuExecutable(Executable):
-    def __init__(self, plan: LaunchPlan, card: GpuDriver) -> None:
-        self.graph, self.card, self._plan = plan.raised, card, plan
-        self.signal_safe = card.reentrant and not plan.states
-        self._memory = DeviceMemory(plan, card)
-        self._tasks, fault_rows = _tasks(plan.launches, card)
-        self._steps = list(dict.fromkeys(task.steps for task in self._tasks))
+    def __init__(self, plan: LaunchPlan, driver: GpuDriver) -> None:
+        self.graph, self._driver, self._plan = plan.raised, driver, plan
+        self.signal_safe = driver.reentrant and not plan.states
+        self._memory = memory = DeviceMemory(plan, driver)
+        self._keys, fault_rows = _launch_keys(plan.launches, driver)
+        self._dispatch_lists = list(dict.fromkeys(key.dispatches for key in self._keys))
         self._faults = np.zeros((fault_rows, FAULT_FIELDS), np.int32)
-        self._fault_block = card.allocate(self._faults.nbytes, "a record of faults")
+        self._fault_buffer = driver.allocate(self._faults.nbytes, "the buffer for index errors")
         self._sizes: Mapping[str, int] | None = None
-        self._arguments: dict[_Task, list[int]] = {}
-        """Where the arguments of each of a task's steps begin."""
-        self._words = np.zeros(0, np.int32)
+        self._arg_offsets: dict[_LaunchKey, list[int]] = {}
+        """For each launch, the byte offset of each of its steps' arguments in the argument buffer."""
+        self._arguments = np.zeros(0, np.int32)
         self._signature = ""
-        """Text, since Python keeps its hash."""
+        """The signatures of all the dispatch lists. It is a string because Python caches a string's hash."""
         self._recordings: dict[Hashable, Callable[[], None]] = {}
-        self._moves = 0
+        """An LRU cache of recorded runs, keyed by the signature and the input and output buffers."""
+        self._reallocations = 0
         if not plan.is_dynamic:
             self.prepare({})
-        self._weights = WeightPreparer(plan.graph, plan.weights, self._memory.upload, self._memory.bind, card)
+        self._weights = WeightPreparer(plan.graph, plan.weights, memory.upload, memory.bind, driver)
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self.card.upload(self._memory.held[self._plan.states[name]], array)
+            self._driver.upload(self._memory.persistent[self._plan.states[name]], array)
         else:
             self._weights.set(name, array)
 
     def read_state(self, name: str) -> Array:
         state = self.graph.states[name].type
         array = np.empty(state.shape_at({}), state.dtype.numpy)
-        self.card.download([(self._memory.held[self._plan.states[name]], array)])
+        self._driver.download([(self._memory.persistent[self._plan.states[name]], array)])
         return array
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         self.prepare(sizes)
-        require_memory(sum(evaluate(x.nbytes, sizes) for x in self._plan.outputs), "a run with these inputs")
+        require_memory(total_bytes(self._plan.outputs, sizes), "a run with these inputs")
         arrays = [np.empty(x.type.shape_at(sizes), x.dtype.numpy) for x in self.graph.outputs.values()]
-        outputs = self._staged_outputs(sizes)
+        outputs = self._output_buffers(sizes)
         self.start([self.staged(n, array) for n, array in enumerate(inputs)], outputs, sizes)
         self.finish(list(zip(outputs, arrays)))
         return arrays
 
     def staged(self, position: int, array: Array) -> DeviceBuffer:
-        """An input, copied to the card."""
-        block = self._memory.reserve(self._plan.inputs[position], array.nbytes, "an input")
-        self.card.upload(block, array)
-        return block
+        """Upload the input at this position to a GPU buffer that later runs reuse, and return the buffer."""
+        buffer = self._memory.reserve(self._plan.inputs[position], array.nbytes, "an input")
+        self._driver.upload(buffer, array)
+        return buffer
 
     def start(
         self, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], sizes: Mapping[str, int]
     ) -> None:
-        """Start a run on inputs and outputs that are on the card. `finish` must follow."""
+        """Enqueue a run on input and output buffers in GPU memory. The caller must then call `finish`."""
         self.prepare(sizes)
-        if self._moves != self._memory.moves:
-            self._recordings, self._moves = {}, self._memory.moves
-        key = (self._signature, *(block.key for block in (*inputs, *outputs)))
+        if self._reallocations != self._memory.reallocations:
+            self._recordings, self._reallocations = {}, self._memory.reallocations
+        key = (self._signature, *(buffer.key for buffer in (*inputs, *outputs)))
         if (recording := self._recordings.pop(key, None)) is None:
-            commands = [command for each in self._commands(inputs, outputs) for command in each]
-            recording = self.card.record(commands, self._memory.working["arguments"])
-        if len(self._recordings) == _MOST_RECORDINGS:
+            commands = [command for launch in self._commands(inputs, outputs) for command in launch]
+            recording = self._driver.record(commands, self._memory.transient["arguments"])
+        if len(self._recordings) == _MAX_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
         self._recordings[key] = recording
         recording()
 
     def finish(self, downloads: Sequence[tuple[DeviceBuffer, Array]] = ()) -> None:
-        """Fetch results, and raise if the run met a bad index. With neither to do, it does not wait."""
-        faults = [(self._fault_block, self._faults)] if len(self._faults) > 1 else []
+        """Download a run's results, and raise if a kernel reported an out-of-range index.
+
+        If there is nothing to download and no kernel checks indices, this does not wait for the GPU.
+        """
+        faults = [(self._fault_buffer, self._faults)] if len(self._faults) > 1 else []
         if downloads or faults:
-            self.card.download([*downloads, *faults])
+            self._driver.download([*downloads, *faults])
         if self._faults[0, 0]:
             rows, self._faults = self._faults, np.zeros_like(self._faults)
-            self.card.upload(self._fault_block, self._faults)
-            for launch, task in zip(self._plan.launches, self._tasks):
+            self._driver.upload(self._fault_buffer, self._faults)
+            for launch, key in zip(self._plan.launches, self._keys):
                 for step, node in launch.fault_origins.items():
-                    if (row := rows[task.first_fault + step])[0]:
-                        raise bad_index(node, int(row[2:].view(np.int64)[0]), int(row[1]))
+                    if (row := rows[key.first_fault + step])[0]:
+                        raise index_fault_error(node, int(row[2:].view(np.int64)[0]), int(row[1]))
 
     def stats(self) -> Stats:
         return Stats(
             len(self._plan.launches),
-            sum(steps.compilations for steps in self._steps),
-            sum(block.nbytes for block in self._memory.working.values()),
-            sum(evaluate(x.nbytes, {}) for x in [*self._plan.weights, *self._plan.states.values()]),
+            sum(dispatches.compilations for dispatches in self._dispatch_lists),
+            sum(buffer.nbytes for buffer in self._memory.transient.values()),
+            total_bytes([*self._plan.weights, *self._plan.states.values()]),
         )
 
     def kernels(self, sizes: Mapping[str, int]) -> list[KernelReport]:
-        return [report(x.steps.name, launch, sizes) for x, launch in zip(self._tasks, self._plan.launches)]
+        names = (key.dispatches.name for key in self._keys)
+        return [kernel_report(name, launch, sizes) for name, launch in zip(names, self._plan.launches)]
 
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
-        """Each launch is started and waited for alone, less the time that a wait for nothing takes."""
+        """Time each launch by submitting it alone and waiting, less the time of an empty submission."""
         self.prepare(sizes)
         staged, seconds = [self.staged(n, array) for n, array in enumerate(inputs)], []
-        for commands in [[], [], *self._commands(staged, self._staged_outputs(sizes))]:
-            recording = self.card.record(commands, self._memory.working["arguments"])
+        for commands in [[], [], *self._commands(staged, self._output_buffers(sizes))]:
+            recording = self._driver.record(commands, self._memory.transient["arguments"])
             started = time.perf_counter()
             recording()
-            self.card.download([(self._fault_block, self._faults)])
+            self._driver.download([(self._fault_buffer, self._faults)])
             seconds.append(time.perf_counter() - started)
         self.finish()
-        return [max(each - seconds[1], 0) for each in seconds[2:]]
+        return [max(elapsed - seconds[1], 0) for elapsed in seconds[2:]]
 
     def code(self, form: str) -> dict[str, str]:
-        """Any form but "kernel" gives the card's own language."""
-        texts = {}
-        for steps in self._steps:
-            chosen = steps.choice(self._sizes or TYPICAL_SIZES).steps
-            built = [steps.build(step) for step in chosen if isinstance(step, Kernel)]
-            parts = (
-                function_text(x.function, x.name) if form == "kernel" else self.card.source(x) for x in built
-            )
-            texts[steps.name] = "\n".join(parts)
+        """Each kernel's source. Any `form` other than "kernel" gives the GPU's own language."""
+        texts, source = {}, self._driver.source
+        for dispatches in self._dispatch_lists:
+            chosen = dispatches.choice(self._sizes or TYPICAL_SIZES).steps
+            built = [dispatches.build(step) for step in chosen if isinstance(step, Kernel)]
+            parts = (function_text(x.function, x.name) if form == "kernel" else source(x) for x in built)
+            texts[dispatches.name] = "\n".join(parts)
         return texts
 
     def prepare(self, sizes: Mapping[str, int]) -> None:
-        """A decoder comes here for each token, while the card waits. Usually only a few arguments change."""
+        """Choose and compile the kernels for new sizes, and upload their arguments.
+
+        Decoding calls this for every token while the GPU is idle, so it updates only the launches that
+        depend on a dimension that changed.
+        """
         if sizes == self._sizes:
             return
-        before, self._sizes = self._sizes, None
+        previous, self._sizes = self._sizes, None
         self._memory.resize(sizes)
-        if not self._arguments:
-            with progress.task("compiling", len(self._steps), "kernels") as advance:
-                for steps in self._steps:
-                    steps.resize(sizes)
+        if not self._arg_offsets:
+            with progress.task("compiling", len(self._dispatch_lists), "kernels") as advance:
+                for dispatches in self._dispatch_lists:
+                    dispatches.resize(sizes)
                     advance(1)
-        changed = {name for name in sizes if before is None or before.get(name) != sizes[name]}
-        tasks = [x for x in self._arguments if not changed.isdisjoint(x.steps.template.dimensions)]
-        needs = [(task.steps.signature, task.steps.scratch) for task in tasks]
-        for steps in self._steps if before is None else (task.steps for task in tasks):
-            steps.resize(sizes)
-        if before is None or needs != [(task.steps.signature, task.steps.scratch) for task in tasks]:
-            self._lay_out()
-            tasks = list(self._arguments)
-        for task in tasks:
-            for step, place in zip(task.steps.ready, self._arguments[task]):
+        changed = {name for name in sizes if previous is None or previous.get(name) != sizes[name]}
+        stale = [x for x in self._arg_offsets if not changed.isdisjoint(x.dispatches.template.dimensions)]
+        layout = [(key.dispatches.signature, key.dispatches.scratch) for key in stale]
+        for dispatches in self._dispatch_lists if previous is None else (key.dispatches for key in stale):
+            dispatches.resize(sizes)
+        if previous is None or layout != [(x.dispatches.signature, x.dispatches.scratch) for x in stale]:
+            self._lay_out_arguments()
+            stale = list(self._arg_offsets)
+        for key in stale:
+            for step, offset in zip(key.dispatches.steps, self._arg_offsets[key]):
                 if isinstance(step, SizedKernel):
-                    words = [step.groups, task.first_fault, *step.sizes]
-                    self._words[place // 4 : place // 4 + len(words)] = words
-        self.card.upload(self._memory.working["arguments"], self._words)
+                    values = [step.groups, key.first_fault, *step.sizes]
+                    self._arguments[offset // 4 : offset // 4 + len(values)] = values
+        self._driver.upload(self._memory.transient["arguments"], self._arguments)
         self._sizes = dict(sizes)
 
-    def _lay_out(self) -> None:
-        """Make room for the scratch and the arguments of the steps that are now chosen."""
-        for number in range(SCRATCH_BUFFERS):
-            needs = (steps.scratch[number] for steps in self._steps if number < len(steps.scratch))
-            self._memory.reserve(number, max(needs, default=0), "an intermediate result")
+    def _lay_out_arguments(self) -> None:
+        """Reserve the scratch buffers and lay out the argument buffer for the currently chosen kernels."""
+        for index in range(SCRATCH_BUFFERS):
+            sizes = (x.scratch[index] for x in self._dispatch_lists if index < len(x.scratch))
+            self._memory.reserve(index, max(sizes, default=0), "an intermediate result")
         end = 0
-        for task in dict.fromkeys(self._tasks):
-            self._arguments[task] = places = []
-            for step in task.steps.ready:
-                places.append(end)
+        for key in dict.fromkeys(self._keys):
+            self._arg_offsets[key] = offsets = []
+            for step in key.dispatches.steps:
+                offsets.append(end)
                 if isinstance(step, SizedKernel):
                     end += 4 * (len(Argument) + len(step.sizes))
                     end += -end % ARGUMENT_ALIGNMENT
         self._memory.reserve("arguments", end, "the kernels' arguments")
-        self._words = np.zeros(end // 4, np.int32)
-        self._signature = repr([steps.signature for steps in self._steps])
+        self._arguments = np.zeros(end // 4, np.int32)
+        self._signature = repr([dispatches.signature for dispatches in self._dispatch_lists])
 
-    def _staged_outputs(self, sizes: Mapping[str, int]) -> list[DeviceBuffer]:
+    def _output_buffers(self, sizes: Mapping[str, int]) -> list[DeviceBuffer]:
         return [self._memory.reserve(x, evaluate(x.nbytes, sizes), "an output") for x in self._plan.outputs]
 
     def _commands(
         self, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer]
     ) -> Iterator[list[Dispatch | BlasCall]]:
-        """Those of each launch."""
+        """Yield the list of driver commands for each launch of the plan."""
         memory, plan = self._memory, self._plan
-        places = {x: memory.working[slot] for x, slot in memory.homes.items()} | memory.held
-        places.update(zip([*plan.inputs, *plan.outputs], [*inputs, *outputs]))
-        shared = [*(memory.working[number] for number in range(SCRATCH_BUFFERS)), self._fault_block]
-        for launch, task in zip(plan.launches, self._tasks):
-            blocks = [*(places[buffer] for buffer in launch.buffers), *shared]
+        on_device = {x: memory.transient[slot] for slot in plan.slots for x in slot.occupants}
+        on_device.update(memory.persistent)
+        on_device.update(zip([*plan.inputs, *plan.outputs], [*inputs, *outputs]))
+        shared = [*(memory.transient[index] for index in range(SCRATCH_BUFFERS)), self._fault_buffer]
+        for launch, key in zip(plan.launches, self._keys):
+            buffers = [*(on_device[buffer] for buffer in launch.buffers), *shared]
             yield [
-                Dispatch(
-                    x.kernel.code, x.groups, [blocks[b.position] for b in x.kernel.built.bindings], place
-                )
+                Dispatch(x.kernel.code, x.groups, [buffers[b.position] for b in x.kernel.built.bindings], at)
                 if isinstance(x, SizedKernel)
-                else BlasCall(x, [blocks[matrices.buffer] for matrices in (x.left, x.right, x.result)])
-                for x, place in zip(task.steps.ready, self._arguments[task])
+                else BlasCall(x, [buffers[matrices.buffer] for matrices in (x.left, x.right, x.result)])
+                for x, at in zip(key.dispatches.steps, self._arg_offsets[key])
             ]
 
 
-def _tasks(launches: Sequence[Launch], card: GpuDriver) -> tuple[list[_Task], int]:
-    """Each launch's task, and how many rows of faults they need."""
-    known: dict[tuple[str, bool], DispatchList] = {}
-    tasks, rows = [], 1
+def _launch_keys(launches: Sequence[Launch], driver: GpuDriver) -> tuple[list[_LaunchKey], int]:
+    """Return each launch's key, and the number of rows that the fault buffer needs."""
+    cache: dict[tuple[str, bool], DispatchList] = {}
+    keys, rows = [], 1
     for launch in launches:
         scatters_state = isinstance(launch.template, ScatterSpec) and launch.buffers[0].role == "state"
-        key = repr(launch.template), rows > 1 and (launch.changes_state or scatters_state)
-        if key not in known:
-            known[key] = DispatchList(launch.template, card, guarded=key[1])
-        tasks.append(_Task(known[key], rows if launch.fault_origins else 0))
+        guarded = rows > 1 and (launch.changes_state or scatters_state)
+        if (identity := (repr(launch.template), guarded)) not in cache:
+            cache[identity] = DispatchList(launch.template, driver, guarded=guarded)
+        keys.append(_LaunchKey(cache[identity], rows if launch.fault_origins else 0))
         rows += max(launch.fault_origins, default=-1) + 1
-    return tasks, rows
+    return keys, rows

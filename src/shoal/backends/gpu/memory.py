@@ -1,8 +1,8 @@
-"""A plan's memory on a card."""
+"""Allocates and resizes the GPU buffers of a launch plan."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from shoal.backends.gpu.driver import DeviceBuffer, GpuDriver
 from shoal.compiler.buffers import Buffer
@@ -11,71 +11,77 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Size
 from shoal.ir.sizes import evaluate, names_within, product, total
 
-MOST_ELEMENTS = 2_000_000_000
-"""Kernels index with 32 bits, and need a little room to count past the end."""
+MAX_GPU_ELEMENTS = 2_000_000_000
+"""The largest tensor on a GPU. Kernels use int32 indices, and need some room to count past a tensor's end."""
 
 
 class DeviceMemory:
-    """States have blocks for good, and weights have blocks that programs share. The arena's slots, and any
-    other block that a run needs, grow when they must."""
+    """The GPU buffers of one executable.
 
-    def __init__(self, plan: LaunchPlan, card: GpuDriver) -> None:
-        self._card = card
+    `persistent` has the states, and the weights, which other programs may share. `transient` has the arena's
+    slots and the other working buffers of a run, which grow on demand.
+    """
+
+    def __init__(self, plan: LaunchPlan, driver: GpuDriver) -> None:
+        self._driver = driver
         self._extents = tuple(set(_extents(plan)))
-        self._check(tuple(extent for extent in self._extents if isinstance(extent, int)), {})
-        self.held = {x: self._allocate(x) for x in plan.states.values()}
-        self.homes = {x: slot for slot in plan.slots for x in slot.occupants}
-        self.working: dict[Hashable, DeviceBuffer] = {}
-        self.moves = 0
-        """How often a block has been replaced. Commands that were recorded before are then stale."""
-        self._needs = {slot: tuple({x.nbytes for x in slot.occupants}) for slot in plan.slots}
-        self._deciding = sorted(names_within(self._extents))
-        self._laid_out_for: list[int] | None = None
+        self._check_extents([extent for extent in self._extents if isinstance(extent, int)], {})
+        self.persistent = {x: self._allocate(x) for x in plan.states.values()}
+        self.transient: dict[Hashable, DeviceBuffer] = {}
+        self.reallocations = 0
+        """Counts how often a buffer was replaced. Each replacement invalidates the recorded commands."""
+        self._slot_sizes = {slot: tuple({x.nbytes for x in slot.occupants}) for slot in plan.slots}
+        self._layout_dimensions = sorted(names_within(self._extents))
+        self._layout_key: list[int] | None = None
 
     def upload(self, weight: Buffer, array: Array) -> DeviceBuffer:
-        self._card.upload(block := self._allocate(weight), array)
-        return block
+        self._driver.upload(buffer := self._allocate(weight), array)
+        return buffer
 
-    def bind(self, weight: Buffer, block: DeviceBuffer) -> None:
-        self.moves += 1
-        self.held[weight] = block
+    def bind(self, weight: Buffer, buffer: DeviceBuffer) -> None:
+        self.reallocations += 1
+        self.persistent[weight] = buffer
 
     def resize(self, sizes: Mapping[str, int]) -> None:
-        deciding = [sizes[name] for name in self._deciding]
-        if deciding != self._laid_out_for:
-            self._laid_out_for = None
-            self._check(self._extents, sizes)
-            for slot, needs in self._needs.items():
+        if (key := [sizes[name] for name in self._layout_dimensions]) != self._layout_key:
+            self._layout_key = None
+            self._check_extents(self._extents, sizes)
+            for slot, needs in self._slot_sizes.items():
                 self.reserve(slot, max(evaluate(size, sizes) for size in needs), "an intermediate result")
-            self._laid_out_for = deciding
+            self._layout_key = key
 
-    def reserve(self, user: Hashable, nbytes: int, purpose: str) -> DeviceBuffer:
-        """The user's block, with up to an eighth to spare, so that a growing size seldom moves it."""
-        if user not in self.working or self.working[user].nbytes < nbytes:
-            self.moves += self.working.pop(user, None) is not None
+    def reserve(self, owner: Hashable, nbytes: int, purpose: str) -> DeviceBuffer:
+        """Return the working buffer for `owner`, reallocated if it is smaller than `nbytes`.
+
+        The size is rounded up by as much as an eighth, so that a growing tensor seldom needs a new buffer.
+        """
+        if owner not in self.transient or self.transient[owner].nbytes < nbytes:
+            self.reallocations += self.transient.pop(owner, None) is not None
             try:
-                self.working[user] = self._card.allocate(nbytes + -nbytes % _grain(nbytes), purpose)
-            except ShoalError:  # the card may still have room for just what is needed
-                self.working[user] = self._card.allocate(nbytes, purpose)
-        return self.working[user]
+                self.transient[owner] = self._driver.allocate(
+                    nbytes + -nbytes % _granularity(nbytes), purpose
+                )
+            except ShoalError:  # the GPU may still have room for the exact size
+                self.transient[owner] = self._driver.allocate(nbytes, purpose)
+        return self.transient[owner]
 
     def _allocate(self, x: Buffer) -> DeviceBuffer:
-        return self._card.allocate(evaluate(x.nbytes, {}), f"a {x.role} of {x.size:,} {x.dtype}s")
+        return self._driver.allocate(evaluate(x.nbytes, {}), f"a {x.role} of {x.size:,} {x.dtype}s")
 
-    def _check(self, extents: tuple[Size, ...], sizes: Mapping[str, int]) -> None:
-        if (most := max((evaluate(extent, sizes) for extent in extents), default=0)) > MOST_ELEMENTS:
+    def _check_extents(self, extents: Iterable[Size], sizes: Mapping[str, int]) -> None:
+        if (largest := max((evaluate(extent, sizes) for extent in extents), default=0)) > MAX_GPU_ELEMENTS:
             raise ShoalError(
-                f"a tensor of {most:,} elements is too large for {self._card.name}: "
-                f"the limit on a GPU is {MOST_ELEMENTS:,}"
+                f"a tensor of {largest:,} elements is too large for {self._driver.name}: "
+                f"the limit on a GPU is {MAX_GPU_ELEMENTS:,}"
             )
 
 
-def _grain(nbytes: int) -> int:
+def _granularity(nbytes: int) -> int:
     return 1 << max(nbytes.bit_length() - 4, 0)
 
 
 def _extents(plan: LaunchPlan) -> Iterator[Size]:
-    """Every count that a kernel's indices can reach."""
+    """Yield every size that a kernel's indices can reach, each of which must fit in an int32."""
     for launch in plan.launches:
         yield product(launch.shape)
         yield from (buffer.size for buffer in launch.buffers)

@@ -1,4 +1,4 @@
-"""The `mlx` device: graphs lowered to the ops of Apple's MLX, which runs them on the GPU where it has one."""
+"""The `mlx` device: graphs are lowered to ops of Apple's MLX, which runs them on the GPU if there is one."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ _LOWERING = (
 class MlxBackend(Backend):
     @classmethod
     def devices(cls, family: str) -> list[Device]:
-        """Apple's GPUs have no float64, and on the CPU MLX computes some functions of it in float32."""
+        """Describe the one MLX device.
+
+        It lacks float64: Apple's GPUs have none, and on the CPU MLX computes some float64 functions in
+        float32.
+        """
         where = mx.device_info(mx.gpu).get("device_name", "the GPU") if memory.has_gpu() else "the CPU"
         description = f"MLX {mx.__version__} on {where}"  # type: ignore[attr-defined]
         return [Device(family, description, software=not memory.has_gpu(), lacks=(DType.float64,))]
@@ -41,4 +45,4 @@ class MlxBackend(Backend):
     def _compile(self, graph: Graph) -> Executable:
         raised = run_passes(graph, (simplify, recognise), _CAPABILITIES)
         require_dtypes(raised, self.device())
-        return MlxExecutable(raised, run_passes(raised, _LOWERING, _CAPABILITIES), fuses=memory.has_gpu())
+        return MlxExecutable(raised, run_passes(raised, _LOWERING, _CAPABILITIES))

@@ -1,4 +1,4 @@
-"""A graph made ready for MLX. Weights and state stay on the device, and only inputs and outputs move."""
+"""The executable for MLX. Weights and state stay on the device, and only inputs and outputs are copied."""
 
 from __future__ import annotations
 
@@ -9,39 +9,34 @@ from collections.abc import Callable, Mapping, Sequence
 
 import mlx.core as mx
 
-from shoal.backends.base import Executable, KernelReport, Stats
+from shoal.backends.base import Executable, KernelReport, Stats, total_bytes
 from shoal.backends.mlx import indexing, memory
-from shoal.backends.mlx.interpreter import MlxInterpreter, Sized
+from shoal.backends.mlx.interpreter import MlxInterpreter, SizedOps
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir import Array, Graph, Node
-from shoal.ir.sizes import evaluate
 from shoal.ops.indexing import Scatter
 from shoal.ops.views import View
 
-_MOST_FUSED_SIZES = 8
+_MAX_COMPILED_SIZES = 8
 
 
 class MlxExecutable(Executable):
-    def __init__(self, raised: Graph, graph: Graph, *, fuses: bool) -> None:
-        """With `fuses`, `mx.compile` joins the elementwise ops for sizes that come twice in a row."""
-        self.graph, self._steps, self._fuses = raised, MlxInterpreter(graph), fuses
-        self._kernels = [step.node for step in self._steps.steps if not isinstance(step.node.op, View)]
+    def __init__(self, raised: Graph, graph: Graph) -> None:
+        self.graph, self._interpreter, self._use_compile = raised, MlxInterpreter(graph), memory.has_gpu()
+        self._kernels = [step.node for step in self._interpreter.steps if not isinstance(step.node.op, View)]
         self._updated = list(graph.updates)
         self._has_cache = any(isinstance(x.op, Scatter) for x in graph.updates.values())
-        self._last: tuple[Mapping[str, int], Sized] | None = None
-        self._fused: dict[frozenset[tuple[str, int]], Callable[..., list[mx.array]]] = {}
-        buffers = [Buffer(x.dtype, x.size, "weight", x) for x in self._steps.weights]
+        self._last: tuple[Mapping[str, int], SizedOps] | None = None
+        self._compiled: dict[frozenset[tuple[str, int]], Callable[..., list[mx.array]]] = {}
+        buffers = [Buffer(x.dtype, x.size, "weight", x) for x in self._interpreter.weights]
         with memory.on_device():
-            self._states = {
-                name: mx.zeros(x.type.shape_at({}), memory.DTYPES[x.dtype])
-                for name, x in graph.states.items()
-            }
+            states = graph.states.items()
+            self._states = {name: mx.zeros(x.type.shape_at({}), memory.DTYPES[x.dtype]) for name, x in states}
             mx.eval(self._states)
-            self._held: dict[Buffer, mx.array | None] = dict.fromkeys(buffers)
-            self._weights = WeightPreparer(
-                graph, buffers, lambda _, array: memory.to_device(array), self._held.__setitem__, "mlx"
-            )
+            self._weight_arrays: dict[Buffer, mx.array | None] = dict.fromkeys(buffers)
+            bind = self._weight_arrays.__setitem__
+            self._weights = WeightPreparer(graph, buffers, lambda _, x: memory.to_device(x), bind, "mlx")
 
     def write(self, name: str, array: Array) -> None:
         with memory.on_device():
@@ -56,12 +51,12 @@ class MlxExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         with memory.on_device():
-            results = self._builder(sizes)(*self._sources(inputs))
+            results = self._graph_builder(sizes)(*self._source_arrays(inputs))
             first_state, first_check = len(self.graph.outputs), len(self.graph.outputs) + len(self._updated)
-            # MLX writes a cache in place only if nothing else holds it, so the old one is let go first.
-            # That must wait for the indices, since a run that fails leaves the state as it was.
+            # MLX updates a KV cache in place only if nothing else refers to it, so the old state is dropped
+            # before the new one is evaluated. The index checks come first, since a failed run must keep it.
             mx.eval(results[first_check:] if self._has_cache else results)
-            for node, extremes in zip(self._steps.checks, results[first_check:]):
+            for node, extremes in zip(self._interpreter.checks, results[first_check:]):
                 assert isinstance(node.op, indexing.InRange)
                 node.op.at(sizes).require(memory.to_host(extremes).ravel().tolist(), node.origin)
             states = dict(zip(self._updated, results[first_state:first_check]))
@@ -73,8 +68,8 @@ class MlxExecutable(Executable):
             return outputs
 
     def stats(self) -> Stats:
-        """MLX has its own pool for intermediate results, so there is no arena."""
-        return Stats(len(self._kernels), len(self._fused), 0, self._steps.footprint.held_bytes)
+        """Report no arena bytes, since MLX keeps intermediate results in its own memory pool."""
+        return Stats(len(self._kernels), len(self._compiled), 0, self._interpreter.estimate.weight_bytes)
 
     def host_ops(self) -> list[Node]:
         return list(filter(indexing.needs_host, self._kernels))
@@ -87,17 +82,17 @@ class MlxExecutable(Executable):
                 node.outputs[0].type.shape_at(sizes),
                 node.origin,
                 _flops(node, sizes),
-                sum(evaluate(x.type.nbytes, sizes) for x in (*node.inputs, *node.outputs)),
+                total_bytes((x.type for x in (*node.inputs, *node.outputs)), sizes),
             )
             for node in self._kernels
         ]
 
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
-        """Each op alone and waited for, which takes longer than it does within a run."""
+        """Time each op by evaluating it alone, which takes longer than it does within a whole run."""
         seconds = []
         with memory.on_device():
-            arrays, started = self._sources(inputs), time.perf_counter()
-            for node in self._steps.walk(self._steps.sized(sizes), arrays):
+            arrays, started = self._source_arrays(inputs), time.perf_counter()
+            for node in self._interpreter.trace_steps(self._interpreter.resolve_sizes(sizes), arrays):
                 if not isinstance(node.op, View):
                     mx.eval(arrays[-len(node.outputs) :])
                     seconds.append(time.perf_counter() - started)
@@ -106,19 +101,23 @@ class MlxExecutable(Executable):
         self.run(inputs, sizes)
         return seconds
 
-    def _sources(self, inputs: Sequence[Array]) -> list[mx.array]:
-        weights = [array for array in self._held.values() if array is not None]
+    def _source_arrays(self, inputs: Sequence[Array]) -> list[mx.array]:
+        weights = [array for array in self._weight_arrays.values() if array is not None]
         return [*map(memory.to_device, inputs), *self._states.values(), *weights]
 
-    def _builder(self, sizes: Mapping[str, int]) -> Callable[..., list[mx.array]]:
-        if (key := frozenset(sizes.items())) in self._fused:
-            return self._fused[key]
+    def _graph_builder(self, sizes: Mapping[str, int]) -> Callable[..., list[mx.array]]:
+        """The function that builds MLX's lazy graph for these sizes.
+
+        On a GPU, sizes that occur twice in a row get `mx.compile`, which fuses elementwise ops.
+        """
+        if (key := frozenset(sizes.items())) in self._compiled:
+            return self._compiled[key]
         if self._last is None or self._last[0] != sizes:
-            self._last = dict(sizes), self._steps.sized(sizes)
-        elif self._fuses and len(self._fused) < _MOST_FUSED_SIZES:
-            self._fused[key] = mx.compile(functools.partial(self._steps.build, self._last[1]))
-            return self._fused[key]
-        return functools.partial(self._steps.build, self._last[1])
+            self._last = dict(sizes), self._interpreter.resolve_sizes(sizes)
+        elif self._use_compile and len(self._compiled) < _MAX_COMPILED_SIZES:
+            self._compiled[key] = mx.compile(functools.partial(self._interpreter.build, self._last[1]))
+            return self._compiled[key]
+        return functools.partial(self._interpreter.build, self._last[1])
 
 
 def _flops(node: Node, sizes: Mapping[str, int]) -> int:

@@ -1,4 +1,4 @@
-"""The composite ops that MLX has kernels for, each with what it takes to keep Shoal's meaning."""
+"""Lowers the composite ops that MLX has fused kernels for, with the fix-ups that keep Shoal's semantics."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from shoal.ops.dot_product_attention import Attention
 from shoal.ops.maths import Log1p
 from shoal.ops.normalization import LayerNorm, RmsNorm, Softmax
 
-_HUGE_PENALTY = -1e30
+_MASK_KNEE = -1e30
+"""Additive mask values below this are moved halfway towards it, so that they stay finite when scaled."""
 
 
 @dataclass(frozen=True)
 class WeightedNorm(Op):
-    """A norm over the last axis, times a vector, and for a layer norm perhaps plus another."""
+    """A layer or RMS norm over the last axis, with a fused scale and, for a layer norm, an optional bias."""
 
     centres: bool
     eps: float
@@ -31,6 +32,7 @@ class WeightedNorm(Op):
 
 
 def claims(node: Node) -> bool:
+    """Whether MLX has a kernel for a composite op, so that the compiler should not decompose it."""
     match node.op:
         case Softmax(axes) | LayerNorm(axes) | RmsNorm(axes):
             return axes == (node.inputs[0].ndim - 1,)
@@ -48,7 +50,8 @@ def _softmax(op: Op, x: mx.array) -> mx.array:
 def _norm(op: Any, x: mx.array, scale: mx.array | None = None, bias: mx.array | None = None) -> mx.array:
     if not (op.centres if isinstance(op, WeightedNorm) else isinstance(op, LayerNorm)):
         return mx.fast.rms_norm(x, scale, op.eps)
-    # Measured from one of its own elements, a constant row is exactly zero and a large mean loses no digits.
+    # Subtracting each row's first element makes a constant row exactly zero, and keeps a large mean from
+    # costing precision.
     return mx.fast.layer_norm(x - x[..., :1], scale, bias, op.eps)
 
 
@@ -61,50 +64,55 @@ def _conv(op: Any, x: mx.array, weights: mx.array) -> mx.array:
     x, weights, padding = mx.moveaxis(x, 1, -1), mx.moveaxis(weights, 1, -1), op.before
     if op.before != op.after:
         x, padding = mx.pad(x, [(0, 0), *zip(op.before, op.after), (0, 0)]), 0
-    return mx.moveaxis(
-        mx.conv_general(x, weights, op.strides, padding, op.dilations, groups=op.groups), -1, 1
-    )
+    result = mx.conv_general(x, weights, op.strides, padding, op.dilations, groups=op.groups)
+    return mx.moveaxis(result, -1, 1)
 
 
 @lowers("attention")
-def _attention(op: Any, q: mx.array, k: mx.array, v: mx.array, given: mx.array | None = None) -> mx.array:
+def _attention(op: Any, q: mx.array, k: mx.array, v: mx.array, user_mask: mx.array | None = None) -> mx.array:
     batch, queries, keys = mx.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v))), q.shape[-2], k.shape[-2]
     if not keys:
         return mx.zeros((*batch, queries, v.shape[-1]), q.dtype)
     if not q.shape[-1]:
         q, k = (mx.zeros((*x.shape[:-1], 1), x.dtype) for x in (q, k))
-    mask = _mask(op.diagonal, queries, keys, given)
-    result = _by_heads(op.scale, batch, q, k, v, mask)
+    mask = _mask(op.diagonal, queries, keys, user_mask)
+    result = _grouped_attention(op.scale, batch, q, k, v, mask)
     if isinstance(mask, mx.array):
-        seen = mask if mask.dtype == mx.bool_ else mask != -math.inf
-        unseen = _zero_weights(v) if op.zero_rows == "masked" else math.nan
-        result = mx.where(mx.any(seen, -1, keepdims=True), result, unseen)
+        visible = mask if mask.dtype == mx.bool_ else mask != -math.inf
+        empty_row = _zero_weights(v) if op.zero_rows == "masked" else math.nan
+        result = mx.where(mx.any(visible, -1, keepdims=True), result, empty_row)
     return mx.where(mx.isnan(result), _zero_weights(v), result) if op.zero_rows == "undefined" else result
 
 
 def _zero_weights(v: mx.array) -> mx.array:
-    """What a row of zeros makes of the values: zeros, or NaN where one is not finite."""
+    """The attention output for a row of all-zero weights: zero, or NaN where a value is not finite."""
     return (v * 0).sum(-2, keepdims=True)
 
 
-def _mask(diagonal: int | None, queries: int, keys: int, given: mx.array | None) -> mx.array | str | None:
-    if given is not None:
-        given = mx.atleast_2d(given)  # type: ignore[assignment]
-    if given is not None and given.dtype != mx.bool_:
+def _mask(diagonal: int | None, queries: int, keys: int, user_mask: mx.array | None) -> mx.array | str | None:
+    """Combine the causal diagonal and the user's mask into a `mask` argument for MLX's attention."""
+    if user_mask is not None:
+        user_mask = mx.atleast_2d(user_mask)  # type: ignore[assignment]
+    if user_mask is not None and user_mask.dtype != mx.bool_:
         # Metal's kernel scales the mask by log2(e), which would turn the lowest floats into -inf.
-        given = mx.where(given < _HUGE_PENALTY, given / 2 + _HUGE_PENALTY / 2, given)
+        user_mask = mx.where(user_mask < _MASK_KNEE, user_mask / 2 + _MASK_KNEE / 2, user_mask)
     if diagonal is None or diagonal >= keys - 1:
-        return given
-    if given is None and diagonal == keys - queries >= 0:
+        return user_mask
+    if user_mask is None and diagonal == keys - queries >= 0:
         return "causal"
     visible = mx.arange(keys) <= mx.arange(queries)[:, None] + diagonal
-    return visible if given is None else mx.where(visible, given, given.dtype != mx.bool_ and -math.inf)
+    if user_mask is None:
+        return visible
+    return mx.where(visible, user_mask, user_mask.dtype != mx.bool_ and -math.inf)
 
 
-def _by_heads(
+def _grouped_attention(
     scale: float, batch: tuple[int, ...], q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None
 ) -> mx.array:
-    """MLX takes [examples, heads, length, features], and keys that serve a run of consecutive heads."""
+    """Call MLX's attention on operands with any broadcast batch axes.
+
+    MLX takes [batch, heads, length, head_dim], where each KV head serves a group of consecutive query heads.
+    """
 
     def leading(x: mx.array) -> tuple[int, ...]:
         return (1,) * (len(batch) + 2 - x.ndim) + x.shape[:-2]
@@ -115,8 +123,9 @@ def _by_heads(
         x = mx.broadcast_to(x, (*sizes, *x.shape[-2:]))
         return x.reshape(math.prod(sizes[:first_head]), math.prod(sizes[first_head:]), *x.shape[-2:])
 
-    own = max([first_head, *(n + 1 for n, pair in enumerate(zip(leading(k), leading(v))) if pair != (1, 1))])
-    k, v = (merged(x, batch[:own] + (1,) * (len(batch) - own)) for x in (k, v))
+    kv_sizes = enumerate(zip(leading(k), leading(v)), 1)
+    kv_end = max([first_head, *(end for end, pair in kv_sizes if pair != (1, 1))])
+    k, v = (merged(x, batch[:kv_end] + (1,) * (len(batch) - kv_end)) for x in (k, v))
     if isinstance(mask, mx.array):
         sizes = leading(mask)
         mask = merged(mask, sizes if math.prod(sizes[first_head:]) == 1 else batch)

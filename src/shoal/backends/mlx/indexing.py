@@ -1,4 +1,4 @@
-"""Gather and scatter. MLX checks no index and leaves equal ones to a race, so both are seen to here."""
+"""Gather and scatter for MLX, with the bounds checks and the order for duplicate indices that MLX lacks."""
 
 from __future__ import annotations
 
@@ -22,26 +22,30 @@ from shoal.ops.indexing import Gather, Scatter, index_error
 
 @dataclass(frozen=True)
 class InRange(Op):
-    """Indices as int32 that are safe on an axis of `size`, and the lowest and highest as they were given."""
+    """An op that clamps indices to an axis of `size`, as int32.
+
+    Its second result is the minimum and maximum of the original indices, which the host checks afterwards.
+    """
 
     size: Size
     elements: Size
-    """How many are read or written at these indices. With none, no index is an error."""
-    user: str
+    """How many elements are read or written through these indices. If none are, no index is an error."""
+    op_name: str
 
     def infer(self, check: Checks, indices: TensorType) -> tuple[TensorType, ...]:
         return TensorType(DType.int32, indices.shape), indices.with_shape((2,))
 
     def require(self, extremes: Sequence[int], origin: str) -> None:
+        """Raise the user's out-of-range error if the minimum or maximum index lies outside the axis."""
         assert isinstance(self.size, int)
         for index in extremes if self.elements else ():
             if not -self.size <= index < self.size:
-                raise ShoalError(f"{self.user}: {index_error(index, self.size)} ({origin})")
+                raise ShoalError(f"{self.op_name}: {index_error(index, self.size)} ({origin})")
 
 
 @dataclass(frozen=True)
 class LastWriters(Op):
-    """For each index, the place along `axis` of the last one that equals it."""
+    """An op that gives, for each index, the position along `axis` of the last index that equals it."""
 
     axis: int
     size: Size
@@ -51,15 +55,19 @@ class LastWriters(Op):
 
 
 def check_indices(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Put every index through `InRange`, and give equal indices the same update. Layers share that work."""
+    """A pass that puts every gather's and scatter's indices through `InRange`.
+
+    In an overwriting scatter, it also gives duplicate indices the same update, so that MLX's races do not
+    matter. Layers that use the same indices share these ops.
+    """
     shared = functools.cache(apply)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value:
         op = node.op
         assert isinstance(op, Gather | Scatter)
         x, indices, *updates = (translation[value] for value in node.inputs)
-        size, touched = x.shape[op.axis], updates[0] if updates else node.outputs[0]
-        indices = shared(InRange(size, touched.size, op.name), indices)
+        size, accessed = x.shape[op.axis], updates[0] if updates else node.outputs[0]
+        indices = shared(InRange(size, accessed.size, op.name), indices)
         if isinstance(op, Scatter) and op.mode == "set" and indices.shape[op.axis] != 1:
             updates = [apply(Gather(op.axis), updates[0], shared(LastWriters(op.axis, size), indices))]
         return apply(op, x, indices, *updates)
@@ -68,7 +76,7 @@ def check_indices(graph: Graph, capabilities: Capabilities) -> Graph:
 
 
 def needs_host(node: Node) -> bool:
-    """Metal scatters with atomic operations, which stop at 32 bits."""
+    """Whether a node must run on the CPU: Metal scatters with atomics, which have at most 32 bits."""
     return isinstance(node.op, Scatter) and node.outputs[0].dtype.itemsize == 8
 
 
@@ -83,9 +91,10 @@ def _last_writers(op: Any, indices: mx.array) -> mx.array:
     count = indices.shape[op.axis]
     if count == 1 or not op.size:
         return mx.zeros_like(indices)
-    turns = mx.broadcast_to(_along(indices.ndim, op.axis, count), indices.shape)
-    board = mx.zeros([op.size if axis == op.axis else n for axis, n in enumerate(indices.shape)], mx.int32)
-    return mx.take_along_axis(board.at[_places(indices, op.axis, turns)].maximum(turns), indices, op.axis)
+    positions = mx.broadcast_to(_iota(indices.ndim, op.axis, count), indices.shape)
+    winners = mx.zeros([op.size if axis == op.axis else n for axis, n in enumerate(indices.shape)], mx.int32)
+    winners = winners.at[_scatter_index(indices, op.axis, positions)].maximum(positions)
+    return mx.take_along_axis(winners, indices, op.axis)
 
 
 @lowers("gather")
@@ -105,27 +114,28 @@ def _scatter(op: Any, x: mx.array, indices: mx.array, updates: mx.array) -> mx.a
         return mx.put_along_axis(x, indices, updates, op.axis)
     if op.mode == "add" and dtype_of(x).kind == "f" and indices.shape[op.axis] > LONGEST_PLAIN_SUM:
         indices, updates = _partial_sums(indices, updates, op.axis)
-    places = _places(indices, op.axis, updates)
-    result: mx.array = getattr(x.at[places], op.mode)(updates)
+    targets = _scatter_index(indices, op.axis, updates)
+    result: mx.array = getattr(x.at[targets], op.mode)(updates)
     if op.mode in ("maximum", "minimum") and dtype_of(x).kind == "f":
-        # These compare, and so may pass over a NaN. Adding one does not.
-        nans = mx.where(mx.isnan(x), x, 0).at[places].add(mx.where(mx.isnan(updates), updates, 0))
+        # MLX's max and min scatters may drop a NaN, so a scatter-add of just the NaNs puts them back.
+        nans = mx.where(mx.isnan(x), x, 0).at[targets].add(mx.where(mx.isnan(updates), updates, 0))
         return mx.where(mx.isnan(nans), nans, result)
     return result
 
 
 def _partial_sums(indices: mx.array, updates: mx.array, axis: int) -> tuple[mx.array, mx.array]:
-    """The same scatter-add as a sum of sums, since one long running float32 total drifts.
+    """Pre-reduce a scatter-add's updates in short runs, since one long float32 running sum loses accuracy.
 
-    Sorted indices are cut into short runs of equal ones. A run's first update holds its sum, and the rest 0.
+    The indices are sorted and cut into runs of equal values. A run's first update becomes the run's sum, and
+    its others become 0.
     """
     count = indices.shape[axis]
-    order, position = mx.argsort(indices, axis), _along(indices.ndim, axis, count)
+    order, position = mx.argsort(indices, axis), _iota(indices.ndim, axis, count)
     ordered = mx.take_along_axis(indices, order, axis)
     starts = mx.not_equal(ordered, mx.roll(ordered, 1, axis)) | (position % math.isqrt(count) == 0)
-    firsts = mx.cummax(mx.where(starts, position, 0), axis)
-    slots = mx.put_along_axis(mx.zeros_like(firsts), order, firsts, axis)
-    return ordered, mx.zeros_like(updates).at[_places(slots, axis, updates)].add(updates)
+    run_starts = mx.cummax(mx.where(starts, position, 0), axis)
+    slots = mx.put_along_axis(mx.zeros_like(run_starts), order, run_starts, axis)
+    return ordered, mx.zeros_like(updates).at[_scatter_index(slots, axis, updates)].add(updates)
 
 
 def scatter_on_host(*arguments: Any) -> Any:
@@ -133,14 +143,14 @@ def scatter_on_host(*arguments: Any) -> Any:
         return _scatter(*arguments)
 
 
-def _places(indices: mx.array, axis: int, updates: mx.array) -> tuple[Any, ...]:
-    """Where the updates go, as an index in NumPy's manner."""
+def _scatter_index(indices: mx.array, axis: int, updates: mx.array) -> tuple[Any, ...]:
+    """The NumPy-style index tuple that selects where a scatter's updates go."""
     if indices.size == indices.shape[axis]:
         return (*[slice(None)] * axis, indices.reshape(-1))
     return tuple(
-        indices if n == axis else _along(updates.ndim, n, size) for n, size in enumerate(updates.shape)
+        indices if n == axis else _iota(updates.ndim, n, size) for n, size in enumerate(updates.shape)
     )
 
 
-def _along(ndim: int, axis: int, count: int) -> mx.array:
+def _iota(ndim: int, axis: int, count: int) -> mx.array:
     return mx.arange(count, dtype=mx.int32).reshape([count if n == axis else 1 for n in range(ndim)])

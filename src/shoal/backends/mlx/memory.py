@@ -1,4 +1,4 @@
-"""Arrays on the device: moving them there and back, the room that they have, and the stream that they use."""
+"""MLX's memory and streams: copies to and from the device, its capacity, and thread-safe use of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shoal.ir import Array, DType
 from shoal.system import format_bytes, usable_memory
 from shoal.system.process_limits import spare_address_space
 
-LONGEST_AXIS = 2**31 - 1
+MAX_AXIS_LENGTH = 2**31 - 1
 DTYPES = {dtype: getattr(mx, "bool_" if dtype is DType.bool else dtype) for dtype in DType}
 
 
@@ -27,7 +27,7 @@ def has_gpu() -> bool:
 
 
 def capacity() -> int:
-    """The bytes that the device's arrays may take in all, within any `ulimit -v`."""
+    """The total bytes that MLX's arrays may take. Without a GPU, any `ulimit -v` also limits it."""
     if has_gpu() or (spare := spare_address_space()) is None:
         return _total_memory()
     return min(_total_memory(), spare + mx.get_active_memory())
@@ -35,11 +35,11 @@ def capacity() -> int:
 
 @functools.cache
 def _total_memory() -> int:
-    facts = mx.device_info(mx.gpu) if has_gpu() else {}
-    return int(facts.get("total_memory") or usable_memory())
+    info = mx.device_info(mx.gpu) if has_gpu() else {}
+    return int(info.get("total_memory") or usable_memory())
 
 
-def require_room(size: int, purpose: str) -> None:
+def require_capacity(size: int, purpose: str) -> None:
     if size > capacity():
         raise ShoalError(
             f"{purpose} needs {format_bytes(size)} of memory, "
@@ -48,7 +48,7 @@ def require_room(size: int, purpose: str) -> None:
 
 
 def to_device(array: Array) -> mx.array:
-    """A copy that is complete, and so waits on no stream."""
+    """Copy a host array to MLX. The copy is fully evaluated, so it depends on no stream."""
     array = np.asarray(array, order="C")
     if array.dtype.name != "bfloat16":
         return mx.array(array)
@@ -57,14 +57,14 @@ def to_device(array: Array) -> mx.array:
 
 
 def to_host(array: mx.array) -> Array:
-    """A copy that the caller owns."""
+    """Copy an MLX array to a new NumPy array that the caller owns."""
     if array.dtype == mx.bfloat16:
         return np.array(array.view(mx.uint16), order="C").view(DType.bfloat16.numpy)
     return np.array(array, order="C")
 
 
 class _Streams:
-    """MLX's own streams belong to one thread. These serve any thread that holds the lock."""
+    """MLX streams that any thread may use while it holds the lock. Default streams belong to one thread."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -73,12 +73,16 @@ class _Streams:
 
 
 _streams = functools.cache(_Streams)
-os.register_at_fork(after_in_child=_streams.cache_clear)  # a fork copies no stream's thread
+# A forked child lacks the streams' worker threads, so it must make new streams.
+os.register_at_fork(after_in_child=_streams.cache_clear)
 
 
 @contextlib.contextmanager
 def on_device() -> Iterator[None]:
-    """Every use of MLX stands in such a block, and they take turns."""
+    """Hold the MLX lock and select the device's stream. Every use of MLX must be inside this block.
+
+    Allocation failures in the block are raised as ShoalError.
+    """
     streams = _streams()
     with streams.lock, mx.stream(streams.device):
         try:
@@ -90,5 +94,5 @@ def on_device() -> Iterator[None]:
 
 
 def on_host() -> mx.StreamContext:
-    """Within `on_device`, for the ops that Metal has no kernel for."""
+    """Select MLX's CPU stream, for ops that Metal has no kernel for. Use it inside `on_device`."""
     return mx.stream(_streams().host)

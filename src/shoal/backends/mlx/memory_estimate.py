@@ -1,9 +1,10 @@
-"""Whether a run fits the device. It is decided beforehand, since MLX on the CPU crashes if malloc fails."""
+"""Estimates in advance whether a run fits in MLX's memory, since MLX on the CPU crashes if malloc fails."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from shoal.backends.base import total_bytes
 from shoal.backends.mlx import memory
 from shoal.ir import Graph, Node, Size, Value
 from shoal.ir.sizes import evaluate, product, total
@@ -12,27 +13,30 @@ from shoal.ops.dot_product_attention import Attention
 from shoal.ops.views import View
 
 
-class Footprint:
+class MemoryEstimate:
     def __init__(self, graph: Graph, nodes: Sequence[Node], weights: Sequence[Value]) -> None:
-        self.held_bytes = sum(evaluate(x.type.nbytes, {}) for x in [*graph.states.values(), *weights])
-        memory.require_room(self.held_bytes, "holding the weights and the state")
+        self.weight_bytes = total_bytes(x.type for x in [*graph.states.values(), *weights])
+        memory.require_capacity(self.weight_bytes, "holding the weights and the state")
         self._lifetimes = _lifetimes(graph, nodes)
-        self._every_result = total(value.type.nbytes for value, begins in self._lifetimes if begins)
-        self._working = {size: node.outputs[0] for node in nodes if (size := _working_bytes(node)) != 0}
+        self._total_bytes = total(value.type.nbytes for value, allocated in self._lifetimes if allocated)
+        self._workspaces = {size: node.outputs[0] for node in nodes if (size := _workspace_bytes(node)) != 0}
 
-    def require_room(self, sizes: Mapping[str, int]) -> None:
-        """Refuse a run that cannot fit even if each result takes the place of the operands that end there."""
-        needed = self.held_bytes
-        if needed + evaluate(self._every_result, sizes) > memory.capacity():
-            for value, begins in self._lifetimes:
-                needed += evaluate(value.type.nbytes, sizes) * (1 if begins else -1)
-                memory.require_room(needed, f"a run that reaches {_label(value)}")
-        for size, value in self._working.items():
-            memory.require_room(evaluate(size, sizes), _label(value))
+    def require_fits(self, sizes: Mapping[str, int]) -> None:
+        """Raise if a run cannot fit, even if each result reuses the memory of its dead operands."""
+        needed = self.weight_bytes
+        if needed + evaluate(self._total_bytes, sizes) > memory.capacity():
+            for value, allocated in self._lifetimes:
+                needed += evaluate(value.type.nbytes, sizes) * (1 if allocated else -1)
+                memory.require_capacity(needed, f"a run that reaches {_label(value)}")
+        for size, value in self._workspaces.items():
+            memory.require_capacity(evaluate(size, sizes), _label(value))
 
 
 def _lifetimes(graph: Graph, nodes: Sequence[Node]) -> list[tuple[Value, bool]]:
-    """In a run's order, where each value with memory of its own begins and ends. New states have none."""
+    """List a run's allocations as (value, True) and its frees as (value, False), in order.
+
+    Views and in-place state updates allocate nothing.
+    """
     last_reader: dict[Value, Node | None] = {value: node for node in nodes for value in node.inputs}
     last_reader.update(dict.fromkeys(graph.results))
     stored = {x for node in nodes if not isinstance(node.op, View) for x in node.outputs}
@@ -44,8 +48,12 @@ def _lifetimes(graph: Graph, nodes: Sequence[Node]) -> list[tuple[Value, bool]]:
     return events
 
 
-def _working_bytes(node: Node) -> Size:
-    """What MLX may store for a while: a view's elements, and on the CPU all the scores or all the windows."""
+def _workspace_bytes(node: Node) -> Size:
+    """The temporary bytes that MLX may need for a node.
+
+    MLX may materialise a view. On the CPU it also stores attention's whole score matrix, and a convolution's
+    im2col matrix.
+    """
     result = node.outputs[0]
     if isinstance(node.op, View):
         return result.type.nbytes

@@ -1,4 +1,4 @@
-"""The passes that fit a graph to MLX's kernels."""
+"""The graph passes that only the MLX back end runs, to match the graph to MLX's kernels."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ from shoal.ops.normalization import LayerNorm, RmsNorm
 from shoal.ops.operands import Cast
 from shoal.ops.views import moveaxis
 
-_SHARE_FOR_WIDENED_WEIGHTS = 0.5
+_MAX_WIDENED_FRACTION = 0.5
 
 
 def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Rewrite `x @ dequantize(weights).T`."""
+    """Rewrite `x @ dequantize(weights).T` as MLX's quantised matmul, so that the weights stay packed."""
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
-    fixed = invariant_values(graph)
+    invariant = invariant_values(graph)
 
     @functools.cache
     def parts(format: str, blocks: Value) -> list[Value]:
-        each = (AffinePart(format, "quants"), AffinePart(format, "scales"), AffinePart(format, "biases"))
-        return [apply(PreparedWeight(), apply(part, blocks)) for part in each]
+        part_ops = (AffinePart(format, "quants"), AffinePart(format, "scales"), AffinePart(format, "biases"))
+        return [apply(PreparedWeight(), apply(part, blocks)) for part in part_ops]
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (found := blocks_of(node, fixed)):
+        if not (found := blocks_of(node, invariant)):
             return None
         format, blocks = found
         return apply(AffineMatmul(format), translation[node.inputs[0]], *parts(format, translation[blocks]))
@@ -46,7 +46,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
 
 
 def fold_norm_weights(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Hand a norm the vector that scales its result, and then the one that shifts it."""
+    """Fuse the multiply by a scale vector that follows a norm, and a layer norm's bias, into the norm."""
     uses = use_counts(graph)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
@@ -65,13 +65,14 @@ def fold_norm_weights(graph: Graph, capabilities: Capabilities) -> Graph:
 
 
 def prepare_weights(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Do once what each run would do again: put filters' channels last, and widen 16-bit weights.
+    """Precompute weight conversions once: channels-last convolution filters, and 16-bit floats as float32.
 
-    MLX's kernels take operands of one dtype. Weights too large to hold widened are widened in each run.
+    MLX's kernels need operands of one dtype. If the widened weights would take more than half of the device's
+    memory, they are widened in each run instead.
     """
-    fixed = invariant_values(graph)
-    widened = {x for x in fixed if isinstance(x.op, Cast) and x.operands[0].dtype in HALF_FLOATS}
-    if sum(evaluate(x.type.nbytes, {}) for x in widened) > _SHARE_FOR_WIDENED_WEIGHTS * memory.capacity():
+    invariant = invariant_values(graph)
+    widened = {x for x in invariant if isinstance(x.op, Cast) and x.operands[0].dtype in HALF_FLOATS}
+    if sum(evaluate(x.type.nbytes, {}) for x in widened) > _MAX_WIDENED_FRACTION * memory.capacity():
         widened.clear()
 
     @functools.cache
@@ -81,7 +82,7 @@ def prepare_weights(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if node.outputs[0] in widened:
             return apply(PreparedWeight(), *copy_node(new, node, translation))
-        if isinstance(node.op, Conv) and node.inputs[1] in fixed:
+        if isinstance(node.op, Conv) and node.inputs[1] in invariant:
             return apply(node.op, translation[node.inputs[0]], channels_last(translation[node.inputs[1]]))
         return None
 

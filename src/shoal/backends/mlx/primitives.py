@@ -1,6 +1,7 @@
-"""Shoal's primitives in MLX's ops. Where MLX leaves a case undefined, these give it the reference's value.
+"""Lowers Shoal's primitive ops to MLX. Where MLX leaves a case undefined, the result matches the reference.
 
-A lowering takes the op, with this run's sizes in it, and its operands. It is never asked for an empty result.
+A lowering takes the op, with the run's sizes substituted, and its operands. It is never called for an empty
+result.
 """
 
 from __future__ import annotations
@@ -21,12 +22,12 @@ from shoal.ops.views import fixed
 
 Lowering: TypeAlias = Callable[..., Any]
 LOWERINGS: dict[str, Lowering] = {}
-"""By the op's name."""
+"""The MLX lowering of each op, by the op's name."""
 
-_LONGEST_SERIAL_SUM = 1024
-_MOST_PRODUCTS = 1 << 24
+_MAX_SERIAL_SUM = 1024
+_MAX_PARTIAL_PRODUCTS = 1 << 24
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
-_OUR_DTYPES = {str(theirs): ours for ours, theirs in DTYPES.items()}
+_SHOAL_DTYPES = {str(mlx_dtype): dtype for dtype, mlx_dtype in DTYPES.items()}
 
 
 def lowers(*names: str) -> Callable[[Lowering], Lowering]:
@@ -38,10 +39,11 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
 
 
 def dtype_of(x: mx.array) -> DType:
-    return _OUR_DTYPES[str(x.dtype)]
+    return _SHOAL_DTYPES[str(x.dtype)]
 
 
 def _same_as(function: Callable[..., mx.array]) -> Lowering:
+    """A lowering that ignores the op's attributes and calls `function` on the operands."""
     return lambda op, *operands: function(*operands)
 
 
@@ -67,13 +69,13 @@ def _cast(op: Any, x: mx.array) -> mx.array:
     if dtype_of(x).kind != "f" or op.dtype.kind not in "iu":
         return x.astype(dtype)
     x, (low, high) = x.astype(mx.float32), op.dtype.limits
-    inside = mx.where((x > float(low)) & (x < float(high)), x, 0).astype(dtype)
+    in_range = mx.where((x > float(low)) & (x < float(high)), x, 0).astype(dtype)
     lowest = mx.array(low, dtype)
-    return mx.where(x >= float(high), ~lowest, mx.where(x <= float(low), lowest, inside))
+    return mx.where(x >= float(high), ~lowest, mx.where(x <= float(low), lowest, in_range))
 
 
 def _rounded_to_odd(x: mx.array) -> mx.array:
-    """Integers truncated to float32, with the last bit set if that lost anything, so that no tie is made."""
+    """Convert integers to float32 with round-to-odd, so that a second, narrower rounding is still correct."""
     nearest = x.astype(mx.float32)
     back = _cast(Cast(dtype_of(x)), nearest)
     overshot = mx.where(x < 0, back < x, back > x).astype(mx.uint32)
@@ -81,26 +83,29 @@ def _rounded_to_odd(x: mx.array) -> mx.array:
 
 
 def _magnitude(x: mx.array) -> mx.array:
-    """Unsigned, so that the lowest integer has one too."""
+    """The absolute value as an unsigned integer, which is exact even for the lowest signed integer."""
     unsigned = x.astype(_UNSIGNED[x.itemsize])
     return mx.where(x < 0, ~unsigned + 1, unsigned) if dtype_of(x).kind == "i" else x
 
 
-def _by_magnitudes(divide: Callable[..., mx.array], x: mx.array, y: mx.array, negative: mx.array) -> mx.array:
-    """A processor traps on a divisor of 0, and on the lowest integer by -1, so neither reaches it."""
+def _divide_abs(divide: Callable[..., mx.array], x: mx.array, y: mx.array, negative: mx.array) -> mx.array:
+    """Apply `divide` to absolute values and negate where `negative`. Division by zero gives 0.
+
+    A CPU traps on a zero divisor and on the lowest integer divided by -1, so neither reaches the division.
+    """
     result = divide(_magnitude(x), mx.maximum(_magnitude(y), 1))
     return mx.where(y == 0, 0, mx.where(negative, ~result + 1, result)).astype(x.dtype)
 
 
 @lowers("truncate_divide")
 def _truncate_divide(op: Op, x: mx.array, y: mx.array) -> mx.array:
-    return _by_magnitudes(mx.floor_divide, x, y, mx.not_equal(x < 0, y < 0))
+    return _divide_abs(mx.floor_divide, x, y, mx.not_equal(x < 0, y < 0))
 
 
 @lowers("fmod")
 def _fmod(op: Op, x: mx.array, y: mx.array) -> mx.array:
     if dtype_of(x).kind != "f":
-        return _by_magnitudes(mx.remainder, x, y, x < 0)
+        return _divide_abs(mx.remainder, x, y, x < 0)
     rest = mx.remainder(mx.abs(x), mx.abs(y))
     return mx.where(x == 0, x * rest, mx.where(x < 0, -rest, rest))
 
@@ -115,10 +120,10 @@ def _power(op: Op, x: mx.array, y: mx.array) -> mx.array:
 @lowers("left_shift", "right_shift")
 def _shift(op: Op, x: mx.array, count: mx.array) -> mx.array:
     last = 8 * x.itemsize - 1
-    too_far = (count < 0) | (count > last)
-    shifted: mx.array = getattr(mx, op.name)(x, mx.where(too_far, last, count))
+    out_of_range = (count < 0) | (count > last)
+    shifted: mx.array = getattr(mx, op.name)(x, mx.where(out_of_range, last, count))
     keeps_sign = op.name == "right_shift" and dtype_of(x).kind == "i"
-    return shifted if keeps_sign else mx.where(too_far, 0, shifted)
+    return shifted if keeps_sign else mx.where(out_of_range, 0, shifted)
 
 
 @lowers("slice")
@@ -155,29 +160,29 @@ def _reduce(op: Any, x: mx.array) -> mx.array:
         if op.name == "min" and x.dtype == mx.uint64:
             return ~mx.zeros(shape, x.dtype)
         return mx.full(shape, mx.array({"sum": 0, "prod": 1, "max": low, "min": high}[op.name], x.dtype))
-    if op.name == "sum" and dtype_of(x).kind == "f" and x.size > math.prod(shape) * _LONGEST_SERIAL_SUM:
-        return functools.reduce(_long_sum, reversed(op.axes), x)
+    if op.name == "sum" and dtype_of(x).kind == "f" and x.size > math.prod(shape) * _MAX_SERIAL_SUM:
+        return functools.reduce(_blocked_sum, reversed(op.axes), x)
     reduced: mx.array = getattr(mx, op.name)(x, op.axes, keepdims=True)
     return reduced.astype(x.dtype)
 
 
-def _long_sum(x: mx.array, axis: int) -> mx.array:
-    """A sum of sums. One running float32 total would stop growing at 2**24 ones."""
-    pieces, left_over = divmod(x.shape[axis], _LONGEST_SERIAL_SUM)
-    if x.shape[axis] <= _LONGEST_SERIAL_SUM:
+def _blocked_sum(x: mx.array, axis: int) -> mx.array:
+    """Sum an axis in blocks, recursively. One float32 running sum of ones would stop growing at 2**24."""
+    blocks, remainder = divmod(x.shape[axis], _MAX_SERIAL_SUM)
+    if x.shape[axis] <= _MAX_SERIAL_SUM:
         return x.sum(axis, keepdims=True)
-    whole, rest = mx.split(x, [x.shape[axis] - left_over], axis)
-    total = _long_sum(mx.unflatten(whole, axis, (pieces, _LONGEST_SERIAL_SUM)).sum(axis + 1), axis)
-    return total + rest.sum(axis, keepdims=True) if left_over else total
+    whole, rest = mx.split(x, [x.shape[axis] - remainder], axis)
+    total = _blocked_sum(mx.unflatten(whole, axis, (blocks, _MAX_SERIAL_SUM)).sum(axis + 1), axis)
+    return total + rest.sum(axis, keepdims=True) if remainder else total
 
 
 @lowers("matmul")
 def _matmul(op: Op, x: mx.array, y: mx.array) -> mx.array:
     if dtype_of(x).kind == "f" and x.size:
         return x @ y
-    # MLX multiplies only floats. Integers take the products in runs that bound the memory.
+    # MLX's matmul takes only floats. Integers are multiplied and summed in chunks of K, to bound memory.
     total = mx.zeros((*mx.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]), x.dtype)
-    depth = x.shape[-1]
-    for start, stop in itertools.pairwise([*range(0, depth, max(_MOST_PRODUCTS // total.size, 1)), depth]):
+    k = x.shape[-1]
+    for start, stop in itertools.pairwise([*range(0, k, max(_MAX_PARTIAL_PRODUCTS // total.size, 1)), k]):
         total = total + (x[..., start:stop, None] * y[..., None, start:stop, :]).sum(-2).astype(x.dtype)
     return total

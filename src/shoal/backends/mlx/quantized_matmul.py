@@ -1,4 +1,4 @@
-"""GGUF's blocks as MLX's affine quantisation, `scale * quant + bias` by groups, with no new rounding."""
+"""Converts GGUF block formats losslessly to MLX's affine quantisation: `scale * quant + bias` per group."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat, Field
 from shoal.ops.block_quantization import field_pieces
 
 _GROUP = 32
-"""MLX's smallest. A format's smaller groups are filled out with zeros, and so are the activations."""
+"""MLX's smallest quantisation group. Smaller groups of weights, and their activations, are padded with
+zeros."""
 _BYTE_OFFSET = 128
-"""What makes a signed byte unsigned."""
+"""Adding this to a signed 8-bit quant gives the unsigned one that MLX needs."""
 
 
 @dataclass(frozen=True)
 class AffinePart(Op):
-    """One of MLX's three arrays, from [rows, bytes] of blocks. It is computed when the weights are set."""
+    """An op that extracts MLX's quants, scales or biases from a [rows, bytes] array of GGUF blocks.
+
+    It runs on the host when the weights are set.
+    """
 
     format: str
     part: Literal["quants", "scales", "biases"]
@@ -39,18 +43,18 @@ class AffinePart(Op):
         block = BLOCK_FORMATS[self.format]
         blocks = np.ascontiguousarray(x).reshape(-1, block.nbytes)
         if self.part == "quants":
-            return _packed(block, blocks).reshape(len(x), -1).view("<u4")
-        numbers = _factors(block, blocks, block.scale, block.group_scale)
+            return _pack_quants(block, blocks).reshape(len(x), -1).view("<u4")
+        numbers = _group_factors(block, blocks, block.scale, block.group_scale)
         if self.part == "biases":
             numbers = numbers * -(_BYTE_OFFSET if block.highest is None else block.zero)
             if block.floor is not None:
-                numbers -= _factors(block, blocks, block.floor, block.group_floor)
+                numbers -= _group_factors(block, blocks, block.floor, block.group_floor)
         return numbers.reshape(len(x), -1)
 
 
 @dataclass(frozen=True)
 class AffineMatmul(Op):
-    """`x @ weights.T`, from x and the weights' quants, scales and biases."""
+    """An op that computes `x @ weights.T` from x and the weights' MLX quants, scales and biases."""
 
     format: str
 
@@ -70,8 +74,8 @@ def _bits(block: BlockFormat) -> int:
     return 8 if block.highest is None else block.highest.bit_length()
 
 
-def _bytes_of(blocks: Array, field: Field, count: int) -> Array:
-    """A field's numbers, as uint8 [blocks, count]."""
+def _unpack_field(blocks: Array, field: Field, count: int) -> Array:
+    """Unpack one bit field of every block into a uint8 array of shape [blocks, count]."""
     numbers, filled = np.zeros((len(blocks), count), np.uint8), np.zeros(count, np.uint8)
     for byte, shift, width in field_pieces(field, count):
         numbers |= ((blocks.take(byte, 1) >> shift) & (np.uint8(255) >> (8 - width))) << filled
@@ -79,21 +83,23 @@ def _bytes_of(blocks: Array, field: Field, count: int) -> Array:
     return numbers
 
 
-def _factors(block: BlockFormat, blocks: Array, byte: int, per_group: Field | None) -> Array:
-    """The float16 at `byte` times each group's own number, which float32 holds exactly."""
-    whole = np.ascontiguousarray(blocks[:, byte : byte + 2]).view("<f2").astype(np.float32)
-    return (
-        whole * _bytes_of(blocks, per_group, block.size // block.group).view(np.int8) if per_group else whole
-    )
+def _group_factors(block: BlockFormat, blocks: Array, byte: int, per_group: Field | None) -> Array:
+    """Each group's scale or offset: the block's float16 at `byte` times the group's own integer.
+
+    The result is a float32, which holds that product exactly.
+    """
+    factor = np.ascontiguousarray(blocks[:, byte : byte + 2]).view("<f2").astype(np.float32)
+    groups = block.size // block.group
+    return factor * _unpack_field(blocks, per_group, groups).view(np.int8) if per_group else factor
 
 
-def _packed(block: BlockFormat, blocks: Array) -> Array:
-    """The quants end to end, lowest bits first. Eight at a time fill as many bytes as each has bits."""
-    quants, bits = _bytes_of(blocks, block.quant, block.size), _bits(block)
+def _pack_quants(block: BlockFormat, blocks: Array) -> Array:
+    """Pack the quants into MLX's bit stream, lowest bits first. Eight n-bit quants fill n bytes."""
+    quants, bits = _unpack_field(blocks, block.quant, block.size), _bits(block)
     if block.highest is None:
         return quants ^ np.uint8(_BYTE_OFFSET)
-    eights = np.pad(quants.reshape(-1, block.group), [(0, 0), (0, _GROUP - block.group)]).reshape(-1, 8)
-    words = np.zeros(len(eights), "<u8")
-    for place in range(8):
-        words |= eights[:, place].astype(np.uint64) << np.uint64(place * bits)
+    octets = np.pad(quants.reshape(-1, block.group), [(0, 0), (0, _GROUP - block.group)]).reshape(-1, 8)
+    words = np.zeros(len(octets), "<u8")
+    for index in range(8):
+        words |= octets[:, index].astype(np.uint64) << np.uint64(index * bits)
     return np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits])

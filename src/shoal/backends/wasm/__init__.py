@@ -1,4 +1,4 @@
-"""The WebAssembly target: the CPU's kernels as one module for each graph, run by a host such as a browser."""
+"""The WebAssembly back end: it compiles a graph's CPU kernels into one module, for a browser to run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shoal.kernels.lang.target import WASM
 
 
 class WasmBackend(Backend):
-    """It is not among the devices that can be opened by name, since it needs a host."""
+    """Compiles graphs for a `WasmHost`. It needs that host, so it cannot be opened by a device name."""
 
     def __init__(self, host: WasmHost) -> None:
         super().__init__(1, self.devices("wasm")[0])

@@ -1,4 +1,4 @@
-"""Where WebAssembly's LLVM IR differs from a processor's. A browser does little to improve the module."""
+"""Adapts the LLVM IR renderer to WebAssembly, where the browser does little to optimise the code further."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from shoal.kernels.lang.target import WASM
 
 I16, I32, F64 = DType.int16, DType.int32, DType.float64
 
-LONGEST_OFFSET = 64 << 10
-"""No array lies below this address, so taking such an offset from an element's address never wraps."""
+MAX_FOLDED_OFFSET = 64 << 10
+"""Constant offsets below this are folded into loads and stores. No array lies below this address, so
+subtracting such an offset from an element's address never wraps."""
 
 
 class WasmRenderer(LlvmRenderer):
     def __init__(self) -> None:
         super().__init__(WASM)
-        self.maths: set[str] = set()
-        """The functions of `libm` that it has called."""
+        self.libm_calls: set[str] = set()
+        """The names of the `libm` functions that the rendered code calls."""
 
     def expression(self, value: Expr, args: Sequence[str]) -> str:
         match value.op:
             case "library":
-                self.maths.add(value.detail)
+                self.libm_calls.add(value.detail)
                 bits = [x.to(F64).bits_as(INDEX) for x in value.args]
                 result = Expr("call", INDEX, 1, bits, f"maths.{value.detail}")
                 return self.name(result.bits_as(F64).to(value.dtype))
@@ -39,26 +40,33 @@ class WasmRenderer(LlvmRenderer):
         if statement.kind != "prefetch":
             super().statement(statement)
 
-    def place(self, data: Expr, index: Expr, typed: Sequence[str]) -> str:
-        """A constant offset is free in a load or a store, but only until LLVM rewrites a loop's addresses."""
+    def element_pointer(self, data: Expr, index: Expr, typed: Sequence[str]) -> str:
+        """Emit an address whose constant part folds into the offset field of a load or store.
+
+        The variable part is hidden behind inline assembly, since LLVM would otherwise rewrite a loop's
+        addresses and lose the constant offset.
+        """
         terms, constant = _linear(index) if index.lanes == 1 else ({}, -1)
-        if not 0 <= (offset := constant * data.dtype.itemsize) < LONGEST_OFFSET:
-            return super().place(data, index, typed)
-        moving = as_expr(sum(term * factor for term, factor in terms.items()))
-        base = super().place(data, moving, [typed[0], f"i64 {self.name(moving)}"])
-        hidden = self.assign(f'call ptr asm "", "=r,0"({base}) nounwind willreturn memory(none)')
-        return "ptr " + self.assign(f"getelementptr nuw i8, ptr {hidden}, i32 {offset}")
+        if not 0 <= (offset := constant * data.dtype.itemsize) < MAX_FOLDED_OFFSET:
+            return super().element_pointer(data, index, typed)
+        variable = as_expr(sum(term * factor for term, factor in terms.items()))
+        base = super().element_pointer(data, variable, [typed[0], f"i64 {self.name(variable)}"])
+        opaque = self.assign(f'call ptr asm "", "=r,0"({base}) nounwind willreturn memory(none)')
+        return "ptr " + self.assign(f"getelementptr nuw i8, ptr {opaque}, i32 {offset}")
 
 
 def _byte_quads(total: Expr, *operands: Expr) -> Expr:
-    """The narrowest dot product is of 16-bit numbers, so the even and the odd bytes are widened apart."""
+    """Add dot products of four bytes to int32 lanes.
+
+    WebAssembly's narrowest dot product takes 16-bit lanes, so the even and odd bytes are widened separately.
+    """
     for halves in ([x.bits_as(I16) << shift >> 8 for x in operands] for shift in (8, 0)):
         total = total + Expr("short_pairs", I32, total.lanes, halves)
     return total
 
 
 def _linear(index: Expr) -> tuple[dict[Expr, int], int]:
-    """An index as terms, each with its factor, and a constant."""
+    """Split an index into a linear combination of terms, as a dict of coefficients, and a constant."""
     if index.op == "literal":
         return {}, index.detail
     if index.op in ("add", "mul"):

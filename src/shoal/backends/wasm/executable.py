@@ -1,8 +1,8 @@
-"""A plan in a WebAssembly host: where all that it needs lies in the one memory, and a run as one exchange.
+"""The executable for WebAssembly: it lays a plan out in the instance's memory, and runs in one round trip.
 
-In order, the memory holds the module's stack, the launch table, the weights and the states. Then comes what
-each run lays out anew: the frame and the inputs, which it sends; the fault record and the outputs, which it
-gets back; the scratch memory and the arena.
+The memory begins with the module's stack, the launch table, the weights and the states. Each run lays out the
+rest anew: the frame and the inputs, which it sends; the fault record and the outputs, which it receives; and
+then the scratch memory and the arena.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shoal.backends.base import Executable, Stats
-from shoal.backends.launch_reports import bad_index, require_countable
+from shoal.backends.cpu.frame import PlanSizes
+from shoal.backends.launch_reports import index_fault_error
 from shoal.backends.wasm.host import Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP, FrameField, compile_module
 from shoal.compiler.buffers import Buffer
@@ -22,9 +23,8 @@ from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.ir.sizes import evaluate, product
+from shoal.ir.sizes import evaluate
 from shoal.kernels.cpu.builder import FAULT_FIELDS
-from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.target import CACHE_LINE, WASM
 
 _WORD = np.dtype("<i8")
@@ -35,78 +35,75 @@ class WasmExecutable(Executable):
         self.graph, self._plan = plan.raised, plan
         self.signal_safe = not plan.states
         self.seconds = 0.0
-        """How long the last run took in the host."""
+        """The seconds that the last run took, as measured inside the WebAssembly host."""
         distinct = {repr(launch.template): launch.template for launch in plan.launches}
         numbers = {text: number for number, text in enumerate(distinct)}
-        self._dimensions = sorted({name for template in distinct.values() for name in template.dimensions})
-        self._needs = [
-            {cpu_schedule(template, WASM).scratch_offsets()[-1] for template in distinct.values()},
-            *({x.nbytes for x in slot.occupants} for slot in plan.slots),
-        ]
-        self._domains = {product(launch.shape) for launch in plan.launches}
+        self._plan_sizes = PlanSizes(plan, distinct.values(), WASM)
+        self._dimensions = self._plan_sizes.kernel_dimensions
 
-        held = [*plan.weights, *plan.states.values()]
-        alone = [[x] for x in [*self._dimensions, *held, *plan.inputs, *plan.outputs]]
-        contents: list[Sequence[object]] = [*alone, *(slot.occupants for slot in plan.slots)]
-        places = {x: place for place, occupants in enumerate(contents, len(FrameField)) for x in occupants}
+        persistent = [*plan.weights, *plan.states.values()]
+        unshared = [[x] for x in [*self._dimensions, *persistent, *plan.inputs, *plan.outputs]]
+        contents: list[Sequence[object]] = [*unshared, *(slot.occupants for slot in plan.slots)]
+        indices = {x: index for index, occupants in enumerate(contents, len(FrameField)) for x in occupants}
         self._frame_bytes = (len(FrameField) + len(contents)) * _WORD.itemsize
         table = []
         for template, buffers, *_ in plan.launches:
-            table += [numbers[repr(template)], *(places[x] for x in [*buffers, *template.dimensions])]
-        sizes = [evaluate(x.nbytes, {}) for x in held]
-        _, *addresses, self._start = aligned_offsets(STACK_TOP, [len(table) * _WORD.itemsize, *sizes])
-        self._held, self._held_bytes, self._arena_bytes = dict(zip(held, addresses)), sum(sizes), 0
+            table += [numbers[repr(template)], *(indices[x] for x in [*buffers, *template.dimensions])]
+        sizes = [evaluate(x.nbytes, {}) for x in persistent]
+        _, *addresses, self._run_start = aligned_offsets(STACK_TOP, [len(table) * _WORD.itemsize, *sizes])
+        self._address_of = dict(zip(persistent, addresses))
+        self._weight_bytes, self._arena_bytes = sum(sizes), 0
 
         module, compiled = compile_module(list(distinct.values()))
         self._compilations = len(distinct) * compiled
-        self._instance = host.instantiate(name, module, self._start, sum(sizes[: len(plan.weights)]))
+        self._instance = host.instantiate(name, module, self._run_start, sum(sizes[: len(plan.weights)]))
         self._instance.write(STACK_TOP, _bytes(np.array(table, _WORD)))
-        # With no reference back to this object, the host's memory is freed as soon as the program is dropped.
-        upload = functools.partial(_upload, self._instance, self._held)
+        # A bound method here would form a reference cycle, and delay freeing the instance's memory.
+        upload = functools.partial(_upload, self._instance, self._address_of)
         self._weights = WeightPreparer(plan.graph, plan.weights, upload)
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._instance.write(self._held[self._plan.states[name]], _bytes(array))
+            self._instance.write(self._address_of[self._plan.states[name]], _bytes(array))
         else:
             self._weights.set(name, array)
 
     def read_state(self, name: str) -> Array:
         state = self._plan.states[name]
-        data = self._instance.read(self._held[state], evaluate(state.nbytes, {}))
+        data = self._instance.read(self._address_of[state], evaluate(state.nbytes, {}))
         return np.ndarray(self.graph.states[name].type.shape_at({}), state.dtype.numpy, data)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         plan = self._plan
-        require_countable(self._domains, sizes)
-        _, *sent, fault = aligned_offsets(self._start, [self._frame_bytes, *(x.nbytes for x in inputs)])
-        returned = [(FAULT_FIELDS + 1) * _WORD.itemsize, *(evaluate(x.nbytes, sizes) for x in plan.outputs)]
-        _, *outputs, scratch = aligned_offsets(fault, returned)
-        needs = (max((evaluate(size, sizes) for size in each), default=0) for each in self._needs)
-        _, *slots, end = aligned_offsets(scratch, needs)
+        self._plan_sizes.check_element_counts(sizes)
+        _, *sent, fault = aligned_offsets(self._run_start, [self._frame_bytes, *(x.nbytes for x in inputs)])
+        output_bytes = (evaluate(x.nbytes, sizes) for x in plan.outputs)
+        _, *outputs, scratch = aligned_offsets(fault, [(FAULT_FIELDS + 1) * _WORD.itemsize, *output_bytes])
+        _, *slots, end = aligned_offsets(scratch, self._plan_sizes.arena_blocks(sizes))
 
         frame = [STACK_TOP, len(plan.launches), scratch, fault, *(sizes[name] for name in self._dimensions)]
-        frame += [*self._held.values(), *sent, *outputs, *slots]
+        frame += [*self._address_of.values(), *sent, *outputs, *slots]
         parts = [_bytes(array) for array in (np.array(frame, _WORD), *inputs)]
         data = b"".join(x for part in parts for x in (part, bytes(-part.nbytes % CACHE_LINE)))
-        reply, self.seconds = self._instance.run(end, self._start, data, scratch - fault)
+        reply, self.seconds = self._instance.run(end, self._run_start, data, scratch - fault)
         self._arena_bytes = max(self._arena_bytes, end - scratch)
-        self._raise_any_fault(*np.frombuffer(reply, _WORD, FAULT_FIELDS + 1).tolist())
+        self._check_fault(*np.frombuffer(reply, _WORD, FAULT_FIELDS + 1).tolist())
         return [
             np.ndarray(value.type.shape_at(sizes), value.dtype.numpy, reply, address - fault)
             for value, address in zip(self.graph.outputs.values(), outputs)
         ]
 
     def stats(self) -> Stats:
-        return Stats(len(self._plan.launches), self._compilations, self._arena_bytes, self._held_bytes)
+        return Stats(len(self._plan.launches), self._compilations, self._arena_bytes, self._weight_bytes)
 
-    def _raise_any_fault(self, step: int, index: int, size: int, launch: int) -> None:
+    def _check_fault(self, step: int, index: int, size: int, launch: int) -> None:
+        """Raise the error in a run's fault record, which is validated since it comes from a browser."""
         if not step:
             return
         launches = self._plan.launches
         if not 0 <= launch < len(launches) or (node := launches[launch].fault_origins.get(step - 1)) is None:
             raise ShoalError("the browser's reply is malformed")
-        raise bad_index(node, index, size)
+        raise index_fault_error(node, index, size)
 
 
 def _upload(instance: Instance, addresses: Mapping[Buffer, int], buffer: Buffer, array: Array) -> None:

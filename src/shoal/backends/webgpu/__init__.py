@@ -1,4 +1,7 @@
-"""The `webgpu` device: kernels rendered as WGSL and run by wgpu. `metal` and `vulkan` pin it to that API."""
+"""The `webgpu` device: kernels are rendered as WGSL and run by wgpu.
+
+The `metal` and `vulkan` devices are the same back end, restricted to that native API.
+"""
 
 from __future__ import annotations
 
@@ -12,60 +15,57 @@ import wgpu
 
 from shoal.backends.base import Device
 from shoal.backends.gpu import GpuBackend
-from shoal.backends.webgpu.driver import INT64, WebGpuDriver, is_software
+from shoal.backends.webgpu.driver import INT64, WebGpuDriver
 from shoal.errors import ShoalError
 from shoal.ir import DType
 from shoal.kernels.gpu.builder import THREADS
 
-_RUNTIME_FOLDER = "XDG_RUNTIME_DIR"
-_KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_RUNTIME_DIR = "XDG_RUNTIME_DIR"
+_ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _APIS = ("Metal", "Vulkan", "D3D12")
-"""Best first. wgpu's OpenGL has no 64-bit integers."""
+"""The native APIs that wgpu may use, best first. OpenGL is left out because it has no 64-bit integers."""
 
 
 class WebGpuBackend(GpuBackend):
     @classmethod
     def devices(cls, family: str) -> list[Device]:
         adapter = _best_adapter(family)
-        info = adapter.info
-        return [
-            Device(
-                family,
-                f"{info['device']} on {info['backend_type']}, {info['description']}".rstrip(", "),
-                software=is_software(adapter),
-                lacks=(DType.float64,),
-                alias_of="webgpu" if family != "webgpu" and adapter is _best_adapter("webgpu") else None,
-            )
-        ]
+        description = "{device} on {backend_type}, {description}".format_map(adapter.info).rstrip(", ")
+        alias = "webgpu" if family != "webgpu" and adapter is _best_adapter("webgpu") else None
+        software = adapter.info["adapter_type"] == "CPU"
+        return [Device(family, description, software=software, lacks=(DType.float64,), alias_of=alias)]
 
-    def card(self) -> WebGpuDriver:
-        return _card(_best_adapter(self.device().family))
+    def driver(self) -> WebGpuDriver:
+        return _driver_for(_best_adapter(self.device().family))
 
 
 @functools.cache
 def _adapters() -> list[wgpu.GPUAdapter]:
-    with _runtime_folder():
-        found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _APIS]
-    return sorted(
-        found, key=lambda x: (_KINDS.index(x.info["adapter_type"]), _APIS.index(x.info["backend_type"]))
-    )
+    """List wgpu's adapters, best first: by adapter type, and then by native API."""
+    with _ensure_runtime_dir():
+        adapters = wgpu.gpu.enumerate_adapters_sync()
+    by_api = [x for api in _APIS for x in adapters if x.info["backend_type"] == api]
+    return sorted(by_api, key=lambda x: _ADAPTER_TYPES.index(x.info["adapter_type"]))
 
 
 @contextlib.contextmanager
-def _runtime_folder() -> Iterator[None]:
-    """Drivers look in it for a Wayland display, and print errors if there is none to look in."""
-    if _RUNTIME_FOLDER in os.environ:
+def _ensure_runtime_dir() -> Iterator[None]:
+    """Point XDG_RUNTIME_DIR at a temporary folder within the block, unless the variable is already set.
+
+    Vulkan drivers look there for a Wayland display, and print errors if the variable is missing.
+    """
+    if _RUNTIME_DIR in os.environ:
         yield
         return
-    with tempfile.TemporaryDirectory() as os.environ[_RUNTIME_FOLDER]:
+    with tempfile.TemporaryDirectory() as os.environ[_RUNTIME_DIR]:
         try:
             yield
         finally:
-            del os.environ[_RUNTIME_FOLDER]
+            del os.environ[_RUNTIME_DIR]
 
 
 @functools.cache
-def _card(adapter: wgpu.GPUAdapter) -> WebGpuDriver:
+def _driver_for(adapter: wgpu.GPUAdapter) -> WebGpuDriver:
     return WebGpuDriver(adapter)
 
 
@@ -80,6 +80,4 @@ def _best_adapter(family: str) -> wgpu.GPUAdapter:
     for adapter in adapters:
         if INT64 in adapter.features and adapter.limits["max-compute-invocations-per-workgroup"] >= THREADS:
             return adapter
-    raise ShoalError(
-        f"{adapters[0].info['device']} lacks 64-bit integers, or workgroups of {THREADS} threads"
-    )
+    raise ShoalError(f"{adapters[0].info['device']} lacks 64-bit integers or {THREADS}-thread workgroups")

@@ -1,3 +1,5 @@
+"""The stand-in for `cupy.cuda`. Its `cublas` is imported on first use, since that compiles a C library."""
+
 # ruff: noqa: F401
 import importlib
 

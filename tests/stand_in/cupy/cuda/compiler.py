@@ -1,4 +1,4 @@
-"""Kernels wait until one of them has to run, and then go through g++ together."""
+"""The stand-in for NVRTC and kernel launches. When a kernel first runs, g++ builds all the pending ones."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ _FLAGS = [
     *(f"-fsanitize={_CHECKS}", "-fno-sanitize-recover=all", "--param=tsan-instrument-func-entry-exit=0"),
     *("-fno-asynchronous-unwind-tables", "-shared", "-fPIC", "-nostdlib", "-include", _HERE / "device.h"),
 ]
-_unbuilt = weakref.WeakSet()
+_pending = weakref.WeakSet()
 _numbers, _launches = itertools.count(), itertools.count()
 loaded = []
 """The source of every module that has been loaded."""
@@ -49,25 +49,25 @@ class Function:
     def __init__(self, source, name):
         if not (heading := re.search(rf"^KERNEL\((\d+)\) {name}\((.*)\)", source, re.MULTILINE)):
             raise CUDADriverError("CUDA_ERROR_NOT_FOUND: named symbol not found")
-        self.name, self.most_threads, self.device_id = name, int(heading[1]), streams.current.device
+        self.name, self.max_threads, self.device_id = name, int(heading[1]), streams.current.device
         self.types = [parameter.partition("*")[0] for parameter in heading[2].split(", ")]
         self.prelude = ("-D__HIP__" if runtime.is_hip else "-U__HIP__", source[: heading.start()])
         self.text, self.wave, self.entry = source[heading.start() :], runtime.wave, None
         with streams.LOCK:
-            _unbuilt.add(self)
+            _pending.add(self)
 
     def __call__(self, grid, block, args, shared_mem=0, stream=None):
         assert (type(grid), type(block), len(args)) == (tuple, tuple, len(self.types))
         assert all(type(x) is np.uint64 for x in args), "CuPy would pass anything else in another way"
-        if self.device_id != streams.current.device or block[0] > self.most_threads:
+        if self.device_id != streams.current.device or block[0] > self.max_threads:
             raise CUDADriverError(
-                "CUDA_ERROR_INVALID_HANDLE: a launch on another card, or of too many threads"
+                "CUDA_ERROR_INVALID_HANDLE: a launch on another GPU, or of too many threads"
             )
         (stream or streams.get_current_stream()).enqueue(functools.partial(self._run, *grid, *block, args))
 
     def _run(self, groups, threads, args):
         if self.entry is None:
-            _build([function for function in _unbuilt if function.prelude == self.prelude])
+            _build([function for function in _pending if function.prelude == self.prelude])
         ranges = np.array([self._range(int(x), kind) for x, kind in zip(args, self.types)], np.uint64)
         if any(writable and start and list(args).count(start) > 1 for start, _, writable in ranges):
             raise CUDARuntimeError(
@@ -75,15 +75,15 @@ class Function:
             )
         pointers, counts = np.array(args), (groups, threads, self.wave, next(_launches) % 2)
         streams.counts["kernels"] += 1
-        given = (self.entry, pointers.ctypes, ranges.ctypes, len(args), self.shared_memory, *counts)
-        if fault := support().launch(*given):
+        arguments = (self.entry, pointers.ctypes, ranges.ctypes, len(args), self.shared_memory, *counts)
+        if fault := support().launch(*arguments):
             raise CUDARuntimeError(700, f"{self.name}: {fault.decode()}")
 
     def _range(self, address, kind):
         if not address:
             return 0, 0, 0
         if (chunk := memory.chunk_at(address, 0)).device_id != self.device_id:
-            raise CUDARuntimeError(700, f"{self.name}: a buffer is on another card")
+            raise CUDARuntimeError(700, f"{self.name}: a buffer is on another GPU")
         return address, chunk.end, not kind.startswith("const")
 
 
@@ -94,7 +94,7 @@ def _folder():
 
 @functools.cache
 def support():
-    """The library that runs threads, and stands in for BLAS."""
+    """Build and load the C library that emulates GPU threads and BLAS."""
     path = Path(_folder().name, "support.so")
     sources = [_HERE / "threads.c", _HERE / "blas.c"]
     _run(["gcc", "-O2", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", "-o", path, *sources, "-lm"])
@@ -107,10 +107,10 @@ def _build(functions):
     dialect, *parts = functions[0].prelude
     path = Path(_folder().name, f"kernels{next(_numbers)}.so")
     for n, function in enumerate(functions):
-        given = ", ".join(f"({kind}*)given[{place}]" for place, kind in enumerate(function.types))
+        arguments = ", ".join(f"({kind}*)args[{index}]" for index, kind in enumerate(function.types))
         parts.append(function.text.replace(function.name, f"kernel{n}", 1))
-        parts.append(f'extern "C" __attribute__((no_sanitize_thread)) void entry{n}(void** given)')
-        parts.append(f"{{ kernel{n}({given}); }}")
+        parts.append(f'extern "C" __attribute__((no_sanitize_thread)) void entry{n}(void** args)')
+        parts.append(f"{{ kernel{n}({arguments}); }}")
     _run(
         ["g++", dialect, *_FLAGS, "-o", path, "-xc++", "-", "-xnone", support()._name, "-lgcc"],
         "\n".join(parts),
@@ -118,10 +118,10 @@ def _build(functions):
     library = ctypes.CDLL(path)
     for n, function in enumerate(functions):
         function.entry, function.shared_memory = library[f"entry{n}"], library.shared_memory
-        _unbuilt.remove(function)
+        _pending.remove(function)
 
 
 def _run(command, text=None):
     if (result := subprocess.run(command, input=text, capture_output=True, text=True)).returncode:
-        _unbuilt.clear()
+        _pending.clear()
         raise CUDARuntimeError(999, result.stderr[:3000])

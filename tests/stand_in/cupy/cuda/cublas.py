@@ -1,4 +1,7 @@
-"""Products as the vendors define them, on column-major matrices. `__file__` is the library, as in CuPy."""
+"""The stand-in for cuBLAS and hipBLAS: column-major GEMMs in NumPy.
+
+As in CuPy, this module's `__file__` is a shared library in which the BLAS functions can be found.
+"""
 
 import ctypes
 
@@ -10,7 +13,7 @@ _INVALID_VALUE, _TF32_MATH = 7, 3
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int64), ctypes.c_double, ctypes.c_double)
-def _on_product(fields, alpha, beta):
+def _on_gemm(fields, alpha, beta):
     stream, workspace, math, size, transa, transb, m, n, k, batch = fields[:10]
     queue = streams.by_pointer(stream)
     try:
@@ -23,12 +26,12 @@ def _on_product(fields, alpha, beta):
         rounded = _as_tf32 if math == _TF32_MATH and size == 4 else np.asarray
 
         def multiply():
-            streams.counts["products"] += 1
+            streams.counts["gemms"] += 1
             with np.errstate(all="ignore"):
                 c[...] = rounded(a) @ rounded(b)
 
         queue.enqueue(multiply)
-    except Exception:  # none can pass through C
+    except Exception:  # an exception cannot propagate through the C caller
         return _INVALID_VALUE
     return 0
 
@@ -46,5 +49,5 @@ def _as_tf32(matrices):
 
 
 _library = compiler.support()
-ctypes.c_void_p.in_dll(_library, "on_product").value = ctypes.cast(_on_product, ctypes.c_void_p).value
+ctypes.c_void_p.in_dll(_library, "on_gemm").value = ctypes.cast(_on_gemm, ctypes.c_void_p).value
 __file__ = str(_library._name)

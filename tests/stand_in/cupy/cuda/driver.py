@@ -1,3 +1,6 @@
+"""The stand-in's versions of CuPy's driver and runtime error types."""
+
+
 class CUDADriverError(RuntimeError):
     pass
 

@@ -1,4 +1,4 @@
-"""A pool like CuPy's: freed memory goes at once to the next taker on the stream that it was taken on."""
+"""A memory pool like CuPy's: a freed block is reused at once by the next allocation on the same stream."""
 
 import bisect
 import collections
@@ -20,8 +20,8 @@ class OutOfMemoryError(MemoryError):
 
 class Chunk:
     def __init__(self, size):
-        held = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
-        self.bytes = held[-held.ctypes.data % _ALIGNMENT :][:size]
+        padded = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
+        self.bytes = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
         self.start, self.device_id = self.bytes.ctypes.data, streams.current.device
         self.end = self.start + size
 
@@ -32,12 +32,12 @@ class UnownedMemory:
 
 
 class PooledMemory:
-    def __init__(self, chunk, spare):
+    def __init__(self, chunk, free_list):
         self.ptr, self.size, self.device_id = chunk.start, chunk.bytes.size, chunk.device_id
-        self._chunk, self._spare = chunk, spare
+        self._chunk, self._free_list = chunk, free_list
 
     def __del__(self):
-        self._spare.append(self._chunk)
+        self._free_list.append(self._chunk)
 
 
 class MemoryPointer:
@@ -52,8 +52,8 @@ def alloc(size):
     if not size:
         return MemoryPointer(UnownedMemory(0, 0, None, streams.current.device), 0)
     with streams.LOCK:
-        spare = _free[streams.get_current_stream().ptr, size]
-        return MemoryPointer(PooledMemory(spare.pop() if spare else _new_chunk(size), spare), 0)
+        free_list = _free[streams.get_current_stream().ptr, size]
+        return MemoryPointer(PooledMemory(free_list.pop() if free_list else _new_chunk(size), free_list), 0)
 
 
 def free_bytes():
@@ -62,10 +62,10 @@ def free_bytes():
 
 def chunk_at(address, size=1):
     with streams.LOCK:
-        place = bisect.bisect(_chunks, address, key=lambda chunk: chunk.start)
-        if not place or address + size > _chunks[place - 1].end:
+        index = bisect.bisect(_chunks, address, key=lambda chunk: chunk.start)
+        if not index or address + size > _chunks[index - 1].end:
             raise CUDARuntimeError(700, "cudaErrorIllegalAddress: memory that was never allocated")
-        return _chunks[place - 1]
+        return _chunks[index - 1]
 
 
 def bytes_at(address, size):
@@ -76,9 +76,9 @@ def bytes_at(address, size):
 def _new_chunk(size):
     if size >= 1 << 16 and size > free_bytes():
         streams.synchronize_all()
-        for spare in _free.values():
-            while spare:
-                _chunks.remove(spare.pop())
+        for free_list in _free.values():
+            while free_list:
+                _chunks.remove(free_list.pop())
         if size > free_bytes():
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
     bisect.insort(_chunks, chunk := Chunk(size), key=lambda chunk: chunk.start)

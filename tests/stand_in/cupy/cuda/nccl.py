@@ -1,4 +1,4 @@
-"""NCCL between processes, through files in a folder that the id names."""
+"""The stand-in for NCCL. Processes exchange data through files, in a folder whose path is the unique id."""
 
 import functools
 import itertools
@@ -33,9 +33,9 @@ class NcclCommunicator:
         assert type(commId) is bytes and len(commId) == _ID_BYTES
         self._folder, self._world, self._rank = Path(os.fsdecode(commId.rstrip(b"\0"))), ndev, rank
         self._calls, self._aborted, self._device_id = itertools.count(), False, streams.current.device
-        while (cards := self._exchange("cards", bytes([self._device_id]))) is None:
+        while (gpus := self._exchange("gpus", bytes([self._device_id]))) is None:
             time.sleep(0.001)
-        if len(set(cards)) < ndev:
+        if len(set(gpus)) < ndev:
             raise NcclError("NCCL_ERROR_INVALID_USAGE: Duplicate GPU detected")
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
@@ -73,7 +73,7 @@ class NcclCommunicator:
         streams.by_pointer(stream).enqueue(work)
 
     def _exchange(self, call, data):
-        """Every rank's bytes, or None while one is still to come."""
+        """Publish this rank's bytes for a call. Return all ranks' bytes, or None while some are missing."""
         paths = [self._folder / f"{call}-{rank}" for rank in range(self._world)]
         if not (own := paths[self._rank]).exists():
             own.with_suffix(".partial").write_bytes(data)

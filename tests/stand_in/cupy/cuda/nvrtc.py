@@ -1,2 +1,5 @@
+"""The stand-in for NVRTC's version query."""
+
+
 def getVersion():
     return 0, 0

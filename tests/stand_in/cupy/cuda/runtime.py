@@ -1,3 +1,5 @@
+"""The stand-in for the CUDA runtime API: device properties, copies and peer access."""
+
 import ctypes
 import os
 
@@ -12,7 +14,7 @@ memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice, memcpyDefault = 1,
 
 
 def getDeviceCount():
-    return streams.CARDS
+    return streams.DEVICE_COUNT
 
 
 def getDevice():
@@ -20,7 +22,7 @@ def getDevice():
 
 
 def getDeviceProperties(device):
-    common = {"name": b"A stand-in for a card", "totalGlobalMem": memory.CAPACITY, "warpSize": wave}
+    common = {"name": b"A stand-in for a GPU", "totalGlobalMem": memory.CAPACITY, "warpSize": wave}
     return common | {"major": 0, "minor": 0} | ({"gcnArchName": b"gfx0"} if is_hip else {})
 
 
@@ -46,7 +48,7 @@ def memsetAsync(ptr, value, size, stream):
 
 
 def memcpyAsync(dst, src, size, kind, stream):
-    """The host's memory is pageable: it is read at once, and a copy to it is waited for."""
+    """Copy as CUDA does for pageable host memory: an upload reads it at once, and a download blocks."""
     queue = streams.by_pointer(stream)
     if kind in (memcpyHostToDevice, memcpyDeviceToHost):
         queue.forbid_capture("a copy of pageable memory")
@@ -61,9 +63,9 @@ def memcpyAsync(dst, src, size, kind, stream):
 
 
 def memcpyPeerAsync(dst, dstDevice, src, srcDevice, size, stream):
-    streams.by_pointer(stream).forbid_capture("a copy between cards")
+    streams.by_pointer(stream).forbid_capture("a copy between GPUs")
     if (memory.chunk_at(dst).device_id, memory.chunk_at(src).device_id) != (dstDevice, srcDevice):
-        raise CUDARuntimeError(1, "cudaErrorInvalidValue: the memory is on another card")
+        raise CUDARuntimeError(1, "cudaErrorInvalidValue: the memory is on another GPU")
     memcpyAsync(dst, src, size, memcpyDeviceToDevice, stream)
 
 

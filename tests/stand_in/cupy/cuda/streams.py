@@ -1,4 +1,4 @@
-"""Streams whose work runs as late as it can, so that any order which was never asked for is broken."""
+"""Streams that run their work as late as possible, so that code which omits a needed ordering fails."""
 
 import collections
 import itertools
@@ -7,16 +7,16 @@ import time
 
 from .driver import CUDARuntimeError
 
-CARDS = 2
+DEVICE_COUNT = 2
 LOCK = threading.RLock()
 counts = collections.Counter()
-"""How many kernels, products, captures and replays there have been."""
+"""Counters of the kernel launches, GEMMs, collectives, graph captures and graph replays so far."""
 _streams, _pointers = {}, itertools.count(16)
 
 
 class _Current(threading.local):
     def __init__(self):
-        self.device, self.earlier_devices, self.streams = 0, [], {}
+        self.device, self.device_stack, self.streams = 0, [], {}
 
 
 current = _Current()
@@ -27,14 +27,14 @@ class Device:
         self.id = current.device if device is None else device
 
     def __enter__(self):
-        if not 0 <= self.id < CARDS:
+        if not 0 <= self.id < DEVICE_COUNT:
             raise CUDARuntimeError(101, "cudaErrorInvalidDevice: invalid device ordinal")
-        current.earlier_devices.append(current.device)
+        current.device_stack.append(current.device)
         current.device = self.id
         return self
 
     def __exit__(self, *error):
-        current.device = current.earlier_devices.pop()
+        current.device = current.device_stack.pop()
 
 
 class Event:
@@ -54,7 +54,7 @@ class Event:
 
 
 class Stream:
-    """A piece of work is a function. It returns False if it has to wait, and is then called again later."""
+    """A queue of functions. One that returns False is blocked, and is called again later."""
 
     def __init__(self, non_blocking=False):
         assert non_blocking, "the order between a blocking stream and the default one is not modelled"
@@ -94,7 +94,7 @@ class Stream:
         event = event or Event()
         self.forbid_capture("an event")
         if event.device_id != self.device_id:
-            raise CUDARuntimeError(400, "cudaErrorInvalidResourceHandle: the event is another card's")
+            raise CUDARuntimeError(400, "cudaErrorInvalidResourceHandle: the event is another GPU's")
         with LOCK:
             event.mark = self, self._finished + len(self._waiting)
         return event
@@ -120,11 +120,11 @@ class Stream:
 
     def begin_capture(self):
         self.forbid_capture("another capture")
-        self._captured, self._spoilt = [], False
+        self._captured, self._invalidated = [], False
 
     def end_capture(self):
         work, self._captured = self._captured, None
-        if self._spoilt:
+        if self._invalidated:
             raise CUDARuntimeError(901, "cudaErrorStreamCaptureInvalidated")
         counts["captures"] += 1
         return Graph(work)
@@ -134,12 +134,12 @@ class Stream:
 
     def forbid_capture(self, what):
         if self.is_capturing():
-            self._spoilt = True
+            self._invalidated = True
             raise CUDARuntimeError(900, f"cudaErrorStreamCaptureUnsupported: {what} during a capture")
 
     def require_current_device(self):
         if self.device_id != current.device:
-            raise CUDARuntimeError(400, "cudaErrorInvalidResourceHandle: the stream is another card's")
+            raise CUDARuntimeError(400, "cudaErrorInvalidResourceHandle: the stream is another GPU's")
 
 
 class Graph:
@@ -171,4 +171,4 @@ def _default_stream(device):
         return Stream(non_blocking=True)
 
 
-_defaults = list(map(_default_stream, range(CARDS)))
+_defaults = list(map(_default_stream, range(DEVICE_COUNT)))

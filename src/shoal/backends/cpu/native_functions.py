@@ -1,0 +1,96 @@
+"""Tools for the parts of the CPU runtime that are written in the kernel language, like the thread pool.
+
+Those native functions share their data with Python as int64 arrays, whose fields are numbered by an IntEnum.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shoal.backends.cpu.codegen import function_module
+from shoal.backends.cpu.linker import LinkedFunction, link_all, symbol_name
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.ir import Array, DType
+from shoal.kernels.lang.builder import Builder, address_of, memory_at
+from shoal.kernels.lang.expr import Expr, Index, Term
+
+_linked: dict[str, LinkedFunction] = {}
+
+
+def words(rows: Sequence[Any]) -> Array:
+    """An int64 array, which is the form in which native functions read structs and tables."""
+    return np.array(rows, np.int64)
+
+
+def never_free(array: Array) -> Array:
+    """Leak a reference to an array, so that native code can still read it while the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))
+    return array
+
+
+def native(emit: Callable[[NativeBuilder], None]) -> int:
+    """Compile the function whose body `emit` builds, and return its address. The code is never unloaded."""
+    machine = host_machine()
+    name = symbol_name("runtime", emit.__name__, machine)
+
+    def source() -> str:
+        emit(k := NativeBuilder())
+        return function_module(k.function, name, machine.target)
+
+    if name not in _linked:
+        _linked.setdefault(name, link_all({name: source}, lambda count: None)[0][name])
+    return _linked[name].address
+
+
+class NativeBuilder(Builder):
+    """A function builder with shorthands for pointers, early exits and C library calls."""
+
+    def pointer_parameter(self) -> WordPointer:
+        return WordPointer(self, self.scalar_parameter())
+
+    def call_int(self, callee: str | Expr, *arguments: Term) -> Expr:
+        """Call a C function whose return type is `int`."""
+        return self.call(callee, *arguments, returns=DType.int32)
+
+    def break_if(self, condition: Expr) -> None:
+        with self.when(condition):
+            self.leave()
+
+    def return_if(self, condition: Expr, result: Term = 0) -> None:
+        with self.when(condition):
+            self.finish(result)
+
+    def nanoseconds(self) -> Expr:
+        """Read the monotonic clock."""
+        timespec = self.local_array(DType.int64, 2)
+        self.call_int("clock_gettime", time.CLOCK_MONOTONIC, address_of(timespec))
+        return self.load(timespec, 0) * 1_000_000_000 + self.load(timespec, 1)
+
+
+class WordPointer:
+    """An `int64_t *` in generated code. Reading `pointer[i]` emits a load, and assigning it emits a store."""
+
+    def __init__(self, k: Builder, address: Expr) -> None:
+        self._k, self.address, self._memory = k, address, memory_at(address)
+
+    def __getitem__(self, index: Index) -> Expr:
+        return self._k.load(self._memory, index)
+
+    def __setitem__(self, index: Index, value: Term) -> None:
+        self._k.store(self._memory, index, value)
+
+    def __add__(self, count: Index) -> WordPointer:
+        return WordPointer(self._k, self.address + count * 8)
+
+    def deref(self, index: Index) -> WordPointer:
+        """Load the word at `index`, and treat it as a pointer."""
+        return WordPointer(self._k, self[index])
+
+    def atomic(self, operation: str, index: Index, operand: Term = 0) -> Expr:
+        """Atomically `load`, `add` to or `exchange` the word at `index`, and return its old value."""
+        return self._k.atomic(operation, self._memory, index, operand)

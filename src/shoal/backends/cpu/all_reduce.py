@@ -132,7 +132,7 @@ class AllReduceKernel(Template):
     count: Size
     offset: Size
 
-    name = "join"
+    name = "all_reduce"
 
     @property
     def flops(self) -> Size:

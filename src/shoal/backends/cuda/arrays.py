@@ -45,7 +45,7 @@ class CudaArrays(DeviceArrays):
         with self.card.active():
             if needs_cast:
                 return np.asarray(as_array(array.get(), dtype, what), order="C")
-            with self.card.needing(array.nbytes, what):
+            with self.card.allocating(array.nbytes, what):
                 copy = array.copy(order="C")
             if not _can_read_async(array):
                 cupy.cuda.get_current_stream().synchronize()
@@ -75,7 +75,7 @@ class CudaArrays(DeviceArrays):
         The memory is allocated separately, because CuPy then accepts any dtype, such as bfloat16.
         """
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
-        with self.card.active(), self.card.needing(sum(sizes), purpose):
+        with self.card.active(), self.card.allocating(sum(sizes), purpose):
             return [cupy.ndarray(*each, cupy.cuda.alloc(nbytes)) for each, nbytes in zip(types, sizes)]
 
     def put(self, array: Array, purpose: str) -> Any:

@@ -63,7 +63,7 @@ class CudaDriver(GpuDriver):
             raise ShoalError(f"{self.name} failed: {error}") from error
 
     @contextlib.contextmanager
-    def needing(self, nbytes: int, purpose: str) -> Iterator[None]:
+    def allocating(self, nbytes: int, purpose: str) -> Iterator[None]:
         """Turn CuPy's out-of-memory error in the block into a ShoalError. This GPU must be current."""
         try:
             yield
@@ -79,7 +79,7 @@ class CudaDriver(GpuDriver):
 
         The pool reuses freed memory in the order of the stream that was current when it was allocated.
         """
-        with self.active(), self.needing(nbytes, purpose):
+        with self.active(), self.allocating(nbytes, purpose):
             current = cupy.cuda.get_current_stream()
             self.stream.use()
             try:

@@ -133,8 +133,8 @@ class GpuExecutable(Executable):
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
         """Time each launch by submitting it alone and waiting, less the time of an empty submission."""
         self.prepare(sizes)
-        staged, seconds = [self.staged(n, array) for n, array in enumerate(inputs)], []
-        for commands in [[], [], *self._commands(staged, self._output_buffers(sizes))]:
+        uploaded, seconds = [self.staged(n, array) for n, array in enumerate(inputs)], []
+        for commands in [[], [], *self._commands(uploaded, self._output_buffers(sizes))]:
             recording = self._driver.record(commands, self._memory.transient["arguments"])
             started = time.perf_counter()
             recording()

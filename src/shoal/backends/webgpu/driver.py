@@ -94,7 +94,7 @@ class WebGpuDriver(GpuDriver):
         if self._truncated and flag[0]:
             self.upload(self._truncated, np.zeros_like(flag))
             raise ShoalError(
-                f"{self.name} cut a loop short after 65,535 turns: use a newer Mesa, or smaller sizes"
+                f"{self.name} cut a loop short after 65,535 iterations: use a newer Mesa, or smaller sizes"
             )
 
     def source(self, kernel: Built) -> str:

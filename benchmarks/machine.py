@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import THREADS
+from shoal.backends.cpu.native_functions import native
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import native
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder
 from shoal.kernels.lang.expr import fma
@@ -66,7 +66,7 @@ class FmaLoop:
                     total.set(fma(total.get(), scale, offset))
             for row, total in enumerate(sums, 2):
                 k.store(memory, row * lanes, total.get())
-            k.finish()
+            k.ret()
 
         self.flops = 2 * lanes * chains * _FMA_STEPS * THREADS
         self._loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(native(fma_loop))

@@ -44,7 +44,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def lone_tab(browser):
+def standalone_tab(browser):
     """Yield a WebAssembly back end that runs in a browser tab, with no mesh around it."""
     connections, done = queue.SimpleQueue(), threading.Event()
     listener = socket.create_server(("127.0.0.1", 0))
@@ -57,7 +57,7 @@ def lone_tab(browser):
                 page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{TOKEN}")
                 connection = connections.get(timeout=TIMEOUT)
                 yield WasmBackend(
-                    Tab(connection, connection.greet(TOKEN, http_server.edition()).memory, print)
+                    Tab(connection, connection.handshake(TOKEN, http_server.page_hash()).memory, print)
                 )
         finally:
             done.set()

@@ -14,7 +14,7 @@ from shoal.ops.int8 import integer_conv, integer_matmul
 from shoal.ops.sorting import ArgSort
 
 MAX_ELEMENTS = 60_000
-ARRANGEMENTS = {
+OPERAND_LAYOUTS = {
     "uniform": lambda array, declare: declare(np.full_like(array, array.flat[0])),
     "broadcast scalar": lambda array, declare: ops.broadcast_to(declare(array.flat[0]), array.shape),
     "broadcast first axis": lambda array, declare: ops.broadcast_to(declare(array[:1]), array.shape),
@@ -72,7 +72,7 @@ class RandomGraph:
         role = self.pick.choice(roles)
         if array.ndim == 0 or self.pick.random() < 0.5:
             return self.declare(array, role)
-        return self.pick.choice([*ARRANGEMENTS.values()])(array, lambda data: self.declare(data, role))
+        return self.pick.choice([*OPERAND_LAYOUTS.values()])(array, lambda data: self.declare(data, role))
 
     def declare(self, array, role, shape=None):
         name, array = f"s{len(self.graph.sources)}", np.array(array, order="C")

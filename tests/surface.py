@@ -15,7 +15,7 @@ import shoal as sh
 from shoal import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOC_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC_MODULES = [
     "shoal",
     "shoal.ops",

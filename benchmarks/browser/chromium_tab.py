@@ -16,7 +16,7 @@ from shoal.mesh.browser import http_server
 from shoal.mesh.browser.connection import TabConnection
 from shoal.mesh.browser.wasm_host import Tab
 from shoal.mesh.transport import auth
-from shoal.terminal import silently
+from shoal.terminal import null_log
 
 _FLAGS = [
     "--disable-gpu",
@@ -58,7 +58,7 @@ def shoal_tab(browser: Browser) -> Iterator[WasmBackend]:
             page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
             connection = connections.get(timeout=60)
             yield WasmBackend(
-                Tab(connection, connection.greet(token, http_server.edition()).memory, silently)
+                Tab(connection, connection.handshake(token, http_server.page_hash()).memory, null_log)
             )
         finally:
             done.set()

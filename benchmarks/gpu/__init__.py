@@ -11,7 +11,7 @@ DEVICE = "cuda:0"
 _MODULES = {"join": "all_reduce", "ops": "dit_ops", "step": "dit_step", "llama": "llama_decode"}
 
 
-def race(stage: str, quick: bool) -> Table:
+def run_stage(stage: str, quick: bool) -> Table:
     """Run one benchmark stage. Its module is imported here, so that only the child process loads PyTorch."""
     table: Table = importlib.import_module(f"{__name__}.{_MODULES[stage]}").table(quick)
     return table

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.gpu import DEVICE, parity, race
+from benchmarks.gpu import DEVICE, parity, run_stage
 from benchmarks.isolation import empty_cache
 from benchmarks.report import Table
 from shoal import ShoalError
@@ -41,7 +41,7 @@ def main() -> int:
     try:
         gpu = find_device(DEVICE)
     except ShoalError as error:
-        print(f"gpu-check needs an NVIDIA card, and {error}", file=sys.stderr)
+        print(f"gpu-check needs an NVIDIA GPU, and {error}", file=sys.stderr)
         return 1
     description = f"{gpu.description}, {format_bytes(gpu.memory)}."
     print(description + (" A quick run: the timings mean nothing." if options.quick else ""), flush=True)
@@ -66,8 +66,8 @@ def _run_in_subprocess(stage: str, quick: bool, seconds: float) -> tuple[Table, 
     try:
         with _processes(1 if stage in BENCHMARKS else min(usable_cores(), _MAX_PROCESSES)) as pool:
             if stage in BENCHMARKS:
-                return pool.submit(race, stage, quick).result(seconds), True
-            return parity.summary(list(pool.map(parity.carry_out, parity.checks(quick), timeout=seconds)))
+                return pool.submit(run_stage, stage, quick).result(seconds), True
+            return parity.summary(list(pool.map(parity.run_check, parity.checks(quick), timeout=seconds)))
     except TimeoutError:
         problem = f"It did not end within {seconds:.0f} s."
     except (Exception, SystemExit) as error:

@@ -49,7 +49,7 @@ def table(quick: bool) -> Table:
     return Table(
         "A Llama decode step",
         f"Median microseconds for a token after {past}, with {nbytes / 1e9:.2f} GB of bfloat16 weights in "
-        f"{model.depth} layers. Shoal's activations are float32, and PyTorch's bfloat16. "
+        f"{model.num_layers} layers. Shoal's activations are float32, and PyTorch's bfloat16. "
         "GB/s counts the weights. "
         f"The GPU copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
         [row],
@@ -67,7 +67,7 @@ class _TorchLlama:
             )
 
         def cache() -> Any:
-            shape = (1, model.kv_heads, model.context, model.head_size)
+            shape = (1, model.kv_heads, model.context, model.head_dim)
             return timing.static_address(torch.zeros(shape, dtype=dtype, device=TORCH_DEVICE))
 
         groups = [
@@ -86,7 +86,7 @@ class _TorchLlama:
                 cache(),
                 cache(),
             ]
-            for n in range(model.depth)
+            for n in range(model.num_layers)
         ]
 
     def prefill(self, tokens: list[int]) -> Any:
@@ -95,7 +95,7 @@ class _TorchLlama:
     def forward(self, step_inputs: Any) -> Any:
         """Return the last token's logits. The input has two rows: the token ids, and their positions."""
         model, functional, tokens, positions = self.model, torch.nn.functional, step_inputs[0], step_inputs[1]
-        count, size, heads, kv_heads = tokens.shape[0], model.head_size, model.heads, model.kv_heads
+        count, size, heads, kv_heads = tokens.shape[0], model.head_dim, model.heads, model.kv_heads
         x, angles = self.embedding[tokens], positions[:, None] * self.frequencies
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         mask = (torch.arange(model.context, device=TORCH_DEVICE) <= positions[:, None]).repeat(
@@ -103,7 +103,7 @@ class _TorchLlama:
         )
 
         def norm(x: Any, gain: Any) -> Any:
-            return functional.rms_norm(x, (model.width,), gain, model.eps)
+            return functional.rms_norm(x, (model.hidden_size,), gain, model.eps)
 
         def rope(x: Any) -> Any:
             return x * cos + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin

@@ -75,7 +75,7 @@ def checks(quick: bool) -> list[Check]:
     ]
 
 
-def carry_out(check: Check) -> CheckResult:
+def run_check(check: Check) -> CheckResult:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="shoal.backends.cuda")  # Fail if graph capture fails.
@@ -96,7 +96,7 @@ def summary(results: Sequence[CheckResult]) -> tuple[Table, bool]:
 
 def _op_table(numbers: Sequence[int]) -> float:
     backend, cases = open_backend(DEVICE, 1), op_table.cases()
-    outcomes = [x for n in numbers for x in op_table.check(backend, cases[n], cases[n].few_dtypes)]
+    outcomes = [x for n in numbers for x in op_table.check(backend, cases[n], cases[n].quick_dtypes)]
     if failed := [f"{x.case} in {x.dtype}: {x.problem}" for x in outcomes if x.verdict != "passed"]:
         raise AssertionError("; ".join(failed))
     return len(failed)

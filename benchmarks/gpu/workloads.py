@@ -23,11 +23,23 @@ TRAINED = ("x", *(f"w{layer}" for layer in range(6)))
 COTANGENT = "d_output"
 
 
-def _llama(vocabulary: int, width: int, mlp_width: int, depth: int, heads: int, context: int) -> Llama:
-    size = width // heads
+def _llama(
+    vocabulary: int, hidden_size: int, intermediate_size: int, num_layers: int, heads: int, context: int
+) -> Llama:
+    size = hidden_size // heads
     frequencies = tuple(5e5 ** -np.linspace(0, 1, size // 2, endpoint=False))
     return Llama(
-        vocabulary, width, mlp_width, depth, heads, heads // 4, size, EPS, context, frequencies, tied=True
+        vocabulary,
+        hidden_size,
+        intermediate_size,
+        num_layers,
+        heads,
+        heads // 4,
+        size,
+        EPS,
+        context,
+        frequencies,
+        tied=True,
     )
 
 
@@ -83,11 +95,13 @@ def sublayers(shape: Shape) -> tuple[sh.Graph, Inputs]:
             x = ops.gated_residual(x, ops.ada_layer_norm(x, scale, shift, "layer", EPS) @ weight, gate)
         return [x.sum()]
 
-    row, width = (shape[0], 1, shape[2]), shape[2]
-    inputs = uniform(scale=row, shift=row, gate=row, x=shape, **dict.fromkeys(TRAINED[1:], (width, width)))
+    row, hidden_size = (shape[0], 1, shape[2]), shape[2]
+    inputs = uniform(
+        scale=row, shift=row, gate=row, x=shape, **dict.fromkeys(TRAINED[1:], (hidden_size, hidden_size))
+    )
     inputs["x"] += 1  # A mean of 1 keeps the summed loss from cancelling to nearly zero.
     for name in TRAINED[1:]:
-        inputs[name] *= 3 / width**0.5
+        inputs[name] *= 3 / hidden_size**0.5
     return sh.grad_with_loss(graph_of(loss, inputs), TRAINED), inputs
 
 
@@ -95,7 +109,7 @@ def llama_weights(model: Llama, storage: str | None = None) -> dict[str, Weight]
     """Return random bfloat16 or quantised weights. For speed, all matrices are slices of one random array."""
     rng, shapes = np.random.default_rng(0), dict(model.shapes())
     (noise,) = uniform(noise=(2 * max(map(math.prod, shapes.values())),)).values()
-    pool = (noise * np.float32(3 / model.width**0.5)).astype(DType.bfloat16.numpy)
+    pool = (noise * np.float32(3 / model.hidden_size**0.5)).astype(DType.bfloat16.numpy)
 
     def weight(shape: Shape) -> Weight:
         if len(shape) == 1:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import THREADS
+from shoal.backends.cpu.native_functions import native
 from shoal.backends.cpu.target_machine import host_machine
-from shoal.backends.cpu.thread_pool import native
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder
 
@@ -33,7 +33,7 @@ class ReadLoop:
                     total.set(total.get() + k.load(memory, offset + stream * _STREAM_LENGTH, lanes))
             for stream, total in enumerate(sums):
                 k.store(result, stream * lanes, total.get())
-            k.finish()
+            k.ret()
 
         self._loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(native(read_loop))
         self._memory = np.ones((THREADS, _STREAMS, _STREAM_LENGTH), np.float32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shoal import mesh
 from shoal.mesh.transport.auth import new_token
-from shoal.terminal import silently
+from shoal.terminal import null_log
 
 
 class Scenario(NamedTuple):
@@ -61,7 +61,7 @@ class Testbed:
         ]
         environment = os.environ | {"SHOAL_CPU": self.scenario.node, "SHOAL_TOKEN": token}
         self._start([*self._node_prefix, *node], env=environment, stderr=subprocess.DEVNULL)
-        ranks = mesh.connect(2, engine="zmq", peers=peers, token=token, device="cpu", threads=1, say=silently)
+        ranks = mesh.connect(2, engine="zmq", peers=peers, token=token, device="cpu", threads=1, say=null_log)
         return self._stack.enter_context(ranks)
 
     def throttle(self, enabled: bool) -> None:

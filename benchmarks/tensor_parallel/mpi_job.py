@@ -11,13 +11,13 @@ from mpi4py import MPI
 
 from benchmarks.mesh.job_rounds import serve_rounds
 from benchmarks.tensor_parallel import ALL_REDUCES, WIDTH
-from shoal.mesh.diagnostics.all_reduce_bench import rows_for
+from shoal.mesh.diagnostics.all_reduce_bench import make_operands
 
 _WARM_UP = 200
 _POLL_SECONDS = 0.02
 
 world = MPI.COMM_WORLD
-rows, total = rows_for(world.size, WIDTH)[:, 0].copy(), np.zeros(WIDTH, np.float32)
+rows, total = make_operands(world.size, WIDTH)[:, 0].copy(), np.zeros(WIDTH, np.float32)
 request = world.Allreduce_init(rows[world.rank], total, MPI.SUM)
 
 

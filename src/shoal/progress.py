@@ -25,7 +25,7 @@ def task(label: str, total: float | None, unit: str = "") -> contextlib.Abstract
 
 
 @contextlib.contextmanager
-def shown_by(display: Display) -> Iterator[None]:
+def use_display(display: Display) -> Iterator[None]:
     """Send the progress of all tasks that start within this block to `display`."""
     token = _display.set(display)
     try:

@@ -12,10 +12,10 @@ from shoal.backends.base import Backend
 from shoal.errors import ShoalError
 from shoal.ir import Graph, verify
 from shoal.plan import accelerator_files, checked_sizes
-from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 from shoal.runtime.segments import compile_graph
 from shoal.system import collector_paused, usable_cores
+from shoal.system.memory import allocating
 
 if TYPE_CHECKING:
     from shoal.plan.auto_device import LocalDevices
@@ -50,7 +50,7 @@ class Session:
     @functools.cached_property
     def backend(self) -> Backend:
         """The session's back end. For `auto` it is the last graph's, or the fastest before any compile."""
-        return self._auto_devices.strongest() if self._auto_devices else self._backend
+        return self._auto_devices.fastest_backend() if self._auto_devices else self._backend
 
     @functools.cached_property
     def device(self) -> str:
@@ -77,7 +77,7 @@ class Session:
         return f"Session({self.device!r}, threads={self.threads})"
 
 
-def session_over(backend: Backend) -> Session:
+def session_for_backend(backend: Backend) -> Session:
     """Create a session on a back end object that no device name selects, such as a browser tab's."""
     session = Session("reference", backend.threads)
     session._backend = backend

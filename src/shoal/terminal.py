@@ -30,7 +30,7 @@ def log(text: str) -> None:
     print(escape_lines(text), file=sys.stderr, flush=True)
 
 
-def silently(text: str) -> None:
+def null_log(text: str) -> None:
     """A log function that discards the message."""
 
 

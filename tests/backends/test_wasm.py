@@ -18,7 +18,7 @@ from shoal.formats.quantizer import quantize
 from shoal.kernels.lang.target import WASM
 from shoal.ops.block_quantization import dequantize
 from shoal.runtime import op_table
-from shoal.session import session_over
+from shoal.session import session_for_backend
 
 EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2, -3, 0.5, 5e-324, -1e-310, 1.7e308, 709.7, -745.1]
 MAX_ULPS = {"exp": 1, "log": 1, "tanh": 3, "erf": 4, "sin": 3, "cos": 3}
@@ -26,8 +26,8 @@ MAX_ULPS = {"exp": 1, "log": 1, "tanh": 3, "erf": 4, "sin": 3, "cos": 3}
 
 @pytest.fixture(scope="module")
 def wasm():
-    with browsers.chromium() as browser, browsers.lone_tab(browser) as backend:
-        yield session_over(backend)
+    with browsers.chromium() as browser, browsers.standalone_tab(browser) as backend:
+        yield session_for_backend(backend)
 
 
 def compile_both(wasm, graph, oracle="reference"):

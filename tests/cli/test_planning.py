@@ -43,7 +43,9 @@ def models_and_machines(tmp_path, monkeypatch):
 def test_calibrate_measures_once_and_plan_then_uses_its_profile(shoal, monkeypatch):
     monkeypatch.setattr(calibration, "_ROUNDS", 1)
     monkeypatch.setattr(
-        microbenchmarks, "products", lambda *_, every=microbenchmarks.products, **__: every(1, 1)[:1]
+        microbenchmarks,
+        "gemm_benchmarks",
+        lambda *_, every=microbenchmarks.gemm_benchmarks, **__: every(1, 1)[:1],
     )
     assert "`shoal calibrate` measures this machine" in shoal("plan mlp.shoal")
     first = shoal("calibrate --json", may_warn=True)  # a busy machine gives a warning

@@ -63,7 +63,7 @@ def spelled_out_rms_norm(x):
     ],
 )
 def test_spelled_out_ops_are_recognised(name, function):
-    assert checked_plan(function, (2, 6, 16)).raised.outputs["output_0"].op.name == name
+    assert checked_plan(function, (2, 6, 16)).high_level.outputs["output_0"].op.name == name
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_spelled_out_ops_are_recognised(name, function):
     ],
 )
 def test_near_misses_are_left_alone(function):
-    found = {node.op.name for node in checked_plan(function, (2, 6, 16)).raised.nodes}
+    found = {node.op.name for node in checked_plan(function, (2, 6, 16)).high_level.nodes}
     assert not found & {"gelu", "rms_norm", "layer_norm", "attention"}
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_graphs import ARRANGEMENTS
+from random_graphs import OPERAND_LAYOUTS
 from support import assert_close, random_array, run, trace
 
 import shoal as sh
@@ -36,7 +36,7 @@ def test_weights_that_are_all_equal_are_still_prepacked():
     assert launch.buffers[launch.template.right.buffer].role == "weight"
 
 
-@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+@pytest.mark.parametrize("arrange", OPERAND_LAYOUTS.values(), ids=OPERAND_LAYOUTS)
 def test_panels_that_are_not_dense_are_copied(arrange):
     rng, width = np.random.default_rng(0), target_machine.host_machine().target.tile_width(DType.float32)
     x, data = random_array(rng, (3, 5, 7)), random_array(rng, (3, 2, 7, width))

@@ -19,7 +19,7 @@ def with_weights(step, *, backwards=False):
     graph, rng = sh.Graph(), np.random.default_rng(0)
     w = graph.param("w", (WIDTH, WIDTH), value=rng.normal(size=(WIDTH, WIDTH)) / WIDTH**0.5)
     a, b = (graph.input(name, ("batch", WIDTH)) for name in "ab")
-    rows = graph.input("rows", ("batch", "time", WIDTH)).swapaxes(0, 1)
+    rows = graph.input("rows", ("batch", "trip", WIDTH)).swapaxes(0, 1)
     results = loops.scan(
         lambda *values: step(w, b, *values), [a, ops.tanh(b)], [ops.flip(rows, 0) if backwards else rows]
     )

@@ -41,7 +41,7 @@ def test_attention_scales_queries_and_keys_before_their_matmul(query, key, q_sca
     arrays = np.float32([[query]] * 2), np.float32([[key, -key]]), np.float32([[1], [2]])
     assert_matches_unoptimised(attend, *arrays, device=device)
     assert (
-        make_launch_plan(trace(attend, *arrays)[0], capabilities(AVX2)).raised.results[0].op.name
+        make_launch_plan(trace(attend, *arrays)[0], capabilities(AVX2)).high_level.results[0].op.name
         == "attention"
     )
 

@@ -93,7 +93,7 @@ def test_a_model_downloads_once_with_its_data(hub, capfd):
         yield amounts.append
         tasks[label] = (total, sum(amounts), unit)
 
-    with progress.shown_by(display):
+    with progress.use_display(display):
         assert sh.load("hf://owner/repo/onnx/model.onnx").arrays["w"].tolist() == [1, 2, 3]
     assert list(tasks) == ["Downloading onnx/model.onnx", "Downloading onnx/model.data"]
     assert tasks["Downloading onnx/model.data"] == (12, 12, "B")
@@ -147,12 +147,12 @@ def test_a_failed_request_does_not_make_an_optional_file_absent(hub, status):
     with pytest.raises(sh.ShoalError, match=rf"generation_config.json .*HTTP {status}"):
         llm.load("owner/repo", "reference")
     hub.failing.clear()
-    assert HfCheckpoint("hf://owner/repo/config.json").offers("generation_config.json")
+    assert HfCheckpoint("hf://owner/repo/config.json").fetch_if_exists("generation_config.json")
 
 
 def test_a_mirror_that_answers_a_bare_404_lacks_the_optional_file(hub):
     hub.failing["onnx/added_tokens.json"] = 404
-    assert not HfCheckpoint("hf://owner/repo/onnx/model.onnx").offers("added_tokens.json")
+    assert not HfCheckpoint("hf://owner/repo/onnx/model.onnx").fetch_if_exists("added_tokens.json")
 
 
 def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cached(hub, monkeypatch):
@@ -160,21 +160,21 @@ def test_offline_an_unknown_optional_file_is_a_warning_once_the_weights_are_cach
     folder = HfCheckpoint("hf://owner/repo/config.json")
     with monkeypatch.context() as offline, pytest.raises(sh.ShoalError, match="cannot be reached"):
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
-        folder.offers("generation_config.json")
+        folder.fetch_if_exists("generation_config.json")
     folder.weights()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.warns(UserWarning, match="generation_config.json is not cached"):
-        assert not folder.offers("generation_config.json")
+        assert not folder.fetch_if_exists("generation_config.json")
 
 
 def test_a_warm_start_does_not_import_the_client(hub):
     uri = "hf://owner/repo/onnx/model.onnx"
-    assert not HfCheckpoint(uri).offers("notes.txt")
+    assert not HfCheckpoint(uri).fetch_if_exists("notes.txt")
     sh.load(uri)
     script = (
         "import sys, shoal; from shoal.formats.hf_checkpoint import HfCheckpoint\n"
         "sys.modules['huggingface_hub'] = None\n"
-        f"print(shoal.load({uri!r}).arrays['w'], HfCheckpoint({uri!r}).offers('notes.txt'))"
+        f"print(shoal.load({uri!r}).arrays['w'], HfCheckpoint({uri!r}).fetch_if_exists('notes.txt'))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.] False\n"
 

@@ -16,9 +16,9 @@ import shoal as sh
 from shoal import ops, train
 from shoal.formats import gguf
 from shoal.formats.array_files import read_arrays
-from shoal.system.mapped_files import MOST_COPIED_BYTES
+from shoal.system.mapped_files import MAX_COPIED_BYTES
 
-W = np.arange(1, MOST_COPIED_BYTES // 4 + 2, dtype=np.float32)
+W = np.arange(1, MAX_COPIED_BYTES // 4 + 2, dtype=np.float32)
 CHANGED = "weights was changed in place"
 X = {"x": np.float32(1)}
 
@@ -168,7 +168,7 @@ def test_inputs_do_not_depend_on_the_file(damage):
 
 def test_gguf_metadata_does_not_depend_on_the_file(damage):
     tiny.write_gguf(Path("weights"), {"scores": [1.0, 2.0]}, {"w": W})
-    metadata = gguf.read_parts("weights").metadata
+    metadata = gguf.read_shards("weights").metadata
     damage()
     np.testing.assert_array_equal(metadata["scores"], [1, 2])
 

@@ -44,7 +44,7 @@ def assert_has_the_weights(graph):
 @pytest.fixture
 def external(onnx_file, monkeypatch):
     """A model whose weights are in `weights.bin`, which is memory-mapped even though it is small."""
-    monkeypatch.setattr("shoal.system.mapped_files.MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("shoal.system.mapped_files.MAX_COPIED_BYTES", 0)
     path = onnx_file(SUM, **WEIGHTS)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     return path
@@ -116,7 +116,7 @@ def test_the_last_member_of_a_oneof_wins():
 
 
 def test_weights_are_views_of_the_file(onnx_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.system.mapped_files.MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("shoal.system.mapped_files.MAX_COPIED_BYTES", 0)
     assert_has_the_weights(sh.load(onnx_file(SUM, path=tmp_path / "modèle sans suffixe", **WEIGHTS)))
 
 

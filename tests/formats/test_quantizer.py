@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import shoal as sh
-from shoal.formats.quantizer import fitting_format, quantize
+from shoal.formats.quantizer import format_for_row_length, quantize
 from shoal.ir import DType
 from shoal.ir.block_formats import BLOCK_FORMATS
 
@@ -42,5 +42,9 @@ def test_non_finite_and_huge_values_are_refused(format, number):
 
 
 def test_a_row_length_that_is_not_whole_blocks_falls_back_to_another_format():
-    assert [fitting_format(format, 576) for format in ("Q4_K", "Q5_K", "Q6_K")] == ["Q4_0", "Q5_0", "Q8_0"]
-    assert (fitting_format("Q4_K", 512), fitting_format("Q4_0", 48)) == ("Q4_K", None)
+    assert [format_for_row_length(format, 576) for format in ("Q4_K", "Q5_K", "Q6_K")] == [
+        "Q4_0",
+        "Q5_0",
+        "Q8_0",
+    ]
+    assert (format_for_row_length("Q4_K", 512), format_for_row_length("Q4_0", 48)) == ("Q4_K", None)

@@ -11,8 +11,8 @@ from shoal import ops
 from shoal.backends.gpu import CAPABILITIES
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.kernels.gpu.builder import Gpu
-from shoal.kernels.gpu.schedule_selection import choose
+from shoal.kernels.gpu.builder import GpuFeatures
+from shoal.kernels.gpu.schedule_selection import gpu_schedule
 
 pytestmark = pytest.mark.every_device(but=["cpu", "reference", "mlx"])
 
@@ -29,7 +29,7 @@ def check(function, *operands, device, dynamic=False):
 
 def steps(graph, gpu):
     launches = make_launch_plan(graph, CAPABILITIES).launches
-    return [step for launch in launches for step in choose(launch.template, int, gpu).steps]
+    return [step for launch in launches for step in gpu_schedule(launch.template, int, gpu).steps]
 
 
 def linear_relu(weights):
@@ -58,7 +58,7 @@ def test_a_fused_backward_op_is_one_pass_that_sums_its_columns(shape, device):
     row = (shape[0], 1, shape[2])
     forward, inputs = trace(ops.ada_layer_norm, *arrays(shape, row, row))
     graph, inputs["d_output"] = sh.grad_with_loss(forward, list(inputs)), arrays(shape)[0][::-1] ** 2
-    assert any(step.name == "reduce" and step.rows_per_block > 1 for step in steps(graph, Gpu()))
+    assert any(step.name == "reduce" and step.rows_per_block > 1 for step in steps(graph, GpuFeatures()))
     assert_close(*(sh.Session(each).compile(graph).run(inputs) for each in (device, "reference")))
 
 
@@ -74,7 +74,7 @@ def test_matmuls_in_any_layout(shapes, transposed, device):
 
 def test_a_matmul_large_enough_for_wide_tiles(device):
     operands = arrays((32, 130, 3), (32, 3, 132))
-    assert [step.width for step in steps(trace(ops.matmul, *operands)[0], Gpu())] == [128]
+    assert [step.width for step in steps(trace(ops.matmul, *operands)[0], GpuFeatures())] == [128]
     check(ops.matmul, *operands, device=device)
 
 
@@ -93,7 +93,7 @@ def test_one_gemv_and_one_gemm_kernel_serve_every_m(stored, device):
 def test_only_large_matmuls_with_plain_strides_go_to_blas():
     def kinds(function, *shapes):
         graph = trace(function, *arrays(*shapes))[0]
-        return [type(step).__name__ for step in steps(graph, Gpu(has_blas=True))]
+        return [type(step).__name__ for step in steps(graph, GpuFeatures(has_blas=True))]
 
     (halves,) = arrays((256, 256), dtype="bfloat16")
     assert kinds(ops.matmul, (256, 256), (256, 256)) == ["BlasGemm"]
@@ -127,7 +127,7 @@ def test_attention_over_several_blocks_of_keys(device):
 
 
 @pytest.mark.parametrize("spelled_out", [False, True])
-def test_workgroups_that_share_a_querys_keys_keep_the_edge_cases(spelled_out, device):
+def test_split_kv_attention_keeps_the_edge_cases(spelled_out, device):
     def attend(q, k, v, mask):
         if spelled_out:
             return ops.softmax(q @ k.swapaxes(-1, -2) + mask) @ v + 1
@@ -135,7 +135,7 @@ def test_workgroups_that_share_a_querys_keys_keep_the_edge_cases(spelled_out, de
 
     *operands, mask = arrays((5, 1, 4), (5, 700, 4), (5, 700, 3), (5, 1, 700))
     mask[0], mask[1, :, :600], mask[2, :, 300], mask[3, :, 300] = -np.inf, -np.inf, np.nan, 200
-    chosen = [step.name for step in steps(trace(attend, *operands, mask)[0], Gpu())]
+    chosen = [step.name for step in steps(trace(attend, *operands, mask)[0], GpuFeatures())]
     assert chosen == ["query_attention", "merge_attention"]
     check(attend, *operands, mask, device=device)
 

@@ -9,7 +9,7 @@ from shoal.kernels.lang.layout import Layout
 
 
 def addresses(layout):
-    sub_axes = layout.runs
+    sub_axes = layout.sub_axes
     offsets = [
         sum(i * sub.stride for i, sub in zip(indices, sub_axes))
         for indices in itertools.product(*(range(r.size) for r in sub_axes))

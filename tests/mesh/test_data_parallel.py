@@ -86,7 +86,7 @@ def test_a_job_resumes_with_the_same_bits_or_at_another_world_size(mesh3, tmp_pa
     with pytest.raises(sh.ShoalError, match="its data came in the order"):
         mesh3.train(dataclasses.replace(job, batch_size=9))
     job.checkpoint.write_bytes(halfway)
-    monkeypatch.setattr(sharded_step, "_LARGEST_BUCKET", 16)
+    monkeypatch.setattr(sharded_step, "_MAX_BUCKET_SIZE", 16)
     with mesh.connect(1) as alone:
         assert_params_close(alone.train(job), uninterrupted)
 

@@ -105,5 +105,5 @@ def test_a_later_pipeline_frees_the_earlier_ones_stages_on_every_rank(alive):
         earlier = ranks.compile(graph)
         assert len(earlier.placement) == alive().count("Program") == 3
         later = ranks.pipeline([mesh.Stage(graph)])
-        ranks.crew.list_devices()  # a worker that replies has handled all earlier requests
+        ranks.client.list_devices()  # a worker that replies has handled all earlier requests
         assert len(later.placement) == alive().count("Program") == 1

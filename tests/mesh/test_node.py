@@ -146,7 +146,7 @@ def test_bad_requests_are_refused_and_the_node_serves_on(node):
     escaping = {"w": m.TensorDigest("../../token", sh.ir.DType.uint8, (1,))}
     node("a")
     with node.connect(2) as ranks:
-        client = ranks.crew
+        client = ranks.client
         for request, tensors, message in (
             (m.StartTraining(), {}, "out of order"),
             (m.Ack(), {}, "malformed"),

@@ -114,14 +114,14 @@ def test_a_shard_on_the_cpu_is_one_native_segment(mesh3):
 
 def test_a_device_without_a_native_all_reduce_takes_part(mesh3):
     stage, group = mesh.Stage(network(), device="reference"), RankGroup((0, 1, 2), (1, 1, 1))
-    assert_matches_local(mesh.Pipeline(mesh3.crew, [stage], None, [group]), network(), feed(3))
+    assert_matches_local(mesh.Pipeline(mesh3.client, [stage], None, [group]), network(), feed(3))
 
 
 def test_ranks_pinned_to_different_cores_are_not_oversubscribed(mesh3, monkeypatch):
     for node, core in zip(mesh3.nodes, (4, 5, 5)):
         monkeypatch.setattr(node, "affinity", (core,))
         monkeypatch.setattr(node, "figures", dataclasses.replace(node.figures, cores=1))
-    assert [mesh3.crew.create_tp_group(ranks).oversubscribed for ranks in ([0, 1], [1, 2])] == [False, True]
+    assert [mesh3.client.create_tp_group(ranks).oversubscribed for ranks in ([0, 1], [1, 2])] == [False, True]
 
 
 def test_the_bench_finds_exact_sums(mesh3, transport):
@@ -151,7 +151,7 @@ def test_the_message_all_reduce_reuses_its_buffers(mesh3, transport, monkeypatch
 
 def test_the_bench_detects_wrong_results():
     """The all-reduces here cover cached stores, streaming stores, and whichever of those proved faster."""
-    rows, matmul = bench.rows_for(3, 64), bench.ShardedMatmul(2)
+    rows, matmul = bench.make_operands(3, 64), bench.ShardedMatmul(2)
     with ThreadPoolExecutor(3) as threads:
         times = list(threads.map(time_all_reduce, shared_endpoints(3, 256), rows, [20] * 3))
     assert bench.verify_all_reduce(rows, times, "").passed
@@ -226,7 +226,7 @@ def test_a_killed_rank_gives_an_error_and_leaves_no_shared_memory():
     with mesh.connect(2, local=True, threads=1) as ranks:
         sharded = ranks.compile(network(), placement="0+1")
         sharded.run(feed(1))
-        name = ranks.crew.shared_memory.secret
+        name = ranks.client.shared_memory.secret
         assert f"/memfd:shoal-mesh-{name} (deleted)" in maps_of(
             "self"
         )  # a memfd has no name in the file system

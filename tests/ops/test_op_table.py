@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_graphs import ARRANGEMENTS
+from random_graphs import OPERAND_LAYOUTS
 from support import CHOSEN_DEVICES, SAMPLES, assert_close, trace
 
 import shoal as sh
@@ -49,7 +49,7 @@ def test_decomposition_matches_the_reference(sample):
 @pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
 def test_device_matches_the_reference(case, device):
     thorough = device in THOROUGH or device in CHOSEN_DEVICES
-    dtypes = case.sample.dtypes if thorough else case.few_dtypes
+    dtypes = case.sample.dtypes if thorough else case.quick_dtypes
     outcomes = op_table.check(open_backend(device, 2), case, dtypes)
     assert [outcome for outcome in outcomes if outcome.verdict == "failed"] == []
     assert {outcome.dtype for outcome in outcomes} == set(dtypes)
@@ -60,7 +60,7 @@ def test_operands_may_be_uniform_constant_broadcast_or_transposed(number):
     """Each sample is tested with one combination of operand kinds, and the combinations rotate across
     samples."""
     (sample,), graph, inputs = SAMPLES[number].values, sh.Graph(), {}
-    arrangements, arrays = [*ARRANGEMENTS.values()], operands(sample, sample.dtypes[0])
+    arrangements, arrays = [*OPERAND_LAYOUTS.values()], operands(sample, sample.dtypes[0])
 
     def as_input(array):
         inputs[name := f"x{len(inputs)}"] = np.array(array, order="C")
@@ -99,5 +99,5 @@ def test_gradients_match_the_reference_in_float32(case, device):
 
 def test_the_short_table_has_every_dtype_and_each_op_in_its_first():
     cases = op_table.cases()
-    assert {dtype for case in cases for dtype in case.few_dtypes} == set(DType)
-    assert all(case.few_dtypes[0] == case.sample.dtypes[0] for case in cases)
+    assert {dtype for case in cases for dtype in case.quick_dtypes} == set(DType)
+    assert all(case.quick_dtypes[0] == case.sample.dtypes[0] for case in cases)

@@ -13,7 +13,7 @@ from shoal.ir.sizes import evaluate
 from shoal.plan import calibration_folder
 from shoal.plan.cost import calibration, calibration_cache
 from shoal.plan.cost.cost_model import CostModel, op_seconds
-from shoal.session import session_over
+from shoal.session import session_for_backend
 
 GPU = Device("gpu", "a GPU", memory=1 << 30)
 OVERHEADS = {"dispatch_seconds": 1e-4, "round_trip_seconds": 1e-3}
@@ -47,7 +47,7 @@ def gpu(clock):
                 raise sh.ShoalError("no bfloat16")
             return Timed(graph)
 
-    return session_over(FakeGpu(3, GPU))
+    return session_for_backend(FakeGpu(3, GPU))
 
 
 def test_a_device_profile_is_recovered_and_saved_by_hardware_and_version(gpu, clock, monkeypatch):

@@ -16,7 +16,7 @@ from shoal.models import DiT
 from shoal.models.llama import Llama
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.evaluate import evaluate_node
-from shoal.plan.partition.tensor_parallel import deal, sharded_regions, shards
+from shoal.plan.partition.tensor_parallel import sharded_regions, shards, split_units
 from shoal.runtime.inputs import check_inputs
 
 
@@ -210,9 +210,9 @@ def test_random_graphs(seed):
 
 
 def test_units_are_split_so_that_the_last_rank_finishes_soonest():
-    assert deal(3, [1, 1]) == [2, 1] and deal(3, [1, 1, 1, 1]) == [1, 1, 1, 0]
-    assert deal(3, [1, 4]) == [0, 3] and deal(1536, [3, 1]) == [1152, 384]
-    assert deal(50257, [1, 1, 0]) == [25120, 25137, 0]
+    assert split_units(3, [1, 1]) == [2, 1] and split_units(3, [1, 1, 1, 1]) == [1, 1, 1, 0]
+    assert split_units(3, [1, 4]) == [0, 3] and split_units(1536, [3, 1]) == [1152, 384]
+    assert split_units(50257, [1, 1, 0]) == [25120, 25137, 0]
     for shares in ([], [0, 0], [1, -1], [1, np.nan], [np.inf, 1]):
         with pytest.raises(sh.ShoalError, match="shares must be"):
-            deal(8, shares)
+            split_units(8, shares)

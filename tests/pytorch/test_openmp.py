@@ -12,14 +12,14 @@ from support import trace
 
 import shoal as sh
 from shoal.backends.cpu.openmp import OpenMpBackend
-from shoal.session import session_over
+from shoal.session import session_for_backend
 
 X = np.random.default_rng(0).standard_normal((192, 192), np.float32)
 GRAPH, INPUTS = trace(lambda x, rows: sh.ops.take(x @ x, rows, 0), X, np.arange(192))
 
 
 def on_openmp(library=torch._C.__file__):
-    return session_over(OpenMpBackend(3, library)).compile(GRAPH)
+    return session_for_backend(OpenMpBackend(3, library)).compile(GRAPH)
 
 
 @pytest.fixture(scope="module")

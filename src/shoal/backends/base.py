@@ -115,14 +115,15 @@ class DeviceArrays(abc.ABC):
     """A back end's support for inputs and outputs that stay in device memory."""
 
     @abc.abstractmethod
-    def adopt(self, data: Any, dtype: DType, what: str) -> Any:
+    def import_array(self, data: Any, dtype: DType, what: str) -> Any:
         """Import a user's device array in the dtype and layout that kernels need. Host data gives None."""
 
     @abc.abstractmethod
     def run(
         self, executable: Executable, inputs: Sequence[Any], sizes: Mapping[str, int], *, fetch: bool
     ) -> list[Any]:
-        """Like `Executable.run`, but on inputs from `adopt` too. `fetch` copies outputs to the host."""
+        """Like `Executable.run`, but on inputs from `import_array` too. `fetch` copies outputs to the
+        host."""
 
 
 class Executable(abc.ABC):

@@ -13,7 +13,7 @@ from shoal.ops.indexing import index_error
 
 
 def kernel_report(name: str, launch: Launch, sizes: Mapping[str, int]) -> KernelReport:
-    calls = launch.loop.times if launch.loop else 1
+    calls = launch.loop.trip_count if launch.loop else 1
     return KernelReport(
         name,
         tuple(node.op.name for node in launch.nodes),

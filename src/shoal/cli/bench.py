@@ -14,10 +14,10 @@ from shoal.cli.formatting import duration, format_number, ops_text, pluralize, s
 from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
-from shoal.formats.files import writing
+from shoal.formats.files import atomic_write
 from shoal.ir import Array
 from shoal.runtime import profiling
-from shoal.runtime.profiling import Timed
+from shoal.runtime.profiling import TimedKernel
 from shoal.runtime.program import Program
 from shoal.session import Session
 
@@ -53,7 +53,7 @@ def bench(
     if trace is not None:
         if not profile:
             raise ShoalError(f"there is nothing to trace: {output.NO_KERNEL_LIST}")
-        with writing(trace) as scratch:
+        with atomic_write(trace) as scratch:
             scratch.write_text(json.dumps(profiling.chrome_trace(profile)))
     total = sum(seconds for _, seconds in profile)
     if as_json:
@@ -88,7 +88,7 @@ def _time_runs(program: Program, inputs: Mapping[str, Array], runs: int | None) 
     return times
 
 
-def _rates(launches: Sequence[Timed], total: float) -> dict[str, Any]:
+def _rates(launches: Sequence[TimedKernel], total: float) -> dict[str, Any]:
     """Return the launches' total time, share and throughput. A time too short to measure gives rates of 0."""
     seconds = sum(launch.seconds for launch in launches)
     per_nanosecond = 1e-9 / seconds if seconds else 0.0
@@ -100,7 +100,7 @@ def _rates(launches: Sequence[Timed], total: float) -> dict[str, Any]:
     }
 
 
-def _rows(profile: Sequence[Timed], total: float, top: int) -> Iterator[list[object]]:
+def _rows(profile: Sequence[TimedKernel], total: float, top: int) -> Iterator[list[object]]:
     """Yield a table row for each of the `top` slowest kernels and shapes, and one row for all the rest."""
     by_kernel = defaultdict(list)
     for launch in profile:

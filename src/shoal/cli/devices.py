@@ -64,7 +64,7 @@ def _check(device: Device, all_dtypes: bool) -> dict[str, Any]:
     outcomes = []
     with progress.task(f"Checking {device.name}", len(cases), "samples") as advance:
         for case in cases:
-            outcomes += op_table.check(backend, case, case.sample.dtypes if all_dtypes else case.few_dtypes)
+            outcomes += op_table.check(backend, case, case.sample.dtypes if all_dtypes else case.quick_dtypes)
             advance(1)
     counts = Counter(outcome.verdict for outcome in outcomes)
     totals = {verdict: counts[verdict] for verdict in ("passed", "failed", "lacking")}

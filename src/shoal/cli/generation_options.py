@@ -16,7 +16,7 @@ from shoal.terminal import log
 
 if TYPE_CHECKING:
     from shoal import llm
-    from shoal.llm.loading import Prepared
+    from shoal.llm.loading import PreparedModel
     from shoal.llm.prompts import PromptEncoder
 
 MAX_STDIN_CHARS = 1 << 26
@@ -101,10 +101,10 @@ def load_model(
 
     context, quantize, device, threads, placement = settings
 
-    def prepare() -> Prepared:
+    def prepare() -> PreparedModel:
         prepared = loading.prepare(name, context, quantize)
         _warn_overridden_options(prepared, context, quantize)
-        check_prompt(PromptEncoder(name, prepared.source, prepared.capacity))
+        check_prompt(PromptEncoder(name, prepared.checkpoint, prepared.capacity))
         return prepared
 
     placement = placement_options.resolve(placement, mesh_args)
@@ -126,13 +126,13 @@ def load_model(
         yield model
 
 
-def _warn_overridden_options(prepared: Prepared, context: int | None, quantize: str | None) -> None:
+def _warn_overridden_options(prepared: PreparedModel, context: int | None, quantize: str | None) -> None:
     """Warn if the model cannot honour `--context` or `--quantize` as given."""
     if context and context > prepared.capacity:
         log(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")
     if quantize is None:
         return
-    requested, weights = quantize.upper(), prepared.source.weights
+    requested, weights = quantize.upper(), prepared.checkpoint.weights
     stored = {weight.runnable_format for weight in weights.values()}
     if unchanged := [format for format in BLOCK_FORMATS if format in stored and format != requested]:
         log(

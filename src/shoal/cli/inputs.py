@@ -20,7 +20,7 @@ from shoal.ir import Array, Dim, DType, Graph
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate, names_in, names_within
 from shoal.ops.evaluate import check_requirements
-from shoal.runtime.inputs import clean, solve_sizes, unknown_name
+from shoal.runtime.inputs import as_contiguous, solve_sizes, unknown_name
 from shoal.system import require_memory
 
 DEFAULT_BATCH, DEFAULT_SIZE = 1, 16
@@ -84,7 +84,9 @@ def make_inputs(
     for option in files or ():
         path, loaded = _read_option(graph, option)
         for name, values in loaded.items():
-            arrays[name] = clean(as_array(values, graph.inputs[name].dtype, f"input {name!r} in {path}"))
+            arrays[name] = as_contiguous(
+                as_array(values, graph.inputs[name].dtype, f"input {name!r} in {path}")
+            )
             sources[name] = path
     sizes = choose_sizes(graph, dimensions, {name: array.shape for name, array in arrays.items()})
     with sizes.explain_defaults():

@@ -89,10 +89,10 @@ def _load_graph(
 ) -> tuple[Graph, DimSizes]:
     """Return the model's graph, and the sizes to plan for. A language model defaults to one decode step."""
     if _is_language_model(model):
-        from shoal.llm.loading import decoding_sizes, outline
+        from shoal.llm.loading import decode_sizes, outline
 
         graph, capacity = outline(model, context, quantize)
-        typical = decoding_sizes(capacity) | ({"past": 0} if "seq" in dims else {})
+        typical = decode_sizes(capacity) | ({"past": 0} if "seq" in dims else {})
         values = choose_sizes(graph, typical | dims, {}).values
         if values["past"] + values["seq"] > capacity:
             raise ShoalError(f"past + seq is more than the context of {capacity}: see --dim and --context")

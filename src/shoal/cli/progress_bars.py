@@ -13,7 +13,7 @@ from shoal.terminal import escape
 
 def show_at_terminal() -> contextlib.AbstractContextManager[None]:
     """Draw progress bars for the tasks within this block, if standard error is a terminal."""
-    return progress.shown_by(_bar) if sys.stderr and sys.stderr.isatty() else contextlib.nullcontext()
+    return progress.use_display(_bar) if sys.stderr and sys.stderr.isatty() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.array_files import SUFFIXES, write_arrays
-from shoal.formats.files import writing
+from shoal.formats.files import atomic_write
 from shoal.ir import Array, Graph
 from shoal.ir.verify import verify
 from shoal.runtime.inputs import check_inputs
@@ -89,12 +89,12 @@ def _check_before_waiting(graph: Graph, destination: str | None) -> None:
         return
     if Path(destination).suffix.lower() == ".npy" and len(graph.outputs) != 1:
         raise ShoalError(f"a .npy file holds one array, and there are {len(graph.outputs)}: use .npz")
-    with contextlib.suppress(_Discard), writing(destination):
+    with contextlib.suppress(_Discard), atomic_write(destination):
         raise _Discard
 
 
 class _Discard(Exception):
-    """Raised to leave a `writing` block without replacing the file, which tests that it is writable."""
+    """Raised to leave a `atomic_write` block without replacing the file, which tests that it is writable."""
 
 
 def _statistics(array: Array) -> list[str]:

@@ -11,13 +11,13 @@ from shoal.ir import Array, DType, Shape, Size, Value
 from shoal.ir.sizes import evaluate, product
 from shoal.kernels.lang.layout import Layout, canonical_axis, memoized
 
-TYPICAL_SIZES: dict[str, int] = defaultdict(lambda: 60)
+SIZE_HINTS: dict[str, int] = defaultdict(lambda: 60)
 """The size hint that stands in for every dynamic dimension, in choices that affect speed but not results."""
 
 
 def size_hint(size: Size) -> int:
     """A concrete estimate of a possibly dynamic size, for performance heuristics."""
-    return evaluate(size, TYPICAL_SIZES)
+    return evaluate(size, SIZE_HINTS)
 
 
 @dataclass(eq=False)
@@ -103,14 +103,16 @@ class IterationOrder(NamedTuple):
     @staticmethod
     def by_sub_axes(layout: Layout, shape: Shape) -> IterationOrder:
         """The row-major loop order of a shape, with a separate loop for each sub-axis of `layout`."""
-        return IterationOrder(shape, tuple(sub.size for sub in layout.runs), tuple(range(len(layout.runs))))
+        return IterationOrder(
+            shape, tuple(sub.size for sub in layout.sub_axes), tuple(range(len(layout.sub_axes)))
+        )
 
     @staticmethod
     @memoized
     def from_strides(layout: Layout, shape: Shape) -> IterationOrder | None:
         """The loop order that visits a layout's elements in memory order, or None if the layout is broadcast
         or overlapping."""
-        subs = layout.runs
+        subs = layout.sub_axes
         permutation = sorted(range(len(subs)), key=lambda n: -abs(size_hint(subs[n].stride)))
         extent = 1
         for size, stride in (subs[n] for n in reversed(permutation)):

@@ -34,10 +34,10 @@ from shoal.kernels.lang.layout import Layout
 
 Pass: TypeAlias = Callable[[Graph, Capabilities], Graph]
 
-RAISING: tuple[Pass, ...] = (simplify, recognise)
+HIGH_LEVEL_PASSES: tuple[Pass, ...] = (simplify, recognise)
 """The first passes, which simplify a graph and recognise composite ops. Their output has only ops that users
 know, so error messages and the planner work from it."""
-LOWERING: tuple[Pass, ...] = (
+LOWERING_PASSES: tuple[Pass, ...] = (
     keep_quantised,
     widen,
     group_norm,
@@ -56,7 +56,7 @@ class LaunchPlan:
     """A compiled graph before code generation: its kernel launches in order, and the buffers that
     they use."""
 
-    raised: Graph
+    high_level: Graph
     """The graph after simplification and pattern matching, before it is lowered to primitives."""
     graph: Graph
     launches: list[Launch]
@@ -106,8 +106,8 @@ def run_passes(graph: Graph, passes: Sequence[Pass], capabilities: Capabilities)
 
 
 def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
-    raised = run_passes(graph, RAISING, capabilities)
-    graph = run_passes(raised, LOWERING, capabilities)
+    high_level = run_passes(graph, HIGH_LEVEL_PASSES, capabilities)
+    graph = run_passes(high_level, LOWERING_PASSES, capabilities)
     ctx = Lowering(graph, capabilities)
     inputs = [Buffer(x.dtype, x.size, "input", x) for x in graph.inputs.values()]
     states = {name: Buffer(x.dtype, x.size, "state", x) for name, x in graph.states.items()}
@@ -127,7 +127,7 @@ def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
     _update_states(ctx, graph, states)
     launches = share_kernels(ctx.fuser.schedule.launches(), graph, capabilities)
     caches = [buffer for buffer in states.values() if buffer.value in ctx.updated_in_place]
-    return LaunchPlan(raised, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
+    return LaunchPlan(high_level, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
 
 
 def _run_time_nodes(graph: Graph) -> list[Node]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, as_text, detached_copy, error_context, map_file, writing
+from shoal.formats.files import PathLike, atomic_write, detached_copy, error_context, map_file, path_str
 from shoal.ir import Array, Scalar
 from shoal.ir.dtypes import as_array
 from shoal.system import require_memory
@@ -32,7 +32,7 @@ def read_arrays(path: PathLike, only: str = "") -> dict[str, ArrayLike] | ArrayL
     If a safetensors file has a tensor named `only`, the others are skipped, so their dtypes need not be
     supported.
     """
-    with error_context(f"cannot read {as_text(path)}"):
+    with error_context(f"cannot read {path_str(path)}"):
         data = map_file(path)
         if safetensors.recognizes(data):
             tensors = safetensors.SafetensorsFile(data)
@@ -50,12 +50,12 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
     Only safetensors can store bfloat16, so the other formats get float32 in its place.
     """
-    suffix = Path(as_text(path)).suffix.lower()
+    suffix = Path(path_str(path)).suffix.lower()
     if suffix == ".safetensors":
         safetensors.write(path, arrays)
         return
     arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in arrays.items()}
-    with writing(path) as temporary, temporary.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         if suffix == ".json":
             file.write(json.dumps({name: array.tolist() for name, array in arrays.items()}).encode() + b"\n")
         elif suffix == ".npz":

@@ -65,7 +65,7 @@ class ConfigReader:
         for key, value in values.items():
             self.choice(key, [value], value)
 
-    def refuse_others(self, ignored: Iterable[str] = ()) -> None:
+    def reject_unknown_keys(self, ignored: Iterable[str] = ()) -> None:
         """Raise for a key that no getter has read and that matches no glob pattern in `ignored`.
 
         An unknown key may change what the model computes.

@@ -24,7 +24,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _MIN_RELEASED_BYTES = 1 << 20
 
 
-def as_text(path: PathLike) -> str:
+def path_str(path: PathLike) -> str:
     """Return a path as a str. Anything else, such as a file descriptor, is refused."""
     if not isinstance(path, str | os.PathLike):
         raise ShoalError(f"expected the path of a file, and got {type(path).__name__}")
@@ -77,7 +77,7 @@ def read_range(data: memoryview, start: int, size: int) -> memoryview:
     return data[start : start + size]
 
 
-def stored_size(dtype: DType, shape: Sequence[int]) -> int:
+def checked_nbytes(dtype: DType, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes, after validating its shape, which comes from an untrusted file."""
     try:
         Checks().well_formed(TensorType(dtype, tuple(shape)))
@@ -91,7 +91,7 @@ def view_array(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
 
     Only a bool array is copied, so that every element is exactly 0 or 1.
     """
-    if len(data) != (size := stored_size(dtype, shape)):
+    if len(data) != (size := checked_nbytes(dtype, shape)):
         raise ShoalError(f"{dtype}{list(shape)} takes {size} bytes, and the file has {len(data)}")
     array = np.frombuffer(data, np.uint8) != 0 if dtype is DType.bool else np.frombuffer(data, dtype.numpy)
     array.flags.writeable = False
@@ -108,9 +108,9 @@ def detached_copy(array: Array) -> Array:
 
 
 @contextlib.contextmanager
-def writing(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file that replaces `path` on success. Mappings of the old file stay valid."""
-    with error_context(f"cannot write {as_text(path)}"), _os_errors("its folder does not exist"):
+    with error_context(f"cannot write {path_str(path)}"), _os_errors("its folder does not exist"):
         if os.path.isdir(path or "."):
             raise ShoalError("it is a folder")
         if os.path.exists(path) and not os.path.isfile(path):

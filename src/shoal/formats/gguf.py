@@ -12,11 +12,11 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.formats import hub
 from shoal.formats.files import (
+    checked_nbytes,
     corrupt,
     error_context,
     map_file,
     read_range,
-    stored_size,
     truncated,
     view_array,
 )
@@ -59,7 +59,7 @@ def recognizes(data: memoryview) -> bool:
     return data[: len(MAGIC)] == MAGIC
 
 
-def read_parts(source: str) -> GgufFile:
+def read_shards(source: str) -> GgufFile:
     """Read a GGUF model by path or `hf://` URI. For a split model, `source` is the first shard, and the
     tensors of all shards are returned."""
     first = read(map_file(hub.resolve(source), watch=True))
@@ -171,7 +171,7 @@ def _weight(data: memoryview, start: int, shape: list[int], type_id: int) -> Wei
         if math.prod(shape[-1:]) % size:
             raise corrupt(f"its rows are not whole blocks of {format}")
         shape = [*shape[:-1], shape[-1] // size * nbytes]
-    return Weight(view_array(read_range(data, start, stored_size(dtype, shape)), dtype, shape), format)
+    return Weight(view_array(read_range(data, start, checked_nbytes(dtype, shape)), dtype, shape), format)
 
 
 def _lookup_format(type_id: int) -> str:

@@ -30,20 +30,20 @@ class HfCheckpoint:
         self._anchor = anchor if anchor.startswith(hub.SCHEME) else os.path.abspath(anchor)
         self._folder = hub.resolve(self._anchor).parent
 
-    def holds(self, name: str) -> bool:
+    def has_local(self, name: str) -> bool:
         """Return whether a file is already on this machine, without using the network."""
         return os.path.lexists(self._folder / name)
 
-    def offers(self, name: str) -> bool:
+    def fetch_if_exists(self, name: str) -> bool:
         """Return whether an optional file exists, downloading it if it is on the hub.
 
         A failed request is an error, with one exception: if the hub is unreachable and the weights are
         cached, the file is taken to be absent, with a warning.
         """
         try:
-            return self.holds(name) or hub.fetch_optional(self._anchor, name)
+            return self.has_local(name) or hub.fetch_optional(self._anchor, name)
         except hub.Unreachable:
-            if not self.holds(WEIGHTS) and not self.holds(INDEX):
+            if not self.has_local(WEIGHTS) and not self.has_local(INDEX):
                 raise
         warnings.warn(
             f"{name} is not cached beside {self._anchor}, and the hub cannot be reached to ask whether "
@@ -74,9 +74,9 @@ class HfCheckpoint:
 
     def weights(self) -> dict[str, Weight]:
         """Memory-map every tensor. If there is a safetensors index, only what it lists is loaded."""
-        if self.holds(INDEX) or (not self.holds(WEIGHTS) and self.offers(INDEX)):
+        if self.has_local(INDEX) or (not self.has_local(WEIGHTS) and self.fetch_if_exists(INDEX)):
             return self._sharded_weights()
-        if not self.holds(WEIGHTS) and not self._anchor.startswith(hub.SCHEME):
+        if not self.has_local(WEIGHTS) and not self._anchor.startswith(hub.SCHEME):
             raise ShoalError(
                 f"it has neither {WEIGHTS} nor {INDEX}. Pickled weights are never loaded: "
                 "save them again with transformers' `save_pretrained`"

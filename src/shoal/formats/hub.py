@@ -16,7 +16,7 @@ from typing import Any
 from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats import hub_cache
-from shoal.formats.files import PathLike, as_text
+from shoal.formats.files import PathLike, path_str
 from shoal.formats.hub_cache import HubFile
 
 SCHEME = "hf://"
@@ -58,7 +58,7 @@ def canonical(source: str) -> str:
 
 def resolve(source: PathLike) -> Path:
     """Return the local path of a hub file, downloading it unless it is cached. A path is returned as is."""
-    source = canonical(as_text(source))
+    source = canonical(path_str(source))
     if source.startswith(("http://", "https://")):
         raise ShoalError(f"{source} is not on huggingface.co: download it, and give its path")
     if not source.startswith(SCHEME):

@@ -35,7 +35,7 @@ def quantize(values: Array, format: str) -> Array:
     return packed.reshape(len(values), -1)
 
 
-def fitting_format(format: str, columns: int) -> str | None:
+def format_for_row_length(format: str, columns: int) -> str | None:
     """Return `format` if its block size divides `columns`. Otherwise return the smallest format whose block
     size does and that has at least as many bits per weight, or None if there is none."""
     candidates = [

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, corrupt, error_context, read_range, view_array, writing
+from shoal.formats.files import PathLike, atomic_write, corrupt, error_context, read_range, view_array
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_dtype
 from shoal.system import require_unchanged
@@ -88,7 +88,7 @@ def read(data: memoryview) -> tuple[dict[str, Array], dict[str, str]]:
 def write(path: PathLike, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file atomically. Tensors are ordered widest dtype first, so each one is aligned."""
     ordered = dict(sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])))
-    with writing(path) as temporary, temporary.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         file.write(_encode_header(ordered, metadata))
         for array in ordered.values():
             require_unchanged([array])

@@ -21,7 +21,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub, safetensors
-from shoal.formats.files import error_context, map_file, stored_size, view_array
+from shoal.formats.files import checked_nbytes, error_context, map_file, view_array
 from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import Array, Graph, Value
@@ -75,7 +75,7 @@ def _read_tensor(scheme: str, source: str, query: str, tensor: str) -> Weight:
     if query:
         return Weight(_read_raw(data, query))
     if scheme == "gguf" or (scheme != "safetensors" and gguf.recognizes(data)):
-        return _lookup(gguf.read_parts(source).tensors, tensor)
+        return _lookup(gguf.read_shards(source).tensors, tensor)
     if source.endswith(".index.json"):
         checkpoint = HfCheckpoint(source)
         shard = _lookup(checkpoint.shards(os.path.basename(source)), tensor)
@@ -107,7 +107,7 @@ def _read_raw(data: memoryview, query: str) -> Array:
     dtype, (offset, *shape) = as_dtype(fields.get("dtype", "float32")), map(int, numbers)
     if "shape" not in fields:
         return view_array(data[offset:], dtype, [len(data[offset:]) // dtype.itemsize])
-    return view_array(data[offset : offset + stored_size(dtype, shape)], dtype, shape)
+    return view_array(data[offset : offset + checked_nbytes(dtype, shape)], dtype, shape)
 
 
 def _read_npy(data: memoryview) -> Array:

@@ -72,7 +72,7 @@ def _repository(name: str) -> HfCheckpoint:
 def _from_gguf(name: str) -> ModelCheckpoint:
     if not gguf.recognizes(map_file(hub.resolve(name))):
         raise ShoalError(f"it is not a GGUF file. For safetensors, give the folder with {CONFIG} in it")
-    metadata, tensors = gguf.read_parts(name)
+    metadata, tensors = gguf.read_shards(name)
     return ModelCheckpoint(
         *llama_checkpoint.from_gguf(metadata, tensors),
         from_gguf.stop_ids(metadata),
@@ -86,14 +86,16 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
     with error_context(CONFIG):  # the config is checked before the weights, which may be a long download
         architecture = llama_checkpoint.from_config(config)
     read_tokenizer = functools.cache(lambda: from_hf.from_folder(folder, config))
-    if not folder.holds(WEIGHTS) and not folder.holds(INDEX):
+    if not folder.has_local(WEIGHTS) and not folder.has_local(INDEX):
         if outline:
             is_half = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
             dtype = DType.bfloat16 if is_half else DType.float32
             weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes()}
             return ModelCheckpoint(architecture, weights, set(), read_tokenizer, lambda: None)
         for name in from_hf.FILES:
-            folder.offers(name)  # fetching the tokenizer with the weights lets later loads work offline
+            folder.fetch_if_exists(
+                name
+            )  # fetching the tokenizer with the weights lets later loads work offline
     generation = from_hf.optional_json(folder, "generation_config.json")
     return ModelCheckpoint(
         *llama_checkpoint.with_safetensors(architecture, folder.weights()),

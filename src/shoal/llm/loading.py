@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text, error_context
-from shoal.formats.quantizer import bits_per_weight, fitting_format
+from shoal.formats.files import PathLike, error_context, path_str
+from shoal.formats.quantizer import bits_per_weight, format_for_row_length
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
@@ -33,11 +33,11 @@ _MIN_OUTPUT_FORMAT = "Q6_K"
 more bits than other weights, as in llama.cpp's files."""
 
 
-class Prepared(NamedTuple):
+class PreparedModel(NamedTuple):
     """A model that has been read and validated, but not yet quantised or compiled."""
 
     name: str
-    source: ModelCheckpoint
+    checkpoint: ModelCheckpoint
     capacity: int
     """The number of tokens that the model's KV cache will hold."""
     formats: dict[str, str | None]
@@ -60,28 +60,30 @@ def load(
     matrices that are not quantised already. With a `mesh`, the model is placed on its ranks as by
     `Mesh.compile`, and is placed again on the remaining ranks whenever one is lost.
     """
-    name = as_text(model)
+    name = path_str(model)
     session = mesh.session if mesh else Session(device, threads)
     if mesh is None and placement not in (None, "auto", "single"):
         raise ShoalError(f"the placement {placement!r} shares the work among ranks: give a mesh")
     return compile_model(prepare(name, context, quantize), session, mesh, placement)
 
 
-def compile_model(prepared: Prepared, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
+def compile_model(
+    prepared: PreparedModel, session: Session, mesh: Mesh | None, placement: str | None
+) -> Model:
     name, checkpoint, capacity, formats = prepared
     with error_context(f"cannot load {name}"):
         size = sum(weight.nbytes_as(formats[key]) for key, weight in checkpoint.weights.items())
         if mesh is None:  # in a mesh, each node checks the memory for its own stage
             _require_memory(size, checkpoint.architecture.cache_bytes(capacity), capacity)
         checkpoint = checkpoint._replace(weights=_converted(checkpoint.weights, formats))
-    graph, sizes = checkpoint.architecture.graph(checkpoint.weights, capacity), decoding_sizes(capacity)
+    graph, sizes = checkpoint.architecture.graph(checkpoint.weights, capacity), decode_sizes(capacity)
     if mesh is None:
         program = session.compile(graph, sizes)
         graph.arrays = {}  # the graph has reference cycles, so it would keep the weights after `del model`
         return Model(name, checkpoint, session, program, capacity)
-    from shoal.mesh.parallel.placement import fallback_for
+    from shoal.mesh.parallel.placement import replan_after_loss
 
-    recover = functools.partial(fallback_for, mesh.crew, graph, sizes, placement)
+    recover = functools.partial(replan_after_loss, mesh.client, graph, sizes, placement)
     pipeline = mesh.compile(graph, sizes, placement=placement)
     return Model(name, checkpoint, session, pipeline, capacity, recover)
 
@@ -91,7 +93,7 @@ def outline(model: PathLike, context: int | None = None, quantize: str | None = 
 
     No safetensors are downloaded, and no weights are converted.
     """
-    _, checkpoint, capacity, formats = prepare(as_text(model), context, quantize, outline=True)
+    _, checkpoint, capacity, formats = prepare(path_str(model), context, quantize, outline=True)
     weights = {
         key: x if x.format == formats[key] else placeholder_weight(x.shape, DType.float32, formats[key])
         for key, x in checkpoint.weights.items()
@@ -99,12 +101,12 @@ def outline(model: PathLike, context: int | None = None, quantize: str | None = 
     return checkpoint.architecture.graph(weights, capacity), capacity
 
 
-def decoding_sizes(capacity: int) -> dict[str, int]:
+def decode_sizes(capacity: int) -> dict[str, int]:
     """The dynamic sizes of a typical decode step, which is what the planner optimises a model for."""
     return {"seq": 1, "past": min(_TYPICAL_PAST, capacity - 1), "keep": 1}
 
 
-def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> Prepared:
+def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> PreparedModel:
     """Read and validate a model, and choose its context length and the format of each weight."""
     format = None if quantize is None else str(quantize).upper()
     if format not in (None, *BLOCK_FORMATS):
@@ -113,7 +115,7 @@ def prepare(name: str, context: int | None, quantize: str | None, *, outline: bo
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)
     capacity = min(int(context or DEFAULT_CONTEXT), checkpoint.architecture.context)
-    return Prepared(name, checkpoint, capacity, _choose_formats(checkpoint, format))
+    return PreparedModel(name, checkpoint, capacity, _choose_formats(checkpoint, format))
 
 
 def _choose_formats(checkpoint: ModelCheckpoint, requested: str | None) -> dict[str, str | None]:
@@ -121,7 +123,7 @@ def _choose_formats(checkpoint: ModelCheckpoint, requested: str | None) -> dict[
         if requested is None or weight.runnable_format or weight.array.ndim < 2:
             return weight.runnable_format
         minimum = _MIN_OUTPUT_FORMAT if name == checkpoint.architecture.output_matrix else requested
-        return fitting_format(max(requested, minimum, key=bits_per_weight), weight.shape[-1])
+        return format_for_row_length(max(requested, minimum, key=bits_per_weight), weight.shape[-1])
 
     return {name: planned(name, weight) for name, weight in checkpoint.weights.items()}
 

@@ -38,7 +38,7 @@ class Mesh:
     """
 
     def __init__(self, client: WorkerClient, cleanup: contextlib.ExitStack) -> None:
-        self.crew, self._cleanup = client, cleanup
+        self.client, self._cleanup = client, cleanup
         self.engine, self.world = client.group.engine, client.group.world
         self.session = client.resources.session
 
@@ -48,8 +48,8 @@ class Mesh:
 
         The first access asks the nodes to list their devices, which is slow.
         """
-        self.crew.list_devices()
-        return self.crew.nodes
+        self.client.list_devices()
+        return self.client.nodes
 
     def compile(
         self,
@@ -64,7 +64,7 @@ class Mesh:
         `placement` is passed to the planner: `auto`, a strategy, or a layout such as `0+1,2`. Without it,
         each rank gets one pipeline stage, with about equal FLOPs.
         """
-        return compile_on_mesh(self.crew, graph, sizes, placement, objective)
+        return compile_on_mesh(self.client, graph, sizes, placement, objective)
 
     def pipeline(self, stages: Sequence[Stage], outputs: Sequence[str] | None = None) -> Pipeline:
         """Load these stages, one on each rank, replacing any earlier pipeline.
@@ -72,11 +72,11 @@ class Mesh:
         The coordinator runs the first stage only if there are more stages than workers. `outputs` may name
         outputs of any stage, and defaults to those of the last.
         """
-        return Pipeline(self.crew, stages, outputs)
+        return Pipeline(self.client, stages, outputs)
 
     def train(self, job: Job, on_step: Callable[[int, Metrics], object] | None = None) -> TrainingReport:
         """Run a data-parallel training job on all ranks. An error during training also closes the mesh."""
-        return DataParallelRun(self.crew, job).run(on_step)
+        return DataParallelRun(self.client, job).run(on_step)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -131,7 +131,7 @@ def connect(
     log, resources = say or terminal.log, NodeResources(Session(device, threads), shares=None)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(trim_heap)
-        nodes, join_log = None, terminal.silently if local and not browser else log
+        nodes, join_log = None, terminal.null_log if local and not browser else log
         if local:
             nodes = LocalNodes([f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"])
             cleanup.callback(nodes.close)
@@ -139,7 +139,7 @@ def connect(
         server = init_group.RendezvousServer(world, addresses, listen, token, wait, join_log, gateway)
         group = init_group.mpi_group(world) if on_mpi else server.gather(nodes)
         if group.rank:
-            serve(group, resources, terminal.silently)
+            serve(group, resources, terminal.null_log)
             sys.exit(0)
         client = WorkerClient(cleanup.enter_context(group), resources, log, local=local)
         return Mesh(client, cleanup.pop_all())

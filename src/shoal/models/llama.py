@@ -22,12 +22,12 @@ class Llama:
     """The configuration of a Llama-style decoder. Its weights go by the names that GGUF uses."""
 
     vocabulary: int
-    width: int
+    hidden_size: int
     intermediate_size: int
-    depth: int
+    num_layers: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     eps: float
     context: int
     """The longest sequence that the model supports, after any RoPE scaling."""
@@ -52,13 +52,13 @@ class Llama:
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ShoalError(f"its {self.heads} heads cannot share {self.kv_heads} KV heads evenly")
-        if self.head_size % 2:
-            raise ShoalError(f"its head_dim is {self.head_size}, and RoPE needs an even one")
+        if self.head_dim % 2:
+            raise ShoalError(f"its head_dim is {self.head_dim}, and RoPE needs an even one")
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Yield the name and shape of every weight that the model needs."""
-        hidden, intermediate = self.width, self.intermediate_size
-        q_size, kv_size = self.heads * self.head_size, self.kv_heads * self.head_size
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        q_size, kv_size = self.heads * self.head_dim, self.kv_heads * self.head_dim
         matrices = {
             "attn_q": (q_size, hidden),
             "attn_k": (kv_size, hidden),
@@ -70,9 +70,9 @@ class Llama:
         }
         norms = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
         if self.qk_norm:
-            norms |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
+            norms |= {"attn_q_norm": (self.head_dim,), "attn_k_norm": (self.head_dim,)}
         yield EMBEDDING, (self.vocabulary, hidden)
-        for layer in range(self.depth):
+        for layer in range(self.num_layers):
             for name, shape in {**norms, **matrices}.items():
                 yield f"blk.{layer}.{name}.weight", shape
                 if name in self.biased:
@@ -87,7 +87,7 @@ class Llama:
 
     def cache_bytes(self, capacity: int) -> int:
         """The size of a KV cache that holds `capacity` tokens."""
-        return 2 * self.depth * self.kv_heads * capacity * self.head_size * DType.float32.itemsize
+        return 2 * self.num_layers * self.kv_heads * capacity * self.head_dim * DType.float32.itemsize
 
     def graph(self, weights: Mapping[str, Weight], capacity: int) -> Graph:
         """The graph for both prefill and decode, with a KV cache of `capacity` tokens as its state.
@@ -116,10 +116,10 @@ class _LlamaGraphBuilder:
 
     def build(self) -> Graph:
         x = self.weights[EMBEDDING].elements(ops.take(self.params[EMBEDDING], self.tokens, 0))  # [S, D]
-        for layer in range(self.model.depth):
+        for layer in range(self.model.num_layers):
             with self.graph.building(f"layer {layer}"):
                 x = x + self.attention(layer, self.norm(f"blk.{layer}.attn_norm", x))
-                if layer == self.model.depth - 1:
+                if layer == self.model.num_layers - 1:
                     # After the last attention the tokens are independent, so unwanted rows can be dropped.
                     x = narrow(x, 0, self.seq - self.keep, self.keep)
                 x = x + self.mlp(layer, self.norm(f"blk.{layer}.ffn_norm", x))
@@ -129,7 +129,7 @@ class _LlamaGraphBuilder:
     def attention(self, layer: int, x: Value) -> Value:
         model, block = self.model, f"blk.{layer}"
         q, k, v = (
-            self.linear(f"{block}.attn_{name}", x).reshape(self.seq, heads, model.head_size)
+            self.linear(f"{block}.attn_{name}", x).reshape(self.seq, heads, model.head_dim)
             for name, heads in (("q", model.heads), ("k", model.kv_heads), ("v", model.kv_heads))
         )
         if model.qk_norm:
@@ -145,7 +145,7 @@ class _LlamaGraphBuilder:
 
     def update_kv_cache(self, name: str, new: Value) -> Value:
         """Append new keys or values, [kv_heads, S, head_dim], to a KV cache, and return its filled part."""
-        cache = self.graph.state(name, (self.model.kv_heads, self.capacity, self.model.head_size))
+        cache = self.graph.state(name, (self.model.kv_heads, self.capacity, self.model.head_dim))
         updated = ops.scatter(cache, self.positions, new, axis=1)
         self.graph.update(cache, updated)
         return narrow(updated, 1, 0, self.length)

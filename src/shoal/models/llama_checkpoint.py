@@ -80,12 +80,12 @@ def from_config(config: Mapping[str, Any]) -> Llama:
     windowed = _windowed_layers(settings, family, num_layers)
     model = Llama(
         vocabulary=settings.count("vocab_size"),
-        width=hidden_size,
+        hidden_size=hidden_size,
         intermediate_size=settings.count("intermediate_size"),
-        depth=num_layers,
+        num_layers=num_layers,
         heads=heads,
         kv_heads=settings.count("num_key_value_heads", heads),
-        head_size=head_dim,
+        head_dim=head_dim,
         eps=settings.positive("rms_norm_eps", 1e-6),
         **rope.from_config(settings, head_dim)._asdict(),
         biased=biased,
@@ -94,7 +94,7 @@ def from_config(config: Mapping[str, Any]) -> Llama:
         window=settings.count("sliding_window") if windowed else None,
         windowed_layers=windowed,
     )
-    settings.refuse_others([*_IGNORED_KEYS, "model_type", *["sliding_window"] * (family != "llama")])
+    settings.reject_unknown_keys([*_IGNORED_KEYS, "model_type", *["sliding_window"] * (family != "llama")])
     return model
 
 
@@ -120,12 +120,12 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Weight]) -> tup
     window = settings.count("attention.sliding_window", 0, low=0) if family == "llama" else 0
     model = Llama(
         vocabulary=math.prod(tensors[EMBEDDING].shape[:1]) if EMBEDDING in tensors else 0,
-        width=hidden_size,
+        hidden_size=hidden_size,
         intermediate_size=settings.count("feed_forward_length"),
-        depth=num_layers,
+        num_layers=num_layers,
         heads=heads,
         kv_heads=settings.count("attention.head_count_kv", heads),
-        head_size=head_dim,
+        head_dim=head_dim,
         eps=settings.positive("attention.layer_norm_rms_epsilon"),
         **rope.from_gguf(settings, head_dim, learned.pop("rope_freqs.weight", None))._asdict(),
         interleaved=family == "llama",  # llama.cpp's converter permutes Llama's Q and K rows, but not Qwen's
@@ -135,7 +135,7 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Weight]) -> tup
         window=window or None,
         windowed_layers=frozenset(range(num_layers) if window else ()),
     )
-    settings.refuse_others(
+    settings.reject_unknown_keys(
         ["vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"]
     )
     return model, _take_weights(model, learned, str)

@@ -45,7 +45,7 @@ def from_config(settings: ConfigReader, head_dim: int) -> Rope:
             factor = scaling.positive("factor", context / original)
             rope = _yarn(rope, base, factor, original, betas, truncate=scaling.get("truncate", bool, True))
             rope = rope._replace(attention_factor=scaling.positive("attention_factor", rope.attention_factor))
-    scaling.refuse_others(["finetuned"])
+    scaling.reject_unknown_keys(["finetuned"])
     return rope
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.ir import Array, Checks, DType, RuleContext, Sample, TensorType, Value, apply
-from shoal.ops.control_flow import HostOp, RunSubgraph
+from shoal.ops.control_flow import HostOp
 
 ALL_REDUCE_DTYPES = (DType.float32, DType.float64)
 
@@ -28,8 +27,8 @@ class AllReduce(HostOp, stored_as="join"):
         check.dtype(ALL_REDUCE_DTYPES, x)
         return x
 
-    def execute(self, run: RunSubgraph, x: Array) -> Sequence[Array]:
-        return [x]
+    def reference(self, x: Array) -> Array:
+        return x
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value]:
         return [apply(self, d)]

@@ -33,10 +33,6 @@ class HostOp(Op):
 
     moves_data = True
 
-    def execute(self, run: Any, *operands: Any, **_: Any) -> Sequence[Array | None]:
-        results = self.reference(*operands)
-        return results if isinstance(results, tuple) else [results]
-
     def invariant_count(self, operands: int) -> int:
         """The number of trailing operands that are passed unchanged to every run of a subgraph, as its last
         inputs."""

@@ -57,7 +57,8 @@ def run_host_op(
         else:
             require_memory(sum(x.size for x in operands) * _HOST_BYTES_PER_ELEMENT, "its work")
             with np.errstate(all="ignore"):
-                found = op.at(sizes).execute(None, *operands)
+                found = op.at(sizes).reference(*operands)
+            found = found if isinstance(found, tuple) else [found]
         results = []
         for value, array in zip(node.outputs, found):
             if array is None:

@@ -51,7 +51,7 @@ class LocalDevices:
         self._cpu_machine = known_machine(cpu.device(), cpu.threads)
         self._opened: dict[Machine, Backend | None] = {self._cpu_machine: cpu}
 
-    def strongest(self) -> Backend:
+    def fastest_backend(self) -> Backend:
         """The back end of the device with the most GFLOP/s, among those that can be opened."""
         fastest_first = sorted([self._cpu_machine, *self._accelerators], key=lambda x: -x.device.gflops)
         return next(filter(None, map(self._open, fastest_first)))

@@ -18,7 +18,7 @@ from shoal.ops.views import View
 from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, base_value, is_dense_3x3, throughput
 from shoal.plan.cost.hardware import DeviceProfile
 from shoal.plan.partition.pipeline_stages import ASSUMED_SIZE, GraphCutter
-from shoal.plan.partition.tensor_parallel import ShardedRegion, deal, sharded_regions
+from shoal.plan.partition.tensor_parallel import ShardedRegion, sharded_regions, split_units
 
 _MAX_CUT_POINTS = 256
 """The most cut points that the planner considers, since its search takes time quadratic in their number."""
@@ -111,7 +111,7 @@ class GraphProfile:
         """The fraction of each node's work, and of each `TensorUse`, that each tensor-parallel rank gets."""
         if len(shares) == 1:
             return np.ones((1, len(self.graph.nodes))), np.ones((1, len(self._uses)))
-        of_units = functools.cache(lambda units: np.divide(deal(units, shares), units))
+        of_units = functools.cache(lambda units: np.divide(split_units(units, shares), units))
         fractions = np.array([*(of_units(region.units) for region in self.regions), np.ones(len(shares))]).T
         nodes, uses = self._region_indices
         return fractions[:, nodes], fractions[:, uses]

@@ -18,13 +18,13 @@ from shoal.pytorch.fx_importer import FxImporter
 from shoal.pytorch.symbolic_sizes import SymbolicDims
 from shoal.pytorch.tensor_bindings import OutputBinding
 from shoal.pytorch.weight_packing import PrepackingProgram
-from shoal.session import Session, session_over
+from shoal.session import Session, session_for_backend
 
 
 def open_session() -> Session:
     """Open a CPU session on PyTorch's OpenMP threads. TorchDynamo recompiles if the thread count changes."""
     threads = Session("cpu", torch.get_num_threads()).threads
-    return session_over(OpenMpBackend(threads, torch._C.__file__))
+    return session_for_backend(OpenMpBackend(threads, torch._C.__file__))
 
 
 class CompiledPartition:

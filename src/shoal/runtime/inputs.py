@@ -50,11 +50,11 @@ def check_inputs(
 def convert_input(name: str, data: Any, dtype: DType, device: DeviceArrays | None) -> Any:
     """Convert one input to a row-major, aligned array of `dtype`. An array on `device` stays there."""
     label = f"input {name!r}"
-    on_device = device.adopt(data, dtype, label) if device else None
-    return clean(as_array(data, dtype, label)) if on_device is None else on_device
+    on_device = device.import_array(data, dtype, label) if device else None
+    return as_contiguous(as_array(data, dtype, label)) if on_device is None else on_device
 
 
-def clean(array: Array) -> Array:
+def as_contiguous(array: Array) -> Array:
     """Return `array` if it is row-major and aligned, as kernels require, and otherwise such a copy."""
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 

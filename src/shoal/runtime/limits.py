@@ -10,7 +10,6 @@ from typing import Any
 from shoal.errors import ShoalError
 from shoal.ir import Dim, Graph, Node, Shape, Size
 from shoal.ir.sizes import Atom, evaluate, names_within
-from shoal.system.memory import allocating as allocating
 
 _INT64 = range(-(2**63), 2**63)
 

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
     name: str
     sample: Sample
-    few_dtypes: tuple[DType, ...]
+    quick_dtypes: tuple[DType, ...]
     """The dtypes for a quick check: the sample's first dtype, and the one of its others that earlier cases
     have used least."""
 

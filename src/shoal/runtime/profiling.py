@@ -13,7 +13,7 @@ from shoal.ir import Graph, Node
 from shoal.runtime.program import Program
 
 
-class Timed(NamedTuple):
+class TimedKernel(NamedTuple):
     kernel: KernelReport
     seconds: float
 
@@ -44,20 +44,20 @@ def time_run(program: Program, inputs: Mapping[str, Any]) -> float:
     return time.perf_counter() - started
 
 
-def time_kernels(program: Program, inputs: Mapping[str, Any], runs: int) -> list[Timed]:
+def time_kernels(program: Program, inputs: Mapping[str, Any], runs: int) -> list[TimedKernel]:
     """Each kernel launch with its median time over `runs` runs. The runs are real, so they update state."""
 
-    def measure() -> list[Timed]:
+    def measure() -> list[TimedKernel]:
         arrays, sizes = program._check_inputs(inputs)
         if not (reports := kernels(program, sizes)):
             return []
         rounds = [program._executable.time_kernels(arrays, sizes) for _ in range(runs)]
-        return list(map(Timed, reports, np.median(rounds, axis=0).tolist()))
+        return list(map(TimedKernel, reports, np.median(rounds, axis=0).tolist()))
 
     return program._call_locked("timing the kernels", measure)
 
 
-def chrome_trace(profile: Sequence[Timed]) -> dict[str, Any]:
+def chrome_trace(profile: Sequence[TimedKernel]) -> dict[str, Any]:
     """A profile in Chrome's Trace Event format, with the launches laid end to end. Times are microseconds."""
     events, start = [], 0.0
     for kernel, seconds in profile:

@@ -21,7 +21,7 @@ from shoal.ops.creation import Constant
 from shoal.ops.evaluate import evaluate_values, run_host_op, subgraph_sizes
 from shoal.ops.loops import Loop
 from shoal.ops.views import View
-from shoal.runtime.inputs import clean
+from shoal.runtime.inputs import as_contiguous
 from shoal.runtime.limits import SizeLimits
 from shoal.runtime.loop_executor import run_loop
 
@@ -90,7 +90,7 @@ class Segment:
             return results
         self._last_sizes = None
         self._limits.check(sizes)
-        results = self.executable.run_atomically([clean(array) for array in arrays], sizes)
+        results = self.executable.run_atomically([as_contiguous(array) for array in arrays], sizes)
         self._last_sizes = dict(sizes)
         return results
 
@@ -135,7 +135,9 @@ class Body:
 
     def run_iterations(self, inputs: Sequence[Array], outputs: Sequence[Array], count: int) -> int:
         assert self.part.executable.run_iterations
-        return self.part.executable.run_iterations([clean(inputs[i]) for i in self._places], outputs, count)
+        return self.part.executable.run_iterations(
+            [as_contiguous(inputs[i]) for i in self._places], outputs, count
+        )
 
 
 class SegmentedExecutable(Executable):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shoal.errors import ShoalError
 from shoal.system.pages import discard_pages
 
-MOST_COPIED_BYTES = 1 << 20
+MAX_COPIED_BYTES = 1 << 20
 
 
 class WatchedMapping(mmap.mmap):
@@ -41,7 +41,7 @@ def watched_contents(file: BinaryIO) -> memoryview:
     is cheap, and a small file can be written twice without its modification time changing.
     """
     version = _file_version(file.fileno())
-    if file.seek(0, os.SEEK_END) <= MOST_COPIED_BYTES:
+    if file.seek(0, os.SEEK_END) <= MAX_COPIED_BYTES:
         file.seek(0)
         copy, shared = FileCopy(file.read()), _copies.get(version)
         if shared is None or shared != copy:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, as_text, error_context, map_file
+from shoal.formats.files import PathLike, error_context, map_file, path_str
 from shoal.ir import Array, TensorType
 
 VERSION = 1
@@ -47,10 +47,10 @@ def read_checkpoint(path: PathLike, optimizer: str, expected: Mapping[str, Tenso
     """Read a checkpoint, which must come from this optimizer and hold exactly the `expected` tensors."""
     from safetensors import SafetensorError, safe_open
 
-    with error_context(f"cannot resume from {as_text(path)}"):
+    with error_context(f"cannot resume from {path_str(path)}"):
         map_file(path)  # this gives the usual errors for a missing or empty file, or a folder
         try:
-            with safe_open(as_text(path), "numpy") as file:
+            with safe_open(path_str(path), "numpy") as file:
                 metadata = _parse_metadata((file.metadata() or {}).get(_KEY))
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         except (SafetensorError, TypeError) as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text
+from shoal.formats.files import PathLike, path_str
 from shoal.train.batches import Batches
 from shoal.train.trainer import Batch, Metrics, Trainer
 from shoal.train.validation import checked_int, require_type
@@ -56,12 +56,12 @@ def resume(trainer: Trainer, checkpoint: PathLike | None, order: dict[str, int])
 
     `order` holds the settings that determine this run's batches, which must match those of the checkpoint.
     """
-    if checkpoint is not None and os.path.exists(as_text(checkpoint)):
+    if checkpoint is not None and os.path.exists(path_str(checkpoint)):
         trainer.restore(checkpoint)
         if trainer.data_order and trainer.data_order != order:
             raise ShoalError(
-                f"cannot resume from {as_text(checkpoint)}: its data came in the order {trainer.data_order}, "
-                f"and this run's come in the order {order}"
+                f"cannot resume from {path_str(checkpoint)}: it used the data order {trainer.data_order}, "
+                f"and this run uses {order}"
             )
     trainer.data_order = order
     if checkpoint is not None and not os.path.exists(checkpoint):

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 WEIGHT = "batch/weight"
 """The key, in a rank's batch, of the fraction of the global batch's rows that the rank has."""
 _PARAMS, _GRADIENT, _SCALE = "model/params", "model/gradient", "model/scale"
-_LARGEST_BUCKET = 1 << 20
+_MAX_BUCKET_SIZE = 1 << 20
 """The most elements in one gradient bucket, which bounds the size of each collective's messages."""
 
 
@@ -57,7 +57,7 @@ class GradientBuckets:
         self._shapes = {name: tensor.shape_at({}) for name, tensor in types.items()}
         self._ends = list(itertools.accumulate(map(math.prod, self._shapes.values())))
         self.dtype = widest_float(types)
-        rounds = max(-(-self._ends[-1] // (world * _LARGEST_BUCKET)), 1)
+        rounds = max(-(-self._ends[-1] // (world * _MAX_BUCKET_SIZE)), 1)
         self.shape = rounds, world, max(-(-self._ends[-1] // (world * rounds)), 1)
 
     def packed(self, arrays: Mapping[str, Array]) -> Array:
@@ -137,7 +137,7 @@ class ShardedStep:
         # NumPy's functions dispatch to CuPy for GPU arrays, so the other methods work on both kinds.
         self._params, self._run = arrays.put(self._params, "holding the params"), Program.run_on_device
         self.model |= self.buckets.views(self._params)
-        return arrays.card.active()
+        return arrays.driver.active()
 
     def reduce_gradients(self, batch: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
         """Compute the gradients of this rank's part of a batch, and reduce-scatter them to their owners.

@@ -14,9 +14,9 @@ from shoal.formats.files import PathLike
 from shoal.ir import Array, DType, Graph, Value
 from shoal.ops.operands import argument_error
 from shoal.ops.random import derive_keys
-from shoal.runtime.limits import allocating
 from shoal.runtime.program import Program
 from shoal.session import Session
+from shoal.system.memory import allocating
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from shoal.train.optimizers import Optimizer, stored_name
 from shoal.train.random import KEY_INPUT
@@ -234,7 +234,7 @@ class Trainer:
         return arrays
 
 
-def held_tensors(trainer: Trainer) -> tuple[StepGraphs, dict[str, Array]]:
+def training_state(trainer: Trainer) -> tuple[StepGraphs, dict[str, Array]]:
     """A Trainer's graphs and the current value of its whole training state, to send to other ranks."""
     return trainer._graphs, trainer._read(trainer._graphs.train_state)
 

@@ -68,7 +68,7 @@ def test_the_stand_in_detects_an_injected_bug(cupy, monkeypatch, pattern, mistak
 
     source, x = codegen.source, random_array(np.random.default_rng(0), (1, 2048))
     monkeypatch.setattr(codegen, "source", lambda kernel: re.sub(pattern, mistake, source(kernel)))
-    monkeypatch.setattr(arrays_on(0, False).card, "kernels", {})
+    monkeypatch.setattr(arrays_on(0, False).driver, "kernels", {})
     monkeypatch.setattr(cupy.cuda.compiler, "loaded", [])
     with pytest.raises(sh.ShoalError, match=message):
         run(ops.softmax, x, device="cuda")

@@ -24,7 +24,7 @@ def gpu_check(folder, *arguments, without):
 
 def test_without_a_gpu_the_check_says_so(tmp_path):
     result = gpu_check(tmp_path, without=["cupy"])
-    assert (result.returncode, result.stdout) == (1, "") and "needs an NVIDIA card" in result.stderr
+    assert (result.returncode, result.stdout) == (1, "") and "needs an NVIDIA GPU" in result.stderr
 
 
 def test_the_check_runs_without_optional_libraries(tmp_path):
@@ -39,7 +39,7 @@ def test_a_stage_that_fails_or_overruns_is_reported(cupy, monkeypatch, capsys):
     from benchmarks.gpu import __main__ as program
     from benchmarks.gpu import parity
 
-    table, passed = parity.summary([parity.carry_out(parity.Check("Sums", lambda: 1 / 0, 1))])
+    table, passed = parity.summary([parity.run_check(parity.Check("Sums", lambda: 1 / 0, 1))])
     assert not passed and "Sums: ZeroDivisionError" in table.note
     monkeypatch.setattr(program, "DEADLINE_SECONDS", 0)
     monkeypatch.setattr(sys, "argv", ["gpu-check", "llama"])
@@ -51,10 +51,10 @@ def test_a_benchmark_checks_every_answer_and_gives_its_table(cupy, monkeypatch, 
     import torch
 
     monkeypatch.syspath_prepend(ROOT)
-    from benchmarks.gpu import race
+    from benchmarks.gpu import run_stage
 
     # Each real torch.compile would take many seconds.
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    rows = race(stage, quick=True).rows
+    rows = run_stage(stage, quick=True).rows
     assert rows and all(row[name].value > 0 for row in rows for name in ("Shoal", "PyTorch", "torch.compile"))

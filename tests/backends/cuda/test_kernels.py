@@ -23,7 +23,7 @@ globals().update(
         "kernels/test_gpu_schedules.py",
         "test_a_fused_backward_op_is_one_pass_that_sums_its_columns",
         "test_attention_over_several_blocks_of_keys",
-        "test_workgroups_that_share_a_querys_keys_keep_the_edge_cases",
+        "test_split_kv_attention_keeps_the_edge_cases",
         "test_a_bad_index_is_named_and_leaves_the_state_as_it_was",
     ),
 )
@@ -46,8 +46,8 @@ def every_kernel_compiles_for_real_gpus():
 
 @pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
 def test_the_op_table(cupy, case):
-    outcomes = op_table.check(open_backend("cuda", 1), case, case.few_dtypes)
-    assert [(x.verdict, x.problem) for x in outcomes] == [("passed", "")] * len(case.few_dtypes)
+    outcomes = op_table.check(open_backend("cuda", 1), case, case.quick_dtypes)
+    assert [(x.verdict, x.problem) for x in outcomes] == [("passed", "")] * len(case.quick_dtypes)
 
 
 @pytest.mark.parametrize("wave", [32, 64])

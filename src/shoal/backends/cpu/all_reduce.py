@@ -29,7 +29,7 @@ from shoal.ir import Array, Checks, DType, Node, Op, Size, TensorType
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Memory, address_of, memory_at
-from shoal.kernels.lang.expr import Expr, Index, as_expr, least, select
+from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, select
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.body import Body
@@ -76,8 +76,8 @@ class ControlBlock(enum.IntEnum):
     TARGET = 2
     COUNT = 3
     ITEM_BYTES = 4
-    OUTCOME = 5
-    AWAITED = 6
+    STATUS = 5
+    AWAITED_RANK = 6
     """The rank that a failed all-reduce was waiting for."""
     RANK = 7
     WORLD = 8
@@ -104,7 +104,7 @@ class AllReduceStatus(enum.IntEnum):
     FAILED = 1
     ABANDONED = 2
     ALARMED = 3
-    LATE = 4
+    TIMED_OUT = 4
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,9 @@ class _AllReduceSchedule(Schedule[AllReduceKernel]):
         k.store(control, ControlBlock.TARGET, address_of(target))
         k.store(control, ControlBlock.COUNT, k.size(self.op.count))
         k.store(control, ControlBlock.ITEM_BYTES, target.dtype.itemsize)
-        k.store(control, ControlBlock.OUTCOME, int(AllReduceStatus.FAILED))
+        k.store(control, ControlBlock.STATUS, int(AllReduceStatus.FAILED))
         k.call(k.load(control, ControlBlock.FUNCTION), address_of(control))
-        with k.when(k.load(control, ControlBlock.OUTCOME).ne(AllReduceStatus.DONE)):
+        with k.when(k.load(control, ControlBlock.STATUS).ne(AllReduceStatus.DONE)):
             k.report(0, 0, 0)
 
 
@@ -166,7 +166,7 @@ def _lower(op: NativeAllReduce, node: Node, to: Lowering) -> TensorView:
     def make(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return AllReduceKernel(dtypes, value.size, x.layout.offset)
 
-    to.fuser.schedule.modify(Anchor([result, x, control], make, 1, node), value.shape, can_fail=False)
+    to.fuser.schedule.add_in_place(Anchor([result, x, control], make, 1, node), value.shape, can_fail=False)
     return result
 
 
@@ -179,7 +179,7 @@ def shared_memory_all_reduce(k: NativeBuilder) -> None:
     emitter.return_status(AllReduceStatus.DONE)
 
 
-def swap(k: NativeBuilder) -> None:
+def wait_and_exchange(k: NativeBuilder) -> None:
     """Emit a function `(address, value, timeout)` that atomically swaps a word and returns the old value.
 
     It first waits until the word is zero or negative, for at most `timeout` nanoseconds.
@@ -188,7 +188,7 @@ def swap(k: NativeBuilder) -> None:
     started = k.let(k.nanoseconds())
     with k.repeat():
         with k.when((word.atomic("load", 0) <= 0) | (k.nanoseconds() - started >= timeout)):
-            k.finish(word.atomic("exchange", 0, value))
+            k.ret(word.atomic("exchange", 0, value))
         k.call_int("sched_yield")
 
 
@@ -201,15 +201,15 @@ class _AllReduceEmitter:
         self.memory = control[ControlBlock.MEMORY]
 
     def return_status(self, status: AllReduceStatus) -> None:
-        self.control[ControlBlock.OUTCOME] = int(status)
-        self.k.finish(int(status))
+        self.control[ControlBlock.STATUS] = int(status)
+        self.k.ret(int(status))
 
     def emit(self, dtype: DType) -> None:
         k, control = self.k, self.control
         total, rank = control[ControlBlock.COUNT], control[ControlBlock.RANK]
         source, target = (memory_at(control[x], dtype) for x in (ControlBlock.SOURCE, ControlBlock.TARGET))
         with k.loop(0, total, chunk := self.row_bytes // dtype.itemsize) as first:
-            count = k.pin(least(total - first, chunk))
+            count = k.pin(imin(total - first, chunk))
             control[ControlBlock.SEQUENCE] = sequence = k.let(control[ControlBlock.SEQUENCE] + 1)
             staging = k.let(self.memory + self.world * (MAILBOX_BYTES + (sequence & 1) * self.row_bytes))
             tuner = _StoreTuner(k, control + ControlBlock.CACHED_COST, sequence)
@@ -245,7 +245,7 @@ class _AllReduceEmitter:
             with k.when(polls.get() >= self.control[ControlBlock.SPIN_COUNT]):
                 now = k.let(k.nanoseconds())
                 gap = select(last_poll.get().eq(0), 0, now - last_poll.get())
-                waited.set(waited.get() + least(gap, _MAX_GAP_NANOSECONDS))
+                waited.set(waited.get() + imin(gap, _MAX_GAP_NANOSECONDS))
                 last_poll.set(now)
                 self._return_on_failure(rank, waited.get())
                 with k.when(waited.get() > _SLEEP_AFTER_NANOSECONDS):
@@ -259,10 +259,10 @@ class _AllReduceEmitter:
         alarmed = alarm.atomic("load", 0).ne(alarm.atomic("load", 1))
         aborted = self._mailbox(rank).atomic("load", Mailbox.ABANDONED) >= control[ControlBlock.START]
         timed_out = waited > control[ControlBlock.DEADLINE]
-        statuses = AllReduceStatus.ALARMED, AllReduceStatus.ABANDONED, AllReduceStatus.LATE
+        statuses = AllReduceStatus.ALARMED, AllReduceStatus.ABANDONED, AllReduceStatus.TIMED_OUT
         for status, condition in zip(statuses, (alarmed, aborted, timed_out)):
             with self.k.when(condition):
-                control[ControlBlock.AWAITED] = rank
+                control[ControlBlock.AWAITED_RANK] = rank
                 self.return_status(status)
 
     def _sum_rows(self, own: Memory, staging: Expr, target: Memory, count: Index) -> None:
@@ -309,6 +309,6 @@ class _StoreTuner:
         A trial's first half is a warm-up, since the caches still hold what the other kind left in them.
         """
         with self.k.when(self.in_trial):
-            best = least(self.costs[self.store_kind], (self.elapsed.get() << 10) // nbytes)
+            best = imin(self.costs[self.store_kind], (self.elapsed.get() << 10) // nbytes)
             is_warm = self.phase % _TRIAL_STEPS >= _TRIAL_STEPS // 2
             self.costs[self.store_kind] = select(is_warm, best, _UNMEASURED)

@@ -128,7 +128,7 @@ class LlvmRenderer(Renderer):
         """Split a vector into its whole SIMD registers, each viewed as int32 lanes."""
         lanes = self.target.vector_bytes // value.dtype.itemsize
         starts = range(0, value.lanes - lanes + 1, lanes)
-        return [shuffle(value, value, range(first, first + lanes)).bits_as(DType.int32) for first in starts]
+        return [shuffle(value, value, range(first, first + lanes)).bitcast(DType.int32) for first in starts]
 
     def assign(self, instruction: str) -> str:
         """Emit an instruction, and return the SSA name of its result."""

@@ -16,8 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, native, never_free
-from shoal.backends.cpu.native_functions import words as words
+from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, native, never_free, words
 from shoal.backends.cpu.thread_pool import PoolEmitter, PoolField, worker
 from shoal.ir import Array, DType, Value
 from shoal.kernels.cpu.builder import COUNT_TASKS, FAULT_FIELDS
@@ -173,13 +172,13 @@ def entry(k: NativeBuilder) -> None:
         k.call("Py_DecRef", outputs)
     k.return_if(raised, 0)
     _return_none_if(k, call, failed)
-    k.finish(outputs)
+    k.ret(outputs)
 
 
 def _return_none_if(k: NativeBuilder, call: WordPointer, condition: Expr) -> None:
     with k.when(condition):
         k.call("Py_IncRef", none := call[CallField.NONE])
-        k.finish(none)
+        k.ret(none)
 
 
 def _matches(k: NativeBuilder, call: WordPointer, row: WordPointer, array: WordPointer, flags: int) -> Expr:
@@ -216,7 +215,7 @@ def _allocate_outputs(k: NativeBuilder, call: WordPointer, keep_alive: Expr) -> 
         with k.when(allocated.eq(0)):
             k.call("Py_DecRef", keep_alive)
             k.call("Py_DecRef", outputs)
-            k.finish(0)
+            k.ret(0)
 
     raise_if_null(select(keep_alive.eq(0), 0, outputs))
     with k.loop(0, count) as index:
@@ -243,7 +242,7 @@ def _reusable_output(k: NativeBuilder, call: WordPointer, row: WordPointer, recy
             with k.when(old[_WEAKREFS].eq(0)):
                 k.call("Py_IncRef", old.address)
                 array.set(old.address)
-                k.leave()
+                k.break_()
     return array
 
 
@@ -265,7 +264,7 @@ def poll_signals(k: NativeBuilder) -> None:
             call.atomic("exchange", CallField.RAISED, select(k.call_int("PyErr_CheckSignals").ne(0), 1, 0))
             k.call("PyEval_SaveThread")
             call[CallField.LAST_SIGNAL_CHECK] = 0
-    k.finish(call.atomic("load", CallField.RAISED))
+    k.ret(call.atomic("load", CallField.RAISED))
 
 
 class LaunchLoop:

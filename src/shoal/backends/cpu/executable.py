@@ -38,7 +38,7 @@ class CpuExecutable(Executable):
     signal_safe = True
 
     def __init__(self, plan: LaunchPlan, threads: int) -> None:
-        self.graph, self._plan, self._machine = plan.raised, plan, host_machine()
+        self.graph, self._plan, self._machine = plan.high_level, plan, host_machine()
         self._names = [symbol_name(x.template.name, repr(x.template), self._machine) for x in plan.launches]
         self._templates = {name: launch.template for name, launch in zip(self._names, plan.launches)}
         plan_sizes = PlanSizes(plan, self._templates.values(), self._machine.target)

@@ -80,7 +80,7 @@ class CallFrame:
         runs = [(loop, len(list(run))) for loop, run in itertools.groupby(x.loop for x in plan.launches)]
         bounds = itertools.pairwise(itertools.accumulate((length for _, length in runs), initial=0))
         self.launch_ranges = words([(first, end, 1) for first, end in bounds])
-        self._trip_counts = {row: loop.times for row, (loop, _) in enumerate(runs) if loop}
+        self._trip_counts = {row: loop.trip_count for row, (loop, _) in enumerate(runs) if loop}
         self._slots = [next(indices) for _ in plan.slots]
         self.indices = {x: index for slot, index in zip(plan.slots, self._slots) for x in slot.occupants}
         """For each buffer, the index of the frame's word that holds its address."""

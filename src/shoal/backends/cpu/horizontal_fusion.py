@@ -72,6 +72,6 @@ def fused_kernel(k: NativeBuilder) -> None:
         with k.when(task.eq(COUNT_TASKS)):
             member[_TASK_COUNT] = k.call(kernel, task, scratch, arg_indices, frame)
         with k.otherwise(), k.when(task - first_task.get() < member[_TASK_COUNT]):
-            k.finish(k.call(kernel, task - first_task.get(), scratch, arg_indices, frame))
+            k.ret(k.call(kernel, task - first_task.get(), scratch, arg_indices, frame))
         first_task.set(first_task.get() + member[_TASK_COUNT])
-    k.finish(first_task.get())
+    k.ret(first_task.get())

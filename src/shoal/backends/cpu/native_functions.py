@@ -59,11 +59,11 @@ class NativeBuilder(Builder):
 
     def break_if(self, condition: Expr) -> None:
         with self.when(condition):
-            self.leave()
+            self.break_()
 
     def return_if(self, condition: Expr, result: Term = 0) -> None:
         with self.when(condition):
-            self.finish(result)
+            self.ret(result)
 
     def nanoseconds(self) -> Expr:
         """Read the monotonic clock."""

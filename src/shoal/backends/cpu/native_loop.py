@@ -40,4 +40,4 @@ def iteration_loop(k: NativeBuilder) -> None:
         k.return_if(LaunchLoop(k, call).emit() | fault[0].ne(0), iteration)
         k.return_if(k.call_int("PyErr_CheckSignals").ne(0), iteration)
         k.return_if(~k.load(memory_at(frame[flag], DType.bool)), iteration + 1)
-    k.finish(count)
+    k.ret(count)

@@ -118,7 +118,7 @@ def parallel_region(k: NativeBuilder) -> None:
         team.atomic("exchange", OpenMpField.DONE, 1)
         k.call(team[OpenMpField.PARALLEL_END])
         team.atomic("exchange", OpenMpField.LOCKED, 0)
-    k.finish(outputs)
+    k.ret(outputs)
 
 
 def openmp_worker(k: NativeBuilder) -> None:

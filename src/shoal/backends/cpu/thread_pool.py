@@ -18,9 +18,8 @@ import os
 from collections.abc import Callable
 
 from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, never_free
-from shoal.backends.cpu.native_functions import native as native
 from shoal.ir import DType
-from shoal.kernels.lang.expr import Expr, Index, as_expr, least, select
+from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, select
 from shoal.system import usable_cores
 from shoal.system.pages import zero_bytes
 
@@ -115,7 +114,7 @@ class PoolEmitter:
         threads = pool[PoolField.THREADS]
         pool[PoolField.PENDING_TASKS] = tasks
         available = threads + 1 - pool.atomic("load", PoolField.ACTIVE_RUNS)
-        pool[PoolField.ACTIVE_THREADS] = active = least(select(available > 1, available, 1), threads)
+        pool[PoolField.ACTIVE_THREADS] = active = imin(select(available > 1, available, 1), threads)
         with k.loop(0, active) as index:
             first, end = index * tasks // active, (index + 1) * tasks // active
             self.slot(index).atomic("exchange", WorkerSlot.TASK_RANGE, end * _END_UNIT + first)

@@ -35,7 +35,7 @@ class CudaBackend(GpuBackend):
         ]
 
     def driver(self) -> CudaDriver:
-        return self.arrays.card
+        return self.arrays.driver
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from shoal.backends.gpu.executable import GpuExecutable
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array
-from shoal.kernels.gpu.builder import WIDEST
+from shoal.kernels.gpu.builder import VECTOR_BYTES
 
 _SMALL_BYTES = 1 << 16
 
@@ -26,10 +26,10 @@ _SMALL_BYTES = 1 << 16
 class CudaArrays(DeviceArrays):
     """Runs executables on GPU arrays. The work is ordered on CuPy's current stream, like a CuPy function."""
 
-    def __init__(self, card: CudaDriver) -> None:
-        self.card = card
+    def __init__(self, driver: CudaDriver) -> None:
+        self.driver = driver
 
-    def adopt(self, data: Any, dtype: DType | None, what: str) -> Any:
+    def import_array(self, data: Any, dtype: DType | None, what: str) -> Any:
         """Import a GPU array as a contiguous, aligned CuPy array, or return None for host data.
 
         An array of another dtype is returned as a converted NumPy array, since the casting rules run on the
@@ -37,15 +37,15 @@ class CudaArrays(DeviceArrays):
         """
         if (array := self._import_array(data, what)) is None:
             return None
-        if array.data.device_id != self.card.index:
-            raise ShoalError(f"{what} is on GPU {array.data.device_id}, and is needed on {self.card.name}")
+        if array.data.device_id != self.driver.index:
+            raise ShoalError(f"{what} is on GPU {array.data.device_id}, and is needed on {self.driver.name}")
         needs_cast = dtype is not None and array.dtype != dtype.numpy
-        if not needs_cast and array.flags.c_contiguous and array.data.ptr % WIDEST == 0:
+        if not needs_cast and array.flags.c_contiguous and array.data.ptr % VECTOR_BYTES == 0:
             return array
-        with self.card.active():
+        with self.driver.active():
             if needs_cast:
                 return np.asarray(as_array(array.get(), dtype, what), order="C")
-            with self.card.allocating(array.nbytes, what):
+            with self.driver.allocating(array.nbytes, what):
                 copy = array.copy(order="C")
             if not _can_read_async(array):
                 cupy.cuda.get_current_stream().synchronize()
@@ -63,7 +63,7 @@ class CudaArrays(DeviceArrays):
         types = [(x.type.shape_at(sizes), x.dtype.numpy) for x in executable.graph.outputs.values()]
         outputs = self.empty(types, "holding the outputs")
         fetched = [np.empty(x.shape, x.dtype) for x in outputs] if fetch else []
-        with self.in_order(wait=not all(map(_can_read_async, inputs))):
+        with self.on_current_stream(wait=not all(map(_can_read_async, inputs))):
             input_buffers = [_input_buffer(executable, n, x) for n, x in enumerate(inputs)]
             executable.start(input_buffers, buffers := list(map(buffer_of, outputs)), sizes)
             executable.finish(list(zip(buffers, fetched)))
@@ -75,30 +75,30 @@ class CudaArrays(DeviceArrays):
         The memory is allocated separately, because CuPy then accepts any dtype, such as bfloat16.
         """
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
-        with self.card.active(), self.card.allocating(sum(sizes), purpose):
+        with self.driver.active(), self.driver.allocating(sum(sizes), purpose):
             return [cupy.ndarray(*each, cupy.cuda.alloc(nbytes)) for each, nbytes in zip(types, sizes)]
 
     def put(self, array: Array, purpose: str) -> Any:
         """Copy a host array to a new CuPy array on this GPU."""
         (on_gpu,) = self.empty([(array.shape, array.dtype)], purpose)
-        with self.in_order(wait=True):
-            self.card.upload(buffer_of(on_gpu), array)
+        with self.on_current_stream(wait=True):
+            self.driver.upload(buffer_of(on_gpu), array)
         return on_gpu
 
     def get(self, array: Any) -> Array:
         """Copy a CuPy array to the host."""
-        with self.card.active():
+        with self.driver.active():
             fetched: Array = array.get()
         return fetched
 
     @contextlib.contextmanager
-    def in_order(self, *, wait: bool = False) -> Iterator[None]:
+    def on_current_stream(self, *, wait: bool = False) -> Iterator[None]:
         """Order the block's work on the driver's stream as if it had been enqueued on CuPy's current stream.
 
         With `wait`, the host also waits for that work at the end of the block.
         """
-        with self.card.active():
-            current, own = cupy.cuda.get_current_stream(), self.card.stream
+        with self.driver.active():
+            current, own = cupy.cuda.get_current_stream(), self.driver.stream
             own.wait_event(current.record(cupy.cuda.Event(disable_timing=True)))
             try:
                 yield
@@ -113,7 +113,7 @@ class CudaArrays(DeviceArrays):
         if type(data) is np.ndarray or gpu_index_of(data) is None:
             return None
         try:
-            with self.card.active():
+            with self.driver.active():
                 return cupy.from_dlpack(data)
         except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ShoalError(f"{what} cannot be shared through DLPack: {error}") from None
@@ -131,7 +131,7 @@ def _input_buffer(executable: GpuExecutable, position: int, array: Any) -> Devic
     """
     if not isinstance(array, np.ndarray):
         return buffer_of(array)
-    return executable.staged(position, array.copy() if _can_read_async(array) else array)
+    return executable.upload_input(position, array.copy() if _can_read_async(array) else array)
 
 
 def _can_read_async(array: Any) -> bool:

@@ -14,7 +14,7 @@ import cupy
 
 from shoal.errors import ShoalError
 from shoal.ir import DType
-from shoal.kernels.gpu.schedule_selection import BlasGemm, Matrices
+from shoal.kernels.gpu.schedule_selection import BlasGemm, BlasOperand
 
 WORKSPACE_BYTES = 32 << 20
 """The cuBLAS workspace size that NVIDIA advises for its largest GPUs. Without a workspace, cuBLAS would
@@ -42,18 +42,18 @@ class Blas:
         if not self._hip:  # cublasSetStream resets the workspace, so it is set again each time
             self._call("SetWorkspace_v2", self._handle, c_void_p(self._workspace), c_size_t(WORKSPACE_BYTES))
         letter, scalar = ("S", ctypes.c_float) if gemm.dtype is DType.float32 else ("D", ctypes.c_double)
-        left_op, *left = self._operand(gemm, gemm.left, gemm.depth, addresses[0])
+        left_op, *left = self._operand(gemm, gemm.left, gemm.size_k, addresses[0])
         right_op, *right = self._operand(gemm, gemm.right, gemm.columns, addresses[1])
         _, *result = self._operand(gemm, gemm.result, gemm.columns, addresses[2])
         batched = gemm.batch > 1
         self._call(
             letter + ("gemmStridedBatched" if batched else f"gemm{self._v2}"),
-            *(self._handle, right_op, left_op, c_int(gemm.columns), c_int(gemm.rows), c_int(gemm.depth)),
+            *(self._handle, right_op, left_op, c_int(gemm.columns), c_int(gemm.rows), c_int(gemm.size_k)),
             *(ctypes.byref(scalar(1)), *right, *left, ctypes.byref(scalar(0)), *result),
             *[c_int(gemm.batch)] * batched,
         )
 
-    def _operand(self, gemm: BlasGemm, matrices: Matrices, columns: int, address: int) -> list[Any]:
+    def _operand(self, gemm: BlasGemm, matrices: BlasOperand, columns: int, address: int) -> list[Any]:
         """One matrix's BLAS arguments: transpose flag, address, leading dimension and any batch stride."""
         row_major = matrices.column_stride == 1 and matrices.row_stride >= columns
         return [

@@ -9,8 +9,8 @@ import numpy as np
 
 from shoal.backends.gpu.codegen import INFIX, LaneRenderer
 from shoal.ir import DType
-from shoal.kernels.gpu.builder import THREADS, Built
-from shoal.kernels.lang.builder import carrier
+from shoal.kernels.gpu.builder import THREADS, KernelCode
+from shoal.kernels.lang.builder import storage_dtype
 from shoal.kernels.lang.expr import Expr
 
 PRELUDE = Path(__file__).with_name("prelude.h").read_text()
@@ -24,11 +24,11 @@ _UNSIGNED_OPS = ("add", "sub", "mul", "shl", "quotient", "modulo")
 division is slower."""
 
 
-def entry_name(kernel: Built) -> str:
+def entry_name(kernel: KernelCode) -> str:
     return f"shoal_{kernel.name}"
 
 
-def source(kernel: Built) -> str:
+def source(kernel: KernelCode) -> str:
     """Render a kernel as C++ that must follow `PRELUDE`.
 
     The kernel's parameters are a pointer to its int32 arguments, and then one pointer for each binding.
@@ -37,7 +37,7 @@ def source(kernel: Built) -> str:
 
 
 class _CppRenderer(LaneRenderer):
-    def function(self, kernel: Built) -> str:
+    def function(self, kernel: KernelCode) -> str:
         parameters = ["const I32* __restrict__ arguments"]
         for n, (array, binding) in enumerate(zip(kernel.function.parameters, kernel.bindings)):
             self.declare(array, name := f"buffer{n}")
@@ -130,7 +130,7 @@ class _CppRenderer(LaneRenderer):
 
 
 def _type(dtype: DType) -> str:
-    return "bool" if dtype is DType.bool else f"{carrier(dtype).kind.upper()}{8 * dtype.itemsize}"
+    return "bool" if dtype is DType.bool else f"{storage_dtype(dtype).kind.upper()}{8 * dtype.itemsize}"
 
 
 def _element(array: Expr) -> str:

@@ -19,7 +19,7 @@ from shoal.backends.gpu.driver import BlasCall, DeviceBuffer, Dispatch, GpuDrive
 from shoal.backends.kernel_cache import DiskCache
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.kernels.gpu.builder import THREADS, Built, Gpu
+from shoal.kernels.gpu.builder import THREADS, GpuFeatures, KernelCode
 from shoal.system import format_bytes
 
 runtime = cupy.cuda.runtime
@@ -42,7 +42,9 @@ class CudaDriver(GpuDriver):
 
     def __init__(self, index: int, *, tf32: bool = False) -> None:
         properties = runtime.getDeviceProperties(index)
-        super().__init__(f"{installed_family()}:{index}", Gpu(subgroup=properties["warpSize"], has_blas=True))
+        super().__init__(
+            f"{installed_family()}:{index}", GpuFeatures(subgroup=properties["warpSize"], has_blas=True)
+        )
         self.index, self._tf32 = index, tf32
         self._architecture = properties.get("gcnArchName") or (properties["major"], properties["minor"])
         self._lock, self.reentrant = threading.RLock(), True
@@ -101,10 +103,10 @@ class CudaDriver(GpuDriver):
                 self._copy(array.ctypes.data, buffer.handle.ptr, array.nbytes, runtime.memcpyDeviceToHost)
             self.stream.synchronize()
 
-    def source(self, kernel: Built) -> str:
+    def source(self, kernel: KernelCode) -> str:
         return codegen.source(kernel)
 
-    def compile(self, kernel: Built) -> Any:
+    def compile(self, kernel: KernelCode) -> Any:
         """Compile a kernel with NVRTC or hiprtc, through the disk cache, and load it.
 
         This avoids `cupy.RawKernel`, which makes the compiler flush subnormal numbers to zero.

@@ -12,7 +12,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node
 from shoal.kernels.gpu.attention import MAX_HEAD_DIM
-from shoal.kernels.gpu.gemm import BLOCK_PANEL
+from shoal.kernels.gpu.gemm import QUANT_PANEL
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
 
@@ -29,7 +29,7 @@ class GpuBackend(Backend):
 
     def _compile(self, graph: Graph) -> Executable:
         plan = make_launch_plan(graph, CAPABILITIES)
-        require_dtypes(plan.raised, self.device())
+        require_dtypes(plan.high_level, self.device())
         return GpuExecutable(plan, self.driver())
 
 
@@ -48,7 +48,7 @@ def _panel_width(dtype: DType) -> int:
     Float weights get one column a panel, which makes a transposed matrix. Both Shoal's GEMV kernel and the
     vendor's BLAS read that layout well.
     """
-    return BLOCK_PANEL if dtype is DType.uint8 else 1
+    return QUANT_PANEL if dtype is DType.uint8 else 1
 
 
 CAPABILITIES = Capabilities(_has_kernel, _panel_width, rearranges_operands=False, calls_blas=True)

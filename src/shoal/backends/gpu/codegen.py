@@ -106,7 +106,7 @@ class LaneRenderer(Renderer):
         """The source-level name of a scalar or an array."""
         return self._lanes[self.name(value)][0]
 
-    def restate(self, value: Expr) -> Expr | None:
+    def legalize(self, value: Expr) -> Expr | None:
         """Expand the casts that GPU languages lack: saturating float to integer, and rounding to float16."""
         if value.op == "convert" and value.args[0].dtype.kind == "f" and value.dtype.kind in "iu":
             (x,), (lowest, highest) = value.args, value.dtype.limits
@@ -114,8 +114,8 @@ class LaneRenderer(Renderer):
             truncated = Expr("truncate", value.dtype, value.lanes, [in_range])
             return select(x >= highest, highest, select(x <= lowest, lowest, truncated))
         if value.op == "convert" and value.dtype is DType.float16:
-            return to_float16(value.args[0]).bits_as(DType.float16)
-        return super().restate(value)
+            return to_float16(value.args[0]).bitcast(DType.float16)
+        return super().legalize(value)
 
     def expression(self, value: Expr, args: Sequence[str]) -> str:
         arg_lanes = [self._lanes[arg] for arg in args]

@@ -12,13 +12,13 @@ from shoal.backends.gpu.driver import GpuDriver
 from shoal.errors import ShoalError
 from shoal.ir import Size
 from shoal.ir.sizes import evaluate
-from shoal.kernels.gpu.builder import Built, Kernel
-from shoal.kernels.gpu.schedule_selection import BlasGemm, Choice, choose
+from shoal.kernels.gpu.builder import Kernel, KernelCode
+from shoal.kernels.gpu.schedule_selection import BlasGemm, GpuSchedule, gpu_schedule
 from shoal.kernels.specs.template import Template
 
 
 class CompiledKernel(NamedTuple):
-    built: Built
+    built: KernelCode
     code: Any
 
 
@@ -50,10 +50,10 @@ class DispatchList:
         self._group_count: Callable[[Kernel], Size] = functools.cache(operator.attrgetter("groups"))
         self._sized_for: list[int] | None = None
 
-    def choice(self, sizes: Mapping[str, int]) -> Choice:
-        return choose(self.template, functools.partial(evaluate, values=sizes), self._gpu)
+    def choice(self, sizes: Mapping[str, int]) -> GpuSchedule:
+        return gpu_schedule(self.template, functools.partial(evaluate, values=sizes), self._gpu)
 
-    def build(self, kernel: Kernel) -> Built:
+    def build(self, kernel: Kernel) -> KernelCode:
         return kernel.build(self._gpu, guarded=self._guarded)
 
     def resize(self, sizes: Mapping[str, int]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.kernels.gpu.builder import Built, Gpu
+from shoal.kernels.gpu.builder import GpuFeatures, KernelCode
 from shoal.kernels.gpu.schedule_selection import BlasGemm
 
 ARGUMENT_ALIGNMENT = 256
@@ -53,7 +53,7 @@ class GpuDriver(abc.ABC):
     reentrant = False
     """Whether a signal handler may call this driver while another call to it is in progress."""
 
-    def __init__(self, name: str, gpu: Gpu) -> None:
+    def __init__(self, name: str, gpu: GpuFeatures) -> None:
         self.name, self.gpu = name, gpu
         self.kernels: dict[str, Any] = {}
         """The cache of the kernels that any program has compiled for this GPU."""
@@ -76,10 +76,10 @@ class GpuDriver(abc.ABC):
         """Fill each row-major host array from the start of its device buffer, and wait for the copies."""
 
     @abc.abstractmethod
-    def source(self, kernel: Built) -> str: ...
+    def source(self, kernel: KernelCode) -> str: ...
 
     @abc.abstractmethod
-    def compile(self, kernel: Built) -> Any: ...
+    def compile(self, kernel: KernelCode) -> Any: ...
 
     @abc.abstractmethod
     def record(self, commands: Sequence[Dispatch | BlasCall], arguments: DeviceBuffer) -> Callable[[], None]:

@@ -14,7 +14,7 @@ from shoal.backends.gpu.dispatch import DispatchList, SizedKernel
 from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.gpu.memory import DeviceMemory
 from shoal.backends.launch_reports import index_fault_error, kernel_report
-from shoal.compiler.buffers import TYPICAL_SIZES
+from shoal.compiler.buffers import SIZE_HINTS
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
@@ -39,7 +39,7 @@ class _LaunchKey(NamedTuple):
 
 class GpuExecutable(Executable):
     def __init__(self, plan: LaunchPlan, driver: GpuDriver) -> None:
-        self.graph, self._driver, self._plan = plan.raised, driver, plan
+        self.graph, self._driver, self._plan = plan.high_level, driver, plan
         self.signal_safe = driver.reentrant and not plan.states
         self._memory = memory = DeviceMemory(plan, driver)
         self._keys, fault_rows = _launch_keys(plan.launches, driver)
@@ -76,11 +76,11 @@ class GpuExecutable(Executable):
         require_memory(total_bytes(self._plan.outputs, sizes), "a run with these inputs")
         arrays = [np.empty(x.type.shape_at(sizes), x.dtype.numpy) for x in self.graph.outputs.values()]
         outputs = self._output_buffers(sizes)
-        self.start([self.staged(n, array) for n, array in enumerate(inputs)], outputs, sizes)
+        self.start([self.upload_input(n, array) for n, array in enumerate(inputs)], outputs, sizes)
         self.finish(list(zip(outputs, arrays)))
         return arrays
 
-    def staged(self, position: int, array: Array) -> DeviceBuffer:
+    def upload_input(self, position: int, array: Array) -> DeviceBuffer:
         """Upload the input at this position to a GPU buffer that later runs reuse, and return the buffer."""
         buffer = self._memory.reserve(self._plan.inputs[position], array.nbytes, "an input")
         self._driver.upload(buffer, array)
@@ -133,7 +133,7 @@ class GpuExecutable(Executable):
     def time_kernels(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[float]:
         """Time each launch by submitting it alone and waiting, less the time of an empty submission."""
         self.prepare(sizes)
-        uploaded, seconds = [self.staged(n, array) for n, array in enumerate(inputs)], []
+        uploaded, seconds = [self.upload_input(n, array) for n, array in enumerate(inputs)], []
         for commands in [[], [], *self._commands(uploaded, self._output_buffers(sizes))]:
             recording = self._driver.record(commands, self._memory.transient["arguments"])
             started = time.perf_counter()
@@ -147,7 +147,7 @@ class GpuExecutable(Executable):
         """Each kernel's source. Any `form` other than "kernel" gives the GPU's own language."""
         texts, source = {}, self._driver.source
         for dispatches in self._dispatch_lists:
-            chosen = dispatches.choice(self._sizes or TYPICAL_SIZES).steps
+            chosen = dispatches.choice(self._sizes or SIZE_HINTS).steps
             built = [dispatches.build(step) for step in chosen if isinstance(step, Kernel)]
             parts = (function_text(x.function, x.name) if form == "kernel" else source(x) for x in built)
             texts[dispatches.name] = "\n".join(parts)

@@ -88,4 +88,6 @@ def _extents(plan: LaunchPlan) -> Iterator[Size]:
         for step in getattr(launch.template, "body", ()):
             if step.op == "position":
                 yield step.layout.offset
-                yield total([step.layout.offset, *((run.size - 1) * run.stride for run in step.layout.runs)])
+                yield total(
+                    [step.layout.offset, *((run.size - 1) * run.stride for run in step.layout.sub_axes)]
+                )

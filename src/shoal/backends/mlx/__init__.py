@@ -43,6 +43,6 @@ class MlxBackend(Backend):
         return compile_with_tables(graph, self.device(), self._compile)
 
     def _compile(self, graph: Graph) -> Executable:
-        raised = run_passes(graph, (simplify, recognise), _CAPABILITIES)
-        require_dtypes(raised, self.device())
-        return MlxExecutable(raised, run_passes(raised, _LOWERING, _CAPABILITIES))
+        high_level = run_passes(graph, (simplify, recognise), _CAPABILITIES)
+        require_dtypes(high_level, self.device())
+        return MlxExecutable(high_level, run_passes(high_level, _LOWERING, _CAPABILITIES))

@@ -22,8 +22,8 @@ _MAX_COMPILED_SIZES = 8
 
 
 class MlxExecutable(Executable):
-    def __init__(self, raised: Graph, graph: Graph) -> None:
-        self.graph, self._interpreter, self._use_compile = raised, MlxInterpreter(graph), memory.has_gpu()
+    def __init__(self, high_level: Graph, graph: Graph) -> None:
+        self.graph, self._interpreter, self._use_compile = high_level, MlxInterpreter(graph), memory.has_gpu()
         self._kernels = [step.node for step in self._interpreter.steps if not isinstance(step.node.op, View)]
         self._updated = list(graph.updates)
         self._has_cache = any(isinstance(x.op, Scatter) for x in graph.updates.values())

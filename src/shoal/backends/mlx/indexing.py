@@ -16,7 +16,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.errors import ShoalError
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
 from shoal.ir.rewrite import ValueMap, rewrite
-from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM
+from shoal.kernels.specs.scatter import MAX_PLAIN_SUM
 from shoal.ops.indexing import Gather, Scatter, index_error
 
 
@@ -112,7 +112,7 @@ def _scatter(op: Any, x: mx.array, indices: mx.array, updates: mx.array) -> mx.a
         return x
     if op.mode == "set":
         return mx.put_along_axis(x, indices, updates, op.axis)
-    if op.mode == "add" and dtype_of(x).kind == "f" and indices.shape[op.axis] > LONGEST_PLAIN_SUM:
+    if op.mode == "add" and dtype_of(x).kind == "f" and indices.shape[op.axis] > MAX_PLAIN_SUM:
         indices, updates = _partial_sums(indices, updates, op.axis)
     targets = _scatter_index(indices, op.axis, updates)
     result: mx.array = getattr(x.at[targets], op.mode)(updates)

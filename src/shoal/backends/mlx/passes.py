@@ -9,7 +9,7 @@ from shoal.backends.mlx.fused import WeightedNorm
 from shoal.backends.mlx.quantized_matmul import AffineMatmul, AffinePart
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
-from shoal.compiler.passes.quantized_matmul import blocks_of
+from shoal.compiler.passes.quantized_matmul import quantized_weights
 from shoal.ir import Graph, Node, Value, apply
 from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.rewrite import ValueMap, copy_node, rewrite, use_counts
@@ -37,7 +37,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
         return [apply(PreparedWeight(), apply(part, blocks)) for part in part_ops]
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (found := blocks_of(node, invariant)):
+        if not (found := quantized_weights(node, invariant)):
             return None
         format, blocks = found
         return apply(AffineMatmul(format), translation[node.inputs[0]], *parts(format, translation[blocks]))

@@ -27,9 +27,9 @@ class WasmRenderer(LlvmRenderer):
         match value.op:
             case "library":
                 self.libm_calls.add(value.detail)
-                bits = [x.to(F64).bits_as(INDEX) for x in value.args]
+                bits = [x.to(F64).bitcast(INDEX) for x in value.args]
                 result = Expr("call", INDEX, 1, bits, f"maths.{value.detail}")
-                return self.name(result.bits_as(F64).to(value.dtype))
+                return self.name(result.bitcast(F64).to(value.dtype))
             case "byte_quads":
                 return self.name(_byte_quads(*value.args))
             case "short_pairs":
@@ -60,7 +60,7 @@ def _byte_quads(total: Expr, *operands: Expr) -> Expr:
 
     WebAssembly's narrowest dot product takes 16-bit lanes, so the even and odd bytes are widened separately.
     """
-    for halves in ([x.bits_as(I16) << shift >> 8 for x in operands] for shift in (8, 0)):
+    for halves in ([x.bitcast(I16) << shift >> 8 for x in operands] for shift in (8, 0)):
         total = total + Expr("short_pairs", I32, total.lanes, halves)
     return total
 

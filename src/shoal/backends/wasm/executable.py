@@ -32,7 +32,7 @@ _WORD = np.dtype("<i8")
 
 class WasmExecutable(Executable):
     def __init__(self, plan: LaunchPlan, host: WasmHost, name: str) -> None:
-        self.graph, self._plan = plan.raised, plan
+        self.graph, self._plan = plan.high_level, plan
         self.signal_safe = not plan.states
         self.seconds = 0.0
         """The seconds that the last run took, as measured inside the WebAssembly host."""

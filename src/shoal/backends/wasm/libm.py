@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder, Function
-from shoal.kernels.lang.expr import INDEX, Expr, Term, as_expr, function, larger, select, smaller
+from shoal.kernels.lang.expr import INDEX, Expr, Term, as_expr, function, select, vmax, vmin
 from shoal.kernels.lang.maths import polynomial
 
 F64 = DType.float64
@@ -27,13 +27,13 @@ _LIMB, _WINDOW, _TABLE_LIMBS = 28, 7, 46
 def build(name: str) -> Function:
     """Build the named libm function. Its arguments and result are the bits of float64s, passed as int64s."""
     k, emit = Builder(), _FUNCTIONS[name]
-    operands = [k.scalar_parameter().bits_as(F64) for _ in range(2 if name in ("pow", "fmod") else 1)]
-    k.finish(emit(k, *operands).bits_as(INDEX))
+    operands = [k.scalar_parameter().bitcast(F64) for _ in range(2 if name in ("pow", "fmod") else 1)]
+    k.ret(emit(k, *operands).bitcast(INDEX))
     return k.function
 
 
 def _exp(high: Expr, low: Term = 0) -> Expr:
-    inside = smaller(larger(high, -746), 710)
+    inside = vmin(vmax(high, -746), 710)
     exponent, rest, tail = _exp_range_reduce(inside, select(inside.eq(high), as_expr(low, F64), 0))
     leading, error = _fast_two_sum(as_expr(1, F64), rest)
     # The power of two is applied in two halves, so that the result can be subnormal or infinite.
@@ -51,9 +51,9 @@ def _exp_range_reduce(high: Expr, low: Term) -> tuple[Expr, Expr, Expr]:
 def _log(x: Expr) -> tuple[Expr, Expr]:
     """The natural logarithm as a double-double, from the series for atanh."""
     tiny = x < 2.0**-1022
-    bits = select(tiny, x * 2.0**54, x).bits_as(INDEX)
-    exponent = bits - as_expr(math.sqrt(0.5), F64).bits_as(INDEX) >> 52
-    f = (bits - (exponent << 52)).bits_as(F64) - 1
+    bits = select(tiny, x * 2.0**54, x).bitcast(INDEX)
+    exponent = bits - as_expr(math.sqrt(0.5), F64).bitcast(INDEX) >> 52
+    f = (bits - (exponent << 52)).bitcast(F64) - 1
     scale = (exponent - select(tiny, 54, 0)).to(F64)
     divisor, divisor_low = _fast_two_sum(as_expr(2, F64), f)
     ratio = f / divisor
@@ -79,7 +79,7 @@ def _pow(k: Builder, x: Expr, y: Expr) -> Expr:
 
 
 def _tanh(k: Builder, x: Expr) -> Expr:
-    exponent, rest, tail = _exp_range_reduce(smaller(abs(x), 20) * 2, 0)
+    exponent, rest, tail = _exp_range_reduce(vmin(abs(x), 20) * 2, 0)
     expm1 = (_exp2(exponent) - 1) + _exp2(exponent) * (rest + tail)
     return _or_sign(expm1 / (expm1 + 2), x)
 
@@ -100,7 +100,7 @@ def _erf_near_zero(x: Expr) -> Expr:
 
 def _erfc_tail(x: Expr) -> Expr:
     """erfc(x) for x >= 0.5: the trapezoidal rule with step 1/2 on its integral, plus a pole's residue."""
-    x = smaller(x, 28)
+    x = vmin(x, 28)
     square, square_low = _two_product(x, x)
     terms = [math.exp(-n * n / 4) / (square + n * n / 4) for n in range(13, 0, -1)]
     total = functools.reduce(Expr.__add__, terms) + 0.5 / square
@@ -120,7 +120,7 @@ def _sine(k: Builder, x: Expr, quadrant_offset: int) -> Expr:
     cosine = 1 + a * a * polynomial(a * a, series[::2])
     magnitude = select((shifted & 1).eq(0), sine, cosine)
     result = select((shifted & 2).eq(0), magnitude, -magnitude) + (x - x)
-    return result if quadrant_offset else select(x.bits_as(INDEX) < 0, -result, result)
+    return result if quadrant_offset else select(x.bitcast(INDEX) < 0, -result, result)
 
 
 def _quadrant_and_angle(k: Builder, x: Expr) -> tuple[Expr, Expr]:
@@ -131,7 +131,7 @@ def _quadrant_and_angle(k: Builder, x: Expr) -> tuple[Expr, Expr]:
     table, mask = k.local_array(INDEX, _TABLE_LIMBS), (1 << _LIMB) - 1
     for index, limb in enumerate(_inverse_two_pi_limbs()):
         k.store(table, index, limb)
-    bits = x.bits_as(INDEX)
+    bits = x.bitcast(INDEX)
     mantissa, first = bits & (1 << 52) - 1 | 1 << 52, (bits >> 52) + (2 * _LIMB - 1075)
     limbs = [k.load(table, first // _LIMB + n) for n in range(_WINDOW + 1)]
     window = [(a << _LIMB | b) >> (_LIMB - first % _LIMB) & mask for a, b in itertools.pairwise(limbs)]
@@ -161,27 +161,27 @@ def _inverse_two_pi_limbs() -> list[int]:
 def _fmod(k: Builder, x: Expr, y: Expr) -> Expr:
     """C's fmod by binary long division, in which every subtraction is exact."""
     with k.when(~((abs(x) < math.inf) & (abs(y) > 0))):
-        k.finish(as_expr(math.nan, F64).bits_as(INDEX))
+        k.ret(as_expr(math.nan, F64).bitcast(INDEX))
     rest, step = k.variable(abs(x)), k.variable(abs(y))
     with k.when(abs(x) >= abs(y)):
         with k.repeat():
             with k.when(step.get() * 2 > abs(x)):
-                k.leave()
+                k.break_()
             step.set(step.get() * 2)
         with k.repeat():
             rest.set(select(rest.get() >= step.get(), rest.get() - step.get(), rest.get()))
             with k.when(step.get().eq(abs(y))):
-                k.leave()
+                k.break_()
             step.set(step.get() * 0.5)
     return _or_sign(rest.get(), x)
 
 
 def _exp2(exponent: Expr) -> Expr:
-    return (exponent + 1023 << 52).bits_as(F64)
+    return (exponent + 1023 << 52).bitcast(F64)
 
 
 def _or_sign(magnitude: Expr, signed: Expr) -> Expr:
-    return (magnitude.bits_as(INDEX) | signed.bits_as(INDEX) & -(2**63)).bits_as(F64)
+    return (magnitude.bitcast(INDEX) | signed.bitcast(INDEX) & -(2**63)).bitcast(F64)
 
 
 def _fast_two_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
@@ -199,7 +199,7 @@ def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 def _two_product(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Dekker's product: the rounded product and its error. A bit mask splits the factors without overflow."""
-    a1, b1 = ((x.bits_as(INDEX) & -(1 << 27)).bits_as(F64) for x in (a, b))
+    a1, b1 = ((x.bitcast(INDEX) & -(1 << 27)).bitcast(F64) for x in (a, b))
     a2, b2, product = a - a1, b - b1, a * b
     return product, a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2
 

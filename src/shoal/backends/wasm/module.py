@@ -97,5 +97,5 @@ def _run_function(kernels: dict[str, Function]) -> Function:
                 cursor.set(cursor.get() + (1 + len(parameters)))
         with k.when(fault[0].ne(0)):
             fault[FAULT_FIELDS] = launch
-            k.leave()
+            k.break_()
     return k.function

@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.backends.gpu.codegen import INFIX, LaneRenderer
 from shoal.ir import DType, Scalar
-from shoal.kernels.gpu.builder import THREADS, Argument, Binding, Built
+from shoal.kernels.gpu.builder import THREADS, Argument, Binding, KernelCode
 from shoal.kernels.lang.expr import Expr
 
 _BUILTINS = ("abs", "sqrt", "floor", "ceil", "round", "fma")
@@ -40,7 +40,7 @@ class _StorageBuffer(NamedTuple):
         return ("atomic<u32>", "u32")[self.words] if self.words < 2 else f"vec{self.words}<u32>"
 
 
-def direct_binding_count(kernel: Built, max_buffers: int) -> int:
+def direct_binding_count(kernel: KernelCode, max_buffers: int) -> int:
     """How many of a kernel's buffers get a binding of their own, given the adapter's limit on bindings.
 
     Any others are copied into one last buffer, the spill buffer, which begins with each one's word offset.
@@ -48,12 +48,12 @@ def direct_binding_count(kernel: Built, max_buffers: int) -> int:
     return len(kernel.bindings) if len(kernel.bindings) <= max_buffers else max_buffers - 1
 
 
-def argument_vectors(kernel: Built) -> int:
+def argument_vectors(kernel: KernelCode) -> int:
     """The number of `vec4<i32>` uniforms that hold a kernel's arguments."""
     return math.ceil((len(Argument) + len(kernel.sizes)) / 4)
 
 
-def wgsl(kernel: Built, max_buffers: int, *, lavapipe: bool) -> str:
+def wgsl(kernel: KernelCode, max_buffers: int, *, lavapipe: bool) -> str:
     """Render a kernel as a WGSL module that binds at most `max_buffers` of its storage buffers.
 
     For lavapipe, Mesa's software driver, the module has one more buffer: a flag that the kernel sets if the
@@ -69,7 +69,7 @@ class _WgslRenderer(LaneRenderer):
         self.storage: dict[Expr, _StorageBuffer] = {}
         self.literals: dict[str, Scalar] = {}
 
-    def module(self, kernel: Built, direct: int) -> str:
+    def module(self, kernel: KernelCode, direct: int) -> str:
         uniforms = f"array<vec4<i32>, {argument_vectors(kernel)}>"
         globals_ = [f"@group(0) @binding(0) var<uniform> arguments: {uniforms};"]
         self.line("let group = i32(id.y * grid.x + id.x);")
@@ -118,8 +118,8 @@ class _WgslRenderer(LaneRenderer):
     def barrier(self) -> str:
         return "workgroupBarrier();"
 
-    def restate(self, value: Expr) -> Expr | None:
-        return None if value.op == "settled" else super().restate(value)
+    def legalize(self, value: Expr) -> Expr | None:
+        return None if value.op == "settled" else super().legalize(value)
 
     def literal(self, value: Expr) -> str:
         dtype = value.dtype

@@ -15,7 +15,7 @@ from shoal.backends.gpu.driver import BlasCall, DeviceBuffer, Dispatch, GpuDrive
 from shoal.backends.webgpu.codegen import argument_vectors, direct_binding_count, wgsl
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.kernels.gpu.builder import WIDEST, Built, Gpu
+from shoal.kernels.gpu.builder import VECTOR_BYTES, GpuFeatures, KernelCode
 from shoal.system import format_bytes, require_memory
 
 INT64 = "shader-int64"
@@ -24,7 +24,7 @@ _UPLOAD_CHUNK_BYTES = 16 << 20
 
 
 class _Pipeline(NamedTuple):
-    kernel: Built
+    kernel: KernelCode
     pipeline: wgpu.GPUComputePipeline
     layout: wgpu.GPUBindGroupLayout
 
@@ -47,7 +47,7 @@ class WebGpuDriver(GpuDriver):
     """One wgpu device. `limits` may set some of its limits lower than the adapter's own."""
 
     def __init__(self, adapter: wgpu.GPUAdapter, limits: Mapping[str, int] = {}) -> None:
-        super().__init__(adapter.info["device"], Gpu())
+        super().__init__(adapter.info["device"], GpuFeatures())
         self._device = adapter.request_device_sync(required_features=[INT64], required_limits=dict(limits))
         self._limits = self._device.limits
         self._uses_host_memory = adapter.info["adapter_type"] != "DiscreteGPU"
@@ -97,10 +97,10 @@ class WebGpuDriver(GpuDriver):
                 f"{self.name} cut a loop short after 65,535 iterations: use a newer Mesa, or smaller sizes"
             )
 
-    def source(self, kernel: Built) -> str:
+    def source(self, kernel: KernelCode) -> str:
         return wgsl(kernel, self._max_buffers, lavapipe=self._truncated is not None)
 
-    def compile(self, kernel: Built) -> _Pipeline:
+    def compile(self, kernel: KernelCode) -> _Pipeline:
         self.require_same_process()
         direct, device = direct_binding_count(kernel, self._max_buffers), self._device
         kinds = ["storage" if x.writes else "read-only-storage" for x in kernel.bindings[:direct]]
@@ -195,4 +195,4 @@ class WebGpuDriver(GpuDriver):
 
 
 def _padded(nbytes: int) -> int:
-    return max(nbytes + -nbytes % WIDEST, WIDEST)
+    return max(nbytes + -nbytes % VECTOR_BYTES, VECTOR_BYTES)

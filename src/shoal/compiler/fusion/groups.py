@@ -57,12 +57,12 @@ class Anchor(NamedTuple):
 
 
 class CountedLoop(NamedTuple):
-    """A loop in the launch plan: its launches repeat `times` times, while the dynamic dimension named
+    """A loop in the launch plan: its launches repeat `trip_count` times, while the dynamic dimension named
     `dimension` counts the iterations from 0."""
 
     number: int
     dimension: str
-    times: Size
+    trip_count: Size
 
 
 class Launch(NamedTuple):

@@ -68,7 +68,7 @@ class LaunchOrder:
         self._note_reads(group, anchor.operands)
         return group
 
-    def modify(self, anchor: Anchor, domain: Shape, *, can_fail: bool) -> None:
+    def add_in_place(self, anchor: Anchor, domain: Shape, *, can_fail: bool) -> None:
         """Add a kernel that writes its first operand in place and takes no epilogue, such as a scatter."""
         group = self.new_anchored_group(anchor, domain)
         self._writers[anchor.operands[0].source].append(group)

@@ -23,7 +23,7 @@ def iteration_dimension(graph: Graph) -> str:
     """Pick an unused dimension name for the iteration index. Inlined loops never nest, so they all share this
     name, and equal loop bodies get equal kernels."""
     taken = names_within(tuple(x.shape for x in graph.inputs.values()))
-    return unused_name("turn", taken.union(*(node.op.dimensions for node in graph.nodes)))
+    return unused_name("trip", taken.union(*(node.op.dimensions for node in graph.nodes)))
 
 
 def lower_loop(begin: Node, nodes: Iterator[Node], ctx: Lowering, dimension: str) -> None:
@@ -40,7 +40,7 @@ def lower_loop(begin: Node, nodes: Iterator[Node], ctx: Lowering, dimension: str
         *(_slot_view(buffer, x, iteration % 2) for x, buffer in zip(carried, carries)),
         *(_row(ctx, x, iteration) for x in begin.inputs[op.carried :]),
     ]
-    with ctx.loop_scope(CountedLoop(op.number, dimension, op.turns)):
+    with ctx.loop_scope(CountedLoop(op.number, dimension, op.trip_count)):
         ctx.tensors.update(zip(begin.outputs, arguments))
         while not isinstance((node := next(nodes)).op, EndLoop):
             lower_node(node, ctx)
@@ -48,7 +48,7 @@ def lower_loop(begin: Node, nodes: Iterator[Node], ctx: Lowering, dimension: str
         slots = [(iteration + 1) % 2] * len(carries) + [iteration] * len(stacked)
         for x, buffer, slot in zip(node.inputs[1:], [*carries, *stacked], slots):
             ctx.fuser.store(ctx.tensors[x], _slot_view(buffer, x, slot), node)
-    slots = [op.turns % 2] * len(carries) + [0] * len(stacked)
+    slots = [op.trip_count % 2] * len(carries) + [0] * len(stacked)
     for x, buffer, slot in zip(node.outputs, [*carries, *stacked], slots):
         ctx.tensors[x] = _slot_view(buffer, x, slot)
 

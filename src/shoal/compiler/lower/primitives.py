@@ -180,7 +180,7 @@ def _scatter(op: Scatter, node: Node, ctx: Lowering) -> TensorView:
 
     checked = (_strip_views(indices), x.shape[op.axis]) in ctx.checked_indices
     anchor = ctx.anchor(node, make_spec, 1, *((each, any_layout) for each in operands))
-    ctx.fuser.schedule.modify(anchor, operands[2].shape, can_fail=not checked)
+    ctx.fuser.schedule.add_in_place(anchor, operands[2].shape, can_fail=not checked)
     return result
 
 
@@ -193,7 +193,7 @@ def _sort(op: SortRows, node: Node, ctx: Lowering) -> TensorView:
         return SortSpec(dtypes, accesses[0], accesses[1], op.descending)
 
     anchor = ctx.anchor(node, make_spec, 1, *zip(operands, (any_layout, dense_rows)))
-    ctx.fuser.schedule.modify(anchor, operands[1].shape, can_fail=True)
+    ctx.fuser.schedule.add_in_place(anchor, operands[1].shape, can_fail=True)
     return indices
 
 

@@ -30,7 +30,7 @@ class BeginLoop(Op):
     number: int
     """A unique number, which stops common-subexpression elimination from merging two loops on the same
     operands."""
-    turns: Size
+    trip_count: Size
     carried: int
 
     moves_data = True
@@ -45,13 +45,13 @@ class EndLoop(Op):
     """Marks the end of an inlined loop. It takes the iteration number, the new carried values and the rows to
     stack, and gives the final carried values and the stacked rows."""
 
-    turns: Size
+    trip_count: Size
     carried: int
 
     moves_data = True
 
     def infer(self, check: Checks, iteration: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
-        collected = (x.with_shape((self.turns, *x.shape)) for x in operands[self.carried :])
+        collected = (x.with_shape((self.trip_count, *x.shape)) for x in operands[self.carried :])
         return *operands[: self.carried], *collected
 
 
@@ -63,14 +63,14 @@ def inline_loops(graph: Graph) -> Graph:
     def rule(new: Graph, node: Node, mapping: ValueMap) -> Sequence[Value] | None:
         op = node.op
         assert isinstance(op, Loop)
-        if (turns := _trip_count(op, node)) is None or not _has_static_body(op, node, turns):
+        if (trip_count := _trip_count(op, node)) is None or not _has_static_body(op, node, trip_count):
             return None
-        if not surely_at_least(turns, 1) and _has_invariant_checks(op, graph):
+        if not surely_at_least(trip_count, 1) and _has_invariant_checks(op, graph):
             return None
         carried, scanned, rest = op.parts([mapping[x] for x in node.inputs])
-        iteration, *values = new.apply(BeginLoop(next(numbers), turns, op.carried), *carried, *scanned)
+        iteration, *values = new.apply(BeginLoop(next(numbers), trip_count, op.carried), *carried, *scanned)
         _, *results = inline(op.body, new, [iteration, *values, *rest])
-        return new.apply(EndLoop(turns, op.carried), iteration, *results)
+        return new.apply(EndLoop(trip_count, op.carried), iteration, *results)
 
     return rewrite(graph, rule, Loop) if any(isinstance(x.op, Loop) for x in graph.nodes) else graph
 
@@ -98,10 +98,10 @@ def _trip_count(op: Loop, node: Node) -> Size | None:
     limit, *flags = map(_known, (*node.inputs[:2], op.body.results[0]))
     if limit is None or flags != [1, 1]:
         return None
-    turns = maximum(limit, 0)
+    trip_count = maximum(limit, 0)
     for x in op.parts(node.inputs)[1]:
-        turns = minimum(turns, x.shape[0])
-    return None if turns == ENDLESS else turns
+        trip_count = minimum(trip_count, x.shape[0])
+    return None if trip_count == ENDLESS else trip_count
 
 
 def _known(value: Value) -> Size | None:
@@ -112,7 +112,7 @@ def _known(value: Value) -> Size | None:
     return None if (number := scalar_of(value)) is None else int(number)
 
 
-def _has_static_body(op: Loop, node: Node, turns: Size) -> bool:
+def _has_static_body(op: Loop, node: Node, trip_count: Size) -> bool:
     """Whether every iteration has the same shapes and no host ops, and no tensor is known to be empty."""
     (carried, scanned, _), results = op.parts(node.inputs), op.body.results[1:]
     given = [*(x.type for x in carried), *(x.type.with_shape(x.shape[1:]) for x in scanned)]
@@ -122,8 +122,8 @@ def _has_static_body(op: Loop, node: Node, turns: Size) -> bool:
         and not any(isinstance(each.op, HostOp) for each in op.body.nodes)
         and given == [x.type for x in op.body.inputs.values()][1 : 1 + len(given)]
         and left == given[: op.carried]
-        and op.shapes == (*(x.shape for x in left), *((turns, *x.shape) for x in results[op.carried :]))
-        and not any(0 in shape for shape in [(turns,), *(x.shape for x in given), *op.shapes])
+        and op.shapes == (*(x.shape for x in left), *((trip_count, *x.shape) for x in results[op.carried :]))
+        and not any(0 in shape for shape in [(trip_count,), *(x.shape for x in given), *op.shapes])
     )
 
 

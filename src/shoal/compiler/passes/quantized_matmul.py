@@ -73,7 +73,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     quantize = functools.cache(_quantize_activations)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
-        if not (found := blocks_of(node, weights_only)):
+        if not (found := quantized_weights(node, weights_only)):
             return None
         (format, blocks), x = found, translation[node.inputs[0]]
         panels = apply(PreparedWeight(), apply(Interleave(format, width), translation[blocks]))
@@ -83,7 +83,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     return rewrite(graph, rule, Matmul)
 
 
-def blocks_of(matmul: Node, weights_only: set[Value]) -> tuple[str, Value] | None:
+def quantized_weights(matmul: Node, weights_only: set[Value]) -> tuple[str, Value] | None:
     """If a matmul is `x @ dequantize(blocks).T` and the blocks depend only on weights, return the block
     format's name and the blocks."""
     transposed = matmul.inputs[1]

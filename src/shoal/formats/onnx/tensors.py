@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context, map_file, stored_size, view_array
+from shoal.formats.files import checked_nbytes, error_context, map_file, view_array
 from shoal.formats.onnx import low_precision
 from shoal.formats.onnx.protobuf import decode_varints
 from shoal.formats.onnx.schema import TensorProto
@@ -55,7 +55,7 @@ class TensorReader:
         with error_context(f"tensor {tensor.name!r}"):
             if (name := dtype_name(tensor.data_type)) not in low_precision.FORMATS:
                 return self._array(tensor, dtype_of(tensor.data_type), tensor.dims)
-            count, bits = stored_size(DType.uint8, tensor.dims), low_precision.FORMATS[name][1]
+            count, bits = checked_nbytes(DType.uint8, tensor.dims), low_precision.FORMATS[name][1]
             if bits == 6 and tensor.int32_data:  # int32_data has one 6-bit code per entry, unpacked
                 return self._array(tensor, DType.uint8, tensor.dims)
             data = self._array(tensor, DType.uint8, [-(-count * bits // 8)])
@@ -65,7 +65,7 @@ class TensorReader:
         if tensor.segment is not None:
             raise ShoalError("tensors in segments are not supported")
         if tensor.data_location == _EXTERNAL:
-            return view_array(self._external(tensor, stored_size(dtype, shape)), dtype, shape)
+            return view_array(self._external(tensor, checked_nbytes(dtype, shape)), dtype, shape)
         return view_array(tensor.raw_data or _typed_data(tensor, dtype), dtype, shape)
 
     def _external(self, tensor: TensorProto, size: int) -> memoryview:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from shoal.kernels.common.builder import LayoutBuilder, Point
-from shoal.kernels.lang.builder import carrier
+from shoal.kernels.lang.builder import storage_dtype
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
 from shoal.kernels.lang.layout import SubAxis
@@ -69,5 +69,5 @@ def _value(k: LayoutBuilder, body: Body, number: int, point: Point, args: Sequen
         case "cast":
             return convert(args[0], body[step.args[0]].dtype, step.dtype, k.target)
     result = k.primitives[step.op](*args)
-    assert result.dtype is carrier(step.dtype)
+    assert result.dtype is storage_dtype(step.dtype)
     return result

@@ -68,7 +68,7 @@ class PackedGroup:
         for (word, distance), mask in masks.items():
             bits = self.k.load(words, word * self.width + self.column, self.lanes)
             parts.append((bits >> distance if distance >= 0 else bits << -distance) & mask)
-        return functools.reduce(operator.or_, parts).bits_as(I32)
+        return functools.reduce(operator.or_, parts).bitcast(I32)
 
 
 def is_shifted_to_unsigned(block: BlockFormat, target: Target) -> bool:

@@ -8,7 +8,7 @@ from shoal.ir import DType
 from shoal.kernels.common.builder import LayoutBuilder
 from shoal.kernels.lang import maths
 from shoal.kernels.lang.elementwise import PRIMITIVES
-from shoal.kernels.lang.expr import Expr, Index, as_expr, least, select
+from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, select
 from shoal.kernels.specs.attention import AttentionSpec
 
 
@@ -38,7 +38,7 @@ def normaliser(op: AttentionSpec, k: LayoutBuilder, total: Expr) -> Expr:
 def visible_keys(k: LayoutBuilder, op: AttentionSpec, query: Index) -> Index:
     """How many keys a query attends to: all of them, or as many as the causal mask allows."""
     keys = k.size(op.keys.shape[1])
-    return keys if op.diagonal is None else least(keys, query + k.size(op.diagonal) + 1)
+    return keys if op.diagonal is None else imin(keys, query + k.size(op.diagonal) + 1)
 
 
 def safe_max(row_max: Expr) -> Expr:

@@ -27,12 +27,12 @@ from shoal.kernels.lang.expr import (
     concat,
     extract,
     imax,
-    larger,
-    least,
+    imin,
     literal,
     prefix_mask,
     select,
     transpose,
+    vmax,
 )
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.template import Access
@@ -62,7 +62,7 @@ class AttentionSchedule(Schedule[AttentionSpec]):
                 with k.loop(*items) as item:
                     head_group, query = unravel(item, [queries])
                     decode_attention.DecodeAttention(k, op, head_group * heads, heads, query).emit()
-                k.finish()
+                k.ret()
         if is_decode is not True:
             blocks = cdiv(queries, width)
             with k.loop(*task_range(k, batches * blocks, width * cost, _MIN_TASK_FMAS)) as item:
@@ -87,9 +87,9 @@ class _QueryBlock:
         with k.loop(0, value_dim) as dim:
             k.store(self.acc, dim * self.width, literal(0, op.dtype, self.width))
         if op.diagonal is not None:
-            keys = least(keys, self.first + self.width + k.size(op.diagonal))
+            keys = imin(keys, self.first + self.width + k.size(op.diagonal))
         with k.loop(0, keys, KEY_BLOCK) as start:
-            count = k.pin(least(keys - start, KEY_BLOCK))
+            count = k.pin(imin(keys - start, KEY_BLOCK))
             self._compute_scores(start, count)
             self._accumulate_values(start, count, self._online_softmax(start, count))
         self._store_output()
@@ -128,7 +128,7 @@ class _QueryBlock:
         with k.loop(0, count) as key:
             scores = self._apply_masks(k.load(self.scores, key * width, width) * op.scale, start, key)
             k.store(self.scores, key * width, scores)
-            self.row_max.set(larger(self.row_max.get(), scores))
+            self.row_max.set(vmax(self.row_max.get(), scores))
         shift = k.let(softmax.safe_max(self.row_max.get()))
         rescale = k.let(softmax.exp(old_max - shift))
         # The exp loop takes two keys at a time to hide the polynomial's latency. A row of -inf scores after
@@ -151,7 +151,7 @@ class _QueryBlock:
                 mask = k.read(op.mask, Point((self.batch, 0, start + key)))
             scores = softmax.apply_mask(op, scores, mask)
         if op.diagonal is not None:
-            masked_queries = least(imax(start + key - self.first - k.size(op.diagonal), 0), self.width)
+            masked_queries = imin(imax(start + key - self.first - k.size(op.diagonal), 0), self.width)
             scores = select(prefix_mask(masked_queries, self.width), -math.inf, scores)
         return scores
 
@@ -170,7 +170,7 @@ class _QueryBlock:
         lanes, value_dim = k.target.lanes(op.dtype), op.value_dim
         factors, rows = k.local_array(op.dtype, width), k.local_array(op.dtype, width * lanes)
         k.store(factors, 0, softmax.normaliser(op, k, self.row_sum.get()))
-        count = least(as_expr(k.size(op.queries.shape[1])) - self.first, width)
+        count = imin(as_expr(k.size(op.queries.shape[1])) - self.first, width)
         with k.loop(0, k.size(value_dim), lanes) as dim:
             with k.loop(0, width, lanes) as group:
                 scale = k.load(factors, group, lanes)

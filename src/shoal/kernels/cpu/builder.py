@@ -18,11 +18,11 @@ from shoal.kernels.lang.expr import (
     as_expr,
     extract,
     iota,
-    larger,
     reduce_lanes,
     select,
-    smaller,
     vector,
+    vmax,
+    vmin,
 )
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
@@ -59,7 +59,7 @@ class Schedule(abc.ABC, Generic[Spec]):
     def build(self) -> Function:
         k = KernelBuilder(self)
         self.write(k)
-        k.finish()
+        k.ret()
         return k.function
 
 
@@ -86,7 +86,7 @@ class KernelBuilder(LayoutBuilder):
         """Declare that the kernel has `count` tasks, and return the number of the one being run. The kernel's
         results must be bit-identical whatever `count` is."""
         with self.when(self._task.eq(COUNT_TASKS)):
-            self.finish(count)
+            self.ret(count)
         return self._task
 
     def size(self, size: Size) -> Index:
@@ -147,7 +147,7 @@ class KernelBuilder(LayoutBuilder):
             bad_values = select(reported, raw.to(INDEX), 0)
             self.report(step, reduce_lanes(bad_values, lambda a, b: select(a.ne(0), a, b)), limit)
             with self.when(as_expr(limit).eq(0)):
-                self.finish()
+                self.ret()
         return select(bad, 0, index)
 
     def report(self, step: int, index: Term, size: Index) -> None:
@@ -167,4 +167,4 @@ def _floor_divide(a: Index, b: Index) -> Expr:
     return select(zero, 0, quotient - overshot.to(INDEX))
 
 
-_SIZE_FUNCTIONS: dict[str, Any] = {"//": _floor_divide, "min": smaller, "max": larger}
+_SIZE_FUNCTIONS: dict[str, Any] = {"//": _floor_divide, "min": vmin, "max": vmax}

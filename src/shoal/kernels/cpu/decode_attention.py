@@ -21,13 +21,13 @@ from shoal.kernels.lang.expr import (
     Index,
     fma,
     horizontal_sums,
+    imin,
     iota,
-    larger,
-    least,
     literal,
     prefix_mask,
     reduce_lanes,
     select,
+    vmax,
 )
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
@@ -86,7 +86,7 @@ class DecodeAttention:
             with k.loop(0, self.value_dim, lanes) as dim:
                 k.store(self.acc, dim, literal(0, F32, lanes))
         with k.loop(0, keys, KEY_BLOCK) as start, self._each_head():
-            count = k.pin(least(keys - start, KEY_BLOCK))
+            count = k.pin(imin(keys - start, KEY_BLOCK))
             self._accumulate_values(
                 start, count, self._online_softmax(count, self._compute_scores(start, count))
             )
@@ -109,14 +109,14 @@ class DecodeAttention:
         k, op, lanes = self.k, self.op, self.lanes
         block_max = k.variable(literal(-math.inf, F32, lanes))
         with k.loop(0, count, lanes) as first:
-            keys = [k.pin(start + least(first + lane, count - 1)) for lane in range(lanes)]
+            keys = [k.pin(start + imin(first + lane, count - 1)) for lane in range(lanes)]
             dots = [literal(0, F32, lanes)] * lanes
             for dim in range(0, self.head_dim, lanes):
                 q = k.read(op.queries, Point((self.batch, self.query, dim), 2, lanes))
                 rows = (k.read(op.keys, Point((self.batch, key, dim), 2, lanes)) for key in keys)
                 dots = [k.let(fma(q, row, dot)) for row, dot in zip(rows, dots)]
             self._prefetch(op.keys, start, first, lanes)
-            in_bounds = prefix_mask(least(count - first, lanes), lanes)
+            in_bounds = prefix_mask(imin(count - first, lanes), lanes)
             scores = horizontal_sums(dots) * op.scale
             if op.mask is not None:
                 offsets = k.address(op.mask.layout, [self.batch, self.query, iota(lanes) + (start + first)])
@@ -125,14 +125,14 @@ class DecodeAttention:
                 scores = softmax.apply_mask(op, scores, mask)
             scores = select(in_bounds, scores, -math.inf)
             k.store(self.weights, first, scores)
-            block_max.set(larger(block_max.get(), scores))
-        return reduce_lanes(block_max.get(), larger)
+            block_max.set(vmax(block_max.get(), scores))
+        return reduce_lanes(block_max.get(), vmax)
 
     def _online_softmax(self, count: Index, block_max: Expr) -> Expr:
         """Turn a block of scores into unnormalised softmax weights, and update the head's running maximum and
         sum. Returns the factor by which the output accumulated from earlier key blocks must be rescaled."""
         k, old_max = self.k, self.k.load(self.row_max, self.head)
-        k.store(self.row_max, self.head, new_max := larger(old_max, block_max))
+        k.store(self.row_max, self.head, new_max := vmax(old_max, block_max))
         shift = k.let(softmax.safe_max(new_max))
         block_sum = k.accumulator(F32, self.lanes)
         with k.loop(0, count, self.lanes) as first:

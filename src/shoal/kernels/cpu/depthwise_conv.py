@@ -17,7 +17,7 @@ from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import task_range, vector_loop
-from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, least, literal
+from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, imin, literal
 from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.convolution import DepthwiseSpec
 
@@ -62,9 +62,9 @@ class _DepthwisePatch:
         self.k, self.op, self.lanes = k, op, k.target.lanes()
         self.image, self.top, self.left, self.first_channel = map(k.pin, corner)
         rows, tiles, self.tile = schedule.patch()
-        self.rows = k.pin(least(k.size(op.y.out_size) - self.top, rows))
-        self.columns = k.pin(least(k.size(op.x.out_size) - self.left, tiles * self.tile))
-        self.channels = k.pin(least(k.size(op.image.shape[3]) - self.first_channel, _CHANNELS))
+        self.rows = k.pin(imin(k.size(op.y.out_size) - self.top, rows))
+        self.columns = k.pin(imin(k.size(op.x.out_size) - self.left, tiles * self.tile))
+        self.channels = k.pin(imin(k.size(op.image.shape[3]) - self.first_channel, _CHANNELS))
         self.pitch = op.x.input_extent(tiles * self.tile)
         self.inputs, self.filters, self.results = k.scratch
 
@@ -119,7 +119,7 @@ class _DepthwisePatch:
     def _store_outputs(self, row: Index, column: Index) -> None:
         k, op = self.k, self.op
         line = self.image * k.size(op.y.out_size) + self.top + row
-        with k.loop(0, least(self.columns - column, self.tile)) as result:
+        with k.loop(0, imin(self.columns - column, self.tile)) as result:
             pixel = line * k.size(op.x.out_size) + self.left + column + result
             for channel, mask in self._channel_vectors():
                 point = Point((0, pixel, self.first_channel + channel), 2, self.lanes, mask)

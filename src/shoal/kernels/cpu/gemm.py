@@ -22,7 +22,7 @@ from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import task_range
 from shoal.kernels.cpu.microkernel import UNROLL
 from shoal.kernels.lang.builder import Memory
-from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, imax, least
+from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, imax, imin
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.matmul import MatmulSpec
 from shoal.kernels.specs.template import Access
@@ -110,7 +110,7 @@ class GemmSchedule(Schedule[AnyMatmul]):
                 streamed_gemm.emit(k, self.op)
                 if isinstance(self.op.size_m, int):
                     return
-                k.finish()
+                k.ret()
         self._emit_by_panels(k)
 
     def _emit_by_panels(self, k: KernelBuilder) -> None:
@@ -193,7 +193,7 @@ class Prefetcher:
         # prefetches at most half as fast, since it shares the job with the other tiles.
         k, lines = self.k, math.ceil(bytes_each / CACHE_LINE / (1 if height <= _MEMORY_BOUND_ROWS else 2))
         even_pace = cdiv(self.lines << _FRACTION_BITS, imax(iterations * self.tiles, 1))
-        pace = k.pin(least(even_pace, lines << _FRACTION_BITS))
+        pace = k.pin(imin(even_pace, lines << _FRACTION_BITS))
 
         def prefetch() -> None:
             done = self.progress.get()

@@ -63,12 +63,12 @@ class Int8GemmSchedule(GemmSchedule[Int8MatmulSpec]):
 def _dot_accumulate(acc: Expr, word: Expr, weights: Expr, dtype: DType, target: Target) -> Expr:
     """Add to each int32 lane of `acc` the dot product of a word of A with that column's int8 weights."""
     if target.int8_dot == "mixed_quads":
-        return Expr("byte_mixed_quads", I32, acc.lanes, [acc, word.bits_as(I8), weights])
+        return Expr("byte_mixed_quads", I32, acc.lanes, [acc, word.bitcast(I8), weights])
     if dtype is I8:
-        return Expr("byte_quads", I32, acc.lanes, [acc, weights, word.bits_as(I8)])
+        return Expr("byte_quads", I32, acc.lanes, [acc, weights, word.bitcast(I8)])
     if dtype is I16:
-        factors = [word.bits_as(I16), weights]
+        factors = [word.bitcast(I16), weights]
     else:
-        pairs = Expr("byte_pairs", I16, 2 * acc.lanes, [word.bits_as(I8), weights])
+        pairs = Expr("byte_pairs", I16, 2 * acc.lanes, [word.bitcast(I8), weights])
         factors = [pairs, literal(1, I16, pairs.lanes)]
     return no_reassociate(acc + Expr("short_pairs", I32, acc.lanes, factors))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shoal.kernels.cpu.builder import FAULT_FIELDS, KernelBuilder
-from shoal.kernels.lang.expr import Expr, Index, cdiv, imax, least, prefix_mask, select
+from shoal.kernels.lang.expr import Expr, Index, cdiv, imax, imin, prefix_mask, select
 
 TASKS_PER_THREAD = 16
 """How many tasks a launch aims to give each thread, so that others can steal from one that is
@@ -24,7 +24,7 @@ def stop_if_interrupted(k: KernelBuilder, due: Expr) -> None:
     if k.target.has_signals:
         with k.when(due):
             with k.when(k.call(*(k.load(k.fault_record, n) for n in (POLL_FUNCTION, POLL_ARGUMENT))).ne(0)):
-                k.finish()
+                k.ret()
 
 
 def vector_loop(
@@ -51,9 +51,9 @@ def task_range(
     evenly among the rest, so that each thread's contiguous range of tasks holds about as many items.
     """
     cost = imax(cost, 1)
-    balanced = least(items // (k.threads * TASKS_PER_THREAD), max_cost // cost)
-    tasks = least(cdiv(items, imax(cdiv(min_cost, cost), balanced)), _MAX_TASKS)
-    count = k.pin(select(k.threads > tasks, tasks, least(cdiv(tasks, k.threads) * k.threads, items)))
+    balanced = imin(items // (k.threads * TASKS_PER_THREAD), max_cost // cost)
+    tasks = imin(cdiv(items, imax(cdiv(min_cost, cost), balanced)), _MAX_TASKS)
+    count = k.pin(select(k.threads > tasks, tasks, imin(cdiv(tasks, k.threads) * k.threads, items)))
     task = k.task(count)
     each, rest = k.pin(items // count), k.pin(items % count)
     return task * each + task * rest // count, (task + 1) * each + (task + 1) * rest // count

@@ -18,7 +18,7 @@ from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import stop_if_interrupted, task_range, vector_loop
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import EXPENSIVE
-from shoal.kernels.lang.expr import Index, as_expr, cdiv, least, reduce_lanes, select
+from shoal.kernels.lang.expr import Index, as_expr, cdiv, imin, reduce_lanes, select
 from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.body import STORE_OPS, accumulated_rows, body_steps, required_steps
 from shoal.kernels.specs.map_reduce import INNER, REDUCED, MapReduceSpec
@@ -71,18 +71,18 @@ class MapReduceSchedule(Schedule[MapReduceSpec]):
         if self.op.reduced == 1:
             block, rows = (_TILE_COLUMNS, _TILE_ROWS) if self._transposes else (_MAP_BLOCK, 1)
         blocks, weight = cdiv(inner, block), sum(16 if step.op in EXPENSIVE else 1 for step in self.op.body)
-        cost = (reduced + 1) * least(inner, block) * rows * weight // 2
+        cost = (reduced + 1) * imin(inner, block) * rows * weight // 2
         items = cdiv(outer, rows) * blocks
         if ReductionPasses(self.op.body).stores == body_steps(self.op.body, *STORE_OPS):
             # If every store varies along the reduced axis and that is empty, the kernel has nothing to do.
-            items = items * least(reduced, 1)
+            items = items * imin(reduced, 1)
         first, end = task_range(k, items, cost, _MIN_TASK_STEPS, _MAX_TASK_STEPS)
 
         def emit_items(polls: bool) -> None:
             with k.loop(first, end) as item:
                 row_block, column_block = unravel(item, [blocks])
-                with k.loop(0, 1 if rows == 1 else least(outer - row_block * rows, rows)) as row:
-                    columns = column_block * block, least((column_block + 1) * block, inner)
+                with k.loop(0, 1 if rows == 1 else imin(outer - row_block * rows, rows)) as row:
+                    columns = column_block * block, imin((column_block + 1) * block, inner)
                     self._emit_block(k, row_block * rows + row, *columns, polls)
 
         # Polling for Ctrl-C would cost short reductions a tenth of their speed, so only a second copy of the
@@ -160,7 +160,7 @@ class _RowReduction:
         else:
             totals = {number: k.accumulator(DType.float64, lanes) for number in sums}
             with k.loop(0, reduced, block) as first:
-                visit(first, least(first + block, reduced))
+                visit(first, imin(first + block, reduced))
                 for number, total in totals.items():
                     total.set(total.get() + partial[number].get().to(DType.float64))
                     partial[number].set(0)

@@ -22,7 +22,7 @@ from shoal.kernels.lang.expr import (
     Expr,
     Index,
     as_expr,
-    least,
+    imin,
     literal,
     prefix_mask,
     transpose,
@@ -115,7 +115,7 @@ def tile_rows(size_m: Index, tiles: Index, tile: Index) -> tuple[Index, Index]:
     """The first row and the height of a register tile. The M rows are spread evenly over the tiles, since a
     leftover tile of very few rows would be slow."""
     height, taller = size_m // tiles, size_m % tiles
-    return tile * height + least(tile, taller), height + least(tile + 1, taller) - least(tile, taller)
+    return tile * height + imin(tile, taller), height + imin(tile + 1, taller) - imin(tile, taller)
 
 
 def by_height(k: KernelBuilder, heights: Sequence[int], first: Index, count: Index) -> Iterator[list[Index]]:
@@ -123,7 +123,7 @@ def by_height(k: KernelBuilder, heights: Sequence[int], first: Index, count: Ind
     yield the tile's row indices inside it. Spare rows of a tile repeat the last real row."""
     for lower, height in zip([heights[0] - 1, *heights], heights):
         with k.when(len(heights) == 1 or (as_expr(count) > lower) & (as_expr(count) <= height)):
-            yield [first + (row if row <= lower else least(row, count - 1)) for row in range(height)]
+            yield [first + (row if row <= lower else imin(row, count - 1)) for row in range(height)]
 
 
 def pack_panel(
@@ -152,7 +152,7 @@ def pack_panel(
             store(row, 0, k.read(source, Point((batch, row, first), 2, width, mask)).splat(width))
 
     def transpose_block(row: Index, group: Index) -> None:
-        columns = [least(first + group + lane, size_n - 1) for lane in range(lanes)]
+        columns = [imin(first + group + lane, size_n - 1) for lane in range(lanes)]
         # On AVX2, loading half vectors and pairing them up saves the slow shuffles across 128-bit halves.
         height, transpose_rows = (4, transpose_8x4) if lanes == 8 else (lanes, transpose)
         for top in (row + offset for offset in range(0, lanes, height)):
@@ -167,12 +167,12 @@ def pack_panel(
             with (
                 k.loop(start, blocked_end, _TRANSPOSE_ROWS) as band,
                 k.loop(0, width, lanes) as group,
-                k.loop(band, least(band + _TRANSPOSE_ROWS, blocked_end), lanes) as row,
+                k.loop(band, imin(band + _TRANSPOSE_ROWS, blocked_end), lanes) as row,
             ):
                 prefetch()
                 transpose_block(row, group)
         with k.loop(blocked_end, stop) as row, k.loop(0, width) as column:
-            store(row, column, k.read(source, Point((batch, row, least(first + column, size_n - 1)))))
+            store(row, column, k.read(source, Point((batch, row, imin(first + column, size_n - 1)))))
     elif isinstance(size_n, int) and size_n % width == 0:
         copy(start, None)
     else:

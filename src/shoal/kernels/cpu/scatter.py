@@ -12,9 +12,9 @@ from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import task_range, vector_loop
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import PRIMITIVES
-from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, cdiv, larger, least, literal
+from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, cdiv, imin, literal, vmax
 from shoal.kernels.lang.layout import is_multiple
-from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
+from shoal.kernels.specs.scatter import MAX_PLAIN_SUM, ScatterSpec
 
 _SAMPLE_INTERVAL, _HOT_SAMPLES = 64, 32
 """A long float32 scatter-add first samples one index in 64. A destination that 32 samples hit gets some 2,000
@@ -50,7 +50,7 @@ class ScatterSchedule(Schedule[ScatterSpec]):
         count, (indices, columns) = self.op.updates.shape[1], self._widths()
         # A short scatter needs no counts. Multiplying by the 0 or 1 would copy `count` into each term of a
         # symbolic size, which can exceed the limit on a size expression's length.
-        is_long, targets = minimum(count // LONGEST_PLAIN_SUM, 1), self.op.size * indices
+        is_long, targets = minimum(count // MAX_PLAIN_SUM, 1), self.op.size * indices
         destinations = minimum(targets, is_long * MAX_ELEMENTS)
         totals = minimum(count * indices // _MAX_FLOAT32_ADDS, targets) * columns
         return [(DType.uint8, destinations), (DType.int64, destinations), (DType.float64, totals)]
@@ -58,19 +58,19 @@ class ScatterSchedule(Schedule[ScatterSpec]):
     def write(self, k: KernelBuilder) -> None:
         outer, count, inner = k.shape(self.op.updates)
         blocks = cdiv(inner, _BLOCK)
-        tasks = task_range(k, outer * blocks, count * least(inner, _BLOCK), _MIN_TASK_UPDATES)
+        tasks = task_range(k, outer * blocks, count * imin(inner, _BLOCK), _MIN_TASK_UPDATES)
         counted = _COUNTED_COLUMNS if self.op.indices.layout.varies(2) else _BLOCK
         with k.loop(*tasks) as item:
             row, block = unravel(item, [blocks])
-            first, last = block * _BLOCK, least((block + 1) * _BLOCK, inner)
+            first, last = block * _BLOCK, imin((block + 1) * _BLOCK, inner)
             is_plain: Expr | bool = True
             if self.op.may_be_long_sum:
                 max_hits = k.accumulator(DType.uint8)
-                with k.when(count > LONGEST_PLAIN_SUM), k.loop(first, last, counted) as start:
-                    self._sample(k, row, start, least(start + counted, last), max_hits)
+                with k.when(count > MAX_PLAIN_SUM), k.loop(first, last, counted) as start:
+                    self._sample(k, row, start, imin(start + counted, last), max_hits)
                 is_plain = max_hits.get() < _HOT_SAMPLES
                 with k.when(~is_plain), k.loop(first, last, counted) as start:
-                    self._long_sum(k, row, start, least(start + counted, last))
+                    self._long_sum(k, row, start, imin(start + counted, last))
             with k.when(is_plain), k.loop(0, count) as update:
                 for start, stop, index in self._index_ranges(k, row, update, first, last):
                     self._apply_update(k, row, update, start, stop, index)
@@ -133,7 +133,7 @@ class ScatterSchedule(Schedule[ScatterSpec]):
             for start, _, index in self._index_ranges(k, row, update, first, last):
                 target = index * indices + (start - first)
                 k.store(counts, target, hits := k.load(counts, target) + 1)
-                max_hits.set(larger(max_hits.get(), hits))
+                max_hits.set(vmax(max_hits.get(), hits))
 
     def _long_sum(self, k: KernelBuilder, row: Index, first: Index, last: Index) -> None:
         """Emit a scatter-add that counts the updates to each destination. Most destinations get few and are

@@ -13,7 +13,7 @@ from shoal.kernels.common.builder import Point
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import stop_if_interrupted, task_range, vector_loop
 from shoal.kernels.lang.builder import Memory, Variable
-from shoal.kernels.lang.expr import INDEX, Expr, Index, any_lane, iota, least, prefix_mask, select, smaller
+from shoal.kernels.lang.expr import INDEX, Expr, Index, any_lane, imin, iota, prefix_mask, select, vmin
 from shoal.kernels.specs.sort import SortSpec
 
 _INDEX_MASK = 2**32 - 1
@@ -35,10 +35,10 @@ class SortSchedule(Schedule[SortSpec]):
     def write(self, k: KernelBuilder) -> None:
         (rows, length), count = k.shape(self.op.keys), k.size(self.op.indices.shape[1])
         capacity, lanes, (entries,) = k.pin(k.size(self.capacity)), k.target.lanes(), k.scratch
-        tasks = task_range(k, rows * least(count, 1), length, _MIN_TASK_ELEMENTS, _MAX_TASK_ELEMENTS)
+        tasks = task_range(k, rows * imin(count, 1), length, _MIN_TASK_ELEMENTS, _MAX_TASK_ELEMENTS)
         with k.when(length > _INDEX_MASK):
             k.report(0, length - 1, _INDEX_MASK)
-            k.finish()
+            k.ret()
         with k.loop(*tasks) as row:
             for first, mask in vector_loop(k, 0, capacity, lanes):
                 k.store(entries, first, _pack_entries(self._sort_keys(k, row, first, mask), first))
@@ -46,7 +46,7 @@ class SortSchedule(Schedule[SortSpec]):
             with k.repeat():
                 _merge_sort(k, entries, half, capacity + lanes, filled.get())
                 with k.when(scanned.get() >= length):
-                    k.leave()
+                    k.break_()
                 filled.set(count)
                 self._refill(k, row, entries + half.get(), filled, scanned)
             with k.loop(0, count) as position:
@@ -66,8 +66,8 @@ class SortSchedule(Schedule[SortSpec]):
         with k.repeat():
             first = scanned.get()
             with k.when((first >= length) | (filled.get() >= k.size(self.capacity))):
-                k.leave()
-            in_bounds = k.let(prefix_mask(least(length - first, lanes), lanes))
+                k.break_()
+            in_bounds = k.let(prefix_mask(imin(length - first, lanes), lanes))
             keys = k.let(self._sort_keys(k, row, first, in_bounds))
             with k.when(any_lane(in_bounds & (keys < (threshold >> 32).to(DType.int32)))):
                 k.store(candidates, 0, select(in_bounds, _pack_entries(keys, first), _SENTINEL))
@@ -81,7 +81,7 @@ class SortSchedule(Schedule[SortSpec]):
         get the same key, and NaN counts as greater than every number."""
         x = k.read(self.op.keys, Point((row, first), 1, k.target.lanes(), mask)).splat(k.target.lanes())
         if x.dtype.kind == "f":
-            magnitude = abs(x).bits_as(DType.int32)
+            magnitude = abs(x).bitcast(DType.int32)
             x = select(x.eq(x), select(x < 0, -magnitude, magnitude), 2**31 - 1)
         return ~x if self.op.descending else x
 
@@ -96,16 +96,16 @@ def _merge_sort(k: KernelBuilder, entries: Memory, half: Variable, pitch: Index,
     run = k.variable(1)
     with k.repeat():
         with k.when((width := run.get()) >= count):
-            k.leave()
+            k.break_()
         stop_if_interrupted(k, count > _MAX_TASK_ELEMENTS)
         source, target = entries + half.get(), entries + (pitch - half.get())
         with k.loop(0, count, 2 * width) as start:
-            middle, end = (k.pin(least(start + runs * width, count)) for runs in (1, 2))
+            middle, end = (k.pin(imin(start + sub_axes * width, count)) for sub_axes in (1, 2))
             left, right = k.variable(start), k.variable(middle)
             with k.loop(start, end) as position:
                 cursors = ((left.get(), middle), (right.get(), end))
                 a, b = (select(cursor < stop, k.load(source, cursor), _SENTINEL) for cursor, stop in cursors)
-                k.store(target, position, smaller(a, b))
+                k.store(target, position, vmin(a, b))
                 left.set(left.get() + (a < b).to(INDEX))
                 right.set(right.get() + (a >= b).to(INDEX))
         half.set(pitch - half.get())

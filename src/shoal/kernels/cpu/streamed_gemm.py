@@ -16,7 +16,7 @@ from shoal.kernels.cpu import microkernel
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Index, cdiv, imax, least, literal
+from shoal.kernels.lang.expr import Index, cdiv, imax, imin, literal
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.matmul import MatmulSpec
 
@@ -48,7 +48,7 @@ def emit(k: KernelBuilder, op: MatmulSpec) -> None:
     (batches, size_m, size_k), (acc,), width = k.shape(op.left), k.scratch, k.target.tile_width(op.dtype)
     panels = k.size(op.right.shape[2]) // width
     min_strips = cdiv(panels, ACCUMULATORS // width // imax(size_m, 1))
-    strips = k.pin(least(cdiv(min_strips, k.threads) * k.threads, panels))
+    strips = k.pin(imin(cdiv(min_strips, k.threads) * k.threads, panels))
     batch, strip = unravel(k.task(batches * strips), [strips])
     first = k.pin(strip * panels // strips)
     count = k.pin((strip + 1) * panels // strips - first)

@@ -20,7 +20,7 @@ from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.gemm import Prefetcher
 from shoal.kernels.cpu.microkernel import UNROLL, tile_rows
 from shoal.kernels.lang.builder import Memory
-from shoal.kernels.lang.expr import Expr, Index, any_lane, as_expr, cdiv, imax, least, select
+from shoal.kernels.lang.expr import Expr, Index, any_lane, as_expr, cdiv, imax, imin, select
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.convolution import POINTS, TAPS, WinogradSpec
 
@@ -46,7 +46,7 @@ class WinogradSchedule(Schedule[WinogradSpec]):
         min_blocks = cdiv(tiles, _BLOCK_TILES)
         has_enough_blocks = k.threads * 3 <= min_blocks
         blocks = k.let(select(has_enough_blocks, cdiv(min_blocks, k.threads) * k.threads, min_blocks))
-        parts = k.let(select(has_enough_blocks, 1, least(k.threads, panels)))
+        parts = k.let(select(has_enough_blocks, 1, imin(k.threads, panels)))
         block, part = unravel(k.task(blocks * parts), [parts])
         emitter = _WinogradBlock(k, self.op, tiles, block * tiles // blocks, (block + 1) * tiles // blocks)
         emitter.transform_input()
@@ -116,7 +116,7 @@ class _WinogradBlock:
                 for x, column in enumerate(zip(*rows)):
                     for y, result in enumerate(_output_transform(column)):
                         k.store(results, (2 * y + x) * width + lane, result)
-            with k.loop(0, least(out_height - top, 2)) as i, k.loop(0, least(out_width - left, 2)) as j:
+            with k.loop(0, imin(out_height - top, 2)) as i, k.loop(0, imin(out_width - left, 2)) as j:
                 output = k.variable(k.load(results, (2 * i + j) * width, width))
                 with k.when(any_lane(~(abs(output.get()) < math.inf))):
                     output.set(self._direct_conv(panel, batch, top + i, left + j))
@@ -150,7 +150,7 @@ class _WinogradBlock:
         """
         k, image = self.k, self.op.image
         unpadded = [as_expr(index - k.size(padding)) for index, padding in zip(padded, self.op.padding)]
-        row, column = (imax(least(n, k.size(size) - 1), 0) for n, size in zip(unpadded, image.shape[1:3]))
+        row, column = (imax(imin(n, k.size(size) - 1), 0) for n, size in zip(unpadded, image.shape[1:3]))
         in_bounds = k.let(unpadded[0].eq(row) & unpadded[1].eq(column))
         return k.pointer(image, batch, row, column, pin=True), in_bounds
 

@@ -19,7 +19,7 @@ from shoal.kernels.common.builder import Point, next_power_of_two, unravel
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import GRID_SIDE, LANES, TILE_SIZE, Accumulators, TileOperand, WorkgroupTile
-from shoal.kernels.lang.expr import Expr, Index, fma, larger, least, literal, reduce_lanes, select, vector
+from shoal.kernels.lang.expr import Expr, Index, fma, imin, literal, reduce_lanes, select, vector, vmax
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.template import Access
@@ -54,7 +54,7 @@ class TiledAttention(Kernel):
             # The tile's accumulators hold one vector of four keys per query. The softmax needs the transpose:
             # one vector of the thread's four queries per key.
             dots = [row_acc.get() for (row_acc,) in qk]
-            rows = [k.pin(least(first_query + tile.row + n, k.size(queries) - 1)) for n in range(LANES)]
+            rows = [k.pin(imin(first_query + tile.row + n, k.size(queries) - 1)) for n in range(LANES)]
             scores = [
                 vector([state.score(x.lane(n), row, start + tile.column + n) for x, row in zip(dots, rows)])
                 for n in range(LANES)
@@ -151,7 +151,7 @@ class SingleQueryAttention(Kernel):
             k.store(shared, k.thread, weight)
             k.barrier()
             acc.set(acc.get() * rescale)
-            with k.loop(rank, least(keys - start, THREADS), group_size) as key:
+            with k.loop(rank, imin(keys - start, THREADS), group_size) as key:
                 values = k.read(op.values, Point((batch, start + key, chunk * lanes), 2, lanes))
                 acc.fma(k.load(shared, key), values)
         result, total = k.all_reduce(acc.get(), operator.add, group_size, stride), state.reduce_sum(THREADS)
@@ -224,7 +224,7 @@ class _OnlineSoftmax:
         """Scale and mask a query's dot product with a key. Keys that the query cannot see get -inf."""
         k, op, score = self.k, self.op, dot * self.op.scale
         if op.mask is not None:
-            mask = k.read(op.mask, Point((self.batch, query, least(key, self.keys - 1))))
+            mask = k.read(op.mask, Point((self.batch, query, imin(key, self.keys - 1))))
             score = softmax.apply_mask(op, score, mask)
         return select(key < softmax.visible_keys(k, op, query), score, -math.inf)
 
@@ -235,8 +235,8 @@ class _OnlineSoftmax:
         the running sum each weight counts once, or `counts` times if that is given.
         """
         k, op, old_max = self.k, self.op, self.row_max.get()
-        own_max = functools.reduce(larger, map(k.let, scores), old_max)
-        self.row_max.set(new_max := k.all_reduce(own_max, larger, threads))
+        own_max = functools.reduce(vmax, map(k.let, scores), old_max)
+        self.row_max.set(new_max := k.all_reduce(own_max, vmax, threads))
         shift = k.let(softmax.safe_max(new_max))
         rescale, *weights = (k.let(softmax.exp(x - shift)) for x in (old_max, *scores))
         counted = weights if counts is None else [x * counts for x in weights]

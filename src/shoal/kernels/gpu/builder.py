@@ -17,8 +17,8 @@ from typing import ClassVar, NamedTuple
 from shoal.ir import DType, Size
 from shoal.kernels.common.builder import LayoutBuilder, Point, normalize_index, unravel
 from shoal.kernels.gpu.maths import PRIMITIVES
-from shoal.kernels.lang.builder import Function, Memory, carrier
-from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, least, literal, select, vector
+from shoal.kernels.lang.builder import Function, Memory, storage_dtype
+from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, imin, literal, select, vector
 from shoal.kernels.lang.layout import Layout, SubAxis, is_multiple
 from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.template import Access
@@ -26,9 +26,9 @@ from shoal.kernels.specs.template import Access
 I32 = DType.int32
 THREADS = 256
 """The number of threads in every GPU workgroup."""
-WIDEST = 16
+VECTOR_BYTES = 16
 """The widest vector load or store that a GPU thread issues, in bytes."""
-TARGET = Target("workgroup", vector_bytes=WIDEST, registers=128, tile_vectors=4)
+TARGET = Target("workgroup", vector_bytes=VECTOR_BYTES, registers=128, tile_vectors=4)
 FAULTS = -1
 """The position of the fault buffer, in which GPU kernels report out-of-range indices. It has rows of
 `FAULT_FIELDS` int32s. Row 0 starts with 1 after any fault. The row of a failed body step holds 1, the size of
@@ -45,7 +45,7 @@ class Argument(enum.IntEnum):
     """The row of the fault buffer that belongs to the kernel's body step 0."""
 
 
-class Gpu(NamedTuple):
+class GpuFeatures(NamedTuple):
     """What the schedules need to know of a GPU."""
 
     subgroup: int = 1
@@ -63,7 +63,7 @@ class Binding:
     writes: set[int] = field(default_factory=set)
 
 
-class Built(NamedTuple):
+class KernelCode(NamedTuple):
     """A GPU kernel in the kernel language, with the buffers and dynamic sizes that a launch must supply."""
 
     name: str
@@ -88,7 +88,7 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def write(self, k: WorkgroupBuilder) -> None: ...
 
-    def build(self, gpu: Gpu, *, guarded: bool = False) -> Built:
+    def build(self, gpu: GpuFeatures, *, guarded: bool = False) -> KernelCode:
         """Generate the GPU kernel's code. A `guarded` kernel stores nothing if an earlier kernel reported a
         fault."""
         k = WorkgroupBuilder(self.buffers, gpu)
@@ -96,7 +96,7 @@ class Kernel(abc.ABC):
             self.write(k)
         used = {array: binding for array, binding in k.bindings.items() if binding.reads or binding.writes}
         k.function.parameters = list(used)
-        return Built(self.name, k.function, list(used.values()), list(k.sizes))
+        return KernelCode(self.name, k.function, list(used.values()), list(k.sizes))
 
 
 def lanes_for(size: Size, limit: int = 4) -> int:
@@ -109,7 +109,7 @@ class WorkgroupBuilder(LayoutBuilder):
     target = TARGET
     primitives = PRIMITIVES
 
-    def __init__(self, buffers: tuple[DType, ...], gpu: Gpu) -> None:
+    def __init__(self, buffers: tuple[DType, ...], gpu: GpuFeatures) -> None:
         super().__init__()
         self.gpu = gpu
         self.thread, self.group = Expr("thread", I32, 1), Expr("group", I32, 1)
@@ -170,7 +170,7 @@ class WorkgroupBuilder(LayoutBuilder):
 
     def clamp(self, index: Expr, count: Index) -> tuple[Index, Expr]:
         """Clamp a thread's index to the last of `count` items. Returns it, and whether it was in range."""
-        return self.pin(least(index, count - 1)), index < count
+        return self.pin(imin(index, count - 1)), index < count
 
     def thread_groups(self, size: int, *, adjacent: bool) -> tuple[Expr, Expr, int]:
         """Split a workgroup into groups of `size` threads, either adjacent or interleaved. Returns this
@@ -241,7 +241,7 @@ class WorkgroupBuilder(LayoutBuilder):
 
     def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
         index, _ = self.checked_index(step, indices, axis.size)
-        result = self.variable(literal(0, carrier(self.buffers[access.buffer].dtype), point.lanes))
+        result = self.variable(literal(0, storage_dtype(self.buffers[access.buffer].dtype), point.lanes))
         with self.when(self.size(axis.size) > 0):
             result.set(self.read(access, point, index * self.size(axis.stride)))
         return result.get()
@@ -266,7 +266,7 @@ class WorkgroupBuilder(LayoutBuilder):
         if isinstance(shift, Expr) or not layout.varies(point.axis):
             return 1
         strides = [sub.stride for axis in layout.axes for sub in axis]
-        limit = min(point.lanes, WIDEST // self.buffers[access.buffer].dtype.itemsize)
+        limit = min(point.lanes, VECTOR_BYTES // self.buffers[access.buffer].dtype.itemsize)
         if (chunk := layout.contiguous_lanes(point.axis, limit)) > 1:
             strides.remove(1)
         return min(lanes_for(size, chunk) for size in (layout.offset, shift, *strides))

@@ -10,17 +10,17 @@ from shoal.ir.sizes import ceil_divide, evaluate, product
 from shoal.kernels.common.builder import Point, next_power_of_two
 from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.common.quantized_blocks import PackedGroup
-from shoal.kernels.gpu.builder import TARGET, THREADS, WIDEST, Kernel, WorkgroupBuilder, lanes_for
+from shoal.kernels.gpu.builder import TARGET, THREADS, VECTOR_BYTES, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Expr, Index, fma, least, literal, reduce_lanes
+from shoal.kernels.lang.expr import Expr, Index, fma, imin, literal, reduce_lanes
 from shoal.kernels.lang.layout import Layout, canonical_axis
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.template import Access
 
 F32, I32 = DType.float32, DType.int32
-BLOCK_PANEL = TARGET.tile_width(F32)
+QUANT_PANEL = TARGET.tile_width(F32)
 """How many columns of block-quantised weights are interleaved in one panel for the GPU's GEMV."""
 
 
@@ -77,7 +77,7 @@ class Gemv(Kernel):
     def lanes(self) -> int:
         if not self.k_is_contiguous:
             return lanes_for(self.op.size_n)
-        widest = min(WIDEST // self.buffers[self.op.right.buffer].itemsize, 8)
+        widest = min(VECTOR_BYTES // self.buffers[self.op.right.buffer].itemsize, 8)
         return lanes_for(self.op.size_k, widest)
 
     @property
@@ -129,7 +129,7 @@ class QuantizedGemv(Kernel):
 
     @property
     def panels(self) -> Size:
-        return ceil_divide(self.op.size_n, BLOCK_PANEL)
+        return ceil_divide(self.op.size_n, QUANT_PANEL)
 
     @property
     def items(self) -> Size:
@@ -150,14 +150,14 @@ class QuantizedGemv(Kernel):
             k.store(acc, row * lanes, literal(0, F32, lanes))
         weights = k.pointer(op.right, 0, panel, pin=True)
         with k.loop(rank, self.blocks, self.split_k) as index:
-            block = weights + index * (op.block.nbytes * BLOCK_PANEL)
+            block = weights + index * (op.block.nbytes * QUANT_PANEL)
             self._add_block(k, block, index, column, row_block * self.height, acc)
         with k.loop(0, self.height) as row:
             partial = k.load(acc, row * lanes, lanes)
             k.store(acc, row * lanes, k.all_reduce(partial, operator.add, self.split_k, vectors))
         width = lanes_for(op.size_n)
         with k.when(in_range & rank.eq(0)), k.loop(0, self.height) as i, k.loop(0, lanes, width) as j:
-            indices = (0, row_block * self.height + i, panel * BLOCK_PANEL + column + j)
+            indices = (0, row_block * self.height + i, panel * QUANT_PANEL + column + j)
             with k.when((indices[2] < k.size(op.size_n)) & (indices[1] < size_m)):
                 epilogue(k, op.body, Point(indices, 2, width), k.load(acc, i * lanes + j, width))
 
@@ -172,7 +172,7 @@ class QuantizedGemv(Kernel):
             weights = [k.let(packed.quants(word)) for word in range(block.group // 4)]
             factor, offset = map(k.let, packed.factors())
             with k.loop(0, self.height) as i:
-                row = k.pin(least(first_row + i, last))
+                row = k.pin(imin(first_row + i, last))
                 quants = k.pointer(op.left, 0, row, group * block.group).as_dtype(I32)
                 dot = literal(0, I32, 4)
                 for word in range(0, len(weights), 4):

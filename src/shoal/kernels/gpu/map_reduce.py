@@ -14,7 +14,7 @@ from shoal.kernels.common.epilogue import StepValues, emit_steps
 from shoal.kernels.common.reduction_passes import ReductionPasses
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Variable
-from shoal.kernels.lang.expr import Expr, Index, least, reduce_lanes, select
+from shoal.kernels.lang.expr import Expr, Index, imin, reduce_lanes, select
 from shoal.kernels.specs.body import STORE_OPS, Body, accumulated_rows, body_steps
 from shoal.kernels.specs.map_reduce import INNER, REDUCED
 
@@ -173,7 +173,7 @@ class _ThreadGroup:
             reduced, block = k.size(kernel.domain[REDUCED]), _SUM_BLOCK * self.step
             with k.loop(self.rank * kernel.reduced_lanes, reduced, block) as first:
                 partial = fresh()
-                with k.loop(first, first + least(block, reduced - first), self.step) as position:
+                with k.loop(first, first + imin(block, reduced - first), self.step) as position:
                     values = emit_steps(k, body, self._point(position), outputs, self.invariant)
                     combine(partial, {number: values[body[number].args[0]] for number in reductions})
                 combine(totals, {number: acc.get() for number, acc in partial.items()})
@@ -202,7 +202,7 @@ class _ThreadGroup:
         position = start if self.kernel.row_threads == 1 else self.k.let(self.rank * reduced_lanes + start)
         if start + self.step <= reduced:
             return position, True
-        return self.k.pin(least(position, reduced - reduced_lanes)), position < reduced
+        return self.k.pin(imin(position, reduced - reduced_lanes)), position < reduced
 
     def _point(self, position: Index) -> Point:
         return Point((self.row, position, self.column), self.kernel.axis, self.kernel.lanes)

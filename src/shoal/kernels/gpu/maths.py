@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from shoal.ir import DType
 from shoal.kernels.lang import elementwise, maths
-from shoal.kernels.lang.expr import Expr, as_expr, fma, fp_fence, function, larger, select, smaller
+from shoal.kernels.lang.expr import Expr, as_expr, fma, fp_fence, function, select, vmax, vmin
 
 F32, I32, I64, U64 = DType.float32, DType.int32, DType.int64, DType.uint64
 _LN2 = math.log(2)
@@ -29,9 +29,9 @@ def power(x: Expr, y: Expr) -> Expr:
     """Compute `x ** y` without float64. With |x| = m * 2**e, the product y * e is kept exact, and the error
     grows by about |y| / 2 ULP."""
     magnitude = abs(x)
-    exponent = magnitude.bits_as(I32) - as_expr(math.sqrt(0.5), F32).bits_as(I32) >> 23
-    rest = fp_fence(y * maths.log((magnitude.bits_as(I32) - (exponent << 23)).bits_as(F32)))
-    high = (y.bits_as(I32) & -(1 << 12)).bits_as(F32)
+    exponent = magnitude.bitcast(I32) - as_expr(math.sqrt(0.5), F32).bitcast(I32) >> 23
+    rest = fp_fence(y * maths.log((magnitude.bitcast(I32) - (exponent << 23)).bitcast(F32)))
+    high = (y.bitcast(I32) & -(1 << 12)).bitcast(F32)
     scaled = fp_fence(high * exponent.to(F32))
     integer = function("round", fma(rest, 1 / _LN2, scaled))
     fraction = fma(fp_fence(y - high), exponent.to(F32), fp_fence(scaled - integer))
@@ -43,19 +43,19 @@ def power(x: Expr, y: Expr) -> Expr:
 def fmod(x: Expr, y: Expr) -> Expr:
     """Compute C's fmod exactly, by integer long division of the mantissas."""
     (remainder, high), (divisor, low) = _mantissa_and_exponent(x), _mantissa_and_exponent(y)
-    gap = larger(high - low, 0)
+    gap = vmax(high - low, 0)
     for _ in range(0, 254, _REMAINDER_BITS):
-        step = smaller(gap, _REMAINDER_BITS)
-        remainder, gap = function("rem", remainder << step.to(U64), larger(divisor, 1)), gap - step
+        step = vmin(gap, _REMAINDER_BITS)
+        remainder, gap = function("rem", remainder << step.to(U64), vmax(divisor, 1)), gap - step
     result = select(abs(x) < abs(y), x, maths.copysign(_ldexp(remainder.to(F32), low), x))
     return select((abs(x) < math.inf) & divisor.ne(0) & y.eq(y), result, math.nan)
 
 
 def _mantissa_and_exponent(x: Expr) -> tuple[Expr, Expr]:
     """Split a float32 into integers m and e such that |x| = m * 2**e."""
-    bits = x.bits_as(I32)
+    bits = x.bitcast(I32)
     biased, fraction = bits >> 23 & 0xFF, bits & 0x7FFFFF
-    return select(biased > 0, fraction | 1 << 23, fraction).to(U64), larger(biased, 1) - 150
+    return select(biased > 0, fraction | 1 << 23, fraction).to(U64), vmax(biased, 1) - 150
 
 
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
@@ -64,7 +64,7 @@ def _ldexp(x: Expr, exponent: Expr) -> Expr:
 
 
 def _flip_sign_by(x: Expr, signed: Expr) -> Expr:
-    return (x.bits_as(I32) ^ signed.bits_as(I32) & -(2**31)).bits_as(F32)
+    return (x.bitcast(I32) ^ signed.bitcast(I32) & -(2**31)).bitcast(F32)
 
 
 def _small_sine(angle: Expr) -> Expr:
@@ -76,7 +76,7 @@ def _shifted_sine(x: Expr, phase: int) -> Expr:
     64-bit fraction of a full period, so whole periods overflow and drop out."""
     mantissa, exponent = _mantissa_and_exponent(x)
     # Only 64 bits of 1/pi affect the reduced angle: those that end at fractional bit `exponent + 63`.
-    end = larger(exponent + 63, 0)
+    end = vmax(exponent + 63, 0)
     words = [as_expr(maths.INVERSE_PI >> (196 - 64 * n) & (2**64 - 1), U64) for n in range(4)]
     upper, lower = (select(end < 64, a, select(end < 128, b, c)) for a, b, c in (words[:3], words[1:]))
     shift = (end & 63).to(U64)

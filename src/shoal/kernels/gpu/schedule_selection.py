@@ -10,7 +10,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, product
 from shoal.kernels.common.builder import next_power_of_two
 from shoal.kernels.gpu.attention import MergeSplitKV, SingleQueryAttention, SplitKV, TiledAttention
-from shoal.kernels.gpu.builder import THREADS, Gpu, Kernel, lanes_for
+from shoal.kernels.gpu.builder import THREADS, GpuFeatures, Kernel, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.map_reduce import Map, Reduce
 from shoal.kernels.gpu.scatter import PartitionedScatter
@@ -20,7 +20,7 @@ from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.body import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
-from shoal.kernels.specs.scatter import LONGEST_PLAIN_SUM, ScatterSpec
+from shoal.kernels.specs.scatter import MAX_PLAIN_SUM, ScatterSpec
 from shoal.kernels.specs.template import Access, Template
 
 SizeEvaluator: TypeAlias = Callable[[Size], int]
@@ -36,7 +36,7 @@ _MAX_UNSPLIT_KEYS = 2 * THREADS
 _KV_SPLITS = 16
 
 
-class Matrices(NamedTuple):
+class BlasOperand(NamedTuple):
     """A strided batch of matrices in one of a launch's buffers, for BLAS. The offset and strides count
     elements."""
 
@@ -54,14 +54,14 @@ class BlasGemm(NamedTuple):
     dtype: DType
     batch: int
     rows: int
-    depth: int
+    size_k: int
     columns: int
-    left: Matrices
-    right: Matrices
-    result: Matrices
+    left: BlasOperand
+    right: BlasOperand
+    result: BlasOperand
 
 
-class Choice(NamedTuple):
+class GpuSchedule(NamedTuple):
     """The GPU kernels and BLAS calls that implement one kernel spec, in launch order."""
 
     steps: Sequence[Kernel | BlasGemm]
@@ -70,16 +70,16 @@ class Choice(NamedTuple):
 
 
 @functools.singledispatch
-def choose(template: Template, value: SizeEvaluator, gpu: Gpu) -> Choice:
+def gpu_schedule(template: Template, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     """Select the GPU schedule for a kernel spec, given the sizes of the current run."""
     raise NotImplementedError(f"{template.name} has no GPU schedule")
 
 
-@choose.register
-def _map_reduce(op: MapReduceSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+@gpu_schedule.register
+def _map_reduce(op: MapReduceSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     domain = outer, reduced, inner = op.outer, op.reduced, op.inner
     if not body_steps(op.body, "reduce"):
-        return Choice([Map(op.buffers, domain, op.body)])
+        return GpuSchedule([Map(op.buffers, domain, op.body)])
     if inner != 1:
         columns = value(outer * inner) // lanes_for(inner)
         is_serial = value(reduced) <= 16 or columns >= _FULL_OCCUPANCY * THREADS
@@ -88,7 +88,7 @@ def _map_reduce(op: MapReduceSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
         threads = _threads_per_row(reduced // lanes_for(reduced))
     else:
         threads = 32 if value(reduced) <= 1024 else THREADS
-    return Choice([Reduce(op.buffers, domain, op.body, threads)])
+    return GpuSchedule([Reduce(op.buffers, domain, op.body, threads)])
 
 
 def _threads_per_row(vectors: int) -> int:
@@ -98,22 +98,24 @@ def _threads_per_row(vectors: int) -> int:
     return min(next_power_of_two(threads), THREADS)
 
 
-@choose.register
-def _matmul(op: MatmulSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+@gpu_schedule.register
+def _matmul(op: MatmulSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     batch, size_m, size_k = op.left.shape
     if value(size_m) <= _MAX_DECODE_ROWS:
         gemv = Gemv(op.buffers, op, 32)
         fits_k = gemv.k_is_contiguous and isinstance(size_k, int)
         threads = _threads_per_row(value(size_k) // gemv.lanes) if fits_k else gemv.split_k
-        return Choice([Gemv(op.buffers, op, threads)])
+        return GpuSchedule([Gemv(op.buffers, op, threads)])
     if gpu.has_blas and value(op.flops) >= 2 * _MIN_BLAS_FMAS and (choice := _blas_matmul(op, value)):
         return choice
     large = min(value(size_m), value(op.size_n)) >= 2 * TILE_SIZE and op.dtype.itemsize <= 4
     tiles = value(batch * ceil_divide(size_m, 2 * TILE_SIZE) * ceil_divide(op.size_n, 2 * TILE_SIZE))
-    return Choice([Gemm(op.buffers, op, 2 * TILE_SIZE if large and tiles >= _FULL_OCCUPANCY else TILE_SIZE)])
+    return GpuSchedule(
+        [Gemm(op.buffers, op, 2 * TILE_SIZE if large and tiles >= _FULL_OCCUPANCY else TILE_SIZE)]
+    )
 
 
-def _blas_matmul(op: MatmulSpec, value: SizeEvaluator) -> Choice | None:
+def _blas_matmul(op: MatmulSpec, value: SizeEvaluator) -> GpuSchedule | None:
     """A matmul as a BLAS call, with a kernel before it to widen 16-bit weights and one after it for the
     epilogue, where those are needed. Returns None if BLAS cannot take the dtype or the layouts."""
     batch, size_m, size_k = op.left.shape
@@ -137,39 +139,41 @@ def _blas_matmul(op: MatmulSpec, value: SizeEvaluator) -> Choice | None:
         return None
     gemm = BlasGemm(op.dtype, value(batch), value(size_m), value(size_k), value(op.size_n), *matrices)
     counts = [product(domain) if epilogue else 0, product(right.shape) if prologue else 0]
-    return Choice([*prologue, gemm, *epilogue], [value(count) * op.dtype.itemsize for count in counts])
+    return GpuSchedule([*prologue, gemm, *epilogue], [value(count) * op.dtype.itemsize for count in counts])
 
 
-def _matrices(access: Access, value: SizeEvaluator) -> Matrices | None:
+def _matrices(access: Access, value: SizeEvaluator) -> BlasOperand | None:
     """Describe a [batch, rows, columns] operand for BLAS, or return None if BLAS cannot read its layout."""
     layout, (_, rows, columns) = access.layout, map(value, access.shape)
     if any(len(axis) > 1 for axis in layout.axes):
         return None
     batch, row, column = strides = [value(layout.stride(axis)) for axis in range(3)]
     is_valid = batch >= 0 and ((column == 1 and row >= columns) or (row == 1 and column >= rows))
-    return Matrices(access.buffer, value(layout.offset), *strides) if is_valid else None
+    return BlasOperand(access.buffer, value(layout.offset), *strides) if is_valid else None
 
 
-@choose.register
-def _quantized_matmul(op: QuantizedMatmulSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
-    return Choice([QuantizedGemv(op.buffers, op, 1 if value(op.size_m) <= 2 else _MAX_DECODE_ROWS)])
+@gpu_schedule.register
+def _quantized_matmul(op: QuantizedMatmulSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    return GpuSchedule([QuantizedGemv(op.buffers, op, 1 if value(op.size_m) <= 2 else _MAX_DECODE_ROWS)])
 
 
-@choose.register
-def _attention(op: AttentionSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
+@gpu_schedule.register
+def _attention(op: AttentionSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     batch, queries, _ = map(value, op.queries.shape)
     if queries > _MAX_DECODE_ROWS:
-        return Choice([TiledAttention(op.buffers, op)])
+        return GpuSchedule([TiledAttention(op.buffers, op)])
     if batch * queries >= _FULL_OCCUPANCY or value(op.keys.shape[1]) <= _MAX_UNSPLIT_KEYS:
-        return Choice([SingleQueryAttention(op.buffers, op)])
+        return GpuSchedule([SingleQueryAttention(op.buffers, op)])
     buffers, split_kv = (*op.buffers, op.dtype, op.dtype), SplitKV.of(op, _KV_SPLITS)
     scratch = [value(product(access.shape)) * op.dtype.itemsize for access in split_kv]
-    return Choice([SingleQueryAttention(buffers, op, split_kv), MergeSplitKV(buffers, op, split_kv)], scratch)
+    return GpuSchedule(
+        [SingleQueryAttention(buffers, op, split_kv), MergeSplitKV(buffers, op, split_kv)], scratch
+    )
 
 
-@choose.register
-def _scatter(op: ScatterSpec, value: SizeEvaluator, gpu: Gpu) -> Choice:
-    if op.may_be_long_sum and value(op.updates.shape[1]) > LONGEST_PLAIN_SUM:
+@gpu_schedule.register
+def _scatter(op: ScatterSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    if op.may_be_long_sum and value(op.updates.shape[1]) > MAX_PLAIN_SUM:
         kernel, scratch = PartitionedScatter.compensated(op)
-        return Choice([kernel], [value(scratch)])
-    return Choice([PartitionedScatter(op.buffers, op)])
+        return GpuSchedule([kernel], [value(scratch)])
+    return GpuSchedule([PartitionedScatter(op.buffers, op)])

@@ -15,7 +15,7 @@ from shoal.kernels.common.epilogue import epilogue
 from shoal.kernels.gpu.builder import THREADS, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.elementwise import convert
-from shoal.kernels.lang.expr import Expr, Index, as_expr, least, literal, select
+from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, literal, select
 from shoal.kernels.lang.layout import is_multiple
 from shoal.kernels.specs.body import Body
 from shoal.kernels.specs.template import Access
@@ -82,8 +82,8 @@ class WorkgroupTile:
             index_k = start + local_k * step
             no_tail = step == 1 and is_multiple(size_k, self.block_k)
             last = (k.size(size_mn) - extents[0], k.size(size_k) - extents[1])
-            row = least(operand.first + index_mn, last[0])
-            point = Point((operand.batch, row, index_k if no_tail else least(index_k, last[1])), axis, lanes)
+            row = imin(operand.first + index_mn, last[0])
+            point = Point((operand.batch, row, index_k if no_tail else imin(index_k, last[1])), axis, lanes)
             values = k.read(operand.source, point).splat(lanes)
             values = convert(values, k.buffers[operand.source.buffer].dtype, self.dtype, k.target)
             values = values if no_tail else select(index_k < k.size(size_k), values, 0)

@@ -12,7 +12,7 @@ from shoal.ir.dtypes import HALF_FLOATS
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, fma, literal
 
 
-def carrier(dtype: DType) -> DType:
+def storage_dtype(dtype: DType) -> DType:
     """The dtype in which kernels hold elements of `dtype`. float16 and bfloat16 are held as raw
     uint16 bits."""
     return DType.uint16 if dtype in HALF_FLOATS else dtype
@@ -127,14 +127,14 @@ class Builder:
     def load(self, memory: Memory, index: Index = 0, lanes: int = 1, mask: Expr | None = None) -> Expr:
         """Load `lanes` consecutive elements, or gather if `index` is a vector. Masked-off lanes read as 0."""
         offset = as_expr(memory.start + index, self.index)
-        stored = DType.uint8 if memory.dtype is DType.bool else carrier(memory.dtype)
+        stored = DType.uint8 if memory.dtype is DType.bool else storage_dtype(memory.dtype)
         args = [memory.base, offset] if mask is None else [memory.base, offset, mask]
-        return self.let(Expr("load", stored, max(lanes, offset.lanes), args)).to(carrier(memory.dtype))
+        return self.let(Expr("load", stored, max(lanes, offset.lanes), args)).to(storage_dtype(memory.dtype))
 
     def store(self, memory: Memory, index: Index, value: Term, mask: Expr | None = None) -> None:
         offset = as_expr(memory.start + index, self.index)
-        stored = as_expr(value, carrier(memory.dtype))
-        assert stored.dtype is carrier(memory.dtype), (stored.dtype, memory.dtype)
+        stored = as_expr(value, storage_dtype(memory.dtype))
+        assert stored.dtype is storage_dtype(memory.dtype), (stored.dtype, memory.dtype)
         stored = stored.to(DType.uint8) if memory.dtype is DType.bool else stored
         self.emit("store", memory.base, offset, stored, *([] if mask is None else [mask]))
 
@@ -152,11 +152,11 @@ class Builder:
         name, first = (callee, []) if isinstance(callee, str) else (None, [callee])
         return self._effect("call", name, [*first, *map(as_expr, arguments)], returns)
 
-    def finish(self, result: Term = 0) -> None:
+    def ret(self, result: Term = 0) -> None:
         """Emit a `return` from the kernel function."""
         self.emit("return", as_expr(result))
 
-    def leave(self) -> None:
+    def break_(self) -> None:
         """Emit a `break` out of the innermost loop."""
         self.emit("break")
 

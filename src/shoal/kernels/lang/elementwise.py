@@ -9,7 +9,7 @@ from collections.abc import Callable
 from shoal.ir import DType, Scalar
 from shoal.ir.dtypes import rounds_twice
 from shoal.kernels.lang import maths
-from shoal.kernels.lang.expr import Expr, as_expr, function, larger, libm_call, select, smaller
+from shoal.kernels.lang.expr import Expr, as_expr, function, libm_call, select, vmax, vmin
 from shoal.kernels.lang.target import Target
 
 F32, U16, U32 = DType.float32, DType.uint16, DType.uint32
@@ -20,15 +20,15 @@ def convert(x: Expr, source: DType, dest: DType, target: Target) -> Expr:
     if source is dest:
         return x
     if source is DType.bfloat16:
-        x = (x.to(U32) << 16).bits_as(F32)
+        x = (x.to(U32) << 16).bitcast(F32)
     elif source is DType.float16:
-        x = x.bits_as(DType.float16).to(F32) if target.converts_float16 else _from_float16(x)
+        x = x.bitcast(DType.float16).to(F32) if target.converts_float16 else _from_float16(x)
     x = _rounded_to_odd(x) if rounds_twice(source, dest) else x.to(dest.widened)
     if dest is DType.bfloat16:
-        bits = x.bits_as(U32)
+        bits = x.bitcast(U32)
         return (select(x.ne(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
     if dest is DType.float16:
-        return x.to(DType.float16).bits_as(U16) if target.converts_float16 else to_float16(x)
+        return x.to(DType.float16).bitcast(U16) if target.converts_float16 else to_float16(x)
     return x
 
 
@@ -41,7 +41,7 @@ def _rounded_to_odd(x: Expr) -> Expr:
     nearest = x.to(F32)
     round_trip = nearest.to(x.dtype)
     overshot = (x < 0) & (round_trip < x) | (x > 0) & (round_trip > x)
-    return (nearest.bits_as(U32) - overshot.to(U32) | round_trip.ne(x).to(U32)).bits_as(F32)
+    return (nearest.bitcast(U32) - overshot.to(U32) | round_trip.ne(x).to(U32)).bitcast(F32)
 
 
 def identity(combine: str, dtype: DType) -> Scalar:
@@ -54,22 +54,22 @@ def _from_float16(x: Expr) -> Expr:
     """Widen float16 bits to float32 in software, for targets that have no conversion instruction."""
     bits = x.to(U32)
     magnitude = (bits & 0x7FFF) << 13
-    finite = (magnitude.bits_as(F32) * 2.0**112).bits_as(U32)
+    finite = (magnitude.bitcast(F32) * 2.0**112).bitcast(U32)
     return (
         select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (bits & 0x8000) << 16
-    ).bits_as(F32)
+    ).bitcast(F32)
 
 
 def to_float16(x: Expr) -> Expr:
     """Round float32 to float16 bits in software, to nearest even, for targets without an instruction
     for it."""
     magnitude = abs(x)
-    bits = magnitude.bits_as(U32)
+    bits = magnitude.bitcast(U32)
     normal = bits - (112 << 23) + 0xFFF + (bits >> 13 & 1) >> 13
     # Adding 0.5 rounds to a multiple of 2**-24, which is the spacing of float16's subnormal numbers.
-    subnormal = (magnitude + 0.5).bits_as(U32) & 0xFFFF
+    subnormal = (magnitude + 0.5).bitcast(U32) & 0xFFFF
     result = select(magnitude < 2.0**-14, subnormal, select(magnitude >= 65520, 0x7C00, normal))
-    return (select(x.ne(x), 0x7E00, result) | x.bits_as(U32) >> 16 & 0x8000).to(U16)
+    return (select(x.ne(x), 0x7E00, result) | x.bitcast(U32) >> 16 & 0x8000).to(U16)
 
 
 def _propagating_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -128,8 +128,8 @@ PRIMITIVES: dict[str, Callable[..., Expr]] = {
     "divide": operator.truediv,
     "negative": operator.neg,
     "abs": abs,
-    "maximum": _propagating_nan(larger),
-    "minimum": _propagating_nan(smaller),
+    "maximum": _propagating_nan(vmax),
+    "minimum": _propagating_nan(vmin),
     "truncate_divide": _truncate_divide,
     "fmod": _fmod,
     "power": _power,

@@ -69,11 +69,11 @@ class Expr:
         if dtype is self.dtype:
             return self
         if self.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
-            clamped = smaller(larger(select(self.eq(self), self, 0), dtype.limits[0]), dtype.limits[1])
+            clamped = vmin(vmax(select(self.eq(self), self, 0), dtype.limits[0]), dtype.limits[1])
             return Expr("truncate", DType.int32, self.lanes, [clamped]).to(dtype)
         return self.ne(0) if dtype is DType.bool else Expr("convert", dtype, self.lanes, [self])
 
-    def bits_as(self, dtype: DType) -> Expr:
+    def bitcast(self, dtype: DType) -> Expr:
         """Reinterpret the bits as another dtype. The total width stays, so a narrower dtype has
         more lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
@@ -158,26 +158,26 @@ def select(condition: Expr, then: Term, otherwise: Term) -> Expr:
     return Expr("select", a.dtype, a.lanes, [condition.splat(a.lanes), a, b])
 
 
-def larger(a: Term, b: Term) -> Expr:
+def vmax(a: Term, b: Term) -> Expr:
     """The maximum of two terms, or `a` if either is NaN. That NaN rule lets it compile to one instruction."""
     x, y = _unify(a, b)
     return select(y > x, y, x)
 
 
-def smaller(a: Term, b: Term) -> Expr:
+def vmin(a: Term, b: Term) -> Expr:
     """The minimum of two terms, or `a` if either is NaN. That NaN rule lets it compile to one instruction."""
     x, y = _unify(a, b)
     return select(y < x, y, x)
 
 
-def least(a: Index, b: Index) -> Index:
+def imin(a: Index, b: Index) -> Index:
     """The minimum of two indices, which stays a Python int if both are."""
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else smaller(a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else vmin(a, b)
 
 
 def imax(a: Index, b: Index) -> Index:
     """The maximum of two indices, which stays a Python int if both are."""
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else larger(a, b)
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else vmax(a, b)
 
 
 def cdiv(count: Index, size: Index) -> Index:

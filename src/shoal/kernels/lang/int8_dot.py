@@ -26,7 +26,7 @@ class Int8Dot:
 
         The caller should evaluate that sum at once with `let`, while the operands are still in registers.
         """
-        w, a = weights.bits_as(I8), activations.splat(weights.lanes).bits_as(I8)
+        w, a = weights.bitcast(I8), activations.splat(weights.lanes).bitcast(I8)
         if self._kind == "quads":
             self._sum = Expr("byte_quads", I32, weights.lanes, [self._sum, w, a])
         elif self._kind == "mixed_quads":

@@ -61,15 +61,15 @@ class Layout(NamedTuple):
         return tuple(product(sub.size for sub in axis) for axis in self.axes)
 
     @property
-    def runs(self) -> list[SubAxis]:
+    def sub_axes(self) -> list[SubAxis]:
         return [sub for axis in self.axes for sub in axis]
 
     def flat(self) -> Layout:
         """The same elements in the same logical order, as a one-dimensional layout."""
-        return Layout((canonical_axis(self.runs),), self.offset)
+        return Layout((canonical_axis(self.sub_axes),), self.offset)
 
     def is_dense(self) -> bool:
-        return self.offset == 0 and [sub.stride for sub in canonical_axis(self.runs)] in ([], [1])
+        return self.offset == 0 and [sub.stride for sub in canonical_axis(self.sub_axes)] in ([], [1])
 
     def varies(self, axis: int) -> bool:
         """Whether the address changes along an axis, which it does not if the axis is broadcast or of
@@ -161,7 +161,7 @@ def _dense(shape: Shape, stride: Size, offset: Size) -> Layout:
 
 @memoized
 def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
-    sub_axes = list(canonical_axis(layout.runs))
+    sub_axes = list(canonical_axis(layout.sub_axes))
     if len(sub_axes) < 2:
         return Layout.dense(shape, sub_axes[0].stride if sub_axes else 0, layout.offset)
     axes: list[Axis] = []

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from shoal.ir import DType
-from shoal.kernels.lang.expr import Expr, Term, as_expr, fma, fp_fence, function, larger, select, smaller
+from shoal.kernels.lang.expr import Expr, Term, as_expr, fma, fp_fence, function, select, vmax, vmin
 
 F32, F64, I32, I64 = DType.float32, DType.float64, DType.int32, DType.int64
 
@@ -53,21 +53,21 @@ def _even_odd_polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    x = smaller(larger(x, -104), 89)
+    x = vmin(vmax(x, -104), 89)
     rounded = fma(x, _LOG2_E, _ROUNDER)
-    first, second = exp2_factors(rounded.bits_as(I32) - _bits(_ROUNDER))
+    first, second = exp2_factors(rounded.bitcast(I32) - _bits(_ROUNDER))
     return _exp_of_remainder(x, rounded) * first * second
 
 
 def exp2_factors(exponent: Expr) -> list[Expr]:
     """Split 2**exponent into two float32 factors. Multiplying by each in turn can reach subnormal results and
     infinity, which a single exponent field cannot."""
-    return [((half + 127) << 23).bits_as(F32) for half in (exponent >> 1, (exponent + 1) >> 1)]
+    return [((half + 127) << 23).bitcast(F32) for half in (exponent >> 1, (exponent + 1) >> 1)]
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
     """A cheaper exp for x <= 0, which flushes results below about 2**-126 to zero."""
-    x = larger(x, -88)
+    x = vmax(x, -88)
     rounded = fma(x, _LOG2_E, _ROUNDER)
     return _exp_of_remainder(x, rounded) * _power_of_two(rounded)
 
@@ -75,14 +75,14 @@ def exp_of_nonpositive(x: Expr) -> Expr:
 def softmax_weight(x: Expr) -> Expr:
     """A fast exp for x <= 0, with an absolute error within 2**-23. That is enough for a softmax, whose
     largest term is exp(0) = 1."""
-    return _exp2(larger(x * _LOG2_E, -127))
+    return _exp2(vmax(x * _LOG2_E, -127))
 
 
 def log(x: Expr) -> Expr:
     tiny = x < 2.0**-126
-    bits = select(tiny, x * 2.0**23, x).bits_as(I32)
+    bits = select(tiny, x * 2.0**23, x).bitcast(I32)
     exponent = bits - _bits(math.sqrt(0.5)) >> 23
-    f = fp_fence((bits - (exponent << 23)).bits_as(F32) - 1)
+    f = fp_fence((bits - (exponent << 23)).bitcast(F32) - 1)
     scale = exponent.to(F32) - select(tiny, as_expr(23, F32), 0)
     small = fma(f * f, fma(f, polynomial(f, _LOG), -0.5), scale * _LN2_LOW)
     return _with_log_special_cases(x, fma(scale, _LN2_HIGH, small + f))
@@ -96,7 +96,7 @@ def tanh(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    magnitude = smaller(abs(x), 4)
+    magnitude = vmin(abs(x), 4)
     near = fma(magnitude, polynomial(magnitude * magnitude, _ERF), magnitude)
     return copysign(select(magnitude < 0.9375, near, 1 - _exp2(polynomial(magnitude, _LOG2_ERFC))), x)
 
@@ -104,7 +104,7 @@ def erf(x: Expr) -> Expr:
 def gelu(x: Expr) -> Expr:
     """Exact GELU: x times the normal CDF. Computing the CDF's tail directly avoids cancellation in 1
     + erf."""
-    tail = _exp2(larger(_even_odd_polynomial(smaller(abs(x), 16), _LOG2_NORMAL_TAIL), -127))
+    tail = _exp2(vmax(_even_odd_polynomial(vmin(abs(x), 16), _LOG2_NORMAL_TAIL), -127))
     return x * select(x < 0, tail, 1 - tail)
 
 
@@ -132,16 +132,16 @@ def with_pow_special_cases(magnitude: Expr, x: Expr, y: Expr) -> Expr:
 
 
 def _bits(number: Term) -> Expr:
-    return as_expr(number, F32).bits_as(I32)
+    return as_expr(number, F32).bitcast(I32)
 
 
 def copysign(magnitude: Expr, signed: Expr) -> Expr:
     """Give `magnitude`, which must be non-negative, the sign bit of `signed`."""
-    return (magnitude.bits_as(I32) | signed.bits_as(I32) & -(2**31)).bits_as(F32)
+    return (magnitude.bitcast(I32) | signed.bitcast(I32) & -(2**31)).bitcast(F32)
 
 
 def _power_of_two(rounded: Expr) -> Expr:
-    return (rounded.bits_as(I32) << 23).bits_as(F32)
+    return (rounded.bitcast(I32) << 23).bitcast(F32)
 
 
 def _nearest_integer(rounded: Expr) -> Expr:
@@ -168,9 +168,9 @@ def _with_log_special_cases(x: Expr, ordinary: Expr) -> Expr:
 def _log64(x: Expr) -> Expr:
     """A float64 natural logarithm with an error of about 1e-13, for arguments that were widened
     from float32."""
-    bits = x.bits_as(I64)
-    exponent = bits - as_expr(math.sqrt(0.5), F64).bits_as(I64) >> 52
-    mantissa = (bits - (exponent << 52)).bits_as(F64)
+    bits = x.bitcast(I64)
+    exponent = bits - as_expr(math.sqrt(0.5), F64).bitcast(I64) >> 52
+    mantissa = (bits - (exponent << 52)).bitcast(F64)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * polynomial(ratio * ratio, [2 / odd for odd in range(1, 17, 2)])
     return _with_log_special_cases(x, fma(exponent.to(I32).to(F64), math.log(2), series))
@@ -178,10 +178,10 @@ def _log64(x: Expr) -> Expr:
 
 def _exp64(x: Expr) -> Expr:
     """A float64 exp with a relative error of about 1e-11, for results within the range of float32."""
-    x, rounder = smaller(larger(x, -200), 200), 1.5 * 2**52 + 1023
+    x, rounder = vmin(vmax(x, -200), 200), 1.5 * 2**52 + 1023
     rounded = fma(x, _LOG2_E, rounder)
     series = polynomial(fma(rounded - rounder, -math.log(2), x), [1 / math.factorial(n) for n in range(10)])
-    return series * (rounded.bits_as(I64) << 52).bits_as(F64)
+    return series * (rounded.bitcast(I64) << 52).bitcast(F64)
 
 
 def _shifted_sine(x: Expr, phase: float) -> Expr:

@@ -28,7 +28,7 @@ class Renderer(abc.ABC):
     @abc.abstractmethod
     def statement(self, statement: Statement) -> None: ...
 
-    def restate(self, value: Expr) -> Expr | None:
+    def legalize(self, value: Expr) -> Expr | None:
         """An equivalent expression to emit in place of an op that the output language lacks, or None."""
         return value.args[0] if value.op == "settled" else None
 
@@ -42,7 +42,7 @@ class Renderer(abc.ABC):
                 pending.pop()
             elif unnamed := [arg for arg in top.args if arg not in self.names]:
                 pending += reversed(unnamed)
-            elif (restated := self.restate(top)) is not None:
+            elif (restated := self.legalize(top)) is not None:
                 self.names[top] = self.name(restated)
             else:
                 self.names[top] = self.expression(top, [self.names[arg] for arg in top.args])

@@ -8,7 +8,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import product
 from shoal.kernels.specs.template import Access, Template
 
-LONGEST_PLAIN_SUM = 4096
+MAX_PLAIN_SUM = 4096
 """A float32 scatter-add with more updates than this along its axis limits its accumulated rounding error, by
 float64 totals on the CPU and by Kahan summation on a GPU."""
 
@@ -33,7 +33,7 @@ class ScatterSpec(Template):
 
     @property
     def may_be_long_sum(self) -> bool:
-        """Whether this is a float32 scatter-add that may have more than `LONGEST_PLAIN_SUM` updates."""
+        """Whether this is a float32 scatter-add that may have more than `MAX_PLAIN_SUM` updates."""
         count = self.updates.shape[1]
-        is_short = isinstance(count, int) and count <= LONGEST_PLAIN_SUM
+        is_short = isinstance(count, int) and count <= MAX_PLAIN_SUM
         return self.mode == "add" and self.buffers[self.destination.buffer] is DType.float32 and not is_short

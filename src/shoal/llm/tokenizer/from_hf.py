@@ -37,7 +37,7 @@ only the vocabulary and the merges from tokenizer.json."""
 
 
 def from_folder(folder: HfCheckpoint, model_config: _Json) -> Tokenizer:
-    if not folder.offers(_VOCABULARY):
+    if not folder.fetch_if_exists(_VOCABULARY):
         raise ShoalError(
             f"the model has no {_VOCABULARY}, which text needs: save one with transformers' "
             "`AutoTokenizer.save_pretrained`, or pass token ids to generate_ids"
@@ -70,10 +70,10 @@ def chat_template(folder: HfCheckpoint) -> object:
 
     A template file overrides the config's, and of several, `default` is used.
     """
-    if folder.holds(_NAMED_TEMPLATE):
+    if folder.has_local(_NAMED_TEMPLATE):
         return folder.text(_NAMED_TEMPLATE)
     inline = optional_json(folder, _CONFIG).get("chat_template")
-    if folder.holds(_TEMPLATE) or (not inline and folder.offers(_TEMPLATE)):
+    if folder.has_local(_TEMPLATE) or (not inline and folder.fetch_if_exists(_TEMPLATE)):
         return folder.text(_TEMPLATE)
     if isinstance(inline, list):
         inline = {str(each.get("name")): each.get("template") for each in inline if isinstance(each, dict)}
@@ -81,7 +81,7 @@ def chat_template(folder: HfCheckpoint) -> object:
 
 
 def optional_json(folder: HfCheckpoint, name: str) -> dict[str, Any]:
-    return folder.json(name) if folder.offers(name) else {}
+    return folder.json(name) if folder.fetch_if_exists(name) else {}
 
 
 def _bos_ids(inner: tokenizers.Tokenizer) -> list[int]:

@@ -82,7 +82,7 @@ class TabConnection:
         self._replies: queue.SimpleQueue[bytearray | None] = queue.SimpleQueue()
         self._max_reply_bytes, self._last_seen = 0, time.monotonic()
 
-    def greet(self, token: str, page_version: str) -> TabHello:
+    def handshake(self, token: str, page_version: str) -> TabHello:
         """Authenticate the tab by challenge and response, then start the receive and heartbeat threads."""
         challenge = secrets.token_hex(16)
         # Never rename the key `edition`: open pages of every version read it to decide whether to reload.

@@ -17,7 +17,7 @@ from websockets.http11 import Request, Response
 from websockets.sync.server import Server, ServerConnection, serve
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, as_text
+from shoal.formats.files import PathLike, path_str
 from shoal.mesh.browser.connection import HANDSHAKE_SECONDS, MAX_FRAME_BYTES, TabConnection
 from shoal.terminal import LogFn
 
@@ -43,7 +43,7 @@ def page_files() -> dict[str, bytes]:
 
 
 @functools.cache
-def edition() -> str:
+def page_hash() -> str:
     """Return a hash of the page's files, which tells an open tab to reload for a new version of the page."""
     return hashlib.sha256(b"".join(data for _, data in sorted(page_files().items()))).hexdigest()[:16]
 
@@ -58,7 +58,7 @@ def tls_context(certificate: PathLike, key: PathLike | None) -> ssl.SSLContext:
         raise ShoalError("the TLS key has a password: give one that has none")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    paths = [as_text(path) for path in (certificate, key) if path is not None]
+    paths = [path_str(path) for path in (certificate, key) if path is not None]
     try:
         context.load_cert_chain(paths[0], paths[-1], no_password)
     except ssl.SSLError:

@@ -21,8 +21,8 @@ from shoal.mesh.node import serve
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.addresses import Address
 from shoal.plan.cost.hardware import Machine
-from shoal.session import Session, session_over
-from shoal.terminal import LogFn, escape, silently
+from shoal.session import Session, session_for_backend
+from shoal.terminal import LogFn, escape, null_log
 
 
 def serve_tab(
@@ -33,7 +33,7 @@ def serve_tab(
     `coordinator` is None if the mesh already has all its ranks.
     """
     try:
-        hello = connection.greet(token, http_server.edition())
+        hello = connection.handshake(token, http_server.page_hash())
         if not m.is_valid_name(hello.name):
             raise ShoalError(f"its name is not 1 to {m.MAX_NAME_LENGTH} printable characters")
         if coordinator is None:
@@ -46,7 +46,7 @@ def serve_tab(
         connection.close("refused", f"The coordinator refused this page: {error}.")
         return
     try:
-        with rendezvous.open_links(token, silently) as links:
+        with rendezvous.open_links(token, null_log) as links:
             connection.on_loss = links.disconnect_all
             if connection.lost:
                 raise ShoalError(connection.lost)
@@ -54,7 +54,7 @@ def serve_tab(
             group = rendezvous.join(links, m.Hello(hello.name, None, None), [coordinator], lambda _: None)
         detail = f"Ready for work from {group.names[0]}."
         connection.notify(state="joined", detail=detail, rank=group.rank, world=group.world)
-        serve(group, resources, silently)
+        serve(group, resources, null_log)
         connection.close("finished", "The coordinator has finished. Waiting for the next.")
     except Exception as error:
         connection.close("lost", describe_error(error))
@@ -66,7 +66,7 @@ class TabResources(NodeResources):
     def __init__(self, connection: TabConnection, hello: TabHello, log: LogFn) -> None:
         self._connection, self._platform = connection, escape(hello.platform)
         self._tab = Tab(connection, hello.memory, lambda text: log(f"{hello.name} {text}"))
-        super().__init__(session_over(WasmBackend(self._tab)), shares=None)
+        super().__init__(session_for_backend(WasmBackend(self._tab)), shares=None)
         self._device_profile = tab_calibration.measure(self._tab)
         connection.notify(gflops=self._device_profile.gflops)
 

@@ -26,8 +26,7 @@ from shoal.backends.cpu.all_reduce import (
     Mailbox,
     shared_memory_all_reduce,
 )
-from shoal.backends.cpu.entry_point import words
-from shoal.backends.cpu.thread_pool import native
+from shoal.backends.cpu.native_functions import native, words
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
@@ -97,12 +96,12 @@ class PersistentAllReduce(abc.ABC):
         Every rank passes the same sequence number, higher than any that it has used.
         """
         self.control[ControlBlock.SEQUENCE] = self.control[ControlBlock.START] = sequence
-        self.control[ControlBlock.OUTCOME] = AllReduceStatus.DONE
+        self.control[ControlBlock.STATUS] = AllReduceStatus.DONE
         try:
             try:
                 yield
             except ShoalError:
-                if self.control[ControlBlock.OUTCOME] != AllReduceStatus.DONE:
+                if self.control[ControlBlock.STATUS] != AllReduceStatus.DONE:
                     # A compiled program reports only that an all-reduce failed, so raise the real cause.
                     self._raise_failure()
                 raise
@@ -120,7 +119,7 @@ class PersistentAllReduce(abc.ABC):
         """
         control, function = self.control, _ALL_REDUCE_FN(int(self.control[ControlBlock.FUNCTION]))
         arguments = source.ctypes.data, target.ctypes.data, source.size, source.itemsize
-        control[ControlBlock.SOURCE : ControlBlock.OUTCOME] = arguments
+        control[ControlBlock.SOURCE : ControlBlock.STATUS] = arguments
         address, self._operands = ctypes.c_void_p(control.ctypes.data), (source, target)
 
         def all_reduce() -> None:
@@ -212,14 +211,14 @@ class SharedMemoryAllReduce(PersistentAllReduce):
         return bytes(mailbox[Mailbox.REQUEST :].data.cast("B")[: mailbox[Mailbox.REQUEST_BYTES]])
 
     def _raise_failure(self) -> None:
-        awaited = int(self.control[ControlBlock.AWAITED])
-        match self.control[ControlBlock.OUTCOME]:
+        awaited = int(self.control[ControlBlock.AWAITED_RANK])
+        match self.control[ControlBlock.STATUS]:
             case AllReduceStatus.ALARMED:
                 self.group.raise_pending_failure()
             case AllReduceStatus.ABANDONED:
                 text = self._mailboxes[awaited, Mailbox.REASON : Mailbox.DOORBELL].tobytes().rstrip(b"\0")
                 raise RunAbortedError(text.decode(errors="replace"))
-            case AllReduceStatus.LATE:
+            case AllReduceStatus.TIMED_OUT:
                 name = self.group.name_of(self.ranks[awaited])
                 raise ShoalError(f"{name} did not reach an all-reduce within {DEADLINE_SECONDS:g} s")
 
@@ -268,7 +267,7 @@ class MessageAllReduce(PersistentAllReduce):
             self._all_reduce(self._array_at(ControlBlock.SOURCE), self._array_at(ControlBlock.TARGET))
         except BaseException as error:
             self._error, status = error, AllReduceStatus.FAILED
-        self.control[ControlBlock.OUTCOME] = status
+        self.control[ControlBlock.STATUS] = status
         return status
 
     def _array_at(self, field: ControlBlock) -> Array:

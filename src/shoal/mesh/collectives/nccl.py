@@ -53,7 +53,7 @@ class GpuCollectives:
 
     def connect(self, all_gather: HostCollective, broadcast: HostCollective, *, across_hosts: bool) -> None:
         """Create the NCCL communicator, if every rank has NCCL and a separate GPU."""
-        with self._arrays.card.active():
+        with self._arrays.driver.active():
             identity = [_hash_to_int(host_identity()), _hash_to_int(runtime.deviceGetPCIBusId(self._index))]
         ranks = all_gather(np.array([*identity, self._nccl.available], np.int64))
         hosts, gpus = (len(np.unique(ranks[:, :count], axis=0)) for count in (1, 2))
@@ -63,13 +63,13 @@ class GpuCollectives:
             self._start(broadcast)
 
     def all_reduce(self, array: Any, op: str, fallback: HostCollective) -> Array:
-        array = self._arrays.adopt(array, None, "the array to reduce")
+        array = self._arrays.import_array(array, None, "the array to reduce")
         if (enums := self._nccl_enums(array, op)) is None:
             return self._via_host(fallback, array, op)
         return self._run("allReduce", array, array.shape, array.size, *enums)
 
     def reduce_scatter(self, array: Any, op: str, fallback: HostCollective) -> Array:
-        array, world = self._arrays.adopt(array, None, "the array to reduce"), self._world
+        array, world = self._arrays.import_array(array, None, "the array to reduce"), self._world
         if (enums := self._nccl_enums(array, op)) is None or not array.ndim:
             return self._via_host(fallback, array, op)
         rows, extra = divmod(array.shape[0], world)
@@ -79,7 +79,7 @@ class GpuCollectives:
         return self._run("allReduce", array, array.shape, array.size, *enums)[first:end]
 
     def all_gather(self, array: Any, fallback: HostCollective) -> Array:
-        array = self._arrays.adopt(array, None, "the array to gather")
+        array = self._arrays.import_array(array, None, "the array to gather")
         if not self._comm:
             return self._via_host(fallback, array)
         return self._run("allGather", array, (self._world, *array.shape), array.nbytes, _NCCL_DTYPES["uint8"])
@@ -91,7 +91,7 @@ class GpuCollectives:
         """
         comm, self._comm = self._comm, None
         if comm is not None:
-            with contextlib.suppress(ShoalError), self._arrays.card.active():
+            with contextlib.suppress(ShoalError), self._arrays.driver.active():
                 comm.abort()
 
     def _start(self, broadcast: HostCollective) -> None:
@@ -103,7 +103,7 @@ class GpuCollectives:
 
         def init() -> None:
             try:
-                with self._arrays.card.active(), self._translate_errors():
+                with self._arrays.driver.active(), self._translate_errors():
                     future.set_result(self._nccl.NcclCommunicator(self._world, unique_id, self._rank))
             except Exception as error:
                 future.set_exception(error)
@@ -132,13 +132,13 @@ class GpuCollectives:
         """
         (result,) = self._arrays.empty([(shape, array.dtype)], "a collective's result")
         self._check_call(f"NCCL's {name} {list(enums)} of {array.dtype}{list(array.shape)}")
-        stream = self._arrays.card.stream.ptr
+        stream = self._arrays.driver.stream.ptr
 
         def finished() -> bool:
             self._comm.check_async_error()
             return bool(runtime.streamQuery(stream) != _CUDA_ERROR_NOT_READY)
 
-        with self._arrays.in_order():
+        with self._arrays.on_current_stream():
             try:
                 with self._translate_errors():
                     getattr(self._comm, name)(array.data.ptr, result.data.ptr, count, *enums, stream)
@@ -159,7 +159,7 @@ class GpuCollectives:
         try:
             yield
         except self._nccl.NcclError as error:
-            raise ShoalError(f"NCCL failed on {self._arrays.card.name}: {error}") from error
+            raise ShoalError(f"NCCL failed on {self._arrays.driver.name}: {error}") from error
 
 
 def _hash_to_int(text: str) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import weight_uri
-from shoal.formats.files import PathLike, as_text, map_file, stored_size, view_array
+from shoal.formats.files import PathLike, checked_nbytes, map_file, path_str, view_array
 from shoal.ir import Array
 from shoal.mesh.transport.messages import TensorDict, TensorDigest
 from shoal.system import atomic_path, cache_folder, release_pages
@@ -55,7 +55,7 @@ class WeightCache:
 
     def prepare(self, tensors: Iterable[TensorDigest]) -> tuple[str, ...]:
         """Load those of `tensors` that are cached and make room for the rest, whose digests are returned."""
-        sizes = {tensor.digest: stored_size(tensor.dtype, tensor.shape) for tensor in tensors}
+        sizes = {tensor.digest: checked_nbytes(tensor.dtype, tensor.shape) for tensor in tensors}
         if invalid := [digest for digest in sizes if not _DIGEST.fullmatch(digest)]:
             raise ShoalError(f"{invalid[0][:80]!r} is not a digest")
         # Each mapped tensor keeps a file open, and the previous stage may still hold as many again.
@@ -119,7 +119,7 @@ class SharedFolders:
     """
 
     def __init__(self, folders: Sequence[PathLike] | None) -> None:
-        self._folders = None if folders is None else [Path(os.path.realpath(as_text(x))) for x in folders]
+        self._folders = None if folders is None else [Path(os.path.realpath(path_str(x))) for x in folders]
         for folder in self._folders or ():
             if not folder.is_dir():
                 raise ShoalError(f"cannot share {folder}: there is no such folder")

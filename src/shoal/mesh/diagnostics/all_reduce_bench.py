@@ -20,7 +20,7 @@ from shoal.mesh.coordinator import Mesh
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
 from shoal.mesh.transport import messages as m
 from shoal.ops.all_reduce import AllReduce
-from shoal.plan.partition.tensor_parallel import deal
+from shoal.plan.partition.tensor_parallel import split_units
 from shoal.plan.placement import RankGroup
 from shoal.system import require_memory
 
@@ -62,7 +62,7 @@ class MatmulCheck:
 
 def bench_all_reduce(mesh: Mesh, width: int, repetitions: int) -> AllReduceBench:
     """Time and verify an all-reduce of `width` float32 values among all ranks of a mesh."""
-    client, rows = mesh.crew, rows_for(mesh.world, width)
+    client, rows = mesh.client, make_operands(mesh.world, width)
     tp_group = client.create_tp_group(range(mesh.world), rows[0, 0].nbytes)
     client.pipeline_id += 1
     all_reduce = open_all_reduce(client.group, tp_group, client.pipeline_id, client.shared_memory)
@@ -77,7 +77,7 @@ def require_bench_memory(world: int, width: int) -> None:
     require_memory(4 * world * _NUM_ROWS * width * DType.float32.itemsize, f"an all-reduce of {width} values")
 
 
-def rows_for(world: int, width: int) -> Array:
+def make_operands(world: int, width: int) -> Array:
     """Return test operands for each rank, whose magnitudes vary so much that summation order changes bits."""
     require_bench_memory(world, width)
     rng = np.random.default_rng(0)
@@ -100,7 +100,7 @@ class ShardedMatmul:
         matrix = rng.standard_normal((OUT_FEATURES, IN_FEATURES), np.float32) / IN_FEATURES**0.5
         self._matrix = matrix.astype(bfloat16)
         self.inputs = {"x": rng.standard_normal(IN_FEATURES, np.float32).astype(bfloat16)}
-        counts = (_ALIGNMENT * blocks for blocks in deal(IN_FEATURES // _ALIGNMENT, [1] * world))
+        counts = (_ALIGNMENT * blocks for blocks in split_units(IN_FEATURES // _ALIGNMENT, [1] * world))
         self.ranges = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
     def partial_sum(self, rank: int) -> Value:
@@ -137,6 +137,6 @@ def check_matmul(mesh: Mesh) -> MatmulCheck:
 
     shards, tp_group = list(map(shard, ranks)), RankGroup(tuple(ranks))
     pipeline = Pipeline(
-        mesh.crew, [Stage(shards[0])], None, [tp_group], shard_fn=lambda graph, shares: shards
+        mesh.client, [Stage(shards[0])], None, [tp_group], shard_fn=lambda graph, shares: shards
     )
     return matmul.verify(pipeline.run(matmul.inputs)[0])

@@ -17,7 +17,7 @@ from shoal.mesh.diagnostics.all_reduce_bench import (
     AllReduceBench,
     MatmulCheck,
     ShardedMatmul,
-    rows_for,
+    make_operands,
     verify_all_reduce,
 )
 from shoal.mesh.transport.messages import AllReduceTiming
@@ -44,7 +44,7 @@ def _bench_all_reduce(gpus: Sequence[CudaDriver], width: int, repetitions: int) 
     """
     from shoal.backends.cuda.all_reduce import PeerCopyAllReduce
 
-    rows, all_reduce = rows_for(len(gpus), width), PeerCopyAllReduce(gpus, width)
+    rows, all_reduce = make_operands(len(gpus), width), PeerCopyAllReduce(gpus, width)
     operands = [[_upload(gpu, row) for gpu, row in zip(gpus, step)] for step in rows.swapaxes(0, 1)]
     sums = [_allocate(gpus, all_reduce.row_bytes) for _ in range(len(operands) + 1)]
     for sources, targets in zip(operands, sums):
@@ -71,7 +71,7 @@ def _check_matmul(gpus: Sequence[CudaDriver]) -> MatmulCheck:
         (partial := matmul.partial_sum(rank)).graph.set_outputs(partial)
         shards.append(executable_on(gpu, partial.graph))
     for shard, buffer in zip(shards, partials):
-        shard.start([shard.staged(0, matmul.inputs["x"])], [buffer], {})
+        shard.start([shard.upload_input(0, matmul.inputs["x"])], [buffer], {})
     all_reduce(partials, sums)
     return matmul.verify(_download(gpus, sums, OUT_FEATURES))
 

@@ -27,7 +27,7 @@ from shoal.train.random import KEY_INPUT
 from shoal.train.samplers import DistributedSampler, row_count
 from shoal.train.sharded_step import GradientBuckets
 from shoal.train.step_graphs import slot_name
-from shoal.train.trainer import Metrics, Trainer, held_tensors
+from shoal.train.trainer import Metrics, Trainer, training_state
 from shoal.train.validation import checked_int
 
 
@@ -114,7 +114,7 @@ class DataParallelRun:
     def _load(self) -> Replica:
         """Load the job on every rank and return the coordinator's replica. No rank trains unless all load."""
         client, job, optimizer = self._client, self._job, self._optimizer
-        graphs, tensors = held_tensors(self._trainer)
+        graphs, tensors = training_state(self._trainer)
         steps = self._trainer.steps, max(int(job.steps), self._trainer.steps)
         buckets = GradientBuckets(graphs.params, client.group.world)
         bundle = GraphBundle(gradient := buckets.gradient_graph(graphs))

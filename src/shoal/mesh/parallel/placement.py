@@ -43,7 +43,7 @@ def compile_on_mesh(
             client.log(f"Planning again, since {error}")
 
 
-def fallback_for(
+def replan_after_loss(
     client: WorkerClient, graph: Graph, sizes: Mapping[str, int], placement: str | None, error: ShoalError
 ) -> Pipeline:
     """Build a replacement for a pipeline that failed because a rank was lost.

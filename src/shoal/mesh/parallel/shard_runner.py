@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,6 @@ from shoal.ir.rewrite import ValueMap, clone_interface, replay
 from shoal.mesh.collectives.all_reduce import PersistentAllReduce
 from shoal.mesh.transport import messages as m
 from shoal.ops.all_reduce import AllReduce
-from shoal.ops.control_flow import RunSubgraph
 from shoal.ops.views import narrow
 from shoal.runtime.program import Program
 from shoal.session import Session
@@ -111,8 +110,8 @@ class _HostAllReduce(AllReduce):
     def infer(self, check: Checks, x: TensorType, *others: TensorType) -> TensorType:
         return x
 
-    def execute(self, run: RunSubgraph, x: Array, *others: Array) -> Sequence[Array]:
-        return [self.all_reduce(np.require(x, requirements=["C", "A"]))]
+    def reference(self, x: Array, *others: Array) -> Array:
+        return self.all_reduce(np.require(x, requirements=["C", "A"]))
 
 
 def compile_shard(session: Session, shard: Graph, all_reduce: PersistentAllReduce) -> Program:

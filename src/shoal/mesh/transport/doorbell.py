@@ -11,7 +11,9 @@ def atomic_exchange() -> Callable[[int, int, int], int]:
     stores `value` and returns the old word. The exchange is atomic and ordered, so a rank that reads the
     value also sees everything that was written before it.
     """
-    from shoal.backends.cpu.all_reduce import swap
-    from shoal.backends.cpu.thread_pool import native
+    from shoal.backends.cpu.all_reduce import wait_and_exchange
+    from shoal.backends.cpu.native_functions import native
 
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(native(swap))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
+        native(wait_and_exchange)
+    )

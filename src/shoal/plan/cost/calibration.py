@@ -95,7 +95,9 @@ def _measure_device(backend: Backend, streamed_bytes: int) -> DeviceProfile:
     (chain,) = _timed_runs(backend, microbenchmarks.tiny_kernels(_CHAIN_LENGTH), (1,))
     (layer,) = _timed_runs(backend, microbenchmarks.matmul_chain("float32", 0, 1), (1,))
     layer_seconds = max(min(layer.run() for _ in range(3)) - min(one.run() for _ in range(3)), 1e-6)
-    benchmarks = microbenchmarks.products(streamed_bytes, max_layers=int(_STREAM_SECONDS / layer_seconds))
+    benchmarks = microbenchmarks.gemm_benchmarks(
+        streamed_bytes, max_layers=int(_STREAM_SECONDS / layer_seconds)
+    )
     with progress.task(f"Calibrating {device.name}", len(benchmarks) + _ROUNDS, "steps") as advance:
         elementwise_run = _timed_runs(backend, microbenchmarks.elementwise(), (128, 4096))[-1]
         is_host = device_traits(device.name).is_host

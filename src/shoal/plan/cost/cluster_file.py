@@ -13,7 +13,7 @@ from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.formats import records
-from shoal.formats.files import PathLike, as_text, error_context, map_file
+from shoal.formats.files import PathLike, error_context, map_file, path_str
 from shoal.plan.cost.hardware import MAX_MACHINES, Cluster, DeviceProfile, LinkProfile, Machine
 
 MAX_FILE_BYTES = 16 << 20
@@ -27,7 +27,7 @@ _MACHINE_KEYS = ("name", "memory", "device", "host", "cores", "teams", "count", 
 
 
 def read_machines(path: PathLike) -> Cluster:
-    with error_context(f"cannot read the machines in {as_text(path)}"):
+    with error_context(f"cannot read the machines in {path_str(path)}"):
         if len(data := map_file(path)) > MAX_FILE_BYTES:
             raise ShoalError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         try:

@@ -26,7 +26,7 @@ class Microbenchmark(NamedTuple):
     rows: tuple[int, ...]
 
 
-def products(weight_bytes: int, max_layers: int) -> list[Microbenchmark]:
+def gemm_benchmarks(weight_bytes: int, max_layers: int) -> list[Microbenchmark]:
     """The matmul, convolution and attention benchmarks. The first is of float32 GEMVs.
 
     With few rows a matmul is bound by reading its weights, so those benchmarks use up to `weight_bytes` of

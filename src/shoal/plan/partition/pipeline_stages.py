@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal import ops
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.pipeline import RAISING, run_passes
+from shoal.compiler.pipeline import HIGH_LEVEL_PASSES, run_passes
 from shoal.ir import Array, Graph, Node, Value, verify
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import ValueMap, replay
@@ -59,7 +59,7 @@ def cut(graph: Graph, count: int, sizes: Mapping[str, int] | None = None) -> lis
 def raise_composites(graph: Graph) -> Graph:
     """Verify a graph, and turn patterns such as attention into single nodes, which no cut can split."""
     verify(graph)
-    return run_passes(graph, RAISING, _ANY_DEVICE)
+    return run_passes(graph, HIGH_LEVEL_PASSES, _ANY_DEVICE)
 
 
 def cheapest_cuts(

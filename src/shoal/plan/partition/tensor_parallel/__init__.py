@@ -6,6 +6,6 @@ Everything else, such as the residual stream, is replicated on every rank.
 """
 
 from shoal.plan.partition.tensor_parallel.propagation import ShardedRegion, sharded_regions
-from shoal.plan.partition.tensor_parallel.shard_graphs import deal, shards
+from shoal.plan.partition.tensor_parallel.shard_graphs import shards, split_units
 
-__all__ = ["ShardedRegion", "deal", "sharded_regions", "shards"]
+__all__ = ["ShardedRegion", "sharded_regions", "shards", "split_units"]

@@ -32,7 +32,7 @@ _ADDITIVE_IDENTITY = -0.0
 0.0, while adding -0.0 changes nothing."""
 
 
-def deal(units: int, shares: Sequence[float]) -> list[int]:
+def split_units(units: int, shares: Sequence[float]) -> list[int]:
     """Split `units` among ranks whose speeds are `shares`, so that the slowest rank finishes soonest."""
     if not (all(0 <= share < math.inf for share in shares) and 0 < sum(shares) < math.inf):
         raise ShoalError(f"shares must be finite, at least 0 and not all 0, and they are {list(shares)}")
@@ -93,7 +93,7 @@ class _RankGraphBuilder:
     def __init__(self, propagation: ShardingPropagation, shares: Sequence[float], rank: int) -> None:
         self._propagation, self._source, self._rank = propagation, propagation.graph, rank
         self._graph = Graph(f"{propagation.graph.name}, shard {rank}")
-        self._unit_counts = functools.cache(lambda units: deal(units, shares))
+        self._unit_counts = functools.cache(lambda units: split_units(units, shares))
         self._all_reduce_ids = itertools.count()
         self._whole_values: ValueMap = {}
         self._shards: dict[tuple[Value, ShardSpec, _RankSlice], Value] = {}

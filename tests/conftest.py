@@ -6,7 +6,7 @@ import os
 import signal
 
 import pytest
-from support import ACCELERATORS, CHOSEN_DEVICES, require_device
+from testing_utils import ACCELERATORS, CHOSEN_DEVICES, require_device
 
 from shoal.backends.base import UnsupportedDtype
 from shoal.backends.cpu import target_machine

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import require_program
+from testing_utils import require_program
 
 FOLDER = str(Path(__file__).with_name("stand_in"))
 _PACKAGES = ("cupy.", "shoal.backends.cuda.", "shoal.mesh.collectives.nccl.", "benchmarks.gpu.")

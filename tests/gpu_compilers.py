@@ -7,7 +7,7 @@ import re
 import subprocess
 from importlib.metadata import files
 
-from support import require_program
+from testing_utils import require_program
 
 CLANG = "clang-19"
 AMD = ("gfx90a", "gfx1100")

@@ -3,8 +3,8 @@
 import random
 
 import numpy as np
-from blocks import exactly_representable, random_blocks
-from support import random_array
+from quantized_weights import exactly_representable, random_blocks
+from testing_utils import random_array
 
 import shoal as sh
 from shoal import ops

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from surface import DOC_PAGES, PUBLIC_MODULES, ROOT, command_lines
+from public_api import DOC_PAGES, PUBLIC_MODULES, ROOT, command_lines
 
 DOWNLOADS = re.compile("hf://|HuggingFaceTB")
 

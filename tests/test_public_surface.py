@@ -6,10 +6,10 @@ import os
 import re
 from pathlib import Path
 
-import language_models as tiny
 import numpy as np
 import pytest
-from surface import NO_PUBLIC_CONSTRUCTOR, PUBLIC_MODULES, command_lines, exported_lines, signature
+import tiny_language_models as tiny
+from public_api import NO_PUBLIC_CONSTRUCTOR, PUBLIC_MODULES, command_lines, exported_lines, signature
 
 import shoal as sh
 from shoal import llm, mesh, train

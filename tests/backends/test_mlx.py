@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_close, random_array, require_device, run, trace
+from testing_utils import assert_close, random_array, require_device, run, trace
 
 import shoal as sh
 from shoal import ops

@@ -1,10 +1,10 @@
 """Whole workloads on each accelerator, compared with the CPU, the reference device and ONNX Runtime."""
 
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
 from random_graphs import RandomGraph
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import llm, mesh, ops, train
@@ -142,11 +142,11 @@ def test_a_node_serves_its_stage(device, tmp_path):
     for name, weights in uniform(1, a=(32, 32), b=(32, 32), c=(32, 32), d=(32, 32)).items():
         x = ops.tanh(ops.rms_norm(x) @ graph.param(name, weights.shape, value=weights))
     graph.set_outputs(x)
-    (address,) = meshes.free_addresses(1)
-    with meshes.processes() as start:
-        options = [f"--peers={address}", f"--token={meshes.TOKEN}", f"--device={device}"]
-        start([*meshes.SHOAL, "node", *options], {"SHOAL_CACHE_DIR": tmp_path})
-        with mesh.connect(2, peers=address, token=meshes.TOKEN, device="cpu", threads=1) as ranks:
+    (address,) = mesh_processes.free_addresses(1)
+    with mesh_processes.processes() as start:
+        options = [f"--peers={address}", f"--token={mesh_processes.TOKEN}", f"--device={device}"]
+        start([*mesh_processes.SHOAL, "node", *options], {"SHOAL_CACHE_DIR": tmp_path})
+        with mesh.connect(2, peers=address, token=mesh_processes.TOKEN, device="cpu", threads=1) as ranks:
             pipeline = ranks.compile(graph)
             assert [node.device for node in ranks.nodes] == ["cpu", sh.Session(device).device]
             assert [stage.rank for stage in pipeline.placement] == [0, 1]

@@ -7,9 +7,9 @@ import subprocess
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from blocks import exactly_representable, linear, random_blocks
+from quantized_weights import exactly_representable, linear, random_blocks
 from random_graphs import RandomGraph
-from support import SAMPLES, assert_close, random_array, require_program, trace
+from testing_utils import SAMPLES, assert_close, random_array, require_program, trace
 
 import shoal as sh
 from shoal import ops

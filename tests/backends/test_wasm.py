@@ -3,11 +3,11 @@
 import math
 import re
 
-import browsers
+import headless_chromium
 import numpy as np
 import pytest
 from random_graphs import RandomGraph
-from support import assert_close, random_array, trace
+from testing_utils import assert_close, random_array, trace
 
 import shoal as sh
 from shoal import ops
@@ -26,7 +26,7 @@ MAX_ULPS = {"exp": 1, "log": 1, "tanh": 3, "erf": 4, "sin": 3, "cos": 3}
 
 @pytest.fixture(scope="module")
 def wasm():
-    with browsers.chromium() as browser, browsers.standalone_tab(browser) as backend:
+    with headless_chromium.chromium() as browser, headless_chromium.standalone_tab(browser) as backend:
         yield session_for_backend(backend)
 
 

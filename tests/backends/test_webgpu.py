@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import wgpu
-from support import assert_close, random_array, require_device, run
+from testing_utils import assert_close, random_array, require_device, run
 
 import shoal as sh
 from shoal.backends import webgpu

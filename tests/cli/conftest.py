@@ -2,12 +2,12 @@
 
 import json
 
-import meshes
+import mesh_processes
 import pytest
 
 from shoal.cli import main
 
-start = meshes.start
+start = mesh_processes.start
 
 
 @pytest.fixture

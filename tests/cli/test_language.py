@@ -6,9 +6,9 @@ import re
 import sys
 
 import gguf
-import language_models as tiny
 import pytest
-from meshes import imported_modules
+import tiny_language_models as tiny
+from mesh_processes import imported_modules
 
 from shoal import llm
 from shoal.cli import generation_options, generation_output, mesh_options

@@ -9,10 +9,10 @@ import signal
 import sys
 from pathlib import Path
 
-import language_models as tiny
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 
 import shoal as sh
 from shoal import ops
@@ -36,7 +36,7 @@ FAULTS = {
 def self_test(engine, *options, command="check", isolated=False, prefix=()):
     command = [
         *prefix,
-        *meshes.SHOAL,
+        *mesh_processes.SHOAL,
         "mesh",
         command,
         "--self-test",
@@ -44,7 +44,7 @@ def self_test(engine, *options, command="check", isolated=False, prefix=()):
         "--json",
         *options,
     ]
-    return meshes.isolated(command) if isolated or engine == "mpi" else command
+    return mesh_processes.isolated(command) if isolated or engine == "mpi" else command
 
 
 def patch_rank_2(folder, code):
@@ -66,10 +66,14 @@ def endless_self_test(start, engine, environment=None):
     word, count = ("--threads=1", 3) if engine == "mpi" else ("node", 2)
 
     def started():
-        found = [pid for pid in meshes.children(process.child.pid) if word in meshes.command_line(pid)]
+        found = [
+            pid
+            for pid in mesh_processes.children(process.child.pid)
+            if word in mesh_processes.command_line(pid)
+        ]
         return len(found) == count and found
 
-    return process, meshes.wait_until(started)
+    return process, mesh_processes.wait_until(started)
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -97,14 +101,14 @@ def test_a_self_test_listens_only_on_loopback_and_its_ranks_end_when_it_is_kille
     process, ranks = endless_self_test(start, engine, environment)
     try:
         if stage == "running":
-            meshes.wait_until((tmp_path / "running").exists)
+            mesh_processes.wait_until((tmp_path / "running").exists)
             for pid in (process.child.pid, *ranks):
                 interfaces = re.findall(r"(\w+):", Path(f"/proc/{pid}/net/dev").read_text())
                 assert "wire" not in interfaces or listening_hosts(pid) == {"0100007F"}
         process.child.kill()
-        meshes.wait_until(lambda: not any(map(meshes.command_line, ranks)))
+        mesh_processes.wait_until(lambda: not any(map(mesh_processes.command_line, ranks)))
     finally:
-        for pid in filter(meshes.command_line, ranks):
+        for pid in filter(mesh_processes.command_line, ranks):
             os.kill(pid, signal.SIGKILL)
 
 
@@ -128,8 +132,8 @@ def test_the_bench_passes(start, engine, world, width):
 
 
 def test_a_mesh_that_does_not_form_is_reported_as_not_connected(start):
-    options = ["--listen=127.0.0.1:0", "--wait=0", f"--token={meshes.TOKEN}", "--json"]
-    report = start([*meshes.SHOAL, "mesh", "check", *options]).json(1)
+    options = ["--listen=127.0.0.1:0", "--wait=0", f"--token={mesh_processes.TOKEN}", "--json"]
+    report = start([*mesh_processes.SHOAL, "mesh", "check", *options]).json(1)
     assert (report["passed"], report["connected"], report["computed_rightly"]) == (False, False, None)
 
 
@@ -156,9 +160,9 @@ def test_a_mesh_that_does_not_form_is_reported_as_not_connected(start):
         "run model --world 2 --token short",
         "mesh check --self-test --wait nan",
         "node --peers 127.0.0.1:1",
-        f"node --peers 127.0.0.1:1 --token {meshes.TOKEN} --name {'x' * 65}",
-        f"node --peers 127.0.0.1:1,127.0.0.1:2 --rank 1 --token {meshes.TOKEN} --listen 127.0.0.1:99999",
-        f"node --peers 127.0.0.1:1,127.0.0.1:2 --token {meshes.TOKEN}",
+        f"node --peers 127.0.0.1:1 --token {mesh_processes.TOKEN} --name {'x' * 65}",
+        f"node --peers 127.0.0.1:1,127.0.0.1:2 --rank 1 --token {mesh_processes.TOKEN} --listen 127.0.0.1:99999",
+        f"node --peers 127.0.0.1:1,127.0.0.1:2 --token {mesh_processes.TOKEN}",
     ],
 )
 def test_wrong_usage(cli, line, monkeypatch):
@@ -191,7 +195,9 @@ def test_an_error_is_reported_before_the_wait_for_nodes(cli, line, message, tmp_
     graph.set_outputs(x * graph.param("w", 4))
     sh.save(graph, "unset.shoal")
     np.save("wide.npy", np.ones((1, 5), np.float32))
-    logged = cli([*line.split(), "--listen=127.0.0.1:0", "--wait=0", f"--token={meshes.TOKEN}"], 1).err
+    logged = cli(
+        [*line.split(), "--listen=127.0.0.1:0", "--wait=0", f"--token={mesh_processes.TOKEN}"], 1
+    ).err
     assert message in logged and "Waiting" not in logged
     assert sorted(os.listdir()) == ["model.shoal", "unset.shoal", "wide.npy"]
 
@@ -201,8 +207,8 @@ def test_run_and_chat_give_one_machines_answers_and_ctrl_c_frees_the_node(start,
     graph.set_outputs(y=ops.softmax(ops.softmax(graph.input("x", ("n", 4))) * 9))
     sh.save(graph, tmp_path / "model.shoal")
     language = tiny.save_gguf(tiny.make_module(), tmp_path / "model.gguf")
-    joining = meshes.join_flags()
-    node = start([*meshes.SHOAL, "node", *joining])
+    joining = mesh_processes.join_flags()
+    node = start([*mesh_processes.SHOAL, "node", *joining])
 
     def report(*arguments):
         monkeypatch.setattr("sys.stdin", io.StringIO("the dog\nthe fox\n"))
@@ -211,7 +217,7 @@ def test_run_and_chat_give_one_machines_answers_and_ctrl_c_frees_the_node(start,
     run = ["run", tmp_path / "model.shoal"]
     two = ["--world=2", "--placement=pipeline"]
     on_zmq = report(*run, *two, *joining)
-    on_mpi = start(*meshes.under_mpi(2, [*meshes.SHOAL, *run, *two, "--json"])).json()
+    on_mpi = start(*mesh_processes.under_mpi(2, [*mesh_processes.SHOAL, *run, *two, "--json"])).json()
     assert len(on_zmq["stages"]) == 2 and report(*run)["outputs"] == on_zmq["outputs"] == on_mpi["outputs"]
 
     chat = ["chat", language, "-n", "8"]

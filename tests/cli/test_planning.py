@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from plans import blocks
+from planner_fixtures import blocks
 
 import shoal as sh
 from shoal.backends import find_device

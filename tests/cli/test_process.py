@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import pytest
-from meshes import SHOAL, imported_modules
+from mesh_processes import SHOAL, imported_modules
 
 import shoal as sh
 from shoal import ops

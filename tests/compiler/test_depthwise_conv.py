@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, random_array, trace
+from testing_utils import assert_close, random_array, trace
 
 import shoal as sh
 from shoal import ops

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from random_graphs import OPERAND_LAYOUTS
-from support import assert_close, random_array, run, trace
+from testing_utils import assert_close, random_array, run, trace
 
 import shoal as sh
 from shoal.backends.cpu import capabilities, target_machine

@@ -4,7 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from support import assert_close, run, trace
+from testing_utils import assert_close, run, trace
 
 import shoal as sh
 from shoal import ops

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from blocks import exactly_representable, linear, random_blocks
-from support import assert_close, trace
+from quantized_weights import exactly_representable, linear, random_blocks
+from testing_utils import assert_close, trace
 
 import shoal as sh
 from shoal.ir.block_formats import BLOCK_FORMATS

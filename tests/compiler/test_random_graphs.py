@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from random_graphs import RandomGraph, TemplateGraph
-from support import assert_close
+from testing_utils import assert_close
 
 
 @pytest.mark.parametrize("seed", range(80))

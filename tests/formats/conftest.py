@@ -3,7 +3,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 

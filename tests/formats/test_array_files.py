@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import assert_close, random_array
+from testing_utils import assert_close, random_array
 
 import shoal as sh
 from shoal.formats.array_files import read_arrays, write_arrays

@@ -4,9 +4,9 @@ import contextlib
 import struct
 
 import gguf
-import language_models as tiny
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 
 import shoal as sh
 from shoal import llm

@@ -11,10 +11,10 @@ import time
 import warnings
 
 import huggingface_hub
-import language_models as tiny
 import numpy as np
 import onnx
 import pytest
+import tiny_language_models as tiny
 from huggingface_hub import constants
 
 import shoal as sh

@@ -5,10 +5,10 @@ import json
 import os
 from pathlib import Path
 
-import language_models as tiny
 import numpy as np
 import onnx
 import pytest
+import tiny_language_models as tiny
 from onnx import numpy_helper
 from safetensors.numpy import save_file
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from support import random_array
+from testing_utils import random_array
 
 import shoal as sh
 from shoal.formats.onnx import protobuf, schema

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
-from support import assert_close, random_array
+from testing_utils import assert_close, random_array
 
 import shoal as sh
 

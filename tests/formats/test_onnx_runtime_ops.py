@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
-from support import assert_close, random_array
+from testing_utils import assert_close, random_array
 
 import shoal as sh
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal.ir.sizes import parse

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors
 from safetensors.numpy import load_file, save_file
-from support import SAMPLES, assert_close, random_array, trace
+from testing_utils import SAMPLES, assert_close, random_array, trace
 
 import shoal as sh
 from shoal import ops

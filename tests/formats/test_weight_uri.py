@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import gguf
-import language_models as tiny
 import ml_dtypes
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 from safetensors.numpy import load_file, save_file
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal.formats.array_files import read_arrays

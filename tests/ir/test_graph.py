@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import run
+from testing_utils import run
 
 import shoal as sh
 from shoal import ops

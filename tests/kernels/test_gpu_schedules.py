@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from blocks import exactly_representable, linear, random_blocks
-from support import assert_close, random_array, run, trace
-from ulps import EDGES, exactly, numbers, ulps
+from quantized_weights import exactly_representable, linear, random_blocks
+from testing_utils import assert_close, random_array, run, trace
+from ulp_error import EDGES, exactly, numbers, ulps
 
 import shoal as sh
 from shoal import ops

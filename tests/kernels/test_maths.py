@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from support import run
-from ulps import EDGES, exactly, numbers, ulps
+from testing_utils import run
+from ulp_error import EDGES, exactly, numbers, ulps
 
 from shoal import ops
 

@@ -2,8 +2,8 @@
 
 import shutil
 
-import language_models as tiny
 import pytest
+import tiny_language_models as tiny
 
 from shoal import llm
 

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 import transformers
-from language_models import make_tokenizer
+from tiny_language_models import make_tokenizer
 
 import shoal as sh
 from shoal.llm.chat import resource_limits

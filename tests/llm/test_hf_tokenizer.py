@@ -2,8 +2,8 @@
 
 import json
 
-import language_models as tiny
 import pytest
+import tiny_language_models as tiny
 import tokenizers
 import transformers
 

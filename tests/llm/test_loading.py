@@ -3,9 +3,9 @@
 import json
 import mmap
 
-import language_models as tiny
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 from safetensors.numpy import load_file, save_file
 
 import shoal as sh

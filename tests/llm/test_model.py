@@ -5,9 +5,9 @@ import gc
 import itertools
 import weakref
 
-import language_models as tiny
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 
 import shoal as sh
 from shoal import llm

@@ -1,8 +1,8 @@
 """Compares a real model with transformers. It downloads SmolLM2, so only `make test-models` runs it."""
 
-import language_models as tiny
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 import torch
 import transformers
 

@@ -1,9 +1,9 @@
 """Tests of tokenizers built from GGUF metadata, and of streaming detokenization."""
 
-import language_models as tiny
 import numpy as np
 import pytest
-from language_models import tokenizer_keys
+import tiny_language_models as tiny
+from tiny_language_models import tokenizer_keys
 
 import shoal as sh
 from shoal.llm.tokenizer import base as tokenizing

@@ -1,11 +1,11 @@
 """Fixtures that start meshes and nodes."""
 
-import meshes
+import mesh_processes
 import pytest
 
 from shoal import mesh
 
-start = meshes.start
+start = mesh_processes.start
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +21,17 @@ def node(start, tmp_path):
 
     With `own_cache`, the node has a separate cache folder.
     """
-    (address,) = meshes.free_addresses(1)
+    (address,) = mesh_processes.free_addresses(1)
 
-    def node(name, *options, token=meshes.TOKEN, own_cache=False):
-        command = [*meshes.SHOAL, "node", f"--peers={address}", f"--token={token}", f"--name={name}"]
+    def node(name, *options, token=mesh_processes.TOKEN, own_cache=False):
+        command = [*mesh_processes.SHOAL, "node", f"--peers={address}", f"--token={token}", f"--name={name}"]
         environment = {"SHOAL_CACHE_DIR": tmp_path / name} if own_cache else {}
         return start([*command, *options, "--threads=1"], environment)
 
     def connect(world, **options):
-        return mesh.connect(world, **{"peers": address, "token": meshes.TOKEN, "threads": 1} | options)
+        return mesh.connect(
+            world, **{"peers": address, "token": mesh_processes.TOKEN, "threads": 1} | options
+        )
 
     node.address, node.connect = address, connect
     return node

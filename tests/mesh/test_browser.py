@@ -10,14 +10,14 @@ import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
 
-import browsers
-import meshes
+import headless_chromium
+import mesh_processes
 import numpy as np
 import pytest
 import websockets
-from browsers import Coordinator, with_options
+from headless_chromium import Coordinator, with_options
 from playwright.sync_api import expect
-from support import require_program
+from testing_utils import require_program
 from websockets.sync.client import connect
 
 import shoal as sh
@@ -30,14 +30,14 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def browser():
-    with browsers.chromium() as browser:
+    with headless_chromium.chromium() as browser:
         yield browser
 
 
 @pytest.fixture
 def phone(browser):
     """A phone-sized page with its own storage. The test fails if any script on the page throws."""
-    with browser.new_context(**browsers.PHONE, ignore_https_errors=True) as context:
+    with browser.new_context(**headless_chromium.PHONE, ignore_https_errors=True) as context:
         errors, page = [], context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
         yield page
@@ -53,7 +53,9 @@ def dense(name="dense", size=128):
 
 def assert_correct(pipeline):
     """Check a pipeline of `dense()`, on inputs and outputs that each take more than one WebSocket frame."""
-    meshes.assert_matches_local(pipeline, dense(), {"x": np.ones((700, 128), "f")}, device="reference")
+    mesh_processes.assert_matches_local(
+        pipeline, dense(), {"x": np.ones((700, 128), "f")}, device="reference"
+    )
 
 
 def expect_fields(page, **texts):
@@ -70,14 +72,21 @@ def run_as_stage(ranks, name="dense"):
 
 @pytest.mark.parametrize(("world", "training"), [(2, False), (2, True), (3, True)])
 def test_mesh_check_passes_with_a_browser(start, phone, world, training):
-    options = [f"--world={world}", "--listen=127.0.0.1:0", f"--token={meshes.TOKEN}", *["--train"] * training]
-    coordinator = start([*meshes.SHOAL, "mesh", "check", "--browser", "--json", *options], {"COLUMNS": 40})
+    options = [
+        f"--world={world}",
+        "--listen=127.0.0.1:0",
+        f"--token={mesh_processes.TOKEN}",
+        *["--train"] * training,
+    ]
+    coordinator = start(
+        [*mesh_processes.SHOAL, "mesh", "check", "--browser", "--json", *options], {"COLUMNS": 40}
+    )
     node = shlex.split(coordinator.expect("shoal node"))[1:]
-    phone.goto(url := browsers.url_in(coordinator.expect("http://")))
-    assert urlsplit(url).fragment == meshes.TOKEN and urlsplit(url).netloc in node
+    phone.goto(url := headless_chromium.url_in(coordinator.expect("http://")))
+    assert urlsplit(url).fragment == mesh_processes.TOKEN and urlsplit(url).netloc in node
     if world == 3:
         coordinator.expect("joined")
-        start([*meshes.SHOAL, *node, "--once", "--threads=1"]).finish()
+        start([*mesh_processes.SHOAL, *node, "--once", "--threads=1"]).finish()
     report = coordinator.json()
     assert report["passed"] and [x["device"] for x in report["nodes"][1:]] == ["wasm", "cpu"][: world - 1]
     profile = report["nodes"][1]["figures"]
@@ -89,9 +98,9 @@ def test_mesh_check_passes_with_a_browser(start, phone, world, training):
 
 
 def test_mesh_bench_passes_with_a_browser(start, phone):
-    options = ["--listen=127.0.0.1:0", f"--token={meshes.TOKEN}", "--repetitions=5", "--json"]
-    coordinator = start([*meshes.SHOAL, "mesh", "bench", "--browser", *options])
-    phone.goto(browsers.url_in(coordinator.expect("http://")))
+    options = ["--listen=127.0.0.1:0", f"--token={mesh_processes.TOKEN}", "--repetitions=5", "--json"]
+    coordinator = start([*mesh_processes.SHOAL, "mesh", "bench", "--browser", *options])
+    phone.goto(headless_chromium.url_in(coordinator.expect("http://")))
     report = coordinator.json()
     assert report["passed"] and report["join"]["through"] == "messages"
     expect_fields(phone, state="Finished")
@@ -100,7 +109,7 @@ def test_mesh_bench_passes_with_a_browser(start, phone):
 
 def test_the_page_escapes_names_and_caches_its_weights_for_the_next_coordinator(phone):
     """Under `PLAIN_HOST` the page has no Web Crypto, as on a phone, so it uses its own SHA-256."""
-    (address,), requests, sent_frames = meshes.free_addresses(1), [], []
+    (address,), requests, sent_frames = mesh_processes.free_addresses(1), [], []
     phone.context.on("request", lambda request: requests.append(request.url))
     phone.on(
         "websocket", lambda websocket: websocket.on("framesent", lambda frame: sent_frames.append(frame))
@@ -108,7 +117,9 @@ def test_the_page_escapes_names_and_caches_its_weights_for_the_next_coordinator(
     for downloaded in ("64.0 KiB", "0 B"):
         coordinator = Coordinator(listen=address)
         if phone.url == "about:blank":
-            phone.goto(with_options(coordinator.url, name=MARKUP).replace("127.0.0.1", browsers.PLAIN_HOST))
+            phone.goto(
+                with_options(coordinator.url, name=MARKUP).replace("127.0.0.1", headless_chromium.PLAIN_HOST)
+            )
             assert not phone.evaluate("isSecureContext")
         with coordinator.mesh() as ranks:
             run_as_stage(ranks, MARKUP)
@@ -119,7 +130,7 @@ def test_the_page_escapes_names_and_caches_its_weights_for_the_next_coordinator(
             assert phone.locator("#progress").evaluate("bar => bar.value") == 1
             assert phone.evaluate("document.documentElement.scrollWidth") == phone.viewport_size["width"]
     assert {urlsplit(url).netloc for url in requests} == {urlsplit(phone.url).netloc}
-    assert sent_frames and not any(meshes.TOKEN in str(frame) for frame in sent_frames)
+    assert sent_frames and not any(mesh_processes.TOKEN in str(frame) for frame in sent_frames)
 
 
 def test_damaged_weights_in_the_browser_are_sent_again(phone):
@@ -202,7 +213,7 @@ def generate_and_close(page, name, prompt, count):
 
 
 def test_a_language_model_continues_when_its_tab_is_closed(phone, tmp_path):
-    import language_models as tiny
+    import tiny_language_models as tiny
 
     path = tiny.save_folder(tiny.make_module(), tmp_path)
     tokens, expected = generate_and_close(phone, path, [0, 5, 9], 24)
@@ -238,7 +249,7 @@ def test_the_port_refuses_all_but_the_page_with_the_token(phone):
     socket_url = origin.replace("http", "ws") + "/socket"
 
     def hello_for(challenge):
-        proof = token_proof(meshes.TOKEN, challenge)
+        proof = token_proof(mesh_processes.TOKEN, challenge)
         return json.dumps({"proof": proof, "name": "a", "platform": "b", "memory": 1 << 30})
 
     @contextlib.contextmanager
@@ -252,7 +263,7 @@ def test_the_port_refuses_all_but_the_page_with_the_token(phone):
         frames = []
         with contextlib.suppress(websockets.ConnectionClosed):
             while True:
-                frames.append(websocket.recv(meshes.TIMEOUT))
+                frames.append(websocket.recv(mesh_processes.TIMEOUT))
         return frames
 
     for other in ("http://127.0.0.1:1", "null", None):
@@ -299,7 +310,9 @@ def test_tls_serves_the_page_while_a_node_uses_the_same_port(phone, tmp_path):
     subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
     for name, problem in (("cert", "no certificate with its key"), ("x", "cannot read")):
         with pytest.raises(sh.ShoalError, match=problem):
-            mesh.connect(2, browser=True, listen="127.0.0.1:0", token=meshes.TOKEN, tls_cert=tmp_path / name)
+            mesh.connect(
+                2, browser=True, listen="127.0.0.1:0", token=mesh_processes.TOKEN, tls_cert=tmp_path / name
+            )
     coordinator = Coordinator(3, local=True, tls_cert=tmp_path / "cert", tls_key=tmp_path / "key")
     assert coordinator.url.startswith("https://")
     with coordinator.mesh_with(phone) as ranks:
@@ -308,9 +321,9 @@ def test_tls_serves_the_page_while_a_node_uses_the_same_port(phone, tmp_path):
 
 
 def test_the_qr_code_is_the_same_in_blocks_and_in_ascii(monkeypatch):
-    blocks = qr.qr_code(meshes.TOKEN).splitlines()
+    blocks = qr.qr_code(mesh_processes.TOKEN).splitlines()
     monkeypatch.setattr("sys.stderr", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    ascii_rows = qr.qr_code(meshes.TOKEN).splitlines()
+    ascii_rows = qr.qr_code(mesh_processes.TOKEN).splitlines()
     halves = [
         "".join("##" if x in ink else "  " for x in websocket) for websocket in blocks for ink in ("█▀", "█▄")
     ]

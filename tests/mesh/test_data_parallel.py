@@ -6,11 +6,11 @@ import signal
 import sys
 from pathlib import Path
 
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import mesh, ops, train
@@ -154,9 +154,11 @@ sys.path.insert(0, {os.fspath(DIGITS.parent)!r})
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
     start([sys.executable, *command("alone")]).finish()
-    killed = start(*meshes.under_mpi(2, [sys.executable, "-c", dying, *command("distributed")])).finish(None)
+    killed = start(
+        *mesh_processes.under_mpi(2, [sys.executable, "-c", dying, *command("distributed")])
+    ).finish(None)
     assert "Step 20" in killed and "Step 30" not in killed
-    resumed = start(*meshes.under_mpi(2, [sys.executable, *command("distributed")])).finish()
+    resumed = start(*mesh_processes.under_mpi(2, [sys.executable, *command("distributed")])).finish()
     assert "Step 20" not in resumed and "Step 30" in resumed
     alone, distributed = (
         load_file(tmp_path / x / "checkpoint.safetensors") for x in ("alone", "distributed")

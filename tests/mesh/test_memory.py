@@ -6,7 +6,7 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
 
@@ -46,15 +46,19 @@ def alive():
 
 @contextlib.contextmanager
 def connected(world):
-    (address,) = meshes.free_addresses(1)
+    (address,) = mesh_processes.free_addresses(1)
 
     def serve():
-        client = init_group.RendezvousClient(parse_peers(address), None, None, meshes.TOKEN, "a", print)
-        node.serve(client.join(meshes.TIMEOUT), node_resources.NodeResources(sh.Session("cpu", 1)), print)
+        client = init_group.RendezvousClient(
+            parse_peers(address), None, None, mesh_processes.TOKEN, "a", print
+        )
+        node.serve(
+            client.join(mesh_processes.TIMEOUT), node_resources.NodeResources(sh.Session("cpu", 1)), print
+        )
 
     with ThreadPoolExecutor() as threads:
         nodes = [threads.submit(serve) for _ in range(1, world)]
-        with mesh.connect(world, peers=address, token=meshes.TOKEN, device="cpu", threads=1) as ranks:
+        with mesh.connect(world, peers=address, token=mesh_processes.TOKEN, device="cpu", threads=1) as ranks:
             yield ranks
         assert [each.exception() for each in nodes] == [None] * (world - 1)
 

@@ -5,9 +5,9 @@ import signal
 import sys
 import time
 
-import language_models as tiny
-import meshes
+import mesh_processes
 import pytest
+import tiny_language_models as tiny
 
 from shoal.formats import hub
 from shoal.formats.hf_checkpoint import HfCheckpoint
@@ -40,7 +40,7 @@ with mesh.connect(3, peers=sys.argv[1]) as ranks:
 @pytest.fixture
 def network():
     with contextlib.ExitStack() as stack:
-        yield meshes.Network(stack, 3)
+        yield mesh_processes.Network(stack, 3)
 
 
 @pytest.fixture
@@ -49,9 +49,9 @@ def on(network, start, tmp_path):
 
     def on(host, *arguments, **more):
         (folder := tmp_path / f"host{host}").mkdir(exist_ok=True)
-        environment = {"SHOAL_CACHE_DIR": folder, "SHOAL_TOKEN": meshes.TOKEN, "HF_HUB_OFFLINE": 1}
+        environment = {"SHOAL_CACHE_DIR": folder, "SHOAL_TOKEN": mesh_processes.TOKEN, "HF_HUB_OFFLINE": 1}
         environment |= {"HF_HUB_CACHE": folder / "hub"} if host else {}
-        return start(network.on(host, [*meshes.SHOAL, *arguments]), environment | more, folder)
+        return start(network.on(host, [*mesh_processes.SHOAL, *arguments]), environment | more, folder)
 
     return on
 
@@ -69,7 +69,7 @@ def test_discovered_nodes_generate_one_machines_text_and_keep_just_their_weights
     network, on, model, tmp_path
 ):
     def generate(*options):
-        return on(0, *meshes.generate_args(model, 48, *options)).json()
+        return on(0, *mesh_processes.generate_args(model, 48, *options)).json()
 
     network.drop(2, NEW_CONNECTIONS)
     for host in (1, 2):
@@ -98,17 +98,17 @@ class Scenario:
     """Three hosts that stream inputs through a pipeline, until a fault is injected on the second host."""
 
     def __init__(self, stack, start, fault, topology):
-        self.network, self.start, self.fault = meshes.Network(stack, 3), start, fault
+        self.network, self.start, self.fault = mesh_processes.Network(stack, 3), start, fault
         self.peers = ",".join(self.network.address(host) for host in range(3 if topology == "mesh" else 1))
         self.victim, self.witness = self.node(1), self.node(2)
         self.coordinator = self.on(0, [sys.executable, "-c", STREAMING, self.peers])
 
     def on(self, host, command):
-        return self.start(self.network.on(host, command), {"SHOAL_TOKEN": meshes.TOKEN})
+        return self.start(self.network.on(host, command), {"SHOAL_TOKEN": mesh_processes.TOKEN})
 
     def node(self, host):
         options = [f"--peers={self.peers}", f"--rank={host}", f"--name=host{host}"]
-        return self.on(host, [*meshes.SHOAL, "node", *options])
+        return self.on(host, [*mesh_processes.SHOAL, "node", *options])
 
     def inject_fault(self):
         if self.fault == "partition":

@@ -6,7 +6,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
 
@@ -34,13 +34,13 @@ def assert_joins_without_errors(node, worker):
 
 def test_the_printed_command_joins_and_the_token_is_stored(start, tmp_path):
     def check(address):
-        command = [*meshes.SHOAL, "mesh", "check", f"--listen={address}"]
+        command = [*mesh_processes.SHOAL, "mesh", "check", f"--listen={address}"]
         return start(command, {"XDG_CONFIG_HOME": tmp_path, auth.TOKEN_ENV_VAR: ""})
 
     first = check("127.0.0.1:0")
     _, *words = first.expect("shoal node").split()
     assert re.fullmatch(r"node --peers 127\.0\.0\.1:[1-9]\d* --token [0-9a-f]{32}", " ".join(words))
-    start([*meshes.SHOAL, *words])
+    start([*mesh_processes.SHOAL, *words])
     assert "Computed rightly  yes" in first.finish()
     assert "Computed rightly  yes" in check(words[2]).finish()
     assert (tmp_path / "shoal" / "token").stat().st_mode & 0o077 == 0
@@ -48,8 +48,8 @@ def test_the_printed_command_joins_and_the_token_is_stored(start, tmp_path):
 
 def test_a_wrong_token_is_refused_at_both_ends_and_the_node_lives(node, start):
     stranger = node("stranger", token="f" * 32)
-    check = [*meshes.SHOAL, "mesh", "check", f"--peers={node.address}"]
-    coordinator = start([*check, f"--token={meshes.TOKEN}"])
+    check = [*mesh_processes.SHOAL, "mesh", "check", f"--peers={node.address}"]
+    coordinator = start([*check, f"--token={mesh_processes.TOKEN}"])
     coordinator.expect("its token is wrong")
     stranger.expect("the token is wrong")
     coordinator.stop()
@@ -69,7 +69,7 @@ def test_a_node_waits_quietly_between_coordinators(node):
 def test_a_listener_that_closes_during_the_handshake_is_not_blamed_on_the_token(node):
     with socket.create_server(parse_address(node.address)) as closing:
         worker = node("a")
-        closing.settimeout(meshes.TIMEOUT)
+        closing.settimeout(mesh_processes.TIMEOUT)
         with closing.accept()[0] as caller:
             assert caller.recv(1)
     assert_joins_without_errors(node, worker)
@@ -84,7 +84,7 @@ def test_a_node_that_reconnects_to_a_closing_coordinator_waits_for_the_next(node
         return found
 
     def shutdown_after_reconnect(group):
-        meshes.wait_until(lambda: len(callers) > 1)
+        mesh_processes.wait_until(lambda: len(callers) > 1)
         shutdown(group)
 
     monkeypatch.setattr(zmq_links, "_recv_parts", recording_recv_parts)
@@ -169,7 +169,7 @@ def test_bad_requests_are_refused_and_the_node_serves_on(node):
 
 def poll_until(links, events, condition):
     """Poll the links, appending to `events`, until `condition` returns a true value, and return that."""
-    return meshes.wait_until(lambda: events.extend(links.poll()) or condition())
+    return mesh_processes.wait_until(lambda: events.extend(links.poll()) or condition())
 
 
 def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(node):
@@ -180,7 +180,7 @@ def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(nod
         return [link for link, event in backlog if getattr(event, "kind", None) is FrameKind.HELLO]
 
     worker, backlog = node("a"), []
-    with contextlib.closing(LinkManager(meshes.TOKEN, print)) as links:
+    with contextlib.closing(LinkManager(mesh_processes.TOKEN, print)) as links:
         links.listen(parse_address(node.address))
         for parts, message in (
             ([b"rubbish"], "malformed"),
@@ -204,13 +204,13 @@ def test_bad_frames_are_refused_with_the_reason_and_the_node_serves_the_next(nod
 
 def test_a_coordinator_refuses_invalid_nodes_and_keeps_waiting(node):
     def refusal(hello):
-        with contextlib.closing(LinkManager(meshes.TOKEN, print)) as links:
+        with contextlib.closing(LinkManager(mesh_processes.TOKEN, print)) as links:
             link = links.connect(parse_address(node.address), wait_forever=True)
             links.send(link, WireFrame(FrameKind.HELLO, m.pack(hello)))
             return poll_until(links, [], lambda: link.lost)
 
     with ThreadPoolExecutor(1) as thread:
-        connecting = thread.submit(node.connect, 2, wait=meshes.TIMEOUT)
+        connecting = thread.submit(node.connect, 2, wait=mesh_processes.TIMEOUT)
         assert "there is no rank 2" in refusal(m.Hello("b", 2, None))
         assert "printable" in refusal(m.Hello("\x1b[2J", None, None))
         assert "malformed" in refusal(m.Ack())
@@ -255,7 +255,9 @@ def slowly(self, graph):
 Session.compile = slowly
 cli.main()
 """
-    worker = start([sys.executable, "-c", slow, "node", f"--peers={node.address}", f"--token={meshes.TOKEN}"])
+    worker = start(
+        [sys.executable, "-c", slow, "node", f"--peers={node.address}", f"--token={mesh_processes.TOKEN}"]
+    )
     with node.connect(2) as ranks:
         assert check_pipeline(ranks, 2).passed
     assert float(worker.expect("idle", "out").split()[1]) < 0.05

@@ -6,11 +6,11 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import language_models as tiny
 import numpy as np
 import pytest
-from meshes import assert_matches_local
-from support import assert_close
+import tiny_language_models as tiny
+from mesh_processes import assert_matches_local
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import llm, mesh, ops

@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
 
@@ -19,14 +19,14 @@ WORLD = 3
 def failures(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     command = [sys.executable, PROGRAM, str(folder)]
-    with meshes.processes() as start:
+    with mesh_processes.processes() as start:
         if "mpi" in request.param:
-            line, environment = meshes.under_mpi(WORLD, [*command, "{}"])
+            line, environment = mesh_processes.under_mpi(WORLD, [*command, "{}"])
             limit = {} if request.param == "mpi" else {"MAX_MPI_CALL_BYTES": 40_000}
             ranks = [start(line, environment | limit)]
         else:
-            peers = meshes.free_addresses(WORLD if request.param == "mesh" else 1)
-            options = {"world": WORLD, "peers": peers, "token": meshes.TOKEN}
+            peers = mesh_processes.free_addresses(WORLD if request.param == "mesh" else 1)
+            options = {"world": WORLD, "peers": peers, "token": mesh_processes.TOKEN}
             hosts = {"LAST_RANK_ON_ANOTHER_HOST": 1} if request.param == "star" else {}
             ranks = [start([*command, json.dumps(options | {"rank": rank})], hosts) for rank in range(WORLD)]
         for rank in ranks:
@@ -40,7 +40,7 @@ def test_case(failures, case):
 
 
 def test_a_rank_that_never_closes_still_delivers_its_last_message(start):
-    options = {"peers": meshes.free_addresses(1), "token": meshes.TOKEN}
+    options = {"peers": mesh_processes.free_addresses(1), "token": mesh_processes.TOKEN}
     program = f"from shoal import mesh; mesh.process_group(2, 1, **{options}).send(range(10**6), 0)"
     sender = start([sys.executable, "-c", program])
     with mesh.process_group(2, 0, **options) as group:
@@ -49,7 +49,7 @@ def test_a_rank_that_never_closes_still_delivers_its_last_message(start):
 
 
 def test_a_rank_that_is_killed_between_shared_collectives_is_named_and_leaves_no_memory(start):
-    options = {"peers": meshes.free_addresses(1), "token": meshes.TOKEN}
+    options = {"peers": mesh_processes.free_addresses(1), "token": mesh_processes.TOKEN}
     program = f"""
 import os, signal
 from shoal import mesh
@@ -94,6 +94,6 @@ if group.rank == 1:
     {fault}
 print("reduced", group.all_reduce(1.0))
 """
-    job = start(*meshes.under_mpi(2, [sys.executable, "-c", program]))
+    job = start(*mesh_processes.under_mpi(2, [sys.executable, "-c", program]))
     assert "rank 1" in job.expect(message)
     assert "reduced" not in job.finish(status=None)

@@ -9,12 +9,12 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import language_models as tiny
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
-from meshes import assert_matches_local
-from support import assert_close
+import tiny_language_models as tiny
+from mesh_processes import assert_matches_local
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import llm, mesh, ops
@@ -230,7 +230,7 @@ def test_a_killed_rank_gives_an_error_and_leaves_no_shared_memory():
         assert f"/memfd:shoal-mesh-{name} (deleted)" in maps_of(
             "self"
         )  # a memfd has no name in the file system
-        (holder,) = (x for x in meshes.children("self") if name in maps_of(x))
+        (holder,) = (x for x in mesh_processes.children("self") if name in maps_of(x))
         os.kill(holder, signal.SIGKILL)
         for _ in range(2):
             with pytest.raises(sh.ShoalError, match=r"rank 1 \(local-1\) is lost"):
@@ -288,18 +288,20 @@ def test_the_planner_gets_each_nodes_profile_and_link(node, tmp_path, monkeypatc
 def generate(start, model, world, engine, count):
     """Run `shoal generate --json` with an even tensor-parallel split, and return its report."""
     layout = "+".join(f"{x}:1" for x in range(world))
-    command = meshes.SHOAL + meshes.generate_args(model, count, f"--world={world}", f"--placement={layout}")
+    command = mesh_processes.SHOAL + mesh_processes.generate_args(
+        model, count, f"--world={world}", f"--placement={layout}"
+    )
     if engine == "mpi":
-        return start(*meshes.under_mpi(world, command)).json()
-    joining = meshes.join_flags()
+        return start(*mesh_processes.under_mpi(world, command)).json()
+    joining = mesh_processes.join_flags()
     for _ in range(1, world):
-        start([*meshes.SHOAL, "node", "--once", "--threads=1", *joining])
+        start([*mesh_processes.SHOAL, "node", "--once", "--threads=1", *joining])
     return start([*command, *joining]).json()
 
 
 @functools.cache
 def local_text(model, count):
-    return "".join(llm.load(model).generate(meshes.PROMPT, max_tokens=count, ignore_eos=True))
+    return "".join(llm.load(model).generate(mesh_processes.PROMPT, max_tokens=count, ignore_eos=True))
 
 
 def test_the_command_runs_tensor_parallel_under_mpi(start, path):

@@ -1,11 +1,11 @@
 """Compares each member of the Llama family with transformers, loaded from safetensors and from GGUF."""
 
 import gguf
-import language_models as tiny
 import numpy as np
 import pytest
+import tiny_language_models as tiny
 import torch
-from support import assert_close
+from testing_utils import assert_close
 
 from shoal import llm
 from shoal.formats.quantizer import quantize

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from support import assert_close, run
+from testing_utils import assert_close, run
 
 import shoal as sh
 from shoal import ops

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import assert_close, random_array, run, trace
+from testing_utils import assert_close, random_array, run, trace
 
 import shoal as sh
 from shoal import ops

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, random_array, run, trace
+from testing_utils import assert_close, random_array, run, trace
 
 import shoal as sh
 from shoal.ops import cumulative, sorting, trigonometry

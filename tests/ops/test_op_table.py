@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from random_graphs import OPERAND_LAYOUTS
-from support import CHOSEN_DEVICES, SAMPLES, assert_close, trace
+from testing_utils import CHOSEN_DEVICES, SAMPLES, assert_close, trace
 
 import shoal as sh
 from shoal import ops

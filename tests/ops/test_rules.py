@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import SAMPLES, assert_close, random_array, run, trace
+from testing_utils import SAMPLES, assert_close, random_array, run, trace
 
 import shoal as sh
 from shoal import ops

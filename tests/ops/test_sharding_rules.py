@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, random_array, trace
+from testing_utils import assert_close, random_array, trace
 
 import shoal as sh
 from shoal.ir import REGISTRY, Op, ShardSpec

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from plans import blocks, device
-from support import assert_close
+from planner_fixtures import blocks, device
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import backends, mesh

@@ -4,7 +4,7 @@ import functools
 import types
 
 import pytest
-from plans import device
+from planner_fixtures import device
 
 import shoal as sh
 from shoal.backends.base import Device

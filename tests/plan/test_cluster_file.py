@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from plans import device
+from planner_fixtures import device
 
 import shoal as sh
 from shoal.plan.cost.cluster_file import describe, read_machines

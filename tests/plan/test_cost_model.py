@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from plans import device
-from support import SAMPLES, trace
+from planner_fixtures import device
+from testing_utils import SAMPLES, trace
 
 import shoal as sh
 from shoal import ops

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import pytest
-from plans import ETHERNET, FAST, device, machine
+from planner_fixtures import ETHERNET, FAST, device, machine
 
 from shoal.plan.cost.hardware import Cluster, GemmTiming, LinkProfile, why_unranked
 

@@ -1,11 +1,11 @@
 """Tests of cutting a graph into pipeline stages that together compute the same outputs and state."""
 
-import language_models as tiny
 import numpy as np
 import pytest
-from plans import check_stages, normal_param, stage_runner
+import tiny_language_models as tiny
+from planner_fixtures import check_stages, normal_param, stage_runner
 from random_graphs import RandomGraph
-from support import assert_close, random_array, trace
+from testing_utils import assert_close, random_array, trace
 
 import shoal as sh
 from shoal import ops

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from plans import DIAL_UP, ETHERNET, FAST, MIB, blocks, check_stages, cluster, identical, machine
+from planner_fixtures import DIAL_UP, ETHERNET, FAST, MIB, blocks, check_stages, cluster, identical, machine
 from random_graphs import RandomGraph
 
 import shoal as sh

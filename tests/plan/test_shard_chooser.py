@@ -1,7 +1,7 @@
 """Tests of the shard chooser's decision for one matmul or convolution."""
 
 import pytest
-from plans import DIAL_UP, ETHERNET, FAST, MIB, device
+from planner_fixtures import DIAL_UP, ETHERNET, FAST, MIB, device
 
 import shoal as sh
 from shoal import ops

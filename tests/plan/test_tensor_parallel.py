@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from plans import normal_param
+from planner_fixtures import normal_param
 from random_graphs import RandomGraph
-from support import assert_close, random_array
+from testing_utils import assert_close, random_array
 
 import shoal as sh
 from shoal import ops

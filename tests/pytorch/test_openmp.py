@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import trace
+from testing_utils import trace
 
 import shoal as sh
 from shoal.backends.cpu.openmp import OpenMpBackend

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 

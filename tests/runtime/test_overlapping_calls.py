@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from signals import handling
-from support import assert_close
+from signal_injection import handling
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import ops

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import ops

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from support import assert_close
+from testing_utils import assert_close
 
 import shoal as sh
 from shoal import ops

@@ -4,7 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from signals import handling, interrupt
+from signal_injection import handling, interrupt
 
 import shoal as sh
 from shoal import ops

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from signals import handling, interrupt
+from signal_injection import handling, interrupt
 
 import shoal as sh
 from shoal import train

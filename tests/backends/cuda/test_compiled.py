@@ -5,7 +5,7 @@ import re
 import gpu_compilers
 import numpy as np
 import pytest
-from support import random_array, run, trace
+from testing_utils import random_array, run, trace
 
 import shoal as sh
 from shoal import ops

@@ -6,7 +6,7 @@ import emulated_gpus
 import gpu_compilers
 import numpy as np
 import pytest
-from support import assert_close, random_array, run
+from testing_utils import assert_close, random_array, run
 
 from shoal import ops
 from shoal.backends import open_backend

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import emulated_gpus
-import meshes
+import mesh_processes
 import numpy as np
 import pytest
-from support import assert_close
+from testing_utils import assert_close
 
 from shoal import ShoalError, mesh
 
@@ -34,11 +34,11 @@ def check_collectives(group, cupy):
 
 @contextlib.contextmanager
 def pair(gpu, ending):
-    (address,) = meshes.free_addresses(1)
-    with meshes.processes() as start:
+    (address,) = mesh_processes.free_addresses(1)
+    with mesh_processes.processes() as start:
         path = f"{emulated_gpus.environment()['PYTHONPATH']}:{Path(emulated_gpus.__file__).parent}"
         other = start([sys.executable, __file__, address, gpu, ending], {"PYTHONPATH": path})
-        with mesh.process_group(2, 0, peers=address, token=meshes.TOKEN) as group:
+        with mesh.process_group(2, 0, peers=address, token=mesh_processes.TOKEN) as group:
             yield group
         other.finish()
 
@@ -60,11 +60,11 @@ def test_a_rank_that_dies_within_a_collective_is_an_error(cupy):
 def test_training_on_two_gpus_matches_one_process(cupy, tmp_path):
     cases = runpy.run_path(str(Path(emulated_gpus.__file__).with_name("mesh") / "test_data_parallel.py"))
     job = cases["make_job"](steps=4, checkpoint=tmp_path / "checkpoint")
-    (address,) = meshes.free_addresses(1)
-    with meshes.processes() as start:
-        options = [f"--peers={address}", f"--token={meshes.TOKEN}", "--device=cuda:1"]
-        start([*meshes.SHOAL, "node", *options], emulated_gpus.environment())
-        with mesh.connect(2, peers=address, token=meshes.TOKEN, device="cuda:0") as ranks:
+    (address,) = mesh_processes.free_addresses(1)
+    with mesh_processes.processes() as start:
+        options = [f"--peers={address}", f"--token={mesh_processes.TOKEN}", "--device=cuda:1"]
+        start([*mesh_processes.SHOAL, "node", *options], emulated_gpus.environment())
+        with mesh.connect(2, peers=address, token=mesh_processes.TOKEN, device="cuda:0") as ranks:
             report = ranks.train(job)
     assert report.replicas_agree and cupy.cuda.streams.counts["collectives"] == 2 * job.steps
     assert_close(list(report.params.values()), list(cases["on_one_process"](job).params.values()), 1e-4)
@@ -86,7 +86,10 @@ if __name__ == "__main__":
     _, address, gpu, ending = sys.argv
     if ending == "dies":
         nccl.NcclCommunicator.allReduce = die
-    with cupy.cuda.Device(int(gpu)), mesh.process_group(2, 1, peers=address, token=meshes.TOKEN) as group:
+    with (
+        cupy.cuda.Device(int(gpu)),
+        mesh.process_group(2, 1, peers=address, token=mesh_processes.TOKEN) as group,
+    ):
         check_collectives(group, cupy) if ending == "closes" else group.all_reduce(
             cupy.asarray(np.ones(3, "f"))
         )

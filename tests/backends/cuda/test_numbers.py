@@ -3,7 +3,7 @@
 import emulated_gpus
 import numpy as np
 import pytest
-from support import run
+from testing_utils import run
 
 globals().update(emulated_gpus.tests_on_cuda("ops/test_numbers.py"))
 

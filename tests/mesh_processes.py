@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import assert_close, require_program
+from testing_utils import assert_close, require_program
 
 from shoal import Session
 from shoal.mesh.bootstrap import launch

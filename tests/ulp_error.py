@@ -1,7 +1,7 @@
 """Test helpers that measure a float32 function's error in units in the last place (ULP)."""
 
 import numpy as np
-from support import run
+from testing_utils import run
 
 EDGES = np.array(
     [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40, 3.4e38, -3.4e38, 88.7, -103.9], "f"

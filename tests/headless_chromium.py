@@ -9,9 +9,9 @@ import socket
 import threading
 from urllib.parse import urlencode
 
-from meshes import TIMEOUT, TOKEN
+from mesh_processes import TIMEOUT, TOKEN
 from playwright.sync_api import expect, sync_playwright
-from support import require_program
+from testing_utils import require_program
 
 from shoal import mesh
 from shoal.backends.wasm import WasmBackend

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from support import assert_close
+from testing_utils import assert_close
 
 VOCABULARY = 288
 START, END = "<s>", "<|im_end|>"

@@ -161,7 +161,8 @@ def test_a_mesh_that_does_not_form_is_reported_as_not_connected(start):
         "mesh check --self-test --wait nan",
         "node --peers 127.0.0.1:1",
         f"node --peers 127.0.0.1:1 --token {mesh_processes.TOKEN} --name {'x' * 65}",
-        f"node --peers 127.0.0.1:1,127.0.0.1:2 --rank 1 --token {mesh_processes.TOKEN} --listen 127.0.0.1:99999",
+        f"node --peers 127.0.0.1:1,127.0.0.1:2 --rank 1 --token {mesh_processes.TOKEN} "
+        "--listen 127.0.0.1:99999",
         f"node --peers 127.0.0.1:1,127.0.0.1:2 --token {mesh_processes.TOKEN}",
     ],
 )

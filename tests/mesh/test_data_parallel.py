@@ -83,7 +83,7 @@ def test_a_job_resumes_with_the_same_bits_or_at_another_world_size(mesh3, tmp_pa
         uninterrupted.ranks[0].digest,
         uninterrupted.history,
     )
-    with pytest.raises(sh.ShoalError, match="its data came in the order"):
+    with pytest.raises(sh.ShoalError, match="it used the data order"):
         mesh3.train(dataclasses.replace(job, batch_size=9))
     job.checkpoint.write_bytes(halfway)
     monkeypatch.setattr(sharded_step, "_MAX_BUCKET_SIZE", 16)

@@ -33,7 +33,7 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 _MAX_SPECIALIZATIONS = 16
 
 
-class ShoalRep(base.BackendRep):
+class PreparedModel(base.BackendRep):
     """A compiled ONNX model.
 
     If the model takes sequences, optionals or tensors of unknown rank, it is compiled lazily, once for each
@@ -95,10 +95,12 @@ class ShoalRep(base.BackendRep):
 
 class ShoalBackend(base.Backend):
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", threads: int | None = None, **options: Any) -> ShoalRep:
+    def prepare(
+        cls, model: Any, device: str = "CPU", threads: int | None = None, **options: Any
+    ) -> PreparedModel:
         """Compile an `onnx.ModelProto`. Anything that Shoal does not support raises a `ShoalError`."""
         _check_options(options)
-        return ShoalRep(_decode(model), _session(device, threads))
+        return PreparedModel(_decode(model), _session(device, threads))
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **options: Any) -> bool:

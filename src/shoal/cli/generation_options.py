@@ -16,7 +16,7 @@ from shoal.terminal import log
 
 if TYPE_CHECKING:
     from shoal import llm
-    from shoal.llm.loading import PreparedModel
+    from shoal.llm.loading import LoadPlan
     from shoal.llm.prompts import PromptEncoder
 
 MAX_STDIN_CHARS = 1 << 26
@@ -101,7 +101,7 @@ def load_model(
 
     context, quantize, device, threads, placement = settings
 
-    def prepare() -> PreparedModel:
+    def prepare() -> LoadPlan:
         prepared = loading.prepare(name, context, quantize)
         _warn_overridden_options(prepared, context, quantize)
         check_prompt(PromptEncoder(name, prepared.checkpoint, prepared.capacity))
@@ -126,7 +126,7 @@ def load_model(
         yield model
 
 
-def _warn_overridden_options(prepared: PreparedModel, context: int | None, quantize: str | None) -> None:
+def _warn_overridden_options(prepared: LoadPlan, context: int | None, quantize: str | None) -> None:
     """Warn if the model cannot honour `--context` or `--quantize` as given."""
     if context and context > prepared.capacity:
         log(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")

@@ -33,7 +33,7 @@ _MIN_OUTPUT_FORMAT = "Q6_K"
 more bits than other weights, as in llama.cpp's files."""
 
 
-class PreparedModel(NamedTuple):
+class LoadPlan(NamedTuple):
     """A model that has been read and validated, but not yet quantised or compiled."""
 
     name: str
@@ -67,9 +67,7 @@ def load(
     return compile_model(prepare(name, context, quantize), session, mesh, placement)
 
 
-def compile_model(
-    prepared: PreparedModel, session: Session, mesh: Mesh | None, placement: str | None
-) -> Model:
+def compile_model(prepared: LoadPlan, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
     name, checkpoint, capacity, formats = prepared
     with error_context(f"cannot load {name}"):
         size = sum(weight.nbytes_as(formats[key]) for key, weight in checkpoint.weights.items())
@@ -106,7 +104,7 @@ def decode_sizes(capacity: int) -> dict[str, int]:
     return {"seq": 1, "past": min(_TYPICAL_PAST, capacity - 1), "keep": 1}
 
 
-def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> PreparedModel:
+def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> LoadPlan:
     """Read and validate a model, and choose its context length and the format of each weight."""
     format = None if quantize is None else str(quantize).upper()
     if format not in (None, *BLOCK_FORMATS):
@@ -115,7 +113,7 @@ def prepare(name: str, context: int | None, quantize: str | None, *, outline: bo
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)
     capacity = min(int(context or DEFAULT_CONTEXT), checkpoint.architecture.context)
-    return PreparedModel(name, checkpoint, capacity, _choose_formats(checkpoint, format))
+    return LoadPlan(name, checkpoint, capacity, _choose_formats(checkpoint, format))
 
 
 def _choose_formats(checkpoint: ModelCheckpoint, requested: str | None) -> dict[str, str | None]:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, machine
-from benchmarks.isolation import empty_cache
+from benchmarks.fresh_process import empty_cache
 from benchmarks.timing import FULL, QUICK
 
 SUITES = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import THREADS
-from shoal.backends.cpu.native_functions import native
+from shoal.backends.cpu.runtime_codegen import native
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.ir import DType
 from shoal.kernels.lang.builder import Builder

@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks.isolation import fresh_process
+from benchmarks.fresh_process import fresh_process
 from benchmarks.onnx_runtimes import Inputs
 from benchmarks.pretrained_models import EXPORTS, image, tokens
 from shoal.formats import hub

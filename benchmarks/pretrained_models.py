@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.isolation import fresh_process
+from benchmarks.fresh_process import fresh_process
 from benchmarks.onnx_runtimes import Inputs
 from shoal.formats import hub
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import shoal as sh
-from benchmarks import THREADS, onnx_runtimes, sharing
-from benchmarks.isolation import empty_cache, fresh_process
+from benchmarks import THREADS, onnx_runtimes, shared_weights
+from benchmarks.fresh_process import empty_cache, fresh_process
 from benchmarks.onnx_runtimes import ONNX_RUNTIME, SHOAL, Inputs
 from benchmarks.pretrained_models import MINILM, VIT, Model, image, tokens
 from benchmarks.report import INTEGER, RATIO, Metric, Row, Table, mebibytes
@@ -32,7 +32,7 @@ def run(config: TimingConfig) -> Iterator[Table]:
         rows = [*_start_up(folder, config), *_peak_memory(folder), _one_op(folder, config)]
     yield Table("Start-up and overhead", "A process starts Python, opens the model and runs it once.", rows)
     yield Table("New shapes", "MiniLM-L6 at one new shape after another.", [_new_shapes(config)])
-    yield from sharing.run()
+    yield from shared_weights.run()
     yield Table(
         "Compile time",
         "Each graph in a new process with an empty cache. Linear growth keeps the time per node level.",

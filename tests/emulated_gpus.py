@@ -1,4 +1,4 @@
-"""Runs the `cuda` and `rocm` devices without a GPU, on the CuPy stand-in in tests/stand_in."""
+"""Runs the `cuda` and `rocm` devices without a GPU, on the CuPy stand-in in tests/fake_cupy."""
 
 import contextlib
 import inspect
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from testing_utils import require_program
 
-FOLDER = str(Path(__file__).with_name("stand_in"))
+FOLDER = str(Path(__file__).with_name("fake_cupy"))
 _PACKAGES = ("cupy.", "shoal.backends.cuda.", "shoal.mesh.collectives.nccl.", "benchmarks.gpu.")
 _stand_in_modules = {}
 

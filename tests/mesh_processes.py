@@ -16,7 +16,7 @@ from testing_utils import assert_close, require_program
 
 from shoal import Session
 from shoal.mesh.bootstrap import launch
-from shoal.system.polling import deadline_after
+from shoal.system.backoff import deadline_after
 
 SHOAL = [sys.executable, "-m", "shoal"]
 TOKEN = "0123456789abcdef" * 2

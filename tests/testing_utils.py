@@ -10,8 +10,8 @@ import shoal as sh
 from shoal.backends import find_device
 from shoal.ir import REGISTRY
 from shoal.ir.rewrite import as_values
-from shoal.runtime.op_table import TOLERANCE
-from shoal.runtime.op_table import random_array as random_array
+from shoal.runtime.op_conformance import TOLERANCE
+from shoal.runtime.op_conformance import random_array as random_array
 
 ACCELERATORS = ["mlx", "webgpu", "cuda", "rocm"]
 """A device name for each accelerator back end. `metal` and `vulkan` are left out as aliases of `webgpu`."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.dit import worker
-from benchmarks.isolation import fresh_process
+from benchmarks.fresh_process import fresh_process
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.peak_memory import peak_bytes
 from benchmarks.report import RATIO, Metric, Row, Table, mebibytes, milliseconds

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.fresh_process import empty_cache
 from benchmarks.gpu import DEVICE, parity, run_stage
-from benchmarks.isolation import empty_cache
 from benchmarks.report import Table
 from shoal import ShoalError
 from shoal.backends import find_device

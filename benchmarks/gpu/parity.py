@@ -22,7 +22,7 @@ from benchmarks.timing import relative_error
 from shoal import ops
 from shoal.backends import open_backend
 from shoal.llm.runner import ModelRunner
-from shoal.runtime import op_table
+from shoal.runtime import op_conformance
 
 _OP_TABLE_SHARDS = 16
 _REPLAYS = 3
@@ -43,7 +43,7 @@ class CheckResult(NamedTuple):
 
 def checks(quick: bool) -> list[Check]:
     partial = functools.partial
-    count, shape, rows = len(op_table.cases()), *(((2, 4, 8), 64) if quick else ((3, 70, 1152), 512))
+    count, shape, rows = len(op_conformance.cases()), *(((2, 4, 8), 64) if quick else ((3, 70, 1152), 512))
     shards = (
         [range(0, count, count // 2)]
         if quick
@@ -90,13 +90,15 @@ def summary(results: Sequence[CheckResult]) -> tuple[Table, bool]:
         worst = float(np.max([x.value for x in results if x.check.name == name]))
         rows.append({"Check": name, "Largest difference": Metric(worst, "{:.2g}", at_most=limit)})
     problems = "".join(f"\n- {x.check.name}: {x.problem}" for x in results if x.problem)
-    note = f"Against the reference device, with {len(op_table.cases())} cases in the op table.{problems}"
+    note = (
+        f"Against the reference device, with {len(op_conformance.cases())} cases in the op table.{problems}"
+    )
     return Table("Parity", note, rows), all(x.value <= x.check.limit for x in results)
 
 
 def _op_table(numbers: Sequence[int]) -> float:
-    backend, cases = open_backend(DEVICE, 1), op_table.cases()
-    outcomes = [x for n in numbers for x in op_table.check(backend, cases[n], cases[n].quick_dtypes)]
+    backend, cases = open_backend(DEVICE, 1), op_conformance.cases()
+    outcomes = [x for n in numbers for x in op_conformance.check(backend, cases[n], cases[n].quick_dtypes)]
     if failed := [f"{x.case} in {x.dtype}: {x.problem}" for x in outcomes if x.verdict != "passed"]:
         raise AssertionError("; ".join(failed))
     return len(failed)

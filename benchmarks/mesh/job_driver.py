@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.timing import TimingConfig
 from shoal.mesh.bootstrap.launch import mpiexec
-from shoal.system.network_namespace import loopback_only
+from shoal.system.network_isolation import loopback_only
 
 JobSpec = list[tuple[list[str], Mapping[str, str]]]
 """The command and environment of each process in a job. The first process is the leader, which runs one

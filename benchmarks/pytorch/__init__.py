@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 
-from benchmarks.isolation import fresh_process
+from benchmarks.fresh_process import fresh_process
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.pytorch import worker
 from benchmarks.report import ERROR, RATIO, Metric, Row, Table, milliseconds

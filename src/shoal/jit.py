@@ -16,11 +16,11 @@ from shoal.ir import DType, Graph, Node, Shape, TensorType, Value
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.rewrite import live_nodes, rewrite
 from shoal.ir.tracing import TRACED, enclosing_graph, tracing
-from shoal.ops.evaluate import evaluate_values
-from shoal.ops.operands import argument_error
+from shoal.ops.numpy_interpreter import evaluate_values
+from shoal.ops.promotion import argument_error
 from shoal.runtime.program import Program
 from shoal.session import Session
-from shoal.transforms import functions, pytrees
+from shoal.transforms import function_transforms, pytrees
 
 Func: TypeAlias = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def jit(
     staged = _stage(checks_arguments(function), Session(device, threads).compile, trace_integers=True)
 
     def with_static(*args: Any, **kwargs: Any) -> Any:
-        positions = functions.argument_positions("jit", "static_argnums", static_argnums, len(args))
+        positions = function_transforms.argument_positions("jit", "static_argnums", static_argnums, len(args))
         return staged(*(_static(arg) if i in positions else arg for i, arg in enumerate(args)), **kwargs)
 
     return functools.wraps(function)(with_static if np.size(static_argnums) else staged)
@@ -61,7 +61,7 @@ def value_and_grad(function: Func, argnums: int | Sequence[int] = 0, has_aux: bo
     With `has_aux`, `function` returns `(loss, aux)`, and the new function returns `((loss, aux), gradient)`.
     """
     return _transform(
-        "grad", function, functools.partial(functions.value_and_grad, function, argnums, has_aux)
+        "grad", function, functools.partial(function_transforms.value_and_grad, function, argnums, has_aux)
     )
 
 
@@ -73,7 +73,7 @@ def grad(function: Func, argnums: int | Sequence[int] = 0, has_aux: bool = False
     """
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = functions.value_and_grad(function, argnums, has_aux, *args, **kwargs)
+        value, gradients = function_transforms.value_and_grad(function, argnums, has_aux, *args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
     return _transform("grad", function, gradient)
@@ -85,7 +85,9 @@ def vmap(function: Func, in_axes: Any = 0, out_axes: Any = 0) -> Func:
 
     `in_axes` and `out_axes` are each an axis, None for a value that is not batched, or a pytree of those.
     """
-    return _transform("vmap", function, functools.partial(functions.vmap, function, in_axes, out_axes))
+    return _transform(
+        "vmap", function, functools.partial(function_transforms.vmap, function, in_axes, out_axes)
+    )
 
 
 @checks_arguments
@@ -94,7 +96,7 @@ def jvp(function: Func, primals: Sequence[Any], tangents: Sequence[Any], has_aux
 
     With `has_aux`, `function` returns `(result, aux)`, and `aux` is returned as a third item.
     """
-    transformed = functools.partial(functions.jvp, function, has_aux=has_aux)
+    transformed = functools.partial(function_transforms.jvp, function, has_aux=has_aux)
     return _transform("jvp", function, transformed)(primals, tangents)
 
 
@@ -190,7 +192,9 @@ def _stage(function: Func, compile_graph: Callable[[Graph], Program], trace_inte
     ) -> tuple[Func, tuple[Hashable, ...]]:
         """Compile for one call signature. Return a function of the leaves, and the dict keys' fingerprint."""
         types = _traced_types(specs)
-        graph, _, tree = functions.trace(functools.partial(call, structure, specs), [*types.values()], None)
+        graph, _, tree = function_transforms.trace(
+            functools.partial(call, structure, specs), [*types.values()], None
+        )
         names = [*map(dict(zip(types, graph.inputs)).get, range(len(specs)))]
         scalars = [(name, x.dtype.numpy) for name, x in graph.inputs.items() if not x.shape]
         program, range_checks = compile_graph(graph) if graph.outputs else None, _range_checks(graph)

@@ -17,7 +17,7 @@ from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.model_io import Feeds
 from shoal.formats.onnx.schema import ModelProto
 from shoal.formats.onnx.scope import convert_model
-from shoal.formats.onnx.values import OnnxValue
+from shoal.formats.onnx.value_kinds import OnnxValue
 from shoal.runtime.inputs import unknown_name
 from shoal.runtime.program import Program
 from shoal.session import Session

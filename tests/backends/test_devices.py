@@ -14,7 +14,7 @@ from shoal.backends.base import Device, UnsupportedDtype, require_dtypes
 from shoal.backends.reference import Interpreter, ReferenceBackend
 from shoal.cli import main
 from shoal.ir import DType
-from shoal.runtime import op_table
+from shoal.runtime import op_conformance
 
 
 @pytest.fixture
@@ -47,8 +47,8 @@ def install(monkeypatch):
 @pytest.fixture
 def shoal(capsys, monkeypatch):
     """Run `shoal devices` on the first cases of two ops."""
-    cases = [case for case in op_table.cases() if case.name in ("cast-0", "exp-0")]
-    monkeypatch.setattr(op_table, "cases", lambda: cases)
+    cases = [case for case in op_conformance.cases() if case.name in ("cast-0", "exp-0")]
+    monkeypatch.setattr(op_conformance, "cases", lambda: cases)
 
     def call(*arguments, status=0):
         with pytest.raises(SystemExit) as exit_info:

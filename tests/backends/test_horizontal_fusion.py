@@ -7,7 +7,7 @@ from testing_utils import assert_close, random_array, trace
 import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities
-from shoal.backends.cpu.frame import CallFrame, PlanSizes
+from shoal.backends.cpu.call_frame import CallFrame, PlanSizes
 from shoal.backends.cpu.horizontal_fusion import fusable_groups
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.kernels.lang.target import AVX2

@@ -15,7 +15,7 @@ import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import capabilities, entry_point, target_machine, thread_pool
 from shoal.backends.cpu.codegen import function_module, kernel_module
-from shoal.backends.cpu.native_functions import NativeBuilder
+from shoal.backends.cpu.runtime_codegen import NativeBuilder
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.ir.rewrite import as_values

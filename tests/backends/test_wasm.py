@@ -17,7 +17,7 @@ from shoal.compiler.pipeline import make_launch_plan
 from shoal.formats.quantizer import quantize
 from shoal.kernels.lang.target import WASM
 from shoal.ops.block_quantization import dequantize
-from shoal.runtime import op_table
+from shoal.runtime import op_conformance
 from shoal.session import session_for_backend
 
 EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2, -3, 0.5, 5e-324, -1e-310, 1.7e308, 709.7, -745.1]
@@ -38,9 +38,9 @@ def run_both(wasm, graph, inputs, oracle="reference"):
     return [program.run(inputs) for program in compile_both(wasm, graph, oracle)]
 
 
-@pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", op_conformance.cases(), ids=lambda case: case.name)
 def test_the_op_table_passes(case, wasm):
-    outcomes = op_table.check(wasm.backend, case, case.sample.dtypes)
+    outcomes = op_conformance.check(wasm.backend, case, case.sample.dtypes)
     assert [outcome for outcome in outcomes if outcome.verdict != "passed"] == []
 
 

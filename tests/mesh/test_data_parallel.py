@@ -15,7 +15,7 @@ from testing_utils import assert_close
 import shoal as sh
 from shoal import mesh, ops, train
 from shoal.train import sharded_step
-from shoal.train.samplers import DistributedSampler
+from shoal.train.data_samplers import DistributedSampler
 
 ROWS, BATCH = 50, 8
 DIGITS = Path(__file__).parents[2] / "examples" / "digits_on_a_mesh.py"

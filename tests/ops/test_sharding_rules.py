@@ -8,7 +8,7 @@ from testing_utils import assert_close, random_array, trace
 
 import shoal as sh
 from shoal.ir import REGISTRY, Op, ShardSpec
-from shoal.ops.evaluate import evaluate_values
+from shoal.ops.numpy_interpreter import evaluate_values
 
 SHARDABLE = [
     name

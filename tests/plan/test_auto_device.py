@@ -126,7 +126,7 @@ def test_matmuls_are_sharded_over_gpus_where_that_is_faster(gpus, monkeypatch):
     inputs, outputs = assert_matches_reference(program, graph, (7, 1024))
 
     (ended := ThreadPoolExecutor()).shutdown()  # Python shuts down every pool when the main thread ends
-    monkeypatch.setattr("shoal.plan.multi_device._thread_pool", lambda pid: ended)
+    monkeypatch.setattr("shoal.plan.multi_device_executable._thread_pool", lambda pid: ended)
     assert_close(program.run(inputs), outputs, 0)
 
 

@@ -9,7 +9,7 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import verify
 from shoal.ir.sizes import evaluate
-from shoal.plan.multi_device import MultiDeviceExecutable, sharded_steps
+from shoal.plan.multi_device_executable import MultiDeviceExecutable, sharded_steps
 from shoal.plan.partition.op_sharding import OpShard, OpSharding, shard_ops, shardable_factors, unit_count
 from shoal.runtime import profiling
 

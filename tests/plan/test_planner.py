@@ -14,7 +14,7 @@ from shoal.formats.weight_conversion import Weight
 from shoal.models.llama import Llama
 from shoal.ops.data_dependent import nonzero
 from shoal.plan.cost.hardware import Cluster, LinkProfile
-from shoal.plan.graph_profile import GraphProfile
+from shoal.plan.graph_costs import GraphProfile
 from shoal.plan.partition.pipeline_stages import raise_composites
 from shoal.plan.placement import RankGroup
 from shoal.plan.placement_cost import PlacementCostModel

@@ -15,7 +15,7 @@ from shoal.ir import Factor, Op, verify
 from shoal.models import DiT
 from shoal.models.llama import Llama
 from shoal.ops.all_reduce import AllReduce
-from shoal.ops.evaluate import evaluate_node
+from shoal.ops.numpy_interpreter import evaluate_node
 from shoal.plan.partition.tensor_parallel import sharded_regions, shards, split_units
 from shoal.runtime.inputs import check_inputs
 

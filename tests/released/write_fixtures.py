@@ -61,7 +61,7 @@ def every_op():
     """Build one graph that holds every test sample of every registered op, with the operands as params."""
     from shoal.ir import REGISTRY
     from shoal.ir.rewrite import as_values
-    from shoal.runtime.op_table import operands
+    from shoal.runtime.op_conformance import operands
 
     graph, outputs = sh.Graph("every op"), {}
     for op_name, op in REGISTRY.items():

@@ -8,7 +8,7 @@ from signal_injection import handling, interrupt
 
 import shoal as sh
 from shoal import ops
-from shoal.backends.signals import with_signals_deferred
+from shoal.backends.signal_deferral import with_signals_deferred
 
 ONE = {"x": np.ones((), "f")}
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from shoal.backends.signals import with_signals_deferred
+from shoal.backends.signal_deferral import with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType, Graph, Node, TensorType
 from shoal.ir.sizes import evaluate

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.backends.base import Backend, Device, Executable, zero_states
 from shoal.ir import Array, Graph
 from shoal.ir.rewrite import rewrite
-from shoal.ops.evaluate import evaluate_values
+from shoal.ops.numpy_interpreter import evaluate_values
 
 
 class ReferenceBackend(Backend):

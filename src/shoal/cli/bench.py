@@ -14,7 +14,7 @@ from shoal.cli.formatting import duration, format_number, ops_text, pluralize, s
 from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
-from shoal.formats.files import atomic_write
+from shoal.formats.file_io import atomic_write
 from shoal.ir import Array
 from shoal.runtime import profiling
 from shoal.runtime.profiling import TimedKernel

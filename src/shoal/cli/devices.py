@@ -12,7 +12,7 @@ from shoal.backends.base import Device
 from shoal.cli import options, output
 from shoal.cli.formatting import pluralize
 from shoal.errors import ShoalError
-from shoal.runtime import op_table
+from shoal.runtime import op_conformance
 from shoal.system import usable_cores
 
 _MAX_FAILURES_SHOWN = 20
@@ -60,11 +60,13 @@ def _row(device: Device) -> list[str]:
 
 def _check(device: Device, all_dtypes: bool) -> dict[str, Any]:
     """Run every op's samples on a device against the reference, and return the JSON report of the results."""
-    backend, cases = backends.open_backend(device.name, usable_cores()), op_table.cases()
+    backend, cases = backends.open_backend(device.name, usable_cores()), op_conformance.cases()
     outcomes = []
     with progress.task(f"Checking {device.name}", len(cases), "samples") as advance:
         for case in cases:
-            outcomes += op_table.check(backend, case, case.sample.dtypes if all_dtypes else case.quick_dtypes)
+            outcomes += op_conformance.check(
+                backend, case, case.sample.dtypes if all_dtypes else case.quick_dtypes
+            )
             advance(1)
     counts = Counter(outcome.verdict for outcome in outcomes)
     totals = {verdict: counts[verdict] for verdict in ("passed", "failed", "lacking")}

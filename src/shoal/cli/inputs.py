@@ -19,7 +19,7 @@ from shoal.formats.array_files import read_arrays
 from shoal.ir import Array, Dim, DType, Graph
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate, names_in, names_within
-from shoal.ops.evaluate import check_requirements
+from shoal.ops.numpy_interpreter import check_requirements
 from shoal.runtime.inputs import as_contiguous, solve_sizes, unknown_name
 from shoal.system import require_memory
 

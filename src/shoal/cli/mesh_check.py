@@ -10,7 +10,7 @@ import typer
 
 from shoal.cli import mesh_options, output
 from shoal.cli.formatting import duration, pluralize
-from shoal.cli.mesh_self_test import SelfTestOptions
+from shoal.cli.local_mesh_options import SelfTestOptions
 from shoal.errors import ShoalError
 from shoal.system import format_bytes
 

@@ -17,11 +17,11 @@ from shoal.cli.placement_options import HELP, check_placement
 from shoal.errors import ShoalError
 from shoal.formats import hub, load
 from shoal.ir import Graph
-from shoal.ops.evaluate import check_requirements
+from shoal.ops.numpy_interpreter import check_requirements
 from shoal.system import format_bytes, usable_cores
 
 if TYPE_CHECKING:
-    from shoal.plan.partition.shard_decisions import ShardDecisions
+    from shoal.plan.partition.shard_report import ShardDecisions
     from shoal.plan.placement import Plan
 
 

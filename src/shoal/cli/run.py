@@ -14,7 +14,7 @@ from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.formats.array_files import SUFFIXES, write_arrays
-from shoal.formats.files import atomic_write
+from shoal.formats.file_io import atomic_write
 from shoal.ir import Array, Graph
 from shoal.ir.verify import verify
 from shoal.runtime.inputs import check_inputs

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
-from shoal.compiler.kernel_sharing import share_kernels
+from shoal.compiler.kernel_dedup import share_kernels
 from shoal.compiler.lower.loops import iteration_dimension, lower_loop
 from shoal.compiler.lower.lowering import Lowering
 from shoal.compiler.lower.primitives import lower_node
@@ -22,11 +22,11 @@ from shoal.compiler.passes.decompose import decompose, widen
 from shoal.compiler.passes.depthwise_conv import depthwise
 from shoal.compiler.passes.group_norm import group_norm
 from shoal.compiler.passes.inline_loops import BeginLoop, hoisted
-from shoal.compiler.passes.narrow_ops import reshape_work
 from shoal.compiler.passes.pack_weights import PreparedWeight, pack_weights
 from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.quantized_matmul import keep_quantised
 from shoal.compiler.passes.simplify import simplify
+from shoal.compiler.passes.split_gemv_and_reduce import reshape_work
 from shoal.compiler.passes.winograd_conv import winograd
 from shoal.ir import Array, Graph, Node, Value, verify
 from shoal.ir.sizes import names_within

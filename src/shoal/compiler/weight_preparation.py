@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal.compiler.buffers import Buffer
 from shoal.ir import Array, Graph, Value
-from shoal.ops.evaluate import evaluate_values
+from shoal.ops.numpy_interpreter import evaluate_values
 from shoal.system import release_pages, require_unchanged
 from shoal.system.immutable_arrays import is_immutable
 

@@ -6,7 +6,7 @@ Each format's module is imported on first use, so that `import shoal` stays fast
 from __future__ import annotations
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, error_context, map_file, path_str
+from shoal.formats.file_io import PathLike, error_context, map_file, path_str
 from shoal.ir import Graph, Value
 
 _ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"

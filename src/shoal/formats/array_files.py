@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, atomic_write, detached_copy, error_context, map_file, path_str
+from shoal.formats.file_io import PathLike, atomic_write, detached_copy, error_context, map_file, path_str
 from shoal.ir import Array, Scalar
 from shoal.ir.dtypes import as_array
 from shoal.system import require_memory

@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import hub
-from shoal.formats.files import (
+from shoal.formats.file_io import (
     checked_nbytes,
     corrupt,
     error_context,

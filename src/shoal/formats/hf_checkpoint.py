@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.formats import hub, safetensors
-from shoal.formats.files import error_context, map_file
+from shoal.formats.file_io import error_context, map_file
 from shoal.formats.weight_conversion import Weight
 
 CONFIG = "config.json"

@@ -16,7 +16,7 @@ from typing import Any
 from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats import hub_cache
-from shoal.formats.files import PathLike, path_str
+from shoal.formats.file_io import PathLike, path_str
 from shoal.formats.hub_cache import HubFile
 
 SCHEME = "hf://"

@@ -38,7 +38,7 @@ class _Index:
     """The saved answers for one repository. A file's key is `revision:path`, and no revision has a colon."""
 
     paths: dict[str, str] = field(default_factory=dict)
-    """The local path of each cached file, by key."""
+    """The local path of each cached hub file, keyed by its revision and its path in the repository."""
     commits: dict[str, str] = field(default_factory=dict)
     """The commit of each local path."""
     folder: str = ""

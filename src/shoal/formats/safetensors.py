@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, atomic_write, corrupt, error_context, read_range, view_array
+from shoal.formats.file_io import PathLike, atomic_write, corrupt, error_context, read_range, view_array
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_dtype
 from shoal.system import require_unchanged

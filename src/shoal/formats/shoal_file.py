@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import msgspec
 
 from shoal.errors import ShoalError
-from shoal.formats import records, safetensors
-from shoal.formats.files import PathLike, detached_copy, error_context
+from shoal.formats import json_structs, safetensors
+from shoal.formats.file_io import PathLike, detached_copy, error_context
 from shoal.ir import REGISTRY, Array, Dim, DType, Graph, Node, Op, Scalar, Size, Value, sizes, verify
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
@@ -96,7 +96,7 @@ def serialize(graph: Graph) -> tuple[str, dict[str, Array]]:
     """Return a graph as JSON text, with the tensors that the text refers to by name."""
     verify(graph)
     writer = _GraphSerializer()
-    return records.dumps(graph, writer.encode), writer.tensors
+    return json_structs.dumps(graph, writer.encode), writer.tensors
 
 
 def deserialize(text: str, tensors: dict[str, Array]) -> Graph:
@@ -104,7 +104,7 @@ def deserialize(text: str, tensors: dict[str, Array]) -> Graph:
     with error_context("its graph is malformed"):
         try:
             reader = _GraphDeserializer(tensors)
-            graph = reader.graph(records.loads(GraphRecord, text, reader.decode), None)
+            graph = reader.graph(json_structs.loads(GraphRecord, text, reader.decode), None)
             verify(graph)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ShoalError(str(error)) from error
@@ -127,7 +127,7 @@ class _GraphSerializer:
                 return self._constant(item)
             case Dim():
                 return item.text
-        return records.encode_numpy_scalar(item)
+        return json_structs.encode_numpy_scalar(item)
 
     def _graph(self, graph: Graph) -> GraphRecord:
         values = [*graph.sources.values(), *(value for node in graph.nodes for value in node.outputs)]
@@ -186,11 +186,11 @@ class _GraphDeserializer:
         """
         try:
             if cls is Graph:
-                return self.graph(records.decode(GraphRecord, data, self.decode), parent)
+                return self.graph(json_structs.decode(GraphRecord, data, self.decode), parent)
             if cls is ConstantData:
-                return self._constant(records.decode(str, data))
+                return self._constant(json_structs.decode(str, data))
             if cls is StoredSize:
-                return sizes.parse(data) if isinstance(data, str) else records.decode(int, data)
+                return sizes.parse(data) if isinstance(data, str) else json_structs.decode(int, data)
         except ShoalError as error:
             raise ValueError(error) from None
         return data
@@ -228,7 +228,7 @@ class _GraphDeserializer:
             if not _accepts_operands(REGISTRY[node.op].infer, len(node.inputs)):
                 raise ShoalError(f"it cannot take {len(node.inputs)} operands")
             cls, hook = REGISTRY[node.op], functools.partial(self.decode, parent=graph)
-            attributes = records.decode(_attributes_struct(cls), node.attributes, hook)  # type: ignore[arg-type]
+            attributes = json_structs.decode(_attributes_struct(cls), node.attributes, hook)  # type: ignore[arg-type]
             return cls(**{name: getattr(attributes, name) for name in node.attributes})
 
     def _constant(self, name: str) -> ConstantData:

@@ -21,7 +21,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub, safetensors
-from shoal.formats.files import checked_nbytes, error_context, map_file, view_array
+from shoal.formats.file_io import checked_nbytes, error_context, map_file, view_array
 from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import Array, Graph, Value

@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub
-from shoal.formats.files import error_context, map_file
+from shoal.formats.file_io import error_context, map_file
 from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, HfCheckpoint
 from shoal.formats.weight_conversion import Weight, block_sizes
 from shoal.ir import DType

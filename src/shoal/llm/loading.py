@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, error_context, path_str
+from shoal.formats.file_io import PathLike, error_context, path_str
 from shoal.formats.quantizer import bits_per_weight, format_for_row_length
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint, placeholder_weight, read
 from shoal.llm.model import Model
-from shoal.llm.validation import require_count
 from shoal.session import Session
 from shoal.system import cache_folder, format_bytes, usable_memory
-from shoal.system.spill import spilled
+from shoal.system.spill_to_disk import spilled
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -79,7 +79,7 @@ def compile_model(prepared: LoadPlan, session: Session, mesh: Mesh | None, place
         program = session.compile(graph, sizes)
         graph.arrays = {}  # the graph has reference cycles, so it would keep the weights after `del model`
         return Model(name, checkpoint, session, program, capacity)
-    from shoal.mesh.parallel.placement import replan_after_loss
+    from shoal.mesh.parallel.apply_placement import replan_after_loss
 
     recover = functools.partial(replan_after_loss, mesh.client, graph, sizes, placement)
     pipeline = mesh.compile(graph, sizes, placement=placement)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
+from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint
 from shoal.llm.prompts import PromptEncoder, require_tokens
 from shoal.llm.runner import ModelRunner, Recover
 from shoal.llm.sampling import Sampler
 from shoal.llm.tokenizer import detokenizer
-from shoal.llm.validation import require_count
 from shoal.models.llama import EMBEDDING
 from shoal.runtime.program import Program
 from shoal.session import Session

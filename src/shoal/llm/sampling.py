@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.llm.validation import require_between, require_count
+from shoal.llm.argument_checks import require_between, require_count
 
 MAX_TEMPERATURE = 1000
 

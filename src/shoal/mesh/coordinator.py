@@ -10,25 +10,25 @@ from typing import Any, Self
 
 from shoal import terminal
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike
+from shoal.formats.file_io import PathLike
 from shoal.ir import Graph
 from shoal.mesh.bootstrap import init_group
 from shoal.mesh.bootstrap.launch import LocalNodes
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.node import serve
+from shoal.mesh.parallel.apply_placement import compile_on_mesh
 from shoal.mesh.parallel.data_parallel import DataParallelRun, Job, TrainingReport
 from shoal.mesh.parallel.pipeline import Pipeline, Stage
-from shoal.mesh.parallel.placement import compile_on_mesh
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import parse_peers
 from shoal.mesh.transport.messages import NodeInfo
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.plan.placement import Objective
 from shoal.session import Session
 from shoal.system import trim_heap, usable_cores
+from shoal.train.argument_checks import checked_int
 from shoal.train.trainer import Metrics
-from shoal.train.validation import checked_int
 
 
 class Mesh:

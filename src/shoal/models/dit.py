@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal import ops
 from shoal.ir import Array, Value
-from shoal.ops.operands import argument_error, integer
+from shoal.ops.promotion import argument_error, integer
 
 _TIME_SCALE = 1000
 _MAX_PERIOD = 10_000

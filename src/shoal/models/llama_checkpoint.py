@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.formats.config import ConfigReader
+from shoal.formats.model_config import ConfigReader
 from shoal.formats.weight_conversion import Weight
 from shoal.ir.dtypes import FLOATS
 from shoal.models import rope

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.config import ConfigReader
+from shoal.formats.model_config import ConfigReader
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array
 

@@ -6,14 +6,15 @@ from shoal.ops import (  # noqa: F401
     creation,
     data_dependent,
     dynamic_shape,
-    host_ops,
     indexing,
     int8,
+    numpy_only,
     random,
     sorting,
     trigonometry,
 )
 from shoal.ops.activations import gelu, relu, sigmoid, silu, softplus
+from shoal.ops.adaln import ada_layer_norm, gated_residual
 from shoal.ops.arithmetic import (
     abs,
     add,
@@ -64,10 +65,9 @@ from shoal.ops.logic import (
 )
 from shoal.ops.loops import while_loop
 from shoal.ops.maths import ceil, cos, erf, exp, floor, log, log1p, round, rsqrt, sin, sqrt, tanh
-from shoal.ops.modulation import ada_layer_norm, gated_residual
 from shoal.ops.normalization import layer_norm, log_softmax, rms_norm, softmax
-from shoal.ops.operands import cast
 from shoal.ops.pooling import avg_pool, max_pool
+from shoal.ops.promotion import cast
 from shoal.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, var
 from shoal.ops.views import (
     broadcast_to,

@@ -13,8 +13,8 @@ from shoal.ops.arithmetic import clip, maximum
 from shoal.ops.elementwise import Elementwise, unary
 from shoal.ops.logic import where
 from shoal.ops.maths import Erf, erf, exp, log1p
-from shoal.ops.operands import argument_error
-from shoal.ops.rule_helpers import Partial
+from shoal.ops.promotion import argument_error
+from shoal.ops.transform_rules import Partial
 
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 GELU_TANH_CUBIC = 0.044715

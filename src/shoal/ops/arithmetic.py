@@ -10,8 +10,8 @@ from shoal.ops.creation import scalar_of
 from shoal.ops.elementwise import Elementwise, binary, unary
 from shoal.ops.logic import where
 from shoal.ops.maths import floor, log, round, sqrt
-from shoal.ops.operands import Operand, as_value
-from shoal.ops.rule_helpers import Partial
+from shoal.ops.promotion import Operand, as_value
+from shoal.ops.transform_rules import Partial
 from shoal.ops.views import broadcast_together, zeros_like
 
 _MAX_UNROLLED_POWER = 4

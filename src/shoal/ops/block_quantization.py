@@ -12,8 +12,8 @@ import numpy as np
 
 from shoal.ir import Array, Checks, DType, Factor, Node, Sample, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS, Bits, Field
-from shoal.ops.operands import promoted
-from shoal.ops.rule_helpers import Broadcasting
+from shoal.ops.promotion import promoted
+from shoal.ops.transform_rules import Broadcasting
 
 
 def _sample(format: str) -> Sample:

@@ -14,7 +14,7 @@ from shoal.ir.sizes import as_list, as_shape, replace_axis, total
 from shoal.ops.arithmetic import clip
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take
-from shoal.ops.operands import Operand, argument_error, as_value, cast, integer, one_axis, promoted
+from shoal.ops.promotion import Operand, argument_error, as_value, cast, integer, one_axis, promoted
 from shoal.ops.views import OverAxis, Pad, expand_dims, narrow, or_zeros, slice_axis
 
 MAX_PARTS = 65_536

@@ -15,7 +15,7 @@ from shoal.ops.creation import arange
 from shoal.ops.elementwise import stop_gradient
 from shoal.ops.indexing import take
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, argument_error
+from shoal.ops.promotion import Operand, argument_error
 from shoal.ops.views import broadcast_to, expand_dims, zeros_like
 
 RunSubgraph: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]

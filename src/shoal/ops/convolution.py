@@ -11,10 +11,18 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, evaluate, maximum, minimum, product, surely_at_least
 from shoal.ops.concat import stack
 from shoal.ops.creation import Constant
-from shoal.ops.operands import Operand, argument_error, integer, promoted
-from shoal.ops.rule_helpers import Bilinear, needed_gradients
+from shoal.ops.promotion import Operand, argument_error, integer, promoted
+from shoal.ops.sliding_window import (
+    Padding,
+    PerAxis,
+    WindowOp,
+    crop_like,
+    depth_to_space,
+    fold_batch,
+    settings,
+)
+from shoal.ops.transform_rules import Bilinear, needed_gradients
 from shoal.ops.views import broadcast_batch, fixed, flip, moveaxis, zeros_like
-from shoal.ops.window import Padding, PerAxis, WindowOp, crop_like, depth_to_space, fold_batch, settings
 
 _COL2IM_COST = 200
 """The cost, in multiply-adds, of accumulating one window element into the image in col2im."""

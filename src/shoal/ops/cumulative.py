@@ -14,7 +14,7 @@ from shoal.ops.concat import pad
 from shoal.ops.creation import arange
 from shoal.ops.logic import isfinite, where
 from shoal.ops.maths import exp, log, log1p
-from shoal.ops.operands import Axes, as_value, one_axis, promoted
+from shoal.ops.promotion import Axes, as_value, one_axis, promoted
 from shoal.ops.reductions import prod
 from shoal.ops.views import expand_dims, narrow, squeeze
 

@@ -14,8 +14,8 @@ from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.maths import exp
 from shoal.ops.normalization import Softmax, softmax
-from shoal.ops.operands import Operand, argument_error, cast, promoted, real, unpromoted
-from shoal.ops.rule_helpers import Broadcasting, align_batched, needed_gradients
+from shoal.ops.promotion import Operand, argument_error, cast, promoted, real, unpromoted
+from shoal.ops.transform_rules import Broadcasting, align_batched, needed_gradients
 from shoal.ops.views import broadcast_to
 
 

@@ -9,7 +9,7 @@ from shoal.ir import Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.indexing import take_along_axis
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.ops.views import squeeze, transpose
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"

@@ -10,8 +10,8 @@ import numpy as np
 from shoal.ir import Array, Checks, DType, Op, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import ALL, FLOATS
 from shoal.ir.op import RuleName
-from shoal.ops.operands import Operand, cast, promoted
-from shoal.ops.rule_helpers import Broadcasting, Partial, sum_of
+from shoal.ops.promotion import Operand, cast, promoted
+from shoal.ops.transform_rules import Broadcasting, Partial, sum_of
 
 
 class Elementwise(Broadcasting):

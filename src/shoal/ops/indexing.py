@@ -13,9 +13,9 @@ from shoal.ir.dtypes import ALL, INTEGERS, NUMBERS
 from shoal.ir.sizes import product, replace_axis
 from shoal.ops.creation import arange
 from shoal.ops.logic import where
-from shoal.ops.operands import Operand, argument_error, as_value, cast, one_axis, promoted, unpromoted
+from shoal.ops.promotion import Operand, argument_error, as_value, cast, one_axis, promoted, unpromoted
 from shoal.ops.reductions import product_of_others
-from shoal.ops.rule_helpers import Linear, Partial, needed_gradients
+from shoal.ops.transform_rules import Linear, Partial, needed_gradients
 from shoal.ops.views import (
     OverAxis,
     broadcast_to,

@@ -13,10 +13,10 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import product
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.ops.reductions import Sum
+from shoal.ops.sliding_window import settings
 from shoal.ops.views import broadcast_to, moveaxis, squeeze
-from shoal.ops.window import settings
 
 BYTES = (DType.uint8, DType.int8)
 

@@ -14,8 +14,8 @@ from shoal.ops.creation import arange
 from shoal.ops.indexing import take, take_along_axis
 from shoal.ops.logic import where
 from shoal.ops.maths import floor, round
-from shoal.ops.operands import argument_error
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.promotion import argument_error
+from shoal.ops.transform_rules import sum_of
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Border: TypeAlias = Callable[[Value, Size], Value]

@@ -7,8 +7,8 @@ import numpy as np
 from shoal.ir import Array, Checks, Factor, Node, RuleContext, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import NUMBERS
 from shoal.ir.sizes import product
-from shoal.ops.operands import Operand, promoted
-from shoal.ops.rule_helpers import Bilinear, Broadcasting, needed_gradients
+from shoal.ops.promotion import Operand, promoted
+from shoal.ops.transform_rules import Bilinear, Broadcasting, needed_gradients
 from shoal.ops.views import expand_dims, squeeze
 
 

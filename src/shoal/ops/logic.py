@@ -11,8 +11,8 @@ from shoal.ir.dtypes import ALL, INTEGERS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.creation import constant
 from shoal.ops.elementwise import Elementwise, binary, unary
-from shoal.ops.operands import Operand, cast, promoted, unpromoted
-from shoal.ops.rule_helpers import Partial
+from shoal.ops.promotion import Operand, cast, promoted, unpromoted
+from shoal.ops.transform_rules import Partial
 
 _BITS = (*INTEGERS, DType.bool)
 

@@ -30,7 +30,7 @@ from shoal.ops.control_flow import (
 )
 from shoal.ops.creation import size_of
 from shoal.ops.dynamic_shape import DataDependentShape
-from shoal.ops.operands import Operand, argument_error
+from shoal.ops.promotion import Operand, argument_error
 from shoal.ops.views import broadcast_batch, flip, narrow, or_zeros, spread, zeros_like
 from shoal.system import require_memory
 

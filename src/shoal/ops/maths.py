@@ -11,8 +11,8 @@ import numpy as np
 from shoal.ir import Value
 from shoal.ops.elementwise import Elementwise, unary
 from shoal.ops.logic import where
-from shoal.ops.operands import as_value
-from shoal.ops.rule_helpers import Partial
+from shoal.ops.promotion import as_value
+from shoal.ops.transform_rules import Partial
 
 _POSITIVE = (0.1, 9.0)
 

@@ -12,9 +12,9 @@ from shoal.ir.dtypes import FLOATS
 from shoal.ops.arithmetic import maximum
 from shoal.ops.logic import where
 from shoal.ops.maths import exp, log1p, rsqrt
-from shoal.ops.operands import Axes, Operand, many_axes, promoted, real
+from shoal.ops.promotion import Axes, Operand, many_axes, promoted, real
 from shoal.ops.reductions import Mean, mean
-from shoal.ops.rule_helpers import OverAxes
+from shoal.ops.transform_rules import OverAxes
 
 
 class AlongAxes(OverAxes):

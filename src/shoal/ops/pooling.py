@@ -13,10 +13,10 @@ from shoal.ir.sizes import ceil_divide, maximum, minimum, product
 from shoal.ops.concat import pad
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
-from shoal.ops.operands import as_value, promoted
-from shoal.ops.rule_helpers import Linear
+from shoal.ops.promotion import as_value, promoted
+from shoal.ops.sliding_window import Padding, PerAxis, WindowOp, fold_batch, settings
+from shoal.ops.transform_rules import Linear
 from shoal.ops.views import expand_dims, moveaxis, ones_like
-from shoal.ops.window import Padding, PerAxis, WindowOp, fold_batch, settings
 
 Pool = TypeVar("Pool", bound=WindowOp)
 

@@ -14,8 +14,8 @@ from shoal.ir.dtypes import ALL, FLOATS, NUMBERS
 from shoal.ir.sizes import product
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
-from shoal.ops.operands import Axes, argument_error, as_value, cast, many_axes, promoted, real
-from shoal.ops.rule_helpers import OverAxes, Partial
+from shoal.ops.promotion import Axes, argument_error, as_value, cast, many_axes, promoted, real
+from shoal.ops.transform_rules import OverAxes, Partial
 from shoal.ops.views import OverAxis, reshape, squeeze
 
 

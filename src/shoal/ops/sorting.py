@@ -11,7 +11,7 @@ from shoal.ir.dtypes import ALL, HALF_FLOATS
 from shoal.ir.sizes import replace_axis
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import take_along_axis
-from shoal.ops.operands import as_value, one_axis
+from shoal.ops.promotion import as_value, one_axis
 from shoal.ops.reductions import argmax
 
 _SELECTION_RATIO = 8

@@ -14,8 +14,8 @@ from shoal.ops.arithmetic import maximum, minimum
 from shoal.ops.elementwise import Elementwise, binary
 from shoal.ops.logic import where
 from shoal.ops.maths import cos, exp, log, log1p, sin, sqrt, tanh
-from shoal.ops.operands import promoted
-from shoal.ops.rule_helpers import Partial
+from shoal.ops.promotion import promoted
+from shoal.ops.transform_rules import Partial
 
 _LARGE = 1e9
 """Above this magnitude, x * x + 1 rounds to x * x even in float64."""

@@ -42,8 +42,8 @@ from shoal.ir.sizes import (
 )
 from shoal.ops.creation import constant
 from shoal.ops.logic import where
-from shoal.ops.operands import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
-from shoal.ops.rule_helpers import Linear, batched_axes, mapped_factors, needed_gradients
+from shoal.ops.promotion import Axes, argument_error, as_value, integer, many_axes, one_axis, promoted
+from shoal.ops.transform_rules import Linear, batched_axes, mapped_factors, needed_gradients
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from shoal.ir import Graph
 from shoal.plan.cost import calibration_cache
 from shoal.plan.cost.calibration import known_machine
 from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine, why_unranked
-from shoal.plan.multi_device import DeviceStep, MultiDeviceExecutable, sharded_steps
+from shoal.plan.multi_device_executable import DeviceStep, MultiDeviceExecutable, sharded_steps
 from shoal.plan.placement import Objective, Plan
 from shoal.plan.planner import InsufficientMemory, plan, with_op_sharding
 from shoal.runtime.segments import compile_graph

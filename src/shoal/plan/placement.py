@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.partition.shard_decisions import ShardDecisions
+from shoal.plan.partition.shard_report import ShardDecisions
 
 Objective: TypeAlias = Literal["latency", "throughput"]
 

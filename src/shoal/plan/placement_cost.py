@@ -21,7 +21,7 @@ from shoal.plan.cost.hardware import (
     why_invalid,
     why_unranked,
 )
-from shoal.plan.graph_profile import GraphProfile
+from shoal.plan.graph_costs import GraphProfile
 from shoal.plan.partition.pipeline_stages import cheapest_cuts
 from shoal.plan.placement import Objective, Placement, RankGroup, StagePlacement, capped_shares, normalised
 from shoal.system import format_bytes
@@ -72,9 +72,10 @@ class PlacementCostModel:
         return dict.fromkeys(ranks, 1.0) | slowdowns
 
     def with_shares(self, group: RankGroup, *, by_memory: bool = False, capped: bool = False) -> RankGroup:
-        """The tensor-parallel group with shares in proportion to speed or to memory, if it has none yet.
+        """Fills in each rank's share of a tensor-parallel group's weights, unless the shares are already set.
+        They are in proportion to the ranks' speeds, or with `by_memory` to their memory.
 
-        `capped` is for a group that runs the whole model: no rank's share then exceeds its memory.
+        With `capped`, no rank's share of the whole model's weights may exceed its memory.
         """
         if group.shares or len(group.ranks) == 1:
             return group._replace(shares=group.shares or (1.0,))

@@ -10,10 +10,10 @@ from shoal.errors import ShoalError
 from shoal.ir import Graph
 from shoal.plan import checked_sizes
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.graph_profile import GraphProfile
+from shoal.plan.graph_costs import GraphProfile
 from shoal.plan.partition.op_sharding import shard_ops
 from shoal.plan.partition.pipeline_stages import raise_composites
-from shoal.plan.partition.shard_decisions import decide_shards
+from shoal.plan.partition.shard_report import decide_shards
 from shoal.plan.placement import (
     STRATEGIES,
     Objective,

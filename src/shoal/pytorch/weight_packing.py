@@ -25,7 +25,7 @@ from shoal.ir.graph import snapshot
 from shoal.ir.rewrite import rewrite
 from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import View
 from shoal.pytorch.zero_copy import ZeroCopyProgram
 from shoal.session import Session

@@ -14,7 +14,7 @@ from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, a
 from shoal.ir.rewrite import ValueMap, clone_interface, live_nodes, replay, rewrite
 from shoal.kernels.lang.layout import Layout
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import Transpose, View
 from shoal.runtime.program import Program
 from shoal.session import Session

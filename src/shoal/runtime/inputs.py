@@ -12,7 +12,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Dim, DType, Graph, Size
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate, names_in, names_within
-from shoal.ops.evaluate import check_requirements
+from shoal.ops.numpy_interpreter import check_requirements
 from shoal.system import require_memory
 
 

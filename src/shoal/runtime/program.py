@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shoal.backends.base import DeviceArrays, Executable, Stats
-from shoal.backends.signals import SignalSafeLock, with_signals_deferred
+from shoal.backends.signal_deferral import SignalSafeLock, with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.ir import Array, Graph, Value
 from shoal.ir.graph import snapshot
 from shoal.ir.rewrite import clone_interface, use_counts
 from shoal.runtime.inputs import check_inputs, convert_input, unknown_name
-from shoal.runtime.limits import SizeLimits
+from shoal.runtime.overflow_checks import SizeLimits
 from shoal.system.memory import allocating, out_of_memory
 
 T = TypeVar("T")

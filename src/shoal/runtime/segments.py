@@ -18,12 +18,12 @@ from shoal.ir.rewrite import replay, rewrite
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant
-from shoal.ops.evaluate import evaluate_values, run_host_op, subgraph_sizes
 from shoal.ops.loops import Loop
+from shoal.ops.numpy_interpreter import evaluate_values, run_host_op, subgraph_sizes
 from shoal.ops.views import View
 from shoal.runtime.inputs import as_contiguous
-from shoal.runtime.limits import SizeLimits
 from shoal.runtime.loop_executor import run_loop
+from shoal.runtime.overflow_checks import SizeLimits
 
 
 def compile_graph(backend: Backend, graph: Graph) -> Executable:

@@ -5,7 +5,6 @@ The functions that every process needs are exported here. The other modules are 
 
 from shoal.system.atomic_files import atomic_path
 from shoal.system.cores import usable_cores
-from shoal.system.folders import cache_folder, config_folder
 from shoal.system.mapped_files import (
     copy_unchanged,
     release_library,
@@ -14,6 +13,7 @@ from shoal.system.mapped_files import (
     watched_contents,
 )
 from shoal.system.memory import collector_paused, format_bytes, require_memory, trim_heap, usable_memory
+from shoal.system.user_folders import cache_folder, config_folder
 
 __all__ = [
     "atomic_path",

@@ -7,10 +7,10 @@ from typing import Any
 
 from shoal.ir import Array
 from shoal.ir.dtypes import as_array
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.system import require_memory
-from shoal.train.samplers import RandomSampler, row_count
-from shoal.train.validation import checked_int, require_type
+from shoal.train.argument_checks import checked_int, require_type
+from shoal.train.data_samplers import RandomSampler, row_count
 
 MAX_EPOCHS_PER_BATCH = 2**16
 """The most epochs that one batch may span, since every epoch costs a shuffle however few rows it has."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import safetensors
-from shoal.formats.files import PathLike, error_context, map_file, path_str
+from shoal.formats.file_io import PathLike, error_context, map_file, path_str
 from shoal.ir import Array, TensorType
 
 VERSION = 1

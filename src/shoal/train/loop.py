@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, path_str
+from shoal.formats.file_io import PathLike, path_str
+from shoal.train.argument_checks import checked_int, require_type
 from shoal.train.batches import Batches
 from shoal.train.trainer import Batch, Metrics, Trainer
-from shoal.train.validation import checked_int, require_type
 
 
 def fit(

@@ -12,7 +12,7 @@ from shoal.ir.rewrite import ValueMap, clone_interface, live_nodes, replay
 from shoal.ops.concat import Concat
 from shoal.ops.control_flow import HostOp
 from shoal.ops.indexing import Gather
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import View
 
 

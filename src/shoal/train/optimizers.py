@@ -9,8 +9,8 @@ from typing import Self
 
 from shoal import ops
 from shoal.ir import Value
+from shoal.train.argument_checks import checked_number
 from shoal.train.schedules import Schedule
-from shoal.train.validation import checked_number
 
 
 class Optimizer(abc.ABC):

@@ -8,9 +8,9 @@ from typing import Any
 from shoal import ops
 from shoal.ir import DType, Graph, Value
 from shoal.ir.sizes import as_shape
-from shoal.ops.operands import argument_error, as_value
+from shoal.ops.promotion import argument_error, as_value
 from shoal.ops.random import random_bits
-from shoal.train.validation import checked_number
+from shoal.train.argument_checks import checked_number
 
 KEY_INPUT = "random_key"
 _FRACTION_BITS = 24

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from shoal.train.validation import checked_int, checked_number
+from shoal.train.argument_checks import checked_int, checked_number
 
 Schedule: TypeAlias = Callable[[int], float]
 

@@ -10,8 +10,8 @@ import numpy as np
 from shoal import ops
 from shoal.ir import Array, DType, Graph, TensorType, Value
 from shoal.ir.rewrite import live_nodes, replay
-from shoal.ops.operands import argument_error
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.promotion import argument_error
+from shoal.ops.transform_rules import sum_of
 from shoal.system import copy_unchanged
 from shoal.train.master_weights import with_master_weights
 from shoal.train.optimizers import Optimizer

@@ -8,21 +8,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.signals import with_signals_deferred
+from shoal.backends.signal_deferral import with_signals_deferred
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike
+from shoal.formats.file_io import PathLike
 from shoal.ir import Array, DType, Graph, Value
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.ops.random import derive_keys
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.system.memory import allocating
+from shoal.train.argument_checks import checked_int, checked_number, require_type
 from shoal.train.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from shoal.train.optimizers import Optimizer, stored_name
 from shoal.train.random import KEY_INPUT
 from shoal.train.sharded_step import ShardedStep
 from shoal.train.step_graphs import GRADIENTS, SCALARS, StepGraphs
-from shoal.train.validation import checked_int, checked_number, require_type
 
 Batch: TypeAlias = Mapping[str, Any]
 Metrics: TypeAlias = dict[str, float]

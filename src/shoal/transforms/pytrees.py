@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 """The hashable structure of a pytree: None for a leaf, or the container's type, its dict keys and its

@@ -15,10 +15,10 @@ from shoal.ir.sizes import named, names_in
 from shoal.ir.types import Requirement
 from shoal.ir.verify import input_dimensions
 from shoal.ops.creation import scalar_of
-from shoal.ops.operands import argument_error
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.promotion import argument_error
+from shoal.ops.transform_rules import sum_of
 from shoal.ops.views import Pad, fit_to_shape
-from shoal.transforms.decomposition import differentiable, require_rule, varying_names
+from shoal.transforms.decompose_for_rules import differentiable, require_rule, varying_names
 
 
 def grad_with_loss(graph: Graph, wrt: Value | str | Iterable[Value | str]) -> Graph:

@@ -10,7 +10,7 @@ from testing_utils import assert_close, random_array, run
 
 from shoal import ops
 from shoal.backends import open_backend
-from shoal.runtime import op_table
+from shoal.runtime import op_conformance
 
 globals().update(
     emulated_gpus.tests_on_cuda(
@@ -44,9 +44,9 @@ def every_kernel_compiles_for_real_gpus():
     assert counts == [unit.count("\nKERNEL(")] * 3
 
 
-@pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", op_conformance.cases(), ids=lambda case: case.name)
 def test_the_op_table(cupy, case):
-    outcomes = op_table.check(open_backend("cuda", 1), case, case.quick_dtypes)
+    outcomes = op_conformance.check(open_backend("cuda", 1), case, case.quick_dtypes)
     assert [(x.verdict, x.problem) for x in outcomes] == [("passed", "")] * len(case.quick_dtypes)
 
 

@@ -7,14 +7,14 @@ from shoal.backends.cpu.executable import CpuExecutable
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.inline_loops import inline_loops
-from shoal.compiler.passes.sorting import sort_in_kernels
+from shoal.compiler.passes.lower_sort import sort_in_kernels
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import Graph, Node
 from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
 from shoal.system import usable_cores
-from shoal.system.host import is_64_bit_posix
+from shoal.system.platform_info import is_64_bit_posix
 
 
 class CpuBackend(Backend):

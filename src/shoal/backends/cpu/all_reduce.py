@@ -18,7 +18,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer
+from shoal.backends.cpu.runtime_codegen import NativeBuilder, WordPointer
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
 from shoal.compiler.fusion.groups import Anchor
@@ -32,8 +32,8 @@ from shoal.kernels.lang.builder import Memory, address_of, memory_at
 from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, select
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 from shoal.ops.all_reduce import ALL_REDUCE_DTYPES
 
 MAILBOX_BYTES = 64 << 10
@@ -224,7 +224,8 @@ class _AllReduceEmitter:
             tuner.record(count * dtype.itemsize)
 
     def _stage(self, source: Memory, row: Memory, count: Index, non_temporal: Expr) -> None:
-        """Copy a chunk to this rank's staging row. With `non_temporal`, whole lines bypass the caches."""
+        """Copy a chunk of the all-reduce's operand to this rank's buffer in shared memory. With
+        `non_temporal`, whole cache lines are written with streaming stores."""
         k, line = self.k, CACHE_LINE // source.dtype.itemsize
         streamed = k.let(select(non_temporal, count - count % line, 0))
         with k.loop(0, streamed, line) as first:

@@ -14,7 +14,7 @@ from shoal.kernels.lang.builder import Function, Statement
 from shoal.kernels.lang.expr import Expr, shuffle
 from shoal.kernels.lang.renderer import Renderer
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.template import Template
+from shoal.kernels.specs.base import Template
 
 _FLOAT_TYPES = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
 _POINTERS = ("array", "local", "cell", "pointer", "offset")

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, native, never_free, words
+from shoal.backends.cpu.runtime_codegen import NativeBuilder, WordPointer, native, never_free, words
 from shoal.backends.cpu.thread_pool import PoolEmitter, PoolField, worker
 from shoal.ir import Array, DType, Value
 from shoal.kernels.cpu.builder import COUNT_TASKS, FAULT_FIELDS

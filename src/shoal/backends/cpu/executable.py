@@ -10,18 +10,18 @@ from typing import Self
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, RunIterations, Stats
-from shoal.backends.cpu import native_loop
+from shoal.backends.cpu import loop_body_runner
 from shoal.backends.cpu.all_reduce import NativeAllReduce
+from shoal.backends.cpu.call_frame import CallFrame, PlanSizes, WeightAllocator
 from shoal.backends.cpu.codegen import kernel_module
 from shoal.backends.cpu.entry_point import ArrayTable, CallField, EntryFunction, bind_entry_point
-from shoal.backends.cpu.frame import CallFrame, PlanSizes, WeightAllocator
 from shoal.backends.cpu.horizontal_fusion import FusedLaunchTable
 from shoal.backends.cpu.linker import link_all, symbol_name
-from shoal.backends.cpu.native_functions import words
+from shoal.backends.cpu.runtime_codegen import words
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import pool_address, spin_count
-from shoal.backends.launch_reports import index_fault_error, kernel_report
-from shoal.backends.signals import call_without_signal_check
+from shoal.backends.launch_descriptions import index_fault_error, kernel_report
+from shoal.backends.signal_deferral import call_without_signal_check
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer
 from shoal.errors import ShoalError
@@ -91,7 +91,7 @@ class CpuExecutable(Executable):
     @property
     def run_iterations(self) -> RunIterations:
         indices = self._frame.input_indices + self._frame.output_indices
-        return functools.partial(native_loop.run_iterations, self._call, indices)
+        return functools.partial(loop_body_runner.run_iterations, self._call, indices)
 
     def stats(self) -> Stats:
         return Stats(len(self._names), self._compilations, self._frame.arena.nbytes, self._frame.weight_bytes)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from shoal.backends.cpu.native_functions import NativeBuilder, native, words
+from shoal.backends.cpu.runtime_codegen import NativeBuilder, native, words
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Array
 from shoal.kernels.cpu.builder import COUNT_TASKS
-from shoal.kernels.specs.body import body_steps
+from shoal.kernels.specs.fused_ops import body_steps
 from shoal.kernels.specs.matmul import MatmulSpec
 
 _MAX_GROUP_SIZE = 8

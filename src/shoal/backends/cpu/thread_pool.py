@@ -17,7 +17,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from shoal.backends.cpu.native_functions import NativeBuilder, WordPointer, never_free
+from shoal.backends.cpu.runtime_codegen import NativeBuilder, WordPointer, never_free
 from shoal.ir import DType
 from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, select
 from shoal.system import usable_cores

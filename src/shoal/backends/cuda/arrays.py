@@ -32,8 +32,8 @@ class CudaArrays(DeviceArrays):
     def import_array(self, data: Any, dtype: DType | None, what: str) -> Any:
         """Import a GPU array as a contiguous, aligned CuPy array, or return None for host data.
 
-        An array of another dtype is returned as a converted NumPy array, since the casting rules run on the
-        host.
+        An array whose dtype is not the expected `dtype` is returned as a converted NumPy array, since the
+        casting rules run on the host.
         """
         if (array := self._import_array(data, what)) is None:
             return None

@@ -7,7 +7,7 @@ import abc
 from shoal.backends.base import Backend, Executable, require_dtypes
 from shoal.backends.gpu.driver import GpuDriver
 from shoal.backends.gpu.executable import GpuExecutable
-from shoal.backends.shape_tables import compile_with_tables
+from shoal.backends.host_fallback import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node

@@ -10,10 +10,10 @@ import numpy as np
 
 from shoal import progress
 from shoal.backends.base import Executable, KernelReport, Stats, total_bytes
-from shoal.backends.gpu.dispatch import DispatchList, SizedKernel
 from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
+from shoal.backends.gpu.kernel_selection import DispatchList, SizedKernel
 from shoal.backends.gpu.memory import DeviceMemory
-from shoal.backends.launch_reports import index_fault_error, kernel_report
+from shoal.backends.launch_descriptions import index_fault_error, kernel_report
 from shoal.compiler.buffers import SIZE_HINTS
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import LaunchPlan

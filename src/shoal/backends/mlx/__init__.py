@@ -5,9 +5,9 @@ from __future__ import annotations
 import mlx.core as mx
 
 from shoal.backends.base import Backend, Device, Executable, require_dtypes
-from shoal.backends.mlx import fused, indexing, memory, passes
+from shoal.backends.host_fallback import compile_with_tables
+from shoal.backends.mlx import fast_ops, indexing, memory, passes
 from shoal.backends.mlx.executable import MlxExecutable
-from shoal.backends.shape_tables import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.decompose import decompose, widen
 from shoal.compiler.passes.pattern_matching import recognise
@@ -15,7 +15,7 @@ from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.pipeline import run_passes
 from shoal.ir import DType, Graph
 
-_CAPABILITIES = Capabilities(fused.claims, panel_width=lambda dtype: 1)
+_CAPABILITIES = Capabilities(fast_ops.claims, panel_width=lambda dtype: 1)
 _LOWERING = (
     passes.keep_quantised,
     widen,

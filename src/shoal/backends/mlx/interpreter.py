@@ -19,7 +19,8 @@ _WEIGHT_OPS = (PreparedWeight, Constant)
 
 
 class MlxCall(NamedTuple):
-    """One node of the graph, with its MLX lowering and the indices of what it needs."""
+    """One node of the graph, with its MLX lowering and the indices at which a run finds its op, its result
+    shape and its operand arrays."""
 
     node: Node
     lowering: Lowering

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from shoal.backends.mlx import memory
-from shoal.backends.mlx.fused import WeightedNorm
+from shoal.backends.mlx.fast_ops import WeightedNorm
 from shoal.backends.mlx.quantized_matmul import AffineMatmul, AffinePart
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
@@ -19,7 +19,7 @@ from shoal.ops.block_quantization import Dequantize
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.normalization import LayerNorm, RmsNorm
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import moveaxis
 
 _MAX_WIDENED_FRACTION = 0.5

@@ -17,7 +17,7 @@ import mlx.core as mx
 from shoal.backends.mlx.memory import DTYPES
 from shoal.ir import DType, Op
 from shoal.ir.dtypes import rounds_twice
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import fixed
 
 Lowering: TypeAlias = Callable[..., Any]

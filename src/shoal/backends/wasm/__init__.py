@@ -5,7 +5,7 @@ from __future__ import annotations
 from shoal.backends.base import Backend, Device
 from shoal.backends.cpu import capabilities
 from shoal.backends.wasm.executable import WasmExecutable
-from shoal.backends.wasm.host import WasmHost
+from shoal.backends.wasm.wasm_runtime import WasmHost
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import Graph
 from shoal.kernels.lang.target import WASM

@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shoal.backends.base import Executable, Stats
-from shoal.backends.cpu.frame import PlanSizes
-from shoal.backends.launch_reports import index_fault_error
-from shoal.backends.wasm.host import Instance, WasmHost
+from shoal.backends.cpu.call_frame import PlanSizes
+from shoal.backends.launch_descriptions import index_fault_error
 from shoal.backends.wasm.module import STACK_TOP, FrameField, compile_module
+from shoal.backends.wasm.wasm_runtime import Instance, WasmHost
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.memory_plan import aligned_offsets
 from shoal.compiler.pipeline import LaunchPlan

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Sequence
 
 from shoal.backends.cpu.linker import symbol_name
-from shoal.backends.cpu.native_functions import NativeBuilder
+from shoal.backends.cpu.runtime_codegen import NativeBuilder
 from shoal.backends.cpu.target_machine import TargetMachine
 from shoal.backends.kernel_cache import DiskCache
 from shoal.backends.wasm import libm
@@ -20,7 +20,7 @@ from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.builder import Function, memory_at
 from shoal.kernels.lang.expr import as_expr
 from shoal.kernels.lang.target import WASM
-from shoal.kernels.specs.template import Template
+from shoal.kernels.specs.base import Template
 
 MACHINE = TargetMachine(
     "wasm32-unknown-unknown",

@@ -20,7 +20,7 @@ from shoal.ir import DType, Graph, Node, Shape, Size
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import exact_quotient, product
 from shoal.kernels.lang.layout import Layout, SubAxis, memoized
-from shoal.kernels.specs.body import STORE_OPS
+from shoal.kernels.specs.fused_ops import STORE_OPS
 from shoal.ops.reductions import Reduction
 
 MAX_FUSED_STEPS = 64

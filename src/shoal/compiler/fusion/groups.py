@@ -12,9 +12,9 @@ from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Node, Shape, Size
 from shoal.ir.sizes import exact_quotient, minimum
 from shoal.kernels.lang.layout import Layout, is_multiple
-from shoal.kernels.specs.body import STORE_OPS, Body, Step
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import STORE_OPS, Body, Step
 from shoal.kernels.specs.map_reduce import MapReduceSpec
-from shoal.kernels.specs.template import Access, Template
 
 START = (-1, 0)
 """A position in the launch order that comes before every fusion group's."""

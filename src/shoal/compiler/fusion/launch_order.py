@@ -14,7 +14,7 @@ from shoal.compiler.buffers import Buffer, Immediate, TensorView, size_hint
 from shoal.compiler.fusion.groups import START, Anchor, CountedLoop, FusedOp, FusionGroup, Launch
 from shoal.ir import Shape, Size
 from shoal.ir.sizes import names_within, product
-from shoal.kernels.specs.body import STORE_OPS
+from shoal.kernels.specs.fused_ops import STORE_OPS
 
 _MAX_EAGER_ELEMENTS = 16
 """A kernel on at most this many elements is scheduled as early as possible, so that it does not hold back the

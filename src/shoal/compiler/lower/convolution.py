@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.compiler.buffers import TensorView
-from shoal.compiler.lower.layout_rules import dense_rows, whole_buffer
 from shoal.compiler.lower.lowering import Lowering
+from shoal.compiler.lower.operand_constraints import dense_rows, whole_buffer
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.winograd_conv import WinogradConv
 from shoal.ir import DType, Node
 from shoal.ir.sizes import product
-from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.base import Access, Template
 from shoal.kernels.specs.convolution import DepthwiseSpec, WindowAxis, WinogradSpec
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 
 
 def lower_winograd(op: WinogradConv, node: Node, ctx: Lowering) -> TensorView:

@@ -9,7 +9,7 @@ from shoal.compiler.buffers import Buffer, Immediate, TensorView, axis_order, si
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.fuser import Fuser
 from shoal.compiler.fusion.groups import Anchor, CountedLoop, MakeSpec
-from shoal.compiler.lower.layout_rules import LayoutRule
+from shoal.compiler.lower.operand_constraints import LayoutRule
 from shoal.ir import DType, Graph, Node, Scalar, Shape, Size, Value
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import product

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.compiler.buffers import Buffer, TensorView, size_hint
-from shoal.compiler.lower import layout_rules as rules
+from shoal.compiler.lower import operand_constraints as rules
 from shoal.compiler.lower.lowering import Lowering, filled
 from shoal.compiler.passes.int8_matmul import Int8Matmul
 from shoal.compiler.passes.pack_weights import PackedMatmul
@@ -15,9 +15,9 @@ from shoal.ir.sizes import product
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
-from shoal.kernels.specs.template import Access, Template
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.linalg import Matmul
 

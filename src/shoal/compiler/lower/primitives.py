@@ -9,30 +9,30 @@ from collections.abc import Sequence
 from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, size_hint
 from shoal.compiler.lower import matmul
 from shoal.compiler.lower.convolution import lower_depthwise, lower_winograd
-from shoal.compiler.lower.layout_rules import any_layout, dense_rows
 from shoal.compiler.lower.lowering import Lowering, filled
+from shoal.compiler.lower.operand_constraints import any_layout, dense_rows
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.int8_matmul import Int8Matmul
+from shoal.compiler.passes.lower_sort import SortRows
 from shoal.compiler.passes.pack_weights import PackedMatmul, PreparedWeight
 from shoal.compiler.passes.quantized_matmul import QuantizedMatmul
-from shoal.compiler.passes.sorting import SortRows
 from shoal.compiler.passes.winograd_conv import WinogradConv
 from shoal.errors import ShoalError
 from shoal.ir import DType, Node, Op, Shape, Size, Value
 from shoal.ir.sizes import product
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.layout import Layout, SubAxis
-from shoal.kernels.specs.body import Body
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.kernels.specs.sort import SortSpec
-from shoal.kernels.specs.template import Access, Template
 from shoal.ops.concat import Concat
 from shoal.ops.creation import Constant, Iota, SizeOf, scalar_of
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose, Windows
 

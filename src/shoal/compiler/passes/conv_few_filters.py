@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from shoal.compiler.buffers import size_hint
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Graph, Node, Value, apply
 from shoal.ir.sizes import evaluate, product
 from shoal.ops.convolution import Conv
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.transform_rules import sum_of
 from shoal.ops.views import moveaxis, narrow
 
 _MIN_FMAS_PER_TAP = 32

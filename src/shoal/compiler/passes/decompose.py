@@ -9,7 +9,7 @@ from shoal.ir import Graph, Node, Value
 from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.rewrite import ValueMap, as_values, rewrite
 from shoal.ops.indexing import Scatter
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 
 
 class CompositeOrigin(str):

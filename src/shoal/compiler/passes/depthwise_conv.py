@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ops.convolution import Conv
 from shoal.ops.views import moveaxis

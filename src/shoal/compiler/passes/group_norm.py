@@ -7,7 +7,7 @@ first reduced per channel, and only those small results are combined by group.
 from __future__ import annotations
 
 from shoal.compiler.capabilities import Capabilities
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Graph, Node, Size, Value
 from shoal.ops.convolution import Conv
 from shoal.ops.normalization import LayerNorm

@@ -18,7 +18,7 @@ from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import SizeOf, scalar_of
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.loops import ENDLESS, Loop
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.views import Reshape, View
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.sizes import ceil_divide, evaluate, round_up
 from shoal.ops.concat import pad

@@ -15,7 +15,7 @@ from shoal.ops.concat import Concat, pad
 from shoal.ops.creation import Constant
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import BroadcastTo, Pad, Transpose, View, Windows
 

@@ -16,13 +16,13 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.ir import DType, Graph, Node, Value, apply
 from shoal.ir.rewrite import ValueMap, rewrite, use_counts
 from shoal.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SCALE, Gelu
+from shoal.ops.adaln import AdaLayerNorm, GatedResidual
 from shoal.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
 from shoal.ops.creation import scalar_of
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.linalg import Matmul
 from shoal.ops.logic import NotEqual, Where
 from shoal.ops.maths import Erf, Sqrt, Tanh
-from shoal.ops.modulation import AdaLayerNorm, GatedResidual
 from shoal.ops.normalization import LayerNorm, RmsNorm, Softmax
 from shoal.ops.reductions import Mean, Sum
 from shoal.ops.views import BroadcastTo

@@ -12,8 +12,8 @@ from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Divide, Multiply, Power
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant, Iota, constant, scalar_of
-from shoal.ops.evaluate import evaluate_node
-from shoal.ops.operands import Cast
+from shoal.ops.numpy_interpreter import evaluate_node
+from shoal.ops.promotion import Cast
 from shoal.ops.views import BroadcastTo, Reshape, Transpose, View, broadcast_to, reshape, transpose
 
 MAX_FOLDED_ELEMENTS = 1 << 20

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.compiler.buffers import size_hint
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values, panels_of
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, apply
 from shoal.ir.sizes import evaluate, product
 from shoal.kernels.specs.convolution import FILTER_TRANSFORM, POINTS, TAPS

@@ -12,7 +12,7 @@ from shoal.formats.onnx.registry import require
 from shoal.formats.onnx.schema import ModelProto, TensorProto
 from shoal.formats.onnx.shape_folding import MAX_FOLDED_ELEMENTS, ShapeFolder, is_small, is_too_complex
 from shoal.formats.onnx.tensors import ExternalDataLocator, TensorReader, wrap_low_precision
-from shoal.formats.onnx.values import OnnxValue, as_tensor
+from shoal.formats.onnx.value_kinds import OnnxValue, as_tensor
 from shoal.ir import Array, Dim, DType, Graph, Size, Value
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.graph import unused_name

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shoal import ops
-from shoal.formats.onnx.values import LowPrecision
+from shoal.formats.onnx.value_kinds import LowPrecision
 from shoal.ir import Array, DType, Value
 from shoal.ops.creation import Constant
 

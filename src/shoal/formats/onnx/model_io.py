@@ -13,12 +13,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
-from shoal.formats.onnx import low_precision, schema, values
+from shoal.formats.file_io import error_context
+from shoal.formats.onnx import low_precision, schema, value_kinds
 from shoal.formats.onnx.registry import require
 from shoal.formats.onnx.schema import GraphProto, TypeProto, ValueInfoProto
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
-from shoal.formats.onnx.values import DynamicSequence, EmptyOptional, LowPrecision, OnnxValue, StaticSequence
+from shoal.formats.onnx.value_kinds import (
+    DynamicSequence,
+    EmptyOptional,
+    LowPrecision,
+    OnnxValue,
+    StaticSequence,
+)
 from shoal.ir import Array, DType, Graph, Size, Value, sizes
 from shoal.ir.graph import unused_name
 
@@ -67,7 +73,7 @@ class ModelInputs:
         if declared.optional_type:
             return EmptyOptional() if feed is None else self._declare(name, container.elem_type, feed)
         elements = (self._declare(key, container.elem_type, x) for key, x in _named_elements(name, feed))
-        return StaticSequence(tuple(values.as_tensor(x, "an element") for x in elements))
+        return StaticSequence(tuple(value_kinds.as_tensor(x, "an element") for x in elements))
 
     def _declare_tensor(self, name: str, declared: schema.TypeProtoTensor, feed: Any) -> OnnxValue:
         if declared.shape is not None:
@@ -118,7 +124,7 @@ def flatten_output(output: OnnxValue) -> Sequence[Value]:
             return elements
         case DynamicSequence(tensor) | LowPrecision(tensor):
             return [tensor]
-    return [values.as_tensor(output, "an output")]
+    return [value_kinds.as_tensor(output, "an output")]
 
 
 def unflatten_output(output: OnnxValue, arrays: Iterator[Array]) -> Array | list[Array] | None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.files import corrupt, truncated
+from shoal.formats.file_io import corrupt, truncated
 from shoal.ir import Array
 from shoal.system import require_memory
 

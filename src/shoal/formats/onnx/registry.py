@@ -30,7 +30,7 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.formats.onnx.schema import AttributeProto
 from shoal.formats.onnx.tensors import dtype_of
-from shoal.formats.onnx.values import OnnxValue, as_tensor
+from shoal.formats.onnx.value_kinds import OnnxValue, as_tensor
 from shoal.ir import Array, Size, Value
 
 Ints: TypeAlias = Sequence[int]

@@ -13,7 +13,7 @@ from shoal.formats.onnx import model_io, validate
 from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS, Attributes, bind, require
 from shoal.formats.onnx.schema import FunctionProto, GraphProto, NodeProto
-from shoal.formats.onnx.values import OnnxValue, along_axis, as_tensor, map_tensors
+from shoal.formats.onnx.value_kinds import OnnxValue, along_axis, as_tensor, map_tensors
 from shoal.ir import Array, Graph, Size, Value
 from shoal.ir.sizes import surely_at_least
 from shoal.ir.types import Requirement

@@ -25,7 +25,7 @@ from shoal import ops
 from shoal.ir import Array, Dim, DType, Graph, Node, Size, TensorType, Value, sizes
 from shoal.ir.types import Requirement
 from shoal.ops.creation import Constant, SizeOf, size_of
-from shoal.ops.evaluate import evaluate_node
+from shoal.ops.numpy_interpreter import evaluate_node
 
 MAX_FOLDED_ELEMENTS = 256
 

@@ -8,11 +8,11 @@ from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 from shoal.errors import ShoalError
-from shoal.formats.files import checked_nbytes, error_context, map_file, view_array
+from shoal.formats.file_io import checked_nbytes, error_context, map_file, view_array
 from shoal.formats.onnx import low_precision
 from shoal.formats.onnx.protobuf import decode_varints
 from shoal.formats.onnx.schema import TensorProto
-from shoal.formats.onnx.values import LowPrecision
+from shoal.formats.onnx.value_kinds import LowPrecision
 from shoal.ir import Array, DType, Value
 
 ExternalDataLocator: TypeAlias = Callable[[str], Path]

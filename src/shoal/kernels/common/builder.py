@@ -12,7 +12,7 @@ from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, select
 from shoal.kernels.lang.layout import Axis, Layout, SubAxis
 from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import RUNTIME_OFFSET, Access, runtime_offset
+from shoal.kernels.specs.base import RUNTIME_OFFSET, Access, runtime_offset
 
 
 class Point(NamedTuple):

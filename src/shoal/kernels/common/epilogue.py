@@ -11,7 +11,7 @@ from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.kernels.specs.body import STORE_OPS, Body, body_steps, required_steps
+from shoal.kernels.specs.fused_ops import STORE_OPS, Body, body_steps, required_steps
 
 StepValues: TypeAlias = dict[int, Expr]
 """The expressions computed so far for a kernel's body, keyed by step index."""

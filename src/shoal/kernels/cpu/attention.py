@@ -35,7 +35,7 @@ from shoal.kernels.lang.expr import (
     vmax,
 )
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 KEY_BLOCK = 256
 _MIN_TASK_FMAS = 1 << 17

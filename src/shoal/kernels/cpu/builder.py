@@ -26,7 +26,7 @@ from shoal.kernels.lang.expr import (
 )
 from shoal.kernels.lang.layout import Layout, SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
 
 COUNT_TASKS = -1
 """The task number that asks a CPU kernel to do no work and return how many tasks it has."""

@@ -32,7 +32,7 @@ from shoal.kernels.lang.expr import (
 from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 MAX_QUERIES = 3
 KEY_BLOCK = 64

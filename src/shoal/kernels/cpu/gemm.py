@@ -24,8 +24,8 @@ from shoal.kernels.cpu.microkernel import UNROLL
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.expr import Expr, Index, as_expr, cdiv, imax, imin
 from shoal.kernels.lang.target import CACHE_LINE
+from shoal.kernels.specs.base import Access
 from shoal.kernels.specs.matmul import MatmulSpec
-from shoal.kernels.specs.template import Access
 
 _MIN_TASK_FMAS = 1 << 17
 _BLOCK_TILES = 48

@@ -13,14 +13,14 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import round_up
 from shoal.kernels.common.builder import Point, next_power_of_two, unravel
 from shoal.kernels.common.epilogue import StepValues, emit_steps, prefetch_rows
-from shoal.kernels.common.reduction_passes import ReductionPasses
+from shoal.kernels.common.multipass_reduction import ReductionPasses
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import stop_if_interrupted, task_range, vector_loop
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.elementwise import EXPENSIVE
 from shoal.kernels.lang.expr import Index, as_expr, cdiv, imin, reduce_lanes, select
 from shoal.kernels.lang.layout import is_multiple
-from shoal.kernels.specs.body import STORE_OPS, accumulated_rows, body_steps, required_steps
+from shoal.kernels.specs.fused_ops import STORE_OPS, accumulated_rows, body_steps, required_steps
 from shoal.kernels.specs.map_reduce import INNER, REDUCED, MapReduceSpec
 
 _MIN_TASK_STEPS = 1 << 16

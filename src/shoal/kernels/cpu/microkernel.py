@@ -29,7 +29,7 @@ from shoal.kernels.lang.expr import (
     transpose_8x4,
 )
 from shoal.kernels.lang.layout import Axis, is_multiple
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 UNROLL = 4
 _MAX_FULL_UNROLL = 8

@@ -40,7 +40,8 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
         return [(I32, elements // 4), (F32, 2 * elements // self.op.block.group)]
 
     def prepare_panel(self, k: KernelBuilder, panel: Memory) -> None:
-        """Unpack a panel's quantised blocks into scratch memory, if more than two rows share the cost."""
+        """Unpack a panel of quantised weights into scratch memory, if more than two rows of activations will
+        reuse it."""
         with k.when(k.size(self.op.size_m) > _MAX_ROWS_WITHOUT_UNPACKING):
             for group, parts in self._packed_groups(k, panel, None):
                 for part in parts:

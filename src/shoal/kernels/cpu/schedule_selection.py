@@ -20,12 +20,12 @@ from shoal.kernels.cpu.sort import SortSchedule
 from shoal.kernels.cpu.winograd_conv import WinogradSchedule
 from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.attention import AttentionSpec
+from shoal.kernels.specs.base import Template
 from shoal.kernels.specs.convolution import DepthwiseSpec, WinogradSpec
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.kernels.specs.sort import SortSpec
-from shoal.kernels.specs.template import Template
 
 
 @functools.singledispatch

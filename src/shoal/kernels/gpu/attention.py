@@ -22,7 +22,7 @@ from shoal.kernels.gpu.tiles import GRID_SIDE, LANES, TILE_SIZE, Accumulators, T
 from shoal.kernels.lang.expr import Expr, Index, fma, imin, literal, reduce_lanes, select, vector, vmax
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 MAX_HEAD_DIM = THREADS
 """The largest head_dim of values that GPU attention supports. The output accumulators stay in registers, so

@@ -21,7 +21,7 @@ from shoal.kernels.lang.builder import Function, Memory, storage_dtype
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, imin, literal, select, vector
 from shoal.kernels.lang.layout import Layout, SubAxis, is_multiple
 from shoal.kernels.lang.target import Target
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 I32 = DType.int32
 THREADS = 256

@@ -16,8 +16,8 @@ from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, fma, imin, literal, reduce_lanes
 from shoal.kernels.lang.layout import Layout, canonical_axis
+from shoal.kernels.specs.base import Access
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
-from shoal.kernels.specs.template import Access
 
 F32, I32 = DType.float32, DType.int32
 QUANT_PANEL = TARGET.tile_width(F32)

@@ -11,11 +11,11 @@ from shoal.ir import Shape, Size
 from shoal.ir.sizes import ceil_divide, product
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import StepValues, emit_steps
-from shoal.kernels.common.reduction_passes import ReductionPasses
+from shoal.kernels.common.multipass_reduction import ReductionPasses
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.lang.builder import Variable
 from shoal.kernels.lang.expr import Expr, Index, imin, reduce_lanes, select
-from shoal.kernels.specs.body import STORE_OPS, Body, accumulated_rows, body_steps
+from shoal.kernels.specs.fused_ops import STORE_OPS, Body, accumulated_rows, body_steps
 from shoal.kernels.specs.map_reduce import INNER, REDUCED
 
 _MAX_REGISTER_VECTORS = 9

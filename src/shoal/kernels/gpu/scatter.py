@@ -13,8 +13,8 @@ from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder
 from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import Expr, fp_fence, literal, select
 from shoal.kernels.lang.layout import Layout
+from shoal.kernels.specs.base import Access
 from shoal.kernels.specs.scatter import ScatterSpec
-from shoal.kernels.specs.template import Access
 
 _MAX_PARTITIONS = 64
 

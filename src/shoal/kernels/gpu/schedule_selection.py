@@ -17,11 +17,11 @@ from shoal.kernels.gpu.scatter import PartitionedScatter
 from shoal.kernels.gpu.tiles import TILE_SIZE
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
-from shoal.kernels.specs.body import Step, body_steps
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.scatter import MAX_PLAIN_SUM, ScatterSpec
-from shoal.kernels.specs.template import Access, Template
 
 SizeEvaluator: TypeAlias = Callable[[Size], int]
 """A function that gives a possibly dynamic size's value in the current run."""

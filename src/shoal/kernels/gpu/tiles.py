@@ -17,8 +17,8 @@ from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, as_expr, imin, literal, select
 from shoal.kernels.lang.layout import is_multiple
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
+from shoal.kernels.specs.fused_ops import Body
 
 GRID_SIDE, LANES = 16, 4
 """A GEMM workgroup is a grid of 16x16 threads, and each thread computes 4x4 adjacent outputs of a subtile."""

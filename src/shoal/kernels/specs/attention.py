@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shoal.ir import DType, Size
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from shoal.ir import Size
 from shoal.ir.sizes import ceil_divide
 from shoal.kernels.lang.expr import Index
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 
 POINTS, TAPS = 16, 9
 """Winograd F(2x2, 3x3) has 4 x 4 points in its transform domain, for a filter of 3 x 3 taps."""

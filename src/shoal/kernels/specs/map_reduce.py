@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from shoal.ir import Size
 from shoal.kernels.lang.elementwise import PRIMITIVES
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Template
+from shoal.kernels.specs.base import Template
+from shoal.kernels.specs.fused_ops import Body
 
 REDUCED, INNER = 1, 2
 """The positions of the reduced and the inner axis in a map-reduce kernel's [outer, reduced, inner] domain."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat
 from shoal.ir.sizes import product
-from shoal.kernels.specs.body import Body
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.fused_ops import Body
 
 
 @dataclass(frozen=True)

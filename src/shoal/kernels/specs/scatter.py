@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import product
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
 
 MAX_PLAIN_SUM = 4096
 """A float32 scatter-add with more updates than this along its axis limits its accumulated rounding error, by

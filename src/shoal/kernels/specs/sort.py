@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shoal.ir import Size
 from shoal.ir.sizes import product
-from shoal.kernels.specs.template import Access, Template
+from shoal.kernels.specs.base import Access, Template
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from shoal.errors import ShoalError
-from shoal.llm.chat import cost_checks
+from shoal.llm.chat import jinja_guards
 from shoal.llm.chat.resource_limits import Budget, MeteredIterator, current
 
 MAX_SOURCE = 1 << 18
@@ -94,7 +94,7 @@ class _MeteredFormatter(SandboxedFormatter):
 
     def format_field(self, value: Any, format_spec: str) -> str:
         budget = current()
-        cost_checks.format_field(budget, format_spec)
+        jinja_guards.format_field(budget, format_spec)
         text = budget.track(format(value, format_spec))
         self._size += len(text)
         budget.check_size(self._size)
@@ -123,12 +123,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.add_extension(_MeteredLexer)
         self.filters = {name: _filter(name, each) for name, each in {**self.filters, **filters}.items()}
         self.filters |= {"<track>": _track, "<output>": _output}
-        self.tests = {name: _metered(each, cost_checks.TESTS.get(name)) for name, each in self.tests.items()}
+        self.tests = {name: _metered(each, jinja_guards.TESTS.get(name)) for name, each in self.tests.items()}
         self.binop_table = {
-            name: _metered(each, cost_checks.OPERATORS.get(name)) for name, each in self.binop_table.items()
+            name: _metered(each, jinja_guards.OPERATORS.get(name)) for name, each in self.binop_table.items()
         }
         self.globals |= {**globals, "namespace": _Namespace}
-        for name, check in cost_checks.GLOBALS.items():
+        for name, check in jinja_guards.GLOBALS.items():
             # Wrapping the global `dict` also hides methods such as `dict.clear`, which could mutate a dict.
             self.globals[name] = _metered(self.globals[name], check)
         self.globals["dict"].fromkeys = self.wrap_str_format(dict.fromkeys)  # type: ignore[attr-defined]
@@ -166,7 +166,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """
         if not isinstance(value, types.MethodType | types.BuiltinMethodType):
             return None
-        if check := cost_checks.METHODS.get(value.__name__):
+        if check := jinja_guards.METHODS.get(value.__name__):
             return _metered(value, lambda budget, /, *args, **kw: check(budget, value.__self__, *args, **kw))
         if (formatting := super().wrap_str_format(value)) is None:
             return None
@@ -190,7 +190,7 @@ def _output(context: Context, value: Any) -> Any:
     return value
 
 
-def _metered(function: Any, check: cost_checks.Check | None) -> Callable[..., Any]:
+def _metered(function: Any, check: jinja_guards.Check | None) -> Callable[..., Any]:
     """Wrap a function so that `check` runs before it, and its result is charged to the budget."""
     skipped = _injected_arguments(function)
 
@@ -209,7 +209,7 @@ def _metered(function: Any, check: cost_checks.Check | None) -> Callable[..., An
 
 def _filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a Jinja filter in its budget check. One that iterates over its input is also metered per item."""
-    metered, subject = _metered(function, cost_checks.FILTERS.get(name)), _injected_arguments(function)
+    metered, subject = _metered(function, jinja_guards.FILTERS.get(name)), _injected_arguments(function)
     if name not in _ITERATING_FILTERS:
         return metered
 

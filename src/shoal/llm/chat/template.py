@@ -91,7 +91,8 @@ def _is_message(item: Any) -> bool:
 
 
 def _normalized(message: dict[str, Any]) -> dict[str, Any]:
-    """A message without its None values, and with any reasoning text under both keys that templates read."""
+    """A chat message without its None values. Any reasoning text is put under both `thinking` and
+    `reasoning_content`, since templates differ in which key they read."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in message:

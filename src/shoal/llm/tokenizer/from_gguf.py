@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers
 
 from shoal.errors import ShoalError
-from shoal.formats.config import ConfigReader
+from shoal.formats.model_config import ConfigReader
 from shoal.ir import Array
 from shoal.llm.tokenizer.base import QWEN2_PATTERN, SPACE, Tokenizer, library_errors, use_byte_level
 

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
+from shoal.formats.file_io import error_context
 from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.llm.tokenizer.base import QWEN2_PATTERN, SPACE, Tokenizer, library_errors, use_byte_level
 

@@ -16,10 +16,10 @@ from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.addresses import ALL_INTERFACES, Address, parse_address, parse_peers
 from shoal.mesh.transport.messages import MAX_NAME_LENGTH, MAX_WORLD, Hello, check_name
-from shoal.ops.operands import argument_error, real
-from shoal.system.polling import deadline_after
+from shoal.ops.promotion import argument_error, real
+from shoal.system.backoff import deadline_after
 from shoal.terminal import LogFn, deduplicated
-from shoal.train.validation import checked_int
+from shoal.train.argument_checks import checked_int
 
 if TYPE_CHECKING:
     from shoal.mesh.transport.zmq_links import LinkManager

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
+from shoal.formats.file_io import error_context
 from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.transport.addresses import Address, parse_address
 from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, check_name, is_valid_name, pack, unpack

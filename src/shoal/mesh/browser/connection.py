@@ -25,8 +25,8 @@ from websockets.frames import CloseCode
 from websockets.sync.connection import Connection
 
 from shoal.errors import ShoalError
-from shoal.formats import records
-from shoal.formats.files import error_context
+from shoal.formats import json_structs
+from shoal.formats.file_io import error_context
 from shoal.mesh.transport import auth
 from shoal.mesh.transport.zmq_links import HEARTBEAT_TIMEOUT_SECONDS, MAX_CHUNK_BYTES
 from shoal.terminal import escape
@@ -53,12 +53,12 @@ def token_proof(token: str, challenge: str) -> str:
     return auth.derive_key(token, f"tab {challenge}").hex()
 
 
-def parse_record(cls: type[records.Record], text: str | bytes | bytearray) -> records.Record:
+def parse_record(cls: type[json_structs.Record], text: str | bytes | bytearray) -> json_structs.Record:
     """Decode a JSON record from a tab, after checking its size."""
     with error_context("the browser's message is malformed"):
         if len(text) > _MAX_JSON_BYTES:
             raise ShoalError(f"its record has {len(text)} bytes, and the limit is {_MAX_JSON_BYTES}")
-        return records.loads(cls, text)
+        return json_structs.loads(cls, text)
 
 
 def shutdown_socket(sock: socket.socket) -> None:

@@ -17,7 +17,7 @@ from websockets.http11 import Request, Response
 from websockets.sync.server import Server, ServerConnection, serve
 
 from shoal.errors import ShoalError
-from shoal.formats.files import PathLike, path_str
+from shoal.formats.file_io import PathLike, path_str
 from shoal.mesh.browser.connection import HANDSHAKE_SECONDS, MAX_FRAME_BYTES, TabConnection
 from shoal.terminal import LogFn
 

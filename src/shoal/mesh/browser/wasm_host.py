@@ -13,8 +13,8 @@ import struct
 import weakref
 from dataclasses import dataclass
 
-from shoal.backends.wasm.host import MAX_MEMORY, Instance, WasmHost
 from shoal.backends.wasm.module import STACK_TOP
+from shoal.backends.wasm.wasm_runtime import MAX_MEMORY, Instance, WasmHost
 from shoal.errors import ShoalError
 from shoal.mesh.browser.connection import TabConnection, parse_record
 from shoal.system import format_bytes

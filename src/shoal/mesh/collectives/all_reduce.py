@@ -26,7 +26,7 @@ from shoal.backends.cpu.all_reduce import (
     Mailbox,
     shared_memory_all_reduce,
 )
-from shoal.backends.cpu.native_functions import native, words
+from shoal.backends.cpu.runtime_codegen import native, words
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE

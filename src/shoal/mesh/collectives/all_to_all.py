@@ -18,7 +18,7 @@ from shoal.kernels.lang.target import CACHE_LINE
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.doorbell import atomic_exchange
-from shoal.system.polling import SPIN_SECONDS, pause
+from shoal.system.backoff import SPIN_SECONDS, pause
 from shoal.system.shared_memory import SharedMemory, host_identity
 
 _MIN_SHARED_BYTES = 64 << 10

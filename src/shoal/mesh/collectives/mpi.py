@@ -17,7 +17,7 @@ from mpi4py import MPI
 from shoal.ir import Array
 from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
 from shoal.mesh.transport.messages import MAX_NAME_LENGTH, Channel
-from shoal.system.polling import wait_for
+from shoal.system.backoff import wait_for
 from shoal.terminal import log
 
 _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}

@@ -19,7 +19,7 @@ import numpy as np
 
 from shoal.backends.dlpack import gpu_index_of
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
+from shoal.formats.file_io import error_context
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array, as_dtype
 from shoal.mesh.transport import messages as m

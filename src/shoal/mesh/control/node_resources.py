@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from shoal import backends
-from shoal.formats.files import PathLike
+from shoal.formats.file_io import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.control.graph_bundle import GraphBundle
@@ -18,7 +18,7 @@ from shoal.plan.cost.hardware import Machine
 from shoal.session import Session
 from shoal.system import require_memory, usable_memory
 from shoal.system.cores import pinned_cores
-from shoal.system.host import platform_name
+from shoal.system.platform_info import platform_name
 from shoal.system.shared_memory import host_identity
 
 

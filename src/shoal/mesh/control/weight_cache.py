@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.formats import weight_uri
-from shoal.formats.files import PathLike, checked_nbytes, map_file, path_str, view_array
+from shoal.formats.file_io import PathLike, checked_nbytes, map_file, path_str, view_array
 from shoal.ir import Array
 from shoal.mesh.transport.messages import TensorDict, TensorDigest
 from shoal.system import atomic_path, cache_folder, release_pages

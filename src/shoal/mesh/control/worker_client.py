@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal import progress
 from shoal.errors import ShoalError
-from shoal.formats.files import error_context
+from shoal.formats.file_io import error_context
 from shoal.mesh.collectives.all_reduce import MAX_ROW_BYTES, SharedMemoryAllReduce
 from shoal.mesh.collectives.process_group import ProcessGroup, RankLostError
 from shoal.mesh.control.graph_bundle import GraphBundle, push_batches, total_bytes

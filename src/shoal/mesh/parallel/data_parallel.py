@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shoal.formats import shoal_file
-from shoal.formats.files import PathLike
+from shoal.formats.file_io import PathLike
 from shoal.ir import Array, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate
@@ -19,16 +19,16 @@ from shoal.mesh.control.graph_bundle import GraphBundle
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel.replica import CONSTANTS, DATA, MODEL, SCALARS, SLOTS, Replica
 from shoal.mesh.transport import messages as m
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 from shoal.runtime.inputs import unknown_name
+from shoal.train.argument_checks import checked_int
+from shoal.train.data_samplers import DistributedSampler, row_count
 from shoal.train.loop import resume
 from shoal.train.optimizers import Optimizer
 from shoal.train.random import KEY_INPUT
-from shoal.train.samplers import DistributedSampler, row_count
 from shoal.train.sharded_step import GradientBuckets
 from shoal.train.step_graphs import slot_name
 from shoal.train.trainer import Metrics, Trainer, training_state
-from shoal.train.validation import checked_int
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from shoal.plan.partition.tensor_parallel import shards
 from shoal.plan.placement import Plan, RankGroup
 from shoal.runtime.inputs import check_inputs, unknown_name
 from shoal.terminal import escape_lines
-from shoal.train.validation import checked_int
+from shoal.train.argument_checks import checked_int
 
 ShardFn: TypeAlias = Callable[[Graph, Sequence[float]], Sequence[Graph]]
 """A function that splits a stage's graph into tensor-parallel shards, given each rank's share of the work."""

@@ -8,16 +8,16 @@ from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.formats import shoal_file
-from shoal.formats.files import PathLike
+from shoal.formats.file_io import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
 from shoal.mesh.control.weight_cache import SharedFolders, bytes_of
 from shoal.mesh.transport.messages import LoadJob, RankReport, TensorDict
 from shoal.ops.random import derive_keys
 from shoal.session import Session
+from shoal.train.data_samplers import DistributedSampler
 from shoal.train.loop import fit
 from shoal.train.random import KEY_INPUT
-from shoal.train.samplers import DistributedSampler
 from shoal.train.sharded_step import WEIGHT, ShardedStep
 from shoal.train.trainer import Metrics, Trainer, distribute, worker_trainer
 

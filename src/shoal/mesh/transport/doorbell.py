@@ -12,7 +12,7 @@ def atomic_exchange() -> Callable[[int, int, int], int]:
     value also sees everything that was written before it.
     """
     from shoal.backends.cpu.all_reduce import wait_and_exchange
-    from shoal.backends.cpu.native_functions import native
+    from shoal.backends.cpu.runtime_codegen import native
 
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
         native(wait_and_exchange)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from shoal.errors import ShoalError
-from shoal.formats import records, safetensors
-from shoal.formats.files import error_context
+from shoal.formats import json_structs, safetensors
+from shoal.formats.file_io import error_context
 from shoal.ir import Array, DType
 from shoal.plan.cost.hardware import Machine
 from shoal.system.shared_memory import SharedMemory
@@ -69,7 +69,7 @@ def check_name(name: str) -> None:
 
 
 def pack(message: WireMessage, tensors: Mapping[str, Array] | None = None) -> bytes:
-    return safetensors.as_bytes(tensors or {}, {"kind": message.kind, "fields": records.dumps(message)})
+    return safetensors.as_bytes(tensors or {}, {"kind": message.kind, "fields": json_structs.dumps(message)})
 
 
 def unpack(data: bytes | memoryview, *types: type[MessageT]) -> tuple[MessageT, TensorDict]:
@@ -81,7 +81,7 @@ def unpack(data: bytes | memoryview, *types: type[MessageT]) -> tuple[MessageT, 
         by_kind = {cls.kind: cls for cls in types}
         if (kind := metadata.get("kind", "")) not in by_kind:
             raise ShoalError(f"expected {' or '.join(by_kind)}, and found {kind[:40]!r}")
-        return records.loads(by_kind[kind], metadata.get("fields", "")), tensors
+        return json_structs.loads(by_kind[kind], metadata.get("fields", "")), tensors
 
 
 def payload_array(tensors: TensorDict) -> Array:

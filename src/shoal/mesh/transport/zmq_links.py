@@ -49,8 +49,8 @@ _MAX_ZMQ_MESSAGE_BYTES = 16 << 20
 _HEADER = struct.Struct("<HBBHHIQ")
 """A frame's header: the protocol version, then the fields of `WireFrame` other than the payload.
 
-The first two fields and the value of `FrameKind.REFUSE` never change, so that any two versions can tell each
-other that they are incompatible.
+The position of the protocol version and the frame kind, and the value of `FrameKind.REFUSE`, never change, so
+that any two versions of Shoal can tell each other that they are incompatible.
 """
 _HANDSHAKE_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 """The socket events after which ZeroMQ does not try to reconnect."""

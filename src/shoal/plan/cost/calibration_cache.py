@@ -14,8 +14,8 @@ from pathlib import Path
 from shoal.backends import device_traits
 from shoal.backends.base import Device
 from shoal.errors import ShoalError
-from shoal.formats import records
-from shoal.formats.files import map_file
+from shoal.formats import json_structs
+from shoal.formats.file_io import map_file
 from shoal.plan import ACCELERATOR, accelerator_files, calibration_folder
 from shoal.plan.cost.hardware import Machine, why_unranked
 from shoal.system import atomic_path
@@ -25,7 +25,7 @@ def save(device: Device, machine: Machine) -> None:
     with contextlib.suppress(OSError):
         calibration_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_path(_path(device, machine.device.threads), durable=False) as scratch:
-            scratch.write_text(records.dumps(machine))
+            scratch.write_text(json_structs.dumps(machine))
 
 
 def find(device: Device, threads: int) -> Machine | None:
@@ -44,7 +44,7 @@ def accelerators() -> list[Machine]:
 
 def _read(path: Path) -> Machine | None:
     try:
-        machine = records.loads(Machine, bytes(map_file(path)))
+        machine = json_structs.loads(Machine, bytes(map_file(path)))
     except ShoalError:
         return None
     return None if why_unranked(machine.device) else machine

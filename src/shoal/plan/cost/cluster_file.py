@@ -12,8 +12,8 @@ from collections.abc import Collection
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.formats import records
-from shoal.formats.files import PathLike, error_context, map_file, path_str
+from shoal.formats import json_structs
+from shoal.formats.file_io import PathLike, error_context, map_file, path_str
 from shoal.plan.cost.hardware import MAX_MACHINES, Cluster, DeviceProfile, LinkProfile, Machine
 
 MAX_FILE_BYTES = 16 << 20
@@ -35,7 +35,7 @@ def read_machines(path: PathLike) -> Cluster:
                 bytes(data),
                 object_pairs_hook=_parse_object,
                 parse_float=_parse_number,
-                parse_int=records.parse_int,
+                parse_int=json_structs.parse_int,
             )
         except (ValueError, RecursionError) as error:
             raise ShoalError(f"it is not valid JSON: {error}") from None
@@ -44,7 +44,7 @@ def read_machines(path: PathLike) -> Cluster:
 
 def describe(machine: Machine) -> dict[str, Any]:
     """The entry for a machine in a cluster file, which `read_machines` reads back as the same machine."""
-    profile = {key: x for key, x in records.encode(machine.device).items() if key != "name"}
+    profile = {key: x for key, x in json_structs.encode(machine.device).items() if key != "name"}
     return {"name": machine.name, "memory": machine.memory, "device": machine.device.name} | profile
 
 
@@ -79,11 +79,11 @@ def _machines(entry: Any, first_rank: int) -> list[Machine]:
     _check_keys(entry, [*_MACHINE_KEYS, *DeviceProfile.__annotations__])
     profile = {key: x for key, x in entry.items() if key not in _MACHINE_KEYS}
     with error_context("device"):
-        device_name = records.decode(str, entry.get("device", "cpu"))
-    device = records.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | profile)
+        device_name = json_structs.decode(str, entry.get("device", "cpu"))
+    device = json_structs.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | profile)
     optional = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
     fields = {"name": f"rank {first_rank}", "memory": _parse_memory(entry.get("memory"))} | optional
-    machine = records.decode(Machine, fields | {"device": records.encode(device)})
+    machine = json_structs.decode(Machine, fields | {"device": json_structs.encode(device)})
     if type(count := entry.get("count", 1)) is not int or not 1 <= count <= MAX_MACHINES - first_rank:
         raise ShoalError(f"count is {reprlib.repr(count)}, and a file has from 1 to {MAX_MACHINES} machines")
     if count == 1:
@@ -117,7 +117,7 @@ def _rank_of(name: Any, ranks: dict[str, int]) -> int:
 def _link(entry: Any, *others: str) -> LinkProfile:
     _check_keys(entry, [*others, *LinkProfile.__annotations__])
     fields = {key: x for key, x in entry.items() if key not in others}
-    return records.decode(LinkProfile, {"calibration": "default"} | fields)
+    return json_structs.decode(LinkProfile, {"calibration": "default"} | fields)
 
 
 def _slower_link(a: LinkProfile | None, b: LinkProfile | None) -> LinkProfile | None:

@@ -21,10 +21,10 @@ from shoal.ops.elementwise import Elementwise
 from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.int8 import IntegerMatmul
 from shoal.ops.linalg import Matmul
-from shoal.ops.operands import Cast
+from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
+from shoal.ops.sliding_window import WindowOp
 from shoal.ops.views import Pad, View
-from shoal.ops.window import WindowOp
 from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmKind, why_invalid
 
 _ELEMENT_FLOPS = {"divide": 4, "sqrt": 4, "rms_norm": 8, "layer_norm": 12, "power": 48, "softplus": 48} | (

@@ -11,7 +11,7 @@ from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import ValueMap, rewrite, use_counts
 from shoal.ir.sizes import evaluate, exact_quotient
 from shoal.ops.concat import concatenate
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.transform_rules import sum_of
 from shoal.ops.views import Reshape, narrow
 
 

@@ -17,7 +17,7 @@ from shoal.ir.rewrite import ValueMap, replay
 from shoal.ir.sizes import evaluate, named, names_within
 from shoal.ir.verify import input_dimensions
 from shoal.ops.elementwise import Elementwise
-from shoal.ops.operands import Cast, argument_error, integer
+from shoal.ops.promotion import Cast, argument_error, integer
 from shoal.ops.views import View
 from shoal.plan import checked_sizes
 from shoal.plan.cost.cost_model import flops

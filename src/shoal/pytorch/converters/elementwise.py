@@ -14,7 +14,7 @@ from shoal.ir import DType, Value
 from shoal.ops import trigonometry
 from shoal.ops.activations import Gelu
 from shoal.ops.creation import scalar_of
-from shoal.ops.operands import Operand
+from shoal.ops.promotion import Operand
 from shoal.pytorch.converters.registry import FxContext, converts
 
 

@@ -60,7 +60,8 @@ def _to_accumulator(ctx: FxContext, x: Value) -> Value:
 
 @converts("prod")
 def _product(ctx: FxContext, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    """Multiply floats in float64: the order differs from eager mode's, so a partial product may overflow."""
+    """Converts `torch.prod`, multiplying floats in float64. Shoal multiplies the elements in another order
+    than PyTorch's eager mode, so in float32 a partial product could overflow where PyTorch's does not."""
     return ops.prod(_to_accumulator(ctx, x), _axes(x, dim))
 
 

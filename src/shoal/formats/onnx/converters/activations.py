@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from shoal import ops
 from shoal.formats.onnx.registry import converts
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import Value
 from shoal.ops.trigonometry import expm1
 

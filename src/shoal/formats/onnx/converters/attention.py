@@ -8,7 +8,7 @@ from shoal import ops
 from shoal.formats.onnx.registry import converts, one_of, require
 from shoal.formats.onnx.schema import GraphProto
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import as_tensor, widened
+from shoal.formats.onnx.value_kinds import as_tensor, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum
 from shoal.ops.creation import size_of

@@ -10,7 +10,13 @@ from shoal.errors import ShoalError
 from shoal.formats.onnx.registry import Ints, converts, require
 from shoal.formats.onnx.schema import GraphProto
 from shoal.formats.onnx.scope import NodeContext, Scope
-from shoal.formats.onnx.values import CarriedSequence, DynamicSequence, OnnxValue, StaticSequence, as_tensor
+from shoal.formats.onnx.value_kinds import (
+    CarriedSequence,
+    DynamicSequence,
+    OnnxValue,
+    StaticSequence,
+    as_tensor,
+)
 from shoal.ir import DType, Graph, Shape, Size, TensorType, Value, sizes
 from shoal.ir.rewrite import live_nodes
 from shoal.ops import concatenate, flip, moveaxis, stack

@@ -8,12 +8,12 @@ from shoal import ops
 from shoal.formats.onnx import qdq
 from shoal.formats.onnx.registry import Attributes, Ints, Sizes, bind, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import along_axis, widened
+from shoal.formats.onnx.value_kinds import along_axis, widened
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.pooling import MaxPool, sum_pool
+from shoal.ops.sliding_window import same_padding
 from shoal.ops.views import fixed, narrow
-from shoal.ops.window import same_padding
 
 _SAME_PADDING = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": -1}
 """Where each `auto_pad` puts the extra element of an odd SAME padding: 1 at the end, -1 at the start.

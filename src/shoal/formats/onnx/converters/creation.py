@@ -10,10 +10,10 @@ from shoal.formats.onnx.registry import Floats, Ints, Sizes, converts, require
 from shoal.formats.onnx.schema import TensorProto
 from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import wrap_low_precision
-from shoal.formats.onnx.values import OnnxValue, as_tensor
+from shoal.formats.onnx.value_kinds import OnnxValue, as_tensor
 from shoal.ir import Array, Dim, DType, Size, Value, sizes
 from shoal.ops.dynamic_shape import measure_range, range_length
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 
 
 @converts("Constant")

@@ -10,7 +10,7 @@ from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, apply
 from shoal.ir.sizes import product
 from shoal.ops.data_dependent import NonMaxSuppression, nonzero, unique_rows
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 from shoal.ops.sorting import top_k
 
 

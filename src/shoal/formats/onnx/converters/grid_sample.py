@@ -8,7 +8,7 @@ from shoal import ops
 from shoal.formats.onnx.converters.conv_pool import kernel_size, window_args, with_bias
 from shoal.formats.onnx.registry import Attributes, Ints, Sizes, bind, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import along_axis, widened
+from shoal.formats.onnx.value_kinds import along_axis, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import size_of

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from shoal import ops
 from shoal.formats.onnx.registry import choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import along_axis
+from shoal.formats.onnx.value_kinds import along_axis
 from shoal.ir import Shape, Value
 from shoal.ir.sizes import product
 from shoal.ops.creation import scalar_of
 from shoal.ops.indexing import ScatterMode
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 from shoal.ops.views import narrow
 
 _REDUCTIONS: dict[str, ScatterMode] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from shoal import ops
 from shoal.formats.onnx.registry import Attributes, bind, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import Value
 
 

@@ -10,7 +10,7 @@ from shoal.formats.onnx.converters import activations
 from shoal.formats.onnx.converters.linalg import transpose_if
 from shoal.formats.onnx.registry import Attributes, Floats, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import DType, Value
 
 _FUSED_ACTIVATIONS: dict[str, Any] = {

@@ -9,10 +9,10 @@ from shoal.formats.onnx import low_precision
 from shoal.formats.onnx.converters import quantization
 from shoal.formats.onnx.registry import Attributes, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import LowPrecision, OnnxValue, as_tensor, widened
+from shoal.formats.onnx.value_kinds import LowPrecision, OnnxValue, as_tensor, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import ceil_divide
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 
 converts("com.microsoft.QuantizeLinear")(quantization.quantize)
 converts("com.microsoft.DequantizeLinear")(quantization.dequantize)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from shoal import ops
 from shoal.formats.onnx.registry import Ints, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import along_axis, widened
+from shoal.formats.onnx.value_kinds import along_axis, widened
 from shoal.ir import DType, Value
 from shoal.ir.sizes import product
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 
 
 @converts("Softmax", "LogSoftmax")

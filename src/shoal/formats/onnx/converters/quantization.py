@@ -13,12 +13,12 @@ from shoal.formats.onnx.qdq import Dequantized
 from shoal.formats.onnx.registry import Attributes, Ints, bind, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.tensors import dtype_name, dtype_of
-from shoal.formats.onnx.values import OnnxValue, along_axis, widened
+from shoal.formats.onnx.value_kinds import OnnxValue, along_axis, widened
 from shoal.ir import DType, Value
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.sizes import replace_axis
 from shoal.ops.int8 import MinMax, integer_conv, integer_matmul
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 from shoal.ops.views import narrow
 
 

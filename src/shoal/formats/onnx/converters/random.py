@@ -13,7 +13,7 @@ from typing import Literal
 from shoal import ops
 from shoal.formats.onnx.registry import Attributes, Ints, bind, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import DType, Size, Value, apply
 from shoal.ops.cumulative import cumsum
 from shoal.ops.random import Draw

@@ -15,7 +15,7 @@ from shoal.formats.onnx.converters.indexing import reverse_sequence
 from shoal.formats.onnx.converters.quantization import dynamic_quantize
 from shoal.formats.onnx.registry import Floats, Strings, choose, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import Value
 from shoal.ops.int8 import integer_matmul
 from shoal.ops.loops import scan

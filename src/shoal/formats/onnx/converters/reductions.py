@@ -8,10 +8,10 @@ from shoal import ops
 from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.registry import ValueOrAttr, converts, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import widened
+from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import DType, Value
 from shoal.ops.cumulative import cumprod, cumsum, logcumsumexp, logsumexp
-from shoal.ops.operands import Axes, many_axes
+from shoal.ops.promotion import Axes, many_axes
 
 
 def _as_float(x: Value) -> Value:

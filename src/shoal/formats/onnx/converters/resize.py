@@ -15,12 +15,12 @@ from shoal import ops
 from shoal.errors import ShoalError
 from shoal.formats.onnx.registry import Ints, Sizes, ValueOrAttr, choose, converts, one_of, require
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import along_axis, widened
+from shoal.formats.onnx.value_kinds import along_axis, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum, replace_axis, total
 from shoal.ops.creation import size_of
 from shoal.ops.interpolation import REACH, Mode, interpolate, nearby
-from shoal.ops.operands import many_axes
+from shoal.ops.promotion import many_axes
 
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda coord: ops.floor(coord) + (_past_midpoint(coord) > _TIE_TOLERANCE),

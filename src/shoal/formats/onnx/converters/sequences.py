@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from shoal import ops
 from shoal.errors import ShoalError
-from shoal.formats.onnx import values
+from shoal.formats.onnx import value_kinds
 from shoal.formats.onnx.converters.shapes import split_by_lengths
 from shoal.formats.onnx.registry import ValueOrAttr, constant_numbers, converts, require
 from shoal.formats.onnx.schema import GraphProto, TypeProto
 from shoal.formats.onnx.scope import NodeContext
-from shoal.formats.onnx.values import (
+from shoal.formats.onnx.value_kinds import (
     CarriedSequence,
     DynamicSequence,
     EmptyOptional,
@@ -22,7 +22,7 @@ from shoal.formats.onnx.values import (
 from shoal.ir import Size, Value
 from shoal.ir.sizes import replace_axis
 from shoal.ops.concat import MAX_PARTS
-from shoal.ops.operands import one_axis
+from shoal.ops.promotion import one_axis
 
 
 @converts("SequenceConstruct")
@@ -109,7 +109,7 @@ def sequence_map(
     require(all(len(column) == count for column in columns), "the sequences differ in length")
     rows = [ctx.scope.convert_subgraph(body, ctx.graph, arguments) for arguments in zip(*columns)]
     return [
-        StaticSequence(tuple(values.as_tensor(row[i], "a result of the body") for row in rows))
+        StaticSequence(tuple(value_kinds.as_tensor(row[i], "a result of the body") for row in rows))
         for i in range(len(body.output))
     ]
 
@@ -132,7 +132,9 @@ def get_element(x: OnnxValue) -> OnnxValue:
 
 def _elements(x: OnnxValue) -> tuple[Value, ...]:
     if not isinstance(x, StaticSequence):
-        raise ShoalError(f"it takes a sequence of a fixed length, and its operand is {values.describe(x)}")
+        raise ShoalError(
+            f"it takes a sequence of a fixed length, and its operand is {value_kinds.describe(x)}"
+        )
     return x.elements
 
 

@@ -14,7 +14,7 @@ from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, sizes
 from shoal.ops.concat import fold_index
 from shoal.ops.cumulative import cumsum
-from shoal.ops.operands import many_axes, one_axis
+from shoal.ops.promotion import many_axes, one_axis
 from shoal.ops.views import narrow, slice_axis
 
 _UNBOUNDED = 2**31 - 1

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from testing_utils import run
 
-globals().update(emulated_gpus.tests_on_cuda("ops/test_numbers.py"))
+globals().update(emulated_gpus.tests_on_cuda("ops/test_numerical_edge_cases.py"))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((-1,), 0), ((-1, 2), 0)])

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 
 from shoal.backends.cpu.entry_point import CallField, LaunchLoop
-from shoal.backends.cpu.native_functions import NativeBuilder, native, words
+from shoal.backends.cpu.runtime_codegen import NativeBuilder, native, words
 from shoal.ir import Array, DType
 from shoal.kernels.lang.builder import memory_at
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from shoal.ops.operands import argument_error, integer, real
+from shoal.ops.promotion import argument_error, integer, real
 
 LIMITS = {"accumulate": 2**16, "seed": 2**1024 - 1}
 """The maximum of each integer argument, by name, for those whose maximum is not `MAX_COUNT`."""

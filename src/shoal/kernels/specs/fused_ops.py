@@ -11,7 +11,7 @@ from shoal.ir.sizes import evaluate as evaluate_size
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
 from shoal.kernels.lang.expr import Expr, literal
 from shoal.kernels.lang.layout import Layout
-from shoal.kernels.specs.template import Access
+from shoal.kernels.specs.base import Access
 
 
 class Step(NamedTuple):

@@ -31,7 +31,7 @@ class SelfTestOptions(NamedTuple):
         MPI ends the ranks if their launcher dies, so none outlives the command.
         """
         from shoal.mesh.bootstrap import launch
-        from shoal.system.network_namespace import loopback_only
+        from shoal.system.network_isolation import loopback_only
 
         self_test, device, threads, as_json = self
         if self_test and mesh_args.peers:

@@ -15,8 +15,8 @@ from shoal.ir import Array, Checks, Factor, Node, Op, Scalar, Shape, Size, Tenso
 from shoal.ir.sizes import as_shape, ceil_divide, maximum, total
 from shoal.ops.concat import pad
 from shoal.ops.logic import where
-from shoal.ops.operands import argument_error, integer
-from shoal.ops.rule_helpers import sum_of
+from shoal.ops.promotion import argument_error, integer
+from shoal.ops.transform_rules import sum_of
 from shoal.ops.views import Slice, Windows, broadcast_to, fixed, moveaxis, narrow
 
 PerAxis: TypeAlias = int | Sequence[int]

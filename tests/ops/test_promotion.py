@@ -58,7 +58,7 @@ def test_numpy_spellings(spelling, device):
     ],
 )
 def test_a_mistake_names_the_line(mistake):
-    with pytest.raises(sh.ShoalError, match=r"test_operands\.py:\d+"):
+    with pytest.raises(sh.ShoalError, match=r"test_promotion\.py:\d+"):
         mistake(sh.Graph().input("x", ("n", 4)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from shoal.compiler.passes.rewriting import replace_nodes
+from shoal.compiler.passes.pass_driver import replace_nodes
 from shoal.ir import Array, Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
 from shoal.ops.sorting import ArgSort
 from shoal.ops.views import moveaxis

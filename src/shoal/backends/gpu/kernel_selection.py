@@ -14,7 +14,7 @@ from shoal.ir import Size
 from shoal.ir.sizes import evaluate
 from shoal.kernels.gpu.builder import Kernel, KernelCode
 from shoal.kernels.gpu.schedule_selection import BlasGemm, GpuSchedule, gpu_schedule
-from shoal.kernels.specs.template import Template
+from shoal.kernels.specs.base import Template
 
 
 class CompiledKernel(NamedTuple):

@@ -2,7 +2,7 @@
 
 Kernels are Shoal's generated source, built with g++. The stand-in is stricter than a GPU: work is deferred
 until something waits for it, new memory holds NaNs, and an out-of-bounds access, a missing barrier or
-undefined arithmetic is an error. With `tests/stand_in` on PYTHONPATH, any program sees two GPUs, which are
+undefined arithmetic is an error. With `tests/fake_cupy` on PYTHONPATH, any program sees two GPUs, which are
 AMD's if STAND_IN_WAVE is 32 or 64.
 """
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from shoal.kernels.common.builder import LayoutBuilder, Point
 from shoal.kernels.common.epilogue import StepValues, emit_steps
 from shoal.kernels.lang.elementwise import EXPENSIVE
-from shoal.kernels.specs.body import STORE_OPS, Body, body_steps, required_steps
+from shoal.kernels.specs.fused_ops import STORE_OPS, Body, body_steps, required_steps
 from shoal.kernels.specs.map_reduce import REDUCED
 
 

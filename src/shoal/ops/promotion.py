@@ -17,7 +17,7 @@ from shoal.ir.dtypes import ALL, as_array, as_dtype, promote
 from shoal.ir.sizes import as_list
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.creation import constant, size_of
-from shoal.ops.rule_helpers import Broadcasting, Linear
+from shoal.ops.transform_rules import Broadcasting, Linear
 
 Operand: TypeAlias = Value | Scalar | Dim | Array | Sequence[Any]
 Axes: TypeAlias = int | Sequence[int] | None

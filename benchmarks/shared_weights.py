@@ -1,7 +1,7 @@
 """Measures the memory of several programs that share weights, and a small call's latency during a large one.
 
-The `startup` suite includes this benchmark, and `python -m benchmarks.sharing` runs it alone. It reads /proc,
-so it needs Linux.
+The `startup` suite includes this benchmark, and `python -m benchmarks.shared_weights` runs it alone. It reads
+/proc, so it needs Linux.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import shoal as sh
 from benchmarks import THREADS
-from benchmarks.isolation import fresh_process
+from benchmarks.fresh_process import fresh_process
 from benchmarks.onnx_runtimes import Inputs
 from benchmarks.pretrained_models import MINILM, RESNET, Model, image, tokens
 from benchmarks.report import RATIO, Metric, Row, Table, mebibytes

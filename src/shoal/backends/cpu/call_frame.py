@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.backends.base import total_bytes
 from shoal.backends.cpu.entry_point import FrameHeader, LaunchRange
-from shoal.backends.cpu.native_functions import words
+from shoal.backends.cpu.runtime_codegen import words
 from shoal.compiler.buffers import Buffer
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.memory_plan import aligned_offsets
@@ -24,7 +24,7 @@ from shoal.ir.types import MAX_ELEMENTS
 from shoal.kernels.cpu.loops import POLL_ARGUMENT
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.target import CACHE_LINE, Target
-from shoal.kernels.specs.template import Template
+from shoal.kernels.specs.base import Template
 from shoal.system import require_memory
 from shoal.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES, discard_pages, zero_bytes
 

@@ -10,15 +10,15 @@ from shoal import ops
 from shoal.backends import open_backend
 from shoal.ir import REGISTRY, DType
 from shoal.ir.rewrite import as_values, rewrite
-from shoal.runtime import op_table
-from shoal.runtime.op_table import operands
+from shoal.runtime import op_conformance
+from shoal.runtime.op_conformance import operands
 
 THOROUGH = ["cpu", "mlx"]
 """Devices other than these compile slowly, so they run a subset of the samples unless SHOAL_TEST_DEVICES
 names them."""
 DIFFERENTIABLE = [
     case
-    for case in op_table.cases()
+    for case in op_conformance.cases()
     if DType.float32 in case.sample.dtypes
     and "vjp" not in REGISTRY[case.name.partition("-")[0]].missing_rules
 ]
@@ -46,11 +46,11 @@ def test_decomposition_matches_the_reference(sample):
 
 
 @pytest.mark.every_device(but=["reference"])
-@pytest.mark.parametrize("case", op_table.cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", op_conformance.cases(), ids=lambda case: case.name)
 def test_device_matches_the_reference(case, device):
     thorough = device in THOROUGH or device in CHOSEN_DEVICES
     dtypes = case.sample.dtypes if thorough else case.quick_dtypes
-    outcomes = op_table.check(open_backend(device, 2), case, dtypes)
+    outcomes = op_conformance.check(open_backend(device, 2), case, dtypes)
     assert [outcome for outcome in outcomes if outcome.verdict == "failed"] == []
     assert {outcome.dtype for outcome in outcomes} == set(dtypes)
 
@@ -93,11 +93,13 @@ def test_gradients_match_the_reference_in_float32(case, device):
         return sum((y * ops.cos(ops.arange(y.graph, y.size)).reshape(y.shape)).sum() for y in results)
 
     gradients = case.sample._replace(build=sh.grad(loss, range(len(case.sample.shapes))))
-    (outcome,) = op_table.check(open_backend(device, 2), case._replace(sample=gradients), [DType.float32])
+    (outcome,) = op_conformance.check(
+        open_backend(device, 2), case._replace(sample=gradients), [DType.float32]
+    )
     assert outcome.verdict != "failed", outcome.problem
 
 
 def test_the_short_table_has_every_dtype_and_each_op_in_its_first():
-    cases = op_table.cases()
+    cases = op_conformance.cases()
     assert {dtype for case in cases for dtype in case.quick_dtypes} == set(DType)
     assert all(case.quick_dtypes[0] == case.sample.dtypes[0] for case in cases)

@@ -141,7 +141,8 @@ def test_indices_are_checked_as_the_program_runs(device, bad, scatters):
     for _ in range(2):
         assert program.run(inputs)[0].tolist() == ([0, 20, 0] if scatters else [30, 10])
         with pytest.raises(
-            sh.ShoalError, match=rf"index {bad} is out of range .* size 3 \(test_numbers.py:\d+\)"
+            sh.ShoalError,
+            match=rf"index {bad} is out of range .* size 3 \(test_numerical_edge_cases.py:\d+\)",
         ):
             program.run(inputs | {"x1": np.array([0, bad])})
 

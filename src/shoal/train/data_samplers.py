@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from shoal.ir import Array
-from shoal.ops.operands import argument_error
+from shoal.ops.promotion import argument_error
 
 
 class RandomSampler:

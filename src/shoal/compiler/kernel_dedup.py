@@ -20,9 +20,9 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.ir import Dim, DType, Graph, Size
 from shoal.ir.sizes import Monomial, total
-from shoal.kernels.specs.body import Step
+from shoal.kernels.specs.base import Access, Template, runtime_offset
+from shoal.kernels.specs.fused_ops import Step
 from shoal.kernels.specs.matmul import MatmulSpec
-from shoal.kernels.specs.template import Access, Template, runtime_offset
 
 _MAX_SPECIALISED = 4
 """Up to this many variants of a kernel keep their offsets as constants in the code."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shoal.ir import Graph, Node
 from shoal.plan.cost.hardware import Cluster
-from shoal.plan.graph_profile import GraphProfile
+from shoal.plan.graph_costs import GraphProfile
 from shoal.plan.partition.op_sharding import OpSharding, shardable_factors
 from shoal.plan.partition.shard_chooser import ShardDecision, ShardWorker, choose_sharding
 

@@ -12,8 +12,8 @@ from shoal.ir import Array, Checks, Op, RuleContext, Sample, TensorType, Value, 
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.tracing import enclosing_graph
 from shoal.ops.normalization import LayerNorm, RmsNorm
-from shoal.ops.operands import Operand, promoted, real
-from shoal.ops.rule_helpers import Broadcasting
+from shoal.ops.promotion import Operand, promoted, real
+from shoal.ops.transform_rules import Broadcasting
 from shoal.ops.views import fit_to_shape
 
 NormKind = Literal["layer", "rms"]

@@ -15,7 +15,7 @@ import numpy as np
 from shoal.backends.base import Device, Executable, KernelReport, Stats
 from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.rewrite import ValueMap, live_nodes, rewrite
-from shoal.ops.evaluate import evaluate_values
+from shoal.ops.numpy_interpreter import evaluate_values
 
 
 def compile_with_tables(graph: Graph, device: Device, compile: Callable[[Graph], Executable]) -> Executable:

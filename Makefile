@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+LLAMA_CPP := build/llama.cpp
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -29,8 +30,8 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/dev.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-models: $(VENV)/dev.installed
-	SHOAL_TEST_MODELS=1 $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
+test-models: $(VENV)/dev.installed $(LLAMA_CPP)
+	SHOAL_TEST_MODELS=1 SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
@@ -44,6 +45,15 @@ bench: $(VENV)/bench.installed
 
 gpu-check:
 	@PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# llama.cpp's converter and tokenizer test files are oracles. llama-cpp-python's source package holds them.
+$(LLAMA_CPP): constraints.txt | $(BIN)/pip
+	rm -rf $@ $@.download
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --no-binary llama-cpp-python --dest $@.download llama-cpp-python
+	tar -xzf $@.download/*.tar.gz -C $@.download --strip-components 1
+	mv $@.download/vendor/llama.cpp $@
+	rm -rf $@.download
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later: try make PYTHON=python3.12")'

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from testing_utils import ACCELERATORS, CHOSEN_DEVICES, require_device
@@ -47,6 +48,14 @@ def pytest_generate_tests(metafunc):
         names = CHOSEN_DEVICES or ["cpu", "reference", *(ACCELERATORS if mark else ())]
         excluded = mark.kwargs.get("but", ()) if mark else ()
         metafunc.parametrize("device", [name for name in names if name not in excluded], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source():
+    """The folder of llama.cpp's source, which `make test-models` downloads and names in SHOAL_LLAMA_CPP."""
+    if not (folder := os.environ.get("SHOAL_LLAMA_CPP")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs llama.cpp: run `make test-models`")
+    return Path(folder)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from benchmarks.report import PERCENT, Metric, Row, Table
 from benchmarks.timing import Runner
 from shoal.formats.weight_conversion import Weight
 from shoal.llm.runner import ModelRunner
-from shoal.models.llama import EMBEDDING, Llama
+from shoal.models.decoder import EMBEDDING, Decoder
 
 _STEPS = 16
 """The runners cycle through this many positions, so that consecutive steps have different context lengths."""
@@ -25,11 +25,11 @@ _BFLOAT16_ERROR = 0.1
 def table(quick: bool) -> Table:
     model = workloads.TINY_LLAMA if quick else workloads.LLAMA_1B
     weights, past = workloads.llama_weights(model), model.context // 2
-    tokens = np.random.default_rng(0).integers(0, model.vocabulary, past + _STEPS).tolist()
+    tokens = np.random.default_rng(0).integers(0, model.vocab_size, past + _STEPS).tolist()
     baseline = _TorchLlama(model, weights, torch.bfloat16)
     expected = _TorchLlama(model, weights, torch.float32).prefill(tokens[: past + 1])
     baseline.prefill(tokens)
-    decoder = ModelRunner(sh.Session(DEVICE).compile(model.graph(weights, model.context)), model.vocabulary)
+    decoder = ModelRunner(sh.Session(DEVICE).compile(model.graph(weights, model.context)), model.vocab_size)
     decoder.next_logits(tokens[:past])
     ends = itertools.cycle(range(past + 1, len(tokens) + 1))
 
@@ -49,7 +49,7 @@ def table(quick: bool) -> Table:
     return Table(
         "A Llama decode step",
         f"Median microseconds for a token after {past}, with {nbytes / 1e9:.2f} GB of bfloat16 weights in "
-        f"{model.num_layers} layers. Shoal's activations are float32, and PyTorch's bfloat16. "
+        f"{model.num_hidden_layers} layers. Shoal's activations are float32, and PyTorch's bfloat16. "
         "GB/s counts the weights. "
         f"The GPU copies {timing.copy_rate(quick) / 1e9:,.0f} GB/s, read and written.",
         [row],
@@ -59,7 +59,7 @@ def table(quick: bool) -> Table:
 class _TorchLlama:
     """The PyTorch baseline: a Llama with a static KV cache and fused projections, as in gpt-fast."""
 
-    def __init__(self, model: Llama, weights: Mapping[str, Weight], dtype: Any) -> None:
+    def __init__(self, model: Decoder, weights: Mapping[str, Weight], dtype: Any) -> None:
         def merged(*names: str) -> Any:
             bits = np.concatenate([weights[name].array.view(np.int16) for name in names])
             return timing.static_address(
@@ -67,7 +67,7 @@ class _TorchLlama:
             )
 
         def cache() -> Any:
-            shape = (1, model.kv_heads, model.context, model.head_dim)
+            shape = (1, model.num_key_value_heads, model.context, model.head_dim)
             return timing.static_address(torch.zeros(shape, dtype=dtype, device=TORCH_DEVICE))
 
         groups = [
@@ -79,14 +79,14 @@ class _TorchLlama:
             "ffn_down",
         ]
         self.model, self.embedding, self.norm = model, merged(EMBEDDING), merged("output_norm.weight")
-        self.frequencies = timing.tensor(np.array(model.frequencies * 2, np.float32))
+        self.frequencies = timing.tensor(np.tile(model.rope.rope.frequencies, 2).astype(np.float32))
         self.layers = [
             [
                 *(merged(*(f"blk.{n}.{name}.weight" for name in group.split())) for group in groups),
                 cache(),
                 cache(),
             ]
-            for n in range(model.num_layers)
+            for n in range(model.num_hidden_layers)
         ]
 
     def prefill(self, tokens: list[int]) -> Any:
@@ -95,7 +95,12 @@ class _TorchLlama:
     def forward(self, step_inputs: Any) -> Any:
         """Return the last token's logits. The input has two rows: the token ids, and their positions."""
         model, functional, tokens, positions = self.model, torch.nn.functional, step_inputs[0], step_inputs[1]
-        count, size, heads, kv_heads = tokens.shape[0], model.head_dim, model.heads, model.kv_heads
+        count, size, heads, kv_heads = (
+            tokens.shape[0],
+            model.head_dim,
+            model.num_attention_heads,
+            model.num_key_value_heads,
+        )
         x, angles = self.embedding[tokens], positions[:, None] * self.frequencies
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         mask = (torch.arange(model.context, device=TORCH_DEVICE) <= positions[:, None]).repeat(
@@ -103,7 +108,7 @@ class _TorchLlama:
         )
 
         def norm(x: Any, gain: Any) -> Any:
-            return functional.rms_norm(x, (model.hidden_size,), gain, model.eps)
+            return functional.rms_norm(x, (model.hidden_size,), gain, model.rms_norm_eps)
 
         def rope(x: Any) -> Any:
             return x * cos + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin

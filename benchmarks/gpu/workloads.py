@@ -12,7 +12,8 @@ import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType
-from shoal.models.llama import Llama
+from shoal.models import registry
+from shoal.models.decoder import Decoder
 
 Shape: TypeAlias = tuple[int, ...]
 Inputs: TypeAlias = dict[str, Array]
@@ -25,21 +26,21 @@ COTANGENT = "d_output"
 
 def _llama(
     vocabulary: int, hidden_size: int, intermediate_size: int, num_layers: int, heads: int, context: int
-) -> Llama:
-    size = hidden_size // heads
-    frequencies = tuple(5e5 ** -np.linspace(0, 1, size // 2, endpoint=False))
-    return Llama(
-        vocabulary,
-        hidden_size,
-        intermediate_size,
-        num_layers,
-        heads,
-        heads // 4,
-        size,
-        EPS,
-        context,
-        frequencies,
-        tied=True,
+) -> Decoder:
+    return registry.from_config(
+        {
+            "model_type": "llama",
+            "vocab_size": vocabulary,
+            "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size,
+            "num_hidden_layers": num_layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads // 4,
+            "rms_norm_eps": EPS,
+            "max_position_embeddings": context,
+            "rope_theta": 5e5,
+            "tie_word_embeddings": True,
+        }
     )
 
 
@@ -105,9 +106,9 @@ def sublayers(shape: Shape) -> tuple[sh.Graph, Inputs]:
     return sh.grad_with_loss(graph_of(loss, inputs), TRAINED), inputs
 
 
-def llama_weights(model: Llama, storage: str | None = None) -> dict[str, Weight]:
+def llama_weights(model: Decoder, storage: str | None = None) -> dict[str, Weight]:
     """Return random bfloat16 or quantised weights. For speed, all matrices are slices of one random array."""
-    rng, shapes = np.random.default_rng(0), dict(model.shapes())
+    rng, shapes = np.random.default_rng(0), dict(model.shapes().items())
     (noise,) = uniform(noise=(2 * max(map(math.prod, shapes.values())),)).values()
     pool = (noise * np.float32(3 / model.hidden_size**0.5)).astype(DType.bfloat16.numpy)
 

@@ -3,6 +3,7 @@
 import mesh_processes
 import numpy as np
 import pytest
+from llama_configs import llama_config
 from random_graphs import RandomGraph
 from testing_utils import assert_close
 
@@ -14,7 +15,6 @@ from shoal.ir import DType
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.llm.runner import ModelRunner
 from shoal.models import DiT
-from shoal.models.llama import Llama
 
 pytestmark = pytest.mark.every_device(but=["cpu", "reference"])
 
@@ -114,7 +114,7 @@ def test_an_encoder_with_a_padding_mask(device):
 
 @pytest.mark.parametrize("storage", ["bfloat16", "Q4_0"])
 def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
-    model = Llama(96, 64, 96, 2, 4, 2, 16, 1e-5, 32, tuple(100.0 ** -np.linspace(0, 1, 8)), tied=True)
+    model = llama_config(96, 64, 96, 2, 4, 2, 16, tie_word_embeddings=True)
     rng = np.random.default_rng(0)
 
     def weight(shape):
@@ -123,7 +123,7 @@ def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
             return Weight(quantize(array, storage), storage)
         return Weight(array.astype(DType.bfloat16.numpy))
 
-    graph = model.graph({name: weight(shape) for name, shape in model.shapes()}, 32)
+    graph = model.graph({name: weight(shape) for name, shape in model.shapes().items()}, 32)
     # Quantised matmuls round their activations to int8, as the CPU's do, on every accelerator but MLX.
     # That needs a loose tolerance, since an activation may round the other way on another device.
     rounds_activations = storage in BLOCK_FORMATS and device != "mlx"

@@ -75,16 +75,14 @@ def test_a_bom_and_crlf_change_nothing(folder, module, model, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported: use a model of the type llama, mistral"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported: use a model of the type .*llama, mistral"),
         ({"model_type": None}, "it names no architecture"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0, and Shoal does not know"),
-        ({"sliding_window": 4}, "sliding_window is 4, and Shoal does not know"),
+        ({"hidden_act": "relu", "is_causal": False}, "is_causal is False, .*; hidden_act is 'relu'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu', and Shoal supports only 'silu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor is 0.9"),
         ({"rope_scaling": {"rope_type": "yarn", "rope_theta": 1}}, "a rotary base above 1"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "type is 'dynamic'"),
-        ({"rope_parameters": {"mscale": 2}}, "mscale is 2"),
+        ({"rope_scaling": {"type": "su", "short_factor": [1, "a"]}}, "short_factor must be 8 positive"),
         ({"quantization_config": {"quant_method": "awq"}}, "load the original, or a GGUF file"),
         ({"hidden_size": None}, "the key hidden_size is missing"),
         ({"num_attention_heads": 0}, "must be a whole number from 1"),
@@ -101,6 +99,16 @@ def test_an_unsupported_config_is_refused(folder, changes, message):
     assert_refused(folder, message)
 
 
+def test_unknown_keys_give_one_warning_that_lists_them(folder, module, tmp_path):
+    tiny.edit_json(folder / "config.json", colour="red", sliding_window=4, rope_parameters={"mscale": 2})
+    with pytest.warns(UserWarning, match="'colour', 'rope_parameters.mscale', 'sliding_window'$") as caught:
+        assert_loads(folder, module)
+    assert len(caught) == 1
+    with pytest.warns(UserWarning, match="ignored: 'llama.flavour'$"):
+        assert_loads(tiny.save_gguf(module, tmp_path / "m.gguf", metadata={"llama.flavour": 0.5}), module)
+
+
+@pytest.mark.filterwarnings("error")
 def test_keys_that_leave_the_logits_alone_are_accepted(folder, module):
     ignored = {"_name_or_path": "x", "unsloth_fixed": True, "mystery": None, "use_cache": False}
     tiny.edit_json(folder / "config.json", **ignored)
@@ -111,8 +119,7 @@ def test_keys_that_leave_the_logits_alone_are_accepted(folder, module):
     ("metadata", "message"),
     [
         ({"llama.expert_count": 8}, "llama.expert_count is 8"),
-        ({"llama.logit_scale": 0.5}, "llama.logit_scale is 0.5, and Shoal does not know"),
-        ({"llama.rope.scaling.type": "longrope"}, "supports only 'none', 'linear', 'yarn'"),
+        ({"llama.rope.scaling.type": "ntk"}, "supports only 'none', 'linear', 'yarn'"),
         ({"llama.rope.dimension_count": 8}, "dimension_count is 8"),
         ({"llama.attention.head_count_kv": [2, 1]}, "must be a whole number"),
     ],

@@ -5,13 +5,13 @@ import json
 
 import numpy as np
 import pytest
+from llama_configs import llama_config
 from planner_fixtures import DIAL_UP, ETHERNET, FAST, MIB, blocks, check_stages, cluster, identical, machine
 from random_graphs import RandomGraph
 
 import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
-from shoal.models.llama import Llama
 from shoal.ops.data_dependent import nonzero
 from shoal.plan.cost.hardware import Cluster, LinkProfile
 from shoal.plan.graph_costs import GraphProfile
@@ -230,8 +230,8 @@ def test_a_data_dependent_size_stays_in_its_stage(graph):
 
 
 def test_predicted_memory_is_what_a_language_model_holds():
-    model = Llama(4096, 128, 256, 4, 4, 2, 32, 1e-5, 64, (1.0,) * 16, tied=True)
-    weights = {name: Weight(np.zeros(shape, np.float32)) for name, shape in model.shapes()}
+    model = llama_config(4096, 128, 256, 4, 4, 2, 32, tie_word_embeddings=True)
+    weights = {name: Weight(np.zeros(shape, np.float32)) for name, shape in model.shapes().items()}
     whole, decode = model.graph(weights, 64), {"seq": 1, "past": 9, "keep": 1}
     result = plan(whole, identical(2), decode, placement="pipeline")
     for stage, graph in zip(result.chosen.stages, result.graphs(), strict=True):

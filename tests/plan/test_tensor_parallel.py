@@ -1,9 +1,11 @@
 """Tests of tensor parallelism: the ranks' graphs, run in lockstep in NumPy, must match the whole graph."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
+from llama_configs import llama_config
 from planner_fixtures import normal_param
 from random_graphs import RandomGraph
 from testing_utils import assert_close, random_array
@@ -13,7 +15,6 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Factor, Op, verify
 from shoal.models import DiT
-from shoal.models.llama import Llama
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.numpy_interpreter import evaluate_node
 from shoal.plan.partition.tensor_parallel import sharded_regions, shards, split_units
@@ -68,11 +69,13 @@ def stored_bytes(graph):
     return sum(x.type.nbytes for x in (graph.params | graph.states).values())
 
 
-def llama(heads=9, kv_heads=3, format=None, **settings):
-    frequencies = tuple(0.7**n for n in range(16))
-    model = Llama(320, 96, 256, 2, heads, kv_heads, 32, 1e-5, 64, frequencies, **settings)
+def llama(heads=9, kv_heads=3, format=None, interleaved=False, **settings):
+    model = llama_config(320, 96, 256, 2, heads, kv_heads, 32, **settings)
+    model.rope = model.rope._replace(rope=dataclasses.replace(model.rope.rope, interleaved=interleaved))
     rng = np.random.default_rng(0)
-    weights = {name: Weight(random_array(rng, shape, low=-0.3, high=0.3)) for name, shape in model.shapes()}
+    weights = {
+        name: Weight(random_array(rng, shape, low=-0.3, high=0.3)) for name, shape in model.shapes().items()
+    }
     weights = {name: x.converted(format if x.array.ndim == 2 else None) for name, x in weights.items()}
     return model.graph(weights, 16)
 
@@ -88,10 +91,10 @@ PREFILL_AND_DECODE = step_inputs([5, 319, 0, 170, -1], 0), step_inputs([44], 5)
 @pytest.mark.parametrize(
     "settings",
     [
-        {"tied": True},
-        {"tied": True, "format": "Q4_0", "interleaved": True},
-        {"heads": 4, "kv_heads": 1, "biased": frozenset({"attn_q", "attn_output"}), "qk_norm": True},
-        {"heads": 4, "kv_heads": 4, "format": "Q8_0", "window": 3, "windowed_layers": frozenset({0})},
+        {"tie_word_embeddings": True},
+        {"tie_word_embeddings": True, "format": "Q4_0", "interleaved": True},
+        {"heads": 4, "kv_heads": 1, "model_type": "qwen3", "attention_bias": True},
+        {"heads": 4, "kv_heads": 4, "format": "Q8_0", "model_type": "mistral", "sliding_window": 3},
     ],
 )
 def test_a_language_model_gives_the_same_logits_from_any_shares(settings, shares):
@@ -100,7 +103,7 @@ def test_a_language_model_gives_the_same_logits_from_any_shares(settings, shares
 
 @pytest.mark.parametrize("format", [None, "Q8_0"])
 def test_a_layer_has_two_all_reduces_and_each_rank_holds_only_its_slices(format):
-    graph = llama(tied=True, format=format)
+    graph = llama(tie_word_embeddings=True, format=format)
     mlp = 8 if format else 256
     assert [region.units for region in sharded_regions(graph)] == [320, 3, mlp, 3, mlp, 320]
     parts = shards(graph, [1] * 4)

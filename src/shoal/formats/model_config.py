@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import reprlib
+import textwrap
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from shoal.errors import ShoalError
 T = TypeVar("T")
 
 MAX_COUNT = 2**31 - 1
+_MAX_LISTED_CHARACTERS = 1000
 
 _TYPE_DESCRIPTIONS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
@@ -23,15 +26,28 @@ class ConfigReader:
     absent key is an error unless the getter is given a default.
     """
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", aliases: Mapping[str, str] | None = None
+    ) -> None:
+        """`aliases` maps the name by which a key is asked for to the name under which it is stored."""
         self._values = {
             k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix) and v is not None
         }
-        self._prefix = prefix
-        self._read_keys: set[str] = set()
+        self._prefix, self._aliases = prefix, aliases or {}
+        self._unread = set(self._values)
+        self._unsupported: list[str] = []
+        self._sections: list[ConfigReader] = []
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return self._aliases.get(key, key) in self._values
+
+    def section(self, key: str) -> ConfigReader:
+        """A reader for the object under `key`, which may be absent. `finish` covers its keys too."""
+        prefix = f"{self._stored(key)}."
+        self._sections.append(
+            ConfigReader({prefix + k: v for k, v in self.get(key, dict, {}).items()}, prefix)
+        )
+        return self._sections[-1]
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._read(key, default)
@@ -60,31 +76,54 @@ class ConfigReader:
             raise self._invalid(key, f"Shoal supports only {', '.join(map(repr, choices))}")
         return choices[choices.index(value)]
 
+    def feature(self, key: str, supported: Iterable[T], default: T) -> T:
+        """Like `choice`, but an unsupported value gives `default` for now, and `finish` reports it."""
+        try:
+            return self.choice(key, supported, default)
+        except ShoalError as error:
+            self._unsupported.append(str(error))
+            return default
+
     def require(self, values: Mapping[str, object]) -> None:
         """Check that each of these keys is absent or has the given value, the only one implemented."""
         for key, value in values.items():
-            self.choice(key, [value], value)
+            self.feature(key, [value], value)
 
-    def reject_unknown_keys(self, ignored: Iterable[str] = ()) -> None:
-        """Raise for a key that no getter has read and that matches no glob pattern in `ignored`.
+    def ignore(self, *keys: str) -> None:
+        """Mark keys as known to have no effect."""
+        self._unread -= {self._aliases.get(key, key) for key in keys}
 
-        An unknown key may change what the model computes.
+    def is_unread(self, key: str) -> bool:
+        return key in self._unread
+
+    def finish(self, ignored: Iterable[str] = ()) -> None:
+        """Raise one error for all the unsupported features, or else give one warning for all unknown keys.
+
+        A key is unknown if no getter has read it and it matches no glob pattern in `ignored`.
         """
-        unknown = self._values.keys() - self._read_keys
+        readers = [self]
+        for reader in readers:
+            readers += reader._sections
+        if unsupported := [problem for reader in readers for problem in reader._unsupported]:
+            raise ShoalError("; ".join(dict.fromkeys(unsupported)))
         for pattern in ignored:
-            unknown -= set(fnmatch.filter(unknown, pattern))
-        if unknown:
-            raise self._invalid(
-                min(unknown),
-                "Shoal does not know that key, which may change what the model computes. "
-                "If it does not, load a copy without it",
+            self.ignore(*fnmatch.filter(self._unread, pattern))
+        if unknown := sorted(reader._prefix + key for reader in readers for key in reader._unread):
+            listed = textwrap.shorten(", ".join(map(repr, unknown)), _MAX_LISTED_CHARACTERS)
+            warnings.warn(
+                f"the model's configuration has unknown keys, which are ignored: {listed}", stacklevel=1
             )
 
     def _read(self, key: str, default: object) -> Any:
-        self._read_keys.add(key)
-        if key not in self._values and default is None:
-            raise ShoalError(f"the key {self._prefix}{key} is missing")
-        return self._values.get(key, default)
+        self.ignore(key)
+        if key not in self and default is None:
+            raise ShoalError(f"the key {self._stored(key)} is missing")
+        return self._values.get(self._aliases.get(key, key), default)
+
+    def _stored(self, key: str) -> str:
+        """A key's full name in the file."""
+        return self._prefix + self._aliases.get(key, key)
 
     def _invalid(self, key: str, requirement: str) -> ShoalError:
-        return ShoalError(f"{self._prefix}{key} is {reprlib.repr(self._values.get(key))}, and {requirement}")
+        value = reprlib.repr(self._values.get(self._aliases.get(key, key)))
+        return ShoalError(f"{self._stored(key)} is {value}, and {requirement}")

@@ -8,18 +8,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from shoal.errors import ShoalError
 from shoal.formats import gguf, hub
 from shoal.formats.file_io import error_context, map_file
 from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, HfCheckpoint
-from shoal.formats.weight_conversion import Weight, block_sizes
+from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
 from shoal.llm.tokenizer import from_gguf, from_hf
 from shoal.llm.tokenizer.base import Tokenizer
-from shoal.models import llama_checkpoint
-from shoal.models.llama import Llama
+from shoal.models import registry
+from shoal.models.decoder import Decoder
+from shoal.models.params import placeholder_weight
 
 _REPOSITORY = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)/?", re.ASCII)
 
@@ -30,7 +29,7 @@ class ModelCheckpoint(NamedTuple):
     The tokenizer and the template are read on first use, so a model that lacks them can still compute logits.
     """
 
-    architecture: Llama
+    architecture: Decoder
     weights: dict[str, Weight]
     stop_ids: set[int]
     read_tokenizer: Callable[[], Tokenizer]
@@ -55,13 +54,6 @@ def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
     raise ShoalError("there is no such file or folder, and it is not a hub id such as owner/repo")
 
 
-def placeholder_weight(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Weight:
-    """A weight with this shape and storage format that takes no memory, for planning without the data."""
-    size, nbytes = block_sizes(format) if format else (1, 1)
-    zero = np.zeros((), np.uint8 if format else dtype.numpy)
-    return Weight(np.broadcast_to(zero, (*shape[:-1], shape[-1] // size * nbytes)), format)
-
-
 def _repository(name: str) -> HfCheckpoint:
     try:
         return HfCheckpoint(f"{hub.SCHEME}{name}/{CONFIG}")
@@ -74,7 +66,7 @@ def _from_gguf(name: str) -> ModelCheckpoint:
         raise ShoalError(f"it is not a GGUF file. For safetensors, give the folder with {CONFIG} in it")
     metadata, tensors = gguf.read_shards(name)
     return ModelCheckpoint(
-        *llama_checkpoint.from_gguf(metadata, tensors),
+        *registry.from_gguf(metadata, tensors),
         from_gguf.stop_ids(metadata),
         functools.cache(lambda: from_gguf.from_metadata(metadata)),
         lambda: metadata.get("tokenizer.chat_template"),
@@ -84,13 +76,13 @@ def _from_gguf(name: str) -> ModelCheckpoint:
 def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
     config = folder.json(CONFIG)
     with error_context(CONFIG):  # the config is checked before the weights, which may be a long download
-        architecture = llama_checkpoint.from_config(config)
+        architecture = registry.from_config(config)
     read_tokenizer = functools.cache(lambda: from_hf.from_folder(folder, config))
     if not folder.has_local(WEIGHTS) and not folder.has_local(INDEX):
         if outline:
             is_half = str(config.get("dtype") or config.get("torch_dtype")).endswith("float16")
             dtype = DType.bfloat16 if is_half else DType.float32
-            weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes()}
+            weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes().items()}
             return ModelCheckpoint(architecture, weights, set(), read_tokenizer, lambda: None)
         for name in from_hf.FILES:
             folder.fetch_if_exists(
@@ -98,8 +90,9 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
             )  # fetching the tokenizer with the weights lets later loads work offline
     generation = from_hf.optional_json(folder, "generation_config.json")
     return ModelCheckpoint(
-        *llama_checkpoint.with_safetensors(architecture, folder.weights()),
-        _eos_ids(config) | _eos_ids(generation),
+        architecture,
+        registry.hf_weights(architecture, folder.weights()),
+        _eos_ids(config) | _eos_ids(registry.text_config(config)) | _eos_ids(generation),
         read_tokenizer,
         functools.cache(lambda: from_hf.chat_template(folder)),
     )

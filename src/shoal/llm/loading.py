@@ -15,8 +15,9 @@ from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array, DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.llm.argument_checks import require_count
-from shoal.llm.checkpoint import ModelCheckpoint, placeholder_weight, read
+from shoal.llm.checkpoint import ModelCheckpoint, read
 from shoal.llm.model import Model
+from shoal.models.params import placeholder_weight
 from shoal.session import Session
 from shoal.system import cache_folder, format_bytes, usable_memory
 from shoal.system.spill_to_disk import spilled
@@ -112,7 +113,8 @@ def prepare(name: str, context: int | None, quantize: str | None, *, outline: bo
     require_count("context", context, 1)
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)
-    capacity = min(int(context or DEFAULT_CONTEXT), checkpoint.architecture.context)
+    model = checkpoint.architecture
+    capacity = min(int(context or min(DEFAULT_CONTEXT, model.rope.unextended_context)), model.context)
     return LoadPlan(name, checkpoint, capacity, _choose_formats(checkpoint, format))
 
 

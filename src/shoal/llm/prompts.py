@@ -43,7 +43,7 @@ class PromptEncoder(NamedTuple):
         if isinstance(token_ids, str):
             raise ShoalError("expected token ids, and got text: see encode and generate")
         array = as_array(token_ids, DType.int64, "the list of token ids")
-        vocabulary = self.checkpoint.architecture.vocabulary
+        vocabulary = self.checkpoint.architecture.vocab_size
         if array.ndim != 1:
             raise ShoalError(f"the token ids must be one flat list, and their shape is {array.shape}")
         if (invalid := array[(array < 0) | (array >= vocabulary)]).size:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal import ops
+from shoal import nn, ops
 from shoal.ir import Array, Value
 from shoal.ops.promotion import argument_error, integer
 
@@ -36,45 +36,47 @@ class DiT:
     def __call__(self, params: Mapping[str, Value], images: Value, times: Value, labels: Value) -> Value:
         """The forward pass, which gives a prediction of the same shape as `images`, [B, C, H, W].
 
-        `times`, from 0 to 1, and `labels` have the shape [B]. In the comments on shapes, B is the batch size
-        and S the number of patches.
+        `times`, from 0 to 1, and `labels` have the shape [B].
         """
         self._check_sizes()
         if images.shape[1:] != (self.channels, self.image_size, self.image_size):
             raise argument_error("DiT", f"the images are {images.type}, which does not fit {self}")
         batch, side, patch = images.shape[0], self.image_size // self.patch, self.patch
 
-        def linear(name: str, x: Value) -> Value:
-            return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+        def linear(name: str) -> nn.Linear:
+            return nn.Linear(
+                params[f"{name}.weight"].T, params[f"{name}.bias"]
+            )  # stored as [inputs, outputs]
 
-        def split_heads(x: Value) -> Value:
-            return x.reshape(batch, side * side, self.heads, self.width // self.heads).swapaxes(1, 2)
+        def attention(block: str) -> nn.Attention:
+            qkv, head_dim = linear(f"{block}.qkv"), self.width // self.heads
+            return nn.Attention(
+                lambda x: ops.split(qkv(x), 3, -1), linear(f"{block}.attention_out"), head_dim
+            )
 
         patches = images.reshape(batch, self.channels, side, patch, side, patch).transpose(0, 2, 4, 3, 5, 1)
         patches = patches.reshape(batch, side * side, patch * patch * self.channels)
-        x = linear("patches", patches) + self._position_embedding()  # [batch, patches, width]
+        x = linear("patches")(patches) + self._position_embedding()  # [batch, patches, width]
 
         angles = times[:, None] * (_TIME_SCALE * _frequencies(self.width // 2))  # [batch, width / 2]
         time = ops.concatenate([ops.cos(angles), ops.sin(angles)], -1).astype(x.dtype)  # [batch, width]
-        time = linear("time.out", ops.silu(linear("time.in", time)))
+        time = nn.MLP(linear("time.in"), linear("time.out"), ops.silu)(time)
         condition = ops.silu(time + params["label_embedding"][labels])[:, None]  # [batch, 1, width]
 
         for block in (f"blocks.{index}" for index in range(self.depth)):
-            modulation = ops.split(linear(f"{block}.modulation", condition), 6, -1)  # each [batch, 1, width]
+            modulation = ops.split(linear(f"{block}.modulation")(condition), 6, -1)  # each [batch, 1, width]
 
             shift, scale, gate = modulation[:3]
             y = ops.ada_layer_norm(x, scale, shift, eps=_EPS)
-            q, k, v = map(split_heads, ops.split(linear(f"{block}.qkv", y), 3, -1))  # [B, heads, S, head_dim]
-            y = ops.attention(q, k, v).swapaxes(1, 2).reshape(x.shape)
-            x = ops.gated_residual(x, linear(f"{block}.attention_out", y), gate)
+            x = ops.gated_residual(x, attention(block)(y), gate)
 
             shift, scale, gate = modulation[3:]
             y = ops.ada_layer_norm(x, scale, shift, eps=_EPS)
-            y = ops.gelu(linear(f"{block}.mlp_in", y), approximate="tanh")  # [batch, patches, MLP width]
-            x = ops.gated_residual(x, linear(f"{block}.mlp_out", y), gate)
+            mlp = nn.MLP(linear(f"{block}.mlp_in"), linear(f"{block}.mlp_out"), _tanh_gelu)
+            x = ops.gated_residual(x, mlp(y), gate)
 
-        shift, scale = ops.split(linear("final.modulation", condition), 2, -1)
-        patches = linear("final.out", ops.ada_layer_norm(x, scale, shift, eps=_EPS))
+        shift, scale = ops.split(linear("final.modulation")(condition), 2, -1)
+        patches = linear("final.out")(ops.ada_layer_norm(x, scale, shift, eps=_EPS))
         patches = patches.reshape(batch, side, side, patch, patch, self.channels)
         return patches.transpose(0, 5, 1, 3, 2, 4).reshape(images.shape)
 
@@ -119,6 +121,10 @@ class DiT:
         side = self.image_size // self.patch
         angles = np.indices((side, side)).reshape(2, -1, 1) * _frequencies(self.width // 4)
         return np.concatenate([*np.sin(angles), *np.cos(angles)], -1)
+
+
+def _tanh_gelu(x: Value) -> Value:
+    return ops.gelu(x, approximate="tanh")
 
 
 def _frequencies(count: int) -> Array:

@@ -1,0 +1,1 @@
+"""One file for each family of language model. The registry imports every file in this folder."""

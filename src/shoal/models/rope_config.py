@@ -1,0 +1,187 @@
+"""Reads a model's RoPE, with linear, Llama 3, YaRN or LongRoPE scaling, from config.json or GGUF."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.errors import ShoalError
+from shoal.formats.model_config import ConfigReader
+from shoal.ir import Array
+from shoal.models.config import Config
+from shoal.nn import RoPE
+
+_DEFAULT_THETA = 1e4
+_BETA_FAST, _BETA_SLOW = 32, 1
+_ORIGINAL = "original_max_position_embeddings"
+
+
+class ScaledRope(NamedTuple):
+    """A model's rotary position embedding, after any scaling."""
+
+    rope: RoPE
+    max_context: int
+    """The longest sequence that the scaled frequencies support."""
+    short: tuple[int, RoPE] | None = None
+    """LongRoPE has other frequencies for short contexts. This is the longest such context, and its RoPE."""
+
+    @property
+    def unextended_context(self) -> int:
+        """The longest context in which short prompts get the frequencies that transformers gives them."""
+        return self.short[0] if self.short else self.max_context
+
+    def for_context(self, capacity: int) -> RoPE:
+        """The RoPE for a KV cache of this size. Its keys are stored rotated, so one RoPE must serve it."""
+        return self.short[1] if self.short and capacity <= self.short[0] else self.rope
+
+
+def read(config: Config, head_dim: int, *, interleaved: bool = False, partial: bool = False) -> ScaledRope:
+    """The RoPE of a model. `partial` is for the families that can rotate just a part of each head."""
+    if config.is_gguf:
+        return _from_gguf(config, head_dim, interleaved, partial)
+    key = "rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters"
+    config.ignore("rope_parameters")
+    return from_parameters(config, config.section(key), head_dim, partial=partial)
+
+
+def from_parameters(config: Config, scaling: ConfigReader, head_dim: int, *, partial: bool) -> ScaledRope:
+    """The RoPE that config.json describes in `scaling`, which is `rope_parameters` or `rope_scaling`."""
+    context, size = config.count("max_position_embeddings"), head_dim
+    if partial:
+        fraction = scaling.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
+        size = int(head_dim * fraction)
+    else:
+        for reader in (config, scaling):
+            reader.require({"partial_rotary_factor": 1})
+    base = scaling.positive("rope_theta", config.positive("rope_theta", _DEFAULT_THETA))
+    frequencies, attention_factor = _inverse_frequencies(base, _rotary_size(size, head_dim)), 1.0
+    original = config.count(_ORIGINAL, scaling.count(_ORIGINAL, context))
+    kinds = ["default", "linear", "llama3", "yarn", "longrope", "su"]
+    match scaling.feature("rope_type", kinds, scaling.feature("type", kinds, "default")):
+        case "linear":
+            frequencies = frequencies / scaling.positive("factor")
+        case "llama3":
+            frequencies = _llama3(scaling, frequencies)
+        case "yarn" if "long_factor" not in scaling:  # early Phi-3 files call LongRoPE "yarn"
+            betas = scaling.positive("beta_fast", _BETA_FAST), scaling.positive("beta_slow", _BETA_SLOW)
+            factor, truncate = (
+                scaling.positive("factor", context / original),
+                scaling.get("truncate", bool, True),
+            )
+            frequencies = _yarn(frequencies, base, factor, original, betas, truncate)
+            context = max(context, int(factor * original))  # Qwen's configs give the unscaled context length
+            attention_factor = _yarn_attention_factor(factor)
+            if "mscale" in scaling and "mscale_all_dim" in scaling:
+                own, shared = (scaling.positive(key) for key in ("mscale", "mscale_all_dim"))
+                attention_factor = _yarn_attention_factor(factor, own) / _yarn_attention_factor(
+                    factor, shared
+                )
+            attention_factor = scaling.positive("attention_factor", attention_factor)
+            scaling.ignore("attn_factor", "finetuned")  # transformers ignores these too
+        case "yarn" | "longrope" | "su":
+            growth = math.log(max(scaling.positive("factor", context / original), 1), max(original, 2))
+            attention_factor = scaling.positive("attention_factor", math.sqrt(1 + growth))
+            short, long = (
+                RoPE(_divided(frequencies, scaling.get(key, list), key), False, attention_factor)
+                for key in ("short_factor", "long_factor")
+            )
+            return ScaledRope(long, context, (original, short))
+    return ScaledRope(RoPE(frequencies, False, attention_factor), context)
+
+
+def _from_gguf(config: Config, head_dim: int, interleaved: bool, partial: bool) -> ScaledRope:
+    """The RoPE that GGUF metadata describes. Llama 3's scaling and LongRoPE's are tensors of divisors."""
+    base, context = config.positive("rope.freq_base", _DEFAULT_THETA), config.count("context_length")
+    if not partial:
+        config.require({"rope.dimension_count": head_dim})
+    size = config.count("rope.dimension_count", head_dim) if partial else head_dim
+    frequencies = _inverse_frequencies(base, _rotary_size(size, head_dim))
+    factor = config.positive("rope.scaling.factor", config.positive("rope.scale_linear", 1))
+    original = config.count("rope.scaling.original_context_length", context)
+    attention_factor = config.positive("rope.scaling.attn_factor", 1)
+    match config.feature("rope.scaling.type", ["none", "linear", "yarn", "longrope"], "linear"):
+        case "linear":
+            frequencies = frequencies / factor
+        case "yarn":
+            config.require({"rope.scaling.yarn_ext_factor": 1})
+            fast = config.positive("rope.scaling.yarn_beta_fast", _BETA_FAST)
+            slow = config.positive("rope.scaling.yarn_beta_slow", _BETA_SLOW)
+            truncate = config.get("rope.scaling.yarn_truncate", bool, True)
+            frequencies = _yarn(frequencies, base, factor, original, (fast, slow), truncate)
+            context, usual = max(context, int(factor * original)), _yarn_attention_factor(factor)
+            # The converter stores config.json's `attention_factor` under this key, and also `attn_factor`,
+            # which transformers ignores. Models set the latter to the reciprocal of the usual factor.
+            stored = config.positive("rope.scaling.yarn_attn_factor", usual)
+            attention_factor *= usual if math.isclose(stored * usual, 1, rel_tol=1e-5) else stored
+
+    def scaled_by(name: str) -> RoPE:
+        if (divisors := config.tensors.pop(name, None)) is None:
+            return RoPE(frequencies, interleaved, attention_factor)
+        divided = _divided(frequencies, None if divisors.format else divisors.array, name)
+        return RoPE(divided, interleaved, attention_factor)
+
+    if "rope_factors_long.weight" not in config.tensors:
+        return ScaledRope(scaled_by("rope_freqs.weight"), context)
+    long, short = scaled_by("rope_factors_long.weight"), scaled_by("rope_factors_short.weight")
+    return ScaledRope(long, context, (original, short))
+
+
+def _rotary_size(size: int, head_dim: int) -> int:
+    if size % 2 or not 0 < size <= head_dim:
+        raise ShoalError(f"RoPE must rotate an even number of a head's {head_dim} features, and not {size}")
+    return size
+
+
+def _inverse_frequencies(base: float, head_dim: int) -> Array:
+    """The unscaled RoPE frequencies, rounded as in transformers, since far positions magnify any error."""
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    return np.asarray(1 / (base ** exponents.astype(np.float64)).astype(np.float32))
+
+
+def _llama3(scaling: ConfigReader, unscaled: Array) -> Array:
+    """Llama 3's RoPE scaling, which ramps between its two limits on the cycles in the original context."""
+    low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
+    cycles = scaling.count("original_max_position_embeddings") / (2 * math.pi / unscaled)
+    ramp = np.clip((cycles - low) / (high - low), 0, 1) if high > low else (cycles >= low).astype(np.float32)
+    return _interpolate(unscaled, scaling.positive("factor"), ramp)
+
+
+def _yarn(
+    unscaled: Array, base: float, factor: float, original: int, betas: tuple[float, float], truncate: bool
+) -> Array:
+    """Apply YaRN scaling, which extends the `original` context by `factor`.
+
+    Frequencies that complete more than `betas[0]` cycles in the original context stay as they are. Those that
+    complete fewer than `betas[1]` are divided by `factor`, and the rest are blended along a ramp.
+    """
+    if base <= 1:
+        raise ShoalError(f"YaRN needs a rotary base above 1, and it is {base:g}")
+    pairs = len(unscaled)
+    first, last = (pairs * math.log(original / (2 * math.pi * beta), base) for beta in betas)
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    ramp = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
+    return _interpolate(unscaled, factor, 1 - np.clip(ramp, 0, 1))
+
+
+def _yarn_attention_factor(factor: float, mscale: float = 1) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _divided(frequencies: Array, divisors: Any, name: str) -> Array:
+    """Divide each RoPE frequency by its own factor, from a list in config.json or a tensor in GGUF."""
+    array = None
+    with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+        array = np.array(divisors, np.float32)
+    if array is None or array.shape != frequencies.shape or not (array > 0).all():
+        raise ShoalError(f"{name} must be {len(frequencies)} positive numbers")
+    return np.asarray(frequencies / array)
+
+
+def _interpolate(unscaled: Array, factor: float, extrapolated: Array) -> Array:
+    """Blend each RoPE frequency between itself, where `extrapolated` is 1, and itself divided by `factor`."""
+    return np.asarray((1 - extrapolated) * (unscaled / factor) + extrapolated * unscaled)

@@ -1,0 +1,7 @@
+"""Neural network layers, as plain graph code over ordinary ops. A layer holds its weights as Values."""
+
+from shoal.nn.attention import Attention
+from shoal.nn.layers import MLP, Linear, RMSNorm
+from shoal.nn.rope import RoPE
+
+__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "RoPE"]

@@ -1,0 +1,51 @@
+"""The multi-head self-attention layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Protocol
+
+from shoal import ops
+from shoal.ir import Value
+from shoal.ir.sizes import product
+from shoal.nn.layers import Layer
+
+
+class Attend(Protocol):
+    """Computes attention on queries, keys and values of shape [..., tokens, heads, head_dim]."""
+
+    def __call__(self, q: Value, k: Value, v: Value, /) -> Value: ...
+
+
+def _attend_to_all(q: Value, k: Value, v: Value) -> Value:
+    return ops.attention(*(x.swapaxes(-2, -3) for x in (q, k, v))).swapaxes(-2, -3)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Self-attention on [..., tokens, hidden_size]. There may be fewer KV heads than query heads."""
+
+    qkv: Callable[[Value], Sequence[Value]]
+    """Projects the input to its queries, keys and values, each [..., tokens, heads * head_dim]."""
+    out: Layer
+    head_dim: int
+    _: KW_ONLY
+    q_norm: Layer | None = None
+    """The norm that each head's queries go through before RoPE. `k_norm` is the same for the keys."""
+    k_norm: Layer | None = None
+    rope: Layer | None = None
+    """The rotation of queries and keys, as `RoPE.at` returns it."""
+    attend: Attend = _attend_to_all
+    """By default every token attends to every other. A decoder passes causal attention over its KV cache."""
+    gate: Layer | None = None
+    """A projection of the input whose sigmoid multiplies the heads' results before `out`."""
+
+    def __call__(self, x: Value) -> Value:
+        q, k, v = (y.reshape(*x.shape[:-1], y.shape[-1] // self.head_dim, self.head_dim) for y in self.qkv(x))
+        q, k = (y if norm is None else norm(y) for y, norm in ((q, self.q_norm), (k, self.k_norm)))
+        if self.rope is not None:
+            q, k = self.rope(q), self.rope(k)
+        y = self.attend(q, k, v)
+        y = y.reshape(*x.shape[:-1], product(y.shape[-2:]))
+        return self.out(y if self.gate is None else y * ops.sigmoid(self.gate(x)))

@@ -1,0 +1,78 @@
+"""Compares every family of language model with transformers, on tiny random checkpoints."""
+
+import functools
+
+import llama_cpp_converter
+import pytest
+import tiny_language_models as tiny
+from family_variants import FIRST_VARIANTS, VARIANTS
+
+from shoal import llm
+from shoal.llm import runner
+from shoal.models.decoder import FAMILIES
+
+IDS = tiny.token_ids(90)
+TOLERANCE = 2e-4
+pytestmark = pytest.mark.filterwarnings("error:the model's configuration has unknown keys")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A function that gives a variant's transformers module and the folder that it is saved in."""
+
+    @functools.cache
+    def save(variant):
+        module = tiny.make_module(VARIANTS[variant][0], **VARIANTS[variant][1])
+        return module, tiny.save_folder(module, tmp_path_factory.mktemp("model"))
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def convert(llama_cpp_source):
+    with llama_cpp_converter.converter(llama_cpp_source) as convert:
+        yield convert
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", 37)
+
+
+def assert_agrees(model, module):
+    """Check the logits of a prompt of several chunks, and greedy tokens decoded one at a time."""
+    tiny.assert_same_logits(model, module, IDS, TOLERANCE)
+    generated = list(model.generate_ids(IDS[:20], max_tokens=12, ignore_eos=True))
+    assert generated == tiny.expected_logits(module, IDS[:20] + generated)[19:-1].argmax(-1).tolist()
+
+
+def test_every_family_has_a_variant():
+    tested = {model_type for model_type, _ in VARIANTS.values()}
+    assert [family for family in FAMILIES if tested.isdisjoint(family.model_types)] == []
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_folder_agrees_with_transformers(variant, saved):
+    module, folder = saved(variant)
+    assert_agrees(llm.load(folder, "reference"), module)
+
+
+@pytest.mark.parametrize("variant", FIRST_VARIANTS)
+def test_compiled_code_agrees_with_transformers(variant, saved):
+    module, folder = saved(variant)
+    assert_agrees(llm.load(folder, "cpu"), module)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_file_from_llama_cpps_converter_agrees_with_transformers(variant, saved, convert, tmp_path):
+    module, folder = saved(variant)
+    if variant == "mistral":  # the converter leaves Mistral's window out of the file
+        module = tiny.make_module("mistral", **VARIANTS[variant][1] | {"sliding_window": None})
+    assert_agrees(llm.load(convert(folder, tmp_path / "model.gguf"), "reference"), module)
+
+
+def test_longrope_uses_its_long_factors_in_a_long_context(saved):
+    module, folder = saved("phi3 with longrope")
+    assert llm.load(folder, "reference").context == 96
+    tiny.assert_same_logits(llm.load(folder, "reference", context=200), module, tiny.token_ids(150))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from shoal.backends.base import Backend, Device, Executable, zero_states
-from shoal.ir import Array, Graph
-from shoal.ir.rewrite import rewrite
+from shoal.ir import Array, Checks, Graph, Node, Op, TensorType, Value, apply
+from shoal.ir.rewrite import ValueMap, rewrite
+from shoal.ops.block_quantization import Dequantize
+from shoal.ops.experts import GroupedMatmul, multiply_by_experts, stored_experts
 from shoal.ops.numpy_interpreter import evaluate_values
 
 
@@ -23,7 +26,31 @@ class ReferenceBackend(Backend):
         return [Device(family, description, software=True)]
 
     def compile(self, graph: Graph) -> Executable:
-        return Interpreter(rewrite(graph))
+        return Interpreter(rewrite(graph, _read_stored_experts, GroupedMatmul))
+
+
+@dataclass(frozen=True)
+class StoredGroupedMatmul(Op):
+    """A grouped matmul on experts as they are stored, which decodes only those that some token reads."""
+
+    format: str | None
+
+    moves_data = True  # which stops the interpreter from widening all the experts to float64
+
+    def infer(self, check: Checks, x: TensorType, stored: TensorType, ids: TensorType) -> TensorType:
+        return x.with_shape((*ids.shape, stored.shape[1]))
+
+    def reference(self, x: Array, stored: Array, ids: Array) -> Array:
+        def decode(matrix: Array) -> Array:
+            return (Dequantize(self.format).reference(matrix) if self.format else matrix).astype(np.float64)
+
+        return multiply_by_experts(x.astype(np.float64), stored, ids, decode)
+
+
+def _read_stored_experts(new: Graph, node: Node, translation: ValueMap) -> Value:
+    x, weights, ids = (translation[operand] for operand in node.inputs)
+    format, stored = stored_experts(weights)
+    return apply(StoredGroupedMatmul(format), x, stored, ids)
 
 
 class Interpreter(Executable):

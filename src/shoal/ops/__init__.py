@@ -6,6 +6,7 @@ from shoal.ops import (  # noqa: F401
     creation,
     data_dependent,
     dynamic_shape,
+    experts,
     indexing,
     int8,
     numpy_only,

@@ -54,7 +54,7 @@ class Gather(OverAxis, Linear, stored_as="gather"):
         shape = np.broadcast_shapes(replace_axis(x.shape, self.axis, 1), indices.shape)
         if 0 in shape:
             return np.empty(shape, x.dtype)
-        return np.take_along_axis(x, _in_range(indices, x.shape[self.axis]), self.axis)
+        return np.take_along_axis(x, checked_indices(indices, x.shape[self.axis]), self.axis)
 
     def vjp(self, at: RuleContext, d: Value) -> list[Value | None]:
         x, indices = at.operands
@@ -106,7 +106,7 @@ class Scatter(OverAxis, stored_as="scatter"):
         result = x.copy()
         if updates.size:
             grid = np.indices(updates.shape, sparse=True)
-            place = replace_axis(grid, self.axis, _in_range(indices, x.shape[self.axis]))
+            place = replace_axis(grid, self.axis, checked_indices(indices, x.shape[self.axis]))
             if self.mode == "set":
                 result[place] = updates
             else:
@@ -159,7 +159,8 @@ def index_error(index: int, size: int) -> str:
     return f"index {index} is out of range for an axis of size {size}"
 
 
-def _in_range(indices: Array, size: int) -> Array:
+def checked_indices(indices: Array, size: int) -> Array:
+    """Indices as int64, after checking that they are in range for an axis of `size` elements."""
     for extreme in (int(indices.min()), int(indices.max())):
         if not -size <= extreme < size:
             raise ShoalError(index_error(extreme, size))

@@ -14,6 +14,8 @@ def random_blocks(rng, name, rows, depth):
         blocks[..., byte : byte + 2] = (
             rng.normal(0, 0.01, (*blocks.shape[:2], 1)).astype(np.float16).view(np.uint8)
         )
+    if block.exponent_scale:
+        blocks[..., block.scale] = rng.integers(118, 124, blocks.shape[:2])
     return blocks.reshape(rows, -1)
 
 

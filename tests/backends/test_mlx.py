@@ -8,12 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+from quantized_weights import random_blocks
 from testing_utils import assert_close, random_array, require_device, run, trace
 
 import shoal as sh
 from shoal import ops
 from shoal.cli import main
-from shoal.formats.quantizer import quantize
 from shoal.ir import REGISTRY, apply
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ops.control_flow import HostOp
@@ -67,17 +67,17 @@ def test_fused_kernels_are_used():
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
 def test_packed_weights_stay_packed_and_exact(format):
-    first, second, x = floats((7, 512), (7, 512), (2, 3, 512))
-    graph, packed = sh.Graph(), quantize(first, format)
+    rng, graph, (x,) = np.random.default_rng(0), sh.Graph(), floats((2, 3, 512))
+    packed, second = (random_blocks(rng, format, 7, 512) for _ in range(2))
     weights = graph.param("w", packed.shape, "uint8", packed)
     graph.set_outputs(graph.input("x", (2, "rows", 512)) @ ops.dequantize(weights, format).T)
     assert kernels(graph, {"rows": 3}) == ["affine_matmul"]
     programs = compile_with_reference(graph)
-    assert programs[0].stats.weight_bytes <= first.nbytes / 2
+    assert programs[0].stats.weight_bytes <= 2 * 7 * 512
     for rows in (3, 1, 0):
         assert_close(*(program.run({"x": x[:, :rows]}) for program in programs))
         for program in programs:
-            program.set_param("w", quantize(second, format))
+            program.set_param("w", second)
 
 
 @pytest.mark.parametrize(

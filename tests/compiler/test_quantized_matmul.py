@@ -32,6 +32,8 @@ def test_the_largest_products_do_not_saturate():
         )
         for byte in block.halves:
             weights[..., byte : byte + 2] = np.float16([1]).view(np.uint8)
+        if block.exponent_scale:
+            weights[..., 0], weights[..., 1:] = 128, 0x77
         graph, inputs = trace(linear(name, weights.reshape(16, -1)), np.float32([[127] * 256, [-127] * 256]))
         assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
 

@@ -6,8 +6,8 @@ import pytest
 
 import shoal as sh
 from shoal.formats.quantizer import format_for_row_length, quantize
+from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS
 from shoal.ir import DType
-from shoal.ir.block_formats import BLOCK_FORMATS
 
 WEIGHTS = np.random.default_rng(0).normal(0, 0.05, (40, 512)).astype(np.float32)
 
@@ -28,14 +28,14 @@ def test_k_quant_error_is_within_its_bound(format, error):
     assert np.linalg.norm(round_trip(WEIGHTS, format) - WEIGHTS) < error * np.linalg.norm(WEIGHTS)
 
 
-@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE_FORMATS)
 def test_constant_and_subnormal_rows_round_trip(format):
     weights = np.float32([0, 1e-42, 3, -3]).repeat(256).reshape(4, 256)
     np.testing.assert_allclose(round_trip(weights, format), weights, rtol=2e-3, atol=1e-30)
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf, 1e30])
-@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE_FORMATS)
 def test_non_finite_and_huge_values_are_refused(format, number):
     with pytest.raises(sh.ShoalError, match="too large to quantise"):
         quantize(np.float32([[0] * 255 + [number]]), format)

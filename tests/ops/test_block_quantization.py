@@ -15,7 +15,8 @@ def test_random_bytes_dequantise_as_gguf_has_it(format, device):
     packed = np.random.default_rng(0).integers(0, 256, (67, 3 * BLOCK_FORMATS[format].nbytes), np.uint8)
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(packed, gguf.GGMLQuantizationType[format])
-    np.testing.assert_array_equal(run(lambda x: ops.dequantize(x, format), packed, device=device), expected)
+    actual = run(lambda x: ops.dequantize(x, format), packed, device=device)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-37)  # a GPU may flush subnormal scales
 
 
 def test_rows_may_be_dynamic_or_absent(device):

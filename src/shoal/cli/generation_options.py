@@ -10,6 +10,7 @@ import typer
 
 from shoal.cli import mesh_options, options, placement_options
 from shoal.errors import ShoalError
+from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.session import Session
 from shoal.terminal import log
@@ -22,11 +23,11 @@ if TYPE_CHECKING:
 MAX_STDIN_CHARS = 1 << 26
 """The maximum number of characters in one prompt or chat message from standard input."""
 
-_FORMATS = ", ".join(BLOCK_FORMATS)
+_FORMATS = ", ".join(QUANTIZABLE_FORMATS)
 
 
 def _check_format(name: str | None) -> str | None:
-    if name is not None and name.upper() not in BLOCK_FORMATS:
+    if name is not None and name.upper() not in QUANTIZABLE_FORMATS:
         raise typer.BadParameter(f"it must be one of {_FORMATS}")
     return name
 

@@ -15,6 +15,8 @@ from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ops.block_quantization import Dequantize
 from shoal.system import release_pages, require_memory, require_unchanged
 
+QUANTIZABLE_FORMATS = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+"""The block formats that floats can be quantised to."""
 _CHUNK_ELEMENTS = 1 << 18
 """A weight is converted in chunks of about this many elements, so that temporaries stay in the CPU cache."""
 

@@ -11,9 +11,8 @@ from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike, error_context, path_str
 from shoal.formats.quantizer import bits_per_weight, format_for_row_length
-from shoal.formats.weight_conversion import Weight
+from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS, Weight
 from shoal.ir import Array, DType, Graph
-from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint, read
 from shoal.llm.model import Model
@@ -108,8 +107,8 @@ def decode_sizes(capacity: int) -> dict[str, int]:
 def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> LoadPlan:
     """Read and validate a model, and choose its context length and the format of each weight."""
     format = None if quantize is None else str(quantize).upper()
-    if format not in (None, *BLOCK_FORMATS):
-        raise ShoalError(f"quantize must be one of {', '.join(BLOCK_FORMATS)}, and it is {quantize!r}")
+    if format not in (None, *QUANTIZABLE_FORMATS):
+        raise ShoalError(f"quantize must be one of {', '.join(QUANTIZABLE_FORMATS)}, and it is {quantize!r}")
     require_count("context", context, 1)
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)

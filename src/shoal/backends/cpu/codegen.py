@@ -55,6 +55,9 @@ _TARGET_INTRINSICS = {
     ("byte_mixed_quads", 32): "x86.avx512.vpdpbusd.256",
     ("byte_mixed_quads", 64): "x86.avx512.vpdpbusd.512",
     ("byte_quads", 16): "aarch64.neon.sdot",
+    ("byte_lookup", 16): "aarch64.neon.tbl1",
+    ("byte_lookup", 32): "x86.avx2.pshuf.b",
+    ("byte_lookup", 64): "x86.avx512.pshuf.b.512",
 }
 
 

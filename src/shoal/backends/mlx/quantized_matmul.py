@@ -10,8 +10,8 @@ import numpy as np
 
 from shoal.backends.mlx.primitives import lowers
 from shoal.ir import Array, Checks, DType, Op, TensorType
-from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat, Field
-from shoal.ops.block_quantization import field_pieces
+from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat
+from shoal.ops.block_quantization import extract_field, group_factors
 
 _GROUP = 32
 """MLX's smallest quantisation group. Smaller groups of weights, and their activations, are padded with
@@ -44,11 +44,9 @@ class AffinePart(Op):
         blocks = np.ascontiguousarray(x).reshape(-1, block.nbytes)
         if self.part == "quants":
             return _pack_quants(block, blocks).reshape(len(x), -1).view("<u4")
-        numbers = _group_factors(block, blocks, block.scale, block.group_scale)
+        numbers, floors = group_factors(block, blocks)
         if self.part == "biases":
-            numbers = numbers * -(_BYTE_OFFSET if block.highest is None else block.zero)
-            if block.floor is not None:
-                numbers -= _group_factors(block, blocks, block.floor, block.group_floor)
+            numbers = numbers * min(block.levels) + (0 if floors is None else floors)
         return numbers.reshape(len(x), -1)
 
 
@@ -71,33 +69,19 @@ def _affine_matmul(op: Any, x: mx.array, quants: mx.array, scales: mx.array, bia
 
 
 def _bits(block: BlockFormat) -> int:
-    return 8 if block.highest is None else block.highest.bit_length()
-
-
-def _unpack_field(blocks: Array, field: Field, count: int) -> Array:
-    """Unpack one bit field of every block into a uint8 array of shape [blocks, count]."""
-    numbers, filled = np.zeros((len(blocks), count), np.uint8), np.zeros(count, np.uint8)
-    for byte, shift, width in field_pieces(field, count):
-        numbers |= ((blocks.take(byte, 1) >> shift) & (np.uint8(255) >> (8 - width))) << filled
-        filled += width
-    return numbers
-
-
-def _group_factors(block: BlockFormat, blocks: Array, byte: int, per_group: Field | None) -> Array:
-    """Each group's scale or offset: the block's float16 at `byte` times the group's own integer.
-
-    The result is a float32, which holds that product exactly.
-    """
-    factor = np.ascontiguousarray(blocks[:, byte : byte + 2]).view("<f2").astype(np.float32)
-    groups = block.size // block.group
-    return factor * _unpack_field(blocks, per_group, groups).view(np.int8) if per_group else factor
+    return (max(block.levels) - min(block.levels)).bit_length()
 
 
 def _pack_quants(block: BlockFormat, blocks: Array) -> Array:
-    """Pack the quants into MLX's bit stream, lowest bits first. Eight n-bit quants fill n bytes."""
-    quants, bits = _unpack_field(blocks, block.quant, block.size), _bits(block)
-    if block.highest is None:
-        return quants ^ np.uint8(_BYTE_OFFSET)
+    """Pack each level's distance from the lowest into MLX's bit stream, lowest bits first. Eight n-bit
+    quants fill n bytes."""
+    quants, bits = extract_field(blocks, block.quant, block.size), _bits(block)
+    if block.table:
+        quants = (np.array(block.table) - min(block.table)).astype(np.uint8)[quants]
+    elif block.highest is None:
+        quants = quants.view(np.uint8) ^ np.uint8(_BYTE_OFFSET)
+    if bits == 8:
+        return np.ascontiguousarray(quants)
     octets = np.pad(quants.reshape(-1, block.group), [(0, 0), (0, _GROUP - block.group)]).reshape(-1, 8)
     words = np.zeros(len(octets), "<u8")
     for index in range(8):

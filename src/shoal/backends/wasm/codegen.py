@@ -32,6 +32,8 @@ class WasmRenderer(LlvmRenderer):
                 return self.name(result.bitcast(F64).to(value.dtype))
             case "byte_quads":
                 return self.name(_byte_quads(*value.args))
+            case "byte_lookup":
+                return self.call("<16 x i8>", "@llvm.wasm.swizzle", *(f"<16 x i8> {name}" for name in args))
             case "short_pairs":
                 return self.call("<4 x i32>", "@llvm.wasm.dot", *(f"<8 x i16> {name}" for name in args))
         return super().expression(value, args)

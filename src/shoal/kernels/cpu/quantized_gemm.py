@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BlockFormat
-from shoal.kernels.common.quantized_blocks import PackedGroup, is_shifted_to_unsigned
+from shoal.kernels.common.quantized_blocks import PackedGroup, has_offset, max_quant
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.cpu.gemm import GemmSchedule, PrefetchPlan, RegisterTile
 from shoal.kernels.lang.builder import Memory
@@ -52,10 +52,10 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
         operands = (self.op.left, self.op.scales, self.op.totals)
         quants, scales, totals = (tile.row_pointers(k, operand) for operand in operands)
         accumulators = [[k.accumulator(F32, lanes) for _ in range(0, width, lanes)] for _ in rows]
-        direct, shifted = len(rows) <= _MAX_ROWS_WITHOUT_UNPACKING, is_shifted_to_unsigned(block, k.target)
+        direct = len(rows) <= _MAX_ROWS_WITHOUT_UNPACKING
         groups = self._packed_groups(k, panel, plan) if direct else self._unpacked_groups(k, plan)
         for group, parts in groups:
-            dots = [[Int8Dot(k.target, 255 if shifted else block.highest) for _ in parts] for _ in rows]
+            dots = [[Int8Dot(k.target, max_quant(block, k.target)) for _ in parts] for _ in rows]
             for word in range(block.group // 4):
                 weights = [k.let(part.quants(word)) for part in parts]
                 for row, row_dots in zip(quants, dots):
@@ -67,7 +67,7 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
                 scale, total = k.load(row_scales, group), k.load(row_totals, group)
                 for dot, acc, (factor, offset) in zip(row_dots, row_acc, factors):
                     term = fma(dot.total().to(F32), factor * scale, acc.get())
-                    acc.set(fma(offset, total, term) if block.has_offset or shifted else term)
+                    acc.set(fma(offset, total, term) if has_offset(block, k.target) else term)
         return [concat([acc.get() for acc in row_acc]) for row_acc in accumulators]
 
     def _packed_groups(

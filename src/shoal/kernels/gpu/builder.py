@@ -28,7 +28,7 @@ THREADS = 256
 """The number of threads in every GPU workgroup."""
 VECTOR_BYTES = 16
 """The widest vector load or store that a GPU thread issues, in bytes."""
-TARGET = Target("workgroup", vector_bytes=VECTOR_BYTES, registers=128, tile_vectors=4)
+TARGET = Target("workgroup", vector_bytes=VECTOR_BYTES, registers=128, tile_vectors=4, int8_dot=None)
 FAULTS = -1
 """The position of the fault buffer, in which GPU kernels report out-of-range indices. It has rows of
 `FAULT_FIELDS` int32s. Row 0 starts with 1 after any fault. The row of a failed body step holds 1, the size of

@@ -9,7 +9,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, evaluate, product
 from shoal.kernels.common.builder import Point, next_power_of_two
 from shoal.kernels.common.epilogue import epilogue
-from shoal.kernels.common.quantized_blocks import PackedGroup
+from shoal.kernels.common.quantized_blocks import PackedGroup, has_offset
 from shoal.kernels.gpu.builder import TARGET, THREADS, VECTOR_BYTES, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile
 from shoal.kernels.lang.builder import Memory
@@ -181,4 +181,4 @@ class QuantizedGemv(Kernel):
                         dot = Expr("dot_bytes", I32, w.lanes, [dot, w, activations.lane(lane).splat(w.lanes)])
                 scale, total = (k.read(x, Point((0, row, group))) for x in (op.scales, op.totals))
                 term = fma(dot.to(F32), factor * scale, k.load(acc, i * dot.lanes, dot.lanes))
-                k.store(acc, i * dot.lanes, fma(offset, total, term) if block.has_offset else term)
+                k.store(acc, i * dot.lanes, fma(offset, total, term) if has_offset(block, TARGET) else term)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from shoal.ir import DType
-from shoal.kernels.lang.expr import Expr, literal, select
+from shoal.kernels.lang.expr import Expr, literal, select, vector
 from shoal.kernels.lang.target import Target
 
 I8, I16, I32 = DType.int8, DType.int16, DType.int32
@@ -54,6 +56,22 @@ class Int8Dot:
             widened = Expr("short_pairs", I32, pairs.lanes // 2, [pairs, literal(1, I16, pairs.lanes)])
             self._sum, self._pairs = no_reassociate(self._sum + widened), []
         return self._sum
+
+
+def lookup_bytes(table: Sequence[int], indices: Expr, target: Target) -> Expr:
+    """Replace each byte of the int32 lanes, an index from 0 to 15, by that entry of `table`.
+
+    Every target with an int8 dot product has a byte shuffle, such as pshufb or tbl. Others go through a tree
+    of bitwise selections, one level for each bit of the index.
+    """
+    if target.int8_dot:
+        entries = vector([literal(entry, I8) for entry in table] * (indices.lanes // 4))
+        return Expr("byte_lookup", I8, entries.lanes, [entries, indices.bitcast(I8)]).bitcast(I32)
+    words = [literal(int.from_bytes([entry % 256] * 4, "little", signed=True), I32) for entry in table]
+    for bit in range(4):
+        mask = (indices >> bit & 0x01010101) * 255
+        words = [even ^ (even ^ odd) & mask for even, odd in zip(words[::2], words[1::2])]
+    return words[0]
 
 
 def no_reassociate(x: Expr) -> Expr:

@@ -19,6 +19,7 @@ DOC_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC_MODULES = [
     "shoal",
     "shoal.ops",
+    "shoal.nn",
     "shoal.train",
     "shoal.models",
     "shoal.llm",

@@ -1,10 +1,11 @@
-"""Compares each member of the Llama family with transformers, loaded from safetensors and from GGUF."""
+"""Llama and its closest relatives against transformers: GGUF, RoPE's options, weight types and chunks."""
 
 import gguf
 import numpy as np
 import pytest
 import tiny_language_models as tiny
 import torch
+from family_variants import VARIANTS
 from testing_utils import assert_close
 
 from shoal import llm
@@ -12,26 +13,7 @@ from shoal.formats.quantizer import quantize
 from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS
 from shoal.llm import runner
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
-VARIANTS = {
-    "llama": ("llama", {}),
-    "tied, one KV head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "biases, no groups": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
-    "mistral": ("mistral", {"sliding_window": 11, "head_dim": 8}),
-    "qwen2": ("qwen2", {}),
-    "yarn": ("qwen2", {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-}
+LLAMA3, YARN = (VARIANTS[name][1]["rope_parameters"] for name in ("llama 3", "yarn"))
 IDS = tiny.token_ids(90)
 
 
@@ -41,12 +23,24 @@ def load_and_compare(path, module, device="reference"):
     return model
 
 
-@pytest.mark.parametrize("save", [tiny.save_folder, tiny.save_gguf])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_greedy_tokens_agree_with_transformers(variant, save, device, tmp_path):
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "llama",
+        "tied, one KV head",
+        "biases, no groups",
+        "llama 3",
+        "linear",
+        "mistral",
+        "qwen2",
+        "yarn",
+        "qwen3",
+    ],
+)
+def test_a_gguf_files_logits_and_greedy_tokens_agree_with_transformers(variant, device, tmp_path):
     family, settings = VARIANTS[variant]
     module = tiny.make_module(family, **settings)
-    model = load_and_compare(save(module, tmp_path / "model"), module, device)
+    model = load_and_compare(tiny.save_gguf(module, tmp_path / "model"), module, device)
     generated = list(model.generate_ids(IDS[:20], max_tokens=12, ignore_eos=True))
     assert generated == tiny.expected_logits(module, IDS[:20] + generated)[19:-1].argmax(-1).tolist()
 

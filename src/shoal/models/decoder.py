@@ -71,6 +71,8 @@ class Decoder:
         "output": "lm_head",
     }
     """What each dot-separated part of a weight's GGUF name becomes in transformers' name for it."""
+    hidden_act: ClassVar[str] = "silu"
+    """The name in config.json of the activation that `mlp` implements. Any other is refused."""
     qk_norm: ClassVar[bool] = False
     """Whether each head's queries and keys go through an RMS norm before RoPE."""
 
@@ -95,7 +97,9 @@ class Decoder:
         self.tie_word_embeddings = config.get("tie_word_embeddings", bool, False)
         if heads % self.num_key_value_heads:
             raise ShoalError(f"its {heads} heads cannot share {self.num_key_value_heads} KV heads evenly")
-        config.require({"hidden_act": "silu", "attention.value_length": self.head_dim, "expert_count": 0})
+        config.require(
+            {"hidden_act": self.hidden_act, "attention.value_length": self.head_dim, "expert_count": 0}
+        )
         self.rope = self.read_rope(config)
         self.biased = config.gguf_biases() if config.is_gguf else self.read_biases(config)
         """The names of the linear projections that have a bias."""

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Protocol
 
 from shoal import ops
 from shoal.ir import Value
 from shoal.ir.sizes import product
 from shoal.nn.layers import Layer
-
-
-class Attend(Protocol):
-    """Computes attention on queries, keys and values of shape [..., tokens, heads, head_dim]."""
-
-    def __call__(self, q: Value, k: Value, v: Value, /) -> Value: ...
 
 
 def _attend_to_all(q: Value, k: Value, v: Value) -> Value:
@@ -36,8 +29,9 @@ class Attention:
     k_norm: Layer | None = None
     rope: Layer | None = None
     """The rotation of queries and keys, as `RoPE.at` returns it."""
-    attend: Attend = _attend_to_all
-    """By default every token attends to every other. A decoder passes causal attention over its KV cache."""
+    attend: Callable[[Value, Value, Value], Value] = _attend_to_all
+    """Computes attention on [..., tokens, heads, head_dim]. By default every token attends to every other,
+    and a decoder passes causal attention over its KV cache."""
     gate: Layer | None = None
     """A projection of the input whose sigmoid multiplies the heads' results before `out`."""
 

@@ -96,6 +96,33 @@ def test_the_tokenizer_class_has_its_own_splitting_and_defaults(tmp_path, family
     assert_like_transformers(write(tmp_path, family, tokenizer_config=config))
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("phi3", "granite", "granitemoe", "smollm3", "olmo2", "mixtral", "gpt_oss", "lfm2"),
+        *("qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    ],
+)
+@pytest.mark.parametrize("declared", [None, "GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_family_may_override_the_declared_class(tmp_path, family, declared):
+    config = {"tokenizer_class": declared, "added_tokens_decoder": LISTED, "eos_token": tiny.END}
+    assert_like_transformers(write(tmp_path, family, tokenizer_config=config))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma3_text", "gemma4", "gemma4_text", "phi3", "mixtral"])
+@pytest.mark.parametrize("declared", [None, "GemmaTokenizer", "LlamaTokenizer"])
+def test_a_sentence_piece_family_uses_the_class_that_transformers_does(tmp_path, family, declared):
+    config = {"tokenizer_class": declared}
+    assert_like_transformers(write(tmp_path, family, sentence_piece(), tokenizer_config=config))
+
+
+def test_a_byte_level_decoder_inside_a_sequence_gives_partial_characters(tmp_path):
+    stored = tiny.make_tokenizer()
+    stored.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteLevel()])
+    tokenizer = from_hf.from_folder(HfCheckpoint(str(write(tmp_path, "lfm2", stored) / "config.json")), {})
+    assert list(map(tokenizer.piece, tokenizer.encode("€")[1:])) == [b"\xe2", b"\x82", b"\xac"]
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
 def test_sentence_piece_adds_a_space_where_transformers_does(tmp_path, family, settings):

@@ -43,6 +43,9 @@ def test_a_byte_level_vocabulary_encodes_as_its_original():
         ("smollm", ["I", "'", "M", " camelCase", " ", "1", "2", "3", "4", "5", "!", "\n"]),
         ("llama-bpe", ["I", "'M", " camelCase", " ", "123", "45", "!\n"]),
         ("qwen2", ["I", "'M", " camelCase", " ", "1", "2", "3", "4", "5", "!\n"]),
+        ("default", ["I", "'", "M", " camelCase", " ", "123", "45", "!", "\n"]),
+        ("gpt-4o", ["I'M", " camel", "Case", " ", "123", "45", "!\n"]),
+        ("superbpe", ["I'M camelCase ", "12", "345", "!\n"]),
         ("tekken", ["I", "'M", " camel", "Case", " ", "1", "2", "3", "4", "5", "!\n"]),
     ],
 )
@@ -50,6 +53,53 @@ def test_the_named_pre_tokenizer_cuts_the_words(name, words):
     text = "".join(words)
     cuts = byte_level(pre=name)._inner.pre_tokenizer.pre_tokenize_str(text)
     assert [text[start:stop] for _, (start, stop) in cuts] == words
+
+
+def test_a_file_without_a_pre_tokenizer_gets_the_default_and_a_warning():
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        tokenizer = byte_level(pre=None)
+    assert tokenizer.encode(TEXTS[1]) == byte_level(pre="default").encode(TEXTS[1])
+
+
+def with_tokens(extra, kind, **changes):
+    """The metadata of a SentencePiece vocabulary that has these tokens, of one type, and then PIECES."""
+    tokens, types = [*extra, *PIECES], np.array([kind] * len(extra) + [1] * len(PIECES))
+    return tokenizer_keys(model="llama", tokens=tokens, token_type=types, **changes)
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|return|>", "<|call|>", "<|endoftext|>"], ["<|end|>", "<|start|>"]),
+        (["<|end|>", "</s>"], ["<|user|>", "<|start|>"]),
+        (["<eos>", "<end_of_turn>"], ["</s>", "<start_of_turn>"]),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["</s>", "<|turn>"]),
+        (["<|im_end|>", "<|file_sep|>", "<|fim_pad|>"], ["<|fim_prefix|>"]),
+    ],
+    ids=["gpt-oss", "Phi-3", "Gemma 3", "Gemma 4", "Qwen"],
+)
+@pytest.mark.parametrize("kind", [1, 3, 4])
+def test_end_tokens_are_known_by_their_spelling_whatever_their_type(ends, others, kind):
+    metadata = with_tokens(ends + others, kind)
+    assert from_gguf.stop_ids(metadata) == set(range(len(ends)))
+    tokenizer = from_gguf.from_metadata(metadata)
+    assert (tokenizer.encode(ends[0]), tokenizer.piece(0)) == ([0], b"")
+
+
+def test_the_markers_inside_a_harmony_reply_are_visible():
+    tokenizer = from_gguf.from_metadata(with_tokens(["<|channel|>", "<|end|>", "<|call|>", "<|return|>"], 3))
+    assert b"".join(map(tokenizer.piece, range(4))) == b"<|channel|><|end|>"
+
+
+@pytest.mark.parametrize(("name", "expected"), [("Phi3", ["▁a"]), ("Llama", ["▁", "▁a"])])
+def test_phi3s_special_tokens_absorb_the_space_after_them(name, expected):
+    tokenizer = from_gguf.from_metadata(with_tokens(["<|user|>"], 3) | {"general.name": name})
+    assert tokenizer.spellings(tokenizer.encode("<|user|> a")) == ["<|user|>", *expected]
+
+
+def test_a_reply_keeps_its_first_space_if_the_tokenizer_adds_none():
+    tokenizer = from_gguf.from_metadata(with_tokens([], 1, add_space_prefix=False))
+    assert b"".join(tokenizer.pieces(tokenizer.encode(" abc"), begins_text=True)) == b" abc"
 
 
 def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(sentence_piece):
@@ -83,7 +133,7 @@ def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"pre": "falcon"}, "pre is 'falcon', and Shoal supports only 'gpt-2'"),
+        ({"pre": "chameleon"}, "pre is 'chameleon', and Shoal supports only .*'gpt-2'"),
         ({"model": "bert"}, "model is 'bert'"),
         ({"tokens": None}, "no vocabulary"),
         ({"merges": ["no such"]}, "the tokenizer is malformed"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,10 +17,6 @@ from shoal.errors import ShoalError
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 """The character that SentencePiece vocabularies use for a space."""
-QWEN2_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 WINDOW = 1 << 16
 """The number of characters that are tokenized at once. The `tokenizers` library needs some hundreds of bytes
@@ -60,10 +57,22 @@ class Tokenizer:
         chat template.
         """
         self.named = named
-        self._is_byte_level = isinstance(inner.decoder, decoders.ByteLevel)
+        self._is_byte_level = "ByteLevel" in str(inner.decoder)  # it may be one step of a Sequence
         self._inner, self._bos_ids, self._bos_in_chat = inner, bos_ids, bos_in_chat
         self._added = inner.get_added_tokens_decoder()
         self._has_lstrip_tokens = any(token.lstrip for token in self._added.values())
+
+    @property
+    def kind(self) -> str:
+        """The tokenizer's algorithm, in words."""
+        model = self._inner.model
+        fallback = " with byte fallback" * getattr(model, "byte_fallback", False)
+        return f"{'byte-level ' * self._is_byte_level}{type(model).__name__}{fallback}"
+
+    def spellings(self, tokens: Iterable[int]) -> list[str]:
+        """The vocabulary's entries for those of these ids that it has."""
+        size = self._inner.get_vocab_size()
+        return [self._inner.id_to_token(token) or "" for token in tokens if 0 <= token < size]
 
     def encode(self, text: str) -> list[int]:
         """Tokenize a text. The BOS token appears once, whether or not the text already begins with it."""
@@ -140,12 +149,17 @@ class Tokenizer:
     def pieces(self, tokens: Iterable[int], *, begins_text: bool) -> Iterator[bytes]:
         """Yield each token's bytes.
 
-        `begins_text` drops the space that SentencePiece puts before a first word.
+        `begins_text` drops the space before a first word, if this is a tokenizer that adds one there.
         """
-        trims = begins_text and not self._is_byte_level
+        trims = begins_text and self._adds_prefix_space
         for piece in map(self.piece, tokens):
             yield piece.removeprefix(b" ") if trims else piece
             trims = trims and not piece
+
+    @functools.cached_property
+    def _adds_prefix_space(self) -> bool:
+        pieces = map(self.piece, self._encode("a", 0, 1).ids)
+        return not self._is_byte_level and b"".join(pieces).startswith(b" ")
 
     def ids_named(self, name: str) -> set[int]:
         """A set with the id of a special token such as `eos_token`, which is empty if the model has none."""

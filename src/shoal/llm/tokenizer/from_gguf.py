@@ -1,54 +1,40 @@
-"""Builds a tokenizer from the vocabulary in a GGUF file's metadata."""
+"""Builds a tokenizer from the vocabulary in a GGUF file's metadata, and finds the tokens that end a reply."""
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from shoal.errors import ShoalError
 from shoal.formats.model_config import ConfigReader
 from shoal.ir import Array
-from shoal.llm.tokenizer.base import QWEN2_PATTERN, SPACE, Tokenizer, library_errors, use_byte_level
+from shoal.llm.tokenizer.base import SPACE, Tokenizer, library_errors, use_byte_level
+from shoal.llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_EOS_LIKE = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "</s>"}
-"""Control tokens that also end a generation. A GGUF file names one EOS token, but chat models have
-several."""
 
-
-class _PreTokenizer(NamedTuple):
-    """How a byte-level BPE tokenizer splits text into words before merging. No token spans two words."""
-
-    patterns: tuple[str, ...]
-    ignore_merges: bool = False
-    """Whether a word that is already in the vocabulary becomes that token without going through the
-    merges."""
-    add_bos: bool = False
-    """Whether texts begin with the BOS token, if the file has no `add_bos_token` key."""
-    nfc: bool = False
-    """Whether text is first normalised to the Unicode form NFC."""
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3_PATTERN = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_LLAMA3 = _PreTokenizer((_LLAMA3_PATTERN,), ignore_merges=True, add_bos=True)
-_PRE_TOKENIZERS = {
-    "gpt-2": _PreTokenizer((_GPT2,)),
-    "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
-    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _PreTokenizer((QWEN2_PATTERN,), nfc=True)),
-    "tekken": _LLAMA3._replace(patterns=(rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)),
+_END_TOKENS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "</s>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "[EOS]"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<|ifm|im_end|>"),
+    *("[e~[", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
 }
+"""The spellings of the tokens that end a generation. A GGUF file names one EOS token, but chat models have
+several, and code models also stop at the padding and the file separators of fill-in-the-middle."""
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_HARMONY_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
+"""The tokens that separate the reasoning, tool calls and answer within one reply of gpt-oss."""
+_PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}
+"""Phi-3's added tokens absorb the white space after them, except for these."""
 
 
 def from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -56,36 +42,86 @@ def from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
     if "tokens" not in settings:
         raise ShoalError("the file has no vocabulary, which text needs: pass token ids to generate_ids")
     tokens = settings.get("tokens", list)
-    types = _per_token(settings, "token_type", tokens, _NORMAL)
+    types = _token_types(settings, tokens)
+    model = settings.choice("model", ["gpt2", "llama", "gemma4"])
     with library_errors():
-        if settings.choice("model", ["gpt2", "llama"]) == "gpt2":
-            patterns, ignore_merges, add_bos, nfc = _PRE_TOKENIZERS[settings.choice("pre", _PRE_TOKENIZERS)]
-            merges = [merge.partition(" ")[::2] for merge in settings.get("merges", list)]
-            inner = tokenizers.Tokenizer(models.BPE(_numbered(tokens), merges, ignore_merges=ignore_merges))
-            use_byte_level(inner, patterns, nfc=nfc)
+        if model == "llama":
+            inner, add_bos = (
+                _sentence_piece(tokens, types, settings),
+                settings.get("add_bos_token", bool, True),
+            )
+        elif model == "gemma4" or settings.get("pre", str, "") == "gemma4":
+            inner, add_bos = _gemma4(tokens, settings), True  # early files wrongly turn the BOS token off
         else:
-            inner, add_bos = _sentence_piece(tokens, types, settings), True
-        added = np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED)))
-        inner.add_tokens(
-            [AddedToken(tokens[x], normalized=False, special=types[x] != _USER_DEFINED) for x in added]
-        )
+            pre = _pre_tokenizer(settings)
+            bpe = models.BPE(_numbered(tokens), _merges(settings), ignore_merges=pre.ignore_merges)
+            inner, add_bos = tokenizers.Tokenizer(bpe), settings.get("add_bos_token", bool, pre.add_bos)
+            use_byte_level(inner, pre.patterns, nfc=pre.nfc)
+        inner.add_tokens(_added_tokens(tokens, types, str(metadata.get("general.name"))))
     ids = {
         key: settings.count(f"{key}_id", low=0, high=len(tokens) - 1)
         for key in ("bos_token", "eos_token")
         if f"{key}_id" in settings
     }
-    bos = [ids["bos_token"]] if settings.get("add_bos_token", bool, add_bos) and "bos_token" in ids else []
+    bos = [ids["bos_token"]] if add_bos and "bos_token" in ids else []
     return Tokenizer(inner, bos, {key: tokens[token] for key, token in ids.items()}, bos_in_chat=True)
 
 
 def stop_ids(metadata: Mapping[str, Any]) -> set[int]:
     """The ids of all the tokens that end a generation."""
     settings = ConfigReader(metadata, _PREFIX)
-    keys = [key for name in ("eos", "eot", "eom") if (key := f"{name}_token_id") in settings]
-    tokens = settings.get("tokens", list, [])
-    controls = np.flatnonzero(_per_token(settings, "token_type", tokens, _NORMAL) == _CONTROL)
-    extra_ids = {int(token) for token in controls if tokens[token] in _EOS_LIKE}
-    return extra_ids | {settings.count(key, low=0) for key in keys}
+    ends, markers = _known_by_spelling(settings.get("tokens", list, []))
+    declared = {settings.count(key, low=0) for name in _END_KEYS if (key := f"{name}_token_id") in settings}
+    return {*ends.values(), *declared} - {*markers.values()}
+
+
+def _known_by_spelling(tokens: list[str]) -> tuple[dict[str, int], dict[str, int]]:
+    """The ids of the tokens that end a generation, and of the markers that only divide a reply into parts."""
+    wanted = _END_TOKENS | _HARMONY_MARKERS
+    found = {token: index for index, token in enumerate(tokens) if token in wanted}
+    is_harmony = {"<|return|>", "<|call|>"} <= found.keys() or {"<|flush|>", "<|calls|>"} <= found.keys()
+    markers = {token: found.pop(token) for token in _HARMONY_MARKERS & found.keys() if is_harmony}
+    if "<eos>" in found:  # in Gemma's vocabulary, </s> is HTML's closing tag for struck-out text
+        found.pop("</s>", None)
+    return {token: index for token, index in found.items() if token in _END_TOKENS}, markers
+
+
+def _token_types(settings: ConfigReader, tokens: list[str]) -> Array:
+    """Each token's type, corrected for the converters that did not mark end tokens as control tokens.
+
+    Harmony's markers are made visible, because a reply cannot be read without them.
+    """
+    types = _per_token(settings, "token_type", tokens, _NORMAL).copy()
+    ends, markers = _known_by_spelling(tokens)
+    ends.pop("</s>", None)  # it is an ordinary token in Qwen's vocabulary, so the file's type decides
+    types[list(ends.values())] = _CONTROL
+    types[list(markers.values())] = _USER_DEFINED
+    return types
+
+
+def _added_tokens(tokens: list[str], types: Array, model_name: str) -> list[AddedToken]:
+    """The tokens that are found in a text before it is split into words."""
+    is_phi3 = bool(re.search("phi-?3", model_name, re.IGNORECASE))  # no metadata key holds `rstrip`
+    return [
+        AddedToken(
+            tokens[index],
+            normalized=False,
+            special=types[index] != _USER_DEFINED,
+            rstrip=is_phi3 and tokens[index] not in _PHI3_KEEPS_SPACE,
+        )
+        for index in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED)))
+    ]
+
+
+def _pre_tokenizer(settings: ConfigReader) -> PreTokenizer:
+    if settings.get("pre", str, ""):
+        return PRE_TOKENIZERS[settings.choice("pre", sorted(PRE_TOKENIZERS))]
+    warnings.warn(
+        f"the file names no pre-tokenizer in {_PREFIX}pre, so llama.cpp's default is used, which may split "
+        "text differently from the model's training and make its output worse: get a newer conversion",
+        stacklevel=1,
+    )
+    return PRE_TOKENIZERS["default"]
 
 
 def _per_token(settings: ConfigReader, key: str, tokens: list[str], default: int) -> Array:
@@ -98,6 +134,18 @@ def _per_token(settings: ConfigReader, key: str, tokens: list[str], default: int
 
 def _numbered(tokens: list[str]) -> dict[str, int]:
     return dict(zip(tokens, range(len(tokens))))
+
+
+def _merges(settings: ConfigReader) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in settings.get("merges", list)]
+
+
+def _gemma4(tokens: list[str], settings: ConfigReader) -> tokenizers.Tokenizer:
+    """Build Gemma 4's tokenizer: BPE over the characters of whole lines, with SentencePiece's spellings."""
+    inner = tokenizers.Tokenizer(models.BPE(_numbered(tokens), _merges(settings), byte_fallback=True))
+    inner.normalizer, inner.decoder = normalizers.Replace(" ", SPACE), decoders.Replace(SPACE, " ")
+    inner.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("\n+"), "isolated")
+    return inner
 
 
 def _sentence_piece(tokens: list[str], types: Array, settings: ConfigReader) -> tokenizers.Tokenizer:

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from shoal.errors import ShoalError
 from shoal.formats.file_io import error_context
 from shoal.formats.hf_checkpoint import HfCheckpoint
-from shoal.llm.tokenizer.base import QWEN2_PATTERN, SPACE, Tokenizer, library_errors, use_byte_level
+from shoal.llm.tokenizer.base import SPACE, Tokenizer, library_errors, use_byte_level
+from shoal.llm.tokenizer.pre_tokenizers import QWEN2_PATTERN, QWEN35_PATTERN
 
 _Json: TypeAlias = Mapping[str, Any]
 
@@ -30,10 +31,27 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_DEFAULTS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    "Qwen3_5Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
 }
 """The default special tokens of the transformers classes that rebuild their tokenizer. Those classes take
 only the vocabulary and the merges from tokenizer.json."""
+_CLASS_PATTERNS = {"Qwen2Tokenizer": [QWEN2_PATTERN], "Qwen3_5Tokenizer": [QWEN35_PATTERN]}
+_FORCED_CLASSES = {
+    **dict.fromkeys(["mistral", "mistral3", "ministral", "ministral3", "mixtral"], ""),
+    **dict.fromkeys(["phi3", "granite", "granitemoe", "olmo2"], ""),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5Tokenizer"),
+    "qwen2": "Qwen2Tokenizer",
+}
+"""The class that `AutoTokenizer` uses for a `model_type` whatever class the files declare. With "", it uses
+tokenizer.json as it is."""
+_FALLBACK_CLASSES = {
+    **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2Tokenizer"),
+    **dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+}
+"""The class that `AutoTokenizer` uses for a `model_type` if the files declare none."""
 
 
 def from_folder(folder: HfCheckpoint, model_config: _Json) -> Tokenizer:
@@ -92,13 +110,13 @@ def _bos_ids(inner: tokenizers.Tokenizer) -> list[int]:
 
 def _class_name(config: _Json, model_config: _Json, stored: tokenizers.Tokenizer) -> str:
     """The class that `AutoTokenizer` would pick, or "" if it would use tokenizer.json as it is."""
-    family = model_config.get("model_type")
+    family = str(model_config.get("model_type"))
     declared = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or "")
     declared = declared.removesuffix("Fast")
-    if family == "mistral" or not isinstance(stored.model, models.BPE):
+    if not isinstance(stored.model, models.BPE):
         return ""
-    if family == "qwen2" or (family == "qwen3" and not declared):
-        return "Qwen2Tokenizer"
+    if family in _FORCED_CLASSES or not declared:
+        return (_FORCED_CLASSES | _FALLBACK_CLASSES).get(family, "")
     is_byte_level = "ByteLevel" in f"{stored.pre_tokenizer}{stored.decoder}"
     return "" if declared == "LlamaTokenizer" and is_byte_level else declared
 
@@ -107,14 +125,17 @@ def _rebuilt(stored: tokenizers.Tokenizer, class_name: str, config: _Json) -> to
     """A tokenizer with the stored vocabulary and merges, and the pre-tokenizer of a transformers class."""
     model, prefix_space = stored.model, config.get("add_prefix_space")
     model.dropout, model.unk_token, model.ignore_merges = None, None, False
-    model.byte_fallback = class_name == "LlamaTokenizer"
+    model.byte_fallback = class_name in ("LlamaTokenizer", "GemmaTokenizer")
     inner = tokenizers.Tokenizer(model)
     if class_name == "LlamaTokenizer":
         scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
         inner.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
         inner.decoder = decoders.Replace(SPACE, " ")
+    elif class_name == "GemmaTokenizer":
+        inner.model.unk_token, inner.model.fuse_unk = "<unk>", True
+        inner.normalizer, inner.decoder = normalizers.Replace(" ", SPACE), decoders.Replace(SPACE, " ")
     else:
-        patterns = [QWEN2_PATTERN] if class_name == "Qwen2Tokenizer" else []
+        patterns = _CLASS_PATTERNS.get(class_name, [])
         use_byte_level(inner, patterns, nfc=bool(patterns), add_prefix_space=bool(prefix_space))
     return inner
 

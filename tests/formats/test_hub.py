@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.server
+import json
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import shoal as sh
 from shoal import llm, progress
 from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.hub import canonical, parse, resolve
+from shoal.llm.model_names import is_language_model, locate
 
 COMMIT = "c0" * 20
 
@@ -51,7 +53,20 @@ class MockHubHandler(http.server.BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        is_listing = self.path.startswith("/api/models/owner/repo/tree/")
+        self.wfile.write(self.list_files() if is_listing else self.do_HEAD())
+
+    def list_files(self):
+        self.server.requests.append(self.path)
+        if status := self.server.failing.get("listing"):
+            self.send_error(status)
+            return b""
+        paths = [x.relative_to(self.server.folder) for x in self.server.folder.rglob("*") if x.is_file()]
+        body = json.dumps([{"type": "file", "path": x.as_posix(), "size": 1, "oid": "0"} for x in paths])
+        self.send_response(200)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return body.encode()
 
     def log_message(self, *_):
         pass
@@ -272,11 +287,83 @@ def test_a_language_model_downloads_once_and_then_works_offline(hub, monkeypatch
 def test_a_gguf_file_and_a_weight_are_named_by_uri(hub):
     module = tiny.make_module()
     tiny.save_gguf(module, hub.folder / "m.gguf")
-    with pytest.raises(sh.ShoalError, match=r"For a GGUF model, write hf://owner/repo/FILE\.gguf"):
-        llm.load("owner/repo")
     assert llm.load("hf://owner/repo/m.gguf", "reference").vocabulary == tiny.VOCABULARY
     sh.load_param(graph := sh.Graph(), "w", "hf://owner/repo/m.gguf#output.weight[2:4]")
     np.testing.assert_array_equal(graph.arrays["w"], module.lm_head.weight[2:4].detach())
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """The mock hub, with placeholders for the files of a typical GGUF repository, config.json among them."""
+    (hub.folder / "big").mkdir()
+    for name in ("m-Q4_K_M", "m-Q8_0", "mmproj-m-F16", "imatrix", "big/m-F16-00001-of-00002"):
+        (hub.folder / f"{name}.gguf").write_text(f"GGUF {name}")
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    return hub
+
+
+def located(name):
+    return resolve(locate(name).source).read_text().removeprefix("GGUF ")
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("owner/repo", "m-Q4_K_M"),
+        ("owner/repo:latest", "m-Q4_K_M"),
+        ("owner/repo:q8_0", "m-Q8_0"),
+        ("hf.co/owner/repo:Q8_0", "m-Q8_0"),
+        (f"hf://owner/repo@{COMMIT}:F16", "big/m-F16-00001-of-00002"),
+        ("owner/repo/m-Q8_0.gguf", "m-Q8_0"),
+        ("https://huggingface.co/owner/repo/", "m-Q4_K_M"),
+        ("https://huggingface.co/owner/repo/tree/main/big", "big/m-F16-00001-of-00002"),
+        ("https://huggingface.co/owner/repo/blob/main/m-Q8_0.gguf", "m-Q8_0"),
+        ("https://huggingface.co/owner/repo/resolve/main/m-Q8_0.gguf?download=true", "m-Q8_0"),
+    ],
+)
+def test_a_name_picks_one_gguf_file_and_asks_the_hub_only_once(gguf_hub, name, file):
+    assert is_language_model(name)
+    assert located(name) == file
+    assert all(file in request for request in gguf_hub.requests if "/resolve/" in request)
+    gguf_hub.requests.clear()
+    assert located(name) == file
+    assert not gguf_hub.requests
+
+
+def test_a_cached_file_of_another_type_is_the_default_only_offline(gguf_hub, tmp_path, monkeypatch, capsys):
+    huggingface_hub.hf_hub_download("owner/repo", "m-Q8_0.gguf", cache_dir=tmp_path / "cache")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert located("owner/repo") == located("owner/repo:Q8_0") == "m-Q8_0"
+        with pytest.raises(sh.ShoalError, match="the hub cannot be reached"):
+            locate("owner/repo:Q4_K_M")
+    assert located("owner/repo") == "m-Q4_K_M"
+    assert "Using m-Q4_K_M.gguf" in capsys.readouterr().err
+
+
+def test_a_type_that_is_missing_lists_the_choices_until_it_is_uploaded(gguf_hub):
+    with pytest.raises(sh.ShoalError, match=r"type Q6_K: the choices are F16, Q4_K_M, Q8_0$"):
+        locate("owner/repo:Q6_K")
+    (gguf_hub.folder / "m-Q6_K.gguf").write_text("GGUF new")
+    assert located("owner/repo:Q6_K") == "new"
+    with pytest.raises(sh.ShoalError, match="no such repository"):
+        locate("owner/other:Q6_K")
+
+
+def test_a_split_gguf_model_loads_by_its_type_and_then_offline(hub, monkeypatch):
+    module = tiny.make_module()
+    tiny.save_gguf(module, hub.folder / "m-F32.gguf", split_max_tensors=12)
+    tiny.assert_same_logits(llm.load("owner/repo:f32", "reference"), module, [3, 4])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    tiny.assert_same_logits(llm.load("owner/repo", "reference"), module, [3, 4])
+
+
+@pytest.mark.parametrize("failing", [{}, {"listing": 404}])
+@pytest.mark.parametrize("page", ["", "/tree/main", "/blob/main/model.safetensors"])
+def test_safetensors_come_before_gguf_files_even_if_the_hub_lists_nothing(gguf_hub, page, failing):
+    (gguf_hub.folder / "model.safetensors").touch()
+    gguf_hub.failing = failing
+    assert located(f"https://huggingface.co/owner/repo{page}") == '{"model_type": "llama"}'
 
 
 @pytest.mark.parametrize("revision", ["refs/pr/1", "refs%2Fpr%2F1"])

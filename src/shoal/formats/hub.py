@@ -98,6 +98,23 @@ def fetch_optional(source: str, name: str) -> bool:
     return True
 
 
+def list_files(repository: str, revision: str) -> list[str]:
+    """Ask the hub for the paths of all the files in a repository, and save the answer in Shoal's index."""
+    from huggingface_hub import HfApi
+
+    root = HubFile(repository, revision, "")
+    arguments = hub_cache.client_arguments(root)
+    try:
+        paths = HfApi().list_repo_files(
+            arguments["repo_id"], revision=revision, repo_type=arguments["repo_type"]
+        )
+    except Exception as error:  # huggingface_hub's HTTP library, and so its errors, vary by release
+        kind, cause = _diagnose(root, error, is_listing=True)
+        raise kind(f"cannot list the files of {repository}: {cause}") from error
+    hub_cache.record_listing(repository, revision, paths)
+    return paths
+
+
 def parse(uri: str) -> HubFile:
     """Split an `hf://` URI into repository, revision and path, refusing components such as `..`."""
     if match := _URI.fullmatch(uri):
@@ -132,8 +149,8 @@ def _download(file: HubFile) -> Path:
     return Path(path)
 
 
-def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
-    """Translate a failed download into the error class to raise and a message with the cause and the fix."""
+def _diagnose(file: HubFile, error: Exception, *, is_listing: bool = False) -> tuple[type[ShoalError], str]:
+    """Translate a failed request into the error class to raise and a message with the cause and the fix."""
     from huggingface_hub import errors
 
     page = f"https://huggingface.co/{file.repository}"
@@ -149,7 +166,7 @@ def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
             cause = f"there is no such repository, or it is private (HTTP {status}): {log_in}"
         case errors.RevisionNotFoundError():
             cause = f"the repository has no revision {file.revision!r}"
-        case _ if status == 404:  # mirrors of the hub omit the header that says what was not found
+        case _ if status == 404 and not is_listing:  # mirrors omit the header that says what was not found
             return NoSuchFile, "the repository has no such file"
         case _ if status == 401:
             cause = f"the hub wants a valid access token (HTTP 401): {log_in}"
@@ -162,7 +179,7 @@ def _diagnose(file: HubFile, error: Exception) -> tuple[type[ShoalError], str]:
             cause = f"the hub's rate limit was reached (HTTP 429): wait a while, or to raise it, {log_in}"
         case _ if status:
             cause = f"the hub answered HTTP {status}{': try again later' * (status >= 500)}"
-        case _ if is_cache_miss and not isinstance(failure, errors.FileMetadataError):
+        case _ if (is_cache_miss or is_listing) and not isinstance(failure, errors.FileMetadataError):
             advice = "check the network and HF_HUB_OFFLINE"
             return Unreachable, f"it is not in the cache, and the hub cannot be reached: {advice}"
         case _:

@@ -15,9 +15,12 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shoal.system import atomic_path, cache_folder
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedRepoInfo
 
 
 class HubFile(NamedTuple):
@@ -47,6 +50,8 @@ class _Index:
     """The fingerprint that the folder had when `paths` was filled in."""
     absent: list[str] = field(default_factory=list)
     """The keys of files that a commit lacks. Commits are immutable, so these never go stale."""
+    listings: dict[str, list[str]] = field(default_factory=dict)
+    """The paths of the repository's files at each revision, as the hub last listed them."""
 
 
 def client_arguments(file: HubFile) -> dict[str, Any]:
@@ -96,6 +101,31 @@ def record_absent(file: HubFile) -> None:
         _write_index(file.repository, index)
 
 
+def last_listing(repository: str, revision: str) -> list[str]:
+    """Return the listing that `record_listing` saved, which is empty if there is none."""
+    paths = _read_index(repository).listings.get(revision)
+    return paths if isinstance(paths, list) and all(isinstance(x, str) for x in paths) else []
+
+
+def record_listing(repository: str, revision: str, paths: list[str]) -> None:
+    index = _read_index(repository)
+    index.listings[revision] = paths
+    _write_index(repository, index)
+
+
+def cached_paths(repository: str, revision: str) -> list[str]:
+    """Return the paths of a revision's files that are in the cache, whichever program downloaded them."""
+    arguments = client_arguments(HubFile(repository, revision, ""))
+    return [
+        file.file_path.relative_to(snapshot.snapshot_path).as_posix()
+        for cached in _scan()
+        if (cached.repo_type, cached.repo_id) == (arguments["repo_type"], arguments["repo_id"])
+        for snapshot in cached.revisions
+        if revision in (snapshot.commit_hash, *snapshot.refs)
+        for file in snapshot.files
+    ]
+
+
 def _lookup(file: HubFile) -> object:
     from huggingface_hub import try_to_load_from_cache
 
@@ -111,15 +141,21 @@ def _scan_for(path: str) -> tuple[str, str] | None:
 
     The result is None if the scan fails or skips the repository, as it does one with a broken symlink.
     """
+    parent = Path(path).parent.resolve()
+    for repository in _scan():
+        for revision in repository.revisions:
+            if parent.is_relative_to(revision.snapshot_path.resolve()):
+                return str(repository.repo_path), revision.commit_hash
+    return None
+
+
+def _scan() -> frozenset[CachedRepoInfo]:
     from huggingface_hub import CacheNotFound, scan_cache_dir
 
-    parent = Path(path).parent.resolve()
-    with contextlib.suppress(OSError, ValueError, CacheNotFound):
-        for repository in scan_cache_dir(_cache_root()).repos:
-            for revision in repository.revisions:
-                if parent.is_relative_to(revision.snapshot_path.resolve()):
-                    return str(repository.repo_path), revision.commit_hash
-    return None
+    try:
+        return scan_cache_dir(_cache_root()).repos
+    except (OSError, ValueError, CacheNotFound):
+        return frozenset()
 
 
 def _key(file: HubFile) -> str:
@@ -154,7 +190,7 @@ def _read_index(repository: str) -> _Index:
     """
     with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
         match index := _Index(**json.loads(_index_path(repository).read_bytes())):
-            case _Index(dict(paths), dict(commits), str(), str(), list()):
+            case _Index(dict(paths), dict(commits), str(), str(), list(), dict()):
                 if all(isinstance(x, str) for x in (*paths.values(), *commits.values())):
                     return index
     return _Index()

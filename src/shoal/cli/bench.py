@@ -1,4 +1,4 @@
-"""The `shoal bench` command, which measures a model's latency and profiles its kernels."""
+"""The `shoal bench` command, which profiles a graph's kernels, or measures a language model's token rates."""
 
 import json
 import time
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from shoal.cli import options, output
+from shoal.cli import generation_options, language_model_reports, mesh_options, options, output
 from shoal.cli.formatting import duration, format_number, ops_text, pluralize, session_text, shape_text
 from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
@@ -28,22 +28,43 @@ Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", show_default="two seconds' worth", help="Runs to time.")
 ]
 Top = Annotated[int, typer.Option(min=1, metavar="N", help="Kernels to list, slowest first.")]
+PromptTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", show_default="256", help="An LLM's prompt length.")
+]
+NewTokens = Annotated[
+    int | None,
+    typer.Option("--max-tokens", "-n", min=1, metavar="N", show_default="64", help="An LLM's decode steps."),
+]
 Trace = Annotated[str | None, typer.Option(metavar="FILE", help="Write the profile as a Chrome trace.")]
 
 
 def bench(
-    model: options.Model,
+    model: options.AnyModel,
     inputs: options.Inputs = None,
     dimensions: options.Dimensions = None,
     seed: options.Seed = 0,
     runs: Runs = None,
     top: Top = 12,
     trace: Trace = None,
+    prompt_tokens: PromptTokens = None,
+    new_tokens: NewTokens = None,
+    context: generation_options.Context = None,
+    quantize: generation_options.Quantize = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time a model, and each of its kernels."""
+    """Time a model, and each of its kernels. For a language model, time prefill and decode."""
+    if language_model_reports.is_language_model(model):
+        if inputs or dimensions or trace:
+            raise typer.BadParameter("--input, --dim and --trace are not for language models")
+        settings = generation_options.ModelOptions(
+            context=context, quantize=quantize, device=device, threads=threads
+        )
+        _bench_language_model(model, settings, (prompt_tokens, new_tokens), runs, seed, as_json)
+        return
+    if prompt_tokens or new_tokens or context or quantize:
+        raise typer.BadParameter("--prompt-tokens, -n, --context and --quantize are for language models")
     dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
     feed = make_inputs(graph, inputs, dims, seed)
     program = session.compile(graph, feed.sizes.values)
@@ -76,6 +97,29 @@ def bench(
     )
     headings = ["Kernel", "Shape", ">Calls", ">Time", ">Share", ">GFLOP/s", ">GB/s"]
     output.print_table(headings, _rows(profile, total, top))
+
+
+def _bench_language_model(
+    name: str,
+    settings: generation_options.ModelOptions,
+    requested: tuple[int | None, int | None],
+    runs: int | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """`requested` has the lengths of the prompt and of the reply, where the user gave them."""
+
+    def counts(context: int) -> tuple[int, int]:
+        return language_model_reports.token_counts(context, *requested)
+
+    one_machine = mesh_options.MeshOptions()
+    with generation_options.load_model(name, settings, one_machine, lambda x: counts(x.context)) as model:
+        runs = runs or language_model_reports.RUNS
+        report = language_model_reports.measure(model, *counts(model.context), runs, seed)
+    if as_json:
+        output.print_json(report)
+    else:
+        language_model_reports.print_rates(model, report)
 
 
 def _time_runs(program: Program, inputs: Mapping[str, Array], runs: int | None) -> list[float]:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import options, output
+from shoal.cli import language_model_reports, options, output
 from shoal.cli.formatting import duration
+from shoal.errors import ShoalError
 from shoal.formats import load, save
 from shoal.session import Session
 from shoal.system import format_bytes
@@ -29,6 +30,11 @@ def compile(
     """
     if destination is not None and not destination.lower().endswith(".shoal"):
         raise typer.BadParameter("the name must end in .shoal", param_hint="--output")
+    if language_model_reports.is_language_model(model):
+        raise ShoalError(
+            f"{model} names a language model, which is compiled into the cache on first use: run "
+            f"{language_model_reports.commands_for(model)}"
+        )
     session, graph = Session(device), load(model)
     started = time.perf_counter()
     stats = session.compile(graph).stats

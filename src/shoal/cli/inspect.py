@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli import options, output
+from shoal.cli import language_model_reports, options, output
 from shoal.cli.formatting import ops_text, pluralize, shape_text
-from shoal.cli.inputs import DimSizes, choose_sizes, make_inputs, parse_dimensions
+from shoal.cli.inputs import DimSizes, make_inputs, parse_dimensions
+from shoal.cli.plan import load_graph
 from shoal.errors import ShoalError
-from shoal.formats import load
 from shoal.ir import Graph, Value
 from shoal.ir.sizes import evaluate
 from shoal.ops.control_flow import HostOp
@@ -39,7 +39,7 @@ Code = Annotated[CodeForm | None, typer.Option(help="Show each kernel's code, in
 
 
 def inspect(
-    model: options.Model,
+    model: options.AnyModel,
     loaded: Loaded = False,
     optimised: Optimised = False,
     kernels: Kernels = False,
@@ -50,8 +50,12 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Describe a model, or show how it is compiled."""
-    dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
-    sizes = choose_sizes(graph, dims, {})
+    dims, session = parse_dimensions(dimensions), Session(device, threads)
+    if not (loaded or optimised or kernels or code) and language_model_reports.is_language_model(model):
+        show = output.print_json if as_json else language_model_reports.print_description
+        show(language_model_reports.describe(model))
+        return
+    graph, sizes = load_graph(model, dims)
     views: dict[str, Any] = {"graph": str(graph)} if loaded else {}
     host: dict[str, Any] = {}
     if optimised or kernels or code or not loaded:

@@ -13,6 +13,9 @@ from shoal.session import MAX_THREADS
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX or .shoal file, or hf://owner/repo/path.")
 ]
+AnyModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX, .shoal or GGUF file, or an LLM's folder or hub id.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(

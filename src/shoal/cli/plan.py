@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import enum
-import os
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli import generation_options, options, output
+from shoal.cli import generation_options, language_model_reports, options, output
 from shoal.cli.calibrate import hardware_devices
 from shoal.cli.formatting import duration, format_number
 from shoal.cli.inputs import DimSizes, choose_sizes, parse_dimensions
 from shoal.cli.placement_options import HELP, check_placement
 from shoal.errors import ShoalError
-from shoal.formats import hub, load
+from shoal.formats import load
 from shoal.ir import Graph
 from shoal.ops.numpy_interpreter import check_requirements
 from shoal.system import format_bytes, usable_cores
@@ -30,9 +29,6 @@ class Objective(enum.StrEnum):
     throughput = "throughput"
 
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX, .shoal or GGUF file, or an LLM's folder or hub id.")
-]
 Machines = Annotated[
     str | None, typer.Option(metavar="FILE", show_default="this machine", help="A JSON file of machines.")
 ]
@@ -44,7 +40,7 @@ ShowShards = Annotated[
 
 
 def plan(
-    model: Model,
+    model: options.AnyModel,
     machines: Machines = None,
     objective: ObjectiveOption = Objective.latency,
     placement: Placement = "auto",
@@ -63,7 +59,9 @@ def plan(
         raise typer.BadParameter("--threads is for this machine: give each machine's threads in the file")
     dims = parse_dimensions(dimensions)
     cluster = None if machines is None else cluster_file.read_machines(machines)
-    graph, sizes = _load_graph(model, dims, context, quantize)
+    graph, sizes = load_graph(model, dims, context, quantize)
+    with sizes.explain_defaults():
+        check_requirements(graph, sizes.values)
     if cluster:
         decision = planner.plan(graph, cluster, sizes.values, objective.value, placement)
     else:
@@ -84,11 +82,11 @@ def plan(
         output.print_text("\n`shoal calibrate` measures this machine, in a few seconds.")
 
 
-def _load_graph(
-    model: str, dims: dict[str, int], context: int | None, quantize: str | None
+def load_graph(
+    model: str, dims: dict[str, int], context: int | None = None, quantize: str | None = None
 ) -> tuple[Graph, DimSizes]:
     """Return the model's graph, and the sizes to plan for. A language model defaults to one decode step."""
-    if _is_language_model(model):
+    if language_model_reports.is_language_model(model):
         from shoal.llm.loading import decode_sizes, outline
 
         graph, capacity = outline(model, context, quantize)
@@ -101,20 +99,7 @@ def _load_graph(
         raise typer.BadParameter("--context and --quantize are for language models")
     else:
         sizes = choose_sizes(graph := load(model), dims, {})
-    with sizes.explain_defaults():
-        check_requirements(graph, sizes.values)
     return graph, sizes
-
-
-def _is_language_model(name: str) -> bool:
-    """Guess from its name, or from a file's magic number, whether a model is an LLM and not a graph file."""
-    name = hub.canonical(name)
-    if os.path.isfile(name):
-        with open(name, "rb") as file:
-            return file.read(4) == b"GGUF"
-    if name.lower().endswith((".onnx", ".shoal")):
-        return False
-    return os.path.isdir(name) or name.startswith(hub.SCHEME) or name.lower().endswith(".gguf") or "/" in name
 
 
 def _print_plan(model: str, sizes: DimSizes, decision: Plan) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from shoal.cli import mesh_options, options, output, placement_options
+from shoal.cli import language_model_reports, mesh_options, options, output, placement_options
 from shoal.cli.formatting import array_type, duration, pluralize, session_text
 from shoal.cli.inputs import make_inputs, parse_dimensions
 from shoal.errors import ShoalError
@@ -44,6 +44,9 @@ def run(
     """Run a model once."""
     if destination is not None and Path(destination).suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
+    if language_model_reports.is_language_model(model):
+        commands = language_model_reports.commands_for(model)
+        raise ShoalError(f"{model} names a language model, and not a graph file: use {commands}")
     placement = placement_options.resolve(placement, mesh_args)
     mesh_args = mesh_args.validated() if mesh_args.enabled else mesh_args
     dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)

@@ -29,7 +29,7 @@ def static_and_dynamic(samples):
         pytest.param(*sample.values, dynamic, id=sample.id + "-dynamic" * dynamic)
         for sample in samples
         for dynamic in (False, True)
-        if not (dynamic and sample.id.startswith(("conv", "attention")))
+        if not (dynamic and sample.id.startswith(("conv", "attention", "paged_attention")))
     ]
 
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from shoal.compiler.buffers import Buffer, ExternalBuffer, TensorView
+from shoal.compiler.buffers import Buffer, ExternalBuffer, IterationOrder, TensorView
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.kernel_dedup import share_kernels
 from shoal.compiler.lower.loops import iteration_dimension, lower_loop
 from shoal.compiler.lower.lowering import Lowering
+from shoal.compiler.lower.paged_attention import state_orders
 from shoal.compiler.lower.primitives import lower_node
 from shoal.compiler.memory_plan import Slot, plan_arena
 from shoal.compiler.passes.conv_few_filters import few_filters
@@ -29,7 +30,7 @@ from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.passes.split_gemv_and_reduce import reshape_work
 from shoal.compiler.passes.winograd_conv import winograd
 from shoal.ir import Array, Graph, Node, Value, verify
-from shoal.ir.sizes import names_within
+from shoal.ir.sizes import evaluate, names_within
 from shoal.kernels.lang.layout import Layout
 
 Pass: TypeAlias = Callable[[Graph, Capabilities], Graph]
@@ -66,6 +67,17 @@ class LaunchPlan:
     caches: list[Buffer]
     """The states that a run updates only in part, by an in-place scatter, such as a KV cache."""
     slots: list[Slot]
+    state_orders: dict[Value, IterationOrder]
+    """The memory order of each state that is not row-major."""
+
+    def state_view(self, name: str, memory: Array) -> Array:
+        """A view of a state's flat memory whose elements come in the state's row-major order, though some of
+        its axes may be split in two."""
+        state = self.graph.states[name]
+        _, sizes, permutation = self.state_orders.get(state) or IterationOrder.row_major(state.shape)
+        return memory.reshape([evaluate(sizes[axis], {}) for axis in permutation]).transpose(
+            sorted(range(len(sizes)), key=permutation.__getitem__)
+        )
 
     @property
     def _buffers(self) -> dict[Buffer, None]:
@@ -112,8 +124,10 @@ def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
     inputs = [Buffer(x.dtype, x.size, "input", x) for x in graph.inputs.values()]
     states = {name: Buffer(x.dtype, x.size, "state", x) for name, x in graph.states.items()}
     params = [Buffer(x.dtype, x.size, "weight", x) for x in graph.params.values()]
+    orders = state_orders(graph, ctx)
     for value, buffer in zip(graph.sources.values(), [*inputs, *params, *states.values()]):
-        ctx.tensors[value] = TensorView(buffer, Layout.dense(value.shape))
+        layout = orders[value].dense() if value in orders else Layout.dense(value.shape)
+        ctx.tensors[value] = TensorView(buffer, layout)
     nodes, dimension = (
         iter(hoisted(_run_time_nodes(graph))),
         functools.cache(lambda: iteration_dimension(graph)),
@@ -127,7 +141,9 @@ def make_launch_plan(graph: Graph, capabilities: Capabilities) -> LaunchPlan:
     _update_states(ctx, graph, states)
     launches = share_kernels(ctx.fuser.schedule.launches(), graph, capabilities)
     caches = [buffer for buffer in states.values() if buffer.value in ctx.updated_in_place]
-    return LaunchPlan(high_level, graph, launches, inputs, outputs, states, caches, plan_arena(launches))
+    return LaunchPlan(
+        high_level, graph, launches, inputs, outputs, states, caches, plan_arena(launches), orders
+    )
 
 
 def _run_time_nodes(graph: Graph) -> list[Node]:

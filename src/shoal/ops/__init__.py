@@ -10,6 +10,7 @@ from shoal.ops import (  # noqa: F401
     indexing,
     int8,
     numpy_only,
+    paged_attention,
     random,
     sorting,
     trigonometry,

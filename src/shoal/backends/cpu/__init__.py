@@ -9,10 +9,11 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.inline_loops import inline_loops
 from shoal.compiler.passes.lower_sort import sort_in_kernels
 from shoal.compiler.pipeline import make_launch_plan
-from shoal.ir import Graph, Node
+from shoal.ir import DType, Graph, Node
 from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
+from shoal.ops.paged_attention import PagedAttention
 from shoal.system import usable_cores
 from shoal.system.platform_info import is_64_bit_posix
 
@@ -42,4 +43,6 @@ def _has_kernel(node: Node) -> bool:
     """Whether a composite op has its own CPU kernel, so that the compiler should not decompose it."""
     if isinstance(node.op, Attention):
         return all(0 not in value.shape for value in node.inputs)
+    if isinstance(node.op, PagedAttention):
+        return node.outputs[0].dtype is DType.float32
     return node.op == Gelu(tanh_form=False)

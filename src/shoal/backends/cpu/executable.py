@@ -63,13 +63,14 @@ class CpuExecutable(Executable):
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._frame.arrays[self._plan.states[name]].reshape(array.shape)[...] = array
+            state = self._plan.state_view(name, self._frame.arrays[self._plan.states[name]])
+            state[...] = array.reshape(state.shape)
         else:
             self._weights.set(name, array)
 
     def read_state(self, name: str) -> Array:
         shape = self.graph.states[name].type.shape_at({})
-        return self._frame.arrays[self._plan.states[name]].reshape(shape).copy()
+        return self._plan.state_view(name, self._frame.arrays[self._plan.states[name]]).copy().reshape(shape)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         call, frame = self._call, self._frame

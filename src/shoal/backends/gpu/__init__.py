@@ -15,6 +15,7 @@ from shoal.kernels.gpu.attention import MAX_HEAD_DIM
 from shoal.kernels.gpu.gemm import QUANT_PANEL
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
+from shoal.ops.paged_attention import PagedAttention
 
 
 class GpuBackend(Backend):
@@ -35,7 +36,9 @@ class GpuBackend(Backend):
 
 def _has_kernel(node: Node) -> bool:
     """Whether a composite op has its own GPU kernel, so that the compiler should not decompose it."""
-    if isinstance(node.op, Attention):
+    if isinstance(node.op, PagedAttention) and node.outputs[0].dtype is not DType.float32:
+        return False
+    if isinstance(node.op, Attention | PagedAttention):
         head_dim = node.inputs[2].shape[-1]
         fits = isinstance(head_dim, int) and head_dim <= MAX_HEAD_DIM
         return fits and all(0 not in value.shape for value in node.inputs)

@@ -64,14 +64,17 @@ class WasmExecutable(Executable):
 
     def write(self, name: str, array: Array) -> None:
         if name in self._plan.states:
-            self._instance.write(self._address_of[self._plan.states[name]], _bytes(array))
+            state = self._plan.state_view(name, memory := np.empty(array.size, array.dtype))
+            state[...] = array.reshape(state.shape)
+            self._instance.write(self._address_of[self._plan.states[name]], _bytes(memory))
         else:
             self._weights.set(name, array)
 
     def read_state(self, name: str) -> Array:
         state = self._plan.states[name]
         data = self._instance.read(self._address_of[state], evaluate(state.nbytes, {}))
-        return np.ndarray(self.graph.states[name].type.shape_at({}), state.dtype.numpy, data)
+        elements = self._plan.state_view(name, np.frombuffer(data, state.dtype.numpy))
+        return elements.reshape(self.graph.states[name].type.shape_at({}))
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         plan = self._plan

@@ -131,7 +131,7 @@ class FusionGroup:
             list(builder.buffers),
             domain,
             nodes=list(dict.fromkeys(map(composite_of, nodes))),
-            fault_origins=builder.fault_origins if self.ops else {0: nodes[0]},
+            fault_origins=builder.fault_origins | ({0: nodes[0]} if self.anchor else {}),
             traffic=[count * dtype.itemsize for count, dtype in zip(touched, dtypes)],
             changes_state=any(fused.changes_state for fused in self.ops),
             loop=self.loop,

@@ -75,6 +75,10 @@ class LaunchOrder:
         if can_fail:
             self._fallible[group] = None
 
+    def mark_fallible(self, result: TensorView) -> None:
+        """Note that the anchor op that computes `result` can fail on a bad index."""
+        self._fallible.update(dict.fromkeys(self.producers([result])))
+
     def producers(self, tensors: Iterable[TensorView]) -> list[FusionGroup]:
         return list(dict.fromkeys(group for x in tensors for group in self._writers.get(x.source, ())))
 

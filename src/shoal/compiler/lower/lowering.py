@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from shoal.compiler.buffers import Buffer, Immediate, TensorView, axis_order, size_hint
@@ -37,6 +38,7 @@ class Lowering:
         same indices and size, as in the gather's gradient, cannot fault."""
         self.tensors: dict[Value, TensorView] = {}
         self._copies: dict[tuple[TensorView, tuple[int, ...]], TensorView] = {}
+        self._filled = functools.cache(filled)
 
     @contextlib.contextmanager
     def loop_scope(self, loop: CountedLoop) -> Iterator[None]:
@@ -79,6 +81,10 @@ class Lowering:
         view = stored.with_layout(stored.layout.broadcast(shape))
         assert view is not None
         return view
+
+    def zeros(self, dtype: DType, shape: Shape) -> TensorView:
+        """A buffer that is zeroed once in each run, and that all callers with this type share."""
+        return self.row_major(self._filled(dtype, 0, shape), None)
 
     def row_major(self, tensor: TensorView, node: Node | None) -> TensorView:
         return self.copy(tensor, tuple(range(len(tensor.layout.axes))), node)

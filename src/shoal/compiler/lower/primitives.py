@@ -11,6 +11,7 @@ from shoal.compiler.lower import matmul
 from shoal.compiler.lower.convolution import lower_depthwise, lower_winograd
 from shoal.compiler.lower.lowering import Lowering, filled
 from shoal.compiler.lower.operand_constraints import any_layout, dense_rows
+from shoal.compiler.lower.paged_attention import lower_paged_attention
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
 from shoal.compiler.passes.int8_matmul import Int8Matmul
 from shoal.compiler.passes.lower_sort import SortRows
@@ -32,6 +33,7 @@ from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.linalg import Matmul
+from shoal.ops.paged_attention import PagedAttention
 from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose, Windows
@@ -170,13 +172,13 @@ def _scatter(op: Scatter, node: Node, ctx: Lowering) -> TensorView:
         ctx.fuser.store(ctx.tensors[x], result, node)
     if 0 in updates.shape:
         return result
-    first, stride = _at_index_zero(result, op.axis, updates.shape)
+    first, axis = _at_index_zero(result, op.axis, updates.shape)[0], result.layout.axes[op.axis]
     inputs = [ctx.materialize(ctx.broadcast(value, updates.shape), node) for value in (indices, updates)]
     axes = (range(op.axis), [op.axis], range(op.axis + 1, x.ndim))
     operands = [each.merge_axes(*axes) for each in (first, *inputs)]
 
     def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
-        return ScatterSpec(dtypes, accesses[0], x.shape[op.axis], stride, accesses[1], accesses[2], op.mode)
+        return ScatterSpec(dtypes, accesses[0], x.shape[op.axis], axis, accesses[1], accesses[2], op.mode)
 
     checked = (_strip_views(indices), x.shape[op.axis]) in ctx.checked_indices
     anchor = ctx.anchor(node, make_spec, 1, *((each, any_layout) for each in operands))
@@ -241,3 +243,4 @@ lower.register(Int8Matmul, matmul.lower_int8_matmul)
 lower.register(WinogradConv, lower_winograd)
 lower.register(DepthwiseConv, lower_depthwise)
 lower.register(Attention, matmul.lower_attention)
+lower.register(PagedAttention, lower_paged_attention)

@@ -9,6 +9,7 @@ from shoal.ir import Graph, Node, Value
 from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.rewrite import ValueMap, as_values, rewrite
 from shoal.ops.indexing import Scatter
+from shoal.ops.paged_attention import PagedAttention
 from shoal.ops.promotion import Cast
 
 
@@ -25,14 +26,15 @@ def composite_of(node: Node) -> Node:
 
 
 def widen(graph: Graph, capabilities: Capabilities) -> Graph:
-    """Compute ops on float16 and bfloat16 in float32, and round each op's result once."""
+    """Compute ops on float16 and bfloat16 in float32, and round each op's result once. Paged attention
+    widens its pages as it reads them."""
 
     def has_halves(node: Node) -> bool:
         return any(value.dtype in HALF_FLOATS for value in node.inputs)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Sequence[Value] | None:
         copies = node.op.moves_data or (isinstance(node.op, Scatter) and node.op.mode == "set")
-        if copies or isinstance(node.op, Cast) or not has_halves(node):
+        if copies or isinstance(node.op, Cast | PagedAttention) or not has_halves(node):
             return None
         results = new.apply(node.op, *(translation[x].astype(x.dtype.widened) for x in node.inputs))
         return [result.astype(old.dtype) for result, old in zip(results, node.outputs)]

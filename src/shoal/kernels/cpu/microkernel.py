@@ -45,7 +45,7 @@ def multiply_tile(
     k: KernelBuilder,
     rows: Sequence[Memory],
     k_axis: SizesAndStrides,
-    panel: Memory,
+    panel: Memory | Callable[[Index], Expr],
     initial: Sequence[Expr],
     prefetch: Callable[[], None] = lambda: None,
     chains: int = 1,
@@ -54,6 +54,7 @@ def multiply_tile(
 
     `k_axis` is the size and stride of each sub-axis of A along K. `prefetch` is called once per `UNROLL`
     steps. With several `chains`, successive steps use separate accumulators, which are summed at the end.
+    A `panel` that is not packed in memory is a function that loads its row for a step along K.
     """
     dtype, width, pitch = initial[0].dtype, initial[0].lanes, k.target.tile_width(initial[0].dtype)
     extra_chains = [zeros(dtype, width, len(initial))] * (chains - 1)
@@ -61,7 +62,10 @@ def multiply_tile(
 
     def steps(first: Index, count: int, offset: Index, stride: Index) -> None:
         for step in range(count):
-            b = convert(k.load(panel, (first + step) * pitch, width), panel.dtype, dtype, k.target)
+            if callable(panel):
+                b = panel(first + step)
+            else:
+                b = convert(k.load(panel, (first + step) * pitch, width), panel.dtype, dtype, k.target)
             for row, acc in zip(rows, accumulators[step % chains]):
                 acc.fma(k.load(row, offset + step * stride), b)
 

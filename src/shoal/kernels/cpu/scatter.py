@@ -104,7 +104,7 @@ class ScatterSchedule(Schedule[ScatterSpec]):
     def _apply_update(
         self, k: KernelBuilder, row: Index, update: Index, start: Index, stop: Index, index: Expr
     ) -> None:
-        shift = index * k.size(self.op.stride)
+        shift = k.offset(self.op.axis, index)
         for point in self._points(k, row, update, start, stop):
             values = k.read(self.op.updates, point)
             if self.op.mode != "set":
@@ -143,7 +143,7 @@ class ScatterSchedule(Schedule[ScatterSpec]):
         used = k.variable(0)
         with k.loop(0, k.size(self.op.updates.shape[1])) as update:
             for start, stop, index in self._index_ranges(k, row, update, first, last):
-                target, shift = k.let(index * indices + (start - first)), index * k.size(self.op.stride)
+                target, shift = k.let(index * indices + (start - first)), k.offset(self.op.axis, index)
                 hits = k.load(counts, target)
                 with k.when(hits < _MAX_FLOAT32_ADDS):
                     k.store(counts, target, hits + 1)

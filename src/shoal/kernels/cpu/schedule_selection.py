@@ -14,6 +14,7 @@ from shoal.kernels.cpu.depthwise_conv import DepthwiseSchedule
 from shoal.kernels.cpu.gemm import GemmSchedule
 from shoal.kernels.cpu.int8_gemm import Int8GemmSchedule
 from shoal.kernels.cpu.map_reduce import MapReduceSchedule
+from shoal.kernels.cpu.paged_attention import PagedAttentionSchedule
 from shoal.kernels.cpu.quantized_gemm import QuantizedGemmSchedule
 from shoal.kernels.cpu.scatter import ScatterSchedule
 from shoal.kernels.cpu.sort import SortSchedule
@@ -24,6 +25,7 @@ from shoal.kernels.specs.base import Template
 from shoal.kernels.specs.convolution import DepthwiseSpec, WinogradSpec
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.paged_attention import PagedAttentionSpec
 from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.kernels.specs.sort import SortSpec
 
@@ -41,6 +43,7 @@ cpu_schedule.register(MatmulSpec, GemmSchedule)
 cpu_schedule.register(Int8MatmulSpec, Int8GemmSchedule)
 cpu_schedule.register(MapReduceSpec, MapReduceSchedule)
 cpu_schedule.register(QuantizedMatmulSpec, QuantizedGemmSchedule)
+cpu_schedule.register(PagedAttentionSpec, PagedAttentionSchedule)
 cpu_schedule.register(ScatterSpec, ScatterSchedule)
 cpu_schedule.register(SortSpec, SortSchedule)
 cpu_schedule.register(WinogradSpec, WinogradSchedule)

@@ -59,7 +59,7 @@ class PartitionedScatter(Kernel):
                 point = Point((row, update, column))
                 index, bad = k.checked_index(0, k.read(op.indices, point), op.size)
                 with k.when(~bad & (index % partitions).eq(partition)):
-                    shift, value = index * k.size(op.stride), k.read(op.updates, point)
+                    shift, value = k.offset(op.axis, index), k.read(op.updates, point)
                     if self.errors:
                         total = k.read(op.destination, point, shift)
                         value = _compensated_add(k, self.errors, Point((row, index, column)), total, value)

@@ -13,6 +13,7 @@ from shoal.kernels.gpu.attention import MergeSplitKV, SingleQueryAttention, Spli
 from shoal.kernels.gpu.builder import THREADS, GpuFeatures, Kernel, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.map_reduce import Map, Reduce
+from shoal.kernels.gpu.paged_attention import as_attention
 from shoal.kernels.gpu.scatter import PartitionedScatter
 from shoal.kernels.gpu.tiles import TILE_SIZE
 from shoal.kernels.lang.layout import Layout
@@ -21,6 +22,7 @@ from shoal.kernels.specs.base import Access, Template
 from shoal.kernels.specs.fused_ops import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.paged_attention import PagedAttentionSpec
 from shoal.kernels.specs.scatter import MAX_PLAIN_SUM, ScatterSpec
 
 SizeEvaluator: TypeAlias = Callable[[Size], int]
@@ -159,16 +161,27 @@ def _quantized_matmul(op: QuantizedMatmulSpec, value: SizeEvaluator, gpu: GpuFea
 
 @gpu_schedule.register
 def _attention(op: AttentionSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
-    batch, queries, _ = map(value, op.queries.shape)
-    if queries > _MAX_DECODE_ROWS:
+    if value(op.queries.shape[1]) > _MAX_DECODE_ROWS:
         return GpuSchedule([TiledAttention(op.buffers, op)])
-    if batch * queries >= _FULL_OCCUPANCY or value(op.keys.shape[1]) <= _MAX_UNSPLIT_KEYS:
-        return GpuSchedule([SingleQueryAttention(op.buffers, op)])
+    return _decode_attention(op, None, value(op.keys.shape[1]), value)
+
+
+@gpu_schedule.register
+def _paged_attention(op: PagedAttentionSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    if value(op.queries.shape[0]) > _MAX_DECODE_ROWS * value(op.block_table.shape[0]):
+        return GpuSchedule([TiledAttention(op.buffers, as_attention(op), op)])
+    return _decode_attention(as_attention(op), op, value(op.max_keys), value)
+
+
+def _decode_attention(
+    op: AttentionSpec, paged: PagedAttentionSpec | None, keys: int, value: SizeEvaluator
+) -> GpuSchedule:
+    if value(product(op.queries.shape[:2])) >= _FULL_OCCUPANCY or keys <= _MAX_UNSPLIT_KEYS:
+        return GpuSchedule([SingleQueryAttention(op.buffers, op, None, paged)])
     buffers, split_kv = (*op.buffers, op.dtype, op.dtype), SplitKV.of(op, _KV_SPLITS)
     scratch = [value(product(access.shape)) * op.dtype.itemsize for access in split_kv]
-    return GpuSchedule(
-        [SingleQueryAttention(buffers, op, split_kv), MergeSplitKV(buffers, op, split_kv)], scratch
-    )
+    steps = [SingleQueryAttention(buffers, op, split_kv, paged), MergeSplitKV(buffers, op, split_kv, paged)]
+    return GpuSchedule(steps, scratch)
 
 
 @gpu_schedule.register

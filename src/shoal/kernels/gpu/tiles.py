@@ -36,6 +36,8 @@ class TileOperand(NamedTuple):
     source: Access
     batch: Index
     first: Index
+    load: Callable[[Point], Expr] | None = None
+    """Loads the elements at a point, if they are not simply where `source` says."""
 
 
 class WorkgroupTile:
@@ -84,8 +86,11 @@ class WorkgroupTile:
             last = (k.size(size_mn) - extents[0], k.size(size_k) - extents[1])
             row = imin(operand.first + index_mn, last[0])
             point = Point((operand.batch, row, index_k if no_tail else imin(index_k, last[1])), axis, lanes)
-            values = k.read(operand.source, point).splat(lanes)
-            values = convert(values, k.buffers[operand.source.buffer].dtype, self.dtype, k.target)
+            if operand.load:
+                values = operand.load(point).splat(lanes)
+            else:
+                values = k.read(operand.source, point).splat(lanes)
+                values = convert(values, k.buffers[operand.source.buffer].dtype, self.dtype, k.target)
             values = values if no_tail else select(index_k < k.size(size_k), values, 0)
             if axis == 1:
                 loaded.append((local_k * self.pitch + index_mn, values))

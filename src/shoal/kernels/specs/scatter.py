@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import product
+from shoal.kernels.lang.layout import Axis
 from shoal.kernels.specs.base import Access, Template
 
 MAX_PLAIN_SUM = 4096
@@ -16,11 +17,11 @@ float64 totals on the CPU and by Kahan summation on a GPU."""
 @dataclass(frozen=True)
 class ScatterSpec(Template):
     """An in-place scatter over the updates' domain, [outer, count, inner]. `destination` addresses index 0 of
-    the scattered axis, and `size` and `stride` describe that axis."""
+    the scattered axis, which has `size` elements and the layout `axis`."""
 
     destination: Access
     size: Size
-    stride: Size
+    axis: Axis
     indices: Access
     updates: Access
     mode: str

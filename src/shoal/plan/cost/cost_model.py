@@ -21,6 +21,7 @@ from shoal.ops.elementwise import Elementwise
 from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.int8 import IntegerMatmul
 from shoal.ops.linalg import Matmul
+from shoal.ops.paged_attention import PagedAttention, named_operands
 from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
 from shoal.ops.sliding_window import WindowOp
@@ -81,6 +82,8 @@ def flops_per_element(node: Node) -> Size:
             return 2 * product(node.inputs[1].shape[1:])
         case Attention():
             return 4 * node.inputs[1].shape[-2]
+        case PagedAttention() as op:
+            return 4 * op.max_keys(named_operands(node.inputs).block_table.shape[1])
     return 0 if isinstance(node.op, View) else 1
 
 
@@ -148,6 +151,8 @@ class CostModel:
             return []
         if isinstance(op, Matmul | IntegerMatmul | Conv | Attention):
             return [self._matmul_cost(node, elements)]
+        if isinstance(op, PagedAttention):
+            return [self._paged_attention_cost(op, node, elements)]
         has_own_cost = op.name in _ELEMENT_FLOPS or isinstance(op, Elementwise | WindowOp | Dequantize)
         if op.is_composite and not has_own_cost:
             return self._decomposed(node)
@@ -176,6 +181,24 @@ class CostModel:
             m = elements // (n * self.evaluate(product(y.shape[:-2])))
         launches = 2 if kind in ("int8", "int6", "int4") else 1  # an extra kernel quantises activations
         return OpCost(elements, per_element, nbytes, launches, kind, (max(m, 1), max(k, 1), max(n, 1)))
+
+    def _paged_attention_cost(self, op: PagedAttention, node: Node, elements: int) -> OpCost:
+        """Assumes that the sequences share the tokens evenly, and that each ends in the block table's last
+        page. Only the slots that a token sees are read."""
+        x = named_operands(node.inputs)
+        (tokens, _, head_dim), (sequences, pages) = (
+            map(self.evaluate, y.shape) for y in (x.queries, x.block_table)
+        )
+        chunk, length = max(tokens // max(sequences, 1), 1), pages * op.page_size
+        keys, window = max(length - (chunk - 1) / 2, 1), op.window or length
+        pools = [y for y in (x.keys, x.values, x.key_scales, x.value_scales) if y is not None]
+        slot_bytes = sum(self.evaluate(y.type.nbytes // y.shape[1]) for y in pools)
+        read = sequences * min(length, window + chunk - 1) * slot_bytes + self.stored_bytes(x.queries)
+        nbytes, shape = (
+            read + self.evaluate(node.outputs[0].type.nbytes),
+            (chunk, head_dim, max(min(length, window), 1)),
+        )
+        return OpCost(elements, 4 * min(keys, window), nbytes, 1, "attention", shape)
 
     def _map_reduce_cost(self, node: Node, elements: int) -> OpCost:
         op, written = node.op, sum(self.evaluate(value.type.nbytes) for value in node.outputs)

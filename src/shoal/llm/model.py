@@ -81,7 +81,7 @@ class Model:
         """The bytes of weights that one decode step reads."""
         self._checkpoint = source
         self._prompts = PromptEncoder(name, source, context)
-        self._runner = ModelRunner(program, self.vocabulary, recover)
+        self._runner = ModelRunner(program, self.vocabulary, source.architecture.is_recurrent, recover)
 
     @property
     def program(self) -> Program | Pipeline:

@@ -31,8 +31,10 @@ class ModelRunner:
     Every call passes its whole sequence, so calls for different sequences may interleave.
     """
 
-    def __init__(self, program: Program | Pipeline, vocabulary: int, recover: Recover | None = None) -> None:
-        self.program, self._recover = program, recover
+    def __init__(
+        self, program: Program | Pipeline, vocabulary: int, is_recurrent: bool, recover: Recover | None = None
+    ) -> None:
+        self.program, self._is_recurrent, self._recover = program, is_recurrent, recover
         self.vocabulary = vocabulary
         self._cached: list[int] = []
         self._lock = threading.Lock()
@@ -55,6 +57,8 @@ class ModelRunner:
 
         def run() -> tuple[Array, int]:
             reused = min(_common_prefix_length(self._cached, tokens), len(tokens) - 1) if reuse else 0
+            if self._is_recurrent and reused < len(self._cached):
+                reused = 0
             del self._cached[reused:]
             if len(tokens) - reused > PREFILL_CHUNK:
                 with progress.task("Reading the prompt", len(tokens) - reused, "tokens") as advance:
@@ -79,8 +83,12 @@ class ModelRunner:
     def _forward(self, tokens: list[int], keep: int) -> Array:
         """Append tokens to the KV cache in one forward pass, and return the logits of the last `keep`."""
         past, kept = np.empty((len(self._cached), 0), np.float32), np.empty((keep, 0), np.float32)
+        cached = self._cached
+        if self._is_recurrent:  # a step that is interrupted may have advanced some layers' states already
+            self._cached = []
         (logits,) = self.program.run({"tokens": np.array(tokens, np.int32), "past": past, "keep": kept})
-        self._cached += tokens
+        cached += tokens
+        self._cached = cached
         return logits
 
 

@@ -73,6 +73,8 @@ class Decoder:
     """What each dot-separated part of a weight's GGUF name becomes in transformers' name for it."""
     hidden_act: ClassVar[str] = "silu"
     """The name in config.json of the activation that `mlp` implements. Any other is refused."""
+    output_norm: ClassVar[str] = "output_norm"
+    """The GGUF name of the norm after the last layer."""
     qk_norm: ClassVar[bool] = False
     """Whether each head's queries and keys go through an RMS norm before RoPE."""
 
@@ -105,6 +107,8 @@ class Decoder:
         """The names of the linear projections that have a bias."""
         self.windows: Sequence[int | None] = [None] * self.num_hidden_layers
         """Each layer's sliding window, or None where its tokens attend to the whole context."""
+        self.recurrent_layers: Sequence[bool] = [False] * self.num_hidden_layers
+        """Whether each layer keeps a recurrent state, in place of a KV cache."""
         self.attention_scale: float | None = None
         """The factor of the attention scores, where it is not 1 / sqrt(head_dim)."""
 
@@ -141,7 +145,7 @@ class Decoder:
                     # After the last attention the tokens are independent, so unwanted rows can be dropped.
                     x = cache.select_outputs(x)
                 x = self.feed_forward(w.of_layer(layer), layer, x)
-        return self.logits(w, w.rms_norm("output_norm", self.hidden_size)(x))
+        return self.logits(w, w.rms_norm(self.output_norm, self.hidden_size)(x))
 
     def embed(self, w: Params, tokens: Value) -> Value:
         return w.embed("token_embd", tokens, self.vocab_size, self.hidden_size)
@@ -193,6 +197,12 @@ class Decoder:
     def context(self) -> int:
         """The longest sequence that the model supports, after any RoPE scaling."""
         return self.rope.max_context
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the model has recurrent state. That cannot be rewound, nor a step repeated: a sequence
+        either continues from its last token or restarts from position 0."""
+        return any(self.recurrent_layers)
 
     @property
     def output_matrix(self) -> str:

@@ -90,7 +90,14 @@ class Cache:
         It is zeros for a sequence that starts at position 0.
         """
         is_new = self.batch.positions[self.batch.starts] == 0
-        return ops.where(is_new.reshape(-1, *[1] * len(shape)), 0, self.graph.state(name, (1, *shape)))
+        return ops.where(is_new.reshape(-1, *[1] * len(shape)), 0, self.state_slots(name, shape))
+
+    def state_slots(self, name: str, shape: tuple[int, ...]) -> Value:
+        """The graph's state that holds a recurrent state in all slots, [slots, *shape].
+
+        It serves an op that updates the rows `batch.slots` in place, which needs no `state` or `set_state`.
+        """
+        return self.graph.state(name, (1, *shape))
 
     def set_state(self, name: str, value: Value) -> None:
         """Keep the recurrent state that each sequence ends this step with, [sequences, *shape]."""

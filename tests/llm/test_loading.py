@@ -1,7 +1,6 @@
 """Tests of loading a language model from its files, and of the errors for files that cannot be loaded."""
 
 import json
-import mmap
 
 import numpy as np
 import pytest
@@ -155,17 +154,25 @@ def test_what_is_not_a_model_is_refused(folder, tmp_path):
 
 def test_a_model_too_large_for_memory_says_what_would_fit(saved, monkeypatch):
     weights = sum(array.nbytes for array in load_file(saved / "model.safetensors").values())
-    monkeypatch.setattr(loading, "usable_memory", lambda: weights + 512 * 20)
-    assert_refused(saved, r"set context \(--context\) to 20 or less")
-    assert llm.load(saved, "reference", context=20).context == 20
     monkeypatch.setattr(loading, "usable_memory", lambda: weights // 2)
-    assert_refused(saved, "this machine has .*: use a smaller model, or pack this one")
-    llm.load(saved, "reference", quantize="Q4_0")
+    assert_refused(saved, r"this machine has [^:]*: pack it with quantize \(--quantize Q5_K_M\)")
+    assert llm.load(saved, "reference", quantize="Q5_K_M").context == 128
+    monkeypatch.setattr(loading, "usable_memory", lambda: weights // 20)
+    assert_refused(saved, "this machine has [^:]*: share it among machines")
+
+
+def test_the_advised_context_leaves_a_fifth_of_memory_free(folder, monkeypatch):
+    tiny.edit_json(folder / "config.json", max_position_embeddings=4096)
+    model = loading.prepare(str(folder), None, None).checkpoint.architecture
+    weights = sum(array.nbytes for array in load_file(folder / "model.safetensors").values())
+    monkeypatch.setattr(loading, "usable_memory", lambda: weights + model.cache_bytes(1100))
+    assert_refused(folder, r"set context \(--context\) to 512 or less")
+    assert llm.load(folder, "reference", context=1024).context == 1024
 
 
 @pytest.mark.parametrize(
     ("format", "matrix_bytes", "output_bytes", "tolerance"),
-    [("Q8_0", 68, 68, 0.05), ("q4_0", 36, 68, 0.6), ("Q5_K", 44, 68, 0.4)],
+    [("Q8_0", 68, 68, 0.05), ("q4_0", 36, 68, 0.6), ("Q5_K", 48, 68, 0.4), ("F16", 64, 64, 0.01)],
 )
 def test_quantize_packs_the_matrices(saved, module, format, matrix_bytes, output_bytes, tolerance):
     model = llm.load(saved, "reference", quantize=format)
@@ -174,20 +181,8 @@ def test_quantize_packs_the_matrices(saved, module, format, matrix_bytes, output
     tiny.assert_same_logits(model, module, IDS, tolerance)
 
 
-def test_quantised_weights_are_kept_on_disk_if_possible(saved, tmp_path, monkeypatch):
-    def loaded(cache):
-        monkeypatch.setenv("SHOAL_CACHE_DIR", str(cache))
-        model = llm.load(saved, "reference", quantize="Q8_0")
-        return model.logits(IDS), model._checkpoint.weights["output.weight"].array.base
-
-    (tmp_path / "file").touch()
-    (mapped, owner), (in_memory, other_owner) = loaded(tmp_path / "cache"), loaded(tmp_path / "file")
-    assert isinstance(owner, mmap.mmap) and not isinstance(other_owner, mmap.mmap)
-    assert (mapped == in_memory).all() and not list((tmp_path / "cache").iterdir())
-
-
 def test_wrong_options_are_refused(saved):
-    assert_refused(saved, "quantize must be one of Q8_0", quantize="int4")
+    assert_refused(saved, "quantize must be one of Q2_K", quantize="int4")
     assert_refused(saved, "context must be a whole number of at least 1", context=0)
 
 

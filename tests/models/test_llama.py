@@ -10,7 +10,6 @@ from testing_utils import assert_close
 
 from shoal import llm
 from shoal.formats.quantizer import quantize
-from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS
 from shoal.llm import runner
 
 LLAMA3, YARN = (VARIANTS[name][1]["rope_parameters"] for name in ("llama 3", "yarn"))
@@ -83,7 +82,7 @@ def test_half_weights_keep_float32_activations(dtype, device, tmp_path):
     load_and_compare(folder, module.float(), device)
 
 
-@pytest.mark.parametrize("format", [*QUANTIZABLE_FORMATS, "Q4_1"])
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_1"])
 def test_quantised_files_agree_with_dequantised_copies(format, device, tmp_path):
     module = tiny.make_module(hidden_size=256, intermediate_size=256, tie_word_embeddings=True)
     for weight in module.parameters():
@@ -91,7 +90,7 @@ def test_quantised_files_agree_with_dequantised_copies(format, device, tmp_path)
     kind = gguf.GGMLQuantizationType[format]
 
     def packed(matrix):
-        return quantize(matrix, format) if format in QUANTIZABLE_FORMATS else gguf.quantize(matrix, kind)
+        return quantize(matrix, format)
 
     path = tiny.save_gguf(module, tmp_path / "packed.gguf", lambda matrix: (packed(matrix), format))
     dequantised = tiny.save_gguf(module, tmp_path / "f32.gguf", lambda x: gguf.dequantize(packed(x), kind))

@@ -10,7 +10,7 @@ import typer
 
 from shoal.cli import mesh_options, options, placement_options
 from shoal.errors import ShoalError
-from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS
+from shoal.formats.quantization_mixes import MIX_NAMES, find_mix
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.session import Session
 from shoal.terminal import log
@@ -23,12 +23,15 @@ if TYPE_CHECKING:
 MAX_STDIN_CHARS = 1 << 26
 """The maximum number of characters in one prompt or chat message from standard input."""
 
-_FORMATS = ", ".join(QUANTIZABLE_FORMATS)
+MIX_LIST = ", ".join(MIX_NAMES)
 
 
-def _check_format(name: str | None) -> str | None:
-    if name is not None and name.upper() not in QUANTIZABLE_FORMATS:
-        raise typer.BadParameter(f"it must be one of {_FORMATS}")
+def check_mix(name: str | None) -> str | None:
+    try:
+        if name is not None:
+            find_mix(name)
+    except ShoalError:
+        raise typer.BadParameter(f"it must be one of {MIX_LIST}") from None
     return name
 
 
@@ -51,7 +54,7 @@ Context = Annotated[
     int | None, typer.Option(min=1, metavar="N", show_default="up to 8192", help="The context length.")
 ]
 Quantize = Annotated[
-    str | None, typer.Option(metavar="FORMAT", callback=_check_format, help=f"Quantize weights: {_FORMATS}.")
+    str | None, typer.Option(metavar="TYPE", callback=check_mix, help=f"Quantize weights: {MIX_LIST}.")
 ]
 
 
@@ -133,16 +136,16 @@ def _warn_overridden_options(prepared: LoadPlan, context: int | None, quantize: 
         log(f"warning: --context {context} is more than the model's {prepared.capacity}, which is used")
     if quantize is None:
         return
-    requested, weights = quantize.upper(), prepared.checkpoint.weights
+    name, mix, weights = quantize.upper(), find_mix(quantize), prepared.checkpoint.weights
     stored = {weight.runnable_format for weight in weights.values()}
-    if unchanged := [format for format in BLOCK_FORMATS if format in stored and format != requested]:
+    if unchanged := [format for format in BLOCK_FORMATS if format in stored and format != mix.base]:
         log(
-            f"warning: --quantize {requested} has no effect on the matrices that are quantised already, "
+            f"warning: --quantize {name} has no effect on the matrices that are quantised already, "
             f"which stay in {', '.join(unchanged)}"
         )
-    elif requested not in prepared.formats.values():
-        used = sorted({prepared.formats[key] or "floats" for key, x in weights.items() if x.array.ndim > 1})
-        log(f"warning: --quantize {requested} does not fit this model's rows, which run in {', '.join(used)}")
+    elif mix.base not in prepared.formats.values():
+        used = sorted({prepared.formats[key] or "floats" for key, x in weights.items() if len(x.shape) > 1})
+        log(f"warning: --quantize {name} does not fit this model's rows, which run in {', '.join(used)}")
 
 
 def _warn_ignored(passed: dict[str, bool], condition: str) -> None:

@@ -20,7 +20,7 @@ from shoal.formats.file_io import (
     truncated,
     view_array,
 )
-from shoal.formats.weight_conversion import Weight, block_sizes
+from shoal.formats.weight_conversion import FLOAT_TYPES, Weight, block_sizes
 from shoal.ir import DType
 
 MAGIC = b"GGUF"
@@ -29,9 +29,11 @@ MAX_ENTRIES = 1 << 18
 MAX_STRINGS = 1 << 22
 MAX_STRING_BYTES = 1 << 27
 MAX_DIMS = 4
+ALIGNMENT = 32
+"""The alignment of tensor data, in a file that states no other."""
 
-_STRUCT_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+STRUCT_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
 _PLAIN_TYPES = {
     0: DType.float32,
     1: DType.float16,
@@ -42,7 +44,21 @@ _PLAIN_TYPES = {
     28: DType.float64,
     30: DType.bfloat16,
 }
-_BLOCK_TYPES = {2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K"}
+_BLOCK_TYPES = {
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    8: "Q8_0",
+    20: "IQ4_NL",
+    23: "IQ4_XS",
+    39: "MXFP4",
+    10: "Q2_K",
+    11: "Q3_K",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+}
 """The common quantised formats by GGML type id, listed here so that reading them does not import `gguf`."""
 _FIRST_SHARD = re.compile(r"([^/\\]*)-00001-of-(\d{5})\.gguf$")
 
@@ -88,7 +104,7 @@ def read(data: memoryview) -> GgufFile:
     entries = {header.strings(1)[0]: header.tensor() for _ in range(tensor_count)}
     if (len(metadata), len(entries)) != (key_count, tensor_count):
         raise corrupt("a key or a tensor appears twice")
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise corrupt("its alignment is not a power of two")
     data_start = header.position + -header.position % alignment
@@ -99,6 +115,26 @@ def read(data: memoryview) -> GgufFile:
                 raise corrupt("the data is not aligned")
             tensors[name] = _weight(data, data_start + offset, shape, type_id)
     return GgufFile(metadata, tensors)
+
+
+def encoded_metadata(data: memoryview) -> dict[str, bytes]:
+    """Return each metadata value of a valid file as it is stored, beginning with its type id."""
+    header, values = _HeaderReader(data, len(MAGIC) + struct.calcsize("<IQ")), {}
+    for _ in range(header.count("Q", MAX_ENTRIES, "keys")):
+        key, start = header.strings(1)[0], header.position
+        header.value()
+        values[key] = bytes(data[start : header.position])
+    return values
+
+
+def tensor_type_id(name: str) -> int:
+    """Return the GGML id of a float type, such as `BF16`, or of a block format."""
+    for type_id, known in (_PLAIN_TYPES | _BLOCK_TYPES).items():
+        if known == FLOAT_TYPES.get(name, name):
+            return type_id
+    import gguf
+
+    return int(gguf.GGMLQuantizationType[name])
 
 
 class _HeaderReader:
@@ -138,10 +174,10 @@ class _HeaderReader:
     def value(self) -> Any:
         """Read a metadata value's type id, and then the value."""
         type_id = self.number("I")
-        if type_id != _ARRAY:
-            return self.strings(1)[0] if type_id == _STRING else self.number(_struct_code(type_id))
+        if type_id != ARRAY:
+            return self.strings(1)[0] if type_id == STRING else self.number(_struct_code(type_id))
         type_id = self.number("I")
-        if type_id == _STRING:
+        if type_id == STRING:
             return self.strings(self.count("Q", MAX_STRINGS, "strings"))
         dtype = np.dtype(f"<{_struct_code(type_id)}")
         return np.frombuffer(self._take(self.number("Q") * dtype.itemsize), dtype).copy()
@@ -157,9 +193,9 @@ class _HeaderReader:
 
 
 def _struct_code(type_id: int) -> str:
-    if type_id not in _STRUCT_CODES:
+    if type_id not in STRUCT_CODES:
         raise corrupt(f"its metadata has a value of type {type_id}")
-    return _STRUCT_CODES[type_id]
+    return STRUCT_CODES[type_id]
 
 
 def _weight(data: memoryview, start: int, shape: list[int], type_id: int) -> Weight:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ from shoal.ir import Array, DType, Graph, Value
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ops.block_quantization import Dequantize
 from shoal.system import release_pages, require_memory, require_unchanged
+from shoal.system.mapped_files import content_key
+from shoal.system.ordered_map import ordered_map
 
-QUANTIZABLE_FORMATS = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
-"""The block formats that floats can be quantised to."""
-_CHUNK_ELEMENTS = 1 << 18
+FLOAT_TYPES = {"F32": DType.float32, "F16": DType.float16, "BF16": DType.bfloat16}
+"""The float types by their GGUF names, which stand beside the block formats as targets of a conversion."""
+_CHUNK_ELEMENTS = 1 << 17
 """A weight is converted in chunks of about this many elements, so that temporaries stay in the CPU cache."""
+_CHUNKS_PER_RELEASE = 64
 
 
 class Weight(NamedTuple):
@@ -40,34 +44,58 @@ class Weight(NamedTuple):
         """The weight's format if graphs support it. Otherwise None: the weight must be dequantised first."""
         return self.format if self.format in BLOCK_FORMATS else None
 
+    @property
+    def type(self) -> str:
+        """GGUF's name for the weight's block format or float type, such as `Q4_K` or `BF16`."""
+        names = {dtype.value: name for name, dtype in FLOAT_TYPES.items()} | {"float64": "F64"}
+        return self.format or names.get(self.array.dtype.name, self.array.dtype.name)
+
+    def content_key(self) -> object:
+        """A value whose `repr` changes whenever the weight's data does, and that is quick to compute."""
+        return content_key(self.array)
+
     def nbytes_as(self, format: str | None) -> int:
         """Return the number of bytes that `converted(format)` would take."""
-        if format == self.format:
+        if format in (self.format, self.type):
             return self.array.nbytes
-        size, nbytes = block_sizes(format) if format else (1, DType.float32.itemsize)
+        size, nbytes = block_sizes(format or "F32")
         return math.prod(self.shape) // size * nbytes
 
-    def converted(self, format: str | None) -> Weight:
-        """Return this weight quantised to `format`, whose block size must divide the row length.
+    def converted(self, format: str | None, threads: int = 1) -> Weight:
+        """Return this weight in a float type, or in a block format whose block size divides the row length.
 
         With None, a quantised weight is dequantised to float32, and any other is returned as it is.
         """
-        if format == self.format:
+        if format in (self.format, self.type):
             return self
-        require_memory(self.nbytes_as(format), f"converting a weight to {format or 'float32'}")
-        require_unchanged([self.array])
-        *leading, columns = self.shape
-        width = columns // BLOCK_FORMATS[format].size * BLOCK_FORMATS[format].nbytes if format else columns
-        rows = self.array.reshape(math.prod(leading), self.array.shape[-1])
-        result = np.empty((len(rows), width), np.uint8 if format else np.float32)
-        step = max(_CHUNK_ELEMENTS // max(columns, 1), 1)
-        for start in range(0, len(rows) if columns else 0, step):
-            chunk = _as_float32(rows[start : start + step], self.format)
-            result[start : start + step] = quantize(chunk, format) if format else chunk
-        require_unchanged([self.array])
-        release_pages(self.array)
-        result.flags.writeable = False
-        return Weight(result.reshape(*leading, width), format)
+        target, size = format or "F32", self.nbytes_as(format)
+        require_memory(size, f"converting a weight to {target}")
+        data, end = np.empty(size, np.uint8), 0
+        for chunk in self.converted_chunks(target, threads):
+            start, end = end, end + len(chunk)
+            data[start:end] = chunk
+        data.flags.writeable = False
+        if target in FLOAT_TYPES:
+            return Weight(data.view(FLOAT_TYPES[target].numpy).reshape(self.shape))
+        block = BLOCK_FORMATS[target]
+        return Weight(data.reshape(*self.shape[:-1], self.shape[-1] // block.size * block.nbytes), target)
+
+    def converted_chunks(self, target: str, threads: int) -> Iterator[Array]:
+        """Yield the bytes of this weight in another type, a few rows at a time, in bounded memory."""
+        array, step = self.array, max(_CHUNK_ELEMENTS // max((1, *self.shape[-1:])), 1)
+        chunks = (x[start : start + step] for x in _matrices(array) for start in range(0, len(x), step))
+
+        def convert(chunk: Array) -> Array:
+            require_unchanged([array])
+            result = chunk if target == self.type else _from_float32(_as_float32(chunk, self.format), target)
+            return np.ascontiguousarray(result).reshape(-1).view(np.uint8)
+
+        for count, converted in enumerate(ordered_map(convert, chunks, threads), 1):
+            yield converted
+            if count % _CHUNKS_PER_RELEASE == 0:
+                release_pages(array)
+        require_unchanged([array])
+        release_pages(array)
 
     def declare(self, graph: Graph, name: str) -> Value:
         """Add a param to `graph` that is bound to this weight's array, which is not copied or read."""
@@ -82,11 +110,32 @@ class Weight(NamedTuple):
 
 def block_sizes(format: str) -> tuple[int, int]:
     """Return the number of elements and the number of bytes in one block of a format."""
+    if format in FLOAT_TYPES:
+        return 1, FLOAT_TYPES[format].itemsize
     if format in BLOCK_FORMATS:
         return BLOCK_FORMATS[format].size, BLOCK_FORMATS[format].nbytes
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+
+
+def _matrices(array: Array) -> Iterator[Array]:
+    """Yield an array's rows as few 2-D views. A strided array is not reshaped, since that would copy it."""
+    if array.ndim > 2 and not array.flags.c_contiguous:
+        for item in array:
+            yield from _matrices(item)
+    elif array.size:
+        yield array.reshape(-1, *array.shape[-1:] or [1])
+
+
+def _from_float32(rows: Array, target: str) -> Array:
+    if target not in FLOAT_TYPES:
+        return quantize(rows, target)
+    with np.errstate(all="ignore"):
+        result = rows.astype(FLOAT_TYPES[target].numpy, copy=False)
+    if target != "F32" and (np.isinf(result) & np.isfinite(rows)).any():
+        raise ShoalError(f"it holds numbers too large for {target}: use BF16 or F32")
+    return result
 
 
 def _as_float32(rows: Array, format: str | None) -> Array:

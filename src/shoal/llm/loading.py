@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Generator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from shoal import progress
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike, error_context, path_str
-from shoal.formats.quantizer import bits_per_weight, format_for_row_length
-from shoal.formats.weight_conversion import QUANTIZABLE_FORMATS, Weight
-from shoal.ir import Array, DType, Graph
+from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
+from shoal.formats.weight_conversion import FLOAT_TYPES
+from shoal.ir import DType, Graph
+from shoal.llm import quantized_cache
 from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint, read
 from shoal.llm.model import Model
 from shoal.models.params import placeholder_weight
 from shoal.session import Session
-from shoal.system import cache_folder, format_bytes, usable_memory
-from shoal.system.spill_to_disk import spilled
+from shoal.system import format_bytes, usable_memory
 
 if TYPE_CHECKING:
     from shoal.mesh import Mesh
@@ -28,9 +26,10 @@ DEFAULT_CONTEXT = 8192
 
 _TYPICAL_PAST = 256
 """The number of tokens already in the KV cache that the planner assumes for a decode step."""
-_MIN_OUTPUT_FORMAT = "Q6_K"
-"""The coarsest quantisation of the output projection. Its errors go straight into the logits, so it keeps
-more bits than other weights, as in llama.cpp's files."""
+_ADVISED_FRACTION = 0.8
+"""Advice on memory fills only this much of it, since the system and other programs need the rest."""
+_ADVISED_MIXES = ("Q8_0", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K")
+_MIN_ADVISED_CONTEXT = 16
 
 
 class LoadPlan(NamedTuple):
@@ -41,7 +40,7 @@ class LoadPlan(NamedTuple):
     capacity: int
     """The number of tokens that the model's KV cache will hold."""
     formats: dict[str, str | None]
-    """The block format in which each weight will run, or None for a weight that stays in floats."""
+    """The block format or float type in which each weight will run, or None to leave it in floats."""
 
 
 def load(
@@ -56,7 +55,7 @@ def load(
 ) -> Model:
     """Load and compile the language model that a hub id, a folder, a GGUF file or its `hf://` URI names.
 
-    `context` caps the tokens that the KV cache holds. `quantize` names a format, such as `Q8_0`, for the
+    `context` caps the tokens that the KV cache holds. `quantize` names a mix, such as `Q4_K_M`, for the
     matrices that are not quantised already. With a `mesh`, the model is placed on its ranks as by
     `Mesh.compile`, and is placed again on the remaining ranks whenever one is lost.
     """
@@ -68,12 +67,13 @@ def load(
 
 
 def compile_model(prepared: LoadPlan, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
-    name, checkpoint, capacity, formats = prepared
+    name, checkpoint, capacity, _ = prepared
     with error_context(f"cannot load {name}"):
-        size = sum(weight.nbytes_as(formats[key]) for key, weight in checkpoint.weights.items())
         if mesh is None:  # in a mesh, each node checks the memory for its own stage
-            _require_memory(size, checkpoint.architecture.cache_bytes(capacity), capacity)
-        checkpoint = checkpoint._replace(weights=_converted(checkpoint.weights, formats))
+            _require_memory(prepared)
+        if types := _conversions(prepared):
+            converted = quantized_cache.converted(checkpoint.weights, types, session.threads)
+            checkpoint = checkpoint._replace(weights=checkpoint.weights | converted)
     graph, sizes = checkpoint.architecture.graph(checkpoint.weights, capacity), decode_sizes(capacity)
     if mesh is None:
         program = session.compile(graph, sizes)
@@ -91,12 +91,12 @@ def outline(model: PathLike, context: int | None = None, quantize: str | None = 
 
     No safetensors are downloaded, and no weights are converted.
     """
-    _, checkpoint, capacity, formats = prepare(path_str(model), context, quantize, outline=True)
-    weights = {
-        key: x if x.format == formats[key] else placeholder_weight(x.shape, DType.float32, formats[key])
-        for key, x in checkpoint.weights.items()
-    }
-    return checkpoint.architecture.graph(weights, capacity), capacity
+    prepared = prepare(path_str(model), context, quantize, outline=True)
+    weights = dict(prepared.checkpoint.weights)
+    for key, target in _conversions(prepared).items():
+        dtype, format = FLOAT_TYPES.get(target, DType.float32), None if target in FLOAT_TYPES else target
+        weights[key] = placeholder_weight(weights[key].shape, dtype, format)
+    return prepared.checkpoint.architecture.graph(weights, prepared.capacity), prepared.capacity
 
 
 def decode_sizes(capacity: int) -> dict[str, int]:
@@ -106,62 +106,68 @@ def decode_sizes(capacity: int) -> dict[str, int]:
 
 def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> LoadPlan:
     """Read and validate a model, and choose its context length and the format of each weight."""
-    format = None if quantize is None else str(quantize).upper()
-    if format not in (None, *QUANTIZABLE_FORMATS):
-        raise ShoalError(f"quantize must be one of {', '.join(QUANTIZABLE_FORMATS)}, and it is {quantize!r}")
+    mix = None if quantize is None else find_mix(quantize)
     require_count("context", context, 1)
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)
     model = checkpoint.architecture
     capacity = min(int(context or min(DEFAULT_CONTEXT, model.rope.unextended_context)), model.context)
-    return LoadPlan(name, checkpoint, capacity, _choose_formats(checkpoint, format))
+    return LoadPlan(name, checkpoint, capacity, _choose_formats(checkpoint, mix))
 
 
-def _choose_formats(checkpoint: ModelCheckpoint, requested: str | None) -> dict[str, str | None]:
-    def planned(name: str, weight: Weight) -> str | None:
-        if requested is None or weight.runnable_format or weight.array.ndim < 2:
-            return weight.runnable_format
-        minimum = _MIN_OUTPUT_FORMAT if name == checkpoint.architecture.output_matrix else requested
-        return format_for_row_length(max(requested, minimum, key=bits_per_weight), weight.shape[-1])
+def _choose_formats(checkpoint: ModelCheckpoint, mix: Mix | None) -> dict[str, str | None]:
+    model, weights, chosen = checkpoint.architecture, checkpoint.weights, {}
+    if mix is not None:
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        chosen = choose_types(mix, shapes, model.num_attention_heads // model.num_key_value_heads)
+        if mix.base not in FLOAT_TYPES:  # a matrix whose rows fit no block format keeps its own floats
+            chosen = {name: target for name, target in chosen.items() if target not in FLOAT_TYPES}
+    return {name: weight.runnable_format or chosen.get(name) for name, weight in weights.items()}
 
-    return {name: planned(name, weight) for name, weight in checkpoint.weights.items()}
+
+def _conversions(prepared: LoadPlan) -> dict[str, str]:
+    """The type to convert each weight to, for those that do not run as they are stored."""
+    weights = prepared.checkpoint.weights
+    return {
+        name: format or "F32"
+        for name, format in prepared.formats.items()
+        if format not in (weights[name].format, weights[name].type)
+    }
 
 
-def _require_memory(weights: int, cache: int, capacity: int) -> None:
+def _weight_bytes(checkpoint: ModelCheckpoint, formats: dict[str, str | None]) -> int:
+    return sum(weight.nbytes_as(formats[name]) for name, weight in checkpoint.weights.items())
+
+
+def _require_memory(prepared: LoadPlan) -> None:
     """Raise an error, with advice, if the weights and the KV cache will not fit in this machine's memory."""
-    spare = usable_memory() - weights
-    if cache <= spare:
-        return
-    advice = "use a smaller model, or pack this one with quantize (--quantize Q4_0)"
-    if (fitting := capacity * spare // cache) > 0:
-        advice = f"set context (--context) to {fitting} or less, {advice}"
-    raise ShoalError(
-        f"it needs {format_bytes(weights)} of memory for its weights and {format_bytes(cache)} for a context "
-        f"of {capacity} tokens, and this machine has {format_bytes(usable_memory())}: {advice}"
-    )
+    _, checkpoint, capacity, formats = prepared
+    weights, cache = _weight_bytes(checkpoint, formats), checkpoint.architecture.cache_bytes(capacity)
+    if weights + cache > usable_memory():
+        raise ShoalError(
+            f"it needs {format_bytes(weights)} of memory for its weights and {format_bytes(cache)} for a "
+            f"context of {capacity} tokens, and this machine has {format_bytes(usable_memory())}: "
+            + ", or ".join(_memory_advice(prepared))
+        )
 
 
-def _converted(weights: Mapping[str, Weight], formats: Mapping[str, str | None]) -> dict[str, Weight]:
-    """Convert weights to their run-time formats, into a memory-mapped file if possible.
+def _memory_advice(prepared: LoadPlan) -> Iterator[str]:
+    """Yield ways to run a model that is too large, each of which leaves the machine memory to spare."""
+    _, checkpoint, capacity, formats = prepared
+    budget, weights = _ADVISED_FRACTION * usable_memory(), _weight_bytes(checkpoint, formats)
+    halvings = (capacity >> n for n in range(capacity.bit_length()) if capacity >> n >= _MIN_ADVISED_CONTEXT)
+    caches = {context: checkpoint.architecture.cache_bytes(context) for context in halvings}
 
-    A program keeps its params as well as the packed copies that its kernels read. Params that are mapped from
-    disk take no memory while it runs.
-    """
-    if not (pending := [name for name, weight in weights.items() if weight.format != formats[name]]):
-        return dict(weights)
+    def longest_context(weights: int) -> int:
+        return max((context for context, cache in caches.items() if weights + cache <= budget), default=0)
 
-    def convert() -> Generator[Array]:
-        total = sum(weights[name].array.nbytes for name in pending)
-        with progress.task("Converting weights", total, "B") as advance:
-            for name in pending:
-                with error_context(f"the weight {name!r}"):
-                    array = weights[name].converted(formats[name]).array
-                advance(weights[name].array.nbytes)
-                yield array
-
-    try:
-        with contextlib.closing(convert()) as converting:
-            arrays = spilled(converting, cache_folder())
-    except OSError:  # the cache folder is full or read-only, so the weights stay in memory
-        arrays = list(convert())
-    return {**weights, **{name: Weight(array, formats[name]) for name, array in zip(pending, arrays)}}
+    if context := longest_context(weights):
+        yield f"set context (--context) to {context} or less"
+    sizes = {x: _weight_bytes(checkpoint, _choose_formats(checkpoint, find_mix(x))) for x in _ADVISED_MIXES}
+    contexts = {mix: longest_context(size) for mix, size in sizes.items() if size < weights}
+    # The finest mix with room for a useful context is advised, or failing that, the one with the most room.
+    mix = max(contexts, key=lambda mix: min(contexts[mix], DEFAULT_CONTEXT // 4), default="")
+    if contexts.get(mix):
+        shorter = f" --context {contexts[mix]}" * (contexts[mix] < capacity)
+        yield f"pack it with quantize (--quantize {mix}{shorter})"
+    yield "share it among machines (--world), or use a smaller model or file"

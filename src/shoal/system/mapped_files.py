@@ -1,9 +1,11 @@
 """Memory-mapped files: sharing a mapping, detecting that its file changed, and releasing its pages."""
 
 import contextlib
+import hashlib
 import mmap
 import os
 import re
+import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +18,8 @@ from shoal.errors import ShoalError
 from shoal.system.pages import discard_pages
 
 MAX_COPIED_BYTES = 1 << 20
+_COARSEST_TIMESTAMP_SECONDS = 2
+"""FAT records times to two seconds, and some network file systems to one."""
 
 
 class WatchedMapping(mmap.mmap):
@@ -74,6 +78,22 @@ def copy_unchanged(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
     copy = np.array(array, dtype, order="C")
     require_unchanged([array])
     return copy
+
+
+def content_key(array: NDArray[Any]) -> tuple[object, ...]:
+    """A key for an array's contents that holds across processes. A view of a mapped file is not read.
+
+    Such a view is known by its file's version and ctime, which changes even if a writer restores the mtime.
+    """
+    layout = (array.dtype.name, array.shape)
+    if not isinstance(mapping := base_buffer(array), WatchedMapping):
+        return *layout, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()
+    require_unchanged([array])
+    changed = os.fstat(mapping.descriptor).st_ctime_ns
+    if changed % 10**9 == 0 and 0 <= (age := time.time() - changed / 1e9) < _COARSEST_TIMESTAMP_SECONDS:
+        time.sleep(_COARSEST_TIMESTAMP_SECONDS - age)  # until then, another write would get the same times
+    offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    return *layout, array.strides, offset, mapping.version, changed
 
 
 def release_pages(array: NDArray[Any]) -> None:

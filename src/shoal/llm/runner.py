@@ -32,7 +32,11 @@ class ModelRunner:
     """
 
     def __init__(
-        self, program: Program | Pipeline, vocabulary: int, is_recurrent: bool, recover: Recover | None = None
+        self,
+        program: Program | Pipeline,
+        vocabulary: int,
+        is_recurrent: bool = False,
+        recover: Recover | None = None,
     ) -> None:
         self.program, self._is_recurrent, self._recover = program, is_recurrent, recover
         self.vocabulary = vocabulary

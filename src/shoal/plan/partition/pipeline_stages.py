@@ -16,6 +16,7 @@ from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import ValueMap, replay
 from shoal.ir.sizes import evaluate, named, names_within
 from shoal.ir.verify import input_dimensions
+from shoal.ops.creation import Constant
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.promotion import Cast, argument_error, integer
 from shoal.ops.views import View
@@ -87,12 +88,26 @@ def cheapest_cuts(
         yield chosen[:0:-1] if best[-1] < np.inf else None
 
 
+def _position_tables(graph: Graph) -> dict[Value, Value]:
+    """The values that are computed elementwise from constants and one input of indices, as RoPE's cosines are
+    from the positions. Each maps to that input."""
+    inputs = {x: x for x in graph.inputs.values() if x.ndim == 1 and x.dtype.kind == "i"}
+    tables: dict[Value, Value] = {}
+    results = set(graph.results)
+    for node in graph.nodes:
+        if isinstance(node.op, Elementwise | Cast | View) and node.outputs[0] not in results:
+            sources = {tables.get(x, inputs.get(x)) for x in node.inputs if not isinstance(x.op, Constant)}
+            if len(sources) == 1 and (source := sources.pop()) is not None:
+                tables[node.outputs[0]] = source
+    return tables
+
+
 class GraphCutter:
     """Analyses where a graph can be cut into pipeline stages, and builds the stages.
 
     `nodes` lists the nodes that depend on inputs or state, and a cut at position p falls just before
     `nodes[p]`. The other nodes depend only on weights and sizes, so every stage that needs one gets a copy of
-    it.
+    it. So does one of the `_position_tables`, whose input is less to send than they are.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -100,10 +115,12 @@ class GraphCutter:
         self.nodes: list[Node] = []
         self.defined_at = dict.fromkeys([*graph.inputs.values(), *graph.states.values()], 0)
         self.used_at: defaultdict[Value, list[int]] = defaultdict(list)
-        for node in graph.nodes:
-            if any(value in self.defined_at for value in node.inputs):
+        tables = _position_tables(graph)
+        for node in (node for node in graph.nodes if node.outputs[0] not in tables):
+            operands = [tables.get(value, value) for value in node.inputs]
+            if any(value in self.defined_at for value in operands):
                 self.defined_at.update(dict.fromkeys(node.outputs, len(self.nodes)))
-                for value in node.inputs:
+                for value in operands:
                     self.used_at[value].append(len(self.nodes))
                 self.nodes.append(node)
         self._data_dependent = {name for node in graph.nodes for name in node.op.defined_dims}

@@ -117,7 +117,7 @@ def test_keys_that_leave_the_logits_alone_are_accepted(folder, module):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"llama.expert_count": 8}, "llama.expert_count is 8"),
+        ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
         ({"llama.rope.scaling.type": "ntk"}, "supports only 'none', 'linear', 'yarn'"),
         ({"llama.rope.dimension_count": 8}, "dimension_count is 8"),
         ({"llama.attention.head_count_kv": [2, 1]}, "must be a whole number"),

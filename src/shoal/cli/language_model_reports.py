@@ -52,10 +52,10 @@ def describe(name: str) -> dict[str, Any]:
     checkpoint, model = prepared.checkpoint, prepared.checkpoint.architecture
     tensors, elements, nbytes = Counter[str](), Counter[str](), Counter[str]()
     for weight in checkpoint.weights.values():
-        kind = weight.format or weight.array.dtype.name
+        kind = weight.format or weight.dtype.name
         tensors[kind] += 1
         elements[kind] += math.prod(weight.shape)
-        nbytes[kind] += weight.array.nbytes
+        nbytes[kind] += weight.nbytes
     # A difference leaves out what does not grow with the context: full windows and recurrent state.
     span = loading.DEFAULT_CONTEXT
     per_token = (model.cache_bytes(2 * span) - model.cache_bytes(span)) // span

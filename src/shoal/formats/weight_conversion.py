@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,14 @@ class Weight(NamedTuple):
         return (*self.array.shape[:-1], self.array.shape[-1] // nbytes * size)
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    @property
     def runnable_format(self) -> str | None:
         """The weight's format if graphs support it. Otherwise None: the weight must be dequantised first."""
         return self.format if self.format in BLOCK_FORMATS else None
@@ -48,7 +56,7 @@ class Weight(NamedTuple):
     def type(self) -> str:
         """GGUF's name for the weight's block format or float type, such as `Q4_K` or `BF16`."""
         names = {dtype.value: name for name, dtype in FLOAT_TYPES.items()} | {"float64": "F64"}
-        return self.format or names.get(self.array.dtype.name, self.array.dtype.name)
+        return self.format or names.get(self.dtype.name, self.dtype.name)
 
     def content_key(self) -> object:
         """A value whose `repr` changes whenever the weight's data does, and that is quick to compute."""
@@ -57,7 +65,7 @@ class Weight(NamedTuple):
     def nbytes_as(self, format: str | None) -> int:
         """Return the number of bytes that `converted(format)` would take."""
         if format in (self.format, self.type):
-            return self.array.nbytes
+            return self.nbytes
         size, nbytes = block_sizes(format or "F32")
         return math.prod(self.shape) // size * nbytes
 

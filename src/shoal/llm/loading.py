@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike, error_context, path_str
 from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
+from shoal.formats.stacked_weights import DeferredWeight
 from shoal.formats.weight_conversion import FLOAT_TYPES
 from shoal.ir import DType, Graph
 from shoal.llm import quantized_cache
@@ -126,13 +127,18 @@ def _choose_formats(checkpoint: ModelCheckpoint, mix: Mix | None) -> dict[str, s
 
 
 def _conversions(prepared: LoadPlan) -> dict[str, str]:
-    """The type to convert each weight to, for those that do not run as they are stored."""
-    weights = prepared.checkpoint.weights
-    return {
-        name: format or "F32"
-        for name, format in prepared.formats.items()
-        if format not in (weights[name].format, weights[name].type)
-    }
+    """The type to convert each weight to, for those that do not run as they are stored.
+
+    A weight that must be assembled from parts of a file is among them, so that the cache keeps it whole.
+    """
+    types = {}
+    for name, format in prepared.formats.items():
+        weight = prepared.checkpoint.weights[name]
+        if format not in (weight.format, weight.type):
+            types[name] = format or "F32"
+        elif isinstance(weight, DeferredWeight) and (weight.format or weight.type in FLOAT_TYPES):
+            types[name] = weight.type
+    return types
 
 
 def _weight_bytes(checkpoint: ModelCheckpoint, formats: dict[str, str | None]) -> int:

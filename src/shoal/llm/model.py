@@ -15,7 +15,6 @@ from shoal.llm.prompts import PromptEncoder, require_tokens
 from shoal.llm.runner import ModelRunner, Recover
 from shoal.llm.sampling import Sampler
 from shoal.llm.tokenizer import detokenizer
-from shoal.models.decoder import EMBEDDING
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.system import require_memory
@@ -75,9 +74,7 @@ class Model:
         self.vocabulary = source.architecture.vocab_size
         self.usage = Usage()
         """The token counts and timings of the generation that began most recently."""
-        # Decoding reads just one row of an embedding, unless that is also the output matrix.
-        skipped = None if source.architecture.tie_word_embeddings else EMBEDDING
-        self.bytes_per_token = sum(x.array.nbytes for key, x in source.weights.items() if key != skipped)
+        self.bytes_per_token = source.architecture.bytes_per_token(source.weights)
         """The bytes of weights that one decode step reads."""
         self._checkpoint = source
         self._prompts = PromptEncoder(name, source, context)

@@ -14,6 +14,7 @@ from shoal.ir import DType, Graph, Value
 from shoal.ir.sizes import evaluate
 from shoal.models import rope_config
 from shoal.models.config import Config
+from shoal.models.experts import ExpertConfig, is_routed
 from shoal.models.params import Params, placeholder_weight
 from shoal.nn.cache import Cache
 
@@ -51,6 +52,10 @@ class Decoder:
         "rms_norm_eps": "attention.layer_norm_rms_epsilon",
         "max_position_embeddings": "context_length",
         "sliding_window": "attention.sliding_window",
+        "num_experts": "expert_count",
+        "num_experts_per_tok": "expert_used_count",
+        "moe_intermediate_size": "expert_feed_forward_length",
+        "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     }
     """The key in GGUF metadata, less the architecture's prefix, for each key of config.json."""
     hf_names: ClassVar[Mapping[str, str]] = {
@@ -67,6 +72,14 @@ class Decoder:
         "ffn_gate": "mlp.gate_proj",
         "ffn_up": "mlp.up_proj",
         "ffn_down": "mlp.down_proj",
+        "ffn_gate_inp": "mlp.gate",
+        "ffn_gate_exps": "mlp.experts.gate_proj",
+        "ffn_up_exps": "mlp.experts.up_proj",
+        "ffn_down_exps": "mlp.experts.down_proj",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+        "ffn_up_shexp": "mlp.shared_expert.up_proj",
+        "ffn_down_shexp": "mlp.shared_expert.down_proj",
         "output_norm": "model.norm",
         "output": "lm_head",
     }
@@ -99,9 +112,7 @@ class Decoder:
         self.tie_word_embeddings = config.get("tie_word_embeddings", bool, False)
         if heads % self.num_key_value_heads:
             raise ShoalError(f"its {heads} heads cannot share {self.num_key_value_heads} KV heads evenly")
-        config.require(
-            {"hidden_act": self.hidden_act, "attention.value_length": self.head_dim, "expert_count": 0}
-        )
+        config.require({"hidden_act": self.hidden_act, "attention.value_length": self.head_dim})
         self.rope = self.read_rope(config)
         self.biased = config.gguf_biases() if config.is_gguf else self.read_biases(config)
         """The names of the linear projections that have a bias."""
@@ -111,6 +122,8 @@ class Decoder:
         """Whether each layer keeps a recurrent state, in place of a KV cache."""
         self.attention_scale: float | None = None
         """The factor of the attention scores, where it is not 1 / sqrt(head_dim)."""
+        self.experts: ExpertConfig | None = None
+        """The mixture of experts that takes the place of the MLP, if the model has one."""
 
     def read_rope(self, config: Config) -> rope_config.ScaledRope:
         return rope_config.read(config, self.head_dim, interleaved=config.is_gguf and self.gguf_interleaved)
@@ -181,7 +194,12 @@ class Decoder:
         projections = [w.linear(f"attn_{x}", self.hidden_size, n) for x, n in zip("qkv", self.qkv_sizes)]
         return lambda x: [project(x) for project in projections]
 
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None
+
     def mlp(self, w: Params, layer: int) -> Callable[[Value], Value]:
+        if self.experts and self.has_experts(layer):
+            return self.experts.moe(w)
         gate, up = (w.linear(x, self.hidden_size, self.intermediate_size) for x in ("ffn_gate", "ffn_up"))
         return nn.MLP(up, w.linear("ffn_down", self.intermediate_size, self.hidden_size), ops.silu, gate)
 
@@ -221,6 +239,17 @@ class Decoder:
         shapes: dict[str, tuple[int, ...]] = {}
         self.visit_weights(shapes.setdefault)
         return shapes
+
+    def bytes_per_token(self, weights: Mapping[str, Weight]) -> int:
+        """The bytes of weights that one decode step reads: only the experts that its token is routed to, and
+        next to none of an embedding, unless that is also the output matrix."""
+
+        def bytes_read(name: str, nbytes: int) -> int:
+            if self.experts and is_routed(name):
+                return nbytes * self.experts.active // self.experts.num_experts
+            return 0 if name == EMBEDDING != self.output_matrix else nbytes
+
+        return sum(bytes_read(name, weight.nbytes) for name, weight in weights.items())
 
     def cache_bytes(self, capacity: int) -> int:
         """The size of a cache that holds `capacity` tokens."""

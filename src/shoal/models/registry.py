@@ -11,7 +11,7 @@ from typing import Any
 from shoal.errors import ShoalError
 from shoal.formats.weight_conversion import Weight
 from shoal.ir.dtypes import FLOATS
-from shoal.models import families
+from shoal.models import experts, families
 from shoal.models.config import Config
 from shoal.models.decoder import EMBEDDING, FAMILIES, OUTPUT, Decoder
 
@@ -79,7 +79,8 @@ def hf_weights(model: Decoder, tensors: Mapping[str, Weight]) -> dict[str, Weigh
         }
     model.tie_word_embeddings &= hf_name(OUTPUT) not in tensors
     learned = {name: each for name, each in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    return _take_weights(model, model.from_hf(learned), hf_name)
+    learned = model.from_hf(learned)
+    return _take_weights(model, experts.from_hf(learned) if model.experts else learned, hf_name)
 
 
 def from_gguf(
@@ -100,8 +101,11 @@ def from_gguf(
     config = config_for(family)
     config.require({"attention.causal": True})
     model = family(config)
+    if not model.experts:
+        config.require({"expert_count": 0, "expert_used_count": 0})
     config.finish(_IGNORED_GGUF_KEYS)
-    return model, _take_weights(model, config.tensors, str)
+    stored = experts.from_gguf(config.tensors) if model.experts else config.tensors
+    return model, _take_weights(model, stored, str)
 
 
 def _known(name: object, supported: Iterable[str]) -> str:
@@ -127,8 +131,8 @@ def _take_weights(
         weight = weights[name] = tensors.pop(stored)
         if weight.shape != shape:
             raise ShoalError(f"{stored!r} has the shape {weight.shape}, and its settings call for {shape}")
-        if not weight.format and weight.array.dtype.name not in FLOATS:
-            raise ShoalError(f"{stored!r} must hold floats, and it holds {weight.array.dtype}")
+        if not weight.format and weight.dtype.name not in FLOATS:
+            raise ShoalError(f"{stored!r} must hold floats, and it holds {weight.dtype}")
         return weight
 
     model.visit_weights(take)

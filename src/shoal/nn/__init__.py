@@ -1,7 +1,8 @@
 """Neural network layers, as plain graph code over ordinary ops. A layer holds its weights as Values."""
 
 from shoal.nn.attention import Attention
+from shoal.nn.experts import Experts, GroupedLinear, MoE, Router
 from shoal.nn.layers import MLP, Linear, RMSNorm
 from shoal.nn.rope import RoPE
 
-__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "RoPE"]
+__all__ = ["MLP", "Attention", "Experts", "GroupedLinear", "Linear", "MoE", "RMSNorm", "RoPE", "Router"]

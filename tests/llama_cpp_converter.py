@@ -37,6 +37,8 @@ def serve(source):
             with contextlib.redirect_stdout(sys.stderr), torch.inference_mode():
                 settings = conversion.ModelBase.load_hparams(folder, False)
                 name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
+                # The converter knows this model only by the name of its multimodal class.
+                name = name.replace("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
                 model = conversion.get_model_class(name)(folder, gguf.LlamaFileType.ALL_F32, path)
                 # The converter recognises only the tokenizers of published models.
                 model.set_vocab = lambda model=model: model.gguf_writer.add_tokenizer_model("none")

@@ -41,6 +41,9 @@ def make_module(family="llama", **settings):
     module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, weight in module.named_parameters():
         torch.nn.init.normal_(weight, "norm" in name, 0.2)
+    for name, buffer in module.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4 stores these weights as buffers
+            torch.nn.init.normal_(buffer, 1, 0.2)
     return module
 
 

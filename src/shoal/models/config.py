@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats.model_config import ConfigReader
+from shoal.formats.model_config import MAX_COUNT, ConfigReader
 from shoal.formats.weight_conversion import Weight
 
 T = TypeVar("T")
@@ -37,6 +37,31 @@ class Config(ConfigReader):
             choices = " or ".join(map(str, known))
             raise ShoalError(f"{self._stored(key)} must say {choices} for each of the {len(default)} layers")
         return values
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(self._aliases.get(key, key)), list | np.ndarray)
+
+    def counts(self, key: str, layers: int) -> list[int]:
+        """Read a positive integer for each layer, from one number for them all or from a list."""
+        if not self.is_list(key):
+            return [self.count(key)] * layers
+        values = self._read(key, None)
+        values = values.tolist() if isinstance(values, np.ndarray) else list(values)
+        if len(values) != layers or not all(type(x) is int and 0 < x <= MAX_COUNT for x in values):
+            raise self._invalid(key, f"it must have a positive whole number for each of the {layers} layers")
+        return values
+
+    def layer_sections(self, key: str, layers: int) -> list[ConfigReader]:
+        """A reader for each layer's entry, if any, in an object whose keys are zero-padded layer numbers."""
+        padded = {name.lstrip("0") or "0": name for name in self.get(key, dict, {})}
+        section = self.section(key)
+        return [section.section(padded.get(str(layer), str(layer))) for layer in range(layers)]
+
+    def override(self, **values: object) -> None:
+        """Replace keys' values for all later reads. None removes a key."""
+        self.ignore(*values)
+        stored = self._values | {self._aliases.get(key, key): value for key, value in values.items()}
+        self._values = {key: value for key, value in stored.items() if value is not None}
 
     def gguf_biases(self) -> frozenset[str]:
         """The names of the projections, such as `attn_q`, for which a GGUF file has a bias."""

@@ -88,6 +88,8 @@ class Decoder:
     """The name in config.json of the activation that `mlp` implements. Any other is refused."""
     output_norm: ClassVar[str] = "output_norm"
     """The GGUF name of the norm after the last layer."""
+    embedding_tables: ClassVar[frozenset[str]] = frozenset({EMBEDDING})
+    """The weights in which each token looks up just one row."""
     qk_norm: ClassVar[bool] = False
     """Whether each head's queries and keys go through an RMS norm before RoPE."""
 
@@ -110,8 +112,7 @@ class Decoder:
         self.head_dim = config.count("head_dim", self.hidden_size // heads, high=MAX_HEAD_DIM)
         self.rms_norm_eps = config.positive("rms_norm_eps", 1e-6)
         self.tie_word_embeddings = config.get("tie_word_embeddings", bool, False)
-        if heads % self.num_key_value_heads:
-            raise ShoalError(f"its {heads} heads cannot share {self.num_key_value_heads} KV heads evenly")
+        self.check_kv_heads(self.num_key_value_heads)
         config.require({"hidden_act": self.hidden_act, "attention.value_length": self.head_dim})
         self.rope = self.read_rope(config)
         self.biased = config.gguf_biases() if config.is_gguf else self.read_biases(config)
@@ -124,6 +125,10 @@ class Decoder:
         """The factor of the attention scores, where it is not 1 / sqrt(head_dim)."""
         self.experts: ExpertConfig | None = None
         """The mixture of experts that takes the place of the MLP, if the model has one."""
+
+    def check_kv_heads(self, count: int) -> None:
+        if self.num_attention_heads % count:
+            raise ShoalError(f"its {self.num_attention_heads} heads cannot share {count} KV heads evenly")
 
     def read_rope(self, config: Config) -> rope_config.ScaledRope:
         return rope_config.read(config, self.head_dim, interleaved=config.is_gguf and self.gguf_interleaved)
@@ -142,6 +147,10 @@ class Decoder:
         return [
             window if kind == SLIDING else None for kind in config.per_layer("layer_types", default, known)
         ]
+
+    def hf_name(self, name: str) -> str:
+        """transformers' name for the weight that has this name in GGUF."""
+        return ".".join(self.hf_names.get(part, part) for part in name.split("."))
 
     def from_hf(self, tensors: dict[str, Weight]) -> dict[str, Weight]:
         """Rearrange the tensors of a transformers checkpoint, where they differ from GGUF's by more than
@@ -247,7 +256,7 @@ class Decoder:
         def bytes_read(name: str, nbytes: int) -> int:
             if self.experts and is_routed(name):
                 return nbytes * self.experts.active // self.experts.num_experts
-            return 0 if name == EMBEDDING != self.output_matrix else nbytes
+            return 0 if name in self.embedding_tables and name != self.output_matrix else nbytes
 
         return sum(bytes_read(name, weight.nbytes) for name, weight in weights.items())
 

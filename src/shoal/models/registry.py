@@ -66,10 +66,6 @@ def hf_weights(model: Decoder, tensors: Mapping[str, Weight]) -> dict[str, Weigh
 
     As in transformers, an `lm_head` in the file is used even if the config says that the embeddings are tied.
     """
-
-    def hf_name(name: str) -> str:
-        return ".".join(model.hf_names.get(part, part) for part in name.split("."))
-
     if any("language_model." in name for name in tensors):
         tensors = {
             plain + name.removeprefix(prefix): tensor
@@ -77,10 +73,10 @@ def hf_weights(model: Decoder, tensors: Mapping[str, Weight]) -> dict[str, Weigh
             for name, tensor in tensors.items()
             if name.startswith(prefix)
         }
-    model.tie_word_embeddings &= hf_name(OUTPUT) not in tensors
+    model.tie_word_embeddings &= model.hf_name(OUTPUT) not in tensors
     learned = {name: each for name, each in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     learned = model.from_hf(learned)
-    return _take_weights(model, experts.from_hf(learned) if model.experts else learned, hf_name)
+    return _take_weights(model, experts.from_hf(learned) if model.experts else learned, model.hf_name)
 
 
 def from_gguf(

@@ -14,7 +14,7 @@ from shoal.ir import Array
 from shoal.models.config import Config
 from shoal.nn import RoPE
 
-_DEFAULT_THETA = 1e4
+_DEFAULT_THETA, _DEFAULT_FULL_THETA = 1e4, 1e6
 _BETA_FAST, _BETA_SLOW = 32, 1
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -47,20 +47,58 @@ def read(config: Config, head_dim: int, *, interleaved: bool = False, partial: b
     return from_parameters(config, config.section(key), head_dim, partial=partial)
 
 
-def from_parameters(config: Config, scaling: ConfigReader, head_dim: int, *, partial: bool) -> ScaledRope:
-    """The RoPE that config.json describes in `scaling`, which is `rope_parameters` or `rope_scaling`."""
+def read_full(config: Config, head_dim: int) -> ScaledRope:
+    """The RoPE of the full-attention layers, in a model that has one for each type of layer."""
+    if config.is_gguf:
+        return _from_gguf(config, head_dim, interleaved=False, partial=False)
+    by_type = config.section("rope_parameters")
+    by_type.ignore("sliding_attention")
+    parameters = by_type.section("full_attention")
+    theta = parameters.positive("rope_theta", config.positive("rope_theta", _DEFAULT_FULL_THETA))
+    if config.get("rope_scaling", dict, {}):  # older files have this key, which leaves sliding layers alone
+        parameters.ignore("rope_type", "factor")
+        parameters = config.section("rope_scaling")
+    return from_parameters(config, parameters, head_dim, partial=False, theta=theta)
+
+
+def read_sliding(config: Config, head_dim: int) -> ScaledRope:
+    """The RoPE of the sliding-window layers, in a model that has one for each type of layer."""
+    if config.is_gguf:
+        config.require({"rope.dimension_count_swa": head_dim})
+        theta = config.positive("rope.freq_base_swa", _DEFAULT_THETA)
+        rope = RoPE(_inverse_frequencies(theta, _rotary_size(head_dim, head_dim)))
+        return ScaledRope(rope, config.count("context_length"))
+    by_type, theta = (
+        config.section("rope_parameters"),
+        config.positive("rope_local_base_freq", _DEFAULT_THETA),
+    )
+    by_type.ignore("full_attention")
+    return from_parameters(config, by_type.section("sliding_attention"), head_dim, partial=False, theta=theta)
+
+
+def from_parameters(
+    config: Config, scaling: ConfigReader, head_dim: int, *, partial: bool, theta: float | None = None
+) -> ScaledRope:
+    """The RoPE that config.json describes in `scaling`, which is `rope_parameters` or `rope_scaling`.
+
+    `theta` is the base to use if `scaling` has none, in place of the one in `config`.
+    """
     context, size = config.count("max_position_embeddings"), head_dim
-    if partial:
+    kinds = ["default", "linear", "llama3", "yarn", "longrope", "su", "proportional"]
+    kind = scaling.feature("rope_type", kinds, scaling.feature("type", kinds, "default"))
+    if partial or kind == "proportional":
         fraction = scaling.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
-        size = int(head_dim * fraction)
+        size = head_dim if kind == "proportional" else int(head_dim * fraction)
     else:
         for reader in (config, scaling):
             reader.require({"partial_rotary_factor": 1})
-    base = scaling.positive("rope_theta", config.positive("rope_theta", _DEFAULT_THETA))
+    base = scaling.positive("rope_theta", theta or config.positive("rope_theta", _DEFAULT_THETA))
     frequencies, attention_factor = _inverse_frequencies(base, _rotary_size(size, head_dim)), 1.0
     original = config.count(_ORIGINAL, scaling.count(_ORIGINAL, context))
-    kinds = ["default", "linear", "llama3", "yarn", "longrope", "su"]
-    match scaling.feature("rope_type", kinds, scaling.feature("type", kinds, "default")):
+    match kind:
+        case "proportional":  # the whole head's frequencies, of which all but the highest become zero
+            frequencies = frequencies / scaling.positive("factor", 1)
+            frequencies[int(fraction * head_dim // 2) :] = 0
         case "linear":
             frequencies = frequencies / scaling.positive("factor")
         case "llama3":

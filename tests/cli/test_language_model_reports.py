@@ -69,3 +69,10 @@ def test_bench_refuses_what_does_not_fit_or_apply(shoal, folder):
 def test_a_command_for_graphs_names_the_right_one(shoal, folder, command):
     for name in (folder, "owner/repo:Q4_K_M"):
         assert f"`shoal chat {name}` or `shoal generate {name}" in shoal(f"{command} {name}", 1)
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_warning_is_one_plain_line(cli, module, tmp_path):
+    path = tiny.save_gguf(module, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": ""})
+    (line,) = cli(["inspect", path]).err.splitlines()
+    assert line.startswith("warning: the file names no pre-tokenizer")

@@ -350,6 +350,13 @@ def test_a_type_that_is_missing_lists_the_choices_until_it_is_uploaded(gguf_hub)
         locate("owner/other:Q6_K")
 
 
+def test_a_failed_listing_is_reported_if_there_is_no_config_to_fall_back_on(gguf_hub):
+    (gguf_hub.folder / "config.json").unlink()
+    gguf_hub.failing["listing"] = 403
+    with pytest.raises(sh.ShoalError, match=r"cannot list the files.*HTTP 403.*hf://owner/repo/FILE\.gguf"):
+        locate("owner/repo")
+
+
 def test_a_split_gguf_model_loads_by_its_type_and_then_offline(hub, monkeypatch):
     module = tiny.make_module()
     tiny.save_gguf(module, hub.folder / "m-F32.gguf", split_max_tensors=12)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -42,7 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with contextlib.suppress(io.UnsupportedOperation):  # Stdin cannot be reconfigured once it is read.
             sys.stdin.reconfigure(errors="surrogateescape")
     try:
-        with progress_bars.show_at_terminal():
+        with progress_bars.show_at_terminal(), warnings.catch_warnings():
+            if _DEBUG not in argv[:end]:  # Python's own format adds a path and a line of Shoal's source.
+                warnings.showwarning = lambda message, *_, **__: log(f"warning: {message}")
             typer.main.get_command(_app())(words, prog_name="shoal")
     except KeyboardInterrupt:
         sys.exit(130)

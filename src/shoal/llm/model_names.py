@@ -155,13 +155,23 @@ def _on_hub(uri: str, tag: str | None) -> Location:
             return checkpoint
         try:
             files = candidates(hub.list_files(repository, revision))
-        except ShoalError:  # the network may be down, and some mirrors of the hub serve only files
+        except ShoalError as error:  # the network may be down, and some mirrors of the hub serve only files
             files = candidates(hub_cache.cached_paths(repository, revision))
-            if tag is not None and not _best(files, tag):
-                raise
+            if not _best(files, tag) and not (tag is None and _exists(checkpoint.source)):
+                raise ShoalError(
+                    f"{error}. A GGUF file can also be named in full: {uri}/FILE.gguf"
+                ) from error
         if tag is None and not files:
             return checkpoint
     return _gguf_file(f"{uri}/{_choose_aloud(files, tag)}", None)
+
+
+def _exists(uri: str) -> bool:
+    try:
+        hub.resolve(uri)
+    except hub.NoSuchFile:
+        return False
+    return True
 
 
 def _has_safetensors(folder: str | os.PathLike[str]) -> bool:

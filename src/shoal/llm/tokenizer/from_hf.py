@@ -198,7 +198,8 @@ def _added_tokens(
         }
         by_id |= {str(key): token for key, token in stored.get_added_tokens_decoder().items()}
     if bad_id := next((key for key in by_id if not (key.isdecimal() and len(key) < 11)), None):
-        raise ShoalError(f"the added token {by_id[bad_id].content!r} has the id {bad_id!r}, which is invalid")
+        source, text = _CONFIG if "added_tokens_decoder" in config else _ADDED_TOKENS, by_id[bad_id].content
+        raise ShoalError(f"{source}: the token {text!r} has the id {bad_id!r}, which is not a whole number")
     return [by_id[key] for key in sorted(by_id, key=int)]
 
 

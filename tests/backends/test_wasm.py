@@ -6,6 +6,7 @@ import re
 import headless_chromium
 import numpy as np
 import pytest
+from quantized_weights import exactly_representable
 from random_graphs import RandomGraph
 from testing_utils import assert_close, random_array, trace
 
@@ -17,7 +18,9 @@ from shoal.compiler.pipeline import make_launch_plan
 from shoal.formats.quantizer import quantize
 from shoal.kernels.lang.target import WASM
 from shoal.ops.block_quantization import dequantize
-from shoal.runtime import op_conformance
+from shoal.ops.experts import grouped_matmul
+from shoal.ops.sorting import argsort
+from shoal.runtime import op_conformance, profiling
 from shoal.session import session_for_backend
 
 EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2, -3, 0.5, 5e-324, -1e-310, 1.7e308, 709.7, -745.1]
@@ -62,6 +65,21 @@ def test_quantised_weights_are_read_as_they_are_packed(name, wasm):
         x = rng.integers(-127, 128, (rows, 256)).astype("f")
         x[:, ::16] = 127  # this makes each block's scale 1, so quantising the activations is exact
         assert_close(*(program.run({"x": x}) for program in programs))
+
+
+def test_routed_experts_run_in_one_module_on_packed_weights(wasm):
+    rng, graph = np.random.default_rng(0), sh.Graph()
+    packed = quantize(rng.normal(size=(4 * 21, 64)).astype("f"), "Q4_0").reshape(4, 21, -1)
+    weights, x = (
+        dequantize(graph.param("w", packed.shape, "uint8", packed), "Q4_0"),
+        graph.input("x", ("n", 64)),
+    )
+    graph.set_outputs(grouped_matmul(x[:, None], weights, argsort(x[:, 1:5], count=2)))
+    programs = compile_both(wasm, graph)
+    assert not profiling.host_ops(programs[0]) and programs[0].stats.weight_bytes < 2 * packed.nbytes
+    for rows in (1, 11):
+        inputs = {"x": exactly_representable(rng, rows, 64)}
+        assert_close(*(program.run(inputs) for program in programs))
 
 
 def test_one_module_serves_all_sizes_and_keeps_its_state(wasm):

@@ -9,18 +9,25 @@ from shoal.compiler.fusion.groups import Launch
 from shoal.errors import ShoalError
 from shoal.ir import Node
 from shoal.ir.sizes import evaluate
+from shoal.kernels.specs.experts import GroupedMatmulSpec
+from shoal.ops.experts import experts_read
 from shoal.ops.indexing import index_error
 
 
 def kernel_report(name: str, launch: Launch, sizes: Mapping[str, int]) -> KernelReport:
     calls = launch.loop.trip_count if launch.loop else 1
+    traffic = [evaluate(size * calls, sizes) for size in launch.traffic]
+    if isinstance(spec := launch.template, GroupedMatmulSpec):
+        tokens, active, _ = launch.nodes[0].outputs[0].type.shape_at(sizes)
+        fraction = experts_read(spec.routing.experts, tokens, active) / spec.routing.experts
+        traffic[spec.right.buffer] = round(traffic[spec.right.buffer] * fraction)
     return KernelReport(
         name,
         tuple(node.op.name for node in launch.nodes),
         tuple(evaluate(size, sizes) for size in launch.shape),
         launch.nodes[0].origin if launch.nodes else "",
         evaluate(launch.template.flops * calls, sizes),
-        sum(evaluate(size * calls, sizes) for size in launch.traffic),
+        sum(traffic),
         evaluate(calls, sizes),
     )
 

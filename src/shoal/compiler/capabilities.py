@@ -14,6 +14,9 @@ class Capabilities:
     panel_width: Callable[[DType], int]
     """The width, in columns, of the panels that the back end's GEMM wants weights of a dtype packed in. The
     dtype `uint8` stands for block-quantised weights."""
+    bucket_rows: Callable[[DType], int] = lambda dtype: 256
+    """The most rows that the back end's grouped matmul multiplies by an expert at a time, given the weights'
+    dtype as for `panel_width`. The default keeps those rows in a CPU's cache while the panels pass."""
     rearranges_operands: bool = True
     """Whether the back end's GEMM gains from having its operands repacked in each run. A GPU's does not,
     since it stages tiles through shared memory."""

@@ -22,6 +22,7 @@ from shoal.compiler.passes.conv_few_filters import few_filters
 from shoal.compiler.passes.decompose import decompose, widen
 from shoal.compiler.passes.depthwise_conv import depthwise
 from shoal.compiler.passes.group_norm import group_norm
+from shoal.compiler.passes.grouped_matmul import group_experts
 from shoal.compiler.passes.inline_loops import BeginLoop, hoisted
 from shoal.compiler.passes.pack_weights import PreparedWeight, pack_weights
 from shoal.compiler.passes.pattern_matching import recognise
@@ -41,6 +42,7 @@ know, so error messages and the planner work from it."""
 LOWERING_PASSES: tuple[Pass, ...] = (
     keep_quantised,
     widen,
+    group_experts,
     group_norm,
     winograd,
     depthwise,

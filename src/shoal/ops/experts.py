@@ -108,6 +108,11 @@ def multiply_by_experts(x: Array, stored: Array, ids: Array, decode: Callable[[A
     return result
 
 
+def experts_read(experts: int, tokens: int, active: int) -> float:
+    """How many different experts a grouped matmul is expected to read, if tokens choose them uniformly."""
+    return experts * (1 - (1 - min(active / experts, 1)) ** tokens)
+
+
 def stored_experts(weights: Value) -> tuple[str | None, Value]:
     """The block format, if any, and the stored tensor behind a grouped matmul's weights: what was
     dequantised or widened from 16 bits to give them, or else the weights themselves."""

@@ -26,6 +26,11 @@ globals().update(
         "test_split_kv_attention_keeps_the_edge_cases",
         "test_a_bad_index_is_named_and_leaves_the_state_as_it_was",
     ),
+    **emulated_gpus.tests_on_cuda(
+        "compiler/test_grouped_matmul.py",
+        "test_packed_experts_match_the_reference",
+        "test_a_routed_layer_has_no_host_op_and_shares_its_routing_and_quantisation",
+    ),
 )
 
 

@@ -9,10 +9,12 @@ from shoal.backends.gpu.driver import GpuDriver
 from shoal.backends.gpu.executable import GpuExecutable
 from shoal.backends.host_fallback import compile_with_tables
 from shoal.compiler.capabilities import Capabilities
+from shoal.compiler.passes.lower_sort import sort_in_kernels
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node
 from shoal.kernels.gpu.attention import MAX_HEAD_DIM
 from shoal.kernels.gpu.gemm import QUANT_PANEL
+from shoal.kernels.gpu.schedule_selection import bucket_rows
 from shoal.ops.activations import Gelu
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.paged_attention import PagedAttention
@@ -22,6 +24,9 @@ class GpuBackend(Backend):
     @abc.abstractmethod
     def driver(self) -> GpuDriver:
         """The driver of this back end's GPU. It lasts for the whole process, since it caches the kernels."""
+
+    def lower_host_ops(self, graph: Graph) -> Graph:
+        return sort_in_kernels(graph, short_only=True)
 
     def compile(self, graph: Graph) -> Executable:
         executable = compile_with_tables(graph, self.device(), self._compile)
@@ -54,4 +59,6 @@ def _panel_width(dtype: DType) -> int:
     return QUANT_PANEL if dtype is DType.uint8 else 1
 
 
-CAPABILITIES = Capabilities(_has_kernel, _panel_width, rearranges_operands=False, calls_blas=True)
+CAPABILITIES = Capabilities(
+    _has_kernel, _panel_width, bucket_rows, rearranges_operands=False, calls_blas=True
+)

@@ -6,10 +6,11 @@ import mlx.core as mx
 
 from shoal.backends.base import Backend, Device, Executable, require_dtypes
 from shoal.backends.host_fallback import compile_with_tables
-from shoal.backends.mlx import fast_ops, indexing, memory, passes
+from shoal.backends.mlx import experts, fast_ops, indexing, memory, passes
 from shoal.backends.mlx.executable import MlxExecutable
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.decompose import decompose, widen
+from shoal.compiler.passes.lower_sort import sort_in_kernels
 from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.pipeline import run_passes
@@ -19,6 +20,7 @@ _CAPABILITIES = Capabilities(fast_ops.claims, panel_width=lambda dtype: 1)
 _LOWERING = (
     passes.keep_quantised,
     widen,
+    experts.gather_experts,
     decompose,
     simplify,
     passes.fold_norm_weights,
@@ -38,6 +40,9 @@ class MlxBackend(Backend):
         where = mx.device_info(mx.gpu).get("device_name", "the GPU") if memory.has_gpu() else "the CPU"
         description = f"MLX {mx.__version__} on {where}"  # type: ignore[attr-defined]
         return [Device(family, description, software=not memory.has_gpu(), lacks=(DType.float64,))]
+
+    def lower_host_ops(self, graph: Graph) -> Graph:
+        return sort_in_kernels(graph, short_only=True)
 
     def compile(self, graph: Graph) -> Executable:
         return compile_with_tables(graph, self.device(), self._compile)

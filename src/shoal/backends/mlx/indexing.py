@@ -1,4 +1,4 @@
-"""Gather and scatter for MLX, with the bounds checks and the order for duplicate indices that MLX lacks."""
+"""Gather, scatter and argsort for MLX, with the bounds checks and the order for duplicates that MLX lacks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import mlx.core as mx
 from shoal.backends.mlx import memory
 from shoal.backends.mlx.primitives import dtype_of, lowers
 from shoal.compiler.capabilities import Capabilities
+from shoal.compiler.passes.lower_sort import SortRows
 from shoal.errors import ShoalError
 from shoal.ir import Checks, DType, Graph, Node, Op, Size, TensorType, Value, apply
 from shoal.ir.rewrite import ValueMap, rewrite
@@ -95,6 +96,21 @@ def _last_writers(op: Any, indices: mx.array) -> mx.array:
     winners = mx.zeros([op.size if axis == op.axis else n for axis, n in enumerate(indices.shape)], mx.int32)
     winners = winners.at[_scatter_index(indices, op.axis, positions)].maximum(positions)
     return mx.take_along_axis(winners, indices, op.axis)
+
+
+@lowers(SortRows.name)
+def _sort_rows(op: Any, x: mx.array) -> mx.array:
+    """Sort int64 entries that hold an element's key above its index, so that equal elements keep their order.
+    +0.0 and -0.0 get the same key, and NaN the largest."""
+    if x.dtype == mx.float32:
+        magnitude = mx.abs(x).view(mx.int32)
+        x = mx.where(
+            mx.isnan(x), DType.int32.limits[1], mx.where(x.view(mx.int32) < 0, -magnitude, magnitude)
+        )
+    entries = (~x if op.descending else x).astype(mx.int64) * mx.array(2**32, mx.int64) + mx.arange(
+        x.shape[-1]
+    )
+    return mx.sort(entries, -1)[..., : op.count].astype(mx.uint32).astype(mx.int64)
 
 
 @lowers("gather")

@@ -6,7 +6,7 @@ import functools
 
 from shoal.backends.mlx import memory
 from shoal.backends.mlx.fast_ops import WeightedNorm
-from shoal.backends.mlx.quantized_matmul import AffineMatmul, AffinePart
+from shoal.backends.mlx.quantized_matmul import AffineMatmul, affine_parts
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values
 from shoal.compiler.passes.quantized_matmul import quantized_weights
@@ -29,12 +29,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     """Rewrite `x @ dequantize(weights).T` as MLX's quantised matmul, so that the weights stay packed."""
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
-    invariant = invariant_values(graph)
-
-    @functools.cache
-    def parts(format: str, blocks: Value) -> list[Value]:
-        part_ops = (AffinePart(format, "quants"), AffinePart(format, "scales"), AffinePart(format, "biases"))
-        return [apply(PreparedWeight(), apply(part, blocks)) for part in part_ops]
+    invariant, parts = invariant_values(graph), functools.cache(affine_parts)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (found := quantized_weights(node, invariant)):

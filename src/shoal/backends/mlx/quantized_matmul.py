@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from shoal.backends.mlx.primitives import lowers
-from shoal.ir import Array, Checks, DType, Op, TensorType
+from shoal.compiler.passes.pack_weights import PreparedWeight
+from shoal.ir import Array, Checks, DType, Op, TensorType, Value, apply
 from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat
 from shoal.ops.block_quantization import extract_field, group_factors
 
@@ -62,10 +63,28 @@ class AffineMatmul(Op):
 
 @lowers(AffineMatmul.name)
 def _affine_matmul(op: Any, x: mx.array, quants: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    block = BLOCK_FORMATS[op.format]
-    if block.group < _GROUP:
-        x = mx.pad(x.reshape(-1, block.group), [(0, 0), (0, _GROUP - block.group)]).reshape(*x.shape[:-1], -1)
-    return mx.quantized_matmul(x, quants, scales, biases, group_size=_GROUP, bits=_bits(block))
+    return mx.quantized_matmul(
+        padded_groups(op.format, x), quants, scales, biases, **affine_options(op.format)
+    )
+
+
+def affine_parts(format: str, blocks: Value) -> list[Value]:
+    """The MLX quants, scales and biases of a [rows, bytes] weight, computed when the weight is set."""
+    part_ops = (AffinePart(format, "quants"), AffinePart(format, "scales"), AffinePart(format, "biases"))
+    return [apply(PreparedWeight(), apply(part, blocks)) for part in part_ops]
+
+
+def affine_options(format: str) -> dict[str, Any]:
+    """The keyword arguments that describe a format's converted weights to MLX's quantised matmuls."""
+    return {"group_size": _GROUP, "bits": _bits(BLOCK_FORMATS[format])}
+
+
+def padded_groups(format: str, x: mx.array) -> mx.array:
+    """Activations with each of a format's groups zero-padded to MLX's group size, as the weights are."""
+    group = BLOCK_FORMATS[format].group
+    if group == _GROUP:
+        return x
+    return mx.pad(x.reshape(-1, group), [(0, 0), (0, _GROUP - group)]).reshape(*x.shape[:-1], -1)
 
 
 def _bits(block: BlockFormat) -> int:

@@ -6,6 +6,7 @@ from shoal.backends.base import Backend, Device
 from shoal.backends.cpu import capabilities
 from shoal.backends.wasm.executable import WasmExecutable
 from shoal.backends.wasm.wasm_runtime import WasmHost
+from shoal.compiler.passes.lower_sort import sort_in_kernels
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import Graph
 from shoal.kernels.lang.target import WASM
@@ -21,6 +22,9 @@ class WasmBackend(Backend):
     @classmethod
     def devices(cls, family: str) -> list[Device]:
         return [Device(family, "WebAssembly with SIMD, in a browser")]
+
+    def lower_host_ops(self, graph: Graph) -> Graph:
+        return sort_in_kernels(graph)
 
     def compile(self, graph: Graph) -> WasmExecutable:
         return WasmExecutable(make_launch_plan(graph, capabilities(WASM)), self.host, graph.name)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, size_hint
 from shoal.compiler.lower import matmul
 from shoal.compiler.lower.convolution import lower_depthwise, lower_winograd
+from shoal.compiler.lower.grouped_matmul import lower_bucket_rows, lower_grouped_matmul
 from shoal.compiler.lower.lowering import Lowering, filled
 from shoal.compiler.lower.operand_constraints import any_layout, dense_rows
 from shoal.compiler.lower.paged_attention import lower_paged_attention
 from shoal.compiler.passes.depthwise_conv import DepthwiseConv
+from shoal.compiler.passes.grouped_matmul import BucketRows, PackedGroupedMatmul
 from shoal.compiler.passes.int8_matmul import Int8Matmul
 from shoal.compiler.passes.lower_sort import SortRows
 from shoal.compiler.passes.pack_weights import PackedMatmul, PreparedWeight
@@ -240,6 +242,8 @@ def _reduction(op: Reduction, node: Node, ctx: Lowering) -> TensorView:
 lower.register(Matmul | PackedMatmul, matmul.lower_matmul)
 lower.register(QuantizedMatmul, matmul.lower_quantized_matmul)
 lower.register(Int8Matmul, matmul.lower_int8_matmul)
+lower.register(BucketRows, lower_bucket_rows)
+lower.register(PackedGroupedMatmul, lower_grouped_matmul)
 lower.register(WinogradConv, lower_winograd)
 lower.register(DepthwiseConv, lower_depthwise)
 lower.register(Attention, matmul.lower_attention)

@@ -9,6 +9,8 @@ from shoal.ir import Array, Checks, DType, Graph, Node, Op, Size, TensorType, Va
 from shoal.ops.sorting import ArgSort
 from shoal.ops.views import moveaxis
 
+_MAX_SHORT_SORT = 1024
+
 
 @dataclass(frozen=True)
 class SortRows(Op):
@@ -24,9 +26,21 @@ class SortRows(Op):
         return ArgSort(x.ndim - 1, self.count, self.descending).reference(x)
 
 
-def sort_in_kernels(graph: Graph) -> Graph:
+def is_short_sort(node: Node) -> bool:
+    """Whether a node is a sort that every device runs in a kernel, such as a router's choice of experts."""
+    if not isinstance(node.op, ArgSort) or not _has_32_bit_keys(node):
+        return False
+    length = node.inputs[0].shape[node.op.axis]
+    return isinstance(length, int) and length <= _MAX_SHORT_SORT
+
+
+def _has_32_bit_keys(node: Node) -> bool:
+    return (dtype := node.inputs[0].dtype) in (DType.float32, DType.int32) or dtype.itemsize < 4
+
+
+def sort_in_kernels(graph: Graph, *, short_only: bool = False) -> Graph:
     def is_supported(op: ArgSort, node: Node) -> bool:
-        return (dtype := node.inputs[0].dtype) in (DType.float32, DType.int32) or dtype.itemsize < 4
+        return is_short_sort(node) if short_only else _has_32_bit_keys(node)
 
     def build(op: ArgSort, node: Node, x: Value) -> Value:
         rows = moveaxis(x if x.dtype.kind == "f" else x.astype(DType.int32), op.axis, -1)

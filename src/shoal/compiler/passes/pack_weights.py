@@ -60,7 +60,7 @@ def pack_weights(graph: Graph, capabilities: Capabilities) -> Graph:
         if isinstance(node.op, Matmul) and node.inputs[1] in weights_only and node.inputs[1].size != 0:
             x, weights = node.inputs
             if weights not in packed:
-                panels = panels_of(_without_widening(translation[weights]), capabilities.panel_width(x.dtype))
+                panels = panels_of(without_widening(translation[weights]), capabilities.panel_width(x.dtype))
                 packed[weights] = apply(PreparedWeight(), panels)
             return apply(PackedMatmul(evaluate(weights.shape[-1], {})), translation[x], packed[weights])
         # Weights that pass through a transpose or a matmul are precomputed. Otherwise every run would read
@@ -104,7 +104,7 @@ def _already_prepared(graph: Graph) -> set[Value]:
     return sources
 
 
-def _without_widening(weights: Value) -> Value:
+def without_widening(weights: Value) -> Value:
     """If weights are views of float16 or bfloat16 weights cast to a wider float, return the same views of the
     16-bit originals. The GEMM kernel widens them as it loads, and so reads half the bytes."""
     source, views = weights, []

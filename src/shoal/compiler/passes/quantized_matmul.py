@@ -70,7 +70,7 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
         return graph
     weights_only, width = invariant_values(graph), capabilities.panel_width(DType.uint8)
 
-    quantize = functools.cache(_quantize_activations)
+    quantize = functools.cache(quantize_activations)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (found := quantized_weights(node, weights_only)):
@@ -95,7 +95,7 @@ def quantized_weights(matmul: Node, weights_only: set[Value]) -> tuple[str, Valu
     return weights.op.format, weights.operands[0]
 
 
-def _quantize_activations(x: Value, size: int) -> tuple[Value, Value, Value]:
+def quantize_activations(x: Value, size: int) -> tuple[Value, Value, Value]:
     """Quantise activations to symmetric int8, in groups of `size` along the last axis. Returns the int8
     values, each group's scale, and the sum of each group's dequantised values."""
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)

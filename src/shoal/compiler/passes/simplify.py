@@ -6,7 +6,7 @@ from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.inline_loops import BeginLoop
 from shoal.compiler.passes.pack_weights import PreparedWeight
 from shoal.errors import ShoalError
-from shoal.ir import Array, Graph, Node, Value
+from shoal.ir import Array, Graph, Node, Op, Value
 from shoal.ir.rewrite import ValueMap, copy_node, rewrite
 from shoal.ir.sizes import evaluate
 from shoal.ops.arithmetic import Divide, Multiply, Power
@@ -44,6 +44,8 @@ class _Simplifier:
         if node is None or value in self._contents or len(node.outputs) > 1:
             return value
         if isinstance(node.op, HostOp | BeginLoop) or not all(x in self._contents for x in node.inputs):
+            return value
+        if type(node.op).reference is Op.reference:  # an op that only a back end's kernel defines
             return value
         if not value.type.is_static or evaluate(value.size, {}) > MAX_FOLDED_ELEMENTS or node.op.dimensions:
             return value

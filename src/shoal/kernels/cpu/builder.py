@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from shoal.ir import Dim, DType, Size
@@ -95,6 +97,14 @@ class KernelBuilder(LayoutBuilder):
         if size not in self._sizes:
             self._sizes[size] = interpret(size, self._dimensions, _SIZE_FUNCTIONS)
         return self._sizes[size]
+
+    @contextlib.contextmanager
+    def local_dimension(self, name: str, value: Index) -> Iterator[None]:
+        """Within this block, a dimension that is not one of the kernel's arguments has a computed value."""
+        outer = self._dimensions, self._sizes
+        self._dimensions, self._sizes = self._dimensions | {name: as_expr(value)}, {}
+        yield
+        self._dimensions, self._sizes = outer
 
     def addresses(self, layout: Layout, point: Point) -> Expr:
         if point.lanes == 1 or not layout.varies(point.axis):

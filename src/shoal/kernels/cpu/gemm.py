@@ -27,7 +27,7 @@ from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.base import Access
 from shoal.kernels.specs.matmul import MatmulSpec
 
-_MIN_TASK_FMAS = 1 << 17
+MIN_TASK_FMAS = 1 << 17
 _BLOCK_TILES = 48
 """The most register tiles along M that one work item multiplies by a panel of B."""
 _MAX_PANELS_TO_NARROW = 8
@@ -44,6 +44,8 @@ _FRACTION_BITS = 8
 PrefetchPlan: TypeAlias = Callable[[Index, int], Callable[[], None]]
 """Takes the trip count of a microkernel's K loop and the bytes of panel read per iteration, and returns a
 callback that emits one iteration's prefetches."""
+RowMap: TypeAlias = Callable[[Index], Index]
+"""Maps a position along M to the row of A, and of the output, that stands there."""
 
 
 class RegisterTile(NamedTuple):
@@ -119,17 +121,32 @@ class GemmSchedule(Schedule[AnyMatmul]):
         panels, tiles = cdiv(k.size(self.op.size_n), width), cdiv(size_m, height)
         blocks = cdiv(tiles, _BLOCK_TILES)
         cost = cdiv(tiles, imax(blocks, 1)) * height * width * (size_k + 16)
-        with k.loop(*task_range(k, batches * blocks * panels, cost, _MIN_TASK_FMAS)) as item:
+        with k.loop(*task_range(k, batches * blocks * panels, cost, MIN_TASK_FMAS)) as item:
             batch, block, index = unravel(item, [blocks, panels])
             first_tile, end_tile = block * tiles // blocks, (block + 1) * tiles // blocks
             panel, ahead = self._panel(k, batch, index, (index + 1) % panels, end_tile - first_tile)
-            self.prepare_panel(k, panel)
-            with k.loop(first_tile, end_tile) as tile:
-                widths, is_last = self.widths(), as_expr(index).eq(panels - 1)
-                for lanes in widths:
-                    with k.when(len(widths) == 1 or (~is_last if lanes == width else is_last)):
-                        first, count = map(k.pin, microkernel.tile_rows(size_m, tiles, tile))
-                        self._tile(k, Point((batch, first, index * width), 2, lanes), count, panel, ahead)
+            self.multiply_panel(k, batch, index, panel, ahead, (first_tile, end_tile))
+
+    def multiply_panel(
+        self,
+        k: KernelBuilder,
+        batch: Index,
+        index: Index,
+        panel: Memory,
+        ahead: Prefetcher,
+        tile_range: tuple[Index, Index],
+        row_at: RowMap = lambda row: row,
+    ) -> None:
+        """Multiply a range of A's register tiles by panel number `index` of B, and run the epilogue."""
+        size_m, width, widths = k.size(self.op.size_m), k.target.tile_width(self.op.dtype), self.widths()
+        is_last = as_expr(index).eq(cdiv(k.size(self.op.size_n), width) - 1)
+        tiles = k.pin(cdiv(size_m, self.max_height()))
+        self.prepare_panel(k, panel)
+        with k.loop(*tile_range) as tile:
+            for lanes in widths:
+                with k.when(len(widths) == 1 or (~is_last if lanes == width else is_last)):
+                    first, count = map(k.pin, microkernel.tile_rows(size_m, tiles, tile))
+                    self._tile(k, Point((batch, first, index * width), 2, lanes), count, panel, ahead, row_at)
 
     def _panel(
         self, k: KernelBuilder, batch: Index, index: Index, next_index: Index, tiles: Index
@@ -152,20 +169,23 @@ class GemmSchedule(Schedule[AnyMatmul]):
         pack(k.scratch[0], prefetcher.plan(self.max_height(), blocks, block_bytes))
         return k.scratch[0], prefetcher
 
-    def _tile(self, k: KernelBuilder, corner: Point, count: Index, panel: Memory, ahead: Prefetcher) -> None:
+    def _tile(
+        self, k: KernelBuilder, corner: Point, count: Index, panel: Memory, ahead: Prefetcher, row_at: RowMap
+    ) -> None:
         """Emit the microkernel and the epilogue for the register tile that has `count` rows from `corner`."""
         (batch, first, column), width = corner.indices, corner.lanes
         results = k.local_array(self.op.dtype, self.max_height() * width)
         with k.loop(0, count) as row:
-            prefetch_rows(k, self.op.body, Point((batch, first + row, column), 2, width))
-        for rows in microkernel.by_height(k, self.heights(), first, count):
+            prefetch_rows(k, self.op.body, Point((batch, row_at(first + row), column), 2, width))
+        for positions in microkernel.by_height(k, self.heights(), first, count):
+            rows = [row_at(position) for position in positions]
             skip_prefetch = self.op.cached and len(rows) <= _MEMORY_BOUND_ROWS
             plan: PrefetchPlan = _no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
             for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan))):
                 k.store(results, row * width, acc)
         for mask in microkernel.column_masks(k, self.op.size_n, column, width):
             with k.loop(0, count) as row:
-                point = Point((batch, first + row, column), 2, width, mask)
+                point = Point((batch, row_at(first + row), column), 2, width, mask)
                 epilogue(k, self.op.body, point, k.load(results, row * width, width))
 
 

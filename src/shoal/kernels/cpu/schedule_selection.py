@@ -12,6 +12,11 @@ from shoal.kernels.cpu.attention import AttentionSchedule
 from shoal.kernels.cpu.builder import Schedule
 from shoal.kernels.cpu.depthwise_conv import DepthwiseSchedule
 from shoal.kernels.cpu.gemm import GemmSchedule
+from shoal.kernels.cpu.grouped_gemm import (
+    BucketRowsSchedule,
+    GroupedGemmSchedule,
+    GroupedQuantizedGemmSchedule,
+)
 from shoal.kernels.cpu.int8_gemm import Int8GemmSchedule
 from shoal.kernels.cpu.map_reduce import MapReduceSchedule
 from shoal.kernels.cpu.paged_attention import PagedAttentionSchedule
@@ -23,6 +28,7 @@ from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.base import Template
 from shoal.kernels.specs.convolution import DepthwiseSpec, WinogradSpec
+from shoal.kernels.specs.experts import BucketRowsSpec, GroupedMatmulSpec, GroupedQuantizedMatmulSpec
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.paged_attention import PagedAttentionSpec
@@ -38,7 +44,10 @@ def cpu_schedule(template: Template, target: Target) -> Schedule[Any]:
 
 
 cpu_schedule.register(AttentionSpec, AttentionSchedule)
+cpu_schedule.register(BucketRowsSpec, BucketRowsSchedule)
 cpu_schedule.register(DepthwiseSpec, DepthwiseSchedule)
+cpu_schedule.register(GroupedMatmulSpec, GroupedGemmSchedule)
+cpu_schedule.register(GroupedQuantizedMatmulSpec, GroupedQuantizedGemmSchedule)
 cpu_schedule.register(MatmulSpec, GemmSchedule)
 cpu_schedule.register(Int8MatmulSpec, Int8GemmSchedule)
 cpu_schedule.register(MapReduceSpec, MapReduceSchedule)

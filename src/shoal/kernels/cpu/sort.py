@@ -10,6 +10,7 @@ from __future__ import annotations
 from shoal.ir import DType, Size
 from shoal.ir.sizes import minimum
 from shoal.kernels.common.builder import Point
+from shoal.kernels.common.sort_keys import sort_keys
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import stop_if_interrupted, task_range, vector_loop
 from shoal.kernels.lang.builder import Memory, Variable
@@ -77,13 +78,8 @@ class SortSchedule(Schedule[SortSpec]):
             scanned.set(first + lanes)
 
     def _sort_keys(self, k: KernelBuilder, row: Index, first: Index, mask: Expr | None) -> Expr:
-        """Map a vector of a row's elements to int32 keys that ascend in the requested order. +0.0 and -0.0
-        get the same key, and NaN counts as greater than every number."""
         x = k.read(self.op.keys, Point((row, first), 1, k.target.lanes(), mask)).splat(k.target.lanes())
-        if x.dtype.kind == "f":
-            magnitude = abs(x).bitcast(DType.int32)
-            x = select(x.eq(x), select(x < 0, -magnitude, magnitude), 2**31 - 1)
-        return ~x if self.op.descending else x
+        return sort_keys(x, self.op.descending)
 
 
 def _pack_entries(keys: Expr, first: Index) -> Expr:

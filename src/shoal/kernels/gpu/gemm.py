@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, evaluate, product
@@ -22,6 +24,16 @@ from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 F32, I32 = DType.float32, DType.int32
 QUANT_PANEL = TARGET.tile_width(F32)
 """How many columns of block-quantised weights are interleaved in one panel for the GPU's GEMV."""
+
+
+class RowBlock(NamedTuple):
+    """Some rows of a matmul's left operand that are multiplied together, by the same right operand."""
+
+    matrix: Index
+    """The batch index of the right operand."""
+    rows: Index
+    row_at: Callable[[Index], Index]
+    """Gives a row of the left operand from its position in the block. Past the end it gives a valid row."""
 
 
 def right_matrix(op: MatmulSpec) -> Access:
@@ -84,7 +96,7 @@ class Gemv(Kernel):
     def grid(self) -> tuple[Size, Size, Size]:
         return (
             self.op.left.shape[0],
-            self.op.size_m,
+            self.op.left.shape[1],
             self.op.size_n // (1 if self.k_is_contiguous else self.lanes),
         )
 
@@ -92,16 +104,20 @@ class Gemv(Kernel):
     def groups(self) -> Size:
         return ceil_divide(product(self.grid), THREADS // self.split_k)
 
+    def matrix(self, k: WorkgroupBuilder, batch: Index, row: Index) -> Index:
+        """The batch index of the right operand that a row is multiplied by."""
+        return batch
+
     def write(self, k: WorkgroupBuilder) -> None:
         op, right, per_workgroup = self.op, right_matrix(self.op), THREADS // self.split_k
         vector_axis, lanes_k, lanes_n = (1, self.lanes, 1) if self.k_is_contiguous else (2, 1, self.lanes)
         group, rank, stride = k.thread_groups(self.split_k, adjacent=self.k_is_contiguous)
         item, in_range = k.clamp(k.group * per_workgroup + group, k.size(product(self.grid)))
         batch, row, column = k.unravel(item, self.grid[1:])
-        acc = k.accumulator(op.dtype, self.lanes)
+        acc, matrix = k.accumulator(op.dtype, self.lanes), self.matrix(k, batch, row)
         with k.strided_loop(rank * lanes_k, op.size_k, self.split_k * lanes_k) as index_k:
             x = k.read(op.left, Point((batch, row, index_k), 2, lanes_k))
-            w = k.read(right, Point((batch, index_k, column * lanes_n), vector_axis, self.lanes))
+            w = k.read(right, Point((matrix, index_k, column * lanes_n), vector_axis, self.lanes))
             acc.fma(x, convert(w, self.buffers[right.buffer], op.dtype, k.target))
         partial = reduce_lanes(acc.get()) if self.k_is_contiguous else acc.get()
         total = k.all_reduce(partial, operator.add, self.split_k, stride)
@@ -132,8 +148,16 @@ class QuantizedGemv(Kernel):
         return ceil_divide(self.op.size_n, QUANT_PANEL)
 
     @property
+    def row_blocks(self) -> Size:
+        return ceil_divide(self.op.size_m, self.height)
+
+    def row_block(self, k: WorkgroupBuilder, number: Index) -> RowBlock:
+        first, size_m = number * self.height, k.size(self.op.size_m)
+        return RowBlock(0, size_m - first, lambda i: imin(first + i, size_m - 1))
+
+    @property
     def items(self) -> Size:
-        return ceil_divide(self.op.size_m, self.height) * self.panels
+        return self.row_blocks * self.panels
 
     @property
     def groups(self) -> Size:
@@ -142,37 +166,38 @@ class QuantizedGemv(Kernel):
     def write(self, k: WorkgroupBuilder) -> None:
         op, lanes, vectors = self.op, TARGET.lanes(), TARGET.tile_vectors
         column, rank = k.thread % vectors * lanes, k.thread // vectors % self.split_k
-        per_panel, size_m = self.split_k * vectors, k.size(op.size_m)
+        per_panel = self.split_k * vectors
         item, in_range = k.clamp(k.group * (THREADS // per_panel) + k.thread // per_panel, k.size(self.items))
-        row_block, panel = k.unravel(item, [self.panels])
+        number, panel = k.unravel(item, [self.panels])
+        rows = self.row_block(k, number)
         acc = k.local_array(F32, self.height * lanes)
         with k.loop(0, self.height) as row:
             k.store(acc, row * lanes, literal(0, F32, lanes))
-        weights = k.pointer(op.right, 0, panel, pin=True)
-        with k.loop(rank, self.blocks, self.split_k) as index:
+        weights = k.pointer(op.right, rows.matrix, panel, pin=True)
+        with k.when(rows.rows > 0), k.loop(rank, self.blocks, self.split_k) as index:
             block = weights + index * (op.block.nbytes * QUANT_PANEL)
-            self._add_block(k, block, index, column, row_block * self.height, acc)
+            self._add_block(k, block, index, column, rows, acc)
         with k.loop(0, self.height) as row:
             partial = k.load(acc, row * lanes, lanes)
             k.store(acc, row * lanes, k.all_reduce(partial, operator.add, self.split_k, vectors))
         width = lanes_for(op.size_n)
         with k.when(in_range & rank.eq(0)), k.loop(0, self.height) as i, k.loop(0, lanes, width) as j:
-            indices = (0, row_block * self.height + i, panel * QUANT_PANEL + column + j)
-            with k.when((indices[2] < k.size(op.size_n)) & (indices[1] < size_m)):
+            indices = (0, rows.row_at(i), panel * QUANT_PANEL + column + j)
+            with k.when((indices[2] < k.size(op.size_n)) & (i < rows.rows)):
                 epilogue(k, op.body, Point(indices, 2, width), k.load(acc, i * lanes + j, width))
 
     def _add_block(
-        self, k: WorkgroupBuilder, pointer: Memory, index: Index, column: Index, first_row: Index, acc: Memory
+        self, k: WorkgroupBuilder, pointer: Memory, index: Index, column: Index, rows: RowBlock, acc: Memory
     ) -> None:
         """Add one quantised block of K to a thread's accumulators, for each of its rows."""
         op, block = self.op, self.op.block
-        groups, last = block.size // block.group, k.size(op.size_m) - 1
+        groups = block.size // block.group
         for local in range(groups):
             packed, group = PackedGroup(k, block, pointer, local, column), index * groups + local
             weights = [k.let(packed.quants(word)) for word in range(block.group // 4)]
             factor, offset = map(k.let, packed.factors())
             with k.loop(0, self.height) as i:
-                row = k.pin(imin(first_row + i, last))
+                row = k.pin(rows.row_at(i))
                 quants = k.pointer(op.left, 0, row, group * block.group).as_dtype(I32)
                 dot = literal(0, I32, 4)
                 for word in range(0, len(weights), 4):

@@ -12,18 +12,22 @@ from shoal.kernels.common.builder import next_power_of_two
 from shoal.kernels.gpu.attention import MergeSplitKV, SingleQueryAttention, SplitKV, TiledAttention
 from shoal.kernels.gpu.builder import THREADS, GpuFeatures, Kernel, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
+from shoal.kernels.gpu.grouped_gemm import BucketRows, GroupedGemm, GroupedGemv, GroupedQuantizedGemv
 from shoal.kernels.gpu.map_reduce import Map, Reduce
 from shoal.kernels.gpu.paged_attention import as_attention
 from shoal.kernels.gpu.scatter import PartitionedScatter
+from shoal.kernels.gpu.sort import RankSort
 from shoal.kernels.gpu.tiles import TILE_SIZE
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.experts import BucketRowsSpec, GroupedMatmulSpec, GroupedQuantizedMatmulSpec
 from shoal.kernels.specs.fused_ops import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
 from shoal.kernels.specs.paged_attention import PagedAttentionSpec
 from shoal.kernels.specs.scatter import MAX_PLAIN_SUM, ScatterSpec
+from shoal.kernels.specs.sort import SortSpec
 
 SizeEvaluator: TypeAlias = Callable[[Size], int]
 """A function that gives a possibly dynamic size's value in the current run."""
@@ -159,6 +163,30 @@ def _quantized_matmul(op: QuantizedMatmulSpec, value: SizeEvaluator, gpu: GpuFea
     return GpuSchedule([QuantizedGemv(op.buffers, op, 1 if value(op.size_m) <= 2 else _MAX_DECODE_ROWS)])
 
 
+def bucket_rows(dtype: DType) -> int:
+    """How many rows a grouped matmul's kernel takes at a time, where `uint8` stands for quantised weights."""
+    return _MAX_DECODE_ROWS if dtype is DType.uint8 else TILE_SIZE
+
+
+@gpu_schedule.register
+def _bucket_rows(op: BucketRowsSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    return GpuSchedule([BucketRows(op.buffers, op)])
+
+
+@gpu_schedule.register
+def _grouped_matmul(op: GroupedMatmulSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    if value(op.routing.rows) > _MAX_DECODE_ROWS * op.routing.experts:
+        return GpuSchedule([GroupedGemm(op.buffers, op, op.routing.max_rows)])
+    lanes = GroupedGemv(op.buffers, op, 1).lanes
+    return GpuSchedule([GroupedGemv(op.buffers, op, _threads_per_row(value(op.size_k) // lanes))])
+
+
+@gpu_schedule.register
+def _grouped_quantized(op: GroupedQuantizedMatmulSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    height = op.routing.max_rows if value(op.routing.rows) > 2 * op.routing.experts else 1
+    return GpuSchedule([GroupedQuantizedGemv(op.buffers, op, height)])
+
+
 @gpu_schedule.register
 def _attention(op: AttentionSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     if value(op.queries.shape[1]) > _MAX_DECODE_ROWS:
@@ -190,3 +218,8 @@ def _scatter(op: ScatterSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSche
         kernel, scratch = PartitionedScatter.compensated(op)
         return GpuSchedule([kernel], [value(scratch)])
     return GpuSchedule([PartitionedScatter(op.buffers, op)])
+
+
+@gpu_schedule.register
+def _sort(op: SortSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    return GpuSchedule([RankSort(op.buffers, op)])

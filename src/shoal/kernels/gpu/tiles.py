@@ -56,9 +56,13 @@ class WorkgroupTile:
         zero = literal(0, self.dtype, LANES)
         return [[self.k.variable(zero) for _ in self._subtiles] for _ in range(LANES * len(self._subtiles))]
 
-    def matmul(self, left: TileOperand, right: TileOperand) -> Accumulators:
+    def matmul(self, left: TileOperand, right: TileOperand, is_idle: Expr | None = None) -> Accumulators:
+        """Multiply the tile over all of K, unless the whole workgroup `is_idle`."""
         k, acc = self.k, self.zeros()
-        with k.loop(0, k.size(left.source.shape[2]), self.block_k) as start:
+        size_k = k.size(left.source.shape[2])
+        with k.loop(
+            0, size_k if is_idle is None else select(is_idle, 0, as_expr(size_k, k.index)), self.block_k
+        ) as start:
             stores = [self.stage(left, start, self.left), self.stage(right, start, self.right)]
             k.barrier()
             for store in stores:
@@ -115,7 +119,13 @@ class WorkgroupTile:
                     block_acc.fma(left, right)
 
     def store_output(
-        self, acc: Accumulators, body: Body, corner: Point, size_m: Index, size_n: Index
+        self,
+        acc: Accumulators,
+        body: Body,
+        corner: Point,
+        size_m: Index,
+        size_n: Index,
+        row_at: Callable[[Index], Index] = lambda row: row,
     ) -> None:
         """Run the epilogue on each of this thread's accumulators whose position lies within M and N."""
         k, (batch, top, left) = self.k, corner.indices
@@ -125,7 +135,7 @@ class WorkgroupTile:
             k.store(results, number * LANES, block_acc.get())
         for i, row in self._owned_indices(len(acc), 1, top + self.row, size_m):
             for j, column in self._owned_indices(width, corner.lanes, left + self.column, size_n):
-                point = Point((batch, row, column), 2, corner.lanes)
+                point = Point((batch, row_at(row), column), 2, corner.lanes)
                 epilogue(k, body, point, k.load(results, i * width + j, corner.lanes))
 
     def _owned_indices(

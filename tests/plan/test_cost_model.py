@@ -8,7 +8,10 @@ from testing_utils import SAMPLES, trace
 import shoal as sh
 from shoal import ops
 from shoal.ops.control_flow import HostOp
+from shoal.ops.experts import grouped_matmul
+from shoal.ops.sorting import argsort
 from shoal.plan.cost.cost_model import _ELEMENT_FLOPS, CostModel, UnknownCost, op_seconds, throughput
+from shoal.plan.graph_costs import GraphProfile
 
 
 def cost_of(build, *shapes, sizes=None):
@@ -72,3 +75,15 @@ def test_every_op_has_a_finite_cost_or_is_a_host_op():
         graph, _ = trace(sample.build, *(np.zeros(shape, sample.dtypes[0].numpy) for shape in sample.shapes))
         if not any(isinstance(node.op, HostOp) for node in graph.nodes):
             assert 0 <= sum(op_seconds(x, device()) for x in CostModel(graph, {}).graph_costs()) < 1e-2
+
+
+@pytest.mark.parametrize(("tokens", "read", "rows"), [(1, 2, 1), (2, 3.5, 1), (400, 8, 100)])
+def test_only_the_experts_that_tokens_read_take_time_but_all_take_memory(graph, tokens, read, rows):
+    stored = graph.param("w", (8, 64, 4 * 34), "uint8")
+    ids = argsort(graph.input("scores", (tokens, 8)), count=2)
+    graph.set_outputs(grouped_matmul(graph.input("x", (tokens, 1, 128)), ops.dequantize(stored, "Q8_0"), ids))
+    profile = GraphProfile(graph, {})
+    _, cost = profile.cost_model.graph_costs()
+    assert (cost.kind, cost.shape, cost.flops_each) == ("int8", (rows, 128, 64), 256)
+    assert cost.nbytes == pytest.approx(read * 64 * 4 * 34 + tokens * (4 * 128 + 8 * 2 + 4 * 2 * 64))
+    assert (profile.why_unpredictable, profile.use_bytes.sum()) == (None, stored.type.nbytes)

@@ -16,7 +16,9 @@ from shoal.formats.weight_conversion import Weight
 from shoal.ir import Factor, Op, verify
 from shoal.models import DiT
 from shoal.ops.all_reduce import AllReduce
+from shoal.ops.experts import grouped_matmul
 from shoal.ops.numpy_interpreter import evaluate_node
+from shoal.ops.sorting import top_k
 from shoal.plan.partition.tensor_parallel import sharded_regions, shards, split_units
 from shoal.runtime.inputs import check_inputs
 
@@ -219,3 +221,26 @@ def test_units_are_split_so_that_the_last_rank_finishes_soonest():
     for shares in ([], [0, 0], [1, -1], [1, np.nan], [np.inf, 1]):
         with pytest.raises(sh.ShoalError, match="shares must be"):
             split_units(8, shares)
+
+
+@pytest.mark.parametrize("shares", [[1, 1], [0, 1, 2]])
+@pytest.mark.parametrize(
+    ("format", "width", "biased"), [(None, 24, True), ("Q4_0", 96, False), ("Q8_0", 32, True)]
+)
+def test_experts_are_sharded_and_all_reduced_after_their_weighted_sum(format, width, biased, shares):
+    rng, graph = np.random.default_rng(0), sh.Graph()
+    x = graph.input("x", ("tokens", 64))
+    scores, ids = top_k(x @ normal_param(graph, "router", (64, 6), rng), 3)
+
+    def project(name, rows, size):
+        weight = Weight(random_array(rng, (6, size, rows.shape[2]))).converted(format)
+        y = grouped_matmul(rows, weight.elements(weight.declare(graph, name)), ids)
+        return y + ops.take(normal_param(graph, f"{name}.bias", (6, size), rng), ids, 0) if biased else y
+
+    hidden = ops.silu(project("gate", x[:, None], width)) * project("up", x[:, None], width)
+    graph.set_outputs(x + (project("down", hidden, 64) * ops.softmax(scores)[..., None]).sum(1))
+    parts = assert_shards_agree(graph, shares, {"x": random_array(rng, (5, 64))})
+    for part in parts:
+        reduced = [node.outputs[0].size for node in part.nodes if isinstance(node.op, AllReduce)]
+        assert reduced[-1] == sharded_regions(graph)[-1].reduced.size == x.size
+    assert max(map(stored_bytes, parts)) < 0.8 * stored_bytes(graph)

@@ -13,6 +13,7 @@ from shoal.ir import Array, Graph, Node, Value
 from shoal.ir.verify import input_dimensions
 from shoal.kernels.specs.convolution import POINTS, TAPS
 from shoal.ops.convolution import Conv
+from shoal.ops.experts import GroupedMatmul
 from shoal.ops.linalg import Matmul
 from shoal.ops.views import View
 from shoal.plan.cost.cost_model import CostModel, OpCost, UnknownCost, base_value, is_dense_3x3, throughput
@@ -81,9 +82,9 @@ class GraphProfile:
     @functools.cached_property
     def all_reduce_bytes(self) -> dict[int, int]:
         """The bytes of each all-reduce of tensor parallelism, by the index of the node that it follows."""
-        reduced = {region.nodes[-1] for region in self.regions}
+        reduced = {region.nodes[-1]: region.reduced for region in self.regions}
         return {
-            index: self.cost_model.evaluate(node.outputs[0].size) * node.outputs[0].dtype.widened.itemsize
+            index: self.cost_model.evaluate(reduced[node].size) * reduced[node].dtype.widened.itemsize
             for index, node in enumerate(self.graph.nodes)
             if node in reduced
         }
@@ -185,7 +186,7 @@ def _packing_ratio(node: Node) -> float | None:
 
     A Winograd convolution keeps its filters both plain and transformed.
     """
-    if not isinstance(node.op, Matmul | Conv):
+    if not isinstance(node.op, Matmul | GroupedMatmul | Conv):
         return None
     return 1 + POINTS / TAPS if is_dense_3x3(node) else 1
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from shoal.compiler.passes.lower_sort import is_short_sort
 from shoal.compiler.passes.pack_weights import invariant_values
 from shoal.errors import ShoalError
 from shoal.ir import Graph, Node, Size, Value
@@ -18,6 +19,7 @@ from shoal.ops.control_flow import HostOp
 from shoal.ops.convolution import Conv
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
+from shoal.ops.experts import GroupedMatmul, experts_read
 from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.int8 import IntegerMatmul
 from shoal.ops.linalg import Matmul
@@ -31,6 +33,7 @@ from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmKind, why_invalid
 _ELEMENT_FLOPS = {"divide": 4, "sqrt": 4, "rms_norm": 8, "layer_norm": 12, "power": 48, "softplus": 48} | (
     dict.fromkeys(["exp", "log", "log1p", "tanh", "sigmoid", "erf", "gelu", "sin", "cos"], 24)
     | dict.fromkeys(["softmax", "log_softmax"], 32)
+    | {"arg_sort": 512}
 )
 """The estimated FLOPs per element of the expensive non-matmul ops. An op that is not listed counts 2, or if
 it is a composite that is not elementwise, the cost of its decomposition."""
@@ -76,7 +79,7 @@ def flops_per_element(node: Node) -> Size:
     A view counts 0, and other ops 1.
     """
     match node.op:
-        case Matmul() | IntegerMatmul():
+        case Matmul() | IntegerMatmul() | GroupedMatmul():
             return 2 * node.inputs[0].shape[-1]
         case Conv():
             return 2 * product(node.inputs[1].shape[1:])
@@ -144,12 +147,12 @@ class CostModel:
         A host op, or a dynamic size with no hint, raises `UnknownCost`, since any cost would be a guess.
         """
         op = node.op
-        if isinstance(op, HostOp):
+        if isinstance(op, HostOp) and not is_short_sort(node):
             raise UnknownCost(f"{op.name} is a host op, whose cost is unknown ({node.origin})")
         elements = sum(self.evaluate(value.size) for value in node.outputs)
         if isinstance(op, View) or not elements or all(map(self.is_weight, node.outputs)):
             return []
-        if isinstance(op, Matmul | IntegerMatmul | Conv | Attention):
+        if isinstance(op, Matmul | GroupedMatmul | IntegerMatmul | Conv | Attention):
             return [self._matmul_cost(node, elements)]
         if isinstance(op, PagedAttention):
             return [self._paged_attention_cost(op, node, elements)]
@@ -175,6 +178,11 @@ class CostModel:
             kind, m = "convolution" if is_dense_3x3(node) else "float32", elements // (n * op.groups)
             if y.shape[1] == 1 and op.groups > 1:  # a depthwise convolution does not run as a matmul
                 return OpCost(elements, per_element, nbytes)
+        elif isinstance(op, GroupedMatmul):
+            experts, n, k = map(self.evaluate, y.shape)
+            read = experts_read(experts, *map(self.evaluate, result.shape[:2]))
+            kind, m = self._weight_kind(y), round(elements / n / read)
+            nbytes -= self.stored_bytes(y) * (1 - read / experts)
         else:
             kind = "integer" if isinstance(op, IntegerMatmul) else self._weight_kind(y)
             k, n = map(self.evaluate, y.shape[-2:])

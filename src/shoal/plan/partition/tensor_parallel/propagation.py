@@ -15,12 +15,16 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Factor, Graph, Node, ShardSpec, Size, Value
+from shoal.ir.dtypes import HALF_FLOATS
 from shoal.ir.op import OperandSpecs
-from shoal.ir.rewrite import live_nodes
+from shoal.ir.rewrite import live_nodes, use_counts
 from shoal.ir.sizes import evaluate, exact_quotient
+from shoal.ops.arithmetic import Add, Multiply
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant
+from shoal.ops.experts import GroupedMatmul
 from shoal.ops.indexing import Gather
+from shoal.ops.reductions import Sum
 
 _MAX_WEIGHT_OPS = 16
 """A value that takes more ops than this to compute from the params counts as an activation, not a weight. The
@@ -87,12 +91,14 @@ class NodeSharding(NamedTuple):
 
 
 class ShardedRegion(NamedTuple):
-    """The sharded nodes that lead up to one all-reduce, which is applied to the last node's result."""
+    """The sharded nodes that lead up to one all-reduce, which sums the last node's partial results."""
 
     nodes: list[Node]
     units: int
     tensors: list[Value]
     """The params and states of which each rank stores only a shard."""
+    reduced: Value
+    """The value that the all-reduce gives: the last node's result, or a weighted sum of it over experts."""
 
 
 class ShardingPropagation:
@@ -115,6 +121,8 @@ class ShardingPropagation:
             if not (mismatched := self._mismatched_updates()):
                 break
             replicated.update(mismatched)
+        self.deferred = self._deferred_all_reduces()
+        """For each node whose all-reduce is put off, the nodes that first run on its partial results."""
 
     def node_sharding(self, node: Node) -> NodeSharding | None:
         """How a node is sharded, or None if every rank computes all of it."""
@@ -160,6 +168,27 @@ class ShardingPropagation:
                 if not (old and old.spec == new.spec and old.granularity.unify(others=[new.granularity])):
                     mismatched.append(value)
         return mismatched
+
+    def _deferred_all_reduces(self) -> dict[Node, list[Node]]:
+        """Find the grouped matmuls whose results are only scaled, offset and then summed over the active
+        experts. Those steps are linear, so the all-reduce can follow them, and move a fraction of the bytes.
+        """
+        uses, readers = use_counts(self.graph), {x: node for node in self.nodes for x in node.inputs}
+        deferred: dict[Node, list[Node]] = {}
+        taken: set[Node] = set()
+        for start in (node for node in self.all_reduced if isinstance(node.op, GroupedMatmul)):
+            value, steps = start.outputs[0], []
+            while uses[value] == 1 and value.dtype not in HALF_FLOATS and (step := readers.get(value)):
+                if not isinstance(step.op, Add | Multiply | Sum) or step in taken or self.node_sharding(step):
+                    break
+                steps.append(step)
+                if isinstance(step.op, Sum):
+                    deferred[start] = steps
+                    taken.update(steps)
+                    break
+                if (value := step.outputs[0]).shape != start.outputs[0].shape:
+                    break
+        return deferred
 
     def _choose_all_reduce(self, node: Node) -> NodeSharding | None:
         """How to shard a matmul or an embedding whose result is needed whole, or None to replicate it.
@@ -246,7 +275,9 @@ def sharded_regions(graph: Graph) -> list[ShardedRegion]:
             continue
         root = sharding.granularity.root
         if node in propagation.all_reduced:
-            current[root] = ShardedRegion([], root.units, [])
+            current[root] = ShardedRegion(
+                [], root.units, [], propagation.deferred.get(node, [node])[-1].outputs[0]
+            )
             regions.append(current[root])
         current[root].nodes.insert(0, node)
         for operand, spec in zip(node.inputs, sharding.specs):

@@ -17,6 +17,7 @@ from shoal.ir.op import OperandSpecs
 from shoal.ir.rewrite import ValueMap, copy_node, live_nodes
 from shoal.ir.sizes import evaluate, replace_axis
 from shoal.ops.all_reduce import AllReduce
+from shoal.ops.arithmetic import Add
 from shoal.ops.creation import Constant, constant
 from shoal.ops.indexing import Gather
 from shoal.ops.views import narrow
@@ -96,6 +97,9 @@ class _RankGraphBuilder:
         self._unit_counts = functools.cache(lambda units: split_units(units, shares))
         self._all_reduce_ids = itertools.count()
         self._whole_values: ValueMap = {}
+        self._partials: ValueMap = {}
+        """This rank's term of each value whose all-reduce is deferred."""
+        self._last_deferred = {steps[-1] for steps in propagation.deferred.values()}
         self._shards: dict[tuple[Value, ShardSpec, _RankSlice], Value] = {}
 
     def build(self) -> Graph:
@@ -150,7 +154,13 @@ class _RankGraphBuilder:
     def _compute(self, node: Node) -> None:
         result = node.outputs[0]
         if reduced := self._propagation.all_reduced.get(node):
-            self._whole_values[result] = self._all_reduce(node, reduced)
+            local = self._contribution(node, reduced)
+            if node in self._propagation.deferred:
+                self._partials[result] = local
+            else:
+                self._whole_values[result] = self._all_reduce(local).astype(result.dtype)
+        elif any(x in self._partials for x in node.inputs):
+            self._apply_to_partial(node)
         elif sharding := self._propagation.sharded.get(result):
             if (part := self._rank_slice(sharding)).length:
                 for value, shard in zip(node.outputs, self._apply_to_shards(node, sharding.spec, part)):
@@ -207,8 +217,25 @@ class _RankGraphBuilder:
         op = node.op.for_shard(node, spec.axis, part.shape_of(node.outputs[0], spec)[spec.axis])
         return self._graph.apply(op, *self._operands(node, node.op.operand_specs(node, spec) or [], part))
 
-    def _all_reduce(self, node: Node, sharding: NodeSharding) -> Value:
-        """Compute this rank's contribution to a node, and all-reduce it to get the whole result.
+    def _apply_to_partial(self, node: Node) -> None:
+        """Run a step that comes before a deferred all-reduce. Only rank 0 adds a bias, so it counts once."""
+        operands = [self._partials[x] if x in self._partials else self._whole(x) for x in node.inputs]
+        if isinstance(node.op, Add) and self._rank:
+            operands = [
+                new if x in self._partials else ops.full_like(new, _ADDITIVE_IDENTITY)
+                for x, new in zip(node.inputs, operands)
+            ]
+        local = apply(node.op, *operands)
+        if node in self._last_deferred:
+            self._whole_values[node.outputs[0]] = self._all_reduce(local)
+        else:
+            self._partials[node.outputs[0]] = local
+
+    def _all_reduce(self, local: Value) -> Value:
+        return apply(AllReduce(next(self._all_reduce_ids)), local)
+
+    def _contribution(self, node: Node, sharding: NodeSharding) -> Value:
+        """This rank's term of a node's result, which an all-reduce sums with the other ranks'.
 
         A column-parallel result is padded to full size first. 16-bit floats are summed in float32 and rounded
         once, as on a single device.
@@ -227,7 +254,7 @@ class _RankGraphBuilder:
             widths = [(0, 0)] * local.ndim
             widths[sharding.axis] = first, run - first - count
             local = ops.pad(local, widths, constant_values=_ADDITIVE_IDENTITY)
-        return apply(AllReduce(next(self._all_reduce_ids)), local).astype(result.dtype)
+        return local
 
     def _embedding_shard(self, node: Node, axis: int, part: _RankSlice, dtype: DType) -> Value:
         """Look up the rows that this rank's shard of an embedding table has, and give zeros for the others.

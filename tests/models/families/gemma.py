@@ -22,8 +22,10 @@ SHARED_KV = {
     "final_logit_softcapping": 3.0,
 }
 K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 VARIANTS = {
     "gemma3": ("gemma3_text", GEMMA3 | {"rope_parameters": GEMMA3_ROPES, "final_logit_softcapping": 3.0}),
     "gemma4 with shared KV and per-layer embeddings": ("gemma4_text", GEMMA4 | SHARED_KV),
     "gemma4 with K = V": ("gemma4_unified_text", GEMMA4 | K_EQ_V | {"tie_word_embeddings": False}),
+    "gemma4 with experts": ("gemma4_text", GEMMA4 | K_EQ_V | EXPERTS | {"hidden_size_per_layer_input": 0}),
 }

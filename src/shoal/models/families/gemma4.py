@@ -5,20 +5,27 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
-from shoal import nn
+from shoal import nn, ops
 from shoal.errors import ShoalError
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Value
 from shoal.models import rope_config
 from shoal.models.config import Config
 from shoal.models.decoder import FULL, MAX_HEAD_DIM, MAX_LAYERS, SLIDING
+from shoal.models.experts import ExpertConfig, read_counts, renamed
 from shoal.models.families.gemma3 import Gemma3
 from shoal.models.params import Params
 from shoal.nn.cache import Cache
+from shoal.nn.experts import Routing
 
 _KV_WEIGHTS = [
     f"{name}.{kind}" for name in ("attn_k", "attn_v", "attn_k_norm") for kind in ("weight", "bias")
 ]
+_RENAMED = {
+    ".layer_scalar": ".layer_scalar.weight",
+    ".router.scale": ".router.proj.scale",
+    ".router.per_expert_scale": ".experts.down_proj.scale",
+}
 
 
 class Gemma4(Gemma3):
@@ -46,6 +53,7 @@ class Gemma4(Gemma3):
         "global_value_length": "attention.value_length",
         "num_kv_shared_layers": "attention.shared_kv_layers",
         "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+        "top_k_experts": "expert_used_count",
     }
     hf_names = {
         **Gemma3.hf_names,
@@ -56,6 +64,11 @@ class Gemma4(Gemma3):
         "proj": "per_layer_projection",
         "post_norm": "post_per_layer_input_norm",
         "layer_output_scale": "layer_scalar",
+        "ffn_gate_inp": "router.proj",
+        **{f"ffn_{name}_exps": f"experts.{name}_proj" for name in ("gate", "up", "down")},
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
     }
 
     def __init__(self, config: Config) -> None:
@@ -70,7 +83,7 @@ class Gemma4(Gemma3):
             default = config.count("head_dim")
             self.global_head_dim = layer_configs[-1].count("head_dim", default, high=MAX_HEAD_DIM)
         super().__init__(config)
-        config.require({"global_value_length": self.global_head_dim, "enable_moe_block": False})
+        config.require({"global_value_length": self.global_head_dim})
         self.attention_scale, self.windows = 1.0, [*self.windows[:-1], None]
         k_eq_v = config.get("attention_k_eq_v", bool, False)
         self.has_values = [bool(window) or not k_eq_v for window in self.windows]
@@ -95,14 +108,17 @@ class Gemma4(Gemma3):
             config.tensors.pop(name, None)
         self.hidden_size_per_layer_input = config.count("hidden_size_per_layer_input", 0, low=0)
         self.vocab_size_per_layer_input = config.count("vocab_size_per_layer_input", self.vocab_size, low=0)
+        if config.get("enable_moe_block", bool, "blk.0.ffn_gate_inp.weight" in config.tensors):
+            size = config.count("moe_intermediate_size", config.count("expert_intermediate_size", 0, low=0))
+            self.experts = ExpertConfig(*read_counts(config, "top_k_experts"), self.hidden_size, size)
+        config.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
 
     def read_rope(self, config: Config) -> rope_config.ScaledRope:
         return rope_config.read_full(config, self.global_head_dim)
 
     def from_hf(self, tensors: dict[str, Weight]) -> dict[str, Weight]:
         unused = set(map(self.hf_name, self._unused_weights()))
-        named = {name + ".weight" * name.endswith("layer_scalar"): x for name, x in tensors.items()}
-        return {name: x for name, x in named.items() if name not in unused}
+        return {name: x for name, x in renamed(tensors, _RENAMED).items() if name not in unused}
 
     def _unused_weights(self) -> list[str]:
         """The published files have key and value weights even for the layers that share a KV cache."""
@@ -126,6 +142,19 @@ class Gemma4(Gemma3):
                     x = x + self.gate_layer_input(weights, x, inputs[:, layer])
                 x = x * weights("layer_output_scale.weight", 1)
         return self.logits(w, w.rms_norm("output_norm", self.hidden_size)(x))
+
+    def feed_forward(self, w: Params, layer: int, x: Value) -> Value:
+        if self.experts is None:
+            return super().feed_forward(w, layer, x)
+        size, count = self.hidden_size, self.experts.num_experts
+        norm = functools.partial(w.rms_norm, size=size)
+        dense = norm("post_ffw_norm_1")(self.mlp(w, layer)(norm("ffn_norm")(x)))
+        router = nn.Router(w.linear("ffn_gate_inp", size, count), self.experts.active)
+        ids, weights = router(nn.RMSNorm(w("ffn_gate_inp.scale", size), w.eps)(x) * float(size**-0.5))
+        routing = Routing(ids, weights * ops.take(w("ffn_down_exps.scale", count), ids, 0))
+        experts = self.experts.routed(w, lambda gate, up: self.activation(gate) * up)
+        routed = norm("post_ffw_norm_2")(experts(norm("pre_ffw_norm_2")(x), routing))
+        return x + norm("post_ffw_norm")(dense + routed)
 
     def per_layer_inputs(self, w: Params, tokens: Value, x: Value) -> Value:
         """Each token's extra input to each layer, [tokens, layers, hidden_size_per_layer_input]."""

@@ -53,7 +53,7 @@ def test_random_graphs_match_the_reference(seed, wasm):
     assert_close(*run_both(wasm, case.graph, case.inputs), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K"])
+@pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL", "Q4_K"])
 def test_quantised_weights_are_read_as_they_are_packed(name, wasm):
     rng, graph = np.random.default_rng(0), sh.Graph()
     packed = quantize(rng.normal(size=(21, 256)).astype("f"), name)
@@ -61,7 +61,7 @@ def test_quantised_weights_are_read_as_they_are_packed(name, wasm):
     graph.set_outputs(graph.input("x", ("rows", 256)) @ weights.T)
     programs = compile_both(wasm, graph)
     assert programs[0].stats.weight_bytes < 2 * packed.nbytes
-    for rows in (1, 2, 7):
+    for rows in (1, 2, 7, 19):
         x = rng.integers(-127, 128, (rows, 256)).astype("f")
         x[:, ::16] = 127  # this makes each block's scale 1, so quantising the activations is exact
         assert_close(*(program.run({"x": x}) for program in programs))

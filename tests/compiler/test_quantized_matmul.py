@@ -9,33 +9,58 @@ import shoal as sh
 from shoal.ir.block_formats import BLOCK_FORMATS
 
 
-@pytest.mark.parametrize("schedule", ["", "avx512"])
+def compile_linear(name, weights, rows):
+    graph = sh.Graph()
+    depth = weights.shape[1] // BLOCK_FORMATS[name].nbytes * BLOCK_FORMATS[name].size
+    graph.set_outputs(linear(name, weights)(graph.input("x", (rows, depth))))
+    return [sh.Session(device).compile(graph) for device in ("cpu", "reference")]
+
+
+def extreme_row(name, depth):
+    """Return a row of blocks whose quants all make the largest products, with scales of one."""
+    block = BLOCK_FORMATS[name]
+    byte = 0x80 if block.highest is None else 0x11 * int(np.argmax(block.table)) if block.table else 0xFF
+    blocks = np.full((depth // block.size, block.nbytes), byte, np.uint8)
+    for at in block.halves:
+        blocks[:, at : at + 2] = np.float16([1]).view(np.uint8)
+    if block.exponent_scale:
+        blocks[:, block.scale] = 128
+    return blocks.ravel()
+
+
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
-def test_packed_kernels_match_dequantised_weights(name, schedule, schedule_for):
-    schedule_for(schedule)
+def test_packed_kernels_are_right_and_give_a_row_the_same_bits_among_any_others(name):
     rng = np.random.default_rng(0)
     weights = random_blocks(rng, name, 41, 512)
-    graph = sh.Graph()
-    graph.set_outputs(linear(name, weights)(graph.input("x", (1 if schedule else "rows", 512))))
-    cpu, reference = (sh.Session(device).compile(graph) for device in ("cpu", "reference"))
+    weights[-1] = extreme_row(name, 512)
+    cpu, reference = compile_linear(name, weights, "rows")
     assert cpu.stats.kernels == 2
     assert cpu.stats.weight_bytes < 2 * weights.nbytes
-    for rows in [1] if schedule else [1, 2, 3, 4, 9, 30]:
-        inputs = {"x": exactly_representable(rng, rows, 512)}
-        assert_close(cpu.run(inputs), reference.run(inputs))
+    x = exactly_representable(rng, 61, 512)
+    x[-2], x[-1] = 127 / 64, -127 / 64
+    (actual,), (expected,) = cpu.run({"x": x}), reference.run({"x": x})
+    assert_close(actual[:, :-1], expected[:, :-1])
+    assert_close(actual[:, -1], expected[:, -1])  # these are the sums that could saturate
+    for rows in (1, 2, 3, 4, 7, 9, 16, 30, 49):
+        np.testing.assert_array_equal(cpu.run({"x": x[-rows:]})[0], actual[-rows:])
 
 
-def test_the_largest_products_do_not_saturate():
-    for name, block in BLOCK_FORMATS.items():
-        weights = np.full(
-            (16, 256 // block.size, block.nbytes), 0x80 if block.highest is None else 0xFF, np.uint8
-        )
-        for byte in block.halves:
-            weights[..., byte : byte + 2] = np.float16([1]).view(np.uint8)
-        if block.exponent_scale:
-            weights[..., 0], weights[..., 1:] = 128, 0x77
-        graph, inputs = trace(linear(name, weights.reshape(16, -1)), np.float32([[127] * 256, [-127] * 256]))
-        assert_close(*(sh.Session(device).compile(graph).run(inputs) for device in ("cpu", "reference")))
+@pytest.mark.parametrize(
+    ("schedule", "name", "rows"),
+    [
+        ("avx512", "Q4_K", 1),
+        ("avx512", "MXFP4", 3),
+        ("neon", "IQ4_NL", 50),
+        ("neon", "Q5_1", 9),
+        ("", "Q8_0", 53),
+    ],
+)
+def test_static_row_counts_and_other_schedules(schedule, name, rows, schedule_for):
+    schedule_for(schedule)
+    rng = np.random.default_rng(0)
+    programs = compile_linear(name, random_blocks(rng, name, 41, 512), rows)
+    inputs = {"x": exactly_representable(rng, rows, 512)}
+    assert_close(*(program.run(inputs) for program in programs))
 
 
 def test_any_activations_are_within_int8_rounding_and_nan_is_kept():

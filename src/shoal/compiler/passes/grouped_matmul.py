@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from shoal.compiler.capabilities import Capabilities
 from shoal.compiler.passes.pack_weights import PreparedWeight, invariant_values, panels_of, without_widening
-from shoal.compiler.passes.quantized_matmul import Interleave, quantize_activations
+from shoal.compiler.passes.quantized_matmul import Interleave, activation_quantizer
 from shoal.ir import Checks, DType, Graph, Node, Op, TensorType, Value, apply
-from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import evaluate
 from shoal.kernels.specs.experts import RoutingTable
@@ -53,7 +52,7 @@ def group_experts(graph: Graph, capabilities: Capabilities) -> Graph:
     if not any(isinstance(node.op, GroupedMatmul) for node in graph.nodes):
         return graph
     weights_only, shared = invariant_values(graph), functools.cache(apply)
-    quantize = functools.cache(quantize_activations)
+    quantize = activation_quantizer(capabilities)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         (x, weights, ids), result = (translation[value] for value in node.inputs), node.outputs[0].type
@@ -61,7 +60,7 @@ def group_experts(graph: Graph, capabilities: Capabilities) -> Graph:
             return None
         format, stored = stored_experts(node.inputs[1])
         if format and stored in weights_only:
-            quants, *factors = quantize(x, BLOCK_FORMATS[format].group)
+            quants, *factors = quantize(x, format)
             panels = _interleaved(translation[stored], format, capabilities.panel_width(DType.uint8))
             operands = [quants, apply(PreparedWeight(), panels), *factors]
         else:

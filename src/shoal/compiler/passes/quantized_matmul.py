@@ -4,6 +4,7 @@ quantised to int8 in groups at run time."""
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, a
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import ceil_divide, evaluate
+from shoal.kernels.common.quantized_blocks import level_bias
 from shoal.ops.block_quantization import Dequantize
 from shoal.ops.linalg import Matmul
 from shoal.ops.logic import where
@@ -53,7 +55,7 @@ class Interleave(Op):
 @dataclass(frozen=True)
 class QuantizedMatmul(Op):
     """A matmul by block-quantised weights. Its operands are the int8 activations, the interleaved weights,
-    and the scale and the dequantised sum of each group of activations."""
+    and the scale and the total of each group of activations."""
 
     format: str
     size_n: int
@@ -69,15 +71,14 @@ def keep_quantised(graph: Graph, capabilities: Capabilities) -> Graph:
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
     weights_only, width = invariant_values(graph), capabilities.panel_width(DType.uint8)
-
-    quantize = functools.cache(quantize_activations)
+    quantize = activation_quantizer(capabilities)
 
     def rule(new: Graph, node: Node, translation: ValueMap) -> Value | None:
         if not (found := quantized_weights(node, weights_only)):
             return None
         (format, blocks), x = found, translation[node.inputs[0]]
         panels = apply(PreparedWeight(), apply(Interleave(format, width), translation[blocks]))
-        quants, scales, totals = quantize(x, BLOCK_FORMATS[format].group)
+        quants, scales, totals = quantize(x, format)
         return apply(QuantizedMatmul(format, evaluate(blocks.shape[0], {})), quants, panels, scales, totals)
 
     return rewrite(graph, rule, Matmul)
@@ -95,12 +96,26 @@ def quantized_weights(matmul: Node, weights_only: set[Value]) -> tuple[str, Valu
     return weights.op.format, weights.operands[0]
 
 
-def quantize_activations(x: Value, size: int) -> tuple[Value, Value, Value]:
+def activation_quantizer(capabilities: Capabilities) -> Callable[[Value, str], tuple[Value, Value, Value]]:
+    """Return a function that quantises activations for a matmul by weights in a named format. It gives the
+    operands that `QuantizedMatmulSpec` describes, and matmuls that need the same ones share them."""
+    shared = functools.cache(_quantize_activations)
+
+    def quantize(x: Value, format: str) -> tuple[Value, Value, Value]:
+        block = BLOCK_FORMATS[format]
+        return shared(x, block.group, level_bias(block, capabilities.int8_dot))
+
+    return quantize
+
+
+def _quantize_activations(x: Value, size: int, bias: int) -> tuple[Value, Value, Value]:
     """Quantise activations to symmetric int8, in groups of `size` along the last axis. Returns the int8
-    values, each group's scale, and the sum of each group's dequantised values."""
+    values, each group's scale, and its total: the sum of its dequantised values, or for weights that have a
+    `bias`, the sum of its int8 values times `-bias`."""
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
     amax = abs(groups).max(-1, keepdims=True)
     quants = round(groups * where(amax > 1e-30, _MAX_QUANT / amax, 0))
     scales = amax * (1 / _MAX_QUANT)
-    totals = quants.sum(-1, keepdims=True) * scales
+    sums = quants.sum(-1, keepdims=True)
+    totals = (sums * -bias).astype(DType.int32) if bias else sums * scales
     return quants.astype(DType.int8).reshape(x.shape), squeeze(scales, -1), squeeze(totals, -1)

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from shoal.ir import DType
-from shoal.ir.block_formats import BlockFormat, Field
+from shoal.ir.block_formats import Bits, BlockFormat, Field
 from shoal.kernels.common.builder import LayoutBuilder
 from shoal.kernels.lang.builder import Memory
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, vmax
 from shoal.kernels.lang.int8_dot import lookup_bytes
-from shoal.kernels.lang.target import Target
+from shoal.kernels.lang.target import Int8DotKind
 
 F32, I32, U32 = DType.float32, DType.int32, DType.uint32
 _UNITS = {2: DType.uint16, 4: U32}
@@ -28,7 +28,7 @@ class PackedGroup:
     ) -> None:
         self.k, self.block, self.pointer, self.group, self.column = k, block, pointer, group, column
         self.width, self.lanes = k.target.tile_width(F32), k.target.lanes()
-        self.bias = level_bias(block, k.target)
+        self.bias = level_bias(block, k.target.int8_dot)
 
     def quants(self, word: int) -> Expr:
         """Load the levels of the group's weights `4 * word` to `4 * word + 3`, each plus `bias`, as the four
@@ -40,16 +40,15 @@ class PackedGroup:
         return quants ^ 0x80808080 if block.highest is None and self.bias else quants
 
     def factors(self) -> list[Expr]:
-        """The group's scale and offset for each column, such that `weight = scale * quant + offset`."""
+        """The group's scale for each column, and its floor if the format has one, such that `weight = scale *
+        level + floor`."""
         block = self.block
-        factor = self._scale(block.scale, block.group_scale, block.group_zero)
-        offsets = [factor * -self.bias] if self.bias or block.floor is None else []
-        if block.floor is not None:
-            floor = self._scale(block.floor, block.group_floor)
-            offsets.append(floor if block.adds_floor else -floor)
-        return [factor, functools.reduce(operator.add, offsets)]
+        scale = self._scale(block.scale, block.group_scale, block.group_zero)
+        if block.floor is None:
+            return [scale]
+        return [scale, self._scale(block.floor, block.group_floor, negated=not block.adds_floor)]
 
-    def _scale(self, byte: int, field: Field | None, zero: int = 0) -> Expr:
+    def _scale(self, byte: int, field: Field | None, zero: int = 0, negated: bool = False) -> Expr:
         """Load the block's scale at `byte`, times the group's own integer scale if it has one."""
         bits = self._load(*self._locate(byte)[:2])
         if self.block.exponent_scale:
@@ -57,6 +56,7 @@ class PackedGroup:
             scale = (vmax(bits.to(I32), 1) - 1 << 23).bitcast(F32)
         else:
             scale = convert(bits, DType.float16, F32, self.k.target)
+        scale = -scale if negated else scale
         if field is None:
             return scale
         number = self._unpack(field, [self.group])
@@ -66,17 +66,26 @@ class PackedGroup:
         """Unpack a bit field of the block into one byte of each lane for each of `indices`. Bits that come
         from the same word by the same shift share one load, shift and mask."""
         masks: dict[tuple[int, int, int], int] = defaultdict(int)
-        for position, index in enumerate(indices):
-            bit = 8 * position
-            for byte, shift, width in field(index):
-                row, unit, within = self._locate(byte)
-                masks[row, unit, 8 * within + shift - bit] |= (1 << width) - 1 << bit
-                bit += width
-        parts = []
+        parts, bit_positions = [], [8 * position for position in range(len(indices))]
+        for pieces in zip(*map(field, indices), strict=True):
+            if pieces == tuple(Bits(pieces[0].byte, pieces[0].shift + n, 1) for n in range(4)):
+                parts.append(self._spread(pieces[0], bit_positions[0]))
+            else:
+                for (byte, shift, width), bit in zip(pieces, bit_positions):
+                    row, unit, within = self._locate(byte)
+                    masks[row, unit, 8 * within + shift - bit] |= (1 << width) - 1 << bit
+            bit_positions = [bit + piece.width for bit, piece in zip(bit_positions, pieces)]
         for (row, unit, distance), mask in masks.items():
             bits = self._load(row, unit).to(U32)
             parts.append((bits >> distance if distance >= 0 else bits << -distance) & mask)
         return functools.reduce(operator.or_, parts).bitcast(I32)
+
+    def _spread(self, first: Bits, bit: int) -> Expr:
+        """Move four adjacent bits to position `bit` of a lane's four bytes. One multiplication makes four
+        copies of them, 7 bits apart, and each byte keeps one bit of its copy."""
+        row, unit, within = self._locate(first.byte)
+        adjacent = self._load(row, unit).to(U32) >> 8 * within + first.shift & 0xF
+        return adjacent * (0x204081 << bit) & 0x01010101 << bit
 
     def _locate(self, byte: int) -> tuple[int, int, int]:
         """Find a byte of the block in the panel. Returns how many bytes of each column come before its row,
@@ -91,22 +100,16 @@ class PackedGroup:
         return self.k.load(start if unit == 1 else start.as_dtype(_UNITS[unit]), self.column, self.lanes)
 
 
-def level_bias(block: BlockFormat, target: Target) -> int:
+def level_bias(block: BlockFormat, dot: Int8DotKind | None) -> int:
     """What a kernel adds to a format's levels. Most quants are stored with such a bias, which makes them
-    unsigned. Signed ones get one if the target's dot product takes unsigned weights and has room for them."""
+    unsigned. Signed ones get one if the `dot` instruction takes unsigned weights and has room for them."""
     lowest, highest = min(block.levels), max(block.levels)
     if block.highest is not None and not block.table:
         return -lowest
-    has_room = target.int8_dot == "mixed_quads" or (target.int8_dot == "pairs" and highest - lowest < 128)
-    return -lowest if has_room else 0
+    return -lowest if dot == "mixed_quads" or (dot == "pairs" and highest - lowest < 128) else 0
 
 
-def max_quant(block: BlockFormat, target: Target) -> int | None:
+def max_quant(block: BlockFormat, dot: Int8DotKind | None) -> int | None:
     """The largest quant that `PackedGroup` decodes, or None if its quants are signed bytes."""
-    bias = level_bias(block, target)
+    bias = level_bias(block, dot)
     return None if min(block.levels) + bias < 0 else max(block.levels) + bias
-
-
-def has_offset(block: BlockFormat, target: Target) -> bool:
-    """Whether the offsets that `PackedGroup` decodes can be other than zero."""
-    return block.floor is not None or level_bias(block, target) != 0

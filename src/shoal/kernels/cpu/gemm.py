@@ -56,6 +56,8 @@ class RegisterTile(NamedTuple):
     width: int
     panel: Memory
     prefetch: PrefetchPlan
+    count: Index
+    """How many of the rows are wanted. The rest repeat the last of those."""
 
     def row_pointers(self, k: KernelBuilder, operand: Access) -> list[Memory]:
         """A pointer to the start of each of the tile's rows, in an operand of shape [batch, M, ...]."""
@@ -181,7 +183,7 @@ class GemmSchedule(Schedule[AnyMatmul]):
             rows = [row_at(position) for position in positions]
             skip_prefetch = self.op.cached and len(rows) <= _MEMORY_BOUND_ROWS
             plan: PrefetchPlan = _no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
-            for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan))):
+            for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan, count))):
                 k.store(results, row * width, acc)
         for mask in microkernel.column_masks(k, self.op.size_n, column, width):
             with k.loop(0, count) as row:

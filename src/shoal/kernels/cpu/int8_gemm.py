@@ -32,7 +32,7 @@ class Int8GemmSchedule(GemmSchedule[Int8MatmulSpec]):
         return min((self.target.registers - spare) // self.target.tile_vectors, self.target.tile_height)
 
     def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
-        (_, rows, width, panel, plan), left = tile, tile.row_pointers(k, self.op.left)
+        (_, rows, width, panel, plan, _), left = tile, tile.row_pointers(k, self.op.left)
         layout, dtype = self.op.left.layout, self.op.buffers[self.op.left.buffer]
         lanes, pitch, group = k.target.lanes(), k.target.tile_width(I32), I32.itemsize // dtype.itemsize
         columns = range(0, width, lanes)

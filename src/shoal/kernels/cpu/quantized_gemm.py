@@ -4,106 +4,68 @@ A panel interleaves its columns' blocks so that each column has a SIMD lane: fir
 field of the block, then a row for each 32-bit word of its other bytes. A shift and a mask extract four
 weights from a word, for an integer dot product with four int8 activations. Each group's sum is then scaled in
 float32.
+
+There are three microkernels, which give a row the same bits. One row is multiplied as the weights are
+unpacked. For a few rows, 32 weights of each column are unpacked into registers, and the rows stream past
+them. For many rows the whole panel is unpacked into scratch memory, once for all of its tiles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BlockFormat
-from shoal.kernels.common.quantized_blocks import PackedGroup, has_offset, max_quant
+from shoal.kernels.common.quantized_blocks import PackedGroup, level_bias, max_quant
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.cpu.gemm import GemmSchedule, PrefetchPlan, RegisterTile
-from shoal.kernels.lang.builder import Memory
-from shoal.kernels.lang.expr import Expr, Index, concat, fma
+from shoal.kernels.lang.builder import Memory, Variable
+from shoal.kernels.lang.expr import INDEX, Expr, Index, cdiv, concat, fma, imin, literal
 from shoal.kernels.lang.int8_dot import Int8Dot
-from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.matmul import QuantizedMatmulSpec
 
 F32, I32 = DType.float32, DType.int32
-_MAX_ROWS_WITHOUT_UNPACKING = 2
+_STEP = 32
+"""How far along K each step of a microkernel goes: one or two quantisation groups."""
+_HEIGHT = 8
+_STREAM_ROWS, _STREAM_VECTORS = 2, 2
+"""How many rows stream together past how many vectors of columns. Four independent sums hide the latency of
+the dot product instruction."""
 
 
-class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
-    def max_height(self) -> int:
-        return self.target.registers // 4 // (self.target.tile_vectors // 2)
+class _Row(NamedTuple):
+    """Pointers to the start of one row in each of a `QuantizedMatmulSpec`'s operands for the activations."""
 
-    def widths(self) -> list[int]:
-        return [self.target.tile_width(F32)]
+    quants: Memory
+    scales: Memory
+    totals: Memory
 
-    def heights(self) -> list[int]:
-        return super().heights() if isinstance(self.op.size_m, int) else sorted({1, 2, self.max_height()})
 
-    def scratch(self) -> list[tuple[DType, Size]]:
-        elements = self.op.size_k * self.target.tile_width(F32)
-        return [(I32, elements // 4), (F32, 2 * elements // self.op.block.group)]
+class _HeldGroup:
+    """One quantisation group for one vector of a panel's columns, decoded into registers."""
 
-    def prepare_panel(self, k: KernelBuilder, panel: Memory) -> None:
-        """Unpack a panel of quantised weights into scratch memory, if more than two rows of activations will
-        reuse it."""
-        with k.when(k.size(self.op.size_m) > _MAX_ROWS_WITHOUT_UNPACKING):
-            for group, parts in self._packed_groups(k, panel, None):
-                for part in parts:
-                    _UnpackedGroup(k, self.op.block, group, part.column).fill(part)
+    def __init__(self, k: KernelBuilder, source: PackedGroup) -> None:
+        self._factors = [k.let(factor) for factor in source.factors()]
+        self._quants = [k.let(source.quants(word)) for word in range(source.block.group // 4)]
 
-    def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
-        (_, rows, width, panel, plan), block, lanes = tile, self.op.block, k.target.lanes()
-        operands = (self.op.left, self.op.scales, self.op.totals)
-        quants, scales, totals = (tile.row_pointers(k, operand) for operand in operands)
-        accumulators = [[k.accumulator(F32, lanes) for _ in range(0, width, lanes)] for _ in rows]
-        direct = len(rows) <= _MAX_ROWS_WITHOUT_UNPACKING
-        groups = self._packed_groups(k, panel, plan) if direct else self._unpacked_groups(k, plan)
-        for group, parts in groups:
-            dots = [[Int8Dot(k.target, max_quant(block, k.target)) for _ in parts] for _ in rows]
-            for word in range(block.group // 4):
-                weights = [k.let(part.quants(word)) for part in parts]
-                for row, row_dots in zip(quants, dots):
-                    activations = k.load((row + group * block.group).as_dtype(I32), word)
-                    for dot, w in zip(row_dots, weights):
-                        k.let(dot.add(w, activations))
-            factors = [part.factors() for part in parts]
-            for row_scales, row_totals, row_dots, row_acc in zip(scales, totals, dots, accumulators):
-                scale, total = k.load(row_scales, group), k.load(row_totals, group)
-                for dot, acc, (factor, offset) in zip(row_dots, row_acc, factors):
-                    term = fma(dot.total().to(F32), factor * scale, acc.get())
-                    acc.set(fma(offset, total, term) if has_offset(block, k.target) else term)
-        return [concat([acc.get() for acc in row_acc]) for row_acc in accumulators]
+    def quants(self, word: int) -> Expr:
+        return self._quants[word]
 
-    def _packed_groups(
-        self, k: KernelBuilder, panel: Memory, plan: PrefetchPlan | None
-    ) -> Iterator[tuple[Index, Sequence[PackedGroup]]]:
-        """Emit a loop over a panel's quantised blocks along K. Yields each group's index and a decoder for
-        each vector of its columns."""
-        block, width = self.op.block, k.target.tile_width(F32)
-        blocks, groups = k.size(self.op.size_k) // block.size, block.size // block.group
-        prefetch = plan(blocks * groups, block.nbytes * width // groups) if plan else lambda: None
-        with k.loop(0, blocks) as index:
-            pointer = panel + index * (block.nbytes * width)
-            for group in range(groups):
-                prefetch()
-                parts = [PackedGroup(k, block, pointer, group, n) for n in range(0, width, k.target.lanes())]
-                yield index * groups + group, parts
-
-    def _unpacked_groups(
-        self, k: KernelBuilder, plan: PrefetchPlan
-    ) -> Iterator[tuple[Index, Sequence[_UnpackedGroup]]]:
-        groups = k.size(self.op.size_k) // self.op.block.group
-        prefetch = plan(groups, 4 * CACHE_LINE)
-        with k.loop(0, groups) as group:
-            prefetch()
-            columns = range(0, k.target.tile_width(F32), k.target.lanes())
-            yield group, [_UnpackedGroup(k, self.op.block, group, column) for column in columns]
+    def factors(self) -> list[Expr]:
+        return self._factors
 
 
 class _UnpackedGroup:
     """One quantisation group for one vector of a panel's columns, decoded into the thread's scratch memory as
-    int8 weights and float32 scales and offsets."""
+    int8 weights and float32 factors."""
 
     def __init__(self, k: KernelBuilder, block: BlockFormat, group: Index, column: Index) -> None:
         self.k, self.words, self.width = k, block.group // 4, k.target.tile_width(F32)
+        self._factor_rows = range(_factor_count(block))
         self._quants = k.scratch[0] + (group * self.words * self.width + column)
-        self._factors = k.scratch[1] + (group * 2 * self.width + column)
+        self._factors = k.scratch[1] + (group * _factor_count(block) * self.width + column)
 
     def fill(self, source: PackedGroup) -> None:
         for word in range(self.words):
@@ -115,4 +77,155 @@ class _UnpackedGroup:
         return self.k.load(self._quants, word * self.width, self.k.target.lanes())
 
     def factors(self) -> list[Expr]:
-        return [self.k.load(self._factors, row * self.width, self.k.target.lanes()) for row in range(2)]
+        return [self.k.load(self._factors, n * self.width, self.k.target.lanes()) for n in self._factor_rows]
+
+
+_Decoders: TypeAlias = Sequence[PackedGroup | _HeldGroup | _UnpackedGroup]
+"""The weights of one quantisation group, with an item for each vector of columns."""
+
+
+class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
+    def max_height(self) -> int:
+        return _HEIGHT
+
+    def widths(self) -> list[int]:
+        return [self.target.tile_width(F32)]
+
+    def heights(self) -> list[int]:
+        return super().heights() if isinstance(self.op.size_m, int) else [1, _HEIGHT]
+
+    def scratch(self) -> list[tuple[DType, Size]]:
+        elements, block = self.op.size_k * self.target.tile_width(F32), self.op.block
+        return [(I32, elements // 4), (F32, _factor_count(block) * elements // block.group)]
+
+    def prepare_panel(self, k: KernelBuilder, panel: Memory) -> None:
+        """Unpack a panel of quantised weights into scratch memory, if many rows will reuse it."""
+        with k.when(k.size(self.op.size_m) > self._max_streamed_rows()):
+            for step in self._packed_steps(k, panel, None):
+                for group, parts in step:
+                    for part in parts:
+                        _UnpackedGroup(k, self.op.block, group, part.column).fill(part)
+
+    def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
+        if len(tile.rows) == 1:
+            accumulators = [k.accumulator(F32, k.target.lanes()) for _ in range(k.target.tile_vectors)]
+            row = self._row(k, tile, k.pin(tile.rows[0]))
+            for step in self._packed_steps(k, tile.panel, tile.prefetch):
+                for group, parts in step:
+                    self._add_group(k, group, parts, [row], [accumulators])
+            return [concat([acc.get() for acc in accumulators])]
+        rows = [*tile.rows, *tile.rows[-1:] * (-len(tile.rows) % _STREAM_ROWS)]
+        sums, size_m = k.local_array(F32, len(rows) * tile.width), k.size(self.op.size_m)
+        with k.when(size_m <= self._max_streamed_rows()):
+            self._multiply_streamed(k, tile._replace(rows=rows), sums)
+        with k.when(size_m > self._max_streamed_rows()):
+            self._multiply_unpacked(k, tile, sums)
+        return [k.load(sums, n * tile.width, tile.width) for n in range(len(tile.rows))]
+
+    def _multiply_streamed(self, k: KernelBuilder, tile: RegisterTile, sums: Memory) -> None:
+        """Multiply a tile into `sums` with a loop over its rows at each step along K. The cost follows the
+        number of rows, and each weight is unpacked once, while later ones arrive from memory."""
+        numbers, lanes = k.local_array(INDEX, len(tile.rows)), k.target.lanes()
+        for n, row in enumerate(tile.rows):
+            k.store(numbers, n, row)
+            k.store(sums, n * tile.width, literal(0, F32, tile.width))
+
+        def prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
+            # A tall tile prefetches half of what it reads, but this one may have no other to share the job.
+            return tile.prefetch(iterations, 2 * bytes_each)
+
+        for step in self._packed_steps(k, tile.panel, prefetch):
+            for first in range(0, k.target.tile_vectors, _STREAM_VECTORS):
+                vectors = range(first, first + _STREAM_VECTORS)
+                held = [(group, [_HeldGroup(k, parts[v]) for v in vectors]) for group, parts in step]
+                with k.loop(0, tile.count, _STREAM_ROWS) as top:
+                    positions = [top + n for n in range(_STREAM_ROWS)]
+                    rows = [self._row(k, tile, k.load(numbers, n)) for n in positions]
+                    cells = [[sums + (n * tile.width + v * lanes) for v in vectors] for n in positions]
+                    accumulators = [[k.variable(k.load(cell, 0, lanes)) for cell in row] for row in cells]
+                    for group, weights in held:
+                        self._add_group(k, group, weights, rows, accumulators)
+                    for cell, acc in zip(itertools.chain(*cells), itertools.chain(*accumulators)):
+                        k.store(cell, 0, acc.get())
+
+    def _multiply_unpacked(self, k: KernelBuilder, tile: RegisterTile, sums: Memory) -> None:
+        """Multiply a tile into `sums` by the panel that `prepare_panel` unpacked, in as many passes as it
+        takes for the integer sums to fit in half of the registers."""
+        block, target, columns = self.op.block, k.target, range(0, tile.width, k.target.lanes())
+        groups = k.size(self.op.size_k) // block.group
+        passes = cdiv(len(tile.rows), target.registers // 2 // target.tile_vectors)
+        height, numbers = cdiv(len(tile.rows), passes), k.local_array(INDEX, len(tile.rows))
+        for n, row in enumerate(tile.rows):
+            k.store(numbers, n, row)
+        prefetch = tile.prefetch(groups * passes, self._bytes_for(block.group) // 2 // passes)
+        with k.loop(0, tile.count if passes > 1 else height, height) as start:
+            top = imin(start, len(tile.rows) - height)
+            rows = [self._row(k, tile, k.load(numbers, top + n)) for n in range(height)]
+            accumulators = [[k.accumulator(F32, target.lanes()) for _ in columns] for _ in rows]
+            with k.loop(0, groups) as group:
+                prefetch()
+                weights = [_UnpackedGroup(k, block, group, column) for column in columns]
+                self._add_group(k, group, weights, rows, accumulators)
+            for n, row_acc in enumerate(accumulators):
+                k.store(sums, (top + n) * tile.width, concat([acc.get() for acc in row_acc]))
+
+    def _add_group(
+        self,
+        k: KernelBuilder,
+        group: Index,
+        weights: _Decoders,
+        rows: Sequence[_Row],
+        accumulators: Sequence[Sequence[Variable]],
+    ) -> None:
+        """Add one quantisation group's products to the accumulators of each row and vector of columns."""
+        block, kind = self.op.block, k.target.int8_dot
+        starts = [k.load(row.totals, group) if level_bias(block, kind) else 0 for row in rows]
+        dots = [[Int8Dot(k.target, max_quant(block, kind), start) for _ in weights] for start in starts]
+        for word in range(block.group // 4):
+            quants = [k.let(part.quants(word)) for part in weights]
+            for row, row_dots in zip(rows, dots):
+                activations = k.load((row.quants + group * block.group).as_dtype(I32), word)
+                for dot, w in zip(row_dots, quants):
+                    k.let(dot.add(w, activations))
+        factors = [part.factors() for part in weights]
+        for row, row_dots, row_acc in zip(rows, dots, accumulators):
+            scale = k.load(row.scales, group)
+            total = None if block.floor is None else k.load(row.totals, group)
+            for dot, acc, (factor, *floor) in zip(row_dots, row_acc, factors):
+                term = fma(dot.total().to(F32), factor * scale, acc.get())
+                acc.set(term if total is None else fma(floor[0], total, term))
+
+    def _row(self, k: KernelBuilder, tile: RegisterTile, row: Index) -> _Row:
+        operands = (self.op.left, self.op.scales, self.op.totals)
+        return _Row(*(k.pointer(operand, tile.batch, row, 0, pin=True) for operand in operands))
+
+    def _max_streamed_rows(self) -> int:
+        """With more rows than this, unpacking a panel into memory once is faster than unpacking it for each
+        tile. That comes sooner if the registers cannot hold a step's weights."""
+        return (6 if self.target.registers > _STEP // 4 * _STREAM_VECTORS else 2) * _HEIGHT
+
+    def _bytes_for(self, depth: int) -> int:
+        """The number of bytes of a packed panel that hold `depth` weights of each column."""
+        return self.op.block.nbytes * self.target.tile_width(F32) * depth // self.op.block.size
+
+    def _packed_steps(
+        self, k: KernelBuilder, panel: Memory, plan: PrefetchPlan | None
+    ) -> Iterator[list[tuple[Index, list[PackedGroup]]]]:
+        """Emit a loop over a panel's quantised blocks along K. For each step it yields the step's groups,
+        each as its index and a decoder for each vector of its columns."""
+        block, width = self.op.block, k.target.tile_width(F32)
+        size_k, groups = k.size(self.op.size_k), block.size // block.group
+        columns = range(0, width, k.target.lanes())
+        prefetch = plan(size_k // _STEP, self._bytes_for(_STEP)) if plan else lambda: None
+        with k.loop(0, size_k // block.size) as index:
+            pointer = panel + index * (block.nbytes * width)
+            for first in range(0, groups, _STEP // block.group):
+                prefetch()
+                yield [
+                    (index * groups + group, [PackedGroup(k, block, pointer, group, n) for n in columns])
+                    for group in range(first, first + _STEP // block.group)
+                ]
+
+
+def _factor_count(block: BlockFormat) -> int:
+    return 1 if block.floor is None else 2

@@ -11,7 +11,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, evaluate, product
 from shoal.kernels.common.builder import Point, next_power_of_two
 from shoal.kernels.common.epilogue import epilogue
-from shoal.kernels.common.quantized_blocks import PackedGroup, has_offset
+from shoal.kernels.common.quantized_blocks import PackedGroup, level_bias
 from shoal.kernels.gpu.builder import TARGET, THREADS, VECTOR_BYTES, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile
 from shoal.kernels.lang.builder import Memory
@@ -195,15 +195,15 @@ class QuantizedGemv(Kernel):
         for local in range(groups):
             packed, group = PackedGroup(k, block, pointer, local, column), index * groups + local
             weights = [k.let(packed.quants(word)) for word in range(block.group // 4)]
-            factor, offset = map(k.let, packed.factors())
+            factor, *floor = map(k.let, packed.factors())
             with k.loop(0, self.height) as i:
                 row = k.pin(rows.row_at(i))
                 quants = k.pointer(op.left, 0, row, group * block.group).as_dtype(I32)
-                dot = literal(0, I32, 4)
+                scale, total = (k.read(x, Point((0, row, group))) for x in (op.scales, op.totals))
+                dot = total.splat(4) if level_bias(block, TARGET.int8_dot) else literal(0, I32, 4)
                 for word in range(0, len(weights), 4):
                     activations = k.load(quants, word, 4)
                     for lane, w in enumerate(weights[word : word + 4]):
                         dot = Expr("dot_bytes", I32, w.lanes, [dot, w, activations.lane(lane).splat(w.lanes)])
-                scale, total = (k.read(x, Point((0, row, group))) for x in (op.scales, op.totals))
                 term = fma(dot.to(F32), factor * scale, k.load(acc, i * dot.lanes, dot.lanes))
-                k.store(acc, i * dot.lanes, fma(offset, total, term) if has_offset(block, TARGET) else term)
+                k.store(acc, i * dot.lanes, fma(floor[0], total, term) if floor else term)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.ir import DType
-from shoal.kernels.lang.expr import Expr, literal, select, vector
+from shoal.kernels.lang.expr import Expr, Term, as_expr, literal, select, vector
 from shoal.kernels.lang.target import Target
 
 I8, I16, I32 = DType.int8, DType.int16, DType.int32
@@ -14,14 +14,15 @@ I8, I16, I32 = DType.int8, DType.int16, DType.int32
 class Int8Dot:
     """Accumulates int8 dot products in int32 lanes, with the best instruction that the target has.
 
-    Weights are unsigned, from 0 to `max_weight`, or signed bytes if `max_weight` is None.
+    Weights are unsigned, from 0 to `max_weight`, or signed bytes if `max_weight` is None. The sum begins at
+    `start`.
     """
 
-    def __init__(self, target: Target, max_weight: int | None) -> None:
+    def __init__(self, target: Target, max_weight: int | None, start: Term = 0) -> None:
         self._kind, self._signed = target.int8_dot, max_weight is None
         self._max_pairs = (2**15 - 1) // (2 * 127 * (max_weight or 128))
         self._pairs: list[Expr] = []
-        self._sum = literal(0, I32, target.lanes())
+        self._sum = as_expr(start, I32).splat(target.lanes())
 
     def add(self, weights: Expr, activations: Expr) -> Expr:
         """Accumulate four products of weight and activation per lane, and return the new partial sum.

@@ -53,8 +53,10 @@ class Int8MatmulSpec(MatmulSpec):
 class QuantizedMatmulSpec(MatmulSpec):
     """A matmul of int8 activations, contiguous along K, by weights in a GGML block format.
 
-    The activations are quantised in groups along K. `scales` holds each group's dequantisation scale, and
-    `totals` the sum of its dequantised values. Both are [batch, M, groups].
+    The activations are quantised in groups along K. `scales` holds each group's dequantisation scale. If
+    the weights have a `level_bias`, `totals` holds the int32 that cancels it in each group's dot product.
+    Otherwise it holds the float32 sum of the group's dequantised values, which a floor multiplies: no format
+    has both. Both operands are [batch, M, groups].
     """
 
     format: str

@@ -130,6 +130,21 @@ def test_sentence_piece_adds_a_space_where_transformers_does(tmp_path, family, s
     assert_like_transformers(write(tmp_path, family, sentence_piece(), tokenizer_config=config))
 
 
+@pytest.mark.parametrize("declared", [None, "LlamaTokenizer", "GemmaTokenizer"])
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_tokenizer_json_and_not_the_config_decides_whether_a_text_gets_bos(tmp_path, declared, adds_bos):
+    stored = sentence_piece()
+    if adds_bos:
+        stored.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 1)]
+        )
+    config = {"tokenizer_class": declared, "bos_token": "<s>", "add_bos_token": not adds_bos}
+    folder = HfCheckpoint(str(write(tmp_path, "llama", stored, tokenizer_config=config) / "config.json"))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("the")
+    assert from_hf.from_folder(folder, {}).encode("the") == expected
+    assert (expected[0] == 1) == adds_bos
+
+
 def test_a_padding_token_may_come_from_the_vocabulary_file(tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.enable_padding(pad_token=tiny.END, pad_id=1, length=500)

@@ -19,6 +19,8 @@ from shoal.models import registry
 from shoal.models.decoder import Decoder
 from shoal.models.params import placeholder_weight
 
+_GENERATION_CONFIG = "generation_config.json"
+
 
 class ModelCheckpoint(NamedTuple):
     """A language model as read from its files: its configuration, weights, tokenizer and chat template.
@@ -56,6 +58,7 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
     config = folder.json(CONFIG)
     with error_context(CONFIG):  # the config is checked before the weights, which may be a long download
         architecture = registry.from_config(config)
+        stop_ids = _eos_ids(config) | _eos_ids(registry.text_config(config))
     read_tokenizer = functools.cache(lambda: from_hf.from_folder(folder, config))
     read_template = functools.cache(lambda: from_hf.chat_template(folder))
     if not folder.has_local(WEIGHTS) and not folder.has_local(INDEX):
@@ -63,14 +66,16 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
             stored = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
             dtype = DType[stored] if stored in ("float16", "bfloat16") else DType.float32
             weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes().items()}
-            return ModelCheckpoint(architecture, weights, set(), read_tokenizer, read_template)
+            return ModelCheckpoint(architecture, weights, stop_ids, read_tokenizer, read_template)
         for name in from_hf.FILES:  # fetching the tokenizer with the weights lets later loads work offline
             folder.fetch_if_exists(name)
-    generation = from_hf.optional_json(folder, "generation_config.json")
+    generation = from_hf.optional_json(folder, _GENERATION_CONFIG)
+    with error_context(_GENERATION_CONFIG):
+        stop_ids |= _eos_ids(generation)
     return ModelCheckpoint(
         architecture,
         registry.hf_weights(architecture, folder.weights()),
-        _eos_ids(config) | _eos_ids(registry.text_config(config)) | _eos_ids(generation),
+        stop_ids,
         read_tokenizer,
         read_template,
     )

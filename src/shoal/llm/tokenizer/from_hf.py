@@ -77,8 +77,6 @@ def from_folder(folder: HfCheckpoint, model_config: _Json) -> Tokenizer:
         _register(inner, added, list(named.values()), unnamed)
         if class_name == "Qwen2Tokenizer":  # transformers resets the flags of its special tokens
             inner.add_tokens([AddedToken(each.content, special=True) for each in (*named.values(), *unnamed)])
-        if not bos_ids and config.get("add_bos_token") is True and "bos_token" in named:
-            bos_ids = inner.encode(spellings["bos_token"], add_special_tokens=False).ids
         inner.encode_special_tokens = config.get("split_special_tokens") is True
     return Tokenizer(inner, bos_ids, spellings, bos_in_chat=False)
 

@@ -5,6 +5,7 @@ from shoal.ir.value import FUNCTIONS
 from shoal.ops import (  # noqa: F401
     creation,
     data_dependent,
+    delta_rule,
     dynamic_shape,
     experts,
     indexing,

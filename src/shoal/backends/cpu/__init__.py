@@ -12,6 +12,7 @@ from shoal.compiler.pipeline import make_launch_plan
 from shoal.ir import DType, Graph, Node
 from shoal.kernels.lang.target import Target
 from shoal.ops.activations import Gelu
+from shoal.ops.delta_rule import GatedDeltaRule
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.paged_attention import PagedAttention
 from shoal.system import usable_cores
@@ -45,4 +46,4 @@ def _has_kernel(node: Node) -> bool:
         return all(0 not in value.shape for value in node.inputs)
     if isinstance(node.op, PagedAttention):
         return node.outputs[0].dtype is DType.float32
-    return node.op == Gelu(tanh_form=False)
+    return node.op in (Gelu(tanh_form=False), GatedDeltaRule())

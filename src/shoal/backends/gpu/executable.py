@@ -23,6 +23,7 @@ from shoal.ir.sizes import evaluate
 from shoal.kernels.gpu.builder import FAULT_FIELDS, Argument, Kernel
 from shoal.kernels.gpu.schedule_selection import SCRATCH_BUFFERS
 from shoal.kernels.lang.renderer import function_text
+from shoal.kernels.specs.delta_rule import DeltaRuleSpec
 from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.system import require_memory
 
@@ -228,8 +229,8 @@ def _launch_keys(launches: Sequence[Launch], driver: GpuDriver) -> tuple[list[_L
     cache: dict[tuple[str, bool], DispatchList] = {}
     keys, rows = [], 1
     for launch in launches:
-        scatters_state = isinstance(launch.template, ScatterSpec) and launch.buffers[0].role == "state"
-        guarded = rows > 1 and (launch.changes_state or scatters_state)
+        in_place = isinstance(launch.template, ScatterSpec | DeltaRuleSpec)
+        guarded = rows > 1 and (launch.changes_state or (in_place and launch.buffers[0].role == "state"))
         if (identity := (repr(launch.template), guarded)) not in cache:
             cache[identity] = DispatchList(launch.template, driver, guarded=guarded)
         keys.append(_LaunchKey(cache[identity], rows if launch.fault_origins else 0))

@@ -15,8 +15,10 @@ from shoal.compiler.passes.pattern_matching import recognise
 from shoal.compiler.passes.simplify import simplify
 from shoal.compiler.pipeline import run_passes
 from shoal.ir import DType, Graph
+from shoal.ops.delta_rule import GatedDeltaRule
 
 _CAPABILITIES = Capabilities(fast_ops.claims, panel_width=lambda dtype: 1)
+_ALL_BUT_DELTA_RULE = Capabilities(lambda node: node.op != GatedDeltaRule(), _CAPABILITIES.panel_width)
 _LOWERING = (
     passes.keep_quantised,
     widen,
@@ -42,7 +44,8 @@ class MlxBackend(Backend):
         return [Device(family, description, software=not memory.has_gpu(), lacks=(DType.float64,))]
 
     def lower_host_ops(self, graph: Graph) -> Graph:
-        return sort_in_kernels(graph, short_only=True)
+        """The delta rule is decomposed here, before the graph is cut into segments, since it has a loop."""
+        return sort_in_kernels(decompose(graph, _ALL_BUT_DELTA_RULE), short_only=True)
 
     def compile(self, graph: Graph) -> Executable:
         return compile_with_tables(graph, self.device(), self._compile)

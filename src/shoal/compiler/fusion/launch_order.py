@@ -68,10 +68,11 @@ class LaunchOrder:
         self._note_reads(group, anchor.operands)
         return group
 
-    def add_in_place(self, anchor: Anchor, domain: Shape, *, can_fail: bool) -> None:
-        """Add a kernel that writes its first operand in place and takes no epilogue, such as a scatter."""
+    def add_in_place(self, anchor: Anchor, domain: Shape, *, can_fail: bool, writes: int = 1) -> None:
+        """Add a kernel that takes no epilogue and writes its first `writes` operands, such as a scatter."""
         group = self.new_anchored_group(anchor, domain)
-        self._writers[anchor.operands[0].source].append(group)
+        for written in anchor.operands[:writes]:
+            self._writers[written.source].append(group)
         if can_fail:
             self._fallible[group] = None
 

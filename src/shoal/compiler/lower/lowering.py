@@ -15,6 +15,7 @@ from shoal.ir import DType, Graph, Node, Scalar, Shape, Size, Value
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import product
 from shoal.kernels.lang.layout import Layout, SubAxis, canonical_axis
+from shoal.ops.delta_rule import GatedDeltaRule
 from shoal.ops.indexing import Scatter
 from shoal.ops.views import Windows
 
@@ -148,12 +149,16 @@ def _keeping_broadcasts(sub_axes: Sequence[SubAxis], stride: Size) -> tuple[SubA
 
 
 def _updated_in_place(graph: Graph) -> set[Value]:
-    """The states that can be updated in place, such as a KV cache: those whose only use is the scatter that
-    sets some of their elements to give their new value."""
+    """The states that can be updated in place, such as a KV cache: those whose only use is the scatter or the
+    delta rule that sets some of their elements to give their new value."""
     uses = use_counts(graph)
     return {
         state
         for name, new in graph.updates.items()
-        if isinstance(new.op, Scatter) and new.op.mode == "set"
+        if (isinstance(new.op, Scatter) and new.op.mode == "set") or _is_delta_rule_state(new)
         if new.operands[0] is (state := graph.states[name]) and uses[state] == 1
     }
+
+
+def _is_delta_rule_state(value: Value) -> bool:
+    return value.node is not None and isinstance(value.op, GatedDeltaRule) and value is value.node.outputs[1]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from shoal.compiler.buffers import Buffer, Immediate, IterationOrder, TensorView, axis_order, size_hint
 from shoal.compiler.lower import matmul
 from shoal.compiler.lower.convolution import lower_depthwise, lower_winograd
+from shoal.compiler.lower.delta_rule import lower_delta_rule
 from shoal.compiler.lower.grouped_matmul import lower_bucket_rows, lower_grouped_matmul
 from shoal.compiler.lower.lowering import Lowering, filled
 from shoal.compiler.lower.operand_constraints import any_layout, dense_rows
@@ -31,6 +32,7 @@ from shoal.kernels.specs.scatter import ScatterSpec
 from shoal.kernels.specs.sort import SortSpec
 from shoal.ops.concat import Concat
 from shoal.ops.creation import Constant, Iota, SizeOf, scalar_of
+from shoal.ops.delta_rule import GatedDeltaRule
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.indexing import Gather, Scatter
@@ -43,6 +45,9 @@ from shoal.ops.views import BroadcastTo, Pad, Reshape, Slice, Transpose, Windows
 
 def lower_node(node: Node, ctx: Lowering) -> None:
     """Lower one node and record its result's tensor. A result that is statically empty needs no kernel."""
+    if isinstance(node.op, GatedDeltaRule):  # it has two results
+        lower_delta_rule(node, ctx)
+        return
     (y,) = node.outputs
     ctx.tensors[y] = filled(y.dtype, 0, y.shape) if 0 in y.shape else lower(node.op, node, ctx)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from shoal.kernels.cpu.attention import AttentionSchedule
 from shoal.kernels.cpu.builder import Schedule
+from shoal.kernels.cpu.delta_rule import DeltaRuleSchedule
 from shoal.kernels.cpu.depthwise_conv import DepthwiseSchedule
 from shoal.kernels.cpu.gemm import GemmSchedule
 from shoal.kernels.cpu.grouped_gemm import (
@@ -28,6 +29,7 @@ from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.base import Template
 from shoal.kernels.specs.convolution import DepthwiseSpec, WinogradSpec
+from shoal.kernels.specs.delta_rule import DeltaRuleSpec
 from shoal.kernels.specs.experts import BucketRowsSpec, GroupedMatmulSpec, GroupedQuantizedMatmulSpec
 from shoal.kernels.specs.map_reduce import MapReduceSpec
 from shoal.kernels.specs.matmul import Int8MatmulSpec, MatmulSpec, QuantizedMatmulSpec
@@ -45,6 +47,7 @@ def cpu_schedule(template: Template, target: Target) -> Schedule[Any]:
 
 cpu_schedule.register(AttentionSpec, AttentionSchedule)
 cpu_schedule.register(BucketRowsSpec, BucketRowsSchedule)
+cpu_schedule.register(DeltaRuleSpec, DeltaRuleSchedule)
 cpu_schedule.register(DepthwiseSpec, DepthwiseSchedule)
 cpu_schedule.register(GroupedMatmulSpec, GroupedGemmSchedule)
 cpu_schedule.register(GroupedQuantizedMatmulSpec, GroupedQuantizedGemmSchedule)

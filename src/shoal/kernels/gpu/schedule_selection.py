@@ -11,6 +11,7 @@ from shoal.ir.sizes import ceil_divide, product
 from shoal.kernels.common.builder import next_power_of_two
 from shoal.kernels.gpu.attention import MergeSplitKV, SingleQueryAttention, SplitKV, TiledAttention
 from shoal.kernels.gpu.builder import THREADS, GpuFeatures, Kernel, lanes_for
+from shoal.kernels.gpu.delta_rule import DeltaRule
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, right_matrix
 from shoal.kernels.gpu.grouped_gemm import BucketRows, GroupedGemm, GroupedGemv, GroupedQuantizedGemv
 from shoal.kernels.gpu.map_reduce import Map, Reduce
@@ -21,6 +22,7 @@ from shoal.kernels.gpu.tiles import TILE_SIZE
 from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.attention import AttentionSpec
 from shoal.kernels.specs.base import Access, Template
+from shoal.kernels.specs.delta_rule import DeltaRuleSpec
 from shoal.kernels.specs.experts import BucketRowsSpec, GroupedMatmulSpec, GroupedQuantizedMatmulSpec
 from shoal.kernels.specs.fused_ops import Step, body_steps
 from shoal.kernels.specs.map_reduce import MapReduceSpec
@@ -79,6 +81,11 @@ class GpuSchedule(NamedTuple):
 def gpu_schedule(template: Template, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
     """Select the GPU schedule for a kernel spec, given the sizes of the current run."""
     raise NotImplementedError(f"{template.name} has no GPU schedule")
+
+
+@gpu_schedule.register
+def _delta_rule(op: DeltaRuleSpec, value: SizeEvaluator, gpu: GpuFeatures) -> GpuSchedule:
+    return GpuSchedule([DeltaRule(op.buffers, op)])
 
 
 @gpu_schedule.register

@@ -17,6 +17,7 @@ from shoal.ops.block_quantization import Dequantize
 from shoal.ops.concat import Concat
 from shoal.ops.control_flow import HostOp
 from shoal.ops.convolution import Conv
+from shoal.ops.delta_rule import DeltaOperands, GatedDeltaRule
 from shoal.ops.dot_product_attention import Attention
 from shoal.ops.elementwise import Elementwise
 from shoal.ops.experts import GroupedMatmul, experts_read
@@ -156,6 +157,8 @@ class CostModel:
             return [self._matmul_cost(node, elements)]
         if isinstance(op, PagedAttention):
             return [self._paged_attention_cost(op, node, elements)]
+        if isinstance(op, GatedDeltaRule):
+            return [self._delta_rule_cost(DeltaOperands(*node.inputs))]
         has_own_cost = op.name in _ELEMENT_FLOPS or isinstance(op, Elementwise | WindowOp | Dequantize)
         if op.is_composite and not has_own_cost:
             return self._decomposed(node)
@@ -207,6 +210,12 @@ class CostModel:
             (chunk, head_dim, max(min(length, window), 1)),
         )
         return OpCost(elements, 4 * min(keys, window), nbytes, 1, "attention", shape)
+
+    def _delta_rule_cost(self, x: DeltaOperands[Value]) -> OpCost:
+        """Each output element takes a pass over a column of state. Only the batch's own states are moved."""
+        state_bytes = self.evaluate(x.starts.size * product(x.states.shape[1:])) * x.states.dtype.itemsize
+        nbytes = 2 * state_bytes + sum(map(self.stored_bytes, (x.queries, x.keys, x.values, x.values)))
+        return OpCost(self.evaluate(x.values.size), 7 * self.evaluate(x.keys.shape[-1]), nbytes)
 
     def _map_reduce_cost(self, node: Node, elements: int) -> OpCost:
         op, written = node.op, sum(self.evaluate(value.type.nbytes) for value in node.outputs)

@@ -41,14 +41,14 @@ class Config(ConfigReader):
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(self._aliases.get(key, key)), list | np.ndarray)
 
-    def counts(self, key: str, layers: int) -> list[int]:
-        """Read a positive integer for each layer, from one number for them all or from a list."""
+    def counts(self, key: str, layers: int, low: int = 1) -> list[int]:
+        """Read an integer of at least `low` for each layer, from one number for them all or from a list."""
         if not self.is_list(key):
-            return [self.count(key)] * layers
+            return [self.count(key, low=low)] * layers
         values = self._read(key, None)
         values = values.tolist() if isinstance(values, np.ndarray) else list(values)
-        if len(values) != layers or not all(type(x) is int and 0 < x <= MAX_COUNT for x in values):
-            raise self._invalid(key, f"it must have a positive whole number for each of the {layers} layers")
+        if len(values) != layers or not all(type(x) is int and low <= x <= MAX_COUNT for x in values):
+            raise self._invalid(key, f"it must have a whole number from {low} up for each of {layers} layers")
         return values
 
     def layer_sections(self, key: str, layers: int) -> list[ConfigReader]:

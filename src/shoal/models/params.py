@@ -19,6 +19,11 @@ def placeholder_weight(shape: tuple[int, ...], dtype: DType, format: str | None 
     return Weight(np.broadcast_to(zero, (*shape[:-1], shape[-1] // size * nbytes)), format)
 
 
+def squeezed_filter(weight: Weight) -> Weight:
+    """PyTorch's depthwise filter of [channels, 1, taps] as GGUF's [channels, taps]. Other shapes are kept."""
+    return Weight(weight.array[:, 0], weight.format) if weight.shape[1:-1] == (1,) else weight
+
+
 @dataclass(frozen=True)
 class Params:
     """Declares a weight as a param of the graph when the model first asks for it.

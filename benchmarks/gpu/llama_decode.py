@@ -29,7 +29,8 @@ def table(quick: bool) -> Table:
     baseline = _TorchLlama(model, weights, torch.bfloat16)
     expected = _TorchLlama(model, weights, torch.float32).prefill(tokens[: past + 1])
     baseline.prefill(tokens)
-    decoder = ModelRunner(sh.Session(DEVICE).compile(model.graph(weights, model.context)), model.vocab_size)
+    graph, layout = model.step(weights, model.context)
+    decoder = ModelRunner(sh.Session(DEVICE).compile(graph), model.vocab_size, layout)
     decoder.next_logits(tokens[:past])
     ends = itertools.cycle(range(past + 1, len(tokens) + 1))
 

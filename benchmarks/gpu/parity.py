@@ -141,9 +141,9 @@ def _decode_attention(keys: int) -> float:
 
 def _llama(storage: str | None) -> float:
     model = workloads.TINY_LLAMA
-    graph = model.graph(workloads.llama_weights(model, storage), model.context)
+    graph, layout = model.step(workloads.llama_weights(model, storage), model.context)
     ours, reference = (
-        ModelRunner(sh.Session(x).compile(graph), model.vocab_size) for x in (DEVICE, "reference")
+        ModelRunner(sh.Session(x).compile(graph), model.vocab_size, layout) for x in (DEVICE, "reference")
     )
     prompts = [list(range(length)) for length in range(9, 10 + _REPLAYS)]
     return relative_error(*([each.next_logits(x)[0] for x in prompts] for each in (ours, reference)))

@@ -69,7 +69,7 @@ def run(config: TimingConfig) -> Iterator[Table]:
 
 def _open(kind: str) -> tuple[llm.Model, ModelRunner, list[int]]:
     model = llm.load(gguf_path(kind), "cpu", THREADS, context=_CAPACITY)
-    return model, ModelRunner(model.program, model.vocabulary), model.encode(_TEXT)
+    return model, model._runner, model.encode(_TEXT)
 
 
 def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Row]:

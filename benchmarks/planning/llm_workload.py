@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 import shoal as sh
 from benchmarks.llm.gguf_files import gguf_path
 from benchmarks.onnx_runtimes import Inputs
 from shoal.llm import checkpoint
+from shoal.llm.block_manager import BlockManager, Chunk
+from shoal.nn.cache import CacheLayout
 
 _CONTEXT = 1024
 
@@ -19,6 +19,6 @@ def language_model(format: str) -> sh.Graph:
 
 def step_inputs(new: int, past: int) -> Inputs:
     """Return the graph inputs for a step that processes `new` tokens after `past` cached ones."""
-    sizes = {"past": past, "keep": 1}
-    empty = {name: np.empty((size, 0), np.float32) for name, size in sizes.items()}
-    return {"tokens": np.arange(100, 100 + new, dtype=np.int32), **empty}
+    blocks = BlockManager(CacheLayout(_CONTEXT))
+    (sequence := blocks.open()).tokens.extend(range(past))
+    return blocks.step_inputs([Chunk(sequence, range(100, 100 + new))])

@@ -123,12 +123,12 @@ def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
             return Weight(quantize(array, storage), storage)
         return Weight(array.astype(DType.bfloat16.numpy))
 
-    graph = model.graph({name: weight(shape) for name, shape in model.shapes().items()}, 32)
+    graph, layout = model.step({name: weight(shape) for name, shape in model.shapes().items()}, 32)
     # Quantised matmuls round their activations to int8, as the CPU's do, on every accelerator but MLX.
     # That needs a loose tolerance, since an activation may round the other way on another device.
     rounds_activations = storage in BLOCK_FORMATS and device != "mlx"
     oracle = "cpu" if rounds_activations else "reference"
-    ours, reference = (ModelRunner(sh.Session(each).compile(graph), 96) for each in (device, oracle))
+    ours, reference = (ModelRunner(sh.Session(each).compile(graph), 96, layout) for each in (device, oracle))
     tokens = rng.integers(0, 96, 9).tolist()
     for _ in range(6):
         logits, expected = ours.next_logits(tokens)[0], reference.next_logits(tokens)[0]

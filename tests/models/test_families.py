@@ -3,12 +3,15 @@
 import functools
 
 import llama_cpp_converter
+import numpy as np
 import pytest
 import tiny_language_models as tiny
 from family_variants import FIRST_VARIANTS, VARIANTS
+from testing_utils import assert_close
 
-from shoal import llm
-from shoal.llm import runner
+from shoal import Session, llm
+from shoal.llm import checkpoint, runner
+from shoal.llm.block_manager import Chunk
 from shoal.models.decoder import FAMILIES
 
 IDS = tiny.token_ids(90)
@@ -61,6 +64,34 @@ def test_a_folder_agrees_with_transformers(variant, saved):
 def test_compiled_code_agrees_with_transformers(variant, saved):
     module, folder = saved(variant)
     assert_agrees(llm.load(folder, "cpu"), module)
+
+
+@pytest.mark.parametrize("variant", FIRST_VARIANTS)
+def test_a_sequence_has_the_same_bits_in_a_ragged_batch_as_alone(variant, saved):
+    module, folder = saved(variant)
+    source = checkpoint.read(str(folder))
+    graph, layout = source.architecture.step(source.weights, len(IDS), sequences=3)
+    model = runner.ModelRunner(Session("cpu", 2).compile(graph), source.architecture.vocab_size, layout)
+    texts = [tiny.token_ids(len(IDS), seed=seed) for seed in range(3)]
+
+    def logits(*steps):
+        """Each text's logits, from steps that map the number of a text to how many of its tokens they add."""
+        sequences, rows = [model.blocks.open() for _ in texts], [[] for _ in texts]
+        for step in steps:
+            chunks = [
+                Chunk(sequences[n], texts[n][len(rows[n]) :][:count], count) for n, count in step.items()
+            ]
+            for n, row in zip(np.repeat(list(step), list(step.values())), model.step(chunks), strict=True):
+                rows[n].append(row)
+        for sequence in sequences:
+            model.blocks.close(sequence)
+        return list(map(np.array, rows))
+
+    steps = [{1: 31, 0: 5}, {0: 1, 2: 37, 1: 1}, {2: 1, 1: 1, 0: 1}, {1: 40, 2: 3}, {0: 1}]
+    alone = logits(*({n: step[n]} for n in range(3) for step in steps if n in step))
+    for text, batched, single in zip(texts, logits(*steps), alone):
+        np.testing.assert_array_equal(batched, single)
+        assert_close(batched, np.float32(tiny.expected_logits(module, text[: len(batched)])), TOLERANCE)
 
 
 @pytest.mark.real_model

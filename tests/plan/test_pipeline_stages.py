@@ -74,7 +74,9 @@ def test_a_language_model_is_cut_at_its_residual_and_each_kv_cache_stays_with_it
         assert stage.states.keys() == stage.updates.keys() and len(stage.states) == 4
         assert all(name.replace("keys", "attn_k.weight") in stage.params for name in list(stage.states)[::2])
     for stage in stages[1:]:
-        assert [x.shape for x in stage.inputs.values() if 0 not in x.shape] == [("seq", 256)]
+        assert [x.shape for x in stage.inputs.values() if 0 not in x.shape and x.dtype.kind == "f"] == [
+            ("seq", 256)
+        ]
 
 
 def test_a_count_below_one_is_refused():

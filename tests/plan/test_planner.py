@@ -12,6 +12,7 @@ from random_graphs import RandomGraph
 import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
+from shoal.nn.cache import step_sizes
 from shoal.ops.data_dependent import nonzero
 from shoal.plan.cost.hardware import Cluster, LinkProfile
 from shoal.plan.graph_costs import GraphProfile
@@ -232,7 +233,7 @@ def test_a_data_dependent_size_stays_in_its_stage(graph):
 def test_predicted_memory_is_what_a_language_model_holds():
     model = llama_config(4096, 128, 256, 4, 4, 2, 32, tie_word_embeddings=True)
     weights = {name: Weight(np.zeros(shape, np.float32)) for name, shape in model.shapes().items()}
-    whole, decode = model.graph(weights, 64), {"seq": 1, "past": 9, "keep": 1}
+    whole, decode = model.graph(weights, 64), step_sizes(seq=1, past=9)
     result = plan(whole, identical(2), decode, placement="pipeline")
     for stage, graph in zip(result.chosen.stages, result.graphs(), strict=True):
         actual = sh.Session("cpu").compile(graph).stats.weight_bytes

@@ -14,10 +14,13 @@ import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Factor, Op, verify
+from shoal.llm.block_manager import BlockManager, Chunk
 from shoal.models import DiT
+from shoal.nn.cache import CacheLayout
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.experts import grouped_matmul
 from shoal.ops.numpy_interpreter import evaluate_node
+from shoal.ops.paged_attention import PagedAttention
 from shoal.ops.sorting import top_k
 from shoal.plan.partition.tensor_parallel import sharded_regions, shards, split_units
 from shoal.runtime.inputs import check_inputs
@@ -71,7 +74,7 @@ def stored_bytes(graph):
     return sum(x.type.nbytes for x in (graph.params | graph.states).values())
 
 
-def llama(heads=9, kv_heads=3, format=None, interleaved=False, **settings):
+def llama(heads=9, kv_heads=3, format=None, interleaved=False, kv_dtype="float32", **settings):
     model = llama_config(320, 96, 256, 2, heads, kv_heads, 32, **settings)
     model.rope = model.rope._replace(rope=dataclasses.replace(model.rope.rope, interleaved=interleaved))
     rng = np.random.default_rng(0)
@@ -79,14 +82,17 @@ def llama(heads=9, kv_heads=3, format=None, interleaved=False, **settings):
         name: Weight(random_array(rng, shape, low=-0.3, high=0.3)) for name, shape in model.shapes().items()
     }
     weights = {name: x.converted(format if x.array.ndim == 2 else None) for name, x in weights.items()}
-    return model.graph(weights, 16)
+    return model.graph(weights, 16, kv_dtype)
 
 
-def step_inputs(tokens, past):
-    return {"tokens": np.int32(tokens), "past": np.empty((past, 0)), "keep": np.empty((len(tokens), 0))}
-
-
-PREFILL_AND_DECODE = step_inputs([5, 319, 0, 170, -1], 0), step_inputs([44], 5)
+def step_inputs(graph, *steps):
+    """The inputs of a language model's steps on one sequence, each of which adds a list of tokens."""
+    windows = {node.op.window for node in graph.nodes if isinstance(node.op, PagedAttention)}
+    blocks = BlockManager(CacheLayout(16, windows=tuple(windows)))
+    sequence = blocks.open()
+    for tokens in steps:
+        yield blocks.step_inputs([Chunk(sequence, tokens, len(tokens))])
+        sequence.tokens += tokens
 
 
 @pytest.mark.parametrize("shares", [[1], [1, 1], [1, 1, 1], [1, 1, 1, 1], [0.1, 3, 1], [0, 1, 1], [1] * 11])
@@ -94,13 +100,14 @@ PREFILL_AND_DECODE = step_inputs([5, 319, 0, 170, -1], 0), step_inputs([44], 5)
     "settings",
     [
         {"tie_word_embeddings": True},
-        {"tie_word_embeddings": True, "format": "Q4_0", "interleaved": True},
+        {"tie_word_embeddings": True, "format": "Q4_0", "interleaved": True, "kv_dtype": "q8_0"},
         {"heads": 4, "kv_heads": 1, "model_type": "qwen3", "attention_bias": True},
         {"heads": 4, "kv_heads": 4, "format": "Q8_0", "model_type": "mistral", "sliding_window": 3},
     ],
 )
 def test_a_language_model_gives_the_same_logits_from_any_shares(settings, shares):
-    assert_shards_agree(llama(**settings), shares, *PREFILL_AND_DECODE)
+    graph = llama(**settings)
+    assert_shards_agree(graph, shares, *step_inputs(graph, [5, 319, 0, 170, -1], [44]))
 
 
 @pytest.mark.parametrize("format", [None, "Q8_0"])
@@ -120,7 +127,7 @@ def test_a_layer_has_two_all_reduces_and_each_rank_holds_only_its_slices(format)
 
 def test_a_bad_index_into_a_sharded_embedding_is_still_an_error():
     with pytest.raises(sh.ShoalError, match="index 320 is out of range for an axis of size 320"):
-        Lockstep(llama(), [1, 1]).run(step_inputs([320], 0))
+        Lockstep(graph := llama(), [1, 1]).run(*step_inputs(graph, [320]))
 
 
 def test_fused_queries_keys_and_values_are_sharded_by_heads(graph, rng):

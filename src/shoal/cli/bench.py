@@ -50,6 +50,7 @@ def bench(
     new_tokens: NewTokens = None,
     context: generation_options.Context = None,
     quantize: generation_options.Quantize = None,
+    kv_dtype: generation_options.KvDtype = "auto",
     device: options.Device = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -59,12 +60,14 @@ def bench(
         if inputs or dimensions or trace:
             raise typer.BadParameter("--input, --dim and --trace are not for language models")
         settings = generation_options.ModelOptions(
-            context=context, quantize=quantize, device=device, threads=threads
+            context=context, quantize=quantize, kv_dtype=kv_dtype, device=device, threads=threads
         )
         _bench_language_model(model, settings, (prompt_tokens, new_tokens), runs, seed, as_json)
         return
-    if prompt_tokens or new_tokens or context or quantize:
-        raise typer.BadParameter("--prompt-tokens, -n, --context and --quantize are for language models")
+    if prompt_tokens or new_tokens or context or quantize or kv_dtype != "auto":
+        raise typer.BadParameter(
+            "--prompt-tokens, -n, --context, --quantize and --kv-dtype are for language models"
+        )
     dims, session, graph = parse_dimensions(dimensions), Session(device, threads), load(model)
     feed = make_inputs(graph, inputs, dims, seed)
     program = session.compile(graph, feed.sizes.values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import typer
 
@@ -56,6 +56,12 @@ Context = Annotated[
 Quantize = Annotated[
     str | None, typer.Option(metavar="TYPE", callback=check_mix, help=f"Quantize weights: {MIX_LIST}.")
 ]
+KvDtype = Annotated[
+    Literal["auto", "float32", "float16", "q8_0"],
+    typer.Option(
+        case_sensitive=False, help="The KV cache's type. auto is float16 for quantized weights, else float32."
+    ),
+]
 
 
 class ModelOptions(NamedTuple):
@@ -63,6 +69,7 @@ class ModelOptions(NamedTuple):
 
     context: Context = None
     quantize: Quantize = None
+    kv_dtype: KvDtype = "auto"
     device: options.Device = "auto"
     threads: options.Threads = None
     placement: placement_options.Placement = None
@@ -103,10 +110,10 @@ def load_model(
     from shoal.llm import loading
     from shoal.llm.prompts import PromptEncoder
 
-    context, quantize, device, threads, placement = settings
+    context, quantize, kv_dtype, device, threads, placement = settings
 
     def prepare() -> LoadPlan:
-        prepared = loading.prepare(name, context, quantize)
+        prepared = loading.prepare(name, context, quantize, kv_dtype)
         _warn_overridden_options(prepared, context, quantize)
         check_prompt(PromptEncoder(name, prepared.checkpoint, prepared.capacity))
         return prepared

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import shlex
 import statistics
@@ -58,7 +59,8 @@ def describe(name: str) -> dict[str, Any]:
         nbytes[kind] += weight.nbytes
     # A difference leaves out what does not grow with the context: full windows and recurrent state.
     span = loading.DEFAULT_CONTEXT
-    per_token = (model.cache_bytes(2 * span) - model.cache_bytes(span)) // span
+    cache_bytes = functools.partial(model.cache_bytes, kv_dtype=prepared.kv_dtype)
+    per_token = (cache_bytes(2 * span) - cache_bytes(span)) // span
     template = checkpoint.read_template()
     return {
         "model": name,
@@ -72,7 +74,8 @@ def describe(name: str) -> dict[str, Any]:
             kind: {"tensors": tensors[kind], "elements": elements[kind], "bytes": size}
             for kind, size in nbytes.most_common()
         },
-        "kv_cache_bytes": model.cache_bytes(prepared.capacity),
+        "kv_dtype": prepared.kv_dtype,
+        "kv_cache_bytes": cache_bytes(prepared.capacity),
         "kv_cache_bytes_per_token": per_token,
         "tokenizer": _describe_tokenizer(checkpoint),
         "chat_template": template if isinstance(template, str) and template else None,
@@ -105,7 +108,8 @@ def print_description(report: Mapping[str, Any]) -> None:
             f"{pluralize(report['num_key_value_heads'], 'KV head')}",
             "Context": f"up to {report['max_context']:,} tokens, and {report['context']:,} by default",
             "KV cache": f"{format_bytes(report['kv_cache_bytes_per_token'])} a token, "
-            f"{format_bytes(report['kv_cache_bytes'])} for {report['context']:,} tokens",
+            f"{format_bytes(report['kv_cache_bytes'])} for {report['context']:,} tokens, "
+            f"in {report['kv_dtype']}",
             "Vocabulary": pluralize(report["vocab_size"], "token"),
             "Tokenizer": tokenizer.get("kind") or f"none: {tokenizer['error']}",
             "Start token": " ".join(tokenizer.get("start_tokens", ())),

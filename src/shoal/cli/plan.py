@@ -17,6 +17,7 @@ from shoal.errors import ShoalError
 from shoal.formats import load
 from shoal.ir import Graph
 from shoal.ops.numpy_interpreter import check_requirements
+from shoal.runtime.inputs import unknown_name
 from shoal.system import format_bytes, usable_cores
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def plan(
     dimensions: options.Dimensions = None,
     context: generation_options.Context = None,
     quantize: generation_options.Quantize = None,
+    kv_dtype: generation_options.KvDtype = "auto",
     threads: options.Threads = None,
     show_shards: ShowShards = False,
     as_json: options.Json = False,
@@ -59,7 +61,7 @@ def plan(
         raise typer.BadParameter("--threads is for this machine: give each machine's threads in the file")
     dims = parse_dimensions(dimensions)
     cluster = None if machines is None else cluster_file.read_machines(machines)
-    graph, sizes = load_graph(model, dims, context, quantize)
+    graph, sizes = load_graph(model, dims, context, quantize, kv_dtype)
     with sizes.explain_defaults():
         check_requirements(graph, sizes.values)
     if cluster:
@@ -83,20 +85,27 @@ def plan(
 
 
 def load_graph(
-    model: str, dims: dict[str, int], context: int | None = None, quantize: str | None = None
+    model: str,
+    dims: dict[str, int],
+    context: int | None = None,
+    quantize: str | None = None,
+    kv_dtype: str = "auto",
 ) -> tuple[Graph, DimSizes]:
     """Return the model's graph, and the sizes to plan for. A language model defaults to one decode step."""
     if language_model_reports.is_language_model(model):
-        from shoal.llm.loading import decode_sizes, outline
+        from shoal.llm.loading import outline, typical_step
+        from shoal.nn.cache import step_sizes
 
-        graph, capacity = outline(model, context, quantize)
-        typical = decode_sizes(capacity) | ({"past": 0} if "seq" in dims else {})
-        values = choose_sizes(graph, typical | dims, {}).values
-        if values["past"] + values["seq"] > capacity:
+        graph, capacity = outline(model, context, quantize, kv_dtype)
+        step = typical_step(capacity) | ({"past": 0} if "seq" in dims else {})
+        if unknown := dims.keys() - step.keys():
+            raise unknown_name("dimension", min(unknown), list(step))
+        defaulted, step = tuple(step.keys() - dims.keys()), step | dims
+        if step["past"] + step["seq"] > capacity:
             raise ShoalError(f"past + seq is more than the context of {capacity}: see --dim and --context")
-        sizes = DimSizes(values, tuple(typical.keys() - dims.keys()))
-    elif context or quantize:
-        raise typer.BadParameter("--context and --quantize are for language models")
+        sizes = DimSizes(step | step_sizes(**step), defaulted)
+    elif context or quantize or kv_dtype != "auto":
+        raise typer.BadParameter("--context, --quantize and --kv-dtype are for language models")
     else:
         sizes = choose_sizes(graph := load(model), dims, {})
     return graph, sizes

@@ -12,11 +12,13 @@ from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
 from shoal.formats.stacked_weights import DeferredWeight
 from shoal.formats.weight_conversion import FLOAT_TYPES
 from shoal.ir import DType, Graph
+from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.llm import quantized_cache
 from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint, read
 from shoal.llm.model import Model
 from shoal.models.params import placeholder_weight
+from shoal.nn.cache import KV_DTYPES, step_sizes
 from shoal.session import Session
 from shoal.system import format_bytes, usable_memory
 
@@ -42,6 +44,7 @@ class LoadPlan(NamedTuple):
     """The number of tokens that the model's KV cache will hold."""
     formats: dict[str, str | None]
     """The block format or float type in which each weight will run, or None to leave it in floats."""
+    kv_dtype: str
 
 
 def load(
@@ -51,69 +54,84 @@ def load(
     *,
     context: int | None = None,
     quantize: str | None = None,
+    kv_dtype: str = "auto",
     mesh: Mesh | None = None,
     placement: str | None = None,
 ) -> Model:
     """Load and compile the language model that a hub id, a folder, a GGUF file or its `hf://` URI names.
 
     `context` caps the tokens that the KV cache holds. `quantize` names a mix, such as `Q4_K_M`, for the
-    matrices that are not quantised already. With a `mesh`, the model is placed on its ranks as by
-    `Mesh.compile`, and is placed again on the remaining ranks whenever one is lost.
+    matrices that are not quantised already. `kv_dtype` is the type of the KV cache: `float32`, `float16`
+    or `q8_0`, where `auto` is float16 for block-quantised weights and float32 otherwise. With a `mesh`, the
+    model is placed on its ranks as by `Mesh.compile`, and is placed again on the remaining ranks whenever one
+    is lost.
     """
     name = path_str(model)
     session = mesh.session if mesh else Session(device, threads)
     if mesh is None and placement not in (None, "auto", "single"):
         raise ShoalError(f"the placement {placement!r} shares the work among ranks: give a mesh")
-    return compile_model(prepare(name, context, quantize), session, mesh, placement)
+    return compile_model(prepare(name, context, quantize, kv_dtype), session, mesh, placement)
 
 
 def compile_model(prepared: LoadPlan, session: Session, mesh: Mesh | None, placement: str | None) -> Model:
-    name, checkpoint, capacity, _ = prepared
+    name, checkpoint, capacity, _, kv_dtype = prepared
     with error_context(f"cannot load {name}"):
         if mesh is None:  # in a mesh, each node checks the memory for its own stage
             _require_memory(prepared)
         if types := _conversions(prepared):
             converted = quantized_cache.converted(checkpoint.weights, types, session.threads)
             checkpoint = checkpoint._replace(weights=checkpoint.weights | converted)
-    graph, sizes = checkpoint.architecture.graph(checkpoint.weights, capacity), decode_sizes(capacity)
+    graph, layout = checkpoint.architecture.step(checkpoint.weights, capacity, kv_dtype)
+    sizes = step_sizes(**typical_step(capacity))
     if mesh is None:
         program = session.compile(graph, sizes)
         graph.arrays = {}  # the graph has reference cycles, so it would keep the weights after `del model`
-        return Model(name, checkpoint, session, program, capacity)
+        return Model(name, checkpoint, session, program, layout)
     from shoal.mesh.parallel.apply_placement import replan_after_loss
 
     recover = functools.partial(replan_after_loss, mesh.client, graph, sizes, placement)
     pipeline = mesh.compile(graph, sizes, placement=placement)
-    return Model(name, checkpoint, session, pipeline, capacity, recover)
+    return Model(name, checkpoint, session, pipeline, layout, recover)
 
 
-def outline(model: PathLike, context: int | None = None, quantize: str | None = None) -> tuple[Graph, int]:
+def outline(
+    model: PathLike, context: int | None = None, quantize: str | None = None, kv_dtype: str = "auto"
+) -> tuple[Graph, int]:
     """The graph that `load` would compile, and its context length, for planning.
 
     No safetensors are downloaded, and no weights are converted.
     """
-    prepared = prepare(path_str(model), context, quantize, outline=True)
+    prepared = prepare(path_str(model), context, quantize, kv_dtype, outline=True)
     weights = dict(prepared.checkpoint.weights)
     for key, target in _conversions(prepared).items():
         dtype, format = FLOAT_TYPES.get(target, DType.float32), None if target in FLOAT_TYPES else target
         weights[key] = placeholder_weight(weights[key].shape, dtype, format)
-    return prepared.checkpoint.architecture.graph(weights, prepared.capacity), prepared.capacity
+    return prepared.checkpoint.architecture.graph(
+        weights, prepared.capacity, prepared.kv_dtype
+    ), prepared.capacity
 
 
-def decode_sizes(capacity: int) -> dict[str, int]:
-    """The dynamic sizes of a typical decode step, which is what the planner optimises a model for."""
+def typical_step(capacity: int) -> dict[str, int]:
+    """The arguments of `step_sizes` for a typical decode, which the planner optimises a model for."""
     return {"seq": 1, "past": min(_TYPICAL_PAST, capacity - 1), "keep": 1}
 
 
-def prepare(name: str, context: int | None, quantize: str | None, *, outline: bool = False) -> LoadPlan:
+def prepare(
+    name: str, context: int | None, quantize: str | None, kv_dtype: str = "auto", *, outline: bool = False
+) -> LoadPlan:
     """Read and validate a model, and choose its context length and the format of each weight."""
     mix = None if quantize is None else find_mix(quantize)
     require_count("context", context, 1)
+    if not isinstance(kv_dtype, str) or kv_dtype.lower() not in ("auto", *KV_DTYPES):
+        raise ShoalError(f"kv_dtype must be one of auto, {', '.join(KV_DTYPES)}, and it is {kv_dtype!r}")
     with error_context(f"cannot load {name}"):
         checkpoint = read(name, outline=outline)
     model = checkpoint.architecture
     capacity = min(int(context or min(DEFAULT_CONTEXT, model.rope.unextended_context)), model.context)
-    return LoadPlan(name, checkpoint, capacity, _choose_formats(checkpoint, mix))
+    formats = _choose_formats(checkpoint, mix)
+    if (kv_dtype := kv_dtype.lower()) == "auto":
+        kv_dtype = "float16" if any(format in BLOCK_FORMATS for format in formats.values()) else "float32"
+    return LoadPlan(name, checkpoint, capacity, formats, kv_dtype)
 
 
 def _choose_formats(checkpoint: ModelCheckpoint, mix: Mix | None) -> dict[str, str | None]:
@@ -147,8 +165,11 @@ def _weight_bytes(checkpoint: ModelCheckpoint, formats: dict[str, str | None]) -
 
 def _require_memory(prepared: LoadPlan) -> None:
     """Raise an error, with advice, if the weights and the KV cache will not fit in this machine's memory."""
-    _, checkpoint, capacity, formats = prepared
-    weights, cache = _weight_bytes(checkpoint, formats), checkpoint.architecture.cache_bytes(capacity)
+    _, checkpoint, capacity, formats, kv_dtype = prepared
+    weights, cache = (
+        _weight_bytes(checkpoint, formats),
+        checkpoint.architecture.cache_bytes(capacity, kv_dtype),
+    )
     if weights + cache > usable_memory():
         raise ShoalError(
             f"it needs {format_bytes(weights)} of memory for its weights and {format_bytes(cache)} for a "
@@ -159,10 +180,10 @@ def _require_memory(prepared: LoadPlan) -> None:
 
 def _memory_advice(prepared: LoadPlan) -> Iterator[str]:
     """Yield ways to run a model that is too large, each of which leaves the machine memory to spare."""
-    _, checkpoint, capacity, formats = prepared
+    _, checkpoint, capacity, formats, kv_dtype = prepared
     budget, weights = _ADVISED_FRACTION * usable_memory(), _weight_bytes(checkpoint, formats)
     halvings = (capacity >> n for n in range(capacity.bit_length()) if capacity >> n >= _MIN_ADVISED_CONTEXT)
-    caches = {context: checkpoint.architecture.cache_bytes(context) for context in halvings}
+    caches = {context: checkpoint.architecture.cache_bytes(context, kv_dtype) for context in halvings}
 
     def longest_context(weights: int) -> int:
         return max((context for context, cache in caches.items() if weights + cache <= budget), default=0)

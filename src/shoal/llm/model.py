@@ -15,6 +15,7 @@ from shoal.llm.prompts import PromptEncoder, require_tokens
 from shoal.llm.runner import ModelRunner, Recover
 from shoal.llm.sampling import Sampler
 from shoal.llm.tokenizer import detokenizer
+from shoal.nn.cache import CacheLayout
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.system import require_memory
@@ -67,18 +68,18 @@ class Model:
         source: ModelCheckpoint,
         session: Session,
         program: Program | Pipeline,
-        context: int,
+        layout: CacheLayout,
         recover: Recover | None = None,
     ) -> None:
-        self.name, self.session, self.context = name, session, context
+        self.name, self.session, self.context = name, session, layout.capacity
         self.vocabulary = source.architecture.vocab_size
         self.usage = Usage()
         """The token counts and timings of the generation that began most recently."""
         self.bytes_per_token = source.architecture.bytes_per_token(source.weights)
         """The bytes of weights that one decode step reads."""
         self._checkpoint = source
-        self._prompts = PromptEncoder(name, source, context)
-        self._runner = ModelRunner(program, self.vocabulary, source.architecture.is_recurrent, recover)
+        self._prompts = PromptEncoder(name, source, self.context)
+        self._runner = ModelRunner(program, self.vocabulary, layout, recover)
 
     @property
     def program(self) -> Program | Pipeline:

@@ -16,7 +16,7 @@ from shoal.models import rope_config
 from shoal.models.config import Config
 from shoal.models.experts import ExpertConfig, is_routed
 from shoal.models.params import Params, placeholder_weight
-from shoal.nn.cache import Cache
+from shoal.nn.cache import Cache, CacheLayout
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
@@ -226,22 +226,23 @@ class Decoder:
         return self.rope.max_context
 
     @property
-    def is_recurrent(self) -> bool:
-        """Whether the model has recurrent state. That cannot be rewound, nor a step repeated: a sequence
-        either continues from its last token or restarts from position 0."""
-        return any(self.recurrent_layers)
-
-    @property
     def output_matrix(self) -> str:
         return EMBEDDING if self.tie_word_embeddings else OUTPUT
 
-    def graph(self, weights: Mapping[str, Weight], capacity: int) -> Graph:
-        """The graph for both prefill and decode, with a cache of `capacity` tokens as its state."""
-        return self._trace(lambda name, shape: weights[name], capacity)
+    def step(
+        self, weights: Mapping[str, Weight], capacity: int, kv_dtype: str = "float32", sequences: int = 1
+    ) -> tuple[Graph, CacheLayout]:
+        """The graph of one step on a ragged batch, which serves both prefill and decode, and the layout of
+        its state: a cache for `sequences` sequences of `capacity` tokens each."""
+        return self._trace(lambda name, shape: weights[name], capacity, kv_dtype, sequences)
+
+    def graph(self, weights: Mapping[str, Weight], capacity: int, kv_dtype: str = "float32") -> Graph:
+        """The graph of a step on one sequence."""
+        return self.step(weights, capacity, kv_dtype)[0]
 
     def visit_weights(self, visit: Callable[[str, tuple[int, ...]], object]) -> None:
         """Call a function with the name and shape of each weight that the model uses, as often as it does."""
-        self._outline(1, visit)
+        self._outline(1, "float32", visit)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every weight that the model needs."""
@@ -260,12 +261,17 @@ class Decoder:
 
         return sum(bytes_read(name, weight.nbytes) for name, weight in weights.items())
 
-    def cache_bytes(self, capacity: int) -> int:
+    def cache_bytes(self, capacity: int, kv_dtype: str = "float32") -> int:
         """The size of a cache that holds `capacity` tokens."""
-        return sum(evaluate(state.type.nbytes, {}) for state in self._outline(capacity).states.values())
+        return sum(
+            evaluate(state.type.nbytes, {}) for state in self._outline(capacity, kv_dtype).states.values()
+        )
 
     def _outline(
-        self, capacity: int, visit: Callable[[str, tuple[int, ...]], object] = lambda name, shape: None
+        self,
+        capacity: int,
+        kv_dtype: str,
+        visit: Callable[[str, tuple[int, ...]], object] = lambda name, shape: None,
     ) -> Graph:
         """The model's graph on placeholders, which take no memory, instead of its weights."""
 
@@ -273,10 +279,13 @@ class Decoder:
             visit(name, shape)
             return placeholder_weight(shape, DType.float32)
 
-        return self._trace(fetch, capacity)
+        return self._trace(fetch, capacity, kv_dtype, 1)[0]
 
-    def _trace(self, fetch: Callable[[str, tuple[int, ...]], Weight], capacity: int) -> Graph:
+    def _trace(
+        self, fetch: Callable[[str, tuple[int, ...]], Weight], capacity: int, kv_dtype: str, sequences: int
+    ) -> tuple[Graph, CacheLayout]:
         graph = Graph(self.model_types[0])
         params = Params(graph, fetch, self.rms_norm_eps, self.biased)
-        graph.set_outputs(logits=self.forward(params, Cache(graph, capacity)))
-        return graph
+        cache = Cache(graph, capacity, kv_dtype, sequences)
+        graph.set_outputs(logits=self.forward(params, cache))
+        return graph, cache.layout

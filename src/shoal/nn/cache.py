@@ -1,4 +1,5 @@
-"""What a language model remembers between steps: its KV cache, and the state of its recurrent layers."""
+"""What a language model remembers between steps: its paged KV cache, and the state of its recurrent
+layers."""
 
 from __future__ import annotations
 
@@ -7,15 +8,21 @@ import math
 from typing import NamedTuple
 
 from shoal import ops
-from shoal.ir import Graph, Value
+from shoal.ir import DType, Graph, Size, Value, apply
 from shoal.ir.sizes import evaluate
-from shoal.nn import layers
 from shoal.nn.rope import RoPE
-from shoal.ops.views import narrow
+from shoal.ops.paged_attention import SCALE_GROUP, PagedAttention, PagedOperands
+
+PAGE_SIZE = 32
+"""How many tokens' keys or values one page holds."""
+MAX_CHUNK = 512
+"""The most tokens that one sequence may have in a step. A windowed layer has room for these and its
+window."""
+KV_DTYPES = ("float32", "float16", "q8_0")
 
 
 class RaggedBatch(NamedTuple):
-    """The tokens of one step: the new tokens of each running sequence, laid end to end. All are integers."""
+    """The tokens of one step: the new tokens of each running sequence, laid end to end. All are int32."""
 
     tokens: Value
     positions: Value
@@ -30,23 +37,53 @@ class RaggedBatch(NamedTuple):
     """The row in which each sequence keeps its recurrent state, [sequences]."""
 
 
+class CacheLayout(NamedTuple):
+    """What the host must know of a model's cache in order to give out its pages."""
+
+    capacity: int
+    """The most tokens in one sequence."""
+    sequences: int = 1
+    """The most sequences that the cache holds at once."""
+    windows: tuple[int | None, ...] = (None,)
+    """The window of each pool of pages, or None for the pool of the layers that see the whole sequence.
+    Layers with the same window share a block table, and so use the same page numbers."""
+    has_recurrent_state: bool = False
+
+    def pages_per_sequence(self, window: int | None) -> int:
+        """The most pages of a pool that one sequence holds. A window may begin and end within a page."""
+        whole = math.ceil(self.capacity / PAGE_SIZE)
+        return min(whole, math.ceil((window - 1 + MAX_CHUNK) / PAGE_SIZE) + 1) if window else whole
+
+
+def pool_inputs(window: int | None) -> tuple[str, str]:
+    """The names of a pool's two inputs: its block table, and the slot that each new token is written to."""
+    suffix = f".{window}" if window else ""
+    return f"block_table{suffix}", f"slot_mapping{suffix}"
+
+
+def step_sizes(seq: int, past: int, keep: int = 1) -> dict[str, int]:
+    """The dynamic sizes of a step in which one sequence adds `seq` tokens to `past` cached ones."""
+    return {"seq": seq, "pages": math.ceil((past + seq) / PAGE_SIZE), "keep": keep}
+
+
 class Cache:
     """Declares the inputs and states of a language model's step, and gives its layers access to them.
 
-    The input `tokens` follows `past` tokens of one sequence that are already in the cache, and the step's
-    output is for the last `keep` of them. `past` and `keep` are dynamic sizes, so each is passed as an empty
-    array with that many rows.
+    The inputs are the fields of `RaggedBatch`, the `pool_inputs` of each pool, and `output_rows`, the indices
+    of the tokens whose logits are wanted. `BlockManager.step_inputs` makes them.
     """
 
-    def __init__(self, graph: Graph, capacity: int) -> None:
-        self.graph, self.capacity = graph, capacity
-        tokens = graph.input("tokens", ("seq",), "int32")
-        past, self._keep = (graph.input(name, (name, 0)).shape[0] for name in ("past", "keep"))
-        self._seq = seq = tokens.shape[0]
-        self._length, zero = past + seq, graph.constant([0])
-        positions, lengths = ops.arange(graph, seq) + past, graph.constant(seq).reshape(1)
-        self.batch = RaggedBatch(tokens, positions, ops.broadcast_to(zero, seq), zero, lengths, zero)
-        self.rotation = functools.cache(functools.partial(RoPE.at, positions=positions))
+    def __init__(self, graph: Graph, capacity: int, kv_dtype: str = "float32", sequences: int = 1) -> None:
+        self.graph, self.capacity, self._kv_dtype = graph, capacity, kv_dtype
+        self.layout = CacheLayout(capacity, sequences, windows=())
+        """The layout of the states that layers have asked for so far."""
+        self._rows: Size | str = 1 if sequences == 1 else "sequences"
+        sizes = ["seq"] * 3 + [self._rows] * 3
+        self.batch = RaggedBatch(*(graph.input(x, (n,), "int32") for x, n in zip(RaggedBatch._fields, sizes)))
+        self._output_rows = graph.input("output_rows", ("keep",), "int32")
+        self._pools: dict[str, int | None] = {}
+        """For each layer with keys and values of its own, the window of its pool."""
+        self.rotation = functools.cache(functools.partial(RoPE.at, positions=self.batch.positions))
         """Gives a RoPE's rotation at this step's positions. Layers share its cosines and sines."""
 
     def attend(
@@ -67,49 +104,74 @@ class Cache:
         `window` is how many positions a token sees, itself included. `sinks` has one logit per head, which
         joins the softmax and has no value. `soft_cap` bounds the scaled scores.
         """
-        keys, values = self._append(f"{name}.keys", k), self._append(f"{name}.values", v)
-        q, positions = q.swapaxes(0, 1), self.batch.positions[:, None]
-        key_positions, mask = ops.arange(self.graph, self._length), None
-        if window is not None and window < self.capacity:
-            mask = key_positions > positions - window
-        if sinks is None and soft_cap is None:
-            return ops.attention(q, keys, values, mask, scale=scale, causal=True).swapaxes(0, 1)
-        grouped = q.reshape(keys.shape[0], q.shape[0] // keys.shape[0], *q.shape[1:])
-        scores = grouped @ keys[:, None].swapaxes(-1, -2) * (scale or evaluate(q.shape[-1], {}) ** -0.5)
-        visible = key_positions <= positions if mask is None else mask & (key_positions <= positions)
-        scores = ops.where(visible, layers.soft_cap(scores, soft_cap), -math.inf)
-        if sinks is not None:
-            sinks = ops.broadcast_to(sinks.reshape(*grouped.shape[:2], 1, 1), (*scores.shape[:-1], 1))
-            scores = ops.concatenate([scores, sinks], -1)
-        y = narrow(ops.softmax(scores), 3, 0, self._length) @ values[:, None]
-        return y.reshape(*q.shape[:2], y.shape[-1]).swapaxes(0, 1)
+        window = window if window and window < self.capacity else None
+        if k is not None and v is not None:
+            self._pools[name] = window
+            self._append(f"{name}.keys", k, window)
+            self._append(f"{name}.values", v, window)
+        pages, table = self.graph.updates, self.graph.inputs[pool_inputs(self._pools[name])[0]]
+        operands = PagedOperands(
+            *(q, pages[f"{name}.keys"], pages[f"{name}.values"]),
+            *(table, self.batch.sequence_ids, self.batch.positions),
+            *(pages.get(f"{name}.keys.scales"), pages.get(f"{name}.values.scales"), sinks),
+        )
+        scale = evaluate(q.shape[-1], {}) ** -0.5 if scale is None else float(scale)
+        op = PagedAttention(scale, PAGE_SIZE, window, float(soft_cap) if soft_cap else None)
+        return apply(op, *operands.present())
 
     def state(self, name: str, shape: tuple[int, ...]) -> Value:
         """The recurrent state that each sequence begins this step with, [sequences, *shape].
 
         It is zeros for a sequence that starts at position 0.
         """
+        rows = self.state_slots(name, shape)
+        if self.layout.sequences > 1:
+            rows = ops.take(rows, self.batch.slots, 0)
         is_new = self.batch.positions[self.batch.starts] == 0
-        return ops.where(is_new.reshape(-1, *[1] * len(shape)), 0, self.state_slots(name, shape))
+        return ops.where(is_new.reshape(-1, *[1] * len(shape)), 0, rows)
 
     def state_slots(self, name: str, shape: tuple[int, ...]) -> Value:
         """The graph's state that holds a recurrent state in all slots, [slots, *shape].
 
         It serves an op that updates the rows `batch.slots` in place, which needs no `state` or `set_state`.
         """
-        return self.graph.state(name, (1, *shape))
+        self.layout = self.layout._replace(has_recurrent_state=True)
+        return self.graph.state(name, (self.layout.sequences, *shape))
 
     def set_state(self, name: str, value: Value) -> None:
         """Keep the recurrent state that each sequence ends this step with, [sequences, *shape]."""
-        self.graph.update(self.graph.states[name], value)
+        rows = self.graph.states[name]
+        self.graph.update(rows, ops.scatter(rows, self.batch.slots, value) if rows.shape[0] != 1 else value)
 
     def select_outputs(self, x: Value) -> Value:
         """The rows of [tokens, ...] whose logits are wanted."""
-        return narrow(x, 0, self._seq - self._keep, self._keep)
+        return ops.take(x, self._output_rows, 0)
 
-    def _append(self, name: str, new: Value | None) -> Value:
-        """Append keys or values to one tensor of the cache, and return its filled part, heads first."""
-        if new is not None:
-            cache = self.graph.state(name, (new.shape[1], self.capacity, new.shape[2]))
-            self.graph.update(cache, ops.scatter(cache, self.batch.positions, new.swapaxes(0, 1), axis=1))
-        return narrow(self.graph.updates[name], 1, 0, self._length)
+    def _append(self, name: str, new: Value, window: int | None) -> None:
+        """Write keys or values, [tokens, kv_heads, head_dim], to their pages in the cache's dtype."""
+        table, slot_mapping = pool_inputs(window)
+        if window not in self.layout.windows:
+            self.layout = self.layout._replace(windows=(*self.layout.windows, window))
+            self.graph.input(table, (self._rows, "pages"), "int32")
+            self.graph.input(slot_mapping, ("seq",), "int32")
+        slots = self.layout.sequences * self.layout.pages_per_sequence(window) * PAGE_SIZE
+        parts = _quantized(new) if self._kv_dtype == "q8_0" else [new.astype(self._kv_dtype)]
+        for key, part in zip((name, f"{name}.scales"), parts):
+            pool = self.graph.state(key, (part.shape[1], slots, part.shape[2]), part.dtype)
+            self.graph.update(
+                pool, ops.scatter(pool, self.graph.inputs[slot_mapping], part.swapaxes(0, 1), 1)
+            )
+
+
+def _quantized(x: Value) -> list[Value]:
+    """Keys or values as int8, and the float16 scale of each 32 features, as GGML's Q8_0 has them."""
+    *outer, head_dim = x.shape
+    padding = -head_dim % SCALE_GROUP
+    padded = ops.pad(x, [(0, 0), (0, 0), (0, padding)]) if padding else x
+    groups = padded.reshape(*outer, padded.shape[-1] // SCALE_GROUP, SCALE_GROUP)
+    scales = abs(groups).max(-1, keepdims=True) / 127
+    quants = ops.round(groups * ops.where(scales == 0, 0, 1 / scales)).astype(DType.int8)
+    return [
+        quants.reshape(padded.shape)[..., :head_dim],
+        scales.reshape(groups.shape[:-1]).astype(DType.float16),
+    ]

@@ -11,6 +11,12 @@ QWEN3_5 = {
     "layer_types": [LINEAR, FULL],
     "mtp_num_hidden_layers": 1,
 }
+EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 VARIANTS = {
     "lfm2": ("lfm2", LFM2 | {"full_attn_idxs": [1], "block_ffn_dim_multiplier": 1.3}),
@@ -25,6 +31,7 @@ VARIANTS = {
         },
     ),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | EXPERTS),
     "qwen3_5 with equal head counts": (
         "qwen3_5_text",
         QWEN3_5

@@ -1,5 +1,7 @@
 """Tests that a matmul or convolution computed in shards equals the unsharded op."""
 
+import itertools
+
 import numpy as np
 import pytest
 from testing_utils import assert_close, random_array
@@ -9,6 +11,7 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import verify
 from shoal.ir.sizes import evaluate
+from shoal.ops.experts import grouped_matmul
 from shoal.plan.multi_device_executable import MultiDeviceExecutable, sharded_steps
 from shoal.plan.partition.op_sharding import OpShard, OpSharding, shard_ops, shardable_factors, unit_count
 from shoal.runtime import profiling
@@ -34,6 +37,14 @@ def random_conv(rng, graph):
     return ops.conv(x, w, stride=stride, padding=padding, dilation=dilation, groups=groups), {"m": batch}
 
 
+def random_experts(rng, graph):
+    m, active, experts, n, blocks = rng.integers(1, 5, 5).tolist()
+    x = graph.input("x", ("m", active if rng.random() < 0.5 else 1, 32 * blocks))
+    weight = Weight(random_array(rng, (experts, n, 32 * blocks), "bfloat16"))
+    ids = ops.broadcast_to(ops.argmax(x[:, :, :experts], -1), (x.shape[0], active))
+    return grouped_matmul(x, weight.elements(weight.declare(graph, "w")), ids), {"m": m}
+
+
 def random_sharding(rng, factor, units):
     bounds = [0, *sorted(set(rng.integers(1, units + 1, 3).tolist()) | {units})]
     return OpSharding(factor, tuple(OpShard(n % 2, int(count)) for n, count in enumerate(np.diff(bounds))))
@@ -44,8 +55,10 @@ def on_two_devices(graph, shardings, device):
     return sh.Program(graph, MultiDeviceExecutable(graph, sharded_steps(graph, shardings, workers)))
 
 
-@pytest.mark.parametrize("build", [random_matmul, random_conv])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    ("build", "seed"),
+    [*itertools.product([random_matmul, random_conv], range(40)), (random_experts, 0), (random_experts, 1)],
+)
 def test_sharded_ops_equal_the_unsharded_ones(graph, build, seed):
     rng, reference = np.random.default_rng(seed), sh.Session("reference")
     result, sizes = build(rng, graph)

@@ -5,6 +5,7 @@ from planner_fixtures import DIAL_UP, ETHERNET, FAST, MIB, device
 
 import shoal as sh
 from shoal import ops
+from shoal.ops.experts import grouped_matmul
 from shoal.plan.cost.cost_model import CostModel
 from shoal.plan.partition.shard_chooser import ShardWorker, choose_sharding
 
@@ -92,3 +93,13 @@ def test_nothing_is_guessed():
     assert "add is not a matmul" in choice((4,), (4,), worker(), build=ops.add).reason
     decision = choice((4096, 4096), (4096, 4096), worker(1e4), local=worker(calibration="uncalibrated"))
     assert decision.sharding is None and "nothing to compare with" in decision.reason
+
+
+def test_all_experts_must_fit_though_a_token_reads_two():
+    def route(x, w):
+        return grouped_matmul(x, w, [[0, 1]])
+
+    shapes, memory = ((1, 1, 1024), (64, 1024, 1024)), 160 * MIB
+    decision = choice(*shapes, worker(memory=memory), local=LOCAL._replace(memory=memory), build=route)
+    assert len(decision.sharding.shards) == 2 and "it needs 256" in decision.reason
+    assert decision.seconds < 2 * decision.local_seconds

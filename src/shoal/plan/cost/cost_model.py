@@ -142,6 +142,17 @@ class CostModel:
             return min(elements * self._bytes_per_element(value), self.evaluate(source.type.nbytes))
         return min(elements, self.evaluate(source.size)) * value.dtype.itemsize
 
+    def unread_bytes(self, node: Node) -> float:
+        """The bytes of a node's operands that take memory but no time: the experts that no token reads."""
+        if not isinstance(node.op, GroupedMatmul):
+            return 0
+        weights = node.inputs[1]
+        return self.stored_bytes(weights) * (1 - self._experts_read(node) / self.evaluate(weights.shape[0]))
+
+    def _experts_read(self, node: Node) -> float:
+        _, weights, ids = node.inputs
+        return experts_read(*map(self.evaluate, (weights.shape[0], *ids.shape)))
+
     def op_costs(self, node: Node) -> list[OpCost]:
         """The costs of the steps that compute a node, or none if it is free, as a view is.
 
@@ -182,10 +193,9 @@ class CostModel:
             if y.shape[1] == 1 and op.groups > 1:  # a depthwise convolution does not run as a matmul
                 return OpCost(elements, per_element, nbytes)
         elif isinstance(op, GroupedMatmul):
-            experts, n, k = map(self.evaluate, y.shape)
-            read = experts_read(experts, *map(self.evaluate, result.shape[:2]))
-            kind, m = self._weight_kind(y), round(elements / n / read)
-            nbytes -= self.stored_bytes(y) * (1 - read / experts)
+            n, k = map(self.evaluate, y.shape[1:])
+            kind, m = self._weight_kind(y), round(elements / n / self._experts_read(node))
+            nbytes -= self.unread_bytes(node)
         else:
             kind = "integer" if isinstance(op, IntegerMatmul) else self._weight_kind(y)
             k, n = map(self.evaluate, y.shape[-2:])

@@ -67,10 +67,11 @@ def choose_sharding(node: Node, model: CostModel, workers: Sequence[ShardWorker]
         return ShardDecision(None, f"It is not sharded: {reason}.", left_out=left_out)
     rankable = {index: worker for index, worker in enumerate(workers) if index not in left_out}
     cost, local = costs[0], workers[0]
-    local_seconds, fits = op_seconds(cost, local.device), cost.nbytes <= local.memory
+    needed = cost.nbytes + model.unread_bytes(node)
+    local_seconds, fits = op_seconds(cost, local.device), needed <= local.memory
     options = [_ShardSizer(node, cost, model, factor).best(rankable) for factor in factors]
     best = min(filter(None, options), key=lambda option: option[0], default=None)
-    shortage = f"it needs {format_bytes(cost.nbytes)}, and the local device has {format_bytes(local.memory)}"
+    shortage = f"it needs {format_bytes(needed)}, and the local device has {format_bytes(local.memory)}"
     if best is None or (fits and not best[0] < local_seconds):
         why = "no split is faster" if len(rankable) > 1 else "no other worker can be ranked"
         why = why if fits else f"{shortage}, but no split fits either"
@@ -94,6 +95,7 @@ class _ShardSizer:
             for x, axis in zip(node.inputs, factor.operands)
         ]
         self._result_bytes = model.evaluate(node.outputs[0].type.nbytes)
+        self._unread_bytes = model.unread_bytes(node)
 
     def best(self, workers: dict[int, ShardWorker]) -> tuple[float, OpSharding] | None:
         """The fastest sharding and its time, or None if none fits or the local worker should do it all.
@@ -147,7 +149,8 @@ class _ShardSizer:
             max(round(size * fraction), 1) if axis == _GEMM_AXES[self._factor.name] else size
             for axis, size in enumerate(cost.shape)
         )
-        shard = cost._replace(flops_each=cost.flops_each * fraction, nbytes=weights + moved, shape=(m, k, n))
+        nbytes = weights + moved - self._unread_bytes * fraction
+        shard = cost._replace(flops_each=cost.flops_each * fraction, nbytes=nbytes, shape=(m, k, n))
         moved += 0 if worker.holds_weights else weights
         transfer = worker.link.seconds(moved) + worker.link.latency_seconds
         return transfer + worker.device.run_overhead(moved) + op_seconds(shard, worker.device)

@@ -65,7 +65,10 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
         if outline:
             stored = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
             dtype = DType[stored] if stored in ("float16", "bfloat16") else DType.float32
-            weights = {key: placeholder_weight(shape, dtype) for key, shape in architecture.shapes().items()}
+            weights = {
+                key: placeholder_weight(shape, dtype, architecture.hf_format(key))
+                for key, shape in architecture.shapes().items()
+            }
             return ModelCheckpoint(architecture, weights, stop_ids, read_tokenizer, read_template)
         for name in from_hf.FILES:  # fetching the tokenizer with the weights lets later loads work offline
             folder.fetch_if_exists(name)

@@ -42,6 +42,8 @@ class Decoder:
     """Whether llama.cpp's converter permutes the rows of Q and K, so that RoPE rotates adjacent features."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The values that transformers assumes for keys that config.json leaves out."""
+    gguf_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The values of keys that the family's GGUF files leave out, without the architecture's prefix."""
     gguf_keys: ClassVar[Mapping[str, str]] = {
         "hidden_size": "embedding_length",
         "intermediate_size": "feed_forward_length",
@@ -156,6 +158,10 @@ class Decoder:
         """Rearrange the tensors of a transformers checkpoint, where they differ from GGUF's by more than
         `hf_names`. The result keeps transformers' naming."""
         return tensors
+
+    def hf_format(self, name: str) -> str | None:
+        """The block format that config.json implies for a weight, so that a plan needs no download."""
+        return None
 
     def forward(self, w: Params, cache: Cache) -> Value:
         """The logits of one step, [rows, vocab_size]."""

@@ -90,7 +90,8 @@ def from_gguf(
     }
 
     def config_for(family: type[Decoder]) -> Config:
-        return Config({**metadata, **implied}, f"{name}.", family.gguf_keys, tensors)
+        defaults = {f"{name}.{key}": value for key, value in family.gguf_defaults.items()}
+        return Config({**defaults, **metadata, **implied}, f"{name}.", family.gguf_keys, tensors)
 
     matching = [x for x in FAMILIES if x.gguf_architecture == name and x.matches_gguf(config_for(x))]
     family = max(matching, key=lambda family: len(family.__mro__))  # the most specific one

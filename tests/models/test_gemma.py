@@ -11,14 +11,30 @@ from safetensors.numpy import load_file, save_file
 
 import shoal as sh
 from shoal import llm
+from shoal.formats import gguf
+from shoal.ir import DType
 from shoal.llm import loading
 from shoal.models import registry
+from shoal.models.params import placeholder_weight
 from shoal.plan.cost.cost_model import CostModel
 
 IDS = tiny.token_ids(40)
 GEMMA3 = VARIANTS["gemma3"][1] | {"final_logit_softcapping": None}
 GEMMA4 = VARIANTS["gemma4 with shared KV and per-layer embeddings"][1]
 K_EQ_V = VARIANTS["gemma4 with K = V"][1] | {"hidden_size_per_layer_input": 0}
+GEMMA4_26B = {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 pytestmark = pytest.mark.filterwarnings("error:the model's configuration has unknown keys")
 
@@ -132,3 +148,13 @@ def test_a_token_reads_one_row_of_the_packed_per_layer_table(tmp_path):
 def test_impossible_gemma4_settings_are_refused(settings, message):
     with pytest.raises(sh.ShoalError, match=message):
         registry.from_config({"model_type": "gemma4_text", **settings})
+
+
+@pytest.mark.real_model
+def test_the_metadata_of_a_published_gemma4_file(llama_cpp_source):
+    metadata, _ = gguf.read_shards(str(llama_cpp_source / "models/ggml-vocab-gemma-4.gguf"))
+    config = transformers.Gemma4TextConfig(**GEMMA4_26B)
+    shapes = registry.from_config(config.to_dict()).shapes()
+    model, _ = registry.from_gguf(metadata, {x: placeholder_weight(shapes[x], DType.float16) for x in shapes})
+    assert model.shapes() == shapes
+    assert model.windows == [1024 if kind == "sliding_attention" else None for kind in config.layer_types]

@@ -25,8 +25,10 @@ from shoal.kernels.cpu.loops import POLL_ARGUMENT
 from shoal.kernels.cpu.schedule_selection import cpu_schedule
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.base import Template
-from shoal.system import require_memory
+from shoal.system import release_pages, require_memory
 from shoal.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES, discard_pages, zero_bytes
+
+_COPY_CHUNK_BYTES = 64 << 20
 
 
 class PlanSizes:
@@ -151,10 +153,22 @@ class WeightAllocator:
         else:  # a param was set again, and other programs may still read the weight's old memory
             block = zero_bytes(size, huge_pages=size >= 4 * HUGE_PAGE_BYTES)
         weight = block.view(buffer.dtype.numpy)
-        np.copyto(weight.reshape(array.shape), array)
+        _copy_weight(weight.reshape(array.shape), array)
         if size >= PAGE_BYTES:
             weakref.finalize(weight, _free_pages, block).atexit = False
         return weight
+
+
+def _copy_weight(destination: Array, source: Array) -> None:
+    """Copy a weight. A large one that is mapped from a file, such as an embedding table, goes in chunks whose
+    pages are then dropped, so that it is never in memory twice."""
+    if source.nbytes <= _COPY_CHUNK_BYTES or not source.flags.c_contiguous:
+        np.copyto(destination, source)
+        return
+    step = _COPY_CHUNK_BYTES // source.itemsize
+    for start in range(0, source.size, step):
+        np.copyto(destination.reshape(-1)[start : start + step], source.reshape(-1)[start : start + step])
+        release_pages(source)
 
 
 def _free_pages(block: Array) -> None:

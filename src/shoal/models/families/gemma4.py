@@ -163,7 +163,7 @@ class Gemma4(Gemma3):
         projected = w.linear("per_layer_model_proj", self.hidden_size, layers * size)(x)
         embedded, projected = (y.reshape(x.shape[0], layers, size) for y in (embedded, projected))
         projected = w.rms_norm("per_layer_proj_norm", size)(projected * float(self.hidden_size**-0.5))
-        return (projected + embedded * float(size**0.5)) * 0.5**0.5
+        return (projected + embedded * float(size**0.5)) * float(0.5**0.5)
 
     def gate_layer_input(self, w: Params, x: Value, layer_input: Value) -> Value:
         size = self.hidden_size_per_layer_input

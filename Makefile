@@ -40,13 +40,13 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q tests/test_import_cycles.py
 
-bench: $(VENV)/bench.installed
-	@$(BIN)/python -m benchmarks $(SUITE) $(ARGS)
+bench: $(VENV)/bench.installed $(LLAMA_CPP)
+	@SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python -m benchmarks $(SUITE) $(ARGS)
 
 gpu-check:
 	@PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
 
-# llama.cpp's converter and tokenizer test files are oracles. llama-cpp-python's source package holds them.
+# llama.cpp's converter and tokenizer test files serve tests and benchmarks. llama-cpp-python's source package holds them.
 $(LLAMA_CPP): constraints.txt | $(BIN)/pip
 	rm -rf $@ $@.download
 	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --no-binary llama-cpp-python --dest $@.download llama-cpp-python

@@ -6,6 +6,7 @@ import importlib
 import json
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from benchmarks import chart, machine
 from benchmarks.fresh_process import empty_cache
@@ -18,6 +19,7 @@ SUITES = {
     "training": "training",
     "pytorch": "pytorch",
     "llm": "llm",
+    "llm-large": "llm.large",
     "mesh": "mesh",
     "tensor": "tensor_parallel",
     "planning": "planning",
@@ -29,7 +31,10 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}; all by default. llm-large:PART runs one table of that suite",
     )
     parser.add_argument("--quick", action="store_true", help="a smoke test: a few cases, one round each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
@@ -41,16 +46,20 @@ def main() -> None:
         help="where to write the chart of headline speedups",
     )
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    chosen = [name.partition(":")[::2] for name in options.suites or SUITES]
+    if unknown := {suite for suite, _ in chosen} - set(SUITES):
         parser.error(f"there is no suite {min(unknown)!r}: choose from {', '.join(SUITES)}")
     machine.pin_to_cores()
+    for suite, part in chosen:
+        if part and part not in (parts := getattr(_module(suite), "PARTS", {})):
+            parser.error(f"{suite} has no part {part!r}: its parts are {', '.join(parts) or 'not named'}")
     description, tables = machine.description(), []
     print(description + (" A quick run: the timings are rough." if options.quick else ""), flush=True)
     with empty_cache():
-        for suite in options.suites or SUITES:
+        for suite, part in chosen:
             ratios: dict[str, float] = {}
-            module = importlib.import_module(f"benchmarks.{SUITES[suite]}")
-            for table in module.run(QUICK if options.quick else FULL):
+            module, config = _module(suite), QUICK if options.quick else FULL
+            for table in [module.PARTS[part](config)] if part else module.run(config):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append({"suite": suite, **dataclasses.asdict(table)})
                 ratios |= chart.headlines(table)
@@ -58,7 +67,11 @@ def main() -> None:
                     record = {"machine": description, "quick": options.quick, "tables": tables}
                     options.json.write_text(json.dumps(record, indent=1))
             if not options.quick:
-                chart.update(options.chart, suite, ratios, SUITES)
+                chart.update(options.chart, suite, ratios, SUITES, is_partial=bool(part))
+
+
+def _module(suite: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.{SUITES[suite]}")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,13 @@ def headlines(table: Table) -> dict[str, float]:
     return {cell.headline: cell.value for cell in cells if isinstance(cell, Metric) and cell.headline}
 
 
-def update(path: Path, suite: str, measured: Mapping[str, float], order: Iterable[str]) -> None:
+def update(
+    path: Path, suite: str, measured: Mapping[str, float], order: Iterable[str], *, is_partial: bool = False
+) -> None:
+    """Replace a suite's bars, or if only a part of the suite ran, those that it measured."""
     record = path.with_suffix(".json")
-    known = (json.loads(record.read_text()) if record.exists() else {}) | {suite: dict(measured)}
+    known = json.loads(record.read_text()) if record.exists() else {}
+    known[suite] = {**(known.get(suite, {}) if is_partial else {}), **measured}
     if ratios := {label: ratio for name in order for label, ratio in known.get(name, {}).items()}:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(record) as scratch:

@@ -4,56 +4,58 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
-
-import numpy as np
 
 from benchmarks import THREADS
-from benchmarks.llm.gguf_files import KINDS, REPOSITORY, gguf_path
+from benchmarks.llm.gguf_files import SMOLLM2_135M, gguf_path
 from benchmarks.llm.llama_cpp_baseline import SETTINGS, LlamaCpp
 from benchmarks.llm.memory_bandwidth import ReadLoop
+from benchmarks.llm.workloads import (
+    BASELINE,
+    CAPACITY,
+    LONG_CONTEXT,
+    PROMPT,
+    STEPS,
+    WINDOW,
+    Engine,
+    check_logits,
+    decode,
+    open_model,
+    perplexities,
+    prefill,
+)
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.report import PERCENT, RATIO, Metric, Row, Table
-from benchmarks.timing import Runner, TimingConfig, relative_error, time_interleaved
-from shoal import llm
-from shoal.ir import Array
+from benchmarks.timing import Runner, TimingConfig, time_interleaved
 from shoal.llm import checkpoint
-from shoal.llm.runner import ModelRunner
 
-_BASELINE, _READS = "llama.cpp", "reads"
+_READS = "reads"
+_KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M")
 _TARGETS = {"BF16": 1.2, "Q8_0": 1.2, "Q4_0": 1.2, "Q4_K_M": None}
-_PROMPT, _LONG_CONTEXT, _STEPS = 256, 2048, 32
-_CAPACITY = _LONG_CONTEXT + 256
-_WINDOW = 512
 _TUNING_ROUNDS = 2
 """The rounds spent finding llama.cpp's fastest setting, which is then timed against Shoal."""
-_MAX_LOGIT_ERROR = 0.15
-"""A loose bound, since Shoal and llama.cpp quantise activations differently. Perplexity is the fine check."""
-_TEXT = topics["types"] + topics["compound"]
 _COMMAND_PROMPT, _COMMAND_TOKENS = "Once upon a time", 64
 _MEMORY_ALLOWANCE = 300e6
 
 
 def run(config: TimingConfig) -> Iterator[Table]:
-    kinds, read_loop = ("Q4_0",) if config.quick else KINDS, ReadLoop()
+    kinds, read_loop = ("Q4_0",) if config.quick else _KINDS, ReadLoop()
     yield Table(
         "Language models",
-        f"Tokens a second for SmolLM2-135M; a decode is {_STEPS} tokens. llama.cpp runs in {len(SETTINGS)} "
+        f"Tokens a second for SmolLM2-135M; a decode is {STEPS} tokens. llama.cpp runs in {len(SETTINGS)} "
         "settings, and its best is shown. GB/s count the weights alone, and the bandwidth is that of a loop "
         "of reads timed in the same rounds. Weights that stay in cache can take the share past 100%.",
         [row for kind in kinds if kind in _TARGETS for row in _speeds(kind, read_loop, config)],
     )
     yield Table(
         "Perplexity",
-        f"On Python's language reference, in windows of {_WINDOW} tokens.",
-        [_perplexities(kind, 1 if config.quick else 4) for kind in kinds],
+        f"On Python's language reference, in windows of {WINDOW} tokens.",
+        [{"File": kind, **perplexities(gguf_path(kind), 1 if config.quick else 4)} for kind in kinds],
     )
     models = {kind: str(gguf_path(kind)) for kind in kinds if _TARGETS.get(kind)}
     yield Table(
@@ -62,40 +64,35 @@ def run(config: TimingConfig) -> Iterator[Table]:
         "the weights, plus the part of the KV cache that is filled, plus 300 MB.",
         [
             _command(*pair, config)
-            for pair in (models | ({} if config.quick else {"safetensors": REPOSITORY})).items()
+            for pair in (models | ({} if config.quick else {"safetensors": SMOLLM2_135M.repository})).items()
         ],
     )
 
 
-def _open(kind: str) -> tuple[llm.Model, ModelRunner, list[int]]:
-    model = llm.load(gguf_path(kind), "cpu", THREADS, context=_CAPACITY)
-    return model, model._runner, model.encode(_TEXT)
-
-
 def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Row]:
-    model, runner, tokens = _open(kind)
+    model, runner, tokens = open_model(gguf_path(kind))
     workloads = [
-        (f"prefill of {_PROMPT}", _prefill, _PROMPT, _TARGETS[kind]),
-        (f"decode after {_PROMPT}", _decode, _PROMPT, _TARGETS[kind]),
-        (f"decode after {_LONG_CONTEXT:,}", _decode, _LONG_CONTEXT, None),
+        (f"prefill of {PROMPT}", prefill, PROMPT, _TARGETS[kind]),
+        (f"decode after {PROMPT}", decode, PROMPT, _TARGETS[kind]),
+        (f"decode after {LONG_CONTEXT:,}", decode, LONG_CONTEXT, None),
     ]
     with contextlib.ExitStack() as stack:
         baselines = {
             str(setting): stack.enter_context(
-                contextlib.closing(LlamaCpp(gguf_path(kind), _CAPACITY, setting))
+                contextlib.closing(LlamaCpp(gguf_path(kind), CAPACITY, setting))
             )
             for setting in SETTINGS
         }
-        engines: dict[str, ModelRunner | LlamaCpp] = {SHOAL: runner, **baselines}
+        engines: dict[str, Engine] = {SHOAL: runner, **baselines}
         for label, workload, length, target in workloads[: 2 if config.quick else None]:
-            _check([engine.next_logits(tokens[:length], reuse=False)[0] for engine in engines.values()])
+            check_logits([engine.next_logits(tokens[:length], reuse=False)[0] for engine in engines.values()])
             runners: dict[str, Runner] = {
                 name: functools.partial(workload, engine, tokens, length) for name, engine in engines.items()
             }
             tuning = time_interleaved(
                 {name: runners[name] for name in baselines}, config._replace(rounds=_TUNING_ROUNDS)
             )
-            best, count = min(baselines, key=tuning.__getitem__), _STEPS if workload is _decode else length
+            best, count = min(baselines, key=tuning.__getitem__), STEPS if workload is decode else length
             seconds = time_interleaved(
                 {SHOAL: runners[SHOAL], best: runners[best], _READS: read_loop}, config
             )
@@ -104,13 +101,13 @@ def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Ro
                 "File": kind,
                 "Work": label,
                 SHOAL: Metric(count / seconds[SHOAL]),
-                _BASELINE: Metric(count / seconds[best]),
+                BASELINE: Metric(count / seconds[best]),
                 "Its best setting": best,
                 "Speed over llama.cpp": Metric(
                     seconds[best] / seconds[SHOAL], RATIO, at_least=target, headline=headline
                 ),
             }
-            if workload is _decode:
+            if workload is decode:
                 rate, peak = (
                     model.bytes_per_token * count / seconds[SHOAL],
                     read_loop.nbytes / seconds[_READS],
@@ -118,44 +115,6 @@ def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Ro
                 row |= {"GB/s": Metric(rate / 1e9), "Bandwidth": Metric(peak / 1e9)}
                 row["Share"] = Metric(rate / peak, PERCENT)
             yield row
-
-
-def _prefill(engine: ModelRunner | LlamaCpp, tokens: list[int], length: int) -> None:
-    engine.next_logits(tokens[:length], reuse=False)[0].argmax()
-
-
-def _decode(engine: ModelRunner | LlamaCpp, tokens: list[int], length: int) -> None:
-    """Decode after `length` cached tokens. The tokens come from a fixed text, so engines do equal work."""
-    for end in range(length + 1, length + _STEPS + 1):
-        engine.next_logits(tokens[:end])[0].argmax()
-
-
-def _check(logits: list[Array]) -> None:
-    ours, *theirs = logits
-    if not (error := max(relative_error([ours], [each]) for each in theirs)) < _MAX_LOGIT_ERROR:
-        raise SystemExit(f"the logits differ from llama.cpp's by {error:.2f} of the largest")
-
-
-def _perplexities(kind: str, windows: int) -> Row:
-    _, runner, tokens = _open(kind)
-    texts = [tokens[start : start + _WINDOW] for start in range(0, windows * _WINDOW, _WINDOW)]
-    with contextlib.closing(LlamaCpp(gguf_path(kind), _WINDOW)) as baseline:
-        ours, theirs = (
-            math.exp(statistics.fmean(_loss(engine, text) for text in texts)) for engine in (runner, baseline)
-        )
-    return {
-        "File": kind,
-        SHOAL: Metric(ours, "{:.3f}"),
-        _BASELINE: Metric(theirs, "{:.3f}"),
-        "Difference": Metric(abs(ours / theirs - 1), "{:.2%}", at_most=0.01),
-    }
-
-
-def _loss(engine: ModelRunner | LlamaCpp, tokens: list[int]) -> float:
-    logits = engine.all_logits(tokens)[:-1]
-    logits -= logits.max(-1, keepdims=True)
-    totals = np.exp(logits).sum(-1, dtype=np.float64)
-    return float(np.mean(np.log(totals) - logits[np.arange(len(logits)), tokens[1:]]))
 
 
 def _command(label: str, model: str, config: TimingConfig) -> Row:

@@ -1,84 +1,101 @@
-"""Creates and caches SmolLM2's GGUF files, written by the `gguf` package and quantised by llama.cpp."""
+"""Creates and caches the language models' GGUF files, with llama.cpp's own converter and quantiser."""
 
 from __future__ import annotations
 
-import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from benchmarks.fresh_process import fresh_process
 from benchmarks.llm import llama_cpp_baseline
 from benchmarks.pretrained_models import EXPORTS
 from shoal.formats import hub
+from shoal.formats.hf_checkpoint import CONFIG, HfCheckpoint
 from shoal.system import atomic_path
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M")
+UNQUANTIZED = "BF16"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
-def gguf_path(kind: str) -> Path:
-    path = EXPORTS / f"smollm2-135m-{kind}.gguf"
-    if not path.exists():
-        EXPORTS.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as scratch:
-            if kind == "BF16":
-                _convert(scratch)
-            else:
-                llama_cpp_baseline.quantize(gguf_path("BF16"), scratch, kind)
+@dataclass(frozen=True, eq=False)
+class LanguageModel:
+    name: str
+    repository: str
+    """The Hugging Face repository of the model, or for a model with random weights, of its tokenizer."""
+    random_config: dict[str, Any] | None = None
+    """The configuration of a model that has random weights."""
+
+
+SMOLLM2_135M = LanguageModel("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SMOLLM2_1_7B = LanguageModel("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+GRANITE = LanguageModel("Granite-3.1-1B-A400M", "ibm-granite/granite-3.1-1b-a400m-instruct")
+QWEN3_5 = LanguageModel(
+    "Qwen3.5-0.8B-random",
+    SMOLLM2_135M.repository,
+    {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+)
+
+
+def gguf_path(kind: str, model: LanguageModel = SMOLLM2_135M, *, pure: bool = False) -> Path:
+    """A model's file in one of llama.cpp's mixes. In a `pure` file, all matrices have the mix's main type."""
+    path = EXPORTS / f"{model.name.lower()}-{kind}{'-pure' * pure}.gguf"
+    if path.exists():
+        return path
+    unquantized = None if kind == UNQUANTIZED else gguf_path(UNQUANTIZED, model)
+    print(f"writing {path}", file=sys.stderr)
+    EXPORTS.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as scratch:
+        if unquantized:
+            llama_cpp_baseline.quantize(unquantized, scratch, kind, pure=pure)
+        elif model.random_config:
+            with tempfile.TemporaryDirectory(dir=EXPORTS) as folder, fresh_process() as process:
+                process.submit(_save_random_model, model, folder).result()
+                _convert(Path(folder), scratch, "--no-mtp")  # it has no head for multi-token prediction
+        else:
+            _convert(_download(model.repository), scratch)
     return path
 
 
-def _convert(path: Path) -> None:
-    """Convert SmolLM2's Hugging Face checkpoint to a BF16 GGUF file, as llama.cpp's converter would."""
-    import gguf
-    import ml_dtypes  # noqa: F401  (importing it registers bfloat16 with NumPy)
-    from safetensors.numpy import load_file
-
-    config, tokenizer, tokenizer_config = (
-        json.loads(_fetch(f"{name}.json").read_bytes())
-        for name in ("config", "tokenizer", "tokenizer_config")
-    )
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name(REPOSITORY)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_rope_dimension_count(config["hidden_size"] // heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-
-    ids, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
-    tokens = sorted(ids, key=ids.get)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if x in special else gguf.TokenType.NORMAL for x in tokens]
-    )
-    writer.add_token_merges(tokenizer["model"]["merges"])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer_config["chat_template"])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for original, array in load_file(_fetch("model.safetensors")).items():
-        name = str(names.get_name(original, try_suffixes=[".weight"]))
-        if count := {"attn_q": heads, "attn_k": kv_heads}.get(name.split(".")[-2]):
-            array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-        if array.ndim == 1:
-            writer.add_tensor(name, array.astype("float32"))
-        else:
-            writer.add_tensor(name, array.view("uint8"), raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def _convert(folder: Path, path: Path, *options: str) -> None:
+    script = Path(os.environ.get("SHOAL_LLAMA_CPP", EXPORTS.parent / "llama.cpp"), "convert_hf_to_gguf.py")
+    if not script.exists():
+        raise SystemExit(f"{script} is missing: `make bench` downloads llama.cpp's source")
+    command = [sys.executable, str(script), str(folder), f"--outfile={path}", "--outtype=bf16", *options]
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"llama.cpp could not convert {folder}:\n{result.stderr[-2000:]}")
 
 
-def _fetch(name: str) -> Path:
-    return hub.resolve(f"{hub.SCHEME}{REPOSITORY}/{name}")
+def _download(repository: str) -> Path:
+    """Download a model's weights and tokenizer, and return their folder."""
+    config = f"{hub.SCHEME}{repository}/{CONFIG}"
+    HfCheckpoint(config).weights()
+    for name in _TOKENIZER_FILES:
+        hub.resolve_beside(config, name)
+    return hub.resolve(config).parent
+
+
+def _save_random_model(model: LanguageModel, folder: str) -> None:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**model.random_config or {})
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    for name in _TOKENIZER_FILES:  # the converter pads the vocabulary to the model's size
+        shutil.copyfile(hub.resolve(f"{hub.SCHEME}{model.repository}/{name}"), Path(folder, name))

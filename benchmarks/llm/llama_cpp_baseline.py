@@ -1,9 +1,12 @@
-"""The llm suite's baseline: llama.cpp, called through llama-cpp-python's low-level C bindings."""
+"""The llm suites' baseline: llama.cpp, called through llama-cpp-python's low-level C bindings."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import ctypes
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +33,21 @@ llama_cpp.llama_log_set(_SILENCE, None)
 llama_cpp.llama_backend_init()
 
 
-def quantize(source: Path, destination: Path, kind: str) -> None:
+def quantize(source: Path, destination: Path, kind: str, *, pure: bool = False) -> None:
     settings = llama_cpp.llama_model_quantize_default_params()
+    settings.pure = pure
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(settings)):
         raise SystemExit(f"llama.cpp could not quantise {source} to {kind}")
+
+
+def _options(capacity: int, setting: Setting) -> Any:
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx = options.n_batch = capacity
+    options.n_threads = options.n_threads_batch = THREADS
+    options.flash_attn_type = int(setting.flash_attention)
+    options.type_k = options.type_v = getattr(llama_cpp, f"GGML_TYPE_{setting.cache}")
+    return options
 
 
 class LlamaCpp:
@@ -46,15 +59,25 @@ class LlamaCpp:
         )
         if not self._model:
             raise SystemExit(f"llama.cpp could not load {path}")
-        options = llama_cpp.llama_context_default_params()
-        options.n_ctx = options.n_batch = capacity
-        options.n_threads = options.n_threads_batch = THREADS
-        options.flash_attn_type = int(setting.flash_attention)
-        options.type_k = options.type_v = getattr(llama_cpp, f"GGML_TYPE_{setting.cache}")
-        self._context = llama_cpp.llama_init_from_model(self._model, options)
-        self._memory = llama_cpp.llama_get_memory(self._context)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        self._cached = 0
+        self._new_context(_options(capacity, setting))
+
+    @contextlib.contextmanager
+    def trial(self, capacity: int, setting: Setting, length: int) -> Iterator[LlamaCpp]:
+        """This model in another setting, with `length` placeholders in its cache, for timing only.
+
+        The placeholders take almost no time, because a callback ends their graph after its first node.
+        """
+        trial, options, is_filling = copy.copy(self), _options(capacity, setting), True
+        callback = llama_cpp.ggml_backend_sched_eval_callback(lambda node, asks, _: is_filling and asks)
+        options.cb_eval = callback
+        trial._new_context(options)
+        try:
+            trial._run([0] * length, 0, keep=1)
+            is_filling = False
+            yield trial
+        finally:
+            llama_cpp.llama_free(trial._context)
 
     def all_logits(self, tokens: list[int]) -> Array:
         return self._run(tokens, 0, keep=len(tokens)).copy()
@@ -68,9 +91,16 @@ class LlamaCpp:
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 
+    def _new_context(self, options: Any) -> None:
+        self._context = llama_cpp.llama_init_from_model(self._model, options)
+        if not self._context:
+            raise SystemExit("llama.cpp could not create a context")
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        self._cached = 0
+
     def _run(self, tokens: list[int], past: int, keep: int) -> Array:
-        if past < self._cached:
-            llama_cpp.llama_memory_seq_rm(self._memory, 0, past, -1)
+        if past < self._cached and not llama_cpp.llama_memory_seq_rm(self._memory, 0, past, -1):
+            raise SystemExit("llama.cpp could not rewind its cache")
         ids: Any = (llama_cpp.llama_token * len(tokens))(*tokens)
         batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
         if keep > 1:

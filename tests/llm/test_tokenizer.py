@@ -51,7 +51,7 @@ def test_a_byte_level_vocabulary_encodes_as_its_original():
 )
 def test_the_named_pre_tokenizer_cuts_the_words(name, words):
     text = "".join(words)
-    cuts = byte_level(pre=name)._inner.pre_tokenizer.pre_tokenize_str(text)
+    cuts = byte_level(pre=name).inner.pre_tokenizer.pre_tokenize_str(text)
     assert [text[start:stop] for _, (start, stop) in cuts] == words
 
 
@@ -120,7 +120,7 @@ def test_a_text_of_many_windows_encodes_as_it_does_whole(sentence_piece, monkeyp
         parts[i] * rng.choice([1, 2, 3, 300], p=[0.6, 0.2, 0.19, 0.01]) for i in rng.integers(10, size=3000)
     )
     for tokenizer in (sentence_piece[0], byte_level(), byte_level(pre="llama-bpe"), byte_level(pre="qwen2")):
-        assert tokenizer.encode(text)[1:] == tokenizer._inner.encode(text).ids
+        assert tokenizer.encode(text)[1:] == tokenizer.inner.encode(text).ids
 
 
 def test_a_run_that_cannot_be_cut_has_a_limit(monkeypatch):

@@ -23,6 +23,7 @@ from shoal.cli import (
     options,
     plan,
     progress_bars,
+    quantize,
     run,
 )
 from shoal.errors import ShoalError
@@ -64,7 +65,7 @@ def _app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     _add_commands(app, None, run.run, bench.bench, inspect.inspect, compile.compile, devices.devices)
-    _add_commands(app, "Language models", generate.generate, chat.chat)
+    _add_commands(app, "Language models", generate.generate, chat.chat, quantize.quantize)
     _add_commands(app, "Planning", calibrate.calibrate, plan.plan)
     _add_commands(app, "Across machines", node.node)
     mesh = typer.Typer(no_args_is_help=True, help="Test and benchmark a mesh of machines.")

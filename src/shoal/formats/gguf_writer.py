@@ -33,7 +33,7 @@ def write(
 ) -> None:
     """Write a GGUF file in which each tensor has the type that `types` names.
 
-    A metadata value is a number, a str, a list of str, an array, or bytes that `gguf.encoded_metadata`
+    A metadata value is a number, a str, a list of either, an array, or bytes that `gguf.encoded_metadata`
     returned. `rearrange` is applied to each tensor just before it is written, and must keep its shape.
     """
     header, offset = [gguf.MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))], 0
@@ -66,6 +66,8 @@ def _value(value: Any) -> bytes:
         return value
     if isinstance(value, str):
         return struct.pack("<I", gguf.STRING) + _string(value)
+    if isinstance(value, list) and value and not isinstance(value[0], str):
+        value = np.array(value, _SCALAR_DTYPES[type(value[0])])
     if isinstance(value, list):
         return struct.pack("<IIQ", gguf.ARRAY, gguf.STRING, len(value)) + b"".join(map(_string, value))
     if isinstance(value, np.ndarray):

@@ -37,6 +37,8 @@ class ConfigReader:
         self._unread = set(self._values)
         self._unsupported: list[str] = []
         self._sections: list[ConfigReader] = []
+        self.read_values: dict[str, Any] = {}
+        """What each key was last read as, by the name that it was asked for. Defaults are included."""
 
     def __contains__(self, key: str) -> bool:
         return self._aliases.get(key, key) in self._values
@@ -67,6 +69,7 @@ class ConfigReader:
         value = self._read(key, default)
         if type(value) not in (int, float) or not 1e-38 < value < 1e38:
             raise self._invalid(key, "it must be a positive number")
+        self.read_values[key] = float(value)
         return float(value)
 
     def choice(self, key: str, supported: Iterable[T], default: T | None = None) -> T:
@@ -118,7 +121,8 @@ class ConfigReader:
         self.ignore(key)
         if key not in self and default is None:
             raise ShoalError(f"the key {self._stored(key)} is missing")
-        return self._values.get(self._aliases.get(key, key), default)
+        self.read_values[key] = self._values.get(self._aliases.get(key, key), default)
+        return self.read_values[key]
 
     def _stored(self, key: str) -> str:
         """A key's full name in the file."""

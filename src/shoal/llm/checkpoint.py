@@ -40,7 +40,11 @@ def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
 
     With `outline`, safetensors that are not on this machine are replaced by placeholders, and not downloaded.
     """
-    source, is_gguf = model_names.locate(name)
+    return read_located(*model_names.locate(name), outline=outline)
+
+
+def read_located(source: str, is_gguf: bool, *, outline: bool = False) -> ModelCheckpoint:
+    """Read a model from the location that `model_names.locate` found."""
     return _from_gguf(source) if is_gguf else _from_folder(HfCheckpoint(source), outline)
 
 

@@ -26,6 +26,8 @@ class Config(ConfigReader):
     ) -> None:
         super().__init__(values, prefix, aliases)
         self.is_gguf = tensors is not None
+        self.is_permuted = self.is_gguf
+        """Whether the weights are in the order that `Decoder.to_gguf` and llama.cpp's converter give them."""
         self.tensors = dict(tensors or {})
         """A GGUF file's tensors. A reader removes those that hold settings, such as RoPE's factors."""
 

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from shoal import nn, ops
 from shoal.errors import ShoalError
 from shoal.formats.weight_conversion import Weight
@@ -23,6 +25,7 @@ OUTPUT = "output.weight"
 MAX_LAYERS = 4096
 MAX_HEAD_DIM = 4096
 QKV = frozenset({"attn_q", "attn_k", "attn_v"})
+_ROTATED = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm")
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 FAMILIES: list[type[Decoder]] = []
@@ -45,6 +48,8 @@ class Decoder:
     gguf_defaults: ClassVar[Mapping[str, Any]] = {}
     """The values of keys that the family's GGUF files leave out, without the architecture's prefix."""
     gguf_keys: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "attention.value_length": "attention.value_length",
         "hidden_size": "embedding_length",
         "intermediate_size": "feed_forward_length",
         "num_hidden_layers": "block_count",
@@ -105,6 +110,7 @@ class Decoder:
         return True
 
     def __init__(self, config: Config) -> None:
+        self._read_values = config.read_values
         self.vocab_size = config.count("vocab_size")
         self.hidden_size = config.count("hidden_size")
         self.intermediate_size = config.count("intermediate_size")
@@ -133,7 +139,9 @@ class Decoder:
             raise ShoalError(f"its {self.num_attention_heads} heads cannot share {count} KV heads evenly")
 
     def read_rope(self, config: Config) -> rope_config.ScaledRope:
-        return rope_config.read(config, self.head_dim, interleaved=config.is_gguf and self.gguf_interleaved)
+        return rope_config.read(
+            config, self.head_dim, interleaved=config.is_permuted and self.gguf_interleaved
+        )
 
     def read_biases(self, config: Config) -> frozenset[str]:
         """The projections that have a bias according to config.json. In GGUF, the tensors tell."""
@@ -162,6 +170,28 @@ class Decoder:
     def hf_format(self, name: str) -> str | None:
         """The block format that config.json implies for a weight, so that a plan needs no download."""
         return None
+
+    def gguf_settings(self) -> dict[str, Any]:
+        """The metadata that describes a model from transformers, less the architecture's prefix. An entry
+        whose name ends in `.weight` is a tensor of settings.
+
+        Each key of `gguf_keys` that was read gets the attribute of its name, or else the value that was read.
+        """
+        values = {key: getattr(self, key, value) for key, value in self._read_values.items()}
+        if self.experts:
+            values["num_experts"] = self.experts.num_experts
+            values["num_experts_per_tok"] = self.experts.active
+        settings = {self.gguf_keys[key]: value for key, value in values.items() if key in self.gguf_keys}
+        if not any(self.windows):
+            settings.pop(self.gguf_keys["sliding_window"], None)
+        return settings | dict(self.rope.gguf_settings)
+
+    def to_gguf(self, name: str, weight: Weight) -> Weight:
+        """Permute a weight from transformers as llama.cpp's converter does."""
+        if not self.gguf_interleaved or not name.startswith("blk.") or name.split(".")[2] not in _ROTATED:
+            return weight
+        order = np.arange(weight.shape[0]).reshape(-1, 2, self.head_dim // 2).swapaxes(1, 2)
+        return Weight(weight.array[order.reshape(-1)], weight.format)
 
     def forward(self, w: Params, cache: Cache) -> Value:
         """The logits of one step, [rows, vocab_size]."""

@@ -80,7 +80,7 @@ def hf_weights(model: Decoder, tensors: Mapping[str, Weight]) -> dict[str, Weigh
 
 
 def from_gguf(
-    metadata: Mapping[str, Any], tensors: Mapping[str, Weight]
+    metadata: Mapping[str, Any], tensors: Mapping[str, Weight], *, is_permuted: bool = True
 ) -> tuple[Decoder, dict[str, Weight]]:
     """The model that a GGUF file's metadata describes, and its weights."""
     name = _known(metadata.get("general.architecture"), (family.gguf_architecture for family in FAMILIES))
@@ -96,6 +96,7 @@ def from_gguf(
     matching = [x for x in FAMILIES if x.gguf_architecture == name and x.matches_gguf(config_for(x))]
     family = max(matching, key=lambda family: len(family.__mro__))  # the most specific one
     config = config_for(family)
+    config.is_permuted = is_permuted
     config.require({"attention.causal": True})
     model = family(config)
     if not model.experts:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from shoal.nn import RoPE
 _DEFAULT_THETA, _DEFAULT_FULL_THETA = 1e4, 1e6
 _BETA_FAST, _BETA_SLOW = 32, 1
 _ORIGINAL = "original_max_position_embeddings"
+_MAX_DIVISOR = 1e30
+"""The divisor in a GGUF file that stands for a frequency of zero."""
 
 
 class ScaledRope(NamedTuple):
@@ -27,6 +30,8 @@ class ScaledRope(NamedTuple):
     """The longest sequence that the scaled frequencies support."""
     short: tuple[int, RoPE] | None = None
     """LongRoPE has other frequencies for short contexts. This is the longest such context, and its RoPE."""
+    gguf_settings: Mapping[str, Any] = {}
+    """For a RoPE from config.json, the GGUF metadata and the tensors of divisors that describe it."""
 
     @property
     def unextended_context(self) -> int:
@@ -95,14 +100,18 @@ def from_parameters(
     base = scaling.positive("rope_theta", theta or config.positive("rope_theta", _DEFAULT_THETA))
     frequencies, attention_factor = _inverse_frequencies(base, _rotary_size(size, head_dim)), 1.0
     original = config.count(_ORIGINAL, scaling.count(_ORIGINAL, context))
+    unscaled, gguf = frequencies, dict[str, Any]({"rope.freq_base": base, "rope.dimension_count": size})
     match kind:
         case "proportional":  # the whole head's frequencies, of which all but the highest become zero
             frequencies = frequencies / scaling.positive("factor", 1)
             frequencies[int(fraction * head_dim // 2) :] = 0
+            gguf["rope_freqs.weight"] = _divisors(unscaled, frequencies)
         case "linear":
-            frequencies = frequencies / scaling.positive("factor")
+            frequencies = frequencies / (factor := scaling.positive("factor"))
+            gguf |= {"rope.scaling.type": "linear", "rope.scaling.factor": factor}
         case "llama3":
             frequencies = _llama3(scaling, frequencies)
+            gguf["rope_freqs.weight"] = _divisors(unscaled, frequencies)
         case "yarn" if "long_factor" not in scaling:  # early Phi-3 files call LongRoPE "yarn"
             betas = scaling.positive("beta_fast", _BETA_FAST), scaling.positive("beta_slow", _BETA_SLOW)
             factor, truncate = (
@@ -119,6 +128,15 @@ def from_parameters(
                 )
             attention_factor = scaling.positive("attention_factor", attention_factor)
             scaling.ignore("attn_factor", "finetuned")  # transformers ignores these too
+            gguf |= {
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": factor,
+                "rope.scaling.original_context_length": original,
+                "rope.scaling.yarn_beta_fast": betas[0],
+                "rope.scaling.yarn_beta_slow": betas[1],
+                "rope.scaling.yarn_truncate": truncate,
+                "rope.scaling.attn_factor": attention_factor / _yarn_attention_factor(factor),
+            }
         case "yarn" | "longrope" | "su":
             growth = math.log(max(scaling.positive("factor", context / original), 1), max(original, 2))
             attention_factor = scaling.positive("attention_factor", math.sqrt(1 + growth))
@@ -126,8 +144,14 @@ def from_parameters(
                 RoPE(_divided(frequencies, scaling.get(key, list), key), False, attention_factor)
                 for key in ("short_factor", "long_factor")
             )
-            return ScaledRope(long, context, (original, short))
-    return ScaledRope(RoPE(frequencies, False, attention_factor), context)
+            gguf |= {
+                "rope.scaling.original_context_length": original,
+                "rope.scaling.attn_factor": attention_factor,
+                "rope_factors_long.weight": _divisors(unscaled, long.frequencies),
+                "rope_factors_short.weight": _divisors(unscaled, short.frequencies),
+            }
+            return ScaledRope(long, context, (original, short), gguf)
+    return ScaledRope(RoPE(frequencies, False, attention_factor), context, gguf_settings=gguf)
 
 
 def _from_gguf(config: Config, head_dim: int, interleaved: bool, partial: bool) -> ScaledRope:
@@ -218,6 +242,12 @@ def _divided(frequencies: Array, divisors: Any, name: str) -> Array:
     if array is None or array.shape != frequencies.shape or not (array > 0).all():
         raise ShoalError(f"{name} must be {len(frequencies)} positive numbers")
     return np.asarray(frequencies / array)
+
+
+def _divisors(unscaled: Array, scaled: Any) -> Array:
+    """The factors with which `_divided` turns the `unscaled` frequencies into the `scaled` ones."""
+    with np.errstate(all="ignore"):
+        return np.asarray(np.fmin(unscaled / scaled, _MAX_DIVISOR), np.float32)
 
 
 def _interpolate(unscaled: Array, factor: float, extrapolated: Array) -> Array:

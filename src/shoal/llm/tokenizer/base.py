@@ -58,21 +58,21 @@ class Tokenizer:
         """
         self.named = named
         self._is_byte_level = "ByteLevel" in str(inner.decoder)  # it may be one step of a Sequence
-        self._inner, self._bos_ids, self._bos_in_chat = inner, bos_ids, bos_in_chat
+        self.inner, self._bos_ids, self._bos_in_chat = inner, bos_ids, bos_in_chat
         self._added = inner.get_added_tokens_decoder()
         self._has_lstrip_tokens = any(token.lstrip for token in self._added.values())
 
     @property
     def kind(self) -> str:
         """The tokenizer's algorithm, in words."""
-        model = self._inner.model
+        model = self.inner.model
         fallback = " with byte fallback" * getattr(model, "byte_fallback", False)
         return f"{'byte-level ' * self._is_byte_level}{type(model).__name__}{fallback}"
 
     def spellings(self, tokens: Iterable[int]) -> list[str]:
         """The vocabulary's entries for those of these ids that it has."""
-        size = self._inner.get_vocab_size()
-        return [self._inner.id_to_token(token) or "" for token in tokens if 0 <= token < size]
+        size = self.inner.get_vocab_size()
+        return [self.inner.id_to_token(token) or "" for token in tokens if 0 <= token < size]
 
     def encode(self, text: str) -> list[int]:
         """Tokenize a text. The BOS token appears once, whether or not the text already begins with it."""
@@ -130,20 +130,20 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ShoalError(f"the text is not valid Unicode at character {start + error.start}") from None
         with library_errors():
-            return self._inner.encode(part, add_special_tokens=False)
+            return self.inner.encode(part, add_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
         """The bytes of a token, which may be only part of a UTF-8 character. A special token has none."""
         if token in self._added and self._added[token].special:
             return b""
-        spelling: str = self._inner.id_to_token(token) or ""
+        spelling: str = self.inner.id_to_token(token) or ""
         if self._is_byte_level:
             is_plain = token in self._added or any(each not in _BYTES for each in spelling)
             return spelling.encode() if is_plain else bytes(_BYTES[each] for each in spelling)
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         # Decoders strip the leading space of a text's first token, so the token is decoded after itself.
-        once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
+        once, twice = (str(self.inner.decode([token] * count)) for count in (1, 2))
         return twice[len(once) :].encode()
 
     def pieces(self, tokens: Iterable[int], *, begins_text: bool) -> Iterator[bytes]:
@@ -163,7 +163,7 @@ class Tokenizer:
 
     def ids_named(self, name: str) -> set[int]:
         """A set with the id of a special token such as `eos_token`, which is empty if the model has none."""
-        token = self._inner.token_to_id(self.named.get(name, ""))
+        token = self.inner.token_to_id(self.named.get(name, ""))
         return set() if token is None else {token}
 
 

@@ -17,13 +17,13 @@ from shoal.llm.tokenizer.pre_tokenizers import QWEN2_PATTERN, QWEN35_PATTERN
 
 _Json: TypeAlias = Mapping[str, Any]
 
-_VOCABULARY = "tokenizer.json"
+VOCABULARY = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATE = "additional_chat_templates/default.jinja"
-FILES = (_VOCABULARY, _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, _TEMPLATE)
+FILES = (VOCABULARY, _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, _TEMPLATE)
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
@@ -55,13 +55,13 @@ _FALLBACK_CLASSES = {
 
 
 def from_folder(folder: HfCheckpoint, model_config: _Json) -> Tokenizer:
-    if not folder.fetch_if_exists(_VOCABULARY):
+    if not folder.fetch_if_exists(VOCABULARY):
         raise ShoalError(
-            f"the model has no {_VOCABULARY}, which text needs: save one with transformers' "
+            f"the model has no {VOCABULARY}, which text needs: save one with transformers' "
             "`AutoTokenizer.save_pretrained`, or pass token ids to generate_ids"
         )
-    config, text = optional_json(folder, _CONFIG), folder.text(_VOCABULARY)
-    with error_context(_VOCABULARY), library_errors():
+    config, text = optional_json(folder, _CONFIG), folder.text(VOCABULARY)
+    with error_context(VOCABULARY), library_errors():
         stored = tokenizers.Tokenizer.from_str(text)
         defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
         stored.no_padding()

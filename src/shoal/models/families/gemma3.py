@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -77,6 +77,16 @@ class Gemma3(Decoder):
         """A checkpoint stores each norm's weight less one."""
         norms = {name: x.array for name, x in tensors.items() if name.endswith("norm.weight")}
         return tensors | {name: Weight(array.astype(np.float32) + 1) for name, array in norms.items()}
+
+    def gguf_settings(self) -> dict[str, Any]:
+        sliding = self.sliding_rope.gguf_settings
+        settings = super().gguf_settings() | {
+            "attention.sliding_window_pattern": [window is not None for window in self.windows],
+            "rope.freq_base_swa": sliding["rope.freq_base"],
+            "rope.dimension_count_swa": sliding["rope.dimension_count"],
+        }
+        cap = self.final_logit_softcapping
+        return settings | ({"final_logit_softcapping": cap} if cap else {})
 
     def embed(self, w: Params, tokens: Value) -> Value:
         return super().embed(w, tokens) * float(self.hidden_size**0.5)

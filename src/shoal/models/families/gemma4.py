@@ -3,7 +3,9 @@ last layers that share earlier KV caches, keys that double as values, or experts
 
 import functools
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
 
 from shoal import nn, ops
 from shoal.errors import ShoalError
@@ -119,6 +121,11 @@ class Gemma4(Gemma3):
     def from_hf(self, tensors: dict[str, Weight]) -> dict[str, Weight]:
         unused = set(map(self.hf_name, self._unused_weights()))
         return {name: x for name, x in renamed(tensors, _RENAMED).items() if name not in unused}
+
+    def gguf_settings(self) -> dict[str, Any]:
+        unscaled = {"rope_freqs.weight": np.ones(self.global_head_dim // 2, np.float32)}
+        per_layer = {"attention.head_count_kv": self.kv_heads, "feed_forward_length": self.intermediate_sizes}
+        return unscaled | super().gguf_settings() | per_layer
 
     def _unused_weights(self) -> list[str]:
         """The published files have key and value weights even for the layers that share a KV cache."""

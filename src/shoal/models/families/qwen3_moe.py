@@ -1,5 +1,8 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP, in all of its layers or some."""
 
+from typing import Any
+
+from shoal.errors import ShoalError
 from shoal.models.config import Config
 from shoal.models.decoder import Decoder
 from shoal.models.experts import ExpertConfig, read_counts
@@ -32,6 +35,11 @@ class Qwen3Moe(Decoder):
         )
         step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
         self.is_sparse = [n not in dense and (n + 1) % step == 0 for n in layers]
+
+    def gguf_settings(self) -> dict[str, Any]:
+        if not all(self.is_sparse):
+            raise ShoalError("llama.cpp needs experts in every layer of this family")
+        return super().gguf_settings()
 
     def has_experts(self, layer: int) -> bool:
         return self.is_sparse[layer]

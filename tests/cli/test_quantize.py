@@ -1,0 +1,49 @@
+"""Tests of `shoal quantize`."""
+
+import os
+
+import numpy as np
+import pytest
+import tiny_language_models as tiny
+from safetensors.numpy import load_file, save_file
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tiny.save_folder(tiny.make_module(), tmp_path / "model")
+
+
+def test_the_report_describes_a_file_that_generates_text(shoal):
+    report = shoal("quantize model -o out.gguf --type q8_0 --json")
+    assert (report["type"], report["bytes"]) == ("Q8_0", os.path.getsize("out.gguf"))
+    assert {name: each["tensors"] for name, each in report["types"].items()} == {"F32": 5, "Q8_0": 16}
+    assert 8.5 < report["bits_per_weight"] < 8.6
+    assert "Q4_K_M" in shoal("quantize model -o out.gguf")
+    assert shoal("generate out.gguf the -n 2 --device reference --ignore-eos", may_warn=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("model -o out.gguf --type int4", 2, "one of Q2_K"),
+        ("model -o out.bin", 2, "must end in .gguf"),
+        ("model -o absent/out.gguf", 1, "its folder does not exist"),
+        ("model.onnx -o out.onnx", 1, "only language models"),
+        ("absent -o out.gguf", 1, "no such file"),
+    ],
+)
+def test_wrong_arguments_write_nothing(shoal, arguments, status, message):
+    assert message in shoal(f"quantize {arguments}", status)
+    assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize(("number", "mix", "message"), [(np.nan, "Q4_0", "NaN"), (1e6, "F16", "use BF16")])
+def test_a_failure_leaves_the_old_file(shoal, folder, number, mix, message):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = np.full_like(tensors["lm_head.weight"], number)
+    save_file(tensors, folder / "model.safetensors")
+    (folder.parent / "out.gguf").write_text("old")
+    error = shoal(f"quantize model -o out.gguf --type {mix}", 1)
+    assert "'output.weight'" in error and message in error
+    assert (folder.parent / "out.gguf").read_text() == "old" and len(os.listdir()) == 2

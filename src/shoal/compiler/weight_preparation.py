@@ -75,12 +75,17 @@ class WeightPreparer:
             key = (self._device, buffer.dtype, _structure(values), *views)
         if (weight := _cache.get(key)) is None:
             nodes = sorted({x.node for x in values if x.node}, key=self._order.__getitem__)
-            memory = self._upload(buffer, evaluate_values(nodes, values[:1], known, {})[0])
-            weight = _cache.setdefault(key, _CachedWeight(memory, params))
-            for array in params:
-                release_pages(array)
+            (contents,) = evaluate_values(nodes, values[:1], known, {})
+            _release_all(params)  # if `contents` is a copy, the file's pages need not last through the upload
+            weight = _cache.setdefault(key, _CachedWeight(self._upload(buffer, contents), params))
+            _release_all(params)
         self._bind(buffer, weight.memory)
         self._bound[buffer] = weight
+
+
+def _release_all(arrays: Sequence[Array]) -> None:
+    for array in arrays:
+        release_pages(array)
 
 
 def _ancestors(value: Value) -> list[Value]:

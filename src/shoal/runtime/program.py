@@ -64,7 +64,9 @@ class Program:
         used = use_counts(graph)
         self._unset = [name for name, x in graph.params.items() if x in used and name not in self._params]
         """The names of the params that the graph uses and that have no value yet."""
-        for name, array in graph.arrays.items():
+        # Packing a weight takes scratch memory of its size, so the few large ones go before memory is full.
+        large = sum(array.nbytes for array in graph.arrays.values()) // 10
+        for name, array in sorted(graph.arrays.items(), key=lambda item: item[1].nbytes <= large):
             executable.write(name, array)
         _programs.add(self)
 

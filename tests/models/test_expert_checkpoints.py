@@ -32,7 +32,7 @@ def module_of(variant):
 
 
 def assert_loads(path, module):
-    tiny.assert_same_logits(llm.load(path, "reference"), module, IDS, 2e-4)
+    tiny.assert_same_logits(llm.load(path, "reference", kv_dtype="float32"), module, IDS, 2e-4)
 
 
 def edit_tensors(folder, edit):

@@ -16,6 +16,7 @@ from shoal.ir import DType
 from shoal.llm import loading
 from shoal.models import registry
 from shoal.models.params import placeholder_weight
+from shoal.nn.cache import step_sizes
 from shoal.plan.cost.cost_model import CostModel
 
 IDS = tiny.token_ids(40)
@@ -100,7 +101,7 @@ def test_absent_keys_take_the_defaults_of_transformers(model_type):
     sparse, full = (
         registry.from_config({"model_type": model_type, "text_config": x}) for x in (text, stated)
     )
-    assert repr(vars(sparse)) == repr(vars(full))
+    assert repr(vars(sparse) | {"_read_values": None}) == repr(vars(full) | {"_read_values": None})
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
@@ -128,7 +129,8 @@ def test_a_token_reads_one_row_of_the_packed_per_layer_table(tmp_path):
         folder = tiny.save_folder(module.to(torch.bfloat16), tmp_path / str(rows))
         graph, capacity = loading.outline(folder, quantize="Q8_0")
         assert graph.params["per_layer_token_embd.weight"].type.nbytes == rows * 128 // 32 * 34
-        planned = sum(cost.nbytes for cost in CostModel(graph, loading.decode_sizes(capacity)).graph_costs())
+        sizes = step_sizes(**loading.typical_step(capacity))
+        planned = sum(cost.nbytes for cost in CostModel(graph, sizes).graph_costs())
         return llm.load(folder, "reference").bytes_per_token, planned
 
     assert costs(tiny.VOCABULARY) == costs(10 * tiny.VOCABULARY)
@@ -140,7 +142,7 @@ def test_a_token_reads_one_row_of_the_packed_per_layer_table(tmp_path):
         ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
         ({"num_kv_shared_layers": 26}, "no KV cache to share"),
         ({"num_kv_shared_layers": 30}, "num_kv_shared_layers is 30"),
-        ({"intermediate_size": [1, 2]}, "for each of the 30 layers"),
+        ({"intermediate_size": [1, 2]}, "for each of 30 layers"),
         ({"per_layer_config": {"00": {"head_dim": 8}}}, "per_layer_config.00.head_dim is 8"),
         ({"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "cannot share 3 KV heads"),
     ],

@@ -94,10 +94,32 @@ def test_quantised_files_agree_with_dequantised_copies(format, device, tmp_path)
 
     path = tiny.save_gguf(module, tmp_path / "packed.gguf", lambda matrix: (packed(matrix), format))
     dequantised = tiny.save_gguf(module, tmp_path / "f32.gguf", lambda x: gguf.dequantize(packed(x), kind))
-    model, exact = llm.load(path, device), llm.load(dequantised, "reference")
+    model, exact = llm.load(path, device, kv_dtype="float32"), llm.load(dequantised, "reference")
     tolerance = 1e-4 if device == "reference" else 3e-2  # kernels may quantise activations
     for ids in (IDS[:37], IDS[:1]):
         assert_close(model.logits(ids), exact.logits(ids), tolerance)
+
+
+@pytest.mark.parametrize("format", ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_a_type_without_kernels_is_repacked_with_a_warning(format, tmp_path):
+    module = tiny.make_module(hidden_size=256, intermediate_size=256, head_dim=64, tie_word_embeddings=True)
+    kind = gguf.GGMLQuantizationType[format]
+
+    def packed(matrix):
+        """Random blocks, each of which begins with its float16 scale."""
+        shape = (len(matrix), matrix.shape[1] // 256, gguf.GGML_QUANT_SIZES[kind][1])
+        blocks = np.random.default_rng(len(matrix)).integers(256, size=shape, dtype=np.uint8)
+        blocks[..., :2] = np.float16([1]).view(np.uint8)
+        blocks[..., :2] = np.float16([0.03 / gguf.dequantize(blocks, kind).std()]).view(np.uint8)
+        return blocks.reshape(len(matrix), -1)
+
+    path = tiny.save_gguf(module, tmp_path / "packed.gguf", lambda matrix: (packed(matrix), format))
+    dequantised = tiny.save_gguf(module, tmp_path / "f32.gguf", lambda x: gguf.dequantize(packed(x), kind))
+    with pytest.warns(UserWarning, match=f"no kernels for {format}, so those weights are repacked as Q8_0"):
+        model = llm.load(path, "reference")
+    exact = llm.load(dequantised, "reference")
+    assert model.bytes_per_token < 0.28 * exact.bytes_per_token
+    assert_close(model.logits(IDS[:9]), exact.logits(IDS[:9]), 2e-2)
 
 
 def test_chunked_prefill_gives_the_same_logits_and_compiles_nothing_per_token(device, tmp_path, monkeypatch):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike, error_context, path_str
 from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
 from shoal.formats.stacked_weights import DeferredWeight
-from shoal.formats.weight_conversion import FLOAT_TYPES
+from shoal.formats.weight_conversion import FLOAT_TYPES, Weight
 from shoal.ir import DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.llm import quantized_cache
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 DEFAULT_CONTEXT = 8192
 
+_REPACKED_FORMAT = "Q8_0"
+"""What a block format without kernels runs as. It adds about 0.5% of error, and is quick to encode."""
 _TYPICAL_PAST = 256
 """The number of tokens already in the KV cache that the planner assumes for a decode step."""
 _ADVISED_FRACTION = 0.8
@@ -79,6 +82,7 @@ def compile_model(prepared: LoadPlan, session: Session, mesh: Mesh | None, place
         if mesh is None:  # in a mesh, each node checks the memory for its own stage
             _require_memory(prepared)
         if types := _conversions(prepared):
+            _warn_of_repacking(checkpoint.weights, types)
             converted = quantized_cache.converted(checkpoint.weights, types, session.threads)
             checkpoint = checkpoint._replace(weights=checkpoint.weights | converted)
     graph, layout = checkpoint.architecture.step(checkpoint.weights, capacity, kv_dtype)
@@ -106,9 +110,8 @@ def outline(
     for key, target in _conversions(prepared).items():
         dtype, format = FLOAT_TYPES.get(target, DType.float32), None if target in FLOAT_TYPES else target
         weights[key] = placeholder_weight(weights[key].shape, dtype, format)
-    return prepared.checkpoint.architecture.graph(
-        weights, prepared.capacity, prepared.kv_dtype
-    ), prepared.capacity
+    graph = prepared.checkpoint.architecture.graph(weights, prepared.capacity, prepared.kv_dtype)
+    return graph, prepared.capacity
 
 
 def typical_step(capacity: int) -> dict[str, int]:
@@ -141,7 +144,10 @@ def _choose_formats(checkpoint: ModelCheckpoint, mix: Mix | None) -> dict[str, s
         chosen = choose_types(mix, shapes, model.num_attention_heads // model.num_key_value_heads)
         if mix.base not in FLOAT_TYPES:  # a matrix whose rows fit no block format keeps its own floats
             chosen = {name: target for name, target in chosen.items() if target not in FLOAT_TYPES}
-    return {name: weight.runnable_format or chosen.get(name) for name, weight in weights.items()}
+    return {
+        name: weight.runnable_format or chosen.get(name) or (weight.format and _REPACKED_FORMAT)
+        for name, weight in weights.items()
+    }
 
 
 def _conversions(prepared: LoadPlan) -> dict[str, str]:
@@ -159,6 +165,21 @@ def _conversions(prepared: LoadPlan) -> dict[str, str]:
     return types
 
 
+def _warn_of_repacking(weights: Mapping[str, Weight], types: Mapping[str, str]) -> None:
+    repacked = {name: x for name in types if (x := weights[name]).format and not x.runnable_format}
+    if not repacked:
+        return
+    sources = ", ".join(sorted({weight.type for weight in repacked.values()}))
+    targets = ", ".join(sorted({types[name] for name in repacked}))
+    before = sum(weight.nbytes for weight in repacked.values())
+    after = sum(weight.nbytes_as(types[name]) for name, weight in repacked.items())
+    warnings.warn(
+        f"Shoal has no kernels for {sources}, so those weights are repacked as {targets}, which takes "
+        f"{format_bytes(after)} in place of {format_bytes(before)}",
+        stacklevel=1,
+    )
+
+
 def _weight_bytes(checkpoint: ModelCheckpoint, formats: dict[str, str | None]) -> int:
     return sum(weight.nbytes_as(formats[name]) for name, weight in checkpoint.weights.items())
 
@@ -166,10 +187,8 @@ def _weight_bytes(checkpoint: ModelCheckpoint, formats: dict[str, str | None]) -
 def _require_memory(prepared: LoadPlan) -> None:
     """Raise an error, with advice, if the weights and the KV cache will not fit in this machine's memory."""
     _, checkpoint, capacity, formats, kv_dtype = prepared
-    weights, cache = (
-        _weight_bytes(checkpoint, formats),
-        checkpoint.architecture.cache_bytes(capacity, kv_dtype),
-    )
+    weights = _weight_bytes(checkpoint, formats)
+    cache = checkpoint.architecture.cache_bytes(capacity, kv_dtype)
     if weights + cache > usable_memory():
         raise ShoalError(
             f"it needs {format_bytes(weights)} of memory for its weights and {format_bytes(cache)} for a "

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from typing import Any
 
 from shoal import nn, ops
 from shoal.formats import mxfp4
@@ -73,6 +74,9 @@ class GptOss(Decoder):
             parts = {"down": array} if projection == "down" else {"gate": array[:, ::2], "up": array[:, 1::2]}
             result |= {f"{prefix}.{part}_proj.{kind}": Weight(rows) for part, rows in parts.items()}
         return mxfp4.join_blocks_and_scales(result)
+
+    def gguf_settings(self) -> dict[str, Any]:
+        return super().gguf_settings() | {"expert_feed_forward_length": self.intermediate_size}
 
     def attention(self, w: Params, layer: int, cache: Cache) -> nn.Attention:
         attention = super().attention(w, layer, cache)

@@ -1,6 +1,7 @@
 """LFM2: Llama with QK norms, in which most layers have a gated short convolution in place of attention."""
 
 import dataclasses
+from typing import Any
 
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
@@ -81,6 +82,10 @@ class Lfm2(Decoder):
 
     def from_hf(self, tensors: dict[str, Weight]) -> dict[str, Weight]:
         return {name: squeezed_filter(x) if ".conv.conv." in name else x for name, x in tensors.items()}
+
+    def gguf_settings(self) -> dict[str, Any]:
+        kv_heads = [0 if is_conv else self.num_key_value_heads for is_conv in self.recurrent_layers]
+        return super().gguf_settings() | {"attention.head_count_kv": kv_heads}
 
     def mix_tokens(self, w: Params, layer: int, x: Value, cache: Cache) -> Value:
         if not self.recurrent_layers[layer]:

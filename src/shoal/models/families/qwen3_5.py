@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,13 @@ from shoal.nn.recurrent import MAX_TAPS, GatedDeltaNet, gated_delta_rule, short_
 from shoal.ops.delta_rule import MAX_HEAD_DIM
 
 LINEAR = "linear_attention"
+_ROPE_SECTIONS = (11, 11, 10, 0)
+"""How multimodal RoPE shares its frequencies among time, height and width. It makes no difference to text."""
+_PER_VALUE_HEAD = {
+    **dict.fromkeys(("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"), True),
+    **dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), False),
+}
+"""The weights that end in an entry for each value head, and whether that entry is a whole head wide."""
 
 
 class Qwen35(Decoder):
@@ -67,9 +74,9 @@ class Qwen35(Decoder):
             raise ShoalError(f"its {heads} value heads cannot share {key_heads} key heads evenly")
         default = config.count("ssm.inner_size") // heads if config.is_gguf else 128
         self.linear_value_head_dim = config.count("linear_value_head_dim", default)
-        self.tiled_heads = config.is_gguf
+        self.tiled_heads = config.is_permuted
         """Whether the value heads are in the order that llama.cpp's converter gives them."""
-        interval = config.count("full_attention_interval", 4)
+        self.full_attention_interval = interval = config.count("full_attention_interval", 4)
         known: list[object] = [False, True] if config.is_gguf else [FULL, LINEAR]
         pattern = [known[(layer + 1) % interval > 0] for layer in range(self.num_hidden_layers)]
         self.recurrent_layers = [kind == known[1] for kind in config.per_layer("layer_types", pattern, known)]
@@ -112,6 +119,27 @@ class Qwen35(Decoder):
 
         kept = (item for item in tensors.items() if not item[0].startswith(("mtp.", "model.mtp.")))
         return {name.replace(".dt_bias", ".dt.bias"): converted(name, weight) for name, weight in kept}
+
+    def gguf_settings(self) -> dict[str, Any]:
+        return super().gguf_settings() | {
+            "attention.recurrent_layers": list(self.recurrent_layers),
+            "full_attention_interval": self.full_attention_interval,
+            "ssm.inner_size": self.linear_num_value_heads * self.linear_value_head_dim,
+            "rope.dimension_sections": np.array(_ROPE_SECTIONS, np.int32),
+        }
+
+    def to_gguf(self, name: str, weight: Weight) -> Weight:
+        """Reorder the value heads so that those which share a key head lie `key_heads` apart."""
+        kind, heads = name.split(".")[2] if name.startswith("blk.") else "", self.linear_num_value_heads
+        if kind not in _PER_VALUE_HEAD:
+            return weight
+        size = heads * (self.linear_value_head_dim if _PER_VALUE_HEAD[kind] else 1)
+        axis = int(kind == "ssm_out")
+        order = np.arange(weight.shape[axis])
+        order[-size:] = (
+            order[-size:].reshape(self.linear_num_key_heads, -1, size // heads).swapaxes(0, 1).flat
+        )
+        return Weight(weight.array.take(order, axis))
 
     def mix_tokens(self, w: Params, layer: int, x: Value, cache: Cache) -> Value:
         mixer = self.delta_net if self.recurrent_layers[layer] else self.attention

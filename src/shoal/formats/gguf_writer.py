@@ -15,6 +15,7 @@ from shoal.errors import ShoalError
 from shoal.formats import gguf
 from shoal.formats.file_io import error_context
 from shoal.formats.weight_conversion import Weight
+from shoal.ir import Array
 from shoal.system import format_bytes
 
 _VERSION = 3
@@ -72,5 +73,5 @@ def _value(value: Any) -> bytes:
         return struct.pack("<IIQ", gguf.ARRAY, gguf.STRING, len(value)) + b"".join(map(_string, value))
     if isinstance(value, np.ndarray):
         return struct.pack("<IIQ", gguf.ARRAY, _VALUE_TYPES[value.dtype], len(value)) + value.tobytes()
-    scalar = np.array(value, _SCALAR_DTYPES[type(value)])
+    scalar: Array = np.array(value, _SCALAR_DTYPES[type(value)])
     return struct.pack("<I", _VALUE_TYPES[scalar.dtype]) + scalar.tobytes()

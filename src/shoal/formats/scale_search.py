@@ -32,14 +32,16 @@ class Levels:
     def nearest(self, steps: Array) -> Array:
         """Round to the nearest level. `steps` is overwritten."""
         if self.is_uniform:
-            return np.rint(steps.clip(self.low, self.high, out=steps), out=steps)
-        return self._nearest.take(self._half_steps(steps), mode="clip", out=steps)
+            np.rint(steps.clip(self.low, self.high, out=steps), out=steps)
+        else:
+            self._nearest.take(self._half_steps(steps), mode="clip", out=steps)
+        return steps
 
     def codes(self, steps: Array) -> Array:
         """Return the code of the nearest level. `steps` is overwritten."""
         if self.is_uniform:
             return self.nearest(steps) - self.low
-        return self._codes.take(self._half_steps(steps), mode="clip")
+        return np.asarray(self._codes.take(self._half_steps(steps), mode="clip"))
 
     def extreme_targets(self) -> list[float]:
         """The positions among the levels at which a group's value of the largest magnitude is tried.
@@ -166,7 +168,7 @@ class ScaleSearch:
 def extremes(x: Array) -> Array:
     """Return the first value of the largest magnitude along the first axis, with its sign."""
     smallest, largest = x.min(0), x.max(0)
-    result = np.where(largest > -smallest, largest, smallest)
+    result: Array = np.where(largest > -smallest, largest, smallest)
     tied = x[:, is_tied := largest == -smallest]
     result[is_tied] = tied[np.abs(tied).argmax(0), np.arange(tied.shape[1])]
     return result

@@ -33,7 +33,7 @@ class DeferredWeight(Weight):
         return weight
 
     @property
-    def array(self) -> Array:  # type: ignore[override]
+    def array(self) -> Array:
         require_memory(self.nbytes, "stacking a weight")
         array = np.empty(self._outline.array.shape, self.dtype)
         require_unchanged(self._sources)

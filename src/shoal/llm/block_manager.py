@@ -1,5 +1,4 @@
-"""Gives out the pages of a KV cache to sequences, and describes a step's ragged batch to the model's
-graph."""
+"""Gives out the pages of a KV cache to sequences, and describes a step's ragged batch to the model."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class DeltaOperands(NamedTuple, Generic[T]):
 def _sample(states: Value, x: Value) -> tuple[Value, ...]:
     """A new sequence of three tokens beside one decode, on two heads that share their queries and keys."""
     x, graph = x.reshape(4, 2, 8), enclosing_graph([states, x])
-    batch = map(graph.constant, (np.int32([0, 3]), np.int32([2, 0]), np.array([False, True])))
+    batch = map(graph.constant, (*np.array([[0, 3], [2, 0]], np.int32), np.array([False, True])))
     tensors = x[:, :1, :3], x[:, 1:, :3], x[..., 3:6], x[..., 6], x[..., 7]
     return graph.apply(GatedDeltaRule(), states.reshape(3, 2, 3, 3), *tensors, *batch)
 

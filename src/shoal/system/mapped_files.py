@@ -87,7 +87,9 @@ def content_key(array: NDArray[Any]) -> tuple[object, ...]:
     """
     layout = (array.dtype.name, array.shape)
     if not isinstance(mapping := base_buffer(array), WatchedMapping):
-        return *layout, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()
+        return *layout, hashlib.sha256(
+            np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        ).hexdigest()
     require_unchanged([array])
     changed = os.fstat(mapping.descriptor).st_ctime_ns
     if changed % 10**9 == 0 and 0 <= (age := time.time() - changed / 1e9) < _COARSEST_TIMESTAMP_SECONDS:

@@ -48,7 +48,7 @@ class AffinePart(Op):
         numbers, floors = group_factors(block, blocks)
         if self.part == "biases":
             numbers = numbers * min(block.levels) + (0 if floors is None else floors)
-        return numbers.reshape(len(x), -1)
+        return np.reshape(numbers, (len(x), -1))
 
 
 @dataclass(frozen=True)

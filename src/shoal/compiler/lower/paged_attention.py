@@ -62,9 +62,20 @@ def lower_paged_attention(op: PagedAttention, node: Node, ctx: Lowering) -> Tens
     def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         a, split = named_operands(accesses[:count]), accesses[count:]
         return PagedAttentionSpec(
-            *(dtypes, a.queries, Pages(a.keys, a.key_scales), Pages(a.values, a.value_scales)),
-            *(a.block_table, a.sequence_ids, a.positions, a.sinks, SplitBuffers(*split) if split else None),
-            *(op.scale, op.page_size, op.window, op.soft_cap, body),
+            dtypes,
+            queries=a.queries,
+            keys=Pages(a.keys, a.key_scales),
+            values=Pages(a.values, a.value_scales),
+            block_table=a.block_table,
+            sequence_ids=a.sequence_ids,
+            positions=a.positions,
+            sinks=a.sinks,
+            split=SplitBuffers(*split) if split else None,
+            scale=op.scale,
+            page_size=op.page_size,
+            window=op.window,
+            soft_cap=op.soft_cap,
+            body=body,
         )
 
     result = ctx.fused_kernel(node, make_spec, node.outputs[0].shape, *operands)

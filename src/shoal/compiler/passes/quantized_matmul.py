@@ -16,7 +16,7 @@ from shoal.ir import Array, Checks, DType, Graph, Node, Op, TensorType, Value, a
 from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ir.rewrite import ValueMap, rewrite
 from shoal.ir.sizes import ceil_divide, evaluate
-from shoal.kernels.common.quantized_blocks import level_bias
+from shoal.kernels.specs.matmul import level_bias
 from shoal.ops.block_quantization import Dequantize
 from shoal.ops.linalg import Matmul
 from shoal.ops.logic import where

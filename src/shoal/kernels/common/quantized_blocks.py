@@ -15,6 +15,7 @@ from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, vmax
 from shoal.kernels.lang.int8_dot import lookup_bytes
 from shoal.kernels.lang.target import Int8DotKind
+from shoal.kernels.specs.matmul import level_bias
 
 F32, I32, U32 = DType.float32, DType.int32, DType.uint32
 _UNITS = {2: DType.uint16, 4: U32}
@@ -98,15 +99,6 @@ class PackedGroup:
     def _load(self, row: int, unit: int) -> Expr:
         start = self.pointer + row * self.width
         return self.k.load(start if unit == 1 else start.as_dtype(_UNITS[unit]), self.column, self.lanes)
-
-
-def level_bias(block: BlockFormat, dot: Int8DotKind | None) -> int:
-    """What a kernel adds to a format's levels. Most quants are stored with such a bias, which makes them
-    unsigned. Signed ones get one if the `dot` instruction takes unsigned weights and has room for them."""
-    lowest, highest = min(block.levels), max(block.levels)
-    if block.highest is not None and not block.table:
-        return -lowest
-    return -lowest if dot == "mixed_quads" or (dot == "pairs" and highest - lowest < 128) else 0
 
 
 def max_quant(block: BlockFormat, dot: Int8DotKind | None) -> int | None:

@@ -56,7 +56,7 @@ class RegisterTile(NamedTuple):
     width: int
     panel: Memory
     prefetch: PrefetchPlan
-    count: Index
+    wanted: Index
     """How many of the rows are wanted. The rest repeat the last of those."""
 
     def row_pointers(self, k: KernelBuilder, operand: Access) -> list[Memory]:

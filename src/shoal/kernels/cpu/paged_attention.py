@@ -115,7 +115,7 @@ class PagedAttentionSchedule(Schedule[PagedAttentionSpec]):
         assert op.split
         tokens, kv_heads = as_expr(k.size(op.queries.shape[0])), k.size(op.keys.elements.shape[0])
         few_items = (tokens <= MAX_SPLIT_TOKENS) & (tokens * kv_heads < k.threads * _MIN_ITEMS_PER_THREAD)
-        splits = k.let(imax(select(few_items & (k.threads > 1), k.size(op.split.partials.shape[1]), 1), 1))
+        splits = k.let(vmax(select(few_items & (k.threads > 1), k.size(op.split.partials.shape[1]), 1), 1))
         cost = k.size(op.max_keys) * (op.keys.head_dim + op.values.head_dim) * (op.group + 4) // splits
         with k.loop(*task_range(k, kv_heads * tokens * splits, cost, _MIN_TASK_FMAS)) as item:
             kv_head, token, part = map(k.pin, unravel(item, [tokens, splits]))
@@ -331,7 +331,7 @@ class _Span:
         ahead = k.pin(select(is_last, self.start - start, KEY_BLOCK))
         for dim, width, mask in _column_tiles(k, op.values.head_dim, tile.width):
             sums = list(map(k.variable, microkernel.zeros(F32, width, tile.height)))
-            with k.loop(start - start % size, select(start < stop, stop, 0), size) as page:
+            with k.loop(start - start % size, select(as_expr(start) < stop, stop, 0), size) as page:
                 first = k.pin(imax(page, start))
                 slot, next_slot = (
                     k.pin(self._page_slot(page) + (first - page)),

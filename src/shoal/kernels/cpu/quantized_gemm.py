@@ -13,18 +13,19 @@ them. For many rows the whole panel is unpacked into scratch memory, once for al
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BlockFormat
-from shoal.kernels.common.quantized_blocks import PackedGroup, level_bias, max_quant
+from shoal.kernels.common.quantized_blocks import PackedGroup, max_quant
 from shoal.kernels.cpu.builder import KernelBuilder
 from shoal.kernels.cpu.gemm import GemmSchedule, PrefetchPlan, RegisterTile
 from shoal.kernels.lang.builder import Memory, Variable
-from shoal.kernels.lang.expr import INDEX, Expr, Index, cdiv, concat, fma, imin, literal
+from shoal.kernels.lang.expr import INDEX, Expr, Index, concat, fma, imin, literal
 from shoal.kernels.lang.int8_dot import Int8Dot
-from shoal.kernels.specs.matmul import QuantizedMatmulSpec
+from shoal.kernels.specs.matmul import QuantizedMatmulSpec, level_bias
 
 F32, I32 = DType.float32, DType.int32
 _STEP = 32
@@ -114,7 +115,7 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
                 for group, parts in step:
                     self._add_group(k, group, parts, [row], [accumulators])
             return [concat([acc.get() for acc in accumulators])]
-        rows = [*tile.rows, *tile.rows[-1:] * (-len(tile.rows) % _STREAM_ROWS)]
+        rows = [*tile.rows, *[tile.rows[-1]] * (-len(tile.rows) % _STREAM_ROWS)]
         sums, size_m = k.local_array(F32, len(rows) * tile.width), k.size(self.op.size_m)
         with k.when(size_m <= self._max_streamed_rows()):
             self._multiply_streamed(k, tile._replace(rows=rows), sums)
@@ -138,7 +139,7 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
             for first in range(0, k.target.tile_vectors, _STREAM_VECTORS):
                 vectors = range(first, first + _STREAM_VECTORS)
                 held = [(group, [_HeldGroup(k, parts[v]) for v in vectors]) for group, parts in step]
-                with k.loop(0, tile.count, _STREAM_ROWS) as top:
+                with k.loop(0, tile.wanted, _STREAM_ROWS) as top:
                     positions = [top + n for n in range(_STREAM_ROWS)]
                     rows = [self._row(k, tile, k.load(numbers, n)) for n in positions]
                     cells = [[sums + (n * tile.width + v * lanes) for v in vectors] for n in positions]
@@ -153,12 +154,12 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
         takes for the integer sums to fit in half of the registers."""
         block, target, columns = self.op.block, k.target, range(0, tile.width, k.target.lanes())
         groups = k.size(self.op.size_k) // block.group
-        passes = cdiv(len(tile.rows), target.registers // 2 // target.tile_vectors)
-        height, numbers = cdiv(len(tile.rows), passes), k.local_array(INDEX, len(tile.rows))
+        passes = math.ceil(len(tile.rows) / (target.registers // 2 // target.tile_vectors))
+        height, numbers = math.ceil(len(tile.rows) / passes), k.local_array(INDEX, len(tile.rows))
         for n, row in enumerate(tile.rows):
             k.store(numbers, n, row)
         prefetch = tile.prefetch(groups * passes, self._bytes_for(block.group) // 2 // passes)
-        with k.loop(0, tile.count if passes > 1 else height, height) as start:
+        with k.loop(0, tile.wanted if passes > 1 else height, height) as start:
             top = imin(start, len(tile.rows) - height)
             rows = [self._row(k, tile, k.load(numbers, top + n)) for n in range(height)]
             accumulators = [[k.accumulator(F32, target.lanes()) for _ in columns] for _ in rows]

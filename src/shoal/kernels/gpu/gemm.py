@@ -11,7 +11,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide, evaluate, product
 from shoal.kernels.common.builder import Point, next_power_of_two
 from shoal.kernels.common.epilogue import epilogue
-from shoal.kernels.common.quantized_blocks import PackedGroup, level_bias
+from shoal.kernels.common.quantized_blocks import PackedGroup
 from shoal.kernels.gpu.builder import TARGET, THREADS, VECTOR_BYTES, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile
 from shoal.kernels.lang.builder import Memory
@@ -19,7 +19,7 @@ from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, Index, fma, imin, literal, reduce_lanes
 from shoal.kernels.lang.layout import Layout, canonical_axis
 from shoal.kernels.specs.base import Access
-from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec
+from shoal.kernels.specs.matmul import MatmulSpec, QuantizedMatmulSpec, level_bias
 
 F32, I32 = DType.float32, DType.int32
 QUANT_PANEL = TARGET.tile_width(F32)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BLOCK_FORMATS, BlockFormat
 from shoal.ir.sizes import product
+from shoal.kernels.lang.target import Int8DotKind
 from shoal.kernels.specs.base import Access, Template
 from shoal.kernels.specs.fused_ops import Body
 
@@ -68,3 +69,12 @@ class QuantizedMatmulSpec(MatmulSpec):
     @property
     def block(self) -> BlockFormat:
         return BLOCK_FORMATS[self.format]
+
+
+def level_bias(block: BlockFormat, dot: Int8DotKind | None) -> int:
+    """What a kernel adds to a format's levels. Most quants are stored with such a bias, which makes them
+    unsigned. Signed ones get one if the `dot` instruction takes unsigned weights and has room for them."""
+    lowest, highest = min(block.levels), max(block.levels)
+    if block.highest is not None and not block.table:
+        return -lowest
+    return -lowest if dot == "mixed_quads" or (dot == "pairs" and highest - lowest < 128) else 0

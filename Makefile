@@ -16,7 +16,7 @@ export CMAKE_ARGS := -DGGML_NATIVE=ON
 help:
 	@echo "make demo    fetch MiniLM, compile it, and rank some sentences by meaning"
 	@echo "make test    run the tests; ARGS go to pytest"
-	@echo "make test-models   run the tests that download MiniLM and SmolLM2"
+	@echo "make test-models   run the tests that download real models and llama.cpp's converter"
 	@echo "make lint    check style, types and the layers of imports"
 	@echo "make bench   benchmark against other runtimes; SUITE names some suites (see docs/performance.md); ARGS may hold --quick"
 	@echo "make gpu-check   on an NVIDIA GPU, with this Python's CuPy and PyTorch: check results, then benchmark against PyTorch"

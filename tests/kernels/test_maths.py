@@ -8,6 +8,7 @@ from testing_utils import run
 from ulp_error import EDGES, exactly, numbers, ulps
 
 from shoal import ops
+from shoal.ir import DType
 
 MAX_ULPS = {
     "exp": 1.5,
@@ -64,7 +65,7 @@ def test_zero_keeps_its_sign(name):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_conversions_round_to_nearest_even(dtype, instructions, schedule_for):
     schedule_for(instructions)
-    halves = np.arange(2**16, dtype=np.uint16).view(ops.operands.as_dtype(dtype).numpy)
+    halves = np.arange(2**16, dtype=np.uint16).view(DType[dtype].numpy)
     with np.errstate(all="ignore"):
         wide = halves.astype(np.float32)
         x = np.concatenate([numbers(20_000), wide, wide[:-1] / 2 + wide[1:] / 2])

@@ -71,7 +71,7 @@ class Factor(NamedTuple):
     result: int | None
     """The result's axis, or None if the factor is contracted, so that the shards' results must be summed."""
     operands: Sequence[int | None]
-    """The axis in each operand, or None for an operand that is replicated."""
+    """The axis along which each operand is sharded, or None for an operand that is replicated."""
     size: Size | None = None
     """If the axes can only be split between blocks, such as quantisation blocks, the number of blocks."""
     name: Literal["rows", "columns", "k", "batch", "channels"] | None = None

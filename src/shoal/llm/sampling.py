@@ -53,7 +53,8 @@ class Sampler:
 
 
 def _nucleus(weights: Array, top_p: float) -> Array:
-    """The indices of the fewest weights that hold `top_p` of the total. The largest weight must be 1."""
+    """Nucleus sampling's candidates: the fewest tokens that hold `top_p` of the probability. `weights` are
+    unnormalised probabilities, scaled so that the largest is 1."""
     target = top_p * float(weights.sum())
     for cutoff in _CUTOFFS:
         candidates = np.flatnonzero(weights > cutoff)

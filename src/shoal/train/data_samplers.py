@@ -23,8 +23,8 @@ class RandomSampler:
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
         self.order = {"rows": rows, "batch_size": batch_size, "seed": seed}
-        """The settings that fully determine each batch's rows. Resuming from a checkpoint requires the same
-        ones."""
+        """The settings that determine which examples each batch draws from the data set. Resuming from a
+        checkpoint requires the same ones."""
         self._cached_epoch: dict[int, Array] = {}
 
     def __call__(self, index: int) -> Array:

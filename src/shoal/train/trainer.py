@@ -193,9 +193,9 @@ class Trainer:
     def _update(
         self, program: Program | ShardedStep, inputs: dict[str, Any], metrics: Metrics, batches: int
     ) -> Metrics:
-        """Run an update program, and record the step.
+        """Run a compiled optimizer step, and add it to the trainer's counters and history.
 
-        `metrics` came from the `batches` batches that it uses.
+        `batches` is how many batches' gradients the step applies, and `metrics` were measured on those.
         """
         scalars = self._scalars_at(self.steps)
         for name, (key, array) in self._scalars.items():

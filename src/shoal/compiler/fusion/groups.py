@@ -93,6 +93,8 @@ class FusionGroup:
     domain: Shape | None = None
     """The kernel's three-dimensional iteration domain, once an anchor op or a reduction has fixed it."""
     anchor: Anchor | None = None
+    anchor_can_fail: bool = False
+    """Whether the kernel's main op can hit an out-of-range index. One with no fused ops is assumed to."""
     ops: list[FusedOp] = field(default_factory=list)
     results: dict[Buffer, Layout] = field(default_factory=dict)
     """The buffers that the group's ops compute, each with the layout that a fused consumer must read it
@@ -131,7 +133,8 @@ class FusionGroup:
             list(builder.buffers),
             domain,
             nodes=list(dict.fromkeys(map(composite_of, nodes))),
-            fault_origins=builder.fault_origins | ({0: nodes[0]} if self.anchor else {}),
+            fault_origins=builder.fault_origins
+            | ({0: nodes[0]} if self.anchor_can_fail or not self.ops else {}),
             traffic=[count * dtype.itemsize for count, dtype in zip(touched, dtypes)],
             changes_state=any(fused.changes_state for fused in self.ops),
             loop=self.loop,

@@ -39,8 +39,8 @@ class LaunchOrder:
         self._fence, self.loop = (now, now), loop
 
     def is_open(self, group: FusionGroup) -> bool:
-        """Whether a fusion group can still take ops, because no loop has started or ended since
-        its position."""
+        """Whether more ops may be fused into a group. Fusion must not cross the start or the end of a
+        `Loop` op, so this is false once one of those follows the group in the launch order."""
         return group.position > self._fence
 
     def new_group(self, size: Size, *, hoist: bool = False) -> FusionGroup:
@@ -77,8 +77,10 @@ class LaunchOrder:
             self._fallible[group] = None
 
     def mark_fallible(self, result: TensorView) -> None:
-        """Note that the anchor op that computes `result` can fail on a bad index."""
-        self._fallible.update(dict.fromkeys(self.producers([result])))
+        """Record that the kernel which computes `result` can fail on a bad index, even apart from the
+        elementwise ops that are fused into it."""
+        for group in self.producers([result]):
+            group.anchor_can_fail, self._fallible[group] = True, None
 
     def producers(self, tensors: Iterable[TensorView]) -> list[FusionGroup]:
         return list(dict.fromkeys(group for x in tensors for group in self._writers.get(x.source, ())))

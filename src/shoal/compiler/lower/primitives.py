@@ -1,4 +1,5 @@
-"""The lowering rule of each primitive op, from a graph node to a tensor view and ops for the fuser."""
+"""The lowering rule of each primitive op. A rule hands the op's computation to the kernel fuser, and returns
+the buffer and layout that will hold the result."""
 
 from __future__ import annotations
 

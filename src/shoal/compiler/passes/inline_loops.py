@@ -56,8 +56,8 @@ class EndLoop(Op):
 
 
 def inline_loops(graph: Graph) -> Graph:
-    """Inlines each loop whose trip count follows from sizes and whose shapes are fixed. Others stay host
-    ops."""
+    """Move a `Loop` op's body into the enclosing graph, without unrolling it, if its trip count depends only
+    on tensor shapes and its carried values keep their shapes. Any other loop is driven from Python."""
     numbers = itertools.count()
 
     def rule(new: Graph, node: Node, mapping: ValueMap) -> Sequence[Value] | None:

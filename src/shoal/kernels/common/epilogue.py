@@ -38,7 +38,8 @@ def emit_steps(
 
 
 def epilogue(k: LayoutBuilder, body: Body, point: Point, result: Expr) -> None:
-    """Emit the fused ops and stores that follow a matmul, convolution or attention `result` at one point."""
+    """Emit the elementwise ops and stores that are fused after a matmul, convolution or attention. `result`
+    is that op's output at the coordinates `point`."""
     emit_steps(k, body, point, body_steps(body, "store"), dict.fromkeys(body_steps(body, "result"), result))
 
 

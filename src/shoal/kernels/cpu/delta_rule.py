@@ -45,7 +45,8 @@ class DeltaRuleSchedule(Schedule[DeltaRuleSpec]):
                 k.prefetch(next_head, first + offset, level=2)
 
         def update(token: Index, *, is_last: bool) -> None:
-            """One pass applies a token and finds its output, and what the state recalls for the next key."""
+            """Emit one sweep over the delta rule's state matrix S. It adds a token's rank-1 update to S, and
+            accumulates both the token's output, `query @ S`, and the next token's `key @ S`."""
             decay, beta = gates(k, op, token, head)
             values = [k.read(op.values, columns(offset, token, head)) for offset in offsets]
             deltas = [k.let(beta * fma(-decay, total.get(), v)) for total, v in zip(recalled, values)]

@@ -46,7 +46,7 @@ class Argument(enum.IntEnum):
 
 
 class GpuFeatures(NamedTuple):
-    """What the schedules need to know of a GPU."""
+    """The features of a GPU that decide how its kernels are generated."""
 
     subgroup: int = 1
     """The subgroup (warp) size: how many consecutive threads can shuffle registers without shared memory."""

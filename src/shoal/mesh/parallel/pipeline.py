@@ -147,7 +147,8 @@ class Pipeline:
                 yield _RankTask(rank, part, bundle, request)
 
     def _load(self, tasks: Sequence[_RankTask]) -> dict[int, int]:
-        """Send the stages and compile them on all ranks in parallel. Return the bytes pushed to each."""
+        """Send each rank its pipeline stage, and compile them in parallel. Return how many bytes of weights
+        each rank was sent."""
         client = self._client
         offers = {x.rank: (x.bundle, x.bundle.offer("stage", x.stage.device)) for x in tasks if x.bundle}
         pushed = client.send_graphs(offers)

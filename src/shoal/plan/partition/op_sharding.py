@@ -59,7 +59,7 @@ def shard_ops(
         operands = [apply(Reshape(x.shape), x) if x.name in new.inputs else x for x in operands]
         (factor, shards), result = shardings[node], node.outputs[0]
         if factor.result is None:  # partial sums stay in float32, so that a 16-bit result is rounded once
-            operands = [x.astype(result.dtype.widened) for x in operands]
+            operands = [x.astype(result.dtype.widened) if x.dtype == result.dtype else x for x in operands]
         units, ends = unit_count(node, factor), [0, *itertools.accumulate(shard.units for shard in shards)]
         bounds = [units * end // ends[-1] for end in ends]
         ranges = [(start, stop - start) for start, stop in itertools.pairwise(bounds)]

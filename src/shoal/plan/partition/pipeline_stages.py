@@ -89,8 +89,9 @@ def cheapest_cuts(
 
 
 def _position_tables(graph: Graph) -> dict[Value, Value]:
-    """The values that are computed elementwise from constants and one input of indices, as RoPE's cosines are
-    from the positions. Each maps to that input."""
+    """Find the values that a pipeline stage can cheaply recompute instead of receiving, such as RoPE's
+    cosines. Each is an elementwise function of one integer vector among the graph's inputs, such as the token
+    positions, and the returned dict maps it to that input."""
     inputs = {x: x for x in graph.inputs.values() if x.ndim == 1 and x.dtype.kind == "i"}
     tables: dict[Value, Value] = {}
     results = set(graph.results)

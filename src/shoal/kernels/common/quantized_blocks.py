@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from shoal.ir import DType
 from shoal.ir.block_formats import Bits, BlockFormat, Field
@@ -22,11 +24,21 @@ _UNITS = {2: DType.uint16, 4: U32}
 
 
 class PackedGroup:
-    """Decodes one quantisation group of a packed weight block, for one vector of a panel's columns."""
+    """Decodes one quantisation group of a packed weight block, for one vector of a panel's columns.
+
+    With `periods`, the quants are those that lie that many times `quant_period` weights further on.
+    """
 
     def __init__(
-        self, k: LayoutBuilder, block: BlockFormat, pointer: Memory, group: int, column: Index
+        self,
+        k: LayoutBuilder,
+        block: BlockFormat,
+        pointer: Memory,
+        group: int,
+        column: Index,
+        periods: Index = 0,
     ) -> None:
+        self._advances = [periods * stride for stride in quant_period(block).strides]
         self.k, self.block, self.pointer, self.group, self.column = k, block, pointer, group, column
         self.width, self.lanes = k.target.tile_width(F32), k.target.lanes()
         self.bias = level_bias(block, k.target.int8_dot)
@@ -35,7 +47,7 @@ class PackedGroup:
         """Load the levels of the group's weights `4 * word` to `4 * word + 3`, each plus `bias`, as the four
         bytes of each lane."""
         block, element = self.block, self.group * self.block.group + 4 * word
-        quants = self._unpack(block.quant, range(element, element + 4))
+        quants = self._unpack(block.quant, range(element, element + 4), self._advances)
         if block.table:
             return lookup_bytes([level + self.bias for level in block.table], quants, self.k.target)
         return quants ^ 0x80808080 if block.highest is None and self.bias else quants
@@ -63,29 +75,31 @@ class PackedGroup:
         number = self._unpack(field, [self.group])
         return scale * (number << 24 >> 24 if field(self.group)[0].width == 8 else number - zero).to(F32)
 
-    def _unpack(self, field: Field, indices: Sequence[int]) -> Expr:
-        """Unpack a bit field of the block into one byte of each lane for each of `indices`. Bits that come
-        from the same word by the same shift share one load, shift and mask."""
-        masks: dict[tuple[int, int, int], int] = defaultdict(int)
+    def _unpack(self, field: Field, indices: Sequence[int], advances: Iterable[Index] = ()) -> Expr:
+        """Unpack a bit field of the block into one byte of each lane for each of `indices`. `advances` adds
+        some bytes to the position of each of the field's bit ranges. Bits of a range that come from the same
+        word by the same shift share one load, shift and mask."""
         parts, bit_positions = [], [8 * position for position in range(len(indices))]
-        for pieces in zip(*map(field, indices), strict=True):
+        ranges = zip(*map(field, indices), strict=True)
+        for pieces, advance in zip(ranges, itertools.chain(advances, itertools.repeat(0))):
+            masks: dict[tuple[int, int, int], int] = defaultdict(int)
             if pieces == tuple(Bits(pieces[0].byte, pieces[0].shift + n, 1) for n in range(4)):
-                parts.append(self._spread(pieces[0], bit_positions[0]))
+                parts.append(self._spread(pieces[0], advance, bit_positions[0]))
             else:
                 for (byte, shift, width), bit in zip(pieces, bit_positions):
                     row, unit, within = self._locate(byte)
                     masks[row, unit, 8 * within + shift - bit] |= (1 << width) - 1 << bit
+            for (row, unit, distance), mask in masks.items():
+                bits = self._load(row + advance, unit).to(U32)
+                parts.append((bits >> distance if distance >= 0 else bits << -distance) & mask)
             bit_positions = [bit + piece.width for bit, piece in zip(bit_positions, pieces)]
-        for (row, unit, distance), mask in masks.items():
-            bits = self._load(row, unit).to(U32)
-            parts.append((bits >> distance if distance >= 0 else bits << -distance) & mask)
         return functools.reduce(operator.or_, parts).bitcast(I32)
 
-    def _spread(self, first: Bits, bit: int) -> Expr:
+    def _spread(self, first: Bits, advance: Index, bit: int) -> Expr:
         """Move four adjacent bits to position `bit` of a lane's four bytes. One multiplication makes four
         copies of them, 7 bits apart, and each byte keeps one bit of its copy."""
         row, unit, within = self._locate(first.byte)
-        adjacent = self._load(row, unit).to(U32) >> 8 * within + first.shift & 0xF
+        adjacent = self._load(row + advance, unit).to(U32) >> 8 * within + first.shift & 0xF
         return adjacent * (0x204081 << bit) & 0x01010101 << bit
 
     def _locate(self, byte: int) -> tuple[int, int, int]:
@@ -96,9 +110,31 @@ class PackedGroup:
         row, offset, unit = (0, byte - head, head_unit) if in_head else (head_length, byte - body, body_unit)
         return row + offset // unit * unit, unit, offset % unit
 
-    def _load(self, row: int, unit: int) -> Expr:
+    def _load(self, row: Index, unit: int) -> Expr:
         start = self.pointer + row * self.width
         return self.k.load(start if unit == 1 else start.as_dtype(_UNITS[unit]), self.column, self.lanes)
+
+
+class QuantPeriod(NamedTuple):
+    """How the bit layout of a block's quants repeats, which lets a kernel decode the block in a loop."""
+
+    size: int
+    """The number of weights after which the layout repeats."""
+    strides: list[int]
+    """How many bytes further on each of a quant's bit ranges lies in the next period."""
+
+
+@functools.cache
+def quant_period(block: BlockFormat) -> QuantPeriod:
+    """The shortest period that is a multiple of 32 weights, and moves each bit range by whole words."""
+    for size in (n for n in range(32, block.size, 32) if block.size % n == 0):
+        strides = [later.byte - bits.byte for bits, later in zip(block.quant(0), block.quant(size))]
+        if all(stride % 4 == 0 for stride in strides) and all(
+            block.quant(i + size) == [x._replace(byte=x.byte + n) for x, n in zip(block.quant(i), strides)]
+            for i in range(block.size - size)
+        ):
+            return QuantPeriod(size, strides)
+    return QuantPeriod(block.size, [])
 
 
 def max_quant(block: BlockFormat, dot: Int8DotKind | None) -> int | None:

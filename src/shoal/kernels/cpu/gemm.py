@@ -36,7 +36,7 @@ _MIN_ACCUMULATORS = 8
 """With fewer accumulator registers than this, a microkernel is bound by FMA latency. So when B is in cache, a
 short tile splits K among several accumulators per output. All other GEMMs sum K in one order whatever M is,
 so a row's result does not depend on the batch."""
-_MEMORY_BOUND_ROWS = 2
+MEMORY_BOUND_ROWS = 2
 """A GEMM register tile with at most this many rows is bound by the bandwidth of reading B."""
 _FRACTION_BITS = 8
 """The prefetcher counts cache lines in fixed point, with this many fractional bits."""
@@ -181,7 +181,7 @@ class GemmSchedule(Schedule[AnyMatmul]):
             prefetch_rows(k, self.op.body, Point((batch, row_at(first + row), column), 2, width))
         for positions in microkernel.by_height(k, self.heights(), first, count):
             rows = [row_at(position) for position in positions]
-            skip_prefetch = self.op.cached and len(rows) <= _MEMORY_BOUND_ROWS
+            skip_prefetch = self.op.cached and len(rows) <= MEMORY_BOUND_ROWS
             plan: PrefetchPlan = _no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
             for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan, count))):
                 k.store(results, row * width, acc)
@@ -213,7 +213,7 @@ class Prefetcher:
         """Return a callback that emits the prefetches for one iteration of a register tile's K loop."""
         # A tile of one or two rows is memory-bound, so it may prefetch as fast as it reads. A taller tile
         # prefetches at most half as fast, since it shares the job with the other tiles.
-        k, lines = self.k, math.ceil(bytes_each / CACHE_LINE / (1 if height <= _MEMORY_BOUND_ROWS else 2))
+        k, lines = self.k, math.ceil(bytes_each / CACHE_LINE / (1 if height <= MEMORY_BOUND_ROWS else 2))
         even_pace = cdiv(self.lines << _FRACTION_BITS, imax(iterations * self.tiles, 1))
         pace = k.pin(imin(even_pace, lines << _FRACTION_BITS))
 

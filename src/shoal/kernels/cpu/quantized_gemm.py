@@ -5,13 +5,14 @@ field of the block, then a row for each 32-bit word of its other bytes. A shift 
 weights from a word, for an integer dot product with four int8 activations. Each group's sum is then scaled in
 float32.
 
-There are three microkernels, which give a row the same bits. One row is multiplied as the weights are
-unpacked. For a few rows, 32 weights of each column are unpacked into registers, and the rows stream past
-them. For many rows the whole panel is unpacked into scratch memory, once for all of its tiles.
+There are three microkernels, which give a row the same bits. A short tile is multiplied directly, as the
+weights are unpacked. If the registers can hold 32 unpacked weights of each column, some dozens of rows stream
+past those. For many rows the whole panel is unpacked into scratch memory, once for all of its tiles.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +20,9 @@ from typing import NamedTuple, TypeAlias
 
 from shoal.ir import DType, Size
 from shoal.ir.block_formats import BlockFormat
-from shoal.kernels.common.quantized_blocks import PackedGroup, max_quant
+from shoal.kernels.common.quantized_blocks import PackedGroup, max_quant, quant_period
 from shoal.kernels.cpu.builder import KernelBuilder
-from shoal.kernels.cpu.gemm import GemmSchedule, PrefetchPlan, RegisterTile
+from shoal.kernels.cpu.gemm import MEMORY_BOUND_ROWS, GemmSchedule, PrefetchPlan, RegisterTile
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.expr import INDEX, Expr, Index, concat, fma, imin, literal
 from shoal.kernels.lang.int8_dot import Int8Dot
@@ -30,10 +31,12 @@ from shoal.kernels.specs.matmul import QuantizedMatmulSpec, level_bias
 F32, I32 = DType.float32, DType.int32
 _STEP = 32
 """How far along K each step of a microkernel goes: one or two quantisation groups."""
-_HEIGHT = 8
+_STREAM_HEIGHT = 8
 _STREAM_ROWS, _STREAM_VECTORS = 2, 2
 """How many rows stream together past how many vectors of columns. Four independent sums hide the latency of
 the dot product instruction."""
+_MAX_STREAMED_ROWS, _MAX_DIRECT_ROWS = 48, 8
+"""With more rows than this, unpacking a panel into memory once is faster than unpacking it for each tile."""
 
 
 class _Row(NamedTuple):
@@ -44,18 +47,16 @@ class _Row(NamedTuple):
     totals: Memory
 
 
-class _HeldGroup:
-    """One quantisation group for one vector of a panel's columns, decoded into registers."""
+class _Group(NamedTuple):
+    """One quantisation group for one vector of a panel's columns, read as from a `PackedGroup`."""
 
-    def __init__(self, k: KernelBuilder, source: PackedGroup) -> None:
-        self._factors = [k.let(factor) for factor in source.factors()]
-        self._quants = [k.let(source.quants(word)) for word in range(source.block.group // 4)]
+    quants: Callable[[int], Expr]
+    factors: Callable[[], list[Expr]]
 
-    def quants(self, word: int) -> Expr:
-        return self._quants[word]
-
-    def factors(self) -> list[Expr]:
-        return self._factors
+    def held(self, k: KernelBuilder, size: int) -> _Group:
+        """The same group, of `size` weights, decoded into registers now."""
+        factors = [k.let(factor) for factor in self.factors()]
+        return _Group([k.let(self.quants(word)) for word in range(size // 4)].__getitem__, lambda: factors)
 
 
 class _UnpackedGroup:
@@ -68,7 +69,7 @@ class _UnpackedGroup:
         self._quants = k.scratch[0] + (group * self.words * self.width + column)
         self._factors = k.scratch[1] + (group * _factor_count(block) * self.width + column)
 
-    def fill(self, source: PackedGroup) -> None:
+    def fill(self, source: _Group) -> None:
         for word in range(self.words):
             self.k.store(self._quants, word * self.width, source.quants(word))
         for row, values in enumerate(source.factors()):
@@ -81,19 +82,22 @@ class _UnpackedGroup:
         return [self.k.load(self._factors, n * self.width, self.k.target.lanes()) for n in self._factor_rows]
 
 
-_Decoders: TypeAlias = Sequence[PackedGroup | _HeldGroup | _UnpackedGroup]
+_Decoders: TypeAlias = Sequence[_Group | _UnpackedGroup]
 """The weights of one quantisation group, with an item for each vector of columns."""
 
 
 class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
     def max_height(self) -> int:
-        return _HEIGHT
+        """Where rows do not stream, a tile's integer sums take half of the registers."""
+        return _STREAM_HEIGHT if self._streams() else self._rows_per_pass()
 
     def widths(self) -> list[int]:
         return [self.target.tile_width(F32)]
 
     def heights(self) -> list[int]:
-        return super().heights() if isinstance(self.op.size_m, int) else [1, _HEIGHT]
+        if isinstance(self.op.size_m, int):
+            return super().heights()
+        return [1, _STREAM_HEIGHT] if self._streams() else list(range(1, self.max_height() + 1))
 
     def scratch(self) -> list[tuple[DType, Size]]:
         elements, block = self.op.size_k * self.target.tile_width(F32), self.op.block
@@ -101,27 +105,39 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
 
     def prepare_panel(self, k: KernelBuilder, panel: Memory) -> None:
         """Unpack a panel of quantised weights into scratch memory, if many rows will reuse it."""
-        with k.when(k.size(self.op.size_m) > self._max_streamed_rows()):
+        with k.when(k.size(self.op.size_m) > self._max_packed_rows()):
             for step in self._packed_steps(k, panel, None):
                 for group, parts in step:
-                    for part in parts:
-                        _UnpackedGroup(k, self.op.block, group, part.column).fill(part)
+                    for n, part in enumerate(parts):
+                        _UnpackedGroup(k, self.op.block, group, n * k.target.lanes()).fill(part)
 
     def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
-        if len(tile.rows) == 1:
-            accumulators = [k.accumulator(F32, k.target.lanes()) for _ in range(k.target.tile_vectors)]
-            row = self._row(k, tile, k.pin(tile.rows[0]))
-            for step in self._packed_steps(k, tile.panel, tile.prefetch):
-                for group, parts in step:
-                    self._add_group(k, group, parts, [row], [accumulators])
-            return [concat([acc.get() for acc in accumulators])]
+        def prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
+            # A tall tile prefetches half of what it reads, but this one may have no other to share the job.
+            return tile.prefetch(iterations, bytes_each * (1 if len(tile.rows) <= MEMORY_BOUND_ROWS else 2))
+
+        if len(tile.rows) <= (1 if self._streams() else MEMORY_BOUND_ROWS):
+            return self._multiply_directly(k, tile._replace(prefetch=prefetch))
         rows = [*tile.rows, *[tile.rows[-1]] * (-len(tile.rows) % _STREAM_ROWS)]
         sums, size_m = k.local_array(F32, len(rows) * tile.width), k.size(self.op.size_m)
-        with k.when(size_m <= self._max_streamed_rows()):
-            self._multiply_streamed(k, tile._replace(rows=rows), sums)
-        with k.when(size_m > self._max_streamed_rows()):
+        with k.when(size_m <= self._max_packed_rows()):
+            if self._streams():
+                self._multiply_streamed(k, tile._replace(rows=rows, prefetch=prefetch), sums)
+            else:
+                for n, row in enumerate(self._multiply_directly(k, tile._replace(prefetch=prefetch))):
+                    k.store(sums, n * tile.width, row)
+        with k.when(size_m > self._max_packed_rows()):
             self._multiply_unpacked(k, tile, sums)
         return [k.load(sums, n * tile.width, tile.width) for n in range(len(tile.rows))]
+
+    def _multiply_directly(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
+        """Multiply each word of weights by all of a tile's rows as soon as it is unpacked."""
+        vectors, rows = range(k.target.tile_vectors), [self._row(k, tile, k.pin(row)) for row in tile.rows]
+        accumulators = [[k.accumulator(F32, k.target.lanes()) for _ in vectors] for _ in rows]
+        for step in self._packed_steps(k, tile.panel, tile.prefetch):
+            for group, parts in step:
+                self._add_group(k, group, parts, rows, accumulators)
+        return [concat([acc.get() for acc in row]) for row in accumulators]
 
     def _multiply_streamed(self, k: KernelBuilder, tile: RegisterTile, sums: Memory) -> None:
         """Multiply a tile into `sums` with a loop over its rows at each step along K. The cost follows the
@@ -131,14 +147,12 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
             k.store(numbers, n, row)
             k.store(sums, n * tile.width, literal(0, F32, tile.width))
 
-        def prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
-            # A tall tile prefetches half of what it reads, but this one may have no other to share the job.
-            return tile.prefetch(iterations, 2 * bytes_each)
-
-        for step in self._packed_steps(k, tile.panel, prefetch):
+        for step in self._packed_steps(k, tile.panel, tile.prefetch):
             for first in range(0, k.target.tile_vectors, _STREAM_VECTORS):
                 vectors = range(first, first + _STREAM_VECTORS)
-                held = [(group, [_HeldGroup(k, parts[v]) for v in vectors]) for group, parts in step]
+                held = [
+                    (group, [parts[v].held(k, self.op.block.group) for v in vectors]) for group, parts in step
+                ]
                 with k.loop(0, tile.wanted, _STREAM_ROWS) as top:
                     positions = [top + n for n in range(_STREAM_ROWS)]
                     rows = [self._row(k, tile, k.load(numbers, n)) for n in positions]
@@ -154,7 +168,7 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
         takes for the integer sums to fit in half of the registers."""
         block, target, columns = self.op.block, k.target, range(0, tile.width, k.target.lanes())
         groups = k.size(self.op.size_k) // block.group
-        passes = math.ceil(len(tile.rows) / (target.registers // 2 // target.tile_vectors))
+        passes = math.ceil(len(tile.rows) / self._rows_per_pass())
         height, numbers = math.ceil(len(tile.rows) / passes), k.local_array(INDEX, len(tile.rows))
         for n, row in enumerate(tile.rows):
             k.store(numbers, n, row)
@@ -200,10 +214,15 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
         operands = (self.op.left, self.op.scales, self.op.totals)
         return _Row(*(k.pointer(operand, tile.batch, row, 0, pin=True) for operand in operands))
 
-    def _max_streamed_rows(self) -> int:
-        """With more rows than this, unpacking a panel into memory once is faster than unpacking it for each
-        tile. That comes sooner if the registers cannot hold a step's weights."""
-        return (6 if self.target.registers > _STEP // 4 * _STREAM_VECTORS else 2) * _HEIGHT
+    def _streams(self) -> bool:
+        """Whether the registers can hold a step's unpacked weights while rows stream past them."""
+        return self.target.registers > _STEP // 4 * _STREAM_VECTORS
+
+    def _max_packed_rows(self) -> int:
+        return _MAX_STREAMED_ROWS if self._streams() else _MAX_DIRECT_ROWS
+
+    def _rows_per_pass(self) -> int:
+        return self.target.registers // 2 // self.target.tile_vectors
 
     def _bytes_for(self, depth: int) -> int:
         """The number of bytes of a packed panel that hold `depth` weights of each column."""
@@ -211,21 +230,49 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
 
     def _packed_steps(
         self, k: KernelBuilder, panel: Memory, plan: PrefetchPlan | None
-    ) -> Iterator[list[tuple[Index, list[PackedGroup]]]]:
+    ) -> Iterator[list[tuple[Index, list[_Group]]]]:
         """Emit a loop over a panel's quantised blocks along K. For each step it yields the step's groups,
         each as its index and a decoder for each vector of its columns."""
         block, width = self.op.block, k.target.tile_width(F32)
         size_k, groups = k.size(self.op.size_k), block.size // block.group
-        columns = range(0, width, k.target.lanes())
+        per_period, per_step = quant_period(block).size // block.group, _STEP // block.group
         prefetch = plan(size_k // _STEP, self._bytes_for(_STEP)) if plan else lambda: None
         with k.loop(0, size_k // block.size) as index:
-            pointer = panel + index * (block.nbytes * width)
-            for first in range(0, groups, _STEP // block.group):
-                prefetch()
-                yield [
-                    (index * groups + group, [PackedGroup(k, block, pointer, group, n) for n in columns])
-                    for group in range(first, first + _STEP // block.group)
-                ]
+            for period, decode in _periods(k, block, panel + index * (block.nbytes * width)):
+                for first in range(0, per_period, per_step):
+                    prefetch()
+                    yield [
+                        (index * groups + period * per_period + group, decode(group))
+                        for group in range(first, first + per_step)
+                    ]
+
+
+def _periods(
+    k: KernelBuilder, block: BlockFormat, pointer: Memory
+) -> Iterator[tuple[Index, Callable[[int], list[_Group]]]]:
+    """Emit a loop over the repeats of a block's bit layout, which keeps the code small enough for a core's
+    cache of decoded instructions. Yields the period's number, and a function that gives the decoders of one
+    of its groups. The groups' scales need not repeat in the same way, so they are all decoded first."""
+    width, lanes, count = k.target.tile_width(F32), k.target.lanes(), _factor_count(block)
+    groups, per_period = block.size // block.group, quant_period(block).size // block.group
+
+    def packed(group: int, period: Index = 0) -> list[PackedGroup]:
+        return [PackedGroup(k, block, pointer, group, column, period) for column in range(0, width, lanes)]
+
+    if per_period == groups:
+        yield 0, lambda group: [_Group(x.quants, x.factors) for x in packed(group)]
+        return
+    table = k.local_array(F32, groups * count * width)
+    for part in (part for group in range(groups) for part in packed(group)):
+        for n, factor in enumerate(part.factors()):
+            k.store(table, (part.group * count + n) * width + part.column, factor)
+    with k.loop(0, groups // per_period) as period:
+
+        def factors(part: PackedGroup) -> list[Expr]:
+            first = (period * per_period + part.group) * count
+            return [k.load(table, (first + n) * width + part.column, lanes) for n in range(count)]
+
+        yield period, lambda n: [_Group(x.quants, functools.partial(factors, x)) for x in packed(n, period)]
 
 
 def _factor_count(block: BlockFormat) -> int:

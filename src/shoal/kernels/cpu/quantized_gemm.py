@@ -26,6 +26,7 @@ from shoal.kernels.cpu.gemm import MEMORY_BOUND_ROWS, GemmSchedule, PrefetchPlan
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.expr import INDEX, Expr, Index, concat, fma, imin, literal
 from shoal.kernels.lang.int8_dot import Int8Dot
+from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.matmul import QuantizedMatmulSpec, level_bias
 
 F32, I32 = DType.float32, DType.int32
@@ -35,6 +36,8 @@ _STREAM_HEIGHT = 8
 _STREAM_ROWS, _STREAM_VECTORS = 2, 2
 """How many rows stream together past how many vectors of columns. Four independent sums hide the latency of
 the dot product instruction."""
+_PREFETCH_BYTES = 96
+"""How far past the current block a memory-bound tile prefetches, in bytes of each of the panel's columns."""
 _MAX_STREAMED_ROWS, _MAX_DIRECT_ROWS = 48, 8
 """With more rows than this, unpacking a panel into memory once is faster than unpacking it for each tile."""
 
@@ -112,12 +115,13 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
                         _UnpackedGroup(k, self.op.block, group, n * k.target.lanes()).fill(part)
 
     def multiply(self, k: KernelBuilder, tile: RegisterTile) -> list[Expr]:
+        if len(tile.rows) <= (1 if self._streams() else MEMORY_BOUND_ROWS):
+            return self._multiply_directly(k, tile._replace(prefetch=self._prefetch_nearby(k, tile.panel)))
+
         def prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
             # A tall tile prefetches half of what it reads, but this one may have no other to share the job.
-            return tile.prefetch(iterations, bytes_each * (1 if len(tile.rows) <= MEMORY_BOUND_ROWS else 2))
+            return tile.prefetch(iterations, 2 * bytes_each)
 
-        if len(tile.rows) <= (1 if self._streams() else MEMORY_BOUND_ROWS):
-            return self._multiply_directly(k, tile._replace(prefetch=prefetch))
         rows = [*tile.rows, *[tile.rows[-1]] * (-len(tile.rows) % _STREAM_ROWS)]
         sums, size_m = k.local_array(F32, len(rows) * tile.width), k.size(self.op.size_m)
         with k.when(size_m <= self._max_packed_rows()):
@@ -138,6 +142,18 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
             for group, parts in step:
                 self._add_group(k, group, parts, rows, accumulators)
         return [concat([acc.get() for acc in row]) for row in accumulators]
+
+    def _prefetch_nearby(self, k: KernelBuilder, panel: Memory) -> PrefetchPlan:
+        """Prefetch just past the block that is being read. For a tile that only waits for memory, that
+        gets more bandwidth than prefetching a whole panel ahead."""
+        ahead = k.variable((self.op.block.nbytes + _PREFETCH_BYTES) * k.target.tile_width(F32))
+
+        def prefetch(count: int) -> None:
+            for offset in range(0, count, CACHE_LINE):
+                k.prefetch(panel, ahead.get() + offset)
+            ahead.set(ahead.get() + count)
+
+        return lambda iterations, bytes_each: functools.partial(prefetch, bytes_each)
 
     def _multiply_streamed(self, k: KernelBuilder, tile: RegisterTile, sums: Memory) -> None:
         """Multiply a tile into `sums` with a loop over its rows at each step along K. The cost follows the

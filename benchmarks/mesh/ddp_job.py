@@ -15,7 +15,7 @@ from torch import distributed
 from benchmarks.dit.compare import CASES
 from benchmarks.dit.pytorch_step import as_params, predict
 from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
-from benchmarks.mesh.job_rounds import STEPS, mean_interval, serve_rounds
+from benchmarks.mesh.timed_rounds import STEPS, mean_interval, serve_rounds
 
 
 class Model(torch.nn.Module):  # type: ignore[misc]

@@ -20,7 +20,7 @@ import shoal as sh
 from benchmarks.dit.compare import CASES
 from benchmarks.dit.shoal_step import loss_graph
 from benchmarks.dit.worker import LEARNING_RATE, WEIGHT_DECAY
-from benchmarks.mesh.job_rounds import STEPS, mean_interval, serve_rounds
+from benchmarks.mesh.timed_rounds import STEPS, mean_interval, serve_rounds
 from benchmarks.pretrained_models import MINILM, tokens
 from shoal import mesh, train
 

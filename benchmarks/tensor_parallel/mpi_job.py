@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from benchmarks.mesh.job_rounds import serve_rounds
+from benchmarks.mesh.timed_rounds import serve_rounds
 from benchmarks.tensor_parallel import ALL_REDUCES, WIDTH
 from shoal.mesh.diagnostics.all_reduce_bench import make_operands
 

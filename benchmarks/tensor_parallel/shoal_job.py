@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from benchmarks.mesh.job_rounds import serve_rounds
+from benchmarks.mesh.timed_rounds import serve_rounds
 from benchmarks.tensor_parallel import ALL_REDUCES, MODEL, NEW_TOKENS, PROMPT_TOKENS, WIDTH
 from shoal import llm, mesh
 from shoal.mesh.diagnostics.all_reduce_bench import bench_all_reduce

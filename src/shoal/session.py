@@ -12,8 +12,8 @@ from shoal.backends.base import Backend
 from shoal.errors import ShoalError
 from shoal.ir import Graph, verify
 from shoal.plan import accelerator_files, checked_sizes
+from shoal.runtime.graph_segments import compile_graph
 from shoal.runtime.program import Program
-from shoal.runtime.segments import compile_graph
 from shoal.system import collector_paused, usable_cores
 from shoal.system.memory import allocating
 

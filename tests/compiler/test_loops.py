@@ -8,7 +8,7 @@ from testing_utils import assert_close, run, trace
 
 import shoal as sh
 from shoal import ops
-from shoal.ops import loops
+from shoal.ops import loop_op
 from shoal.runtime import profiling
 
 BATCH, WIDTH = 3, 40
@@ -20,7 +20,7 @@ def with_weights(step, *, backwards=False):
     w = graph.param("w", (WIDTH, WIDTH), value=rng.normal(size=(WIDTH, WIDTH)) / WIDTH**0.5)
     a, b = (graph.input(name, ("batch", WIDTH)) for name in "ab")
     rows = graph.input("rows", ("batch", "trip", WIDTH)).swapaxes(0, 1)
-    results = loops.scan(
+    results = loop_op.scan(
         lambda *values: step(w, b, *values), [a, ops.tanh(b)], [ops.flip(rows, 0) if backwards else rows]
     )
     graph.set_outputs(*results, ops.exp(b) + results[0], b.T.reshape(-1) * 2)
@@ -88,7 +88,7 @@ def test_its_gradient_is_native_too():
 def test_equal_loops_share_their_kernels_and_not_their_values():
     def twice(x, rows):
         def product(function, start):
-            return loops.scan(lambda _, x, row: [function(x * row)], [start], [rows])[0]
+            return loop_op.scan(lambda _, x, row: [function(x * row)], [start], [rows])[0]
 
         return product(abs, x), product(abs, product(ops.sin, x))
 
@@ -113,9 +113,9 @@ def test_what_no_iteration_changes_is_computed_once_and_a_profile_counts_every_i
 )
 def test_a_table_that_must_be_copied_is_copied_ahead_of_the_loop(table):
     def sums(x, start, indices):
-        first = loops.scan(lambda _, y, index: [y + index], [start], [indices])[0]
+        first = loop_op.scan(lambda _, y, index: [y + index], [start], [indices])[0]
         rows = table(x + first)
-        return loops.scan(lambda _, y, index: [y + ops.take(rows, index, 0)], [first], [indices])
+        return loop_op.scan(lambda _, y, index: [y + ops.take(rows, index, 0)], [first], [indices])
 
     arrays = np.arange(60).reshape(3, 4, 5), np.arange(5), np.arange(7)
     assert_close(run(sums, *arrays), run(sums, *arrays, device="reference"))
@@ -134,9 +134,9 @@ def test_a_new_param_reaches_the_loop():
 def test_an_inner_loop_is_in_line_with_the_body_of_an_outer_one():
     def nested(x, blocks):
         def inner(_, x, block):
-            return loops.scan(lambda i, x, row: [x * 2 + row, x + i], [x], [block])
+            return loop_op.scan(lambda i, x, row: [x * 2 + row, x + i], [x], [block])
 
-        return loops.scan(inner, [x], [blocks])
+        return loop_op.scan(inner, [x], [blocks])
 
     x, blocks = np.arange(4), np.arange(60).reshape(5, 3, 4)
     assert_close(run(nested, x, blocks, dynamic=True), run(nested, x, blocks, device="reference"))
@@ -146,7 +146,7 @@ def test_an_inner_loop_is_in_line_with_the_body_of_an_outer_one():
 def test_a_loop_of_no_iterations_makes_none_of_its_bodys_checks(first):
     graph = sh.Graph()
     rows = graph.input("rows", ("length", 2))
-    graph.set_outputs(*loops.scan(lambda _, x, row: [x + row - first(rows)], [rows.sum(0)], [rows]))
+    graph.set_outputs(*loop_op.scan(lambda _, x, row: [x + row - first(rows)], [rows.sum(0)], [rows]))
     program = sh.Session("cpu").compile(graph)
     assert program.run({"rows": np.zeros((0, 2))})[0].tolist() == [0, 0]
     assert program.run({"rows": [[1, 2], [3, 5]]})[0].tolist() == [6, 10]
@@ -155,7 +155,7 @@ def test_a_loop_of_no_iterations_makes_none_of_its_bodys_checks(first):
 def test_a_bad_index_in_a_late_iteration_is_named_and_leaves_the_state():
     graph = sh.Graph()
     total, indices = graph.state("total", 4, value=[1, 2, 3, 4]), graph.input("indices", "length", "int64")
-    (last,) = loops.scan(lambda _, x, index: [x + ops.take(total, index, 0)], [total], [indices])
+    (last,) = loop_op.scan(lambda _, x, index: [x + ops.take(total, index, 0)], [total], [indices])
     graph.update(total, total * 2)
     graph.set_outputs(last)
     program = sh.Session("cpu").compile(graph)
@@ -172,7 +172,7 @@ def test_a_signal_stops_a_long_loop():
     graph = sh.Graph()
     start, rows = graph.input("start", ()), graph.input("rows", ("length", 0))
     ones = ops.broadcast_to(graph.constant(1.0), rows.shape[:1])
-    graph.set_outputs(*loops.scan(lambda _, x, one: [x + one], [start], [ones]))
+    graph.set_outputs(*loop_op.scan(lambda _, x, one: [x + one], [start], [ones]))
     program, before = sh.Session("cpu").compile(graph), signal.signal(signal.SIGVTALRM, stop)
     assert not profiling.host_ops(program)
     try:

@@ -11,7 +11,7 @@ from shoal import ops
 from shoal.backends.cpu import capabilities
 from shoal.compiler.pipeline import make_launch_plan
 from shoal.kernels.lang.target import AVX2
-from shoal.ops.loops import scan
+from shoal.ops.loop_op import scan
 
 EXTREMES = np.float32([0, -0.0, 1e-30, -1e-30, 0.3, -2, 1e20, -1e20, 1e38, -1e38, np.inf, -np.inf, np.nan])
 

@@ -23,7 +23,7 @@ from shoal.formats.onnx.importer import Importer
 from shoal.formats.onnx.registry import CONVERTERS
 from shoal.formats.onnx.scope import convert_model
 
-MIN_PASSING = 1490
+MIN_PASSING = 1496
 DOCS_PAGE = Path(__file__).parents[2] / "docs/reference/onnx.md"
 START, END = "<!-- The test of the node cases writes what follows. -->\n", "<!-- Its part ends here. -->\n"
 

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import shoal as sh
 from shoal import llm
-from shoal.formats.stacked_weights import DeferredWeight
+from shoal.formats.expert_stacking import DeferredWeight
 from shoal.ir import DType
 from shoal.llm import checkpoint, loading
 from shoal.models import registry

@@ -8,7 +8,7 @@ import shoal as sh
 from shoal import ops
 from shoal.compiler.passes.inline_loops import inline_loops
 from shoal.ir import Graph
-from shoal.ops.loops import Loop, scan
+from shoal.ops.loop_op import Loop, scan
 
 
 def halved(x):

@@ -9,8 +9,8 @@ from testing_utils import assert_close, run, trace
 import shoal as sh
 from shoal import ops
 from shoal.backends.cpu import CpuBackend
-from shoal.ops import loops
-from shoal.runtime.segments import Body
+from shoal.ops import loop_op
+from shoal.runtime.graph_segments import Body
 
 
 def counting_to(start, limit):
@@ -33,7 +33,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 9000])
 def test_a_long_scan_returns_to_python_only_now_and_then(length, calls):
     def sums(start, columns, step):
-        return loops.scan(lambda i, x, row: [x + row * step.T, x - i], [start], [columns.swapaxes(0, 2)])
+        return loop_op.scan(lambda i, x, row: [x + row * step.T, x - i], [start], [columns.swapaxes(0, 2)])
 
     start, step = np.arange(6).reshape(2, 3), np.arange(6).reshape(3, 2)
     columns = np.random.default_rng(0).integers(-9, 9, (3, 2, length))
@@ -52,7 +52,9 @@ def test_a_flag_ends_the_loop_at_once(limit, calls):
 
 def test_a_bad_index_in_a_late_iteration_is_named():
     graph, inputs = trace(
-        lambda table, indices: loops.scan(lambda _, x, i: [x + ops.take(table, i, 0)], [table[0]], [indices]),
+        lambda table, indices: loop_op.scan(
+            lambda _, x, i: [x + ops.take(table, i, 0)], [table[0]], [indices]
+        ),
         np.ones((4, 3), "f"),
         np.array([0, 1, 2, 3, 1, 17, 2]),
     )

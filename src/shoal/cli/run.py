@@ -84,7 +84,7 @@ def run(
 
 def _check_before_waiting(graph: Graph, destination: str | None) -> None:
     """Check the graph and the output file, so that mistakes are reported before the wait for nodes."""
-    from shoal.mesh.control.graph_bundle import require_weights
+    from shoal.mesh.control.graph_serialization import require_weights
 
     verify(graph)
     require_weights(graph, {})

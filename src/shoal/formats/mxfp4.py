@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from shoal.errors import ShoalError
+from shoal.formats.expert_stacking import DeferredWeight
 from shoal.formats.file_io import error_context
-from shoal.formats.stacked_weights import DeferredWeight
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Array
 

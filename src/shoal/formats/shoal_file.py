@@ -25,7 +25,7 @@ from shoal.ir import REGISTRY, Array, Dim, DType, Graph, Node, Op, Scalar, Size,
 from shoal.ir.graph import unused_name
 from shoal.ir.types import Requirement
 from shoal.ops.creation import ConstantData
-from shoal.ops.loops import apply_while
+from shoal.ops.loop_op import apply_while
 
 VERSION = 1
 VERSION_KEY = "shoal.version"

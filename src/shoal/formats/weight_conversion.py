@@ -16,7 +16,7 @@ from shoal.ir.block_formats import BLOCK_FORMATS
 from shoal.ops.block_quantization import Dequantize
 from shoal.system import release_pages, require_memory, require_unchanged
 from shoal.system.mapped_files import content_key
-from shoal.system.ordered_map import ordered_map
+from shoal.system.parallel_map import ordered_map
 
 FLOAT_TYPES = {"F32": DType.float32, "F16": DType.float16, "BF16": DType.bfloat16}
 """The float types by their GGUF names, which stand beside the block formats as targets of a conversion."""

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.errors import ShoalError
+from shoal.formats.expert_stacking import DeferredWeight
 from shoal.formats.file_io import PathLike, error_context, path_str
 from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
-from shoal.formats.stacked_weights import DeferredWeight
 from shoal.formats.weight_conversion import FLOAT_TYPES, Weight
 from shoal.ir import DType, Graph
 from shoal.ir.block_formats import BLOCK_FORMATS

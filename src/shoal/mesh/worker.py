@@ -9,7 +9,7 @@ from shoal.formats import shoal_file
 from shoal.ir import Graph
 from shoal.mesh.collectives.all_reduce import open_all_reduce, time_all_reduce
 from shoal.mesh.collectives.process_group import ProcessGroup, RankLeftError, RankLostError, describe_error
-from shoal.mesh.control.graph_bundle import total_bytes, with_weights
+from shoal.mesh.control.graph_serialization import total_bytes, with_weights
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.control.weight_cache import WeightCache
 from shoal.mesh.parallel.replica import Replica

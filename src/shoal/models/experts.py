@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from shoal import nn, ops
 from shoal.errors import ShoalError
-from shoal.formats.stacked_weights import stack
+from shoal.formats.expert_stacking import stack
 from shoal.formats.weight_conversion import Weight
 from shoal.models.config import Config
 from shoal.models.params import Params

@@ -10,11 +10,11 @@ from shoal.ops import (  # noqa: F401
     experts,
     indexing,
     int8,
-    numpy_only,
     paged_attention,
     random,
     sorting,
     trigonometry,
+    without_kernels,
 )
 from shoal.ops.activations import gelu, relu, sigmoid, silu, softplus
 from shoal.ops.adaln import ada_layer_norm, gated_residual
@@ -66,7 +66,7 @@ from shoal.ops.logic import (
     right_shift,
     where,
 )
-from shoal.ops.loops import while_loop
+from shoal.ops.loop_op import while_loop
 from shoal.ops.maths import ceil, cos, erf, exp, floor, log, log1p, round, rsqrt, sin, sqrt, tanh
 from shoal.ops.normalization import layer_norm, log_softmax, rms_norm, softmax
 from shoal.ops.pooling import avg_pool, max_pool

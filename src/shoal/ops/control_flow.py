@@ -1,4 +1,4 @@
-"""Host ops, which Python runs between compiled segments, and the `cond` op. Loops are in `loops.py`."""
+"""Host ops, which Python runs between compiled segments, and the `cond` op. Loops are in `loop_op.py`."""
 
 from __future__ import annotations
 

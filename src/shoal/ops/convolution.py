@@ -10,9 +10,7 @@ from shoal.ir import Array, Checks, Factor, Node, RuleContext, Sample, Shape, Si
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import ceil_divide, evaluate, maximum, minimum, product, surely_at_least
 from shoal.ops.concat import stack
-from shoal.ops.creation import Constant
-from shoal.ops.promotion import Operand, argument_error, integer, promoted
-from shoal.ops.sliding_window import (
+from shoal.ops.conv_windows import (
     Padding,
     PerAxis,
     WindowOp,
@@ -21,6 +19,8 @@ from shoal.ops.sliding_window import (
     fold_batch,
     settings,
 )
+from shoal.ops.creation import Constant
+from shoal.ops.promotion import Operand, argument_error, integer, promoted
 from shoal.ops.transform_rules import Bilinear, needed_gradients
 from shoal.ops.views import broadcast_batch, fixed, flip, moveaxis, zeros_like
 

@@ -16,7 +16,7 @@ from shoal.ops.concat import concatenate
 from shoal.ops.creation import arange, size_of
 from shoal.ops.indexing import index_error, scatter, take
 from shoal.ops.logic import where
-from shoal.ops.loops import scan
+from shoal.ops.loop_op import scan
 from shoal.ops.maths import exp
 from shoal.ops.views import broadcast_to, narrow
 

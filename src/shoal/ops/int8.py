@@ -11,11 +11,11 @@ import numpy as np
 from shoal.ir import Array, Checks, DType, Op, Sample, TensorType, Value, apply
 from shoal.ir.dtypes import FLOATS
 from shoal.ir.sizes import product
+from shoal.ops.conv_windows import settings
 from shoal.ops.convolution import Conv
 from shoal.ops.linalg import Matmul
 from shoal.ops.promotion import argument_error
 from shoal.ops.reductions import Sum
-from shoal.ops.sliding_window import settings
 from shoal.ops.views import broadcast_to, moveaxis, squeeze
 
 BYTES = (DType.uint8, DType.int8)

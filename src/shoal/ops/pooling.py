@@ -11,10 +11,10 @@ from shoal.ir import Array, Checks, DType, RuleContext, Sample, TensorType, Valu
 from shoal.ir.dtypes import FLOATS, NUMBERS
 from shoal.ir.sizes import ceil_divide, maximum, minimum, product
 from shoal.ops.concat import pad
+from shoal.ops.conv_windows import Padding, PerAxis, WindowOp, fold_batch, settings
 from shoal.ops.creation import arange
 from shoal.ops.logic import isnan, where
 from shoal.ops.promotion import as_value, promoted
-from shoal.ops.sliding_window import Padding, PerAxis, WindowOp, fold_batch, settings
 from shoal.ops.transform_rules import Linear
 from shoal.ops.views import expand_dims, moveaxis, ones_like
 

@@ -16,7 +16,7 @@ from shoal.plan.cost.hardware import Cluster, LinkProfile, Machine, why_unranked
 from shoal.plan.multi_device_executable import DeviceStep, MultiDeviceExecutable, sharded_steps
 from shoal.plan.placement import Objective, Plan
 from shoal.plan.planner import InsufficientMemory, plan, with_op_sharding
-from shoal.runtime.segments import compile_graph
+from shoal.runtime.graph_segments import compile_graph
 
 _BETWEEN_THREADS = LinkProfile(5e-5, 1e6, "default")
 """The link between two devices of one process. It costs only a hand-over between Python threads, since each

@@ -13,7 +13,7 @@ from shoal.backends.base import Backend, Executable, Stats
 from shoal.ir import Array, Graph, Node
 from shoal.plan.partition.op_sharding import OpSharding, shard_ops
 from shoal.plan.partition.pipeline_stages import GraphCutter
-from shoal.runtime.segments import compile_graph
+from shoal.runtime.graph_segments import compile_graph
 
 
 class DeviceStep(NamedTuple):

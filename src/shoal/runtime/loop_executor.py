@@ -7,7 +7,7 @@ import numpy as np
 from shoal.backends.base import RunIterations
 from shoal.ir import Array
 from shoal.ops.control_flow import RunSubgraph
-from shoal.ops.loops import Loop, StackedOutputs
+from shoal.ops.loop_op import Loop, StackedOutputs
 
 _MAX_CHUNK_ITERATIONS = 4096
 _MAX_CHUNK_BYTES = 16 << 20

@@ -16,8 +16,8 @@ from shoal.backends.base import Backend
 from shoal.ir import REGISTRY, Array, DType, Graph, Sample, Value
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.rewrite import as_values, live_nodes, rewrite
+from shoal.runtime.graph_segments import compile_graph
 from shoal.runtime.program import Program
-from shoal.runtime.segments import compile_graph
 
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 """The tolerance for each float dtype. It serves as `rtol`, and times the largest expected element as `atol`.

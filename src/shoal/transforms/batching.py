@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from shoal import ops
 from shoal.ir import Graph, RuleContext, Size, Value
 from shoal.ir.rewrite import as_values, copy_node, live_nodes, rewrite
-from shoal.transforms.decompose_for_rules import decomposition, require_rule
+from shoal.transforms.decompose_for_autodiff import decomposition, require_rule
 
 
 def inline_batched(

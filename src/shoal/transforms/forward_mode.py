@@ -8,7 +8,7 @@ from shoal import ops
 from shoal.ir import Graph, RuleContext, Value
 from shoal.ir.graph import unused_name
 from shoal.ir.rewrite import rewrite
-from shoal.transforms.decompose_for_rules import differentiable, require_rule, varying_names
+from shoal.transforms.decompose_for_autodiff import differentiable, require_rule, varying_names
 
 
 def push_forward(graph: Graph, varying: Sequence[bool]) -> Graph:

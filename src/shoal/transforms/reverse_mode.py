@@ -18,7 +18,7 @@ from shoal.ops.creation import scalar_of
 from shoal.ops.promotion import argument_error
 from shoal.ops.transform_rules import sum_of
 from shoal.ops.views import Pad, fit_to_shape
-from shoal.transforms.decompose_for_rules import differentiable, require_rule, varying_names
+from shoal.transforms.decompose_for_autodiff import differentiable, require_rule, varying_names
 
 
 def grad_with_loss(graph: Graph, wrt: Value | str | Iterable[Value | str]) -> Graph:

@@ -20,7 +20,7 @@ from shoal.backends.cpu.linker import link_all, symbol_name
 from shoal.backends.cpu.runtime_codegen import words
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import pool_address, spin_count
-from shoal.backends.launch_descriptions import index_fault_error, kernel_report
+from shoal.backends.kernel_profile_labels import index_fault_error, kernel_report
 from shoal.backends.signal_deferral import call_without_signal_check
 from shoal.compiler.pipeline import LaunchPlan
 from shoal.compiler.weight_preparation import WeightPreparer

@@ -21,7 +21,7 @@ from shoal.backends.cpu.executable import CpuExecutable
 from shoal.backends.cpu.runtime_codegen import NativeBuilder, native
 from shoal.backends.cpu.target_machine import host_machine
 from shoal.backends.cpu.thread_pool import PADDING, PoolEmitter, PoolField, spin_count
-from shoal.backends.launch_descriptions import kernel_report
+from shoal.backends.kernel_profile_labels import kernel_report
 from shoal.compiler.pipeline import LaunchPlan, make_launch_plan
 from shoal.ir import Array, DType, Graph
 from shoal.kernels.lang.expr import Expr

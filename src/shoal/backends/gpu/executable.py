@@ -13,7 +13,7 @@ from shoal.backends.base import Executable, KernelReport, Stats, total_bytes
 from shoal.backends.gpu.driver import ARGUMENT_ALIGNMENT, BlasCall, DeviceBuffer, Dispatch, GpuDriver
 from shoal.backends.gpu.kernel_selection import DispatchList, SizedKernel
 from shoal.backends.gpu.memory import DeviceMemory
-from shoal.backends.launch_descriptions import index_fault_error, kernel_report
+from shoal.backends.kernel_profile_labels import index_fault_error, kernel_report
 from shoal.compiler.buffers import SIZE_HINTS
 from shoal.compiler.fusion.groups import Launch
 from shoal.compiler.pipeline import LaunchPlan

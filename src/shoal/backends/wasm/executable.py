@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.backends.base import Executable, Stats
 from shoal.backends.cpu.call_frame import PlanSizes
-from shoal.backends.launch_descriptions import index_fault_error
+from shoal.backends.kernel_profile_labels import index_fault_error
 from shoal.backends.wasm.module import STACK_TOP, FrameField, compile_module
 from shoal.backends.wasm.wasm_runtime import Instance, WasmHost
 from shoal.compiler.buffers import Buffer

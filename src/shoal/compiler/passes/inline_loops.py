@@ -17,7 +17,7 @@ from shoal.ir.sizes import maximum, minimum, surely_at_least
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import SizeOf, scalar_of
 from shoal.ops.elementwise import Elementwise
-from shoal.ops.loops import ENDLESS, Loop
+from shoal.ops.loop_op import ENDLESS, Loop
 from shoal.ops.promotion import Cast
 from shoal.ops.views import Reshape, View
 

@@ -3,7 +3,7 @@
 The domain is [batch, M, N]. A block of A's rows is multiplied by each packed panel of B in turn: the panel
 stays in the core's cache while the rows stream past it, which takes little bandwidth. A register tile
 accumulates over all of K and goes straight into the epilogue, so the output is written once and never read
-back. A few rows times a large B that is not packed take the schedule in `streamed_gemm` instead.
+back. A few rows times a large B that is not packed take the schedule in `small_m_gemm` instead.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from shoal.ir import DType, Size
 from shoal.ir.sizes import maximum
 from shoal.kernels.common.builder import Point, unravel
 from shoal.kernels.common.epilogue import epilogue, prefetch_rows
-from shoal.kernels.cpu import microkernel, streamed_gemm
+from shoal.kernels.cpu import microkernel, small_m_gemm
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.loops import task_range
 from shoal.kernels.cpu.microkernel import UNROLL
@@ -74,8 +74,8 @@ class GemmSchedule(Schedule[AnyMatmul]):
         if self.op.packed:
             return []
         panel = self.op.size_k * self.target.tile_width(self.op.dtype)
-        may_stream = streamed_gemm.supports(self.op, self.target)
-        return [(self.op.dtype, maximum(panel, streamed_gemm.ACCUMULATORS) if may_stream else panel)]
+        may_stream = small_m_gemm.supports(self.op, self.target)
+        return [(self.op.dtype, maximum(panel, small_m_gemm.ACCUMULATORS) if may_stream else panel)]
 
     def max_height(self) -> int:
         return self.target.tile_height_for(self.widths()[0] // self.target.lanes(self.op.dtype))
@@ -109,9 +109,9 @@ class GemmSchedule(Schedule[AnyMatmul]):
         return microkernel.multiply_tile(k, rows, k_axis, tile.panel, zeros, prefetch, chains)
 
     def write(self, k: KernelBuilder) -> None:
-        if streamed_gemm.supports(self.op, self.target):
-            with k.when(k.size(self.op.size_m) <= streamed_gemm.MAX_ROWS):
-                streamed_gemm.emit(k, self.op)
+        if small_m_gemm.supports(self.op, self.target):
+            with k.when(k.size(self.op.size_m) <= small_m_gemm.MAX_ROWS):
+                small_m_gemm.emit(k, self.op)
                 if isinstance(self.op.size_m, int):
                     return
                 k.ret()

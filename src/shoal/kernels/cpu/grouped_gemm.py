@@ -9,7 +9,7 @@ from __future__ import annotations
 from shoal.ir import DType, Size
 from shoal.ir.sizes import minimum
 from shoal.kernels.common.builder import Point
-from shoal.kernels.common.routing import Bucket, Routing
+from shoal.kernels.common.expert_routing import Bucket, Routing
 from shoal.kernels.cpu import microkernel
 from shoal.kernels.cpu.builder import KernelBuilder, Schedule
 from shoal.kernels.cpu.gemm import MIN_TASK_FMAS, GemmSchedule, Prefetcher

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shoal.ir import DType, Size
 from shoal.ir.sizes import ceil_divide
 from shoal.kernels.common.builder import Point
-from shoal.kernels.common.routing import Bucket, Routing
+from shoal.kernels.common.expert_routing import Bucket, Routing
 from shoal.kernels.gpu.builder import THREADS, Kernel, WorkgroupBuilder, lanes_for
 from shoal.kernels.gpu.gemm import Gemm, Gemv, QuantizedGemv, RowBlock, right_matrix
 from shoal.kernels.gpu.tiles import TileOperand, WorkgroupTile

@@ -10,7 +10,7 @@ from shoal import backends
 from shoal.formats.file_io import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
-from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.control.graph_serialization import GraphBundle
 from shoal.mesh.control.weight_cache import SharedFolders
 from shoal.mesh.transport import messages as m
 from shoal.plan.cost.calibration import local_machine

@@ -15,7 +15,7 @@ from shoal.errors import ShoalError
 from shoal.formats.file_io import error_context
 from shoal.mesh.collectives.all_reduce import MAX_ROW_BYTES, SharedMemoryAllReduce
 from shoal.mesh.collectives.process_group import ProcessGroup, RankLostError
-from shoal.mesh.control.graph_bundle import GraphBundle, push_batches, total_bytes
+from shoal.mesh.control.graph_serialization import GraphBundle, push_batches, total_bytes
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.transport import messages as m
 from shoal.plan.cost.calibration import measure_link

@@ -15,7 +15,7 @@ from shoal.ir import Array, Graph, Value
 from shoal.ir.dtypes import as_array
 from shoal.ir.sizes import evaluate
 from shoal.mesh.collectives.process_group import describe_error
-from shoal.mesh.control.graph_bundle import GraphBundle
+from shoal.mesh.control.graph_serialization import GraphBundle
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel.replica import CONSTANTS, DATA, MODEL, SCALARS, SLOTS, Replica
 from shoal.mesh.transport import messages as m

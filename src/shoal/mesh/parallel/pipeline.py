@@ -12,7 +12,7 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, Graph, TensorType
 from shoal.ir.sizes import evaluate
 from shoal.mesh.collectives.process_group import RankLostError
-from shoal.mesh.control.graph_bundle import GraphBundle, require_weights, with_weights
+from shoal.mesh.control.graph_serialization import GraphBundle, require_weights, with_weights
 from shoal.mesh.control.worker_client import WorkerClient
 from shoal.mesh.parallel.stage_runner import StageRunner
 from shoal.mesh.transport import messages as m

@@ -19,8 +19,8 @@ from shoal.ir import Graph
 from shoal.plan.cost import calibration_cache, microbenchmarks
 from shoal.plan.cost.cost_model import CostModel, OpCost, op_seconds
 from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmTiming, LinkProfile, Machine
+from shoal.runtime.graph_segments import compile_graph
 from shoal.runtime.program import Program
-from shoal.runtime.segments import compile_graph
 from shoal.system import usable_cores, usable_memory
 
 _STREAMED_BYTES = 80 << 20

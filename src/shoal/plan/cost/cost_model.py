@@ -16,6 +16,7 @@ from shoal.ir.sizes import evaluate, names_within, product, total
 from shoal.ops.block_quantization import Dequantize
 from shoal.ops.concat import Concat
 from shoal.ops.control_flow import HostOp
+from shoal.ops.conv_windows import WindowOp
 from shoal.ops.convolution import Conv
 from shoal.ops.delta_rule import DeltaOperands, GatedDeltaRule
 from shoal.ops.dot_product_attention import Attention
@@ -27,7 +28,6 @@ from shoal.ops.linalg import Matmul
 from shoal.ops.paged_attention import PagedAttention, named_operands
 from shoal.ops.promotion import Cast
 from shoal.ops.reductions import Reduction
-from shoal.ops.sliding_window import WindowOp
 from shoal.ops.views import Pad, View
 from shoal.plan.cost.hardware import GIGA, DeviceProfile, GemmKind, why_invalid
 

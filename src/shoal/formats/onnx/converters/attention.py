@@ -12,7 +12,7 @@ from shoal.formats.onnx.value_kinds import as_tensor, widened
 from shoal.ir import DType, Size, Value
 from shoal.ir.sizes import maximum
 from shoal.ops.creation import size_of
-from shoal.ops.loops import scan
+from shoal.ops.loop_op import scan
 
 
 @converts("Attention")

@@ -24,7 +24,7 @@ from shoal.ops.control_flow import Cond, share_captures
 from shoal.ops.creation import size_of
 from shoal.ops.dynamic_shape import values_to_dims
 from shoal.ops.logic import Equal
-from shoal.ops.loops import ENDLESS, Loop
+from shoal.ops.loop_op import ENDLESS, Loop
 from shoal.ops.views import Reshape
 
 BodyBuilder: TypeAlias = Callable[..., list[Value]]

@@ -10,9 +10,9 @@ from shoal.formats.onnx.registry import Attributes, Ints, Sizes, bind, choose, c
 from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.value_kinds import along_axis, widened
 from shoal.ir import DType, Size, Value, sizes
+from shoal.ops.conv_windows import same_padding
 from shoal.ops.convolution import conv_transpose
 from shoal.ops.pooling import MaxPool, sum_pool
-from shoal.ops.sliding_window import same_padding
 from shoal.ops.views import fixed, narrow
 
 _SAME_PADDING = {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": -1}

@@ -15,7 +15,7 @@ from shoal.formats.onnx.tensors import dtype_name
 from shoal.formats.onnx.value_kinds import LowPrecision, OnnxValue, as_tensor
 from shoal.ir import DType, Value, apply
 from shoal.ops import trigonometry
-from shoal.ops.numpy_only import Bitcast
+from shoal.ops.without_kernels import Bitcast
 
 _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Log1p Relu Round Sigmoid Sign Sin Softplus Sqrt Tanh"
 """The unary ONNX ops whose function in `shoal.ops` has the same name in lower case."""

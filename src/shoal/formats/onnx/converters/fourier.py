@@ -9,9 +9,9 @@ from shoal.formats.onnx import dynamic_axes
 from shoal.formats.onnx.registry import ValueOrAttr, converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import DType, Size, Value, apply
-from shoal.ops.numpy_only import FFT
 from shoal.ops.promotion import one_axis
 from shoal.ops.trigonometry import expm1
+from shoal.ops.without_kernels import FFT
 
 
 @converts("DFT")

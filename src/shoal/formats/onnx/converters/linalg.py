@@ -8,7 +8,7 @@ from shoal.formats.onnx.registry import converts, require
 from shoal.formats.onnx.scope import NodeContext
 from shoal.ir import Value, apply
 from shoal.ops.einsum import einsum
-from shoal.ops.numpy_only import Determinant
+from shoal.ops.without_kernels import Determinant
 
 
 @converts("MatMul")

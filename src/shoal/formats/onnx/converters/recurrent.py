@@ -18,7 +18,7 @@ from shoal.formats.onnx.scope import NodeContext
 from shoal.formats.onnx.value_kinds import widened
 from shoal.ir import Value
 from shoal.ops.int8 import integer_matmul
-from shoal.ops.loops import scan
+from shoal.ops.loop_op import scan
 
 Activation: TypeAlias = Callable[[Value], Value]
 

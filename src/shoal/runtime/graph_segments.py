@@ -18,7 +18,7 @@ from shoal.ir.rewrite import replay, rewrite
 from shoal.ops.all_reduce import AllReduce
 from shoal.ops.control_flow import HostOp
 from shoal.ops.creation import Constant
-from shoal.ops.loops import Loop
+from shoal.ops.loop_op import Loop
 from shoal.ops.numpy_interpreter import evaluate_values, run_host_op, subgraph_sizes
 from shoal.ops.views import View
 from shoal.runtime.inputs import as_contiguous

@@ -8,8 +8,8 @@ LLAMA_CPP := build/llama.cpp
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
-# llama.cpp, a benchmark baseline, is built for this CPU. The build needs a C++ compiler and some minutes.
-export CMAKE_ARGS := -DGGML_NATIVE=ON
+# llama.cpp, an oracle and a baseline, is built for this CPU. The build needs a C++ compiler and some minutes.
+export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
 .PHONY: help demo test test-models lint bench gpu-check
 
@@ -30,7 +30,7 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/dev.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-models: $(VENV)/dev.installed $(LLAMA_CPP)
+test-models: $(VENV)/dev.installed $(VENV)/llama-cpp.installed $(LLAMA_CPP)
 	SHOAL_TEST_MODELS=1 SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/dev.installed

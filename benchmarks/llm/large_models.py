@@ -6,8 +6,11 @@ import contextlib
 import functools
 import itertools
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
+from benchmarks import THREADS
 from benchmarks.llm import workloads
 from benchmarks.llm.gguf_files import GRANITE, QWEN3_5, SMOLLM2_1_7B, SMOLLM2_135M, LanguageModel, gguf_path
 from benchmarks.llm.llama_cpp_baseline import SETTINGS, LlamaCpp, Setting
@@ -16,7 +19,9 @@ from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.report import PERCENT, RATIO, Metric, Row, Table, milliseconds
 from benchmarks.timing import Runner, TimingConfig, time_interleaved
 from shoal.formats import gguf
+from shoal.formats.quantization_mixes import find_mix
 from shoal.ir.block_formats import BLOCK_FORMATS
+from shoal.llm import gguf_conversion
 
 _MAIN_KIND = "Q4_K_M"
 _PREFILL_ROUNDS, _DECODE_ROUNDS = 3, 5
@@ -102,6 +107,23 @@ def _perplexity(config: TimingConfig) -> Table:
     )
 
 
+def _quantizer(config: TimingConfig) -> Table:
+    def row(mix: str) -> Row:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = Path(folder, "model.gguf"), gguf_path(mix)
+            gguf_conversion.quantize(SMOLLM2_135M.repository, str(paths[0]), find_mix(mix), THREADS)
+            ours, theirs = (workloads.baseline_perplexity(path, 1 if config.quick else 8) for path in paths)
+        return {
+            "Mix": mix,
+            "shoal quantize": Metric(ours, "{:.3f}"),
+            "llama-quantize": Metric(theirs, "{:.3f}"),
+            "Excess": Metric(ours / theirs - 1, "{:.2%}", at_most=0.01),
+        }
+
+    note = "The perplexity, in llama.cpp, of the file that each quantiser writes."
+    return Table(f"Quantising {SMOLLM2_135M.name}", note, [row(_MAIN_KIND)])
+
+
 PARTS: dict[str, Callable[[TimingConfig], Table]] = {
     "smollm2": _smollm2,
     "long-context": _long_context,
@@ -109,6 +131,7 @@ PARTS: dict[str, Callable[[TimingConfig], Table]] = {
     "granite": lambda config: _speed_table(GRANITE, {_MAIN_KIND: (2.2, 1.25)}, config),
     "qwen3.5": lambda config: _speed_table(QWEN3_5, {_MAIN_KIND: (1.2, 1.2)}, config),
     "perplexity": _perplexity,
+    "quantizer": _quantizer,
 }
 """The suite's tables. The command line can choose one, as in `llm-large:granite`."""
 

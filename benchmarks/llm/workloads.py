@@ -18,6 +18,7 @@ from benchmarks.report import Metric, Row
 from benchmarks.timing import relative_error
 from shoal import llm
 from shoal.ir import Array
+from shoal.llm import checkpoint
 from shoal.llm.runner import ModelRunner
 
 Engine: TypeAlias = ModelRunner | LlamaCpp
@@ -63,6 +64,12 @@ def perplexities(path: Path, windows: int) -> Row:
         BASELINE: Metric(theirs, "{:.3f}"),
         "Difference": Metric(abs(ours / theirs - 1), "{:.2%}", at_most=0.01),
     }
+
+
+def baseline_perplexity(path: Path, windows: int) -> float:
+    tokens = checkpoint.read(str(path)).read_tokenizer().encode(_TEXT)
+    with contextlib.closing(LlamaCpp(path, WINDOW)) as baseline:
+        return perplexity(baseline, tokens, windows)
 
 
 def perplexity(engine: Engine, tokens: list[int], windows: int) -> float:

@@ -59,7 +59,6 @@ def folder(saved, tmp_path):
 
 @pytest.fixture
 def llama_cpp():
-    pytest.importorskip("llama_cpp", reason="llama.cpp is built only for the benchmarks")
     from benchmarks.llm import llama_cpp_baseline
 
     return llama_cpp_baseline

@@ -1,5 +1,6 @@
 """The block manager, and what a paged cache means for a model: windows, rewinding and `kv_dtype`."""
 
+import gguf
 import numpy as np
 import pytest
 import tiny_language_models as tiny
@@ -99,7 +100,7 @@ def test_kv_dtype_sets_the_type_of_the_pages(saved, module, options, stored, tol
 
 
 def test_q8_0_pages_hold_what_the_gguf_package_makes_of_the_values(tmp_path):
-    gguf, ids = pytest.importorskip("gguf"), tiny.token_ids(20)
+    ids = tiny.token_ids(20)
     folder = tiny.save_folder(tiny.make_module(head_dim=64), tmp_path)
     exact, packed = (llm.load(folder, "reference", kv_dtype=x) for x in ("float32", "q8_0"))
     exact.logits(ids), packed.logits(ids)

@@ -185,7 +185,8 @@ def test_bfloat16_gradients_from_many_uses_all_count(device):
 @pytest.mark.parametrize("options", [{"padding": 1}, {"padding": 1, "dilation": 2}, {"ceil_mode": True}])
 @pytest.mark.every_device
 def test_padding_never_wins_a_window(options, device):
-    torch = pytest.importorskip("torch")
+    import torch
+
     image = torch.full((1, 2, 5, 5), -np.inf)
     image[0, 1, 2, 3] = 0
     torch.nn.functional.max_pool2d(image.requires_grad_(), 2, 2, **options).sum().backward()

@@ -19,7 +19,7 @@ SUITES = {
     "training": "training",
     "pytorch": "pytorch",
     "llm": "llm",
-    "llm.large_models": "llm.large",
+    "llm-large": "llm.large_models",
     "mesh": "mesh",
     "tensor": "tensor_parallel",
     "planning": "planning",

@@ -96,16 +96,13 @@ def _speeds(kind: str, read_loop: ReadLoop, config: TimingConfig) -> Iterator[Ro
             seconds = time_interleaved(
                 {SHOAL: runners[SHOAL], best: runners[best], _READS: read_loop}, config
             )
-            headline = f"SmolLM2 {kind}, {label}, over llama.cpp" if target else ""
             row: Row = {
                 "File": kind,
                 "Work": label,
                 SHOAL: Metric(count / seconds[SHOAL]),
                 BASELINE: Metric(count / seconds[best]),
                 "Its best setting": best,
-                "Speed over llama.cpp": Metric(
-                    seconds[best] / seconds[SHOAL], RATIO, at_least=target, headline=headline
-                ),
+                "Speed over llama.cpp": Metric(seconds[best] / seconds[SHOAL], RATIO, at_least=target),
             }
             if workload is decode:
                 rate, peak = (

@@ -1,5 +1,6 @@
 """Signals during a run: the run stops promptly, state updates are atomic, and a handler may read state."""
 
+import ctypes
 import signal
 
 import numpy as np
@@ -11,6 +12,15 @@ from shoal import ops
 from shoal.backends.signal_deferral import with_signals_deferred
 
 ONE = {"x": np.ones((), "f")}
+
+
+@pytest.fixture(autouse=True)
+def default_frame_evaluator():
+    """Remove the frame evaluator that PyTorch leaves installed after an earlier test's failed compilation."""
+    interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))()
+    ctypes.pythonapi._PyInterpreterState_SetEvalFrameFunc(
+        ctypes.c_void_p(interpreter), ctypes.pythonapi._PyEval_EvalFrameDefault
+    )
 
 
 def counter(device, host_op=False):

@@ -4,6 +4,9 @@ CPython runs a pending handler only when it enters a Python function, jumps back
 to a C function. Returning from a Python function, unpacking an iterator and reading an attribute run no
 handler, even if C code does the work. By using only those, code that has updated state can return to its
 caller before Ctrl-C raises KeyboardInterrupt.
+
+Under a custom frame evaluator (PEP 523), such as a debugger's or TorchDynamo's, every return runs handlers.
+The update is then still whole, but the KeyboardInterrupt can come from the call that made it.
 """
 
 from __future__ import annotations

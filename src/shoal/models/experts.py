@@ -90,16 +90,23 @@ def from_hf(tensors: Mapping[str, Weight]) -> dict[str, Weight]:
     """Bring the experts of a transformers checkpoint into one stack for each projection, with names such as
     `experts.up_proj.weight`. It may have a tensor per expert, or stacks with gate and up fused."""
     named = {f"{x}.weight" if _HF_WITHOUT_SUFFIX.fullmatch(x) else x: tensors[x] for x in tensors}
-    for name in [name for name in named if name.endswith(".shared_expert_gate.weight")]:
-        if named[name].shape[:-1] == (1,):  # GGUF stores this one row as a vector
-            named[name] = Weight(named[name].array[0], named[name].format)
+    named = _as_vectors(named, ".shared_expert_gate.weight")
     return _unfused(_stacked(named, _HF_PER_EXPERT, r"\1\3"), ".experts.{}_proj.weight")
 
 
 def from_gguf(tensors: Mapping[str, Weight]) -> dict[str, Weight]:
     """Bring the experts of a GGUF file into one stack for each projection. Early files have a tensor per
     expert, and the converter can fuse gate and up."""
-    return _unfused(_stacked(tensors, _GGUF_PER_EXPERT, r"\1_exps\3"), ".ffn_{}_exps.weight")
+    named = _as_vectors(tensors, ".ffn_gate_inp_shexp.weight")
+    return _unfused(_stacked(named, _GGUF_PER_EXPERT, r"\1_exps\3"), ".ffn_{}_exps.weight")
+
+
+def _as_vectors(tensors: Mapping[str, Weight], suffix: str) -> dict[str, Weight]:
+    """Replace each one-row matrix whose name ends in `suffix` by its row. Files hold either form."""
+    return {
+        name: Weight(x.array[0], x.format) if name.endswith(suffix) and x.shape[:-1] == (1,) else x
+        for name, x in tensors.items()
+    }
 
 
 def _stacked(tensors: Mapping[str, Weight], pattern: re.Pattern[str], template: str) -> dict[str, Weight]:

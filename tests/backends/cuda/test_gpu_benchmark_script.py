@@ -35,7 +35,6 @@ def test_the_check_runs_without_optional_libraries(tmp_path):
 
 
 def test_a_stage_that_fails_or_overruns_is_reported(cupy, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT)
     from benchmarks.gpu import __main__ as program
     from benchmarks.gpu import parity
 
@@ -50,7 +49,6 @@ def test_a_stage_that_fails_or_overruns_is_reported(cupy, monkeypatch, capsys):
 def test_a_benchmark_checks_every_answer_and_gives_its_table(cupy, monkeypatch, stage):
     import torch
 
-    monkeypatch.syspath_prepend(ROOT)
     from benchmarks.gpu import run_stage
 
     # Each real torch.compile would take many seconds.

@@ -20,9 +20,11 @@ from shoal.llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 IDS = tiny.token_ids(40)
 TEXT = "the dog's 12345 friends\n\n  follow \N{EURO SIGN}"
 LLAMA_CPP_SETTINGS = {
+    "gpt_oss": {"rope_parameters": VARIANTS["gpt_oss"][1]["rope_parameters"] | {"truncate": True}},
     "mistral": {"sliding_window": None},
     "phi3": {"sliding_window": None},
     "phi3 with longrope": {"original_max_position_embeddings": 256},
+    "qwen3_5 with equal head counts": {"linear_key_head_dim": 20, "attention_bias": False},
     "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
     "yarn with a factor": {
         "rope_parameters": VARIANTS["yarn"][1]["rope_parameters"] | {"attention_factor": 0.9}

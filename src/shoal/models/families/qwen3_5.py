@@ -19,8 +19,6 @@ from shoal.nn.recurrent import MAX_TAPS, GatedDeltaNet, gated_delta_rule, short_
 from shoal.ops.delta_rule import MAX_HEAD_DIM
 
 LINEAR = "linear_attention"
-_ROPE_SECTIONS = (11, 11, 10, 0)
-"""How multimodal RoPE shares its frequencies among time, height and width. It makes no difference to text."""
 _PER_VALUE_HEAD = {
     **dict.fromkeys(("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"), True),
     **dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), False),
@@ -121,11 +119,13 @@ class Qwen35(Decoder):
         return {name.replace(".dt_bias", ".dt.bias"): converted(name, weight) for name, weight in kept}
 
     def gguf_settings(self) -> dict[str, Any]:
+        # Multimodal RoPE deals its frequencies in turn to time, height and width. Text is the same in all.
+        sections = np.bincount(np.arange(len(self.rope.rope.frequencies)) % 3, minlength=4)
         return super().gguf_settings() | {
             "attention.recurrent_layers": list(self.recurrent_layers),
             "full_attention_interval": self.full_attention_interval,
             "ssm.inner_size": self.linear_num_value_heads * self.linear_value_head_dim,
-            "rope.dimension_sections": np.array(_ROPE_SECTIONS, np.int32),
+            "rope.dimension_sections": sections.astype(np.int32),
         }
 
     def to_gguf(self, name: str, weight: Weight) -> Weight:

@@ -168,7 +168,8 @@ def _speed(
         rounds = min(config.rounds, _DECODE_ROUNDS if is_decode else _PREFILL_ROUNDS)
         seconds = time_interleaved(runners, config._replace(rounds=rounds, seconds=0))  # one call a round
     label, count = (f"decode after {length:,}", STEPS) if is_decode else (f"prefill of {length}", length)
-    headline = f"{model.name} {kind}, {label}, over llama.cpp" if kind == _MAIN_KIND else ""
+    is_headline = kind == _MAIN_KIND and not model.random_config
+    headline = f"{model.name} {kind}, {label}, over llama.cpp" if is_headline else ""
     return {
         "File": kind,
         "Work": label,

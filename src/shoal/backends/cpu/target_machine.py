@@ -103,7 +103,9 @@ def _host_machine(requested: str) -> TargetMachine:
         target = dataclasses.replace(target, int8_dot=None)
     elif features.get(_VNNI_FEATURES.get(target.name)):
         target = dataclasses.replace(target, int8_dot="mixed_quads")
-    return TargetMachine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
+    name = llvm.get_host_cpu_name()
+    target = dataclasses.replace(target, prefetch_slows_streams=name == "znver2")
+    return TargetMachine(triple, name, features.flatten(), target)
 
 
 def _instruction_sets(triple: str, features: Mapping[str, bool]) -> list[str]:

@@ -182,7 +182,7 @@ class GemmSchedule(Schedule[AnyMatmul]):
         for positions in microkernel.by_height(k, self.heights(), first, count):
             rows = [row_at(position) for position in positions]
             skip_prefetch = self.op.cached and len(rows) <= MEMORY_BOUND_ROWS
-            plan: PrefetchPlan = _no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
+            plan: PrefetchPlan = no_prefetch if skip_prefetch else functools.partial(ahead.plan, len(rows))
             for row, acc in enumerate(self.multiply(k, RegisterTile(batch, rows, width, panel, plan, count))):
                 k.store(results, row * width, acc)
         for mask in microkernel.column_masks(k, self.op.size_n, column, width):
@@ -191,7 +191,7 @@ class GemmSchedule(Schedule[AnyMatmul]):
                 epilogue(k, self.op.body, point, k.load(results, row * width, width))
 
 
-def _no_prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
+def no_prefetch(iterations: Index, bytes_each: int) -> Callable[[], None]:
     return lambda: None
 
 

@@ -22,7 +22,7 @@ from shoal.ir import DType, Size
 from shoal.ir.block_formats import BlockFormat
 from shoal.kernels.common.quantized_blocks import PackedGroup, max_quant, quant_period
 from shoal.kernels.cpu.builder import KernelBuilder
-from shoal.kernels.cpu.gemm import MEMORY_BOUND_ROWS, GemmSchedule, PrefetchPlan, RegisterTile
+from shoal.kernels.cpu.gemm import MEMORY_BOUND_ROWS, GemmSchedule, PrefetchPlan, RegisterTile, no_prefetch
 from shoal.kernels.lang.builder import Memory, Variable
 from shoal.kernels.lang.expr import INDEX, Expr, Index, concat, fma, imin, literal
 from shoal.kernels.lang.int8_dot import Int8Dot
@@ -146,6 +146,8 @@ class QuantizedGemmSchedule(GemmSchedule[QuantizedMatmulSpec]):
     def _prefetch_nearby(self, k: KernelBuilder, panel: Memory) -> PrefetchPlan:
         """Prefetch just past the block that is being read. For a tile that only waits for memory, that
         gets more bandwidth than prefetching a whole panel ahead."""
+        if k.target.prefetch_slows_streams and self.op.block.nbytes > self.op.block.size:
+            return no_prefetch  # 8-bit weights need no unpacking, so the loop does nothing but read
         ahead = k.variable((self.op.block.nbytes + _PREFETCH_BYTES) * k.target.tile_width(F32))
 
         def prefetch(count: int) -> None:

@@ -30,6 +30,8 @@ class Target:
     """
     has_signals: bool = True
     """Whether kernels run inside the Python process, and so should poll for Ctrl-C in long loops."""
+    prefetch_slows_streams: bool = False
+    """Whether a loop that only waits for sequential reads is faster with the hardware prefetcher alone."""
 
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

@@ -114,7 +114,7 @@ def test_a_checkpoint_at_any_signal_is_that_of_a_whole_step(accumulate, saves_in
     for steps, checkpoint in saved:
         train.fit(uninterrupted, numbered_batch, steps, accumulate=accumulate)
         uninterrupted.save(tmp_path / "unbroken")
-        assert checkpoint.read_bytes() == (tmp_path / "unbroken").read_bytes()
+        assert np.array_equal(*(np.fromfile(x, np.uint8) for x in (checkpoint, tmp_path / "unbroken")))
 
 
 def test_an_interrupted_apply_is_counted_if_it_changed_the_params(device):
@@ -127,6 +127,12 @@ def test_an_interrupted_apply_is_counted_if_it_changed_the_params(device):
             while True:
                 trainer.apply(gradients)
         assert (trainer.params["w"] == trainer.steps).all()
+
+
+def test_an_interrupted_apply_is_counted_under_a_custom_frame_evaluator():
+    import torch._dynamo
+
+    torch._dynamo.run(test_an_interrupted_apply_is_counted_if_it_changed_the_params)("cpu")
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(path):

@@ -5,8 +5,8 @@ to a C function. Returning from a Python function, unpacking an iterator and rea
 handler, even if C code does the work. By using only those, code that has updated state can return to its
 caller before Ctrl-C raises KeyboardInterrupt.
 
-Under a custom frame evaluator (PEP 523), such as a debugger's or TorchDynamo's, every return runs handlers.
-The update is then still whole, but the KeyboardInterrupt can come from the call that made it.
+That does not hold while `returns_run_handlers`. The update is then still whole, but the KeyboardInterrupt can
+come from the call that made it, so a caller that counts updates must use `with_signals_deferred`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from __future__ import annotations
 # The `signal` module wraps `_signal` in Python functions, and entering one could run a pending handler.
 import _signal  # type: ignore[import-not-found]
 import _thread
+import ctypes
 import itertools
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -23,6 +25,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _STANDARD_SIGNALS = range(1, 32)
+_current_interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))
+_frame_evaluator = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
+    ("_PyInterpreterState_GetEvalFrameFunc", ctypes.pythonapi)
+)
+_DEFAULT_EVALUATOR = ctypes.cast(ctypes.pythonapi._PyEval_EvalFrameDefault, ctypes.c_void_p).value
 
 
 class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
@@ -33,6 +40,13 @@ class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
 
     acquired = property(_thread.RLock.acquire)
     released = property(_thread.RLock.release)
+
+
+def returns_run_handlers() -> bool:
+    """Whether a return from a Python function may run a signal handler. It may under a debugger, a profiler,
+    or a custom frame evaluator (PEP 523), which PyTorch leaves installed after a failed compilation."""
+    is_traced = sys.gettrace() is not None or sys.getprofile() is not None
+    return is_traced or _frame_evaluator(_current_interpreter()) != _DEFAULT_EVALUATOR
 
 
 def call_without_signal_check(function: Callable[[Any], T], argument: Any) -> T:

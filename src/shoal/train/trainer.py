@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.signal_deferral import with_signals_deferred
+from shoal.backends.signal_deferral import returns_run_handlers, with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike
 from shoal.ir import Array, DType, Graph, Value
@@ -197,11 +197,19 @@ class Trainer:
 
         `batches` is how many batches' gradients the step applies, and `metrics` were measured on those.
         """
+        # A sharded step keeps signals on, so that Ctrl-C can end its wait for the other ranks.
+        if returns_run_handlers() and not isinstance(program, ShardedStep):
+            return with_signals_deferred(self._run_and_count, program, inputs, metrics, batches)
+        return self._run_and_count(program, inputs, metrics, batches)
+
+    def _run_and_count(
+        self, program: Program | ShardedStep, inputs: dict[str, Any], metrics: Metrics, batches: int
+    ) -> Metrics:
         scalars = self._scalars_at(self.steps)
         for name, (key, array) in self._scalars.items():
             inputs[key], array[()] = array, scalars[name]
         # Once the program has changed the params, no signal handler may run until the step is counted.
-        # Python may run a handler at any call or loop (see `backends.signals`), so the bookkeeping is set up
+        # Python may run a handler at any call or loop (see `signal_deferral`), so the bookkeeping is set up
         # beforehand as lazy built-in iterators, which can be consumed without either.
         outputs: list[Array] = []
         results = zip(program.outputs, map(float, outputs))

@@ -9,7 +9,7 @@ from signal_injection import handling, interrupt
 
 import shoal as sh
 from shoal import ops
-from shoal.backends.signal_deferral import with_signals_deferred
+from shoal.backends.signal_deferral import current_interpreter, with_signals_deferred
 
 ONE = {"x": np.ones((), "f")}
 
@@ -17,9 +17,8 @@ ONE = {"x": np.ones((), "f")}
 @pytest.fixture(autouse=True)
 def default_frame_evaluator():
     """Remove the frame evaluator that PyTorch leaves installed after an earlier test's failed compilation."""
-    interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))()
     ctypes.pythonapi._PyInterpreterState_SetEvalFrameFunc(
-        ctypes.c_void_p(interpreter), ctypes.pythonapi._PyEval_EvalFrameDefault
+        ctypes.c_void_p(current_interpreter()), ctypes.pythonapi._PyEval_EvalFrameDefault
     )
 
 

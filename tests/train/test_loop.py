@@ -114,7 +114,7 @@ def test_a_checkpoint_at_any_signal_is_that_of_a_whole_step(accumulate, saves_in
     for steps, checkpoint in saved:
         train.fit(uninterrupted, numbered_batch, steps, accumulate=accumulate)
         uninterrupted.save(tmp_path / "unbroken")
-        assert np.array_equal(*(np.fromfile(x, np.uint8) for x in (checkpoint, tmp_path / "unbroken")))
+        assert np.array_equal(np.fromfile(checkpoint, np.uint8), np.fromfile(tmp_path / "unbroken", np.uint8))
 
 
 def test_an_interrupted_apply_is_counted_if_it_changed_the_params(device):

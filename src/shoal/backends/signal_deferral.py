@@ -5,8 +5,8 @@ to a C function. Returning from a Python function, unpacking an iterator and rea
 handler, even if C code does the work. By using only those, code that has updated state can return to its
 caller before Ctrl-C raises KeyboardInterrupt.
 
-That does not hold while `returns_run_handlers`. The update is then still whole, but the KeyboardInterrupt can
-come from the call that made it, so a caller that counts updates must use `with_signals_deferred`.
+That fails when `handlers_run_on_return` is true. The update is then still whole, but the KeyboardInterrupt
+can come from the call that made it, so a caller that counts updates must use `with_signals_deferred`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _STANDARD_SIGNALS = range(1, 32)
-_current_interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))
+current_interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))
 _frame_evaluator = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
     ("_PyInterpreterState_GetEvalFrameFunc", ctypes.pythonapi)
 )
@@ -42,11 +42,11 @@ class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
     released = property(_thread.RLock.release)
 
 
-def returns_run_handlers() -> bool:
+def handlers_run_on_return() -> bool:
     """Whether a return from a Python function may run a signal handler. It may under a debugger, a profiler,
     or a custom frame evaluator (PEP 523), which PyTorch leaves installed after a failed compilation."""
     is_traced = sys.gettrace() is not None or sys.getprofile() is not None
-    return is_traced or _frame_evaluator(_current_interpreter()) != _DEFAULT_EVALUATOR
+    return is_traced or _frame_evaluator(current_interpreter()) != _DEFAULT_EVALUATOR
 
 
 def call_without_signal_check(function: Callable[[Any], T], argument: Any) -> T:

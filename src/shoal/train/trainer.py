@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal.backends.signal_deferral import returns_run_handlers, with_signals_deferred
+from shoal.backends.signal_deferral import handlers_run_on_return, with_signals_deferred
 from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike
 from shoal.ir import Array, DType, Graph, Value
@@ -198,7 +198,7 @@ class Trainer:
         `batches` is how many batches' gradients the step applies, and `metrics` were measured on those.
         """
         # A sharded step keeps signals on, so that Ctrl-C can end its wait for the other ranks.
-        if returns_run_handlers() and not isinstance(program, ShardedStep):
+        if handlers_run_on_return() and not isinstance(program, ShardedStep):
             return with_signals_deferred(self._run_and_count, program, inputs, metrics, batches)
         return self._run_and_count(program, inputs, metrics, batches)
 

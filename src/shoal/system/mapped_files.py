@@ -72,6 +72,11 @@ def require_unchanged(arrays: Iterable[NDArray[Any]]) -> None:
             )
 
 
+def is_mapped(array: NDArray[Any]) -> bool:
+    """Whether an array views a mapped file, and so may change or vanish with it."""
+    return isinstance(base_buffer(array), WatchedMapping)
+
+
 def copy_unchanged(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
     """Copy an array to row-major order, and raise if it views a mapped file that has changed meanwhile."""
     require_unchanged([array])

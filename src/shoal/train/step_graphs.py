@@ -12,7 +12,7 @@ from shoal.ir import Array, DType, Graph, TensorType, Value
 from shoal.ir.rewrite import live_nodes, replay
 from shoal.ops.promotion import argument_error
 from shoal.ops.transform_rules import sum_of
-from shoal.system import copy_unchanged
+from shoal.system.mapped_files import copy_unchanged, is_mapped
 from shoal.train.master_weights import with_master_weights
 from shoal.train.optimizers import Optimizer
 from shoal.transforms.reverse_mode import grad_with_loss
@@ -82,13 +82,17 @@ class StepGraphs:
         self.scalar_dtype = widest_float(self.params)
 
     def initial_state(self, graph: Graph) -> dict[str, Array]:
-        """For each tensor in `train_state`, a copy of its value in the model's graph, or else zeros."""
-        return {
-            name: copy_unchanged(graph.arrays[name], x.dtype.numpy)
-            if name in graph.arrays
-            else np.zeros(x.shape_at({}), x.dtype.numpy)
-            for name, x in self.train_state.items()
-        }
+        """For each tensor in `train_state`, its value in the model's graph, or else zeros.
+
+        Only views of mapped files are copied. The graph's other arrays never change.
+        """
+
+        def value(name: str, tensor: TensorType) -> Array:
+            if (array := graph.arrays.get(name)) is None:
+                return np.zeros(tensor.shape_at({}), tensor.dtype.numpy)
+            return (copy_unchanged if is_mapped(array) else np.asarray)(array, tensor.dtype.numpy)
+
+        return {name: value(name, tensor) for name, tensor in self.train_state.items()}
 
     def fused_step(self) -> Graph:
         """The graph of forward pass, backward pass and optimizer together, which outputs the metrics.

@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 LLAMA_CPP := build/llama.cpp
+LLAMA_SERVER := $(LLAMA_CPP)/build/bin/llama-server
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -40,7 +41,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q tests/test_import_cycles.py
 
-bench: $(VENV)/bench.installed $(LLAMA_CPP)
+bench: $(VENV)/bench.installed $(LLAMA_SERVER)
 	@SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python -m benchmarks $(SUITE) $(ARGS)
 
 gpu-check:
@@ -53,6 +54,11 @@ $(LLAMA_CPP): constraints.txt | $(BIN)/pip
 	tar -xzf $@.download/*.tar.gz -C $@.download --strip-components 1
 	mv $@.download/vendor/llama.cpp $@
 	rm -rf $@.download
+	@touch $@
+
+$(LLAMA_SERVER): $(LLAMA_CPP)
+	cmake -S $< -B $</build --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $</build --target llama-server --parallel $$(getconf _NPROCESSORS_ONLN) >/dev/null
 	@touch $@
 
 $(BIN)/pip:

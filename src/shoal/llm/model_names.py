@@ -58,7 +58,7 @@ def locate(name: str) -> Location:
     name, tag = _split_tag(name)
     if os.path.isdir(name):
         return _in_folder(name, tag)
-    if (uri := _hub_uri(name)) is not None:
+    if (uri := hub_uri(name)) is not None:
         return _on_hub(uri, tag)
     if not os.path.lexists(name) and not name.lower().endswith(".gguf"):
         raise ShoalError("there is no such file or folder, and it is not a hub id such as owner/repo")
@@ -76,7 +76,7 @@ def is_language_model(name: str) -> bool:
     if name.lower().endswith(".gguf"):
         return True
     is_mistyped_path = os.path.isdir(os.path.dirname(name))
-    if is_mistyped_path or (uri := _hub_uri(name)) is None:
+    if is_mistyped_path or (uri := hub_uri(name)) is None:
         return False
     suffix = posixpath.splitext(posixpath.dirname(hub.parse(f"{uri}/{CONFIG}").path))[1]
     return not suffix[1:].isalpha() or suffix.lower() in _CHECKPOINT_SUFFIXES
@@ -92,7 +92,7 @@ def _split_tag(name: str) -> tuple[str, str | None]:
     return tagged[1], None if tagged[2].lower() == "latest" else tagged[2]
 
 
-def _hub_uri(name: str) -> str | None:
+def hub_uri(name: str) -> str | None:
     """The `hf://` URI of a repository, or of a folder or a file in one. It is None for a local name."""
     if name.startswith(hub.SCHEME):
         return name.rstrip("/")

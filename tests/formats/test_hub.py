@@ -15,6 +15,7 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+import tiny_encoders
 import tiny_language_models as tiny
 from huggingface_hub import constants
 
@@ -22,6 +23,7 @@ import shoal as sh
 from shoal import llm, progress
 from shoal.formats.hf_checkpoint import HfCheckpoint
 from shoal.formats.hub import canonical, parse, resolve
+from shoal.llm.encoder import Embedder
 from shoal.llm.model_names import is_language_model, locate
 
 COMMIT = "c0" * 20
@@ -282,6 +284,17 @@ def test_a_language_model_downloads_once_and_then_works_offline(hub, monkeypatch
         model = llm.load(name, "reference")
         np.testing.assert_array_equal(model.logits([3, 4]), expected)
         assert list(model.chat([{"role": "user", "content": "the"}], max_tokens=2))
+
+
+@pytest.mark.parametrize("file", ["onnx/model.onnx", "model.onnx"])
+def test_an_encoder_downloads_once_and_then_works_offline(hub, monkeypatch, file):
+    (tiny_encoders.save_embedder(hub.folder) / "onnx/model.onnx").rename(hub.folder / file)
+    tiny_encoders.save_modules(hub.folder, "Pooling")
+    tiny_encoders.write_json(hub.folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    expected = Embedder(hub.folder, session := sh.Session("reference")).embed(["fish"])[0]
+    for name in ("owner/repo", f"hf://owner/repo/{file}", "https://huggingface.co/owner/repo/tree/main"):
+        np.testing.assert_array_equal(Embedder(name, session).embed(["fish"])[0], expected)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 def test_a_gguf_file_and_a_weight_are_named_by_uri(hub):

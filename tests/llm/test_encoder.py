@@ -201,7 +201,7 @@ def test_bad_inputs_are_named(folder, inputs, message):
 
 
 def test_batches_are_bounded_and_have_little_padding():
-    lengths = [5000, *np.random.default_rng(0).integers(1, 500, 1000)]
+    lengths = [5000, *np.random.default_rng(0).integers(1, 250, 1000)]
     batches = list(encoder._batches(lengths))
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     assert batches[0] == [0]
@@ -280,6 +280,11 @@ POOLING = {"type": "sentence_transformers.models.Pooling", "path": "../elsewhere
         (lambda x: (x / "tokenizer.json").unlink(), "it has no tokenizer.json"),
         (lambda x: write_json(x / "tokenizer.json", {}), "tokenizer.json: the tokenizer is malformed"),
         (lambda x: write_json(x / "modules.json", {}), "modules.json: Expected `array`"),
+        (lambda x: (x / "modules.json").write_text("[,]"), "modules.json: JSON is malformed"),
+        (
+            lambda x: write_json(x / "config_sentence_transformers.json", {"default_prompt_name": "query"}),
+            "prompts.query is missing",
+        ),
         (lambda x: write_json(x / "config.json", {"max_position_embeddings": 3}), "no room for text"),
         (
             lambda x: write_json(x / "sentence_bert_config.json", {"max_seq_length": "256"}),

@@ -22,7 +22,7 @@ from shoal.llm.encoder_pooling import Step
 from shoal.session import Session
 from shoal.terminal import log
 
-BATCH_TOKENS = 2048
+BATCH_TOKENS = 1024
 """The most tokens in one run, padding included. A longer input runs alone."""
 MAX_PADDING = 64
 """The most padding tokens in one run. More would cost more than a second run does."""
@@ -260,7 +260,7 @@ def _describe_outputs(graph: Graph) -> str:
 def _default_prompt(config: ConfigReader) -> str:
     """The text that sentence-transformers puts before each input unless it is asked for another."""
     name = config.get("default_prompt_name", str, "")
-    return config.section("prompts").get(name, str, "") if name else ""
+    return config.section("prompts").get(name, str) if name else ""
 
 
 def _require_list(name: str, value: object) -> None:

@@ -51,8 +51,8 @@ class EncoderCheckpoint:
         """The path or URI of the folder with the tokenizer and the configuration."""
         self.folder = HfCheckpoint(f"{self.root}/{VOCABULARY}")
         self.config, sentence_config = self.settings(CONFIG), self.settings(_SENTENCE_CONFIG)
-        self.pad_id = max(self.config.count("pad_token_id", 0, low=-1), 0)
         is_roberta = self.config.get("model_type", str, "") in _ROBERTA_LIKE
+        self.pad_id = max(self.config.count("pad_token_id", 1 if is_roberta else 0, low=-1), 0)
         self.first_position = self.pad_id + 1 if is_roberta else 0
         self.has_max_seq_length = "max_seq_length" in sentence_config
         self.tokenizer = EncoderTokenizer(

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 
 from shoal.errors import ShoalError
-from shoal.formats import json_structs
 from shoal.formats.file_io import error_context
 from shoal.formats.hf_checkpoint import CONFIG, HfCheckpoint
 from shoal.formats.model_config import ConfigReader
@@ -65,9 +64,10 @@ def read_modules(checkpoint: EncoderCheckpoint) -> list[Module]:
     """The modules that the repository lists. There are none unless sentence-transformers saved it."""
     if not checkpoint.folder.fetch_if_exists(MODULES):
         return []
-    text = checkpoint.folder.text(MODULES)
-    with error_context(MODULES):
-        return json_structs.loads(list[Module], text)
+    try:
+        return msgspec.json.decode(checkpoint.folder.text(MODULES), type=list[Module])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ShoalError(f"{MODULES}: {error}") from None
 
 
 def default_pooling(config: ConfigReader) -> str:

@@ -12,9 +12,9 @@ import shoal as sh
 from benchmarks.gpu import DEVICE, timing, workloads
 from benchmarks.gpu.timing import EAGER, SHOAL, TORCH_DEVICE, torch
 from benchmarks.report import PERCENT, Metric, Row, Table
+from benchmarks.single_sequence import SingleSequence
 from benchmarks.timing import Runner
 from shoal.formats.weight_conversion import Weight
-from shoal.llm.runner import ModelRunner
 from shoal.models.decoder import EMBEDDING, Decoder
 
 _STEPS = 16
@@ -30,7 +30,7 @@ def table(quick: bool) -> Table:
     expected = _TorchLlama(model, weights, torch.float32).prefill(tokens[: past + 1])
     baseline.prefill(tokens)
     graph, layout = model.step(weights, model.context)
-    decoder = ModelRunner(sh.Session(DEVICE).compile(graph), model.vocab_size, layout)
+    decoder = SingleSequence(sh.Session(DEVICE).compile(graph), layout)
     decoder.next_logits(tokens[:past])
     ends = itertools.cycle(range(past + 1, len(tokens) + 1))
 

@@ -18,10 +18,10 @@ import numpy as np
 import shoal as sh
 from benchmarks.gpu import DEVICE, workloads
 from benchmarks.report import Metric, Row, Table
+from benchmarks.single_sequence import SingleSequence
 from benchmarks.timing import relative_error
 from shoal import ops
 from shoal.backends import open_backend
-from shoal.llm.runner import ModelRunner
 from shoal.runtime import op_conformance
 
 _OP_TABLE_SHARDS = 16
@@ -142,9 +142,7 @@ def _decode_attention(keys: int) -> float:
 def _llama(storage: str | None) -> float:
     model = workloads.TINY_LLAMA
     graph, layout = model.step(workloads.llama_weights(model, storage), model.context)
-    ours, reference = (
-        ModelRunner(sh.Session(x).compile(graph), model.vocab_size, layout) for x in (DEVICE, "reference")
-    )
+    ours, reference = (SingleSequence(sh.Session(x).compile(graph), layout) for x in (DEVICE, "reference"))
     prompts = [list(range(length)) for length in range(9, 10 + _REPLAYS)]
     return relative_error(*([each.next_logits(x)[0] for x in prompts] for each in (ours, reference)))
 

@@ -51,7 +51,7 @@ def _options(capacity: int, setting: Setting) -> Any:
 
 
 class LlamaCpp:
-    """A llama.cpp model and KV cache with the methods of Shoal's `ModelRunner`. Weight repacking stays on."""
+    """A llama.cpp model and KV cache with the methods of `SingleSequence`. Weight repacking stays on."""
 
     def __init__(self, path: Path, capacity: int, setting: Setting = SETTINGS[0]) -> None:
         self._model = llama_cpp.llama_model_load_from_file(

@@ -15,13 +15,13 @@ from benchmarks import THREADS
 from benchmarks.llm.llama_cpp_baseline import LlamaCpp
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.report import Metric, Row
+from benchmarks.single_sequence import SingleSequence
 from benchmarks.timing import relative_error
 from shoal import llm
 from shoal.ir import Array
 from shoal.llm import checkpoint
-from shoal.llm.runner import ModelRunner
 
-Engine: TypeAlias = ModelRunner | LlamaCpp
+Engine: TypeAlias = SingleSequence | LlamaCpp
 
 BASELINE = "llama.cpp"
 PROMPT, LONG_CONTEXT, STEPS = 256, 2048, 32
@@ -32,10 +32,11 @@ _MAX_LOGIT_ERROR = 0.15
 _TEXT = topics["types"] + topics["compound"]
 
 
-def open_model(path: Path) -> tuple[llm.Model, ModelRunner, list[int]]:
+def open_model(path: Path) -> tuple[llm.Model, SingleSequence, list[int]]:
     """Load a file in Shoal. Return the model, its runner, and the tokens of the text that the suites use."""
     model = llm.load(path, "cpu", THREADS, context=CAPACITY)
-    return model, model._runner, model.encode(_TEXT)
+    layout = model._generator.engine.runner.blocks.layout
+    return model, SingleSequence(model.program, layout), model.encode(_TEXT)
 
 
 def prefill(engine: Engine, tokens: list[int], length: int) -> None:

@@ -8,12 +8,12 @@ from random_graphs import RandomGraph
 from testing_utils import assert_close
 
 import shoal as sh
+from benchmarks.single_sequence import SingleSequence
 from shoal import llm, mesh, ops, train
 from shoal.formats.quantizer import quantize
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.llm.runner import ModelRunner
 from shoal.models import DiT
 
 pytestmark = pytest.mark.every_device(but=["cpu", "reference"])
@@ -128,7 +128,7 @@ def test_a_tiny_llama_decodes_as_the_reference_does(storage, device):
     # That needs a loose tolerance, since an activation may round the other way on another device.
     rounds_activations = storage in BLOCK_FORMATS and device != "mlx"
     oracle = "cpu" if rounds_activations else "reference"
-    ours, reference = (ModelRunner(sh.Session(each).compile(graph), 96, layout) for each in (device, oracle))
+    ours, reference = (SingleSequence(sh.Session(each).compile(graph), layout) for each in (device, oracle))
     tokens = rng.integers(0, 96, 9).tolist()
     for _ in range(6):
         logits, expected = ours.next_logits(tokens)[0], reference.next_logits(tokens)[0]

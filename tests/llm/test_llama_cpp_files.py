@@ -9,6 +9,7 @@ import shoal as sh
 from shoal.formats import gguf
 from shoal.llm.chat.template import render
 from shoal.llm.tokenizer import from_gguf
+from shoal.llm.tokenizer.detokenizer import Detokenizer
 
 pytestmark = pytest.mark.real_model
 
@@ -59,7 +60,7 @@ def test_every_tokenizer_case_is_right_or_its_vocabulary_is_refused(llama_cpp_so
         for text, line in zip(texts.removesuffix(SEPARATOR).split(SEPARATOR), lines, strict=True):
             ids = list(map(int, line.split()))
             assert tokenizer.encode(text) == tokenizer.encode("") + ids, (path.name, text)
-            assert b"".join(tokenizer.pieces(ids, begins_text=True)).decode() == text, path.name
+            assert "".join(map(Detokenizer(tokenizer, begins_text=True).feed, ids)) == text, path.name
 
 
 @pytest.mark.parametrize("pattern", TEMPLATES)

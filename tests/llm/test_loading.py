@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import shoal as sh
 from shoal import llm
-from shoal.llm import loading
+from shoal.llm import loading, memory_budget
 
 IDS = tiny.token_ids(9)
 INDEX = "model.safetensors.index.json"
@@ -154,10 +154,10 @@ def test_what_is_not_a_model_is_refused(folder, tmp_path):
 
 def test_a_model_too_large_for_memory_says_what_would_fit(saved, monkeypatch):
     weights = sum(array.nbytes for array in load_file(saved / "model.safetensors").values())
-    monkeypatch.setattr(loading, "usable_memory", lambda: weights // 2)
+    monkeypatch.setattr(memory_budget, "usable_memory", lambda: weights // 2)
     assert_refused(saved, r"this machine has [^:]*: pack it with quantize \(--quantize Q5_K_M\)")
     assert llm.load(saved, "reference", quantize="Q5_K_M").context == 128
-    monkeypatch.setattr(loading, "usable_memory", lambda: weights // 20)
+    monkeypatch.setattr(memory_budget, "usable_memory", lambda: weights // 20)
     assert_refused(saved, "this machine has [^:]*: share it among machines")
 
 
@@ -165,7 +165,7 @@ def test_the_advised_context_leaves_a_fifth_of_memory_free(folder, monkeypatch):
     tiny.edit_json(folder / "config.json", max_position_embeddings=4096)
     model = loading.prepare(str(folder), None, None).checkpoint.architecture
     weights = sum(array.nbytes for array in load_file(folder / "model.safetensors").values())
-    monkeypatch.setattr(loading, "usable_memory", lambda: weights + model.cache_bytes(1100))
+    monkeypatch.setattr(memory_budget, "usable_memory", lambda: weights + model.cache_bytes(1100))
     assert_refused(folder, r"set context \(--context\) to 512 or less")
     assert llm.load(folder, "reference", context=1024).context == 1024
 

@@ -4,40 +4,47 @@ import gguf
 import numpy as np
 import pytest
 import tiny_language_models as tiny
-from testing_utils import assert_close
 
 import shoal as sh
 from shoal import llm
-from shoal.llm.block_manager import NO_PAGE, BlockManager, Chunk
+from shoal.llm.block_manager import NO_PAGE, NO_STATE, BlockManager
+from shoal.llm.runner import Chunk, step_inputs
 from shoal.nn.cache import MAX_CHUNK, PAGE_SIZE, CacheLayout
 
 
 def extend(blocks, sequence, count):
-    inputs = blocks.step_inputs([Chunk(sequence, [0] * count)])
-    sequence.tokens += [0] * count
+    assert blocks.reserve(sequence, count)
+    inputs = step_inputs([Chunk(sequence, [0] * count)])
+    blocks.advance(sequence, [0] * count)
     return inputs
 
 
-def test_sequences_take_the_lowest_free_pages_and_never_share_one():
-    blocks = BlockManager(CacheLayout(100, sequences=2))
+def test_sequences_take_the_lowest_free_pages_and_share_only_published_ones():
+    blocks = BlockManager(CacheLayout(100, tokens=160))
     first, second = blocks.open(), blocks.open()
     extend(blocks, first, 33), extend(blocks, second, 1), extend(blocks, first, 32)
-    inputs = blocks.step_inputs([Chunk(second, [7, 8], keep=2), Chunk(first, [9])])
+    blocks.publish(first, snapshot=False)
+    third = blocks.open([0] * 34 + [1])
+    assert blocks.reserve(second, 2) and blocks.reserve(first, 1) and blocks.reserve(third, 1)
+    inputs = step_inputs([Chunk(second, [7, 8], keep=2), Chunk(first, [9]), Chunk(third, [1], keep=0)])
     assert {name: x.tolist() for name, x in inputs.items()} == {
-        "tokens": [7, 8, 9],
-        "positions": [1, 2, 65],
-        "sequence_ids": [0, 0, 1],
+        "tokens": [7, 8, 9, 1],
+        "positions": [1, 2, 65, 34],
+        "sequence_ids": [0, 0, 1, 2],
         "output_rows": [0, 1, 2],
-        "starts": [0, 2],
-        "lengths": [2, 1],
-        "slots": [1, 0],
-        "block_table": [[2, NO_PAGE, NO_PAGE], [0, 1, 3]],
-        "slot_mapping": [65, 66, 97],
+        "starts": [0, 2, 3],
+        "lengths": [2, 1, 1],
+        "slots": [NO_STATE] * 3,
+        "sources": [NO_STATE] * 3,
+        "block_table": [[2, NO_PAGE, NO_PAGE], [0, 1, 3], [0, 4, NO_PAGE]],
+        "slot_mapping": [65, 66, 97, 130, 128, 129],
+        "copy_sources": [32, 33],
     }
-    with pytest.raises(sh.ShoalError, match="room for 2 sequences"):
-        blocks.open()
+    assert not blocks.reserve(second, 40)
     blocks.close(first)
-    assert extend(blocks, blocks.open(), 100)["block_table"].tolist() == [[0, 1, 3, 4]]
+    assert extend(blocks, second, 40)["block_table"].tolist() == [
+        [2, 3]
+    ]  # a prefix loses its last page first
 
 
 @pytest.mark.parametrize("window", [1, 2, 33, 100])
@@ -45,42 +52,22 @@ def test_a_window_keeps_what_its_tokens_see_in_a_pool_that_does_not_grow(window)
     layout, rng = CacheLayout(10**5, windows=(window,)), np.random.default_rng(0)
     blocks = BlockManager(layout)
     sequence = blocks.open()
-    assert layout.pages_per_sequence(window) * PAGE_SIZE < window + MAX_CHUNK + 2 * PAGE_SIZE
+    assert layout.pages(window) * PAGE_SIZE < window + MAX_CHUNK + 2 * PAGE_SIZE
     for count in rng.choice([1, 31, MAX_CHUNK], 60):
-        start = blocks.rewind(sequence, max(len(sequence.tokens) - rng.integers(3), 0))
+        start = len(sequence.tokens)
         (table,) = extend(blocks, sequence, count)[f"block_table.{window}"].tolist()
         seen = table[max(start + 1 - window, 0) // PAGE_SIZE :]
-        assert len(set(seen)) == len(seen) and 0 <= min(seen) <= max(seen) < layout.pages_per_sequence(window)
-    extend(blocks, sequence, MAX_CHUNK), extend(blocks, sequence, MAX_CHUNK)
-    assert blocks.rewind(sequence, length := len(sequence.tokens) - 400) == length
-    assert blocks.rewind(sequence, length - 400) == 0
+        assert len(set(seen)) == len(seen) and 0 <= min(seen) <= max(seen) < layout.pages(window)
+        blocks.publish(sequence, snapshot=False)
+    for back, is_cached in (400, True), (800, False):
+        assert len(blocks.open(prompt := sequence.tokens[:-back]).tokens) == len(prompt) * is_cached
 
 
-@pytest.mark.parametrize(
-    ("chunks", "message"),
-    [
-        (lambda x: [], "one chunk from each"),
-        (lambda x: [Chunk(x, [1]), Chunk(x, [2])], "one chunk from each"),
-        (lambda x: [Chunk(x, [], keep=0)], "has 0 tokens"),
-        (lambda x: [Chunk(x, [1], keep=2)], "the logits of 2"),
-        (lambda x: [Chunk(x, [1] * 11)], "exceeds the context of 10"),
-    ],
-)
-def test_a_bad_step_is_refused(chunks, message):
-    blocks = BlockManager(CacheLayout(10))
-    with pytest.raises(sh.ShoalError, match=message):
-        blocks.step_inputs(chunks(blocks.open()))
-
-
-def test_a_windowed_model_reuses_its_pages_and_restarts_when_it_cannot_rewind(tmp_path):
+def test_a_windowed_model_reuses_its_pages(tmp_path):
     module = tiny.make_module("mistral", sliding_window=20, max_position_embeddings=2048)
-    model, ids = llm.load(tiny.save_folder(module, tmp_path), "reference"), tiny.token_ids(1100)
-    assert model.program.get_state("blk.0.keys").shape[1] < 600
-    expected = np.float32(tiny.expected_logits(module, ids))
-    for length, reused in [(1100, 0), (1000, 999), (300, 0), (301, 300)]:
-        logits, cached = model._runner.next_logits(ids[:length])
-        assert cached == reused
-        assert_close(logits, expected[length - 1], 1e-3)
+    model = llm.load(tiny.save_folder(module, tmp_path), "reference")
+    tiny.assert_same_logits(model, module, tiny.token_ids(1100), 1e-3)
+    assert not model.program.get_state("blk.0.keys")[:, 600:].any()
 
 
 @pytest.mark.parametrize(

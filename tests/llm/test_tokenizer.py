@@ -1,5 +1,7 @@
 """Tests of tokenizers built from GGUF metadata, and of streaming detokenization."""
 
+import types
+
 import numpy as np
 import pytest
 import tiny_language_models as tiny
@@ -8,7 +10,7 @@ from tiny_language_models import tokenizer_keys
 import shoal as sh
 from shoal.llm.tokenizer import base as tokenizing
 from shoal.llm.tokenizer import from_gguf
-from shoal.llm.tokenizer.detokenizer import characters, until_stop
+from shoal.llm.tokenizer.detokenizer import Detokenizer
 
 TEXTS = ["", "the dog's  12345\n\n friends", " naïve € 🐟\t", f"the{tiny.END} other"]
 PIECES = ["▁", "a", "b", "c", "bc", "ab", "▁a", "▁abc"]
@@ -99,15 +101,15 @@ def test_phi3s_special_tokens_absorb_the_space_after_them(name, expected):
 
 def test_a_reply_keeps_its_first_space_if_the_tokenizer_adds_none():
     tokenizer = from_gguf.from_metadata(with_tokens([], 1, add_space_prefix=False))
-    assert b"".join(tokenizer.pieces(tokenizer.encode(" abc"), begins_text=True)) == b" abc"
+    assert "".join(map(Detokenizer(tokenizer, begins_text=True).feed, tokenizer.encode(" abc"))) == " abc"
 
 
 def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(sentence_piece):
     tokenizer, tokens, stop_ids = sentence_piece
     ids = tokenizer.encode("abc cab€")
     assert [tokens[each] for each in ids] == ["<s>", "▁abc", "▁", "c", "ab", "<0xE2>", "<0x82>", "<0xAC>"]
-    assert b"".join(tokenizer.pieces(ids, begins_text=False)).decode() == " abc cab€"
-    assert b"".join(tokenizer.pieces(ids, begins_text=True)).decode() == "abc cab€"
+    assert "".join(map(Detokenizer(tokenizer).feed, ids)) == " abc cab€"
+    assert "".join(map(Detokenizer(tokenizer, begins_text=True).feed, ids)) == "abc cab€"
     assert stop_ids == {2}
 
 
@@ -146,9 +148,16 @@ def test_a_vocabulary_that_is_unsupported_or_malformed_is_refused(changes, messa
         byte_level(**changes)
 
 
+def streamed(pieces, stops=()):
+    """The text that each of these tokens' bytes releases, up to a stop string, and then the rest."""
+    detokenizer = Detokenizer(types.SimpleNamespace(piece=pieces.__getitem__), stops)
+    texts = [detokenizer.feed(token) for token in range(len(pieces)) if detokenizer.match is None]
+    return [*texts, detokenizer.flush()]
+
+
 def test_a_characters_first_bytes_wait_for_its_last():
-    assert list(characters([b"\xe2", b"\x82", b"\xac"])) == ["", "", "€", ""]
-    assert "".join(characters([b"\xff", b"a\xe2"])) == "\ufffda\ufffd"
+    assert streamed([b"\xe2", b"\x82", b"\xac"]) == ["", "", "€", ""]
+    assert "".join(streamed([b"\xff", b"a\xe2"])) == "\ufffda\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -162,4 +171,4 @@ def test_a_characters_first_bytes_wait_for_its_last():
     ],
 )
 def test_a_partial_stop_string_is_held_back(texts, stops, expected):
-    assert list(until_stop(texts, stops)) == expected
+    assert list(filter(None, streamed([text.encode() for text in texts], stops))) == expected

@@ -11,7 +11,8 @@ from testing_utils import assert_close
 
 from shoal import Session, llm
 from shoal.llm import checkpoint, runner
-from shoal.llm.block_manager import Chunk
+from shoal.llm.block_manager import BlockManager
+from shoal.llm.runner import Chunk
 from shoal.models.decoder import FAMILIES
 
 IDS = tiny.token_ids(90)
@@ -39,7 +40,7 @@ def convert(llama_cpp_source):
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(runner, "PREFILL_CHUNK", 37)
+    monkeypatch.setattr("shoal.llm.engine.MAX_CHUNK", 37)
 
 
 def assert_agrees(model, module):
@@ -70,8 +71,8 @@ def test_compiled_code_agrees_with_transformers(variant, saved):
 def test_a_sequence_has_the_same_bits_in_a_ragged_batch_as_alone(variant, saved):
     module, folder = saved(variant)
     source = checkpoint.read(str(folder))
-    graph, layout = source.architecture.step(source.weights, len(IDS), sequences=3)
-    model = runner.ModelRunner(Session("cpu", 2).compile(graph), source.architecture.vocab_size, layout)
+    graph, layout = source.architecture.step(source.weights, len(IDS), sequences=3, tokens=6 * len(IDS))
+    model = runner.ModelRunner(Session("cpu", 2).compile(graph), BlockManager(layout))
     texts = [tiny.token_ids(len(IDS), seed=seed) for seed in range(3)]
 
     def logits(*steps):
@@ -81,6 +82,7 @@ def test_a_sequence_has_the_same_bits_in_a_ragged_batch_as_alone(variant, saved)
             chunks = [
                 Chunk(sequences[n], texts[n][len(rows[n]) :][:count], count) for n, count in step.items()
             ]
+            assert all(model.blocks.reserve(chunk.sequence, len(chunk.tokens)) for chunk in chunks)
             for n, row in zip(np.repeat(list(step), list(step.values())), model.step(chunks), strict=True):
                 rows[n].append(row)
         for sequence in sequences:

@@ -10,7 +10,6 @@ from testing_utils import assert_close
 
 from shoal import llm
 from shoal.formats.quantizer import quantize
-from shoal.llm import runner
 
 LLAMA3, YARN = (VARIANTS[name][1]["rope_parameters"] for name in ("llama 3", "yarn"))
 IDS = tiny.token_ids(90)
@@ -123,7 +122,7 @@ def test_a_type_without_kernels_is_repacked_with_a_warning(format, tmp_path):
 
 
 def test_chunked_prefill_gives_the_same_logits_and_compiles_nothing_per_token(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "PREFILL_CHUNK", 15)
+    monkeypatch.setattr("shoal.llm.engine.MAX_CHUNK", 15)
     module = tiny.make_module()
     model = load_and_compare(tiny.save_folder(module, tmp_path), module, device)
     best = tiny.expected_logits(module, IDS).argmax(-1)

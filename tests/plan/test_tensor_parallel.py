@@ -14,7 +14,8 @@ import shoal as sh
 from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import Factor, Op, verify
-from shoal.llm.block_manager import BlockManager, Chunk
+from shoal.llm import runner
+from shoal.llm.block_manager import BlockManager
 from shoal.models import DiT
 from shoal.nn.cache import CacheLayout
 from shoal.ops.all_reduce import AllReduce
@@ -91,8 +92,9 @@ def step_inputs(graph, *steps):
     blocks = BlockManager(CacheLayout(16, windows=tuple(windows)))
     sequence = blocks.open()
     for tokens in steps:
-        yield blocks.step_inputs([Chunk(sequence, tokens, len(tokens))])
-        sequence.tokens += tokens
+        blocks.reserve(sequence, len(tokens))
+        yield runner.step_inputs([runner.Chunk(sequence, tokens, len(tokens))])
+        blocks.advance(sequence, tokens)
 
 
 @pytest.mark.parametrize("shares", [[1], [1, 1], [1, 1, 1], [1, 1, 1, 1], [0.1, 3, 1], [0, 1, 1], [1] * 11])

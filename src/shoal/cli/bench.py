@@ -60,7 +60,12 @@ def bench(
         if inputs or dimensions or trace:
             raise typer.BadParameter("--input, --dim and --trace are not for language models")
         settings = generation_options.ModelOptions(
-            context=context, quantize=quantize, kv_dtype=kv_dtype, device=device, threads=threads
+            context=context,
+            quantize=quantize,
+            kv_dtype=kv_dtype,
+            device=device,
+            threads=threads,
+            no_speculation=True,
         )
         _bench_language_model(model, settings, (prompt_tokens, new_tokens), runs, seed, as_json)
         return
@@ -111,13 +116,14 @@ def _bench_language_model(
     as_json: bool,
 ) -> None:
     """`requested` has the lengths of the prompt and of the reply, where the user gave them."""
+    from shoal.llm import Model
 
     def counts(context: int) -> tuple[int, int]:
         return language_model_reports.token_counts(context, *requested)
 
     one_machine = mesh_options.MeshOptions()
-    with generation_options.load_model(name, settings, one_machine, lambda x: counts(x.context)) as model:
-        runs = runs or language_model_reports.RUNS
+    with generation_options.load_model(name, settings, one_machine, lambda x: counts(x.context)) as generator:
+        model, runs = Model(generator), runs or language_model_reports.RUNS
         report = language_model_reports.measure(model, *counts(model.context), runs, seed)
     if as_json:
         output.print_json(report)

@@ -27,6 +27,7 @@ def chat(
     mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Talk with a language model. Each line of input is a message."""
+    from shoal.llm import Model
     from shoal.llm.prompts import PromptEncoder
 
     preamble = [] if system is None else [{"role": "system", "content": system}]
@@ -36,7 +37,8 @@ def chat(
         prompts.from_messages([*preamble, {"role": "user", "content": ""}])
 
     sampling.check()
-    with generation_options.load_model(name, settings, mesh_args, check_prompt) as model:
+    with generation_options.load_model(name, settings, mesh_args, check_prompt) as generator:
+        model = Model(generator)
         history, turns, interactive = preamble, [], sys.stdin.isatty() and sys.stdout.isatty() and not as_json
         piped_lines = iter(lambda: generation_options.read_stdin(sys.stdin.readline), "")
         for line in _interactive_lines() if interactive else piped_lines:
@@ -47,7 +49,7 @@ def chat(
                 continue
             messages = [*history, {"role": "user", "content": message}]
             with _survive_errors() if interactive else contextlib.nullcontext():
-                pieces = model.chat(messages, max_tokens=max_tokens, **sampling._asdict())
+                pieces = model.chat(messages, max_tokens=max_tokens, **sampling.given())
                 reply = "".join(pieces) if as_json else generation_output.print_stream(pieces)
                 history = [*messages, {"role": "assistant", "content": reply}]
                 turns.append({"message": message, "text": reply} | generation_output.usage_report(model))

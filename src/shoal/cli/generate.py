@@ -24,6 +24,7 @@ def generate(
     mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Continue a text with a language model."""
+    from shoal.llm import Model
     from shoal.llm.prompts import PromptEncoder, require_tokens
 
     @functools.cache
@@ -34,9 +35,10 @@ def generate(
         require_tokens(prompts.from_text(read_prompt()))
 
     sampling.check()
-    with generation_options.load_model(name, settings, mesh_args, check_prompt) as model:
+    with generation_options.load_model(name, settings, mesh_args, check_prompt) as generator:
+        model = Model(generator)
         pieces = model.generate(
-            read_prompt(), max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling._asdict()
+            read_prompt(), max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling.given()
         )
         if as_json:
             result = {"text": "".join(pieces)} | generation_output.usage_report(model)

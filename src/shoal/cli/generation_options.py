@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -16,9 +17,10 @@ from shoal.session import Session
 from shoal.terminal import log
 
 if TYPE_CHECKING:
-    from shoal import llm
-    from shoal.llm.loading import LoadPlan
+    from shoal.llm.generator import TextGenerator
+    from shoal.llm.load_plan import LoadPlan
     from shoal.llm.prompts import PromptEncoder
+    from shoal.llm.sampling import SamplingParams
 
 MAX_STDIN_CHARS = 1 << 26
 """The maximum number of characters in one prompt or chat message from standard input."""
@@ -42,11 +44,35 @@ MaxTokens = Annotated[
     int | None, typer.Option("--max-tokens", "-n", min=0, metavar="N", help="The most tokens to generate.")
 ]
 Temperature = Annotated[
-    float, typer.Option(min=0, max=1000, metavar="T", help="The sampling temperature. 0 is greedy.")
+    float | None, typer.Option(min=0, max=1000, metavar="T", help="The sampling temperature. 0 is greedy.")
 ]
 TopK = Annotated[int | None, typer.Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")]
 TopP = Annotated[
-    float, typer.Option(min=0, max=1, metavar="P", help="Nucleus sampling with probability mass P.")
+    float | None, typer.Option(min=0, max=1, metavar="P", help="Nucleus sampling with probability mass P.")
+]
+MinP = Annotated[
+    float | None,
+    typer.Option(
+        min=0, max=1, metavar="P", help="Leave out tokens under P times as likely as the likeliest."
+    ),
+]
+RepetitionPenalty = Annotated[
+    float | None,
+    typer.Option(min=0.01, max=100, metavar="X", help="Above 1, discourage tokens in the context."),
+]
+PresencePenalty = Annotated[
+    float | None,
+    typer.Option(min=-2, max=2, metavar="X", help="Lower the logits of tokens used in the reply."),
+]
+FrequencyPenalty = Annotated[
+    float | None,
+    typer.Option(min=-2, max=2, metavar="X", help="Lower them for each time that they were used."),
+]
+NoSpeculation = Annotated[
+    bool, typer.Option("--no-speculation", help="Decode one token in each step, with no drafts.")
+]
+Draft = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A small model of the same family, to speed decoding up.")
 ]
 Seed = Annotated[int | None, typer.Option(min=0, metavar="N", help="The seed for sampling.")]
 Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop at this text. Repeatable.")]
@@ -73,26 +99,42 @@ class ModelOptions(NamedTuple):
     device: options.Device = "auto"
     threads: options.Threads = None
     placement: placement_options.Placement = None
+    draft: Draft = None
+    no_speculation: NoSpeculation = False
 
 
 class Sampling(NamedTuple):
     """The option group that controls how tokens are sampled, and where generation stops."""
 
-    temperature: Temperature = 0
+    temperature: Temperature = None
     top_k: TopK = None
-    top_p: TopP = 1
+    top_p: TopP = None
+    min_p: MinP = None
+    repetition_penalty: RepetitionPenalty = None
+    presence_penalty: PresencePenalty = None
+    frequency_penalty: FrequencyPenalty = None
     seed: Seed = None
     stop: Stop = None
 
-    def check(self) -> None:
+    def given(self) -> dict[str, Any]:
+        """The options that were passed, as keyword arguments of `Model.generate`."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+    def params(self, defaults: SamplingParams | None = None) -> SamplingParams:
+        """`defaults`, or else greedy decoding, with the sampling options that were passed."""
+        from shoal.llm.sampling import SamplingParams
+
+        return dataclasses.replace(defaults or SamplingParams(), **self._replace(stop=None).given())
+
+    def check(self, *, is_greedy_by_default: bool = True) -> None:
         """Validate the sampling options, and warn of those that greedy decoding ignores."""
-        from shoal.llm.sampling import Sampler
         from shoal.llm.tokenizer.detokenizer import stop_strings
 
-        Sampler(self.temperature, self.top_k, self.top_p, self.seed)
+        params = self.params()
         stop_strings(self.stop)
-        passed = {"--top-k": bool(self.top_k), "--top-p": self.top_p < 1, "--seed": self.seed is not None}
-        if not self.temperature:
+        passed = {"--top-k": bool(params.top_k), "--top-p": params.top_p < 1, "--min-p": params.min_p > 0}
+        if self.temperature == 0 or (self.temperature is None and is_greedy_by_default):
+            passed["--seed"] = params.seed is not None
             _warn_ignored(passed, "without --temperature above 0, since the likeliest token is always taken")
 
 
@@ -102,21 +144,29 @@ def load_model(
     settings: ModelOptions,
     mesh_args: mesh_options.MeshOptions,
     check_prompt: Callable[[PromptEncoder], object],
-) -> Iterator[llm.Model]:
+    *,
+    parallel: int | None = None,
+    cache_tokens: int | None = None,
+) -> Iterator[TextGenerator]:
     """Load and compile the model, on a mesh if the options ask for one. The mesh closes with the block.
 
     Errors in the model, the options and the prompt are raised before compiling and before waiting for nodes.
+    `parallel` and `cache_tokens` are for a server.
     """
-    from shoal.llm import loading
+    from shoal.llm import load_plan, loading
+    from shoal.llm.memory_budget import ServingLimits
     from shoal.llm.prompts import PromptEncoder
 
-    context, quantize, kv_dtype, device, threads, placement = settings
+    context, quantize, kv_dtype, device, threads, placement, draft_name, no_speculation = settings
+    if draft_name and no_speculation:
+        raise typer.BadParameter("--draft is for speculation: leave out --no-speculation")
+    serving = ServingLimits(parallel, cache_tokens) if parallel else None
 
-    def prepare() -> LoadPlan:
-        prepared = loading.prepare(name, context, quantize, kv_dtype)
+    def prepare() -> tuple[LoadPlan, LoadPlan | None]:
+        prepared = load_plan.prepare(name, context, quantize, kv_dtype)
         _warn_overridden_options(prepared, context, quantize)
         check_prompt(PromptEncoder(name, prepared.checkpoint, prepared.capacity))
-        return prepared
+        return prepared, load_plan.prepare_draft(draft_name, prepared)
 
     placement = placement_options.resolve(placement, mesh_args)
     if not mesh_args.enabled:
@@ -126,15 +176,21 @@ def load_model(
         }
         _warn_ignored(passed, "on one machine: add --world")
         session = Session(device, threads)  # check the device before the model is read
-        yield loading.compile_model(prepare(), session, None, placement)
+        main, draft = prepare()
+        yield loading.start_engine(
+            main, session, None, placement, draft, serving, speculate=not no_speculation
+        )
         return
     mesh_args = mesh_args.validated()  # Check the mesh options before a model download that may be long.
     # Under MPI there is no wait for nodes, and only rank 0, which returns from `connect`, needs the model.
     prepared = None if mesh_args.on_mpi else prepare()
     with mesh_args.connect(device, threads) as mesh:
-        model = loading.compile_model(prepared or prepare(), mesh.session, mesh, placement)
-        placement_options.announce(model.program)
-        yield model
+        main, draft = prepared or prepare()
+        generator = loading.start_engine(
+            main, mesh.session, mesh, placement, draft, serving, speculate=not no_speculation
+        )
+        placement_options.announce(generator.engine.runner.program)
+        yield generator
 
 
 def _warn_overridden_options(prepared: LoadPlan, context: int | None, quantize: str | None) -> None:

@@ -47,9 +47,9 @@ def commands_for(name: str) -> str:
 
 def describe(name: str) -> dict[str, Any]:
     """Summarise a language model without compiling it. No safetensors are downloaded."""
-    from shoal.llm import loading
+    from shoal.llm import load_plan
 
-    prepared = loading.prepare(name, None, None, outline=True)
+    prepared = load_plan.prepare(name, None, None, outline=True)
     checkpoint, model = prepared.checkpoint, prepared.checkpoint.architecture
     tensors, elements, nbytes = Counter[str](), Counter[str](), Counter[str]()
     for weight in checkpoint.weights.values():
@@ -58,7 +58,7 @@ def describe(name: str) -> dict[str, Any]:
         elements[kind] += math.prod(weight.shape)
         nbytes[kind] += weight.nbytes
     # A difference leaves out what does not grow with the context: full windows and recurrent state.
-    span = loading.DEFAULT_CONTEXT
+    span = load_plan.DEFAULT_CONTEXT
     cache_bytes = functools.partial(model.cache_bytes, kv_dtype=prepared.kv_dtype)
     per_token = (cache_bytes(2 * span) - cache_bytes(span)) // span
     template = checkpoint.read_template()

@@ -1,156 +1,246 @@
-"""Gives out the pages of a KV cache to sequences, and describes a step's ragged batch to the model."""
+"""Gives out the pages of a KV cache to sequences, and finds the cached prefixes that they can begin with."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
-import math
+import array
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from shoal.errors import ShoalError
-from shoal.ir import Array
-from shoal.nn.cache import MAX_CHUNK, PAGE_SIZE, CacheLayout, pool_inputs
+from shoal.llm.page_pool import PageKey, PagePool
+from shoal.nn.cache import PAGE_SIZE, CacheLayout
 
 NO_PAGE = -1
 """The block table's entry for positions that have no page. Attention fails rather than read it."""
+NO_STATE = -1
+"""The slot of a sequence without tokens, whose recurrent state is zeros."""
+
+
+class Checkpoint(NamedTuple):
+    """A length that a sequence can be rewound to, and the slot of its recurrent state there."""
+
+    length: int
+    slot: int
 
 
 @dataclass(eq=False)
 class CachedSequence:
     """One sequence's share of the cache."""
 
-    slot: int
-    """Its row of the recurrent states."""
     block_tables: dict[int | None, list[int]]
     """For each pool, by its window, the page that holds each `PAGE_SIZE` positions."""
     tokens: list[int] = field(default_factory=list)
     """The tokens that have been through the model."""
-
-
-class Chunk(NamedTuple):
-    """One sequence's part of a step: its next tokens, and how many of the last of them need logits."""
-
-    sequence: CachedSequence
-    tokens: Sequence[int]
-    keep: int = 1
+    slot: int = NO_STATE
+    """Where the recurrent state after `tokens` is."""
+    next_slot: int = NO_STATE
+    """Where the next step will write the state."""
+    copy_from: dict[int | None, int] = field(default_factory=dict)
+    """For each pool, the page from which the first step copies the start of the sequence's last page."""
+    checkpoint: Checkpoint | None = None
+    known_length: int = 0
+    """How much of the prompt earlier sequences had in common with it, even if less could be reused."""
+    published: int = 0
+    """How many of the tokens are in the prefix cache."""
+    hashes: list[bytes] = field(default_factory=lambda: [b""])
+    """For each page, a hash of all the tokens before it. They are computed as needed."""
 
 
 class BlockManager:
-    """Tracks which sequence holds each page and each row of recurrent state.
+    """Tracks which sequences hold each page and each slot of recurrent state.
 
-    The lowest free page is always taken first. The system gives a page memory only when it is first
-    written, so the cache takes no more than the most that it has held at once.
+    Sequences share whole pages, and copy a partly matching one. A recurrent state cannot be rewound, so a
+    hybrid model can begin only where a snapshot of the state was published.
+
+    `frugal` keeps the prefix cache within the memory that one full sequence takes, or that running sequences
+    have taken at once.
     """
 
-    def __init__(self, layout: CacheLayout) -> None:
-        self.layout = layout
-        self._free_slots = list(range(layout.sequences))
-        self._free_pages = {
-            x: list(range(layout.sequences * layout.pages_per_sequence(x))) for x in layout.windows
-        }
-        self._open: set[CachedSequence] = set()
+    def __init__(self, layout: CacheLayout, *, frugal: bool = False) -> None:
+        self.layout, self._frugal = layout, frugal
+        self.clear()
 
-    def open(self) -> CachedSequence:
-        """Begin an empty sequence."""
-        if not self._free_slots:
-            raise ShoalError(f"the cache is full: it has room for {self.layout.sequences} sequences at once")
-        sequence = CachedSequence(heapq.heappop(self._free_slots), {x: [] for x in self.layout.windows})
-        self._open.add(sequence)
+    def clear(self) -> None:
+        """Forget all sequences and all that is cached."""
+        layout = self.layout
+        retained = layout._replace(sequences=1, tokens=0) if self._frugal else layout
+        self.pools = {x: PagePool(layout.pages(x), retained.pages(x)) for x in layout.windows}
+        self.states = PagePool(layout.slots, retained.slots) if layout.has_recurrent_state else None
+
+    def open(self, prompt: Sequence[int] = ()) -> CachedSequence:
+        """Begin a sequence with as much of `prompt` as is cached.
+
+        Unless the sequence runs in the very next step, it must be closed: it does not hold `copy_from`.
+        """
+        sequence = CachedSequence({x: [] for x in self.pools}, list(prompt))
+        keys = [_key(sequence, min(end, len(prompt))) for end in _page_ends(len(prompt))]
+        matches = {x: [pool.best_match(key) for key in keys] for x, pool in self.pools.items()}
+        lengths = [
+            min((x[page][0] for x in matches.values()), default=PAGE_SIZE) for page in range(len(keys))
+        ]
+        known = max((page * PAGE_SIZE + n for page, n in enumerate(lengths) if n), default=0)
+        length, slot = self._longest_usable(keys, matches, lengths)
+        whole = length // PAGE_SIZE
+        del sequence.tokens[length:], sequence.hashes[whole + 1 :]
+        sequence.published, sequence.known_length = length, known
+        for window, pool in self.pools.items():
+            first, pages = _first_page(window, length), [page for _, page in matches[window]]
+            sequence.block_tables[window] = [NO_PAGE] * first + list(map(pool.share, pages[first:whole]))
+            if length % PAGE_SIZE:
+                sequence.copy_from[window] = pages[whole]
+        if self.states and length:
+            sequence.slot = sequence.next_slot = self.states.share(slot)
         return sequence
 
     def close(self, sequence: CachedSequence) -> None:
-        """End a sequence, and give back all that it holds."""
-        if sequence in self._open:
-            self.rewind(sequence, 0)
-            self._open.remove(sequence)
-            heapq.heappush(self._free_slots, sequence.slot)
+        """End a sequence. What it has published stays cached, and its last pages are the first to go."""
+        self._drop_checkpoint(sequence)
+        for window, table in sequence.block_tables.items():
+            self._truncate(window, table, 0)
+        self._set_slots(sequence, NO_STATE)
 
-    def clear(self) -> None:
-        """Empty every open sequence, because the cache's contents are lost."""
-        for sequence in self._open:
-            self.rewind(sequence, 0)
+    def has_room(self, demands: Sequence[tuple[CachedSequence, int]]) -> bool:
+        """Whether all these sequences could grow to these lengths."""
+        for window, pool in self.pools.items():
+            needed, limit = 0, self.layout.pages_per_sequence(window)
+            for sequence, length in demands:
+                table = sequence.block_tables[window]
+                needed += min(_page_count(length) - len(table), limit - len(table) + table.count(NO_PAGE))
+            if needed > pool.available:
+                return False
+        return True
 
-    def rewind(self, sequence: CachedSequence, length: int) -> int:
-        """Cut a sequence back to `length` tokens, and return how many it then has.
+    def reserve(self, sequence: CachedSequence, count: int, *, rewindable: bool = False) -> bool:
+        """Take what a step needs to add `count` tokens to a sequence, or return False if there is no room.
 
-        That is none if the cache cannot continue from there: recurrent state cannot be rewound, and neither
-        can a window that has given back a page which the next token would see.
+        With `rewindable`, `rewind` can later undo this step and those after it.
         """
-        length = min(length, len(sequence.tokens))
-        if self.layout.has_recurrent_state and length < len(sequence.tokens):
-            length = 0
-        for window, table in sequence.block_tables.items():
-            if window and length and NO_PAGE in table[max(length + 1 - window, 0) // PAGE_SIZE :]:
-                length = 0
-        del sequence.tokens[length:]
-        for window, table in sequence.block_tables.items():
-            while len(table) > math.ceil(length / PAGE_SIZE):
-                self._give_back(window, table.pop())
-        return length
+        length = len(sequence.tokens)
+        if rewindable and sequence.checkpoint is None:
+            sequence.checkpoint = Checkpoint(length, sequence.slot)
+            if self.states and sequence.slot != NO_STATE:
+                self.states.share(sequence.slot)
+        oldest = sequence.checkpoint.length if sequence.checkpoint else length
+        pages = _page_count(length + count)
+        short = {window: table for window, table in sequence.block_tables.items() if len(table) < pages}
+        for window, table in short.items():
+            self._slide(window, table, pages, oldest)
+            if pages - len(table) > self.pools[window].available:
+                return False
+        for window, table in short.items():
+            table += [self.pools[window].take() for _ in range(pages - len(table))]
+        states = self.states
+        if states and (sequence.next_slot == NO_STATE or not states.is_private(sequence.next_slot)):
+            if not states.available:
+                return False
+            sequence.next_slot = states.take()
+        return True
 
-    def step_inputs(self, chunks: Sequence[Chunk]) -> dict[str, Array]:
-        """Take the pages that a step will write, and return the graph's inputs for that step."""
-        self._check(chunks)
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        *starts, _ = itertools.accumulate(lengths, initial=0)
-        spans = [range(len(x.sequence.tokens), len(x.sequence.tokens) + len(x.tokens)) for x in chunks]
-        inputs: dict[str, list[int] | list[list[int]]] = {
-            "tokens": [token for chunk in chunks for token in chunk.tokens],
-            "positions": [position for span in spans for position in span],
-            "sequence_ids": [row for row, span in enumerate(spans) for _ in span],
-            "starts": starts,
-            "lengths": lengths,
-            "slots": [chunk.sequence.slot for chunk in chunks],
-            "output_rows": [
-                start + n
-                for start, length, x in zip(starts, lengths, chunks)
-                for n in range(length - x.keep, length)
-            ],
+    def advance(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Record that a step has added these tokens."""
+        sequence.tokens += tokens
+        sequence.copy_from = {}
+        if self.states:
+            self._set_slots(sequence, sequence.next_slot)
+
+    def rewind(self, sequence: CachedSequence, length: int) -> None:
+        """Keep at most `length` tokens, and drop the sequence's checkpoint, which must not be past that.
+
+        A sequence with recurrent state keeps all its tokens, or else goes back to the checkpoint.
+        """
+        if length < len(sequence.tokens):
+            assert sequence.checkpoint and sequence.checkpoint.length <= length
+            if self.states:
+                (length, slot), sequence.checkpoint = sequence.checkpoint, None
+                self._set_slots(sequence, slot)
+            del sequence.tokens[length:]
+            for window, table in sequence.block_tables.items():
+                self._truncate(window, table, _page_count(length))
+        self._drop_checkpoint(sequence)
+
+    def publish(self, sequence: CachedSequence, *, snapshot: bool) -> None:
+        """Let later sequences begin with this one's tokens. `snapshot` keeps its recurrent state too."""
+        length = len(sequence.tokens)
+        if sequence.published < length:
+            for page in range(sequence.published // PAGE_SIZE, _page_count(length)):
+                key = _key(sequence, min((page + 1) * PAGE_SIZE, length))
+                for window, table in sequence.block_tables.items():
+                    if table[page] != NO_PAGE:
+                        self.pools[window].publish(table[page], key)
+            sequence.published = length
+        if snapshot and self.states and length:
+            self.states.publish(sequence.slot, _key(sequence, length))
+
+    def _longest_usable(
+        self, keys: list[PageKey], matches: dict[int | None, list[tuple[int, int]]], lengths: list[int]
+    ) -> tuple[int, int]:
+        """The longest prefix that a sequence can continue from, and the slot of its recurrent state.
+
+        `lengths` says how many tokens of each page all pools have.
+        """
+        gaps = {
+            x: [page for page, (n, _) in enumerate(found) if n < PAGE_SIZE] for x, found in matches.items()
         }
-        width = math.ceil(max(span.stop for span in spans) / PAGE_SIZE)
-        for window in self.layout.windows:
-            tables = [self._grown(x.sequence, window, span.stop) for x, span in zip(chunks, spans)]
-            block_table, slot_mapping = pool_inputs(window)
-            inputs[block_table] = [table + [NO_PAGE] * (width - len(table)) for table in tables]
-            inputs[slot_mapping] = [
-                table[n // PAGE_SIZE] * PAGE_SIZE + n % PAGE_SIZE
-                for table, span in zip(tables, spans)
-                for n in span
-            ]
-        return {name: np.array(numbers, np.int32) for name, numbers in inputs.items()}
+        for page, (prefix, tokens) in reversed(list(enumerate(keys))):
+            count, slot = lengths[page], NO_STATE
+            if self.states:
+                snapshots = self.states.following(prefix).items()
+                usable = ((len(x), n) for x, n in snapshots if len(x) <= count and x == tokens[: len(x)])
+                count, slot = max(usable, default=(0, NO_STATE))
+            length = page * PAGE_SIZE + count
+            if count and not any(_first_page(x, length) <= gap < page for x in gaps for gap in gaps[x]):
+                return length, slot
+        return 0, NO_STATE
 
-    def _check(self, chunks: Sequence[Chunk]) -> None:
-        if not chunks or len({chunk.sequence for chunk in chunks} & self._open) < len(chunks):
-            raise ShoalError("a step takes one chunk from each of one or more open sequences")
-        for sequence, tokens, keep in chunks:
-            if not 0 < len(tokens) <= MAX_CHUNK or not 0 <= keep <= len(tokens):
-                raise ShoalError(
-                    f"a chunk has {len(tokens)} tokens and asks for the logits of {keep}: "
-                    f"it must have 1 to {MAX_CHUNK}, and ask for no more than it has"
-                )
-            if (length := len(sequence.tokens) + len(tokens)) > self.layout.capacity:
-                raise ShoalError(
-                    f"a sequence of {length} tokens exceeds the context of {self.layout.capacity}"
-                )
+    def _slide(self, window: int | None, table: list[int], pages: int, oldest: int) -> None:
+        """Release the pages that a window has passed, as far as the table needs in order to grow to `pages`.
 
-    def _grown(self, sequence: CachedSequence, window: int | None, length: int) -> list[int]:
-        """Extend a sequence's block table to `length` tokens, and return it.
-
-        A window's oldest page is given back only when the sequence holds all that it may, so that the
-        sequence can be rewound as far as possible.
+        The others are kept, so that a prompt which differs a little way back can still be continued.
         """
-        table, limit = sequence.block_tables[window], self.layout.pages_per_sequence(window)
-        while len(table) * PAGE_SIZE < length:
-            if len(table) >= limit:
-                oldest, table[-limit] = table[-limit], NO_PAGE
-                self._give_back(window, oldest)
-            table.append(heapq.heappop(self._free_pages[window]))
-        return table
+        if window:
+            limit = self.layout.pages_per_sequence(window)
+            is_full = pages - len(table) > self.pools[window].available
+            end = _first_page(window, oldest) if is_full else min(pages - limit, _first_page(window, oldest))
+            for page in range(table.count(NO_PAGE), end):
+                self.pools[window].release(table[page])
+                table[page] = NO_PAGE
 
-    def _give_back(self, window: int | None, page: int) -> None:
-        if page != NO_PAGE:
-            heapq.heappush(self._free_pages[window], page)
+    def _truncate(self, window: int | None, table: list[int], pages: int) -> None:
+        while len(table) > pages:
+            if (page := table.pop()) != NO_PAGE:
+                self.pools[window].release(page)
+
+    def _set_slots(self, sequence: CachedSequence, slot: int) -> None:
+        """Make `slot`, which the caller holds, the sequence's only slot."""
+        if self.states:
+            for old in {sequence.slot, sequence.next_slot} - {slot, NO_STATE}:
+                self.states.release(old)
+        sequence.slot = sequence.next_slot = slot
+
+    def _drop_checkpoint(self, sequence: CachedSequence) -> None:
+        if self.states and sequence.checkpoint and sequence.checkpoint.slot != NO_STATE:
+            self.states.release(sequence.checkpoint.slot)
+        sequence.checkpoint = None
+
+
+def _page_count(length: int) -> int:
+    return -(-length // PAGE_SIZE)
+
+
+def _page_ends(length: int) -> range:
+    return range(PAGE_SIZE, length + PAGE_SIZE, PAGE_SIZE)
+
+
+def _first_page(window: int | None, position: int) -> int:
+    """The first page that the token at a position attends to."""
+    return max(position + 1 - window, 0) // PAGE_SIZE if window else 0
+
+
+def _key(sequence: CachedSequence, length: int) -> PageKey:
+    """The key of the page in which a sequence's first `length` tokens end."""
+    page, hashes, tokens = (length - 1) // PAGE_SIZE, sequence.hashes, sequence.tokens
+    while len(hashes) <= page:
+        earlier = array.array("i", tokens[(len(hashes) - 1) * PAGE_SIZE : len(hashes) * PAGE_SIZE])
+        hashes.append(hashlib.sha256(hashes[-1] + earlier.tobytes()).digest())
+    return PageKey(hashes[page], tuple(tokens[page * PAGE_SIZE : length]))

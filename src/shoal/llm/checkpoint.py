@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, HfCheckpoint
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
 from shoal.llm import model_names
+from shoal.llm.sampling import SamplingParams
 from shoal.llm.tokenizer import from_gguf, from_hf
 from shoal.llm.tokenizer.base import Tokenizer
 from shoal.models import registry
@@ -20,6 +23,15 @@ from shoal.models.decoder import Decoder
 from shoal.models.params import placeholder_weight
 
 _GENERATION_CONFIG = "generation_config.json"
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+"""The key in GGUF metadata for each key of `generation_config.json`."""
+_COMMON_SAMPLING = SamplingParams(temperature=0.7, min_p=0.05)
 
 
 class ModelCheckpoint(NamedTuple):
@@ -33,6 +45,23 @@ class ModelCheckpoint(NamedTuple):
     stop_ids: set[int]
     read_tokenizer: Callable[[], Tokenizer]
     read_template: Callable[[], object]
+    sampling_settings: Mapping[str, Any] = {}
+    """What the files say about sampling, under the keys of `generation_config.json`."""
+
+    def suggested_sampling(self) -> SamplingParams:
+        """The model's own sampling settings, or common ones if it has none. Invalid ones are left out."""
+        settings = {key: x for key in SAMPLING_KEYS if (x := self.sampling_settings.get(key)) is not None}
+        if self.sampling_settings.get("do_sample") is False:
+            settings["temperature"] = 0
+        params = (
+            SamplingParams(temperature=1) if settings.keys() - {"repetition_penalty"} else _COMMON_SAMPLING
+        )
+        for key, value in settings.items():
+            try:
+                params = dataclasses.replace(params, **{key: value})
+            except ShoalError as error:
+                warnings.warn(f"a sampling setting that the model suggests is ignored: {error}", stacklevel=1)
+        return params
 
 
 def read(name: str, *, outline: bool = False) -> ModelCheckpoint:
@@ -55,6 +84,7 @@ def _from_gguf(name: str) -> ModelCheckpoint:
         from_gguf.stop_ids(metadata),
         functools.cache(lambda: from_gguf.from_metadata(metadata)),
         lambda: metadata.get("tokenizer.chat_template"),
+        {key: metadata.get(stored) for key, stored in SAMPLING_KEYS.items()},
     )
 
 
@@ -85,6 +115,7 @@ def _from_folder(folder: HfCheckpoint, outline: bool) -> ModelCheckpoint:
         stop_ids,
         read_tokenizer,
         read_template,
+        generation,
     )
 
 

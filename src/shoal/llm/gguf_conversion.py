@@ -55,6 +55,10 @@ def _from_folder(name: str, config: str, loaded: ModelCheckpoint) -> gguf.GgufFi
     metadata, tensors = gguf_export.describe(loaded.architecture, loaded.weights)
     title = Path(os.path.abspath(name)).name
     metadata |= {"general.type": "model", "general.name": title}
+    suggested = loaded.suggested_sampling()
+    for key, stored in checkpoint.SAMPLING_KEYS.items():
+        if loaded.sampling_settings.get(key) is not None and (value := getattr(suggested, key)) is not None:
+            metadata[stored] = value if key == "top_k" else float(value)
     return gguf.GgufFile(metadata | _tokenizer_metadata(HfCheckpoint(config), loaded), tensors)
 
 

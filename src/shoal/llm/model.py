@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
-from shoal.llm.argument_checks import require_count
-from shoal.llm.checkpoint import ModelCheckpoint
-from shoal.llm.prompts import PromptEncoder, require_tokens
-from shoal.llm.runner import ModelRunner, Recover
-from shoal.llm.sampling import Sampler
-from shoal.llm.tokenizer import detokenizer
-from shoal.nn.cache import CacheLayout
+from shoal.llm.chat.reply import ReplyParser, ReplyPart, assistant_message
+from shoal.llm.completion import Completion
+from shoal.llm.generator import CompletionOptions, TextGenerator
+from shoal.llm.prompts import Chat, Prompt
+from shoal.llm.request import Request, Usage
+from shoal.llm.sampling import SamplingParams
 from shoal.runtime.program import Program
-from shoal.session import Session
 from shoal.system import require_memory
 
 if TYPE_CHECKING:
     from shoal.mesh import Pipeline
 
+_SAMPLING_OPTIONS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+
 
 class Options(TypedDict, total=False):
-    """The keyword options of `generate`, `generate_ids` and `chat`."""
+    """The keyword options of `generate`, `generate_batch`, `generate_ids` and `chat`."""
 
     max_tokens: int | None
     """The most tokens to generate. By default, generation goes on until an EOS token or a full context."""
@@ -33,58 +35,63 @@ class Options(TypedDict, total=False):
     """The sampling temperature. The default, 0, is greedy decoding."""
     top_k: int | None
     top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     ignore_eos: bool
+    response_format: Mapping[str, Any] | None
+    """A format in OpenAI's form that the text must have, such as `{"type": "json_object"}`."""
+    grammar: str | None
+    """A grammar in Lark or GBNF syntax that the text must match."""
 
 
-@dataclass
-class Usage:
-    """The token counts and timings of one generation so far.
+class Reply(Generator[str, None, None]):
+    """The text of an assistant's reply, which streams as the model writes it."""
 
-    The timings exclude whatever the caller does between tokens.
-    """
+    def __init__(self, completion: Completion) -> None:
+        self._parts: list[ReplyPart] = []
+        self._pieces = _texts(completion, self._parts)
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    """How many of the prompt's tokens were already in the KV cache, from an earlier turn of the chat."""
-    generated_tokens: int = 0
-    prefill_seconds: float = 0.0
-    """The time of the prefill, from receiving the prompt to sampling the first token."""
-    decode_steps: int = 0
-    """The number of single-token forward passes after the prefill."""
-    decode_seconds: float = 0.0
-    finish: Literal["end", "stop", "max_tokens", "context"] | None = None
+    @property
+    def message(self) -> dict[str, Any]:
+        """The whole reply as a message, with any `reasoning_content` and `tool_calls` parsed out of its text.
+
+        What has not been streamed yet is generated first.
+        """
+        for _ in self:
+            pass
+        return assistant_message(self._parts)
+
+    def send(self, value: None) -> str:
+        return self._pieces.send(value)
+
+    def throw(self, *error: Any) -> str:
+        return self._pieces.throw(*error)
 
 
 class Model:
     """A compiled language model, as `load` returns it.
 
-    Several generations may interleave, but they share one KV cache, so each evicts the other's tokens.
+    Threads may share it. Generations that run at the same time are batched, and each gives what it would
+    give alone.
     """
 
-    def __init__(
-        self,
-        name: str,
-        source: ModelCheckpoint,
-        session: Session,
-        program: Program | Pipeline,
-        layout: CacheLayout,
-        recover: Recover | None = None,
-    ) -> None:
-        self.name, self.session, self.context = name, session, layout.capacity
-        self.vocabulary = source.architecture.vocab_size
+    def __init__(self, generator: TextGenerator) -> None:
+        self.name, self.session, self.context = generator.name, generator.session, generator.context
+        self._generator, self._prompts, self._checkpoint = generator, generator.prompts, generator.checkpoint
+        self.vocabulary = self._checkpoint.architecture.vocab_size
         self.usage = Usage()
         """The token counts and timings of the generation that began most recently."""
-        self.bytes_per_token = source.architecture.bytes_per_token(source.weights)
+        self.bytes_per_token = self._checkpoint.architecture.bytes_per_token(self._checkpoint.weights)
         """The bytes of weights that one decode step reads."""
-        self._checkpoint = source
-        self._prompts = PromptEncoder(name, source, self.context)
-        self._runner = ModelRunner(program, self.vocabulary, layout, recover)
 
     @property
     def program(self) -> Program | Pipeline:
         """The compiled program. On a mesh, it is replaced by a new one after a rank is lost."""
-        return self._runner.program
+        return self._generator.engine.runner.program
 
     def logits(self, token_ids: Sequence[int] | Array) -> Array:
         """The float32 logits, of shape [len(token_ids), vocabulary].
@@ -93,28 +100,55 @@ class Model:
         """
         tokens = self._prompts.from_ids(token_ids)
         require_memory(len(tokens) * self.vocabulary * DType.float32.itemsize, "the array of logits")
-        return self._runner.all_logits(tokens)
+        logits = np.empty((len(tokens), self.vocabulary), np.float32)
+
+        def keep(start: int, rows: Array) -> None:
+            logits[start : start + len(rows)] = rows
+
+        if tokens:
+            request = Request(tokens, max_tokens=0, on_prompt_logits=keep, use_prefix_cache=False)
+            list(Completion(self._generator.engine, request, None, ReplyParser()))
+        return logits
 
     def generate_ids(self, token_ids: Sequence[int] | Array, **options: Unpack[Options]) -> Iterator[int]:
         """Yield the token ids that continue the prompt, without the final EOS token."""
-        prompt = self._prompts.from_ids(token_ids)
-        return self._generate_tokens(prompt, self._checkpoint.stop_ids, options, reuse=False)[0]
+        prompt = self._prompts.text_prompt(self._prompts.from_ids(token_ids), **_format(options))
+        completion = self._complete(prompt, None, options, use_prefix_cache=False, as_text=False)
+        return (delta.token.id for delta in completion if delta.token)
 
     def generate(
         self, prompt: str, *, stop: str | Sequence[str] | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Yield the text that continues `prompt`, up to any of the strings in `stop`."""
-        return self._generate_text(self._prompts.from_text(prompt), stop, options, is_reply=False)
+        return _texts(
+            self._complete(self._encode(prompt, options), stop, options, use_prefix_cache=False), []
+        )
+
+    def generate_batch(
+        self, prompts: Iterable[str], *, stop: str | Sequence[str] | None = None, **options: Unpack[Options]
+    ) -> list[str]:
+        """The text that continues each prompt. They run in batches, and give the same texts as `generate`."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise ShoalError(f"generate_batch takes a list of prompts, and got {type(prompts).__name__}")
+        completions = [self._complete(self._encode(x, options), stop, options) for x in prompts]
+        return ["".join(delta.text for delta in deltas) for deltas in self._generator.run_all(completions)]
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
         stop: str | Sequence[str] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        template_args: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
-    ) -> Iterator[str]:
-        """Yield the assistant's next reply. A prefix that is still in the KV cache is not computed again."""
-        return self._generate_text(self._prompts.from_messages(messages), stop, options, is_reply=True)
+    ) -> Reply:
+        """Yield the assistant's next reply. A prefix that is still in the KV cache is not computed again.
+
+        `tools` and `tool_choice` have OpenAI's form. `template_args` are variables for the chat template.
+        """
+        chat = Chat(messages, tools, tool_choice, template_args=template_args, **_format(options))
+        return Reply(self._complete(self._prompts.chat_prompt(chat), stop, options))
 
     def encode(self, text: str) -> list[int]:
         """Tokenize a text. The ids begin with the BOS token if the model uses one."""
@@ -128,60 +162,38 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: a context of {self.context} on {self.session!r}>"
 
-    def _generate_text(
-        self, prompt: list[int], stop: str | Sequence[str] | None, options: Options, *, is_reply: bool
-    ) -> Iterator[str]:
-        tokenizer, stops = self._checkpoint.read_tokenizer(), detokenizer.stop_strings(stop)
-        stop_ids = self._checkpoint.stop_ids | tokenizer.ids_named("eos_token")
-        tokens, usage = self._generate_tokens(prompt, stop_ids, options, reuse=is_reply)
+    def _encode(self, text: str, options: Options) -> Prompt:
+        return self._prompts.text_prompt(self._prompts.from_text(text), **_format(options))
 
-        def stream() -> Iterator[str]:
-            pieces = tokenizer.pieces(tokens, begins_text=is_reply)
-            if (yield from detokenizer.until_stop(detokenizer.characters(pieces), stops)):
-                usage.finish = "stop"
-
-        return stream()
-
-    def _generate_tokens(
-        self, tokens: list[int], stop_ids: Collection[int], options: Options, *, reuse: bool
-    ) -> tuple[Iterator[int], Usage]:
-        """Validate the options, and return an iterator of new tokens with the `Usage` that it fills in.
-
-        This is not itself a generator, so that a bad option raises at the call and not at the first token.
-        With `reuse`, the prefill skips the prefix of the prompt that is in the KV cache.
-        """
+    def _complete(
+        self,
+        prompt: Prompt,
+        stop: str | Sequence[str] | None,
+        options: Mapping[str, Any],
+        *,
+        use_prefix_cache: bool = True,
+        as_text: bool = True,
+    ) -> Completion:
+        """Validate the options, so that a bad one raises at the call and not at the first token."""
         if unknown := options.keys() - Options.__optional_keys__:
             known = ", ".join(Options.__annotations__)
             raise ShoalError(f"unknown option {min(unknown)!r}: the options are {known}")
-        sampler = Sampler(
-            options.get("temperature", 0), options.get("top_k"), options.get("top_p", 1), options.get("seed")
-        )
-        require_count("max_tokens", limit := options.get("max_tokens"), 0)
-        require_tokens(tokens)
-        self.usage = usage = Usage(prompt_tokens=len(tokens))
-        stop_ids = () if options.get("ignore_eos") else stop_ids
+        sampling = SamplingParams(**{key: options[key] for key in options.keys() & _SAMPLING_OPTIONS})
+        limit, ignore_eos = options.get("max_tokens"), bool(options.get("ignore_eos"))
+        settings = CompletionOptions(sampling, limit, stop, ignore_eos, use_prefix_cache=use_prefix_cache)
+        completion = self._generator.complete(prompt, settings, as_text=as_text)
+        self.usage = completion.usage
+        return completion
 
-        def stream() -> Iterator[int]:
-            while usage.generated_tokens != limit and len(tokens) <= self.context:
-                token = self._next_token(tokens, sampler, usage, reuse)
-                if token in stop_ids:
-                    usage.finish = "end"
-                    return
-                tokens.append(token)
-                usage.generated_tokens += 1
-                yield token
-            usage.finish = "max_tokens" if usage.generated_tokens == limit else "context"
 
-        return stream(), usage
+def _format(options: Options) -> dict[str, Any]:
+    return {"response_format": options.get("response_format"), "grammar": options.get("grammar")}
 
-    def _next_token(self, tokens: list[int], sampler: Sampler, usage: Usage, reuse: bool) -> int:
-        started = time.perf_counter()
-        logits, reused = self._runner.next_logits(tokens, reuse=reuse or usage.generated_tokens > 0)
-        token = sampler(logits)
-        seconds = time.perf_counter() - started
-        if usage.generated_tokens:
-            usage.decode_steps += 1
-            usage.decode_seconds += seconds
-        else:
-            usage.cached_tokens, usage.prefill_seconds = reused, seconds
-        return token
+
+def _texts(completion: Completion, parts: list[ReplyPart]) -> Generator[str, None, None]:
+    """Yield a completion's text, and collect its parts."""
+    with contextlib.closing(iter(completion)) as deltas:
+        for delta in deltas:
+            parts += delta.parts
+            if delta.text:
+                yield delta.text

@@ -2,13 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.ir.dtypes import as_array
+from shoal.llm.chat.reply import ReplyParser
 from shoal.llm.checkpoint import ModelCheckpoint
+from shoal.llm.request import Constraint
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, and what its next reply may be. The values have the forms of OpenAI's chat API."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    grammar: str | None = None
+    template_args: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    """Whether the reply continues the last message, which is the assistant's, in place of following it."""
+
+
+class Prompt(NamedTuple):
+    """The tokens of a prompt, and the makers of the objects that each reply to it needs."""
+
+    tokens: list[int]
+    is_chat: bool = False
+    new_constraint: Callable[[], Constraint | None] = lambda: None
+    new_parser: Callable[[], ReplyParser] = ReplyParser
 
 
 class PromptEncoder(NamedTuple):
@@ -20,6 +47,19 @@ class PromptEncoder(NamedTuple):
     name: str
     checkpoint: ModelCheckpoint
     context: int
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """The tokens that end a text."""
+        return self.checkpoint.stop_ids | self.checkpoint.read_tokenizer().ids_named("eos_token")
+
+    def text_prompt(
+        self, tokens: list[int], response_format: Mapping[str, Any] | None = None, grammar: str | None = None
+    ) -> Prompt:
+        return Prompt(tokens)
+
+    def chat_prompt(self, chat: Chat) -> Prompt:
+        return Prompt(self.from_messages(chat.messages), is_chat=True)
 
     def from_text(self, text: str) -> list[int]:
         return self._within_context(self.checkpoint.read_tokenizer().encode_prompt(text, self.context))

@@ -1,8 +1,12 @@
-"""Samples the next token from its logits, with temperature, top-k and top-p, and usually no full sort."""
+"""Samples the next token from its logits, with penalties and filters, and usually without a full sort."""
 
 from __future__ import annotations
 
 import math
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,41 +19,123 @@ MAX_TEMPERATURE = 1000
 _MIN_TEMPERATURE = 1e-30
 """Below this temperature, sampling is greedy. A lower one would underflow in float32, and would pick the
 likeliest token anyway."""
+_MAX_BIAS = 100
 _BLOCK = 512
 _CUTOFFS = (1e-2, 1e-4, 1e-6, 0)
 """Top-p sorts only the weights above the first of these cutoffs that leaves enough probability."""
 
 
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are picked. The defaults are greedy decoding."""
+
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float = 1
+    min_p: float = 0
+    """Tokens that are less likely than this fraction of the likeliest one are left out."""
+    repetition_penalty: float = 1
+    """The factor by which the tokens of the prompt and the reply so far lose, as in transformers."""
+    presence_penalty: float = 0
+    """What is subtracted from the logit of each token that the reply has used, as in OpenAI's API."""
+    frequency_penalty: float = 0
+    """What is subtracted for each time that the reply has used it."""
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_between("temperature", self.temperature, 0, MAX_TEMPERATURE)
+        require_count("top_k", self.top_k, 0)
+        require_between("top_p", self.top_p, 0, 1)
+        require_between("min_p", self.min_p, 0, 1)
+        require_between("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        require_between("presence_penalty", self.presence_penalty, -2, 2)
+        require_between("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_count("seed", self.seed, 0)
+        bias = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(bias, Mapping) or not all(isinstance(x, numbers.Integral) for x in bias):
+            raise ShoalError("logit_bias must map token ids to numbers, such as {1234: -100}")
+        for token, value in bias.items():
+            require_between(f"the logit_bias of token {token}", value, -_MAX_BIAS, _MAX_BIAS)
+
+    def check_vocabulary(self, size: int) -> None:
+        for token in self.logit_bias or ():
+            if not 0 <= token < size:
+                raise ShoalError(f"logit_bias has the token id {token}, outside the vocabulary of {size}")
+
+
 class Sampler:
-    """Picks a token from logits, applying temperature, then top-k, then top-p, as transformers does."""
+    """Picks the tokens of one reply.
 
-    def __init__(
-        self, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int | None = None
-    ) -> None:
-        require_between("temperature", temperature, 0, MAX_TEMPERATURE)
-        require_count("top_k", top_k, 0)
-        require_between("top_p", top_p, 0, 1)
-        require_count("seed", seed, 0)
-        self._temperature, self._top_k, self._top_p = float(temperature), top_k, float(top_p)
-        self._rng = np.random.default_rng(seed) if temperature >= _MIN_TEMPERATURE else None
+    It applies the bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order.
+    """
 
-    def __call__(self, logits: Array) -> int:
-        best = int(logits.argmax())
+    def __init__(self, params: SamplingParams, prompt: Iterable[int] = ()) -> None:
+        self._params = params
+        self._rng = np.random.default_rng(params.seed) if params.temperature >= _MIN_TEMPERATURE else None
+        bias = params.logit_bias or {}
+        self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+        self._seen = set(prompt) if params.repetition_penalty != 1 else None
+        self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
+
+    def __call__(self, logits: Array, allowed: Array | None = None) -> int:
+        """Pick a token, among those that the boolean mask `allowed` leaves, and count it as used."""
+        logits = self._penalised(logits)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        token = self._pick(logits)
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        return token
+
+    def _penalised(self, logits: Array) -> Array:
+        params = self._params
+        if not (params.logit_bias or self._seen or self._counts):
+            return logits
+        logits, (biased, bias) = logits.copy(), self._bias
+        logits[biased] += bias
+        if self._seen:
+            seen, penalty = np.fromiter(self._seen, np.intp), float(params.repetition_penalty)
+            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if self._counts:
+            used, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), np.float32)
+            logits[used] -= float(params.presence_penalty) + float(params.frequency_penalty) * counts
+        return logits
+
+    def _pick(self, logits: Array) -> int:
+        params, best = self._params, int(logits.argmax())
         if not math.isfinite(max_logit := logits[best]):
             raise ShoalError(f"the model gave a logit of {max_logit}: its weights may be corrupt")
         if self._rng is None:
             return best
         tokens = None
-        if self._top_k and self._top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+        if params.top_k and params.top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -params.top_k)[-params.top_k])
             logits = logits[tokens]
         with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits - max_logit) / self._temperature)
-        if self._top_p < 1:
-            nucleus = _nucleus(weights, self._top_p)
+            weights = np.exp((logits - max_logit) / float(params.temperature))
+        if params.top_p < 1:
+            nucleus = _nucleus(weights, float(params.top_p))
             tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
+        if params.min_p:
+            weights[weights < params.min_p] = 0
         chosen = _sample_index(weights, self._rng)
         return chosen if tokens is None else int(tokens[chosen])
+
+
+def log_probabilities(logits: Array, token: int, alternatives: int) -> tuple[float, list[tuple[int, float]]]:
+    """A token's log-probability, and the likeliest tokens with theirs, before any sampling option."""
+    max_logit = logits.max()
+    with np.errstate(under="ignore", invalid="ignore"):
+        log_total = float(max_logit) + math.log(np.exp(logits - max_logit).sum(dtype=np.float64))
+    if not math.isfinite(log_total):
+        raise ShoalError(f"the model gave a logit of {max_logit}: its weights may be corrupt")
+    count = min(alternatives, len(logits))
+    top = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    top.sort(key=lambda each: (-logits[each], each))
+    return float(logits[token]) - log_total, [(each, float(logits[each]) - log_total) for each in top]
 
 
 def _nucleus(weights: Array, top_p: float) -> Array:

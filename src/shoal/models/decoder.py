@@ -266,19 +266,24 @@ class Decoder:
         return EMBEDDING if self.tie_word_embeddings else OUTPUT
 
     def step(
-        self, weights: Mapping[str, Weight], capacity: int, kv_dtype: str = "float32", sequences: int = 1
+        self,
+        weights: Mapping[str, Weight],
+        capacity: int,
+        kv_dtype: str = "float32",
+        sequences: int = 1,
+        tokens: int = 0,
     ) -> tuple[Graph, CacheLayout]:
         """The graph of one step on a ragged batch, which serves both prefill and decode, and the layout of
-        its state: a cache for `sequences` sequences of `capacity` tokens each."""
-        return self._trace(lambda name, shape: weights[name], capacity, kv_dtype, sequences)
+        its cache. The sizes are those of `CacheLayout`."""
+        return self._trace(lambda name, shape: weights[name], capacity, kv_dtype, sequences, tokens)
 
     def graph(self, weights: Mapping[str, Weight], capacity: int, kv_dtype: str = "float32") -> Graph:
-        """The graph of a step on one sequence."""
+        """The graph of a step, with the smallest cache that holds `capacity` tokens."""
         return self.step(weights, capacity, kv_dtype)[0]
 
     def visit_weights(self, visit: Callable[[str, tuple[int, ...]], object]) -> None:
         """Call a function with the name and shape of each weight that the model uses, as often as it does."""
-        self._outline(1, "float32", visit)
+        self._outline(1, "float32", visit=visit)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every weight that the model needs."""
@@ -297,16 +302,19 @@ class Decoder:
 
         return sum(bytes_read(name, weight.nbytes) for name, weight in weights.items())
 
-    def cache_bytes(self, capacity: int, kv_dtype: str = "float32") -> int:
-        """The size of a cache that holds `capacity` tokens."""
-        return sum(
-            evaluate(state.type.nbytes, {}) for state in self._outline(capacity, kv_dtype).states.values()
-        )
+    def cache_bytes(
+        self, capacity: int, kv_dtype: str = "float32", sequences: int = 1, tokens: int = 0
+    ) -> int:
+        """The size of the cache that `step` declares with these arguments."""
+        states = self._outline(capacity, kv_dtype, sequences, tokens).states
+        return sum(evaluate(state.type.nbytes, {}) for state in states.values())
 
     def _outline(
         self,
         capacity: int,
         kv_dtype: str,
+        sequences: int = 1,
+        tokens: int = 0,
         visit: Callable[[str, tuple[int, ...]], object] = lambda name, shape: None,
     ) -> Graph:
         """The model's graph on placeholders, which take no memory, instead of its weights."""
@@ -315,13 +323,18 @@ class Decoder:
             visit(name, shape)
             return placeholder_weight(shape, DType.float32)
 
-        return self._trace(fetch, capacity, kv_dtype, 1)[0]
+        return self._trace(fetch, capacity, kv_dtype, sequences, tokens)[0]
 
     def _trace(
-        self, fetch: Callable[[str, tuple[int, ...]], Weight], capacity: int, kv_dtype: str, sequences: int
+        self,
+        fetch: Callable[[str, tuple[int, ...]], Weight],
+        capacity: int,
+        kv_dtype: str,
+        sequences: int,
+        tokens: int,
     ) -> tuple[Graph, CacheLayout]:
         graph = Graph(self.model_types[0])
         params = Params(graph, fetch, self.rms_norm_eps, self.biased)
-        cache = Cache(graph, capacity, kv_dtype, sequences)
+        cache = Cache(graph, capacity, kv_dtype, sequences, tokens)
         graph.set_outputs(logits=self.forward(params, cache))
         return graph, cache.layout

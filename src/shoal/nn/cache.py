@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from shoal import ops
-from shoal.ir import DType, Graph, Size, Value, apply
+from shoal.ir import DType, Graph, Value, apply
 from shoal.ir.sizes import evaluate
 from shoal.nn.rope import RoPE
 from shoal.ops.paged_attention import SCALE_GROUP, PagedAttention, PagedOperands
@@ -34,7 +34,9 @@ class RaggedBatch(NamedTuple):
     lengths: Value
     """How many tokens each sequence has in this batch, [sequences]. Each has at least one."""
     slots: Value
-    """The row in which each sequence keeps its recurrent state, [sequences]."""
+    """The slot to which each sequence writes its recurrent state, [sequences]."""
+    sources: Value
+    """The slot from which it reads that state, or -1 for zeros. A slot other than its own is left intact."""
 
 
 class CacheLayout(NamedTuple):
@@ -43,7 +45,9 @@ class CacheLayout(NamedTuple):
     capacity: int
     """The most tokens in one sequence."""
     sequences: int = 1
-    """The most sequences that the cache holds at once."""
+    """The number of sequences whose windows and recurrent states the cache has room for."""
+    tokens: int = 0
+    """The number of tokens that all sequences together may hold, if that is more than `capacity`."""
     windows: tuple[int | None, ...] = (None,)
     """The window of each pool of pages, or None for the pool of the layers that see the whole sequence.
     Layers with the same window share a block table, and so use the same page numbers."""
@@ -54,16 +58,37 @@ class CacheLayout(NamedTuple):
         whole = math.ceil(self.capacity / PAGE_SIZE)
         return min(whole, math.ceil((window - 1 + MAX_CHUNK) / PAGE_SIZE) + 1) if window else whole
 
+    def pages(self, window: int | None) -> int:
+        """The size of a pool."""
+        whole = math.ceil(max(self.tokens, self.capacity) / PAGE_SIZE)
+        return min(whole, self.sequences * self.pages_per_sequence(window)) if window else whole
 
-def pool_inputs(window: int | None) -> tuple[str, str]:
-    """The names of a pool's two inputs: its block table, and the slot that each new token is written to."""
-    suffix = f".{window}" if window else ""
-    return f"block_table{suffix}", f"slot_mapping{suffix}"
+    @property
+    def slots(self) -> int:
+        """The number of recurrent states. A step may leave a sequence's old state intact, as a snapshot."""
+        return 2 * self.sequences + 2
+
+
+class PoolInputs(NamedTuple):
+    """The names of the inputs of a pool of pages. A row is a page times `PAGE_SIZE`, plus an offset."""
+
+    block_table: str
+    """The page that holds each `PAGE_SIZE` positions of each sequence, [sequences, pages]."""
+    slot_mapping: str
+    """The row that each new token is written to, followed by the row for each copy, [seq + copies]."""
+    copy_sources: str
+    """The rows to copy, [copies]. They let a sequence begin with part of a page that another one wrote."""
+
+
+@functools.cache
+def pool_inputs(window: int | None) -> PoolInputs:
+    return PoolInputs(*(f"{name}.{window}" if window else name for name in PoolInputs._fields))
 
 
 def step_sizes(seq: int, past: int, keep: int = 1) -> dict[str, int]:
     """The dynamic sizes of a step in which one sequence adds `seq` tokens to `past` cached ones."""
-    return {"seq": seq, "pages": math.ceil((past + seq) / PAGE_SIZE), "keep": keep}
+    pages = math.ceil((past + seq) / PAGE_SIZE)
+    return {"seq": seq, "sequences": 1, "pages": pages, "copies": 0, "keep": keep}
 
 
 class Cache:
@@ -73,12 +98,13 @@ class Cache:
     of the tokens whose logits are wanted. `BlockManager.step_inputs` makes them.
     """
 
-    def __init__(self, graph: Graph, capacity: int, kv_dtype: str = "float32", sequences: int = 1) -> None:
+    def __init__(
+        self, graph: Graph, capacity: int, kv_dtype: str = "float32", sequences: int = 1, tokens: int = 0
+    ) -> None:
         self.graph, self.capacity, self._kv_dtype = graph, capacity, kv_dtype
-        self.layout = CacheLayout(capacity, sequences, windows=())
+        self.layout = CacheLayout(capacity, sequences, tokens, windows=())
         """The layout of the states that layers have asked for so far."""
-        self._rows: Size | str = 1 if sequences == 1 else "sequences"
-        sizes = ["seq"] * 3 + [self._rows] * 3
+        sizes = ["seq"] * 3 + ["sequences"] * 4
         self.batch = RaggedBatch(*(graph.input(x, (n,), "int32") for x, n in zip(RaggedBatch._fields, sizes)))
         self._output_rows = graph.input("output_rows", ("keep",), "int32")
         self._pools: dict[str, int | None] = {}
@@ -109,7 +135,7 @@ class Cache:
             self._pools[name] = window
             self._append(f"{name}.keys", k, window)
             self._append(f"{name}.values", v, window)
-        pages, table = self.graph.updates, self.graph.inputs[pool_inputs(self._pools[name])[0]]
+        pages, table = self.graph.updates, self.graph.inputs[pool_inputs(self._pools[name]).block_table]
         operands = PagedOperands(
             *(q, pages[f"{name}.keys"], pages[f"{name}.values"]),
             *(table, self.batch.sequence_ids, self.batch.positions),
@@ -120,15 +146,9 @@ class Cache:
         return apply(op, *operands.present())
 
     def state(self, name: str, shape: tuple[int, ...]) -> Value:
-        """The recurrent state that each sequence begins this step with, [sequences, *shape].
-
-        It is zeros for a sequence that starts at position 0.
-        """
-        rows = self.state_slots(name, shape)
-        if self.layout.sequences > 1:
-            rows = ops.take(rows, self.batch.slots, 0)
-        is_new = self.batch.positions[self.batch.starts] == 0
-        return ops.where(is_new.reshape(-1, *[1] * len(shape)), 0, rows)
+        """The recurrent state that each sequence begins this step with, [sequences, *shape]."""
+        rows = ops.take(self.state_slots(name, shape), self.batch.sources, 0)
+        return ops.where(self.batch.sources.reshape(-1, *[1] * len(shape)) < 0, 0, rows)
 
     def state_slots(self, name: str, shape: tuple[int, ...]) -> Value:
         """The graph's state that holds a recurrent state in all slots, [slots, *shape].
@@ -136,12 +156,12 @@ class Cache:
         It serves an op that updates the rows `batch.slots` in place, which needs no `state` or `set_state`.
         """
         self.layout = self.layout._replace(has_recurrent_state=True)
-        return self.graph.state(name, (self.layout.sequences, *shape))
+        return self.graph.state(name, (self.layout.slots, *shape))
 
     def set_state(self, name: str, value: Value) -> None:
         """Keep the recurrent state that each sequence ends this step with, [sequences, *shape]."""
         rows = self.graph.states[name]
-        self.graph.update(rows, ops.scatter(rows, self.batch.slots, value) if rows.shape[0] != 1 else value)
+        self.graph.update(rows, ops.scatter(rows, self.batch.slots, value))
 
     def select_outputs(self, x: Value) -> Value:
         """The rows of [tokens, ...] whose logits are wanted."""
@@ -149,18 +169,18 @@ class Cache:
 
     def _append(self, name: str, new: Value, window: int | None) -> None:
         """Write keys or values, [tokens, kv_heads, head_dim], to their pages in the cache's dtype."""
-        table, slot_mapping = pool_inputs(window)
+        names = pool_inputs(window)
         if window not in self.layout.windows:
             self.layout = self.layout._replace(windows=(*self.layout.windows, window))
-            self.graph.input(table, (self._rows, "pages"), "int32")
-            self.graph.input(slot_mapping, ("seq",), "int32")
-        slots = self.layout.sequences * self.layout.pages_per_sequence(window) * PAGE_SIZE
+            self.graph.input(names.block_table, ("sequences", "pages"), "int32")
+            (copies,) = self.graph.input(names.copy_sources, ("copies",), "int32").shape
+            self.graph.input(names.slot_mapping, (self.batch.tokens.shape[0] + copies,), "int32")
+        rows, inputs = self.layout.pages(window) * PAGE_SIZE, self.graph.inputs
         parts = _quantized(new) if self._kv_dtype == "q8_0" else [new.astype(self._kv_dtype)]
         for key, part in zip((name, f"{name}.scales"), parts):
-            pool = self.graph.state(key, (part.shape[1], slots, part.shape[2]), part.dtype)
-            self.graph.update(
-                pool, ops.scatter(pool, self.graph.inputs[slot_mapping], part.swapaxes(0, 1), 1)
-            )
+            pool = self.graph.state(key, (part.shape[1], rows, part.shape[2]), part.dtype)
+            written = ops.concatenate([part, ops.take(pool, inputs[names.copy_sources], 1).swapaxes(0, 1)])
+            self.graph.update(pool, ops.scatter(pool, inputs[names.slot_mapping], written.swapaxes(0, 1), 1))
 
 
 def _quantized(x: Value) -> list[Value]:

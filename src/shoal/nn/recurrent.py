@@ -42,8 +42,8 @@ def gated_delta_rule(
 ) -> Value:
     """The gated delta rule along each sequence, on the recurrent state `name`. See `DeltaOperands`."""
     batch, shape = cache.batch, tuple(evaluate(n, {}) for n in (*v.shape[1:-1], k.shape[-1], v.shape[-1]))
-    states, resumes = cache.state_slots(name, shape), batch.positions[batch.starts] > 0
-    operands = DeltaOperands(states, q, k, v, log_decay, beta, batch.starts, batch.slots, resumes)
+    states = cache.state_slots(name, shape)
+    operands = DeltaOperands(states, q, k, v, log_decay, beta, batch.starts, batch.slots, batch.sources)
     outputs, new_states = cache.graph.apply(GatedDeltaRule(), *operands)
     cache.graph.update(states, new_states)
     return outputs

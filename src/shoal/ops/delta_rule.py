@@ -43,15 +43,16 @@ class DeltaOperands(NamedTuple, Generic[T]):
     starts: T
     """[sequences]: each sequence's first token. These rise strictly from 0, and are below `tokens`."""
     slots: T
-    """[sequences]: each sequence's row of `states`. No two sequences may have the same one."""
-    resumes: T
-    """[sequences]: whether each sequence begins with the state in its slot, and not with zeros."""
+    """[sequences]: the row of `states` that gets each sequence's last state. No two may be the same."""
+    sources: T
+    """[sequences]: the row that each sequence begins with, or -1 for zeros. It may be the sequence's own
+    slot, and no other's."""
 
 
 def _sample(states: Value, x: Value) -> tuple[Value, ...]:
     """A new sequence of three tokens beside one decode, on two heads that share their queries and keys."""
     x, graph = x.reshape(4, 2, 8), enclosing_graph([states, x])
-    batch = map(graph.constant, (*np.array([[0, 3], [2, 0]], np.int32), np.array([False, True])))
+    batch = map(graph.constant, np.array([[0, 3], [2, 0], [-1, 1]], np.int32))
     tensors = x[:, :1, :3], x[:, 1:, :3], x[..., 3:6], x[..., 6], x[..., 7]
     return graph.apply(GatedDeltaRule(), states.reshape(3, 2, 3, 3), *tensors, *batch)
 
@@ -84,10 +85,10 @@ class GatedDeltaRule(Op, stored_as="gated_delta_rule"):
             check.that(gate.shape[1:] == tuple(heads), "log_decay and beta must be [tokens, *heads]")
         for per_token in (x.queries, x.keys, x.log_decay, x.beta):
             check.equal(per_token.shape[0], tokens, "the operands have different numbers of tokens")
-        for each, dtypes in ((x.starts, INTEGERS), (x.slots, INTEGERS), (x.resumes, [DType.bool])):
-            check.dtype(dtypes, each)
-            check.that(each.ndim == 1, "starts, slots and resumes must be [sequences]")
-            check.equal(each.shape[0], x.starts.shape[0], "starts, slots and resumes differ in length")
+        for each in (x.starts, x.slots, x.sources):
+            check.dtype(INTEGERS, each)
+            check.that(each.ndim == 1, "starts, slots and sources must be [sequences]")
+            check.equal(each.shape[0], x.starts.shape[0], "starts, slots and sources differ in length")
         check.at_least(x.starts.shape[0], 1, "there must be a sequence")
         check.at_least(tokens, x.starts.shape[0], "each sequence needs a token")
         check.at_least(x.states.shape[0], x.starts.shape[0], "each sequence needs a slot")
@@ -101,10 +102,11 @@ class GatedDeltaRule(Op, stored_as="gated_delta_rule"):
             raise ShoalError(
                 f"the sequences' starts must rise strictly from 0, and stay below {len(outputs)}"
             )
-        for start, end, slot, resumes in zip(bounds, bounds[1:], x.slots.tolist(), x.resumes):
-            if not -len(states) <= slot < len(states):
-                raise ShoalError(index_error(slot, len(states)))
-            state = np.where(resumes, states[slot], 0)
+        for start, end, slot, source in zip(bounds, bounds[1:], x.slots.tolist(), x.sources.tolist()):
+            for row in (slot, source):
+                if not -len(states) <= row < len(states):
+                    raise ShoalError(index_error(row, len(states)))
+            state = np.where(source >= 0, x.states[source], 0)
             for token in range(start, end):
                 state = state * np.exp(x.log_decay[token])[..., None, None]
                 error = x.values[token][..., None, :] - x.keys[token][..., None, :] @ state
@@ -129,10 +131,10 @@ class GatedDeltaRule(Op, stored_as="gated_delta_rule"):
             y = broadcast_to(y, (tokens, *head_axes, y.shape[-1])).reshape(tokens, heads, y.shape[-1])
             return where(is_real[..., None, None], take(y, where(is_real, rows, 0), 0), 0).swapaxes(2, 3)
 
-        first = take(x.states, x.slots, 0)
+        first = take(x.states, x.sources, 0)
         flat = first.reshape(sequences, heads, *first.shape[-2:])
         per_token = x.queries, x.keys, x.values, x.log_decay[..., None], x.beta[..., None]
-        last, y = _scan_chunks(where(x.resumes[:, None, None, None], flat, 0), *map(chunked, per_token))
+        last, y = _scan_chunks(where(x.sources[:, None, None, None] >= 0, flat, 0), *map(chunked, per_token))
         token = arange(graph, tokens)
         sequence = (token[:, None] >= ends).astype("int64").sum(1)
         y = y.transpose(1, 0, 3, 2, 4).reshape(sequences * chunks * size, heads, value_dim)

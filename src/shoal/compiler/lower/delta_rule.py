@@ -25,7 +25,7 @@ def lower_delta_rule(node: Node, ctx: Lowering) -> None:
     per_head = [states, outputs, *shared, *(ctx.tensors[each] for each in (x.values, x.log_decay, x.beta))]
     heads = range(1, x.values.ndim - 1)
     operands = [y.merge_axes([0], heads, *([n] for n in range(heads.stop, len(y.shape)))) for y in per_head]
-    operands += [ctx.tensors[each] for each in (x.starts, x.slots, x.resumes)]
+    operands += [ctx.tensors[each] for each in (x.starts, x.slots, x.sources)]
 
     def make_spec(dtypes: tuple[DType, ...], accesses: Sequence[Access], body: Body) -> Template:
         return DeltaRuleSpec(dtypes, *accesses)

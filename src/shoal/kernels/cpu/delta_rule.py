@@ -29,8 +29,9 @@ class DeltaRuleSchedule(Schedule[DeltaRuleSpec]):
         sequence, head, number = map(k.pin, unravel(task, [heads, panels]))
         start, end, checked = token_range(k, op, sequence)
         k.checked_index(0, checked, op.values.shape[0], None)
-        slot = k.let(k.checked_index(0, k.read(op.slots, Point((sequence,))), op.states.shape[0], None))
-        resumes = k.read(op.resumes, Point((sequence,)))
+        rows = [k.read(each, Point((sequence,))) for each in (op.slots, op.sources)]
+        slot, source = (k.let(k.checked_index(0, row, op.states.shape[0], None)) for row in rows)
+        resumes = rows[1] >= 0
 
         def columns(offset: int, *row: Index) -> Point:
             """One vector of the panel's columns, in an operand whose last axis is the values' features."""
@@ -70,12 +71,12 @@ class DeltaRuleSchedule(Schedule[DeltaRuleSpec]):
                 k.write(op.outputs, columns(offset, token, head), output.get())
 
         recalled = [k.accumulator(op.dtype, lanes) for _ in offsets]
-        next_head = k.pointer(op.states, slot, head, 0, 0, pin=True) + key_dim * value_dim
+        next_head = k.pointer(op.states, source, head, 0, 0, pin=True) + key_dim * value_dim
         with k.when(start < end):
             with k.loop(0, key_dim) as row:
                 key = k.read(op.keys, Point((start, head, row)))
                 for offset, total in zip(offsets, recalled):
-                    state = k.let(select(resumes, k.read(op.states, columns(offset, slot, head, row)), 0))
+                    state = k.let(select(resumes, k.read(op.states, columns(offset, source, head, row)), 0))
                     k.store(panel, row * width + offset, state)
                     total.fma(key, state)
                 prefetch(0, row)

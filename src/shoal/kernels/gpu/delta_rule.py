@@ -36,9 +36,13 @@ class DeltaRule(Kernel):
             start, end, checked = token_range(k, op, sequence)
             k.checked_index(0, checked, op.values.shape[0])
             slot, is_bad = k.checked_index(0, k.read(op.slots, Point((sequence,))), op.states.shape[0])
-            resumes = k.read(op.resumes, Point((sequence,)))
-            places = [Point((slot, head, row, column)) for row in range(key_dim)]
-            state = [k.variable(select(resumes, k.read(op.states, place), 0)) for place in places]
+            source, _ = k.checked_index(
+                0, given := k.read(op.sources, Point((sequence,))), op.states.shape[0]
+            )
+            firsts, places = (
+                [Point((n, head, row, column)) for row in range(key_dim)] for n in (source, slot)
+            )
+            state = [k.variable(select(given >= 0, k.read(op.states, place), 0)) for place in firsts]
             with k.loop(start, end) as token:
                 (decay, beta), point = gates(k, op, token, head), Point((token, head, column))
                 recalled = output = literal(0, op.dtype)

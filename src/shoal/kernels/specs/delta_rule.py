@@ -25,7 +25,7 @@ class DeltaRuleSpec(Template):
     beta: Access
     starts: Access
     slots: Access
-    resumes: Access
+    sources: Access
 
     name = "delta_rule"
 

@@ -146,18 +146,9 @@ class Tokenizer:
         once, twice = (str(self.inner.decode([token] * count)) for count in (1, 2))
         return twice[len(once) :].encode()
 
-    def pieces(self, tokens: Iterable[int], *, begins_text: bool) -> Iterator[bytes]:
-        """Yield each token's bytes.
-
-        `begins_text` drops the space before a first word, if this is a tokenizer that adds one there.
-        """
-        trims = begins_text and self._adds_prefix_space
-        for piece in map(self.piece, tokens):
-            yield piece.removeprefix(b" ") if trims else piece
-            trims = trims and not piece
-
     @functools.cached_property
-    def _adds_prefix_space(self) -> bool:
+    def adds_prefix_space(self) -> bool:
+        """Whether encoding puts a space before a text's first word."""
         pieces = map(self.piece, self._encode("a", 0, 1).ids)
         return not self._is_byte_level and b"".join(pieces).startswith(b" ")
 

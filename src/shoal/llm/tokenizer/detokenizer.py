@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from shoal.errors import ShoalError
+from shoal.llm.tokenizer.base import Tokenizer
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> list[str]:
@@ -15,31 +16,49 @@ def stop_strings(stop: str | Sequence[str] | None) -> list[str]:
     return list(stops)
 
 
-def characters(pieces: Iterable[bytes]) -> Iterator[str]:
-    """Yield the text that each token's bytes complete. A partial UTF-8 character waits for its last byte."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    yield from map(decoder.decode, pieces)
-    yield decoder.decode(b"", final=True)
+class Detokenizer:
+    """Turns tokens into text, one at a time, up to the first stop string.
 
-
-def until_stop(texts: Iterable[str], stops: Sequence[str]) -> Generator[str, None, bool]:
-    """Yield the text before the first stop string, and return whether one was found.
-
-    Text that could be the start of a stop string is held back until it is known not to be.
+    `begins_text` drops the space before a first word, if the tokenizer adds one there. Special tokens have
+    no text, except those whose spellings are in `shown`.
     """
-    pending = ""
-    for text in texts:
-        pending += text
-        matches = [pending.index(stop) for stop in stops if stop in pending]
-        safe = min(matches or (len(pending) - _overlap(pending, x) for x in stops), default=len(pending))
-        if safe:
-            yield pending[:safe]
-        if matches:
-            return True
-        pending = pending[safe:]
-    if pending:
-        yield pending
-    return False
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        *,
+        begins_text: bool = False,
+        shown: Collection[str] = (),
+    ) -> None:
+        self.match: str | None = None
+        """The stop string that ended the text."""
+        self._tokenizer, self._stops, self._pending = tokenizer, stops, ""
+        self._trims = begins_text and tokenizer.adds_prefix_space
+        self._shown = {tokenizer.inner.token_to_id(spelling): spelling.encode() for spelling in shown}
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def feed(self, token: int) -> str:
+        """The text that a token completes. What could be the start of a stop string is held back."""
+        piece = self._shown.get(token) or self._tokenizer.piece(token)
+        if self._trims and piece:
+            piece, self._trims = piece.removeprefix(b" "), False
+        return self._release(self._decoder.decode(piece))
+
+    def flush(self) -> str:
+        """The text that was held back, now that no token follows."""
+        if self.match is not None:
+            return ""
+        return self._release(self._decoder.decode(b"", final=True)) + self._pending
+
+    def _release(self, text: str) -> str:
+        text = self._pending + text
+        if matches := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            (end, self.match), self._pending = min(matches), ""
+            return text[:end]
+        end = len(text) - max((_overlap(text, stop) for stop in self._stops), default=0)
+        self._pending = text[end:]
+        return text[:end]
 
 
 def _overlap(text: str, stop: str) -> int:

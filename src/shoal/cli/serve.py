@@ -1,0 +1,106 @@
+"""The `shoal serve` command, which serves a language model over HTTP, with a chat page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from shoal.cli import generation_options, mesh_options, options, output
+from shoal.session import Session
+
+if TYPE_CHECKING:
+    from shoal.llm.encoder import Embedder, Reranker
+    from shoal.llm.prompts import PromptEncoder
+    from shoal.mesh.transport.addresses import Address
+
+
+def _option(help: str, metavar: str, **settings: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Serving", **settings)
+
+
+Host = Annotated[str, _option("Where to listen. Any address but loopback needs an API key.", "ADDRESS")]
+Port = Annotated[int, _option("The port. 0 picks a free one.", "N", min=0, max=65535)]
+ApiKey = Annotated[str | None, _option("The key that clients must send.", "KEY", envvar="SHOAL_API_KEY")]
+AllowHost = Annotated[list[str] | None, _option("Answer to this host name too. Repeatable.", "NAME")]
+AllowOrigin = Annotated[list[str] | None, _option("Let this site's pages call the API. Repeatable.", "URL")]
+Parallel = Annotated[int, _option("The most sequences that run at once.", "N", min=1, max=1024)]
+Queue = Annotated[int, _option("The most requests that wait. Others get status 429.", "N", min=0)]
+CacheTokens = Annotated[int | None, _option("The size of the KV cache that all requests share.", "N", min=1)]
+Embed = Annotated[str | None, _option("An ONNX encoder for /v1/embeddings: a hub id or a folder.", "MODEL")]
+Rerank = Annotated[str | None, _option("An ONNX cross-encoder for /v1/rerank.", "MODEL")]
+
+
+class ServerOptions(NamedTuple):
+    """The option group that says where the server listens, who may use it, and how much it takes on."""
+
+    host: Host = "127.0.0.1"
+    port: Port = 8080
+    api_key: ApiKey = None
+    allow_host: AllowHost = None
+    allow_origin: AllowOrigin = None
+    parallel: Parallel = 16
+    queue: Queue = 128
+    cache_tokens: CacheTokens = None
+    embed: Embed = None
+    rerank: Rerank = None
+
+
+def serve(
+    name: generation_options.Model,
+    *,
+    serving: ServerOptions,
+    settings: generation_options.ModelOptions,
+    as_json: options.Json = False,
+    sampling: generation_options.Sampling,
+    mesh_args: mesh_options.MeshOptions,
+) -> None:
+    """Serve a language model with OpenAI's and Anthropic's APIs, and a chat page."""
+    from shoal.mesh.transport.addresses import Address
+    from shoal.serve.access import Access
+    from shoal.serve.server import Server, listen, warm_up
+    from shoal.serve.service import Service
+
+    sampling.check(is_greedy_by_default=False)
+    address = Address(serving.host.strip("[]"), serving.port)
+    with mesh_options.as_usage_error():
+        hosts, origins = [str(address), *(serving.allow_host or ())], serving.allow_origin or ()
+        access = Access.for_listener(serving.api_key, hosts, origins, is_loopback=address.is_loopback)
+    sizes = {"parallel": serving.parallel, "cache_tokens": serving.cache_tokens}
+    with (
+        listen(address) as listener,
+        generation_options.load_model(name, settings, mesh_args, _check_tokenizer, **sizes) as generator,
+    ):
+        encoders = _load_encoders(serving, generator.session)
+        warm_up(generator)
+        defaults = sampling.params(generator.checkpoint.suggested_sampling())
+        server = Server(Service(generator, defaults, serving.queue, *encoders, sampling.stop), access)
+        addresses = Address(address.host, listener.getsockname()[1]).advertised()
+        _announce(generator.name, addresses, None if serving.api_key else access.api_key, as_json)
+        server.run([listener])
+
+
+def _check_tokenizer(prompts: PromptEncoder) -> None:
+    prompts.checkpoint.read_tokenizer()
+
+
+def _load_encoders(serving: ServerOptions, session: Session) -> tuple[Embedder | None, Reranker | None]:
+    from shoal.llm.encoder import Embedder, Reranker
+
+    embedder = None if serving.embed is None else Embedder(serving.embed, session)
+    return embedder, None if serving.rerank is None else Reranker(serving.rerank, session)
+
+
+def _announce(model: str, addresses: Sequence[Address], new_key: str | None, as_json: bool) -> None:
+    """Print where the server is. A key is shown only if the server made it."""
+    urls, fragment = (
+        [f"http://{address}" for address in addresses],
+        f"#key={new_key}" if new_key else "",
+    )
+    if as_json:
+        output.print_json({"model": model, "url": urls[0], "urls": urls, "api_key": new_key})
+        return
+    lines = [f"Serving {model}", *(f"  Chat page  {url}/{fragment}" for url in urls)]
+    lines += [f"  API        {urls[0]}/v1", *([f"  API key    {new_key}"] if new_key else [])]
+    output.print_text("\n".join(lines))

@@ -18,8 +18,9 @@ import ts from "./vendor/speed-highlight/languages/ts.js";
 import yaml from "./vendor/speed-highlight/languages/yaml.js";
 import { tokenizeWith } from "./vendor/speed-highlight/tokenize.js";
 
-/** Code past this many characters stays plain, since the grammars' patterns are slow on some long inputs. */
+// Some of the grammars' patterns take quadratic time, so code is plain past this length, or from a very long line on.
 const MAX_LENGTH = 20_000;
+const LONG_LINE_OR_END = /^.{500}|$(?![^])/m;
 
 const languages = {
   __proto__: null,
@@ -32,6 +33,7 @@ const languages = {
 export function appendCode(element, code, language) {
   const appendToken = (text, type) =>
     text && element.append(type ? create("span", { className: `token-${type}`, textContent: text }) : text);
-  tokenizeWith(code.slice(0, MAX_LENGTH), languages[language.toLowerCase()] ?? [], appendToken, { languages });
-  appendToken(code.slice(MAX_LENGTH));
+  const end = code.slice(0, MAX_LENGTH).search(LONG_LINE_OR_END);
+  tokenizeWith(code.slice(0, end), languages[language.toLowerCase()] ?? [], appendToken, { languages });
+  appendToken(code.slice(end));
 }

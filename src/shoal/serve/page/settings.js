@@ -22,6 +22,7 @@ export function setUpSettings() {
   $("#open-settings").onclick = () => {
     $("#sidebar").hidePopover();
     dialog.showModal();
+    $("h2", dialog).focus(); // In the first field, the focus would open a phone's keyboard.
   };
   form.oninput = save;
   form.onreset = () => setTimeout(save); // The fields are cleared after the event.

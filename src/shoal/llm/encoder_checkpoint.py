@@ -143,7 +143,7 @@ def _find_onnx_file(name: str) -> str:
         name = hub.canonical(os.path.expanduser(name.strip()))
     if not os.path.isdir(name) and name.lower().endswith(".onnx"):
         if not _exists(name):
-            raise ShoalError("there is no such file")
+            raise ShoalError("there is no such file. One on the hub is named as hf://owner/repo/FILE.onnx")
         return name if name.startswith(hub.SCHEME) else _absolute(name)
     if (root := _absolute(name) if os.path.isdir(name) else hub_uri(name)) is None:
         raise ShoalError("it is not a folder, a .onnx file or a hub id such as owner/repo")

@@ -12,6 +12,7 @@ from mesh_processes import imported_modules
 
 from shoal import llm
 from shoal.cli import generation_options, generation_output, mesh_options
+from shoal.llm.chat.reply import Reasoning, Text
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +24,8 @@ def path(tmp_path_factory):
 def shoal(path, cli, monkeypatch):
     """A function that runs a command on the model, checks its exit status, and returns (out, err)."""
 
-    def call(command, *arguments, stdin="", terminal=False, status=0, model=path):
+    def call(command, *arguments, stdin="", status=0, model=path):
         monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        for stream in (sys.stdin, sys.stdout):
-            monkeypatch.setattr(stream, "isatty", lambda: terminal)
         return cli([command, model, "--device=reference", "-n", "6", *arguments], status)
 
     return call
@@ -63,11 +62,36 @@ def test_a_chat_keeps_its_history_until_it_is_cleared(shoal):
     assert (third["prompt_tokens"], third["text"]) == (first["prompt_tokens"], first["text"])
 
 
-def test_a_message_that_does_not_fit_ends_only_a_piped_chat(shoal):
-    stdin = "x" * 200 + "\nthe\n"
-    assert "the context holds 128" in shoal("chat", stdin=stdin, status=1).err
-    err = shoal("chat", stdin=stdin, terminal=True).err
-    assert err.index("Type /clear") < err.index("Generated: 6 tokens")
+def test_a_message_that_does_not_fit_ends_a_piped_chat(shoal):
+    assert "the context holds 128" in shoal("chat", stdin="x" * 200 + "\nthe\n", status=1).err
+
+
+def test_a_piped_chat_is_greedy_and_begins_with_its_argument(shoal, path):
+    model, messages, expected = llm.load(path, "reference"), [], ""
+    for message in ("the\ndog", "/help"):
+        messages.append({"role": "user", "content": message})
+        messages.append({"role": "assistant", "content": "".join(model.chat(messages, max_tokens=6))})
+        expected += messages[-1]["content"] + "\n"
+    assert shoal("chat", "the\ndog", stdin="/help\n").out == expected
+
+
+@pytest.mark.parametrize("is_chat_model", [True, False])
+def test_generate_that_ends_at_once_suggests_chat(shoal, tmp_path, is_chat_model):
+    folder = tiny.save_folder(tiny.make_module(), tmp_path / "my model")
+    tiny.edit_json(folder / "config.json", eos_token_id=list(range(tiny.VOCABULARY)))
+    if not is_chat_model:
+        tiny.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    out, err = shoal("generate", "the", model=folder)
+    assert (out, f"shoal chat '{folder}'" in err) == ("\n", is_chat_model)
+    assert shoal("generate", "the", "--json", model=folder).err == ""
+
+
+def test_speculated_tokens_read_no_weights(path):
+    model = llm.load(path, "reference")
+    model.usage = llm.Usage(decode_steps=10, speculated_tokens=6, decode_seconds=2)
+    report = generation_output.usage_report(model)
+    assert report["decode_tokens_per_second"] == 5
+    assert report["decode_gigabytes_per_second"] == pytest.approx(2 * model.bytes_per_token / 1e9)
 
 
 @pytest.mark.parametrize("option", ["--quantize=int4", "--top-p=2", "--context=0", "--temperature=-1"])
@@ -82,6 +106,7 @@ def test_wrong_usage_exits_with_2(shoal, option):
         (["generate", "the"], "typo.gguf", "typo.gguf: no such file"),
         (["generate", "x" * 200], None, "the context holds 128"),
         (["chat", "--system", "x" * 200], None, "the context holds 128"),
+        (["chat", "x" * 200], None, "the context holds 128"),
         (["chat", "--stop="], None, "none of them empty"),
         (["generate", "caf\udce9"], None, "not valid Unicode"),
     ],
@@ -130,7 +155,16 @@ def test_control_codes_in_generated_text_are_escaped_on_a_terminal(capsys, monke
     assert capsys.readouterr().out == "\\x1b[2J\\r\\x9b[bold]\t👩\u200d🔬\n\n"
 
 
+def test_reasoning_is_dimmed_and_set_apart(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    parts = [Reasoning("[bold]2"), Reasoning("\x1b[0m"), Text("It is"), Text(" 2\r")]
+    assert generation_output.print_reply(parts) == parts
+    assert capsys.readouterr().out == "\x1b[2m[bold]2\x1b[0m\x1b[2m\\x1b[0m\x1b[0m\n\nIt is 2\\r\n"
+
+
 def test_generating_imports_nothing_slow(path):
     modules = imported_modules("generate", path, "the", "-n", "2")
     assert "tokenizers" in modules
     assert not modules & {"gguf", "huggingface_hub", "jinja2", "ml_dtypes", "torch", "transformers"}
+    assert "prompt_toolkit" not in modules

@@ -1,12 +1,21 @@
 """The `shoal generate` command, which completes a prompt with a language model."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
+import shlex
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shoal.cli import generation_options, generation_output, mesh_options, options, output
+from shoal.errors import ShoalError
+from shoal.terminal import log
+
+if TYPE_CHECKING:
+    from shoal.llm.checkpoint import ModelCheckpoint
 
 Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or - for stdin.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Continue past the end-of-sequence token.")]
@@ -44,5 +53,15 @@ def generate(
             result = {"text": "".join(pieces)} | generation_output.usage_report(model)
             output.print_json(generation_output.model_report(model) | result)
         else:
-            generation_output.print_stream(pieces)
-            generation_output.print_speed(model)
+            text = generation_output.print_stream(pieces)
+            log(generation_output.speed_summary(model))
+            if model.usage.finish == "end" and not text.strip():
+                _suggest_chat(name, generator.checkpoint)
+
+
+def _suggest_chat(name: str, checkpoint: ModelCheckpoint) -> None:
+    """Explain an empty result of a chat model, which takes a whole question for the end of a turn."""
+    with contextlib.suppress(ShoalError):  # `generate` has no need of a template that cannot be read
+        if checkpoint.read_template():
+            command = shlex.join(["shoal", "chat", name])
+            log(f"This chat model ended the text at once. To ask it something, run: {command}")

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.cli import output, placement_options
 from shoal.cli.formatting import format_number, pluralize
-from shoal.terminal import escape, log
+from shoal.terminal import escape, escape_lines
 
 if TYPE_CHECKING:
     from shoal import llm
+    from shoal.llm.chat.reply import ReplyPart
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TRUNCATION_NOTES = {
@@ -28,14 +29,44 @@ def print_stream(pieces: Iterable[str]) -> str:
     try:
         for piece in pieces:
             printed.append(piece)
-            print(_CONTROLS.sub(lambda x: escape(x[0]), piece) if is_tty else piece, end="", flush=True)
+            print(_escape_controls(piece) if is_tty else piece, end="", flush=True)
     finally:
         print(flush=True)
     return "".join(printed)
 
 
-def print_speed(model: llm.Model) -> None:
-    """Print the last request's token counts and rates on standard error, so a pipe gets only the text."""
+def print_reply(parts: Iterable[ReplyPart]) -> list[ReplyPart]:
+    """Print a reply on a terminal as it arrives, with its reasoning dimmed and set apart, and return it."""
+    from rich.console import Console
+
+    from shoal.llm.chat.reply import Reasoning, ToolCall
+
+    console = Console(highlight=False)
+    printed: list[ReplyPart] = []
+    try:
+        for part in parts:
+            if printed and isinstance(part, Reasoning) != isinstance(printed[-1], Reasoning):
+                print("\n")
+            printed.append(part)
+            text = _escape_controls(f"{part.name} " if isinstance(part, ToolCall) else part.text)
+            if isinstance(part, Reasoning):
+                console.out(text, style="dim", end="")
+            else:
+                print(text, end="", flush=True)
+    finally:
+        print(flush=True)
+    return printed
+
+
+def print_note(text: str) -> None:
+    """Print a remark on standard error, dimmed on a terminal so that the conversation stands out."""
+    from rich.console import Console
+
+    Console(stderr=True, highlight=False).out(escape_lines(text), style="dim")
+
+
+def speed_summary(model: llm.Model) -> str:
+    """The last request's token counts and rates, and what cut it short, in one line."""
     usage, report = model.usage, usage_report(model)
     prompt, reply = pluralize(usage.prompt_tokens, "token"), pluralize(usage.generated_tokens, "token")
     if usage.cached_tokens:
@@ -45,7 +76,7 @@ def print_speed(model: llm.Model) -> None:
     if rate := report["decode_tokens_per_second"]:
         bandwidth = report["decode_gigabytes_per_second"]
         reply += f", {format_number(rate)} tokens/s, {format_number(bandwidth)} GB/s"
-    log(f"Prompt: {prompt}. Generated: {reply}. {_TRUNCATION_NOTES.get(usage.finish or '', '')}".rstrip())
+    return f"Prompt: {prompt}. Generated: {reply}. {_TRUNCATION_NOTES.get(usage.finish or '', '')}".rstrip()
 
 
 def model_report(model: llm.Model) -> dict[str, Any]:
@@ -56,13 +87,19 @@ def model_report(model: llm.Model) -> dict[str, Any]:
 def usage_report(model: llm.Model) -> dict[str, Any]:
     """Return the last request's token counts, with its prefill and decode rates, for a JSON report."""
     usage = model.usage
-    decode_rate = _rate(usage.decode_steps, usage.decode_seconds)
+    forward_passes = usage.decode_steps - usage.speculated_tokens  # only these read the weights
     return dataclasses.asdict(usage) | {
         "prefill_tokens_per_second": _rate(usage.prompt_tokens - usage.cached_tokens, usage.prefill_seconds),
-        "decode_tokens_per_second": decode_rate,
-        "decode_gigabytes_per_second": decode_rate and decode_rate * model.bytes_per_token / 1e9,
+        "decode_tokens_per_second": _rate(usage.decode_steps, usage.decode_seconds),
+        "decode_gigabytes_per_second": _rate(
+            forward_passes * model.bytes_per_token / 1e9, usage.decode_seconds
+        ),
     }
 
 
-def _rate(count: int, seconds: float) -> float | None:
+def _escape_controls(text: str) -> str:
+    return _CONTROLS.sub(lambda control: escape(control[0]), text)
+
+
+def _rate(count: float, seconds: float) -> float | None:
     return count / seconds if seconds else None

@@ -17,3 +17,10 @@ def config_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_config_path("shoal")
+
+
+def state_folder() -> Path:
+    """The folder for what Shoal remembers between runs, such as the messages typed in `shoal chat`."""
+    import platformdirs
+
+    return platformdirs.user_state_path("shoal")

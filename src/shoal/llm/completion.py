@@ -103,7 +103,7 @@ class Completion:
         text = self._detokenizer.feed(token.id) if self._detokenizer else ""
         if self.stop_string is not None:
             return self._last_delta(token, text, "stop")
-        return Delta(token, text, self._parser.feed(text))
+        return Delta(token, self._parser.raw_text(text), self._parser.feed(text))
 
     def _count(self, token: Token) -> None:
         usage = self.usage
@@ -118,4 +118,4 @@ class Completion:
         self.cancel()
         text += self._detokenizer.flush() if self._detokenizer else ""
         self.usage.finish = finish if self.stop_string is None else "stop"
-        return Delta(token, text, self._parser.feed(text) + self._parser.finish())
+        return Delta(token, self._parser.raw_text(text), self._parser.feed(text) + self._parser.finish())

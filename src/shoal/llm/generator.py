@@ -64,7 +64,7 @@ class TextGenerator:
             options.sampling,
             options.max_tokens,
             () if options.ignore_eos else stop_ids,
-            prompt.new_constraint(),
+            prompt.new_constraint(options.max_tokens),
             options.logprobs,
             score,
             options.use_prefix_cache,

@@ -36,6 +36,10 @@ class ReplyParser:
     special_tokens: Collection[str] = ()
     """The spellings of the special tokens that `feed` must see. The others never reach it."""
 
+    def raw_text(self, text: str) -> str:
+        """A piece that `feed` gets, as a caller who streams the unparsed reply sees it."""
+        return text
+
     def feed(self, text: str) -> list[ReplyPart]:
         return [Text(text)] if text else []
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import stat
 import sys
 
@@ -11,6 +13,7 @@ import tiny_language_models as tiny
 from mesh_processes import TIMEOUT, wait_until
 
 from shoal.cli import chat_editor
+from shoal.terminal import escape
 
 RECORDING_SHOAL = """
 import dataclasses, json, os, sys, time
@@ -38,6 +41,12 @@ spy(Detokenizer, "feed", pause)
 main()
 """
 """The command, which saves its last request in files, and holds a reply while the file `pause` exists."""
+
+REASONING_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: <think>{% endif %}"
+)
+"""It opens the reasoning itself, so all that a random model writes is reasoning."""
 
 UP, CTRL_C, CTRL_D, ALT_ENTER = "\x1b[A", "\x03", "\x04", "\x1b\r"
 PROMPT = r"\x1b\[0;1m>"
@@ -177,3 +186,14 @@ def test_an_opening_message_is_answered_with_the_models_own_sampling(start_chat)
     sampling = terminal.recorded("sampling")
     assert [sampling[key] for key in ("temperature", "top_k", "top_p", "seed")] == [0.01, 7, 0.5, 1]
     assert terminal.say("fox") == ["the dog", "fox"]
+
+
+def test_reasoning_is_dimmed_and_kept_apart_from_the_answer(start_chat, model, tmp_path):
+    thinker = shutil.copytree(model, tmp_path / "thinker")
+    tiny.edit_json(thinker / "tokenizer_config.json", chat_template=REASONING_TEMPLATE)
+    terminal = start_chat("--temperature=0", model=thinker)
+    dimmed = re.findall("\x1b\\[2m(.*?)\x1b\\[0m", terminal.type("the\r", "\x1b\\[2mPrompt: "))
+    terminal.say("dog")
+    reply = terminal.recorded("messages")[1]
+    assert reply["content"] == "" != reply["reasoning_content"]
+    assert "".join(dimmed) == escape(reply["reasoning_content"])

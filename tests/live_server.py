@@ -79,7 +79,7 @@ class LiveServer:
         )
 
         def scripted(prompt, options):
-            return complete(prompt._replace(new_constraint=lambda: Script(tokens, size)), options)
+            return complete(prompt._replace(new_constraint=lambda _: Script(tokens, size)), options)
 
         return self._patched(generator, "complete", scripted)
 

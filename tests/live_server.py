@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+from unittest import mock
 
 import anthropic
 import httpx2
@@ -16,6 +17,7 @@ from shoal import Session
 from shoal.llm.load_plan import prepare
 from shoal.llm.loading import start_engine
 from shoal.llm.memory_budget import ServingLimits
+from shoal.llm.prompts import PromptEncoder
 from shoal.llm.sampling import SamplingParams
 from shoal.mesh.transport.addresses import Address
 from shoal.serve.access import Access
@@ -23,6 +25,20 @@ from shoal.serve.server import Server, listen
 from shoal.serve.service import Service
 
 HELLO = [{"role": "user", "content": "the quick brown fox"}]
+WEATHER = {
+    "name": "weather",
+    "description": "Get a city's weather",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo", "Paris"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+}
+THOUGHT_AND_CALLS = "<think>Both.</think>Let me look." + "".join(
+    f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+    for city in ("Oslo", "Paris")
+)
 GREEDY, KEYLESS = SamplingParams(), Access()
 
 
@@ -61,14 +77,6 @@ class LiveServer:
         )
         """For the responses of OpenAI's own server that its client's types do not cover."""
 
-    @contextlib.contextmanager
-    def _patched(self, owner, name, replacement):
-        setattr(owner, name, replacement)
-        try:
-            yield
-        finally:
-            delattr(owner, name)
-
     def saying(self, text):
         """Within the block, the model's every reply is this text."""
         generator, complete = self.generator, self.generator.complete
@@ -81,12 +89,19 @@ class LiveServer:
         def scripted(prompt, options):
             return complete(prompt._replace(new_constraint=lambda _: Script(tokens, size)), options)
 
-        return self._patched(generator, "complete", scripted)
+        return mock.patch.object(generator, "complete", scripted)
+
+    @contextlib.contextmanager
+    def recording_chats(self):
+        """Yield a list that receives each `Chat` which an adapter makes within the block."""
+        chats, encode = [], PromptEncoder.chat_prompt
+        with mock.patch.object(PromptEncoder, "chat_prompt", lambda x, y: chats.append(y) or encode(x, y)):
+            yield chats
 
     def before_each_step(self, action):
         """Within the block, the engine's thread calls `action` before it runs the model."""
         runner, step = self.generator.engine.runner, self.generator.engine.runner.step
-        return self._patched(runner, "step", lambda chunks: (action(), step(chunks))[1])
+        return mock.patch.object(runner, "step", lambda chunks: (action(), step(chunks))[1])
 
     @contextlib.contextmanager
     def held(self):
@@ -111,11 +126,6 @@ class LiveServer:
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
-
-    def events(self, path, body):
-        """The data of a stream's events, parsed."""
-        lines = self.http.post(path, json=body | {"stream": True}).raise_for_status().text.split("\n")
-        return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

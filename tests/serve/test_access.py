@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 
 from shoal.errors import ShoalError
 from shoal.serve.access import Access
+from shoal.serve.app import PAGE_FOLDER
 
 KEY, SITE = "s3cret", "https://app.example"
 
@@ -69,6 +70,14 @@ def test_only_health_and_the_page_need_no_key(guarded):
     assert guarded.http.get("/health").status_code == 200
     for path in ("/metrics", "/mesh", "/v1/models", "/%2e%2e/app.py", "/health/"):
         assert guarded.http.get(path).status_code == 401
+    page, script = guarded.http.get("/"), guarded.http.get("/page.js")
+    assert page.content == (PAGE_FOLDER / "index.html").read_bytes()
+    assert "javascript" in script.headers["content-type"]
+    for response in (page, script):
+        assert response.headers["content-security-policy"].startswith(
+            "default-src 'none'; script-src 'self';"
+        )
+        assert response.headers["x-content-type-options"] == "nosniff"
 
 
 def test_a_key_is_made_if_other_machines_or_all_sites_could_connect():

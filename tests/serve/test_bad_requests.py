@@ -39,7 +39,11 @@ def refusal(response, status=400):
     [
         (CHAT, {"messages": None}, "missing required field `messages`"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": [{"role": "user", "content": "x " * 2000}]}, "the context holds 1024"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
+        (CHAT, {"tool_choice": "required"}, "there are no tools"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
+        (CHAT, {"grammar": "start: ("}, "grammar"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHAT, {"temperature": "hot"}, "temperature: Expected `float | null`, got `str`"),
         (CHAT, {"temperature": -1}, "temperature must be"),
         (CHAT, {"max_tokens": -1}, "max_tokens"),
@@ -133,8 +137,12 @@ def test_the_clients_raise_their_own_errors(server):
     with pytest.raises(openai.BadRequestError) as refused:
         server.openai.responses.create(model="any", input="a", background=True)
     assert (refused.value.param, refused.value.code) == ("background", "unsupported_parameter")
-    with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
-        server.anthropic.messages.create(model="any", messages=HELLO, max_tokens=-1)
+    long = {"model": "any", "messages": [{"role": "user", "content": "x " * 2000}], "max_tokens": 1}
+    with pytest.raises(openai.BadRequestError) as refused:
+        server.openai.chat.completions.create(**long)
+    assert refused.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: .* the context holds 1024"):
+        server.anthropic.messages.create(**long)
 
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}

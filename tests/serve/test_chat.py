@@ -2,17 +2,20 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 import tiny_language_models as tiny
 import torch
-from live_server import HELLO
+from live_server import HELLO, THOUGHT_AND_CALLS, WEATHER
 
 from shoal.llm.sampling import SamplingParams
 
 PATH = "/v1/chat/completions"
+TOOLS = [{"type": "function", "function": WEATHER}]
 PROMPT_IDS = tiny.make_tokenizer().encode("user: the quick brown fox<|im_end|>assistant: ").ids
 
 
@@ -141,3 +144,55 @@ def test_both_clients_list_the_model(server):
     assert server.openai.models.retrieve(name).id == server.anthropic.models.retrieve(name).id == name
     with pytest.raises(openai.NotFoundError, match="there is no model 'gpt'"):
         server.openai.models.retrieve("gpt")
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Paris"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_text_and_calls_have_their_own_fields(server, stream):
+    request = {"model": "any", "messages": HELLO, "tools": TOOLS}
+    with server.saying(THOUGHT_AND_CALLS):
+        if stream:
+            with server.openai.chat.completions.stream(**request) as events:
+                (choice,) = events.get_final_completion().choices
+        else:
+            (choice,) = server.openai.chat.completions.create(**request).choices
+    message, calls = choice.message, choice.message.tool_calls
+    assert (message.reasoning_content, message.reasoning, message.content) == (
+        "Both.",
+        "Both.",
+        "Let me look.",
+    )
+    assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Oslo"}, {"city": "Paris"}]
+    assert (choice.finish_reason, calls[1].function.name) == ("tool_calls", "weather")
+    assert calls[0].id != calls[1].id
+
+
+def test_even_a_random_model_makes_a_required_call_whose_result_can_be_sent_back(server):
+    (choice,) = create(server, tools=TOOLS, tool_choice="required", max_tokens=200).choices
+    (call,) = choice.message.tool_calls
+    assert choice.message.content is None and Place.model_validate_json(call.function.arguments)
+    messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
+    assert create(server, messages=messages, tools=TOOLS, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_schema_or_a_grammar_holds_the_reply(server):
+    parsed = server.openai.chat.completions.parse(model="any", messages=HELLO, response_format=Place)
+    assert isinstance(parsed.choices[0].message.parsed, Place)
+    assert texts(server, extra_body={"grammar": 'root ::= "yes" | "no"'}) in (["yes"], ["no"])
+
+
+def test_reasoning_effort_and_kwargs_become_template_variables(server):
+    with server.recording_chats() as chats:
+        create(server, max_tokens=0)
+        create(server, max_tokens=0, reasoning_effort="none")
+        create(
+            server, max_tokens=0, reasoning_effort="low", extra_body={"chat_template_kwargs": {"thinking": 0}}
+        )
+    assert [chat.template_args for chat in chats] == [
+        None,
+        {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"},
+        {"enable_thinking": True, "thinking": 0, "reasoning_effort": "low"},
+    ]

@@ -37,6 +37,10 @@ class Chat:
     """Whether the reply continues the last message, which is the assistant's, in place of following it."""
 
 
+class PromptTooLongError(ShoalError):
+    """A prompt does not fit the context."""
+
+
 class Prompt(NamedTuple):
     """The tokens of a prompt, and the makers of the objects that each reply to it needs."""
 
@@ -139,10 +143,10 @@ class PromptEncoder(NamedTuple):
             raise self._too_long(f"over {self.context}", self.context + 1)
         return self.from_ids(tokens)
 
-    def _too_long(self, count: str, min_length: int) -> ShoalError:
+    def _too_long(self, count: str, min_length: int) -> PromptTooLongError:
         max_context = self.checkpoint.architecture.context
         advice = f", or raise context (--context), up to {max_context}" if min_length <= max_context else ""
-        return ShoalError(
+        return PromptTooLongError(
             f"the prompt has {count} tokens, and the context holds {self.context}: shorten it{advice}"
         )
 

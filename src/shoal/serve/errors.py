@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
 from shoal.errors import ShoalError
+from shoal.llm.prompts import PromptTooLongError
 from shoal.llm.request import UnavailableError
 
 MAX_MESSAGE_CHARS = 2000
@@ -71,6 +72,8 @@ async def error_response(request: HTTPConnection, cause: Exception) -> JSONRespo
     elif isinstance(cause, HTTPException):
         error = ApiError(f"{cause.detail}: {request.scope['method']} {path}", cause.status_code)
         error.headers = cause.headers
+    elif isinstance(cause, PromptTooLongError):  # agents shorten their history on these words or this code
+        error = ApiError(f"prompt is too long: {cause}", code="context_length_exceeded")
     elif isinstance(cause, ShoalError) and not isinstance(cause, UnavailableError):
         error = ApiError(str(cause))
     else:

@@ -64,7 +64,7 @@ class _Text(msgspec.Struct):
 
 class ResponsesBody(GenerationBody, kw_only=True):
     ignored: ClassVar[set[str]] = GenerationBody.ignored | {
-        *("stream_options", "max_tool_calls", "storage_routing")  # max_tool_calls is for built-in tools
+        *("stream_options", "max_tool_calls", "storage_routing", "access_programs")
     }
     neutral: ClassVar[Json] = GenerationBody.neutral | {
         "background": False,

@@ -70,7 +70,8 @@ def test_a_template_without_tools_gets_them_and_the_earlier_calls_as_text():
     assert text.endswith(
         '<assistant><tool_call>\n{"name": "get", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "get", "arguments": {"city": "Köln"}}\n</tool_call>'
-        "<user><tool_response>\n0°\n</tool_response>\n<tool_response>\n1°\n</tool_response><assistant>"
+        "<user>Here is the result of get:\n0°\n\nHere is the result of get:\n1°\n\n"
+        "Now answer my question.<assistant>"
     )
 
 

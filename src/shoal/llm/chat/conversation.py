@@ -149,6 +149,7 @@ def _with_shown_calls(
         messages = list(map(_with_short_ids, messages))
     if format == formats.HARMONY:
         messages = list(map(_with_text_as_reasoning, messages))
+    names = {call["id"]: call["function"]["name"] for x in messages for call in x.get("tool_calls", ())}
     if not template.shows_calls:
         messages = [_with_calls_as_text(message, format or formats.HERMES) for message in messages]
     elif not template.shows_parallel_calls:
@@ -160,7 +161,7 @@ def _with_shown_calls(
         return [
             x | result | {"content": text_of(x["content"])} if x["role"] == "tool" else x for x in messages
         ]
-    return list(_results_from_user(messages))
+    return list(_results_from_user(messages, names))
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -212,15 +213,20 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
         yield from itertools.chain.from_iterable(results.values())
 
 
-def _results_from_user(messages: list[Message]) -> Iterator[Message]:
-    """Turn each run of results into a user's message. A user's next message joins it, so roles alternate."""
+def _results_from_user(messages: list[Message], names: Mapping[str, str]) -> Iterator[Message]:
+    """Turn each run of results into a user's message. A user's next message joins it, so roles alternate.
+
+    `names` has the function of each call id. Unless it is asked in words, a small model only calls again.
+    """
+
+    def text(message: Message) -> str:
+        name, content = names.get(message.get("tool_call_id", ""), "the tool"), text_of(message["content"])
+        return f"Here is the result of {name}:\n{content}" if message["role"] == "tool" else content
+
     for is_input, group in itertools.groupby(messages, lambda message: message["role"] in ("tool", "user")):
         run = list(group)
-        if not is_input or all(message["role"] == "user" for message in run):
+        if is_input and any(message["role"] == "tool" for message in run):
+            request = ["Now answer my question."] * (run[-1]["role"] == "tool")
+            yield {"role": "user", "content": "\n\n".join([*map(text, run), *request])}
+        else:
             yield from run
-            continue
-        forms = {"tool": "<tool_response>\n{}\n</tool_response>", "user": "{}"}
-        yield {
-            "role": "user",
-            "content": "\n".join(forms[x["role"]].format(text_of(x["content"])) for x in run),
-        }

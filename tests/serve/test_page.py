@@ -41,24 +41,32 @@ def lan_url(start_server):
     return f"http://{PLAIN_HOST}:{start_server(access=Access(KEY, {PLAIN_HOST})).port}/"
 
 
-@pytest.fixture
-def open_page(browser, server):
-    """Return a function that opens the page in a new profile. The test fails if a script throws, breaks the
-    Content-Security-Policy, or requests anything from another origin."""
-    faults = []
+@pytest.fixture(scope="module")
+def blank_tab(browser):
+    """A tab that keeps open the window which the tests share, since a new one is slow to make."""
+    return browser.new_context().new_page()
 
-    def open_page(address=f"{server.url}/", script="", **options):
+
+@pytest.fixture
+def open_page(blank_tab, server):
+    """Return a function that opens the page in a new tab. The storage starts empty.
+
+    The test fails if a script throws, breaks the Content-Security-Policy, or requests another origin.
+    """
+    faults, devtools = [], blank_tab.context.new_cdp_session(blank_tab)
+    devtools.send("Storage.clearDataForOrigin", {"origin": server.url, "storageTypes": "all"})
+
+    def open_page(address=f"{server.url}/", script="", window=blank_tab.context):
         origin = re.match(r"http://[^/]+/", address)[0]
-        context = contexts.enter_context(browser.new_context(**options))
-        context.add_init_script(script)
-        context.on("weberror", lambda error: faults.append(error.error))
-        context.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        context.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-        page = context.new_page()
+        page = tabs.enter_context(window.new_page())
+        page.add_init_script(script)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
         page.goto(address)
         return page
 
-    with contextlib.ExitStack() as contexts:
+    with contextlib.ExitStack() as tabs:
         yield open_page
     assert not faults
 
@@ -112,8 +120,8 @@ def reply_with(page, text):
 
 
 def respond_with(page, body, status=200):
-    page.context.unroute(CHAT)
-    page.context.route(CHAT, lambda route: route.fulfill(status=status, body=body))
+    page.unroute(CHAT)
+    page.route(CHAT, lambda route: route.fulfill(status=status, body=body))
 
 
 def feed(page, events):
@@ -214,7 +222,7 @@ def test_a_failure_keeps_the_message_and_any_text_and_can_be_retried(page):
         (delta(content="Half") + event(error), 200, "the <b>queue</b> is full", "Half"),
         (delta(content="Less"), 200, "connection to the server was lost", "Less"),
     ]
-    page.context.route(CHAT, lambda route: route.abort())
+    page.route(CHAT, lambda route: route.abort())
     ask(page, "Hello")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     for body, status, message, text in failures:
@@ -258,7 +266,7 @@ def test_markdown_renders_the_same_in_pieces_as_whole(page):
     text = (
         "Title\n===\n\nOne\n#tag\r\n\r\n3. a\n\n4. b\n   - c\n\n     d\n\n> quote\nlazy\n\n---\n"
         "text\n| a | b |\n|:-:|--:|\n| 1 | 2 |\n\n```python\nif x:\n\n    y = 'z'\n```\n\n    indented\n\n"
-        "[1]: https://elsewhere.test\n\n*done*"
+        "[1]: https://elsewhere.test\n\n*done*\n    at last"
     )
     script = """async (text) => {
         const { MarkdownView } = await import("./markdown.js");
@@ -270,12 +278,13 @@ def test_markdown_renders_the_same_in_pieces_as_whole(page):
     }"""
     whole, pieces = page.evaluate(script, text)
     assert pieces == whole
-    for part in ("<h1>Title", '<ol start="3">', '<td align="right">2', '"token-kwd">if<', "[1]: <a", "<em>"):
+    assert whole.endswith("<p><em>done</em>\n    at last</p>")
+    for part in ("<h1>Title", '<ol start="3">', '<td align="right">2', '"token-kwd">if<', "[1]: <a"):
         assert part in whole
 
 
-def test_a_phone_takes_the_key_from_a_link_fits_wide_replies_and_copies_code(open_page, lan_url):
-    page = open_page(f"{lan_url}#key={quote(KEY, safe='+')}", **PHONE)
+def test_a_phone_takes_the_key_from_a_link_fits_wide_replies_and_copies_code(browser, open_page, lan_url):
+    page = open_page(f"{lan_url}#key={quote(KEY, safe='+')}", window=browser.new_context(**PHONE))
     expect(page).to_have_url(lan_url)
     assert not page.evaluate("isSecureContext")
     code = f"if a < b:\n\tprint('{'wide ' * 40}')"
@@ -319,6 +328,8 @@ def test_scrolling_follows_a_reply_until_the_reader_scrolls_up(open_page):
     button(page, "Scroll to the end").click()
     feed(page, delta(content=f"{lines}third"))
     expect(page.get_by_text("third")).to_be_in_viewport()
+    feed(page, END)
+    wait_for_reply(page)
 
 
 def test_conversations_are_listed_regenerated_deleted_and_restored(page):
@@ -344,8 +355,7 @@ def test_two_tabs_that_continue_one_conversation_both_keep_their_turns(open_page
     first = open_page(script=HELD_REPLIES)
     say(first, "Hello")
     expect(titles(first)).to_have_count(1)
-    second = first.context.new_page()
-    second.goto(first.url)
+    second = open_page(first.url, HELD_REPLIES)
     say(second, "Meanwhile")
     for page, text in ((second, "B"), (first, "A")):
         feed(page, delta(content=text) + END)
@@ -396,8 +406,9 @@ def test_chat_goes_on_without_storage(open_page, script, state):
     assert contents(ask(page, "Two")) == ["One", "Hi", "Two"]
 
 
-def test_the_theme_follows_the_system_until_one_is_chosen(open_page):
-    page, dark, light = open_page(color_scheme="dark"), "rgb(11, 21, 24)", "rgb(255, 255, 255)"
+def test_the_theme_follows_the_system_until_one_is_chosen(page):
+    page.emulate_media(color_scheme="dark")
+    dark, light = "rgb(11, 21, 24)", "rgb(255, 255, 255)"
     expect(page.locator("body")).to_have_css("background-color", dark)
     button(page, "Settings").click()
     page.get_by_label("Light").check()

@@ -61,7 +61,7 @@ async function send(prompt) {
   goToEnd();
   focusComposer();
   await answered;
-  if (asked === conversation) $("#announcement").textContent = turn.reply && $(".reply", turnViews.at(-1).element).innerText;
+  if (asked === conversation && !turn.error) $("#announcement").textContent = "The reply has ended.";
 }
 
 function resend(prompt) {

@@ -11,8 +11,9 @@ import "./vendor/markdown-it/markdown-it.umd.min.js";
 const { DOMPurify, markdownit } = globalThis;
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
+const TAGS = "a blockquote code em h1 h2 h3 h4 h5 h6 hr li ol p pre s strong table tbody td th thead tr ul";
 const SANITIZER_OPTIONS = {
-  ALLOWED_TAGS: "a blockquote br code em h1 h2 h3 h4 h5 h6 hr li ol p pre s strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_TAGS: TAGS.split(" "),
   ALLOWED_ATTR: ["align", "href", "start", "title"],
   ADD_URI_SAFE_ATTR: ["align", "start"],
   ALLOWED_URI_REGEXP: SAFE_LINK,
@@ -21,8 +22,9 @@ const SANITIZER_OPTIONS = {
 /** More text can change only the last two blocks: a final "2" becomes "2." and joins the list above it. */
 const OPEN_BLOCKS = 2;
 
-// Without link reference definitions, a block renders the same whatever comes after it.
-const parser = markdownit({ html: false, breaks: true, linkify: true }).disable("reference");
+// Without link references, a block renders the same whatever comes after it. Without the rule for newlines, a
+// paragraph keeps its line breaks and indentation, which matters when a model writes code with no fence.
+const parser = markdownit({ html: false, linkify: true }).disable(["reference", "newline"]);
 const { escapeHtml } = parser.utils;
 parser.validateLink = (url) => SAFE_LINK.test(url);
 parser.linkify.set({ fuzzyLink: false }); // Or a file's name, such as setup.py, would be a link.
@@ -31,6 +33,9 @@ Object.assign(parser.renderer.rules, {
     const url = token.attrGet("src");
     return `<a href="${escapeHtml(url)}">${escapeHtml(token.content || url)}</a>`;
   }),
+  paragraph_open: () => "<p>", // also in tight lists, since it is a paragraph's style that shows the line breaks
+  paragraph_close: () => "</p>",
+  hardbreak: () => "\n",
   fence: rule(codeHtml),
   code_block: rule(codeHtml),
   th_open: rule(cellHtml),

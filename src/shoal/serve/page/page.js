@@ -18,7 +18,7 @@ function route() {
 
 function showModel({ detail: model }) {
   $("#model").dataset.state = model ? "ready" : "failed";
-  $("#model").textContent = model ? model.id.split("/").findLast(Boolean) : "Not connected";
+  $("#model").textContent = model ? model.id.split("/").findLast(Boolean).replace(/\.gguf$/, "") : "Not connected";
   $("#model").title = model?.id ?? "";
 }
 

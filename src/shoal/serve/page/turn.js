@@ -56,7 +56,9 @@ export class TurnView {
       this.setEditing(false);
       this.#part(".edit").focus();
     };
-    editor.onkeydown = (event) => event.key === "Escape" && !isComposing(event) ? editor.reset() : undefined;
+    editor.onkeydown = (event) => {
+      if (event.key === "Escape" && !isComposing(event)) editor.reset();
+    };
     editor.onsubmit = (event) => {
       event.preventDefault();
       if (box.value.trim()) resend(box.value.trimEnd());

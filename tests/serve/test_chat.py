@@ -1,6 +1,7 @@
 """OpenAI's chat API and list of models, through the official client."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -11,6 +12,7 @@ import pytest
 import tiny_language_models as tiny
 import torch
 from live_server import HELLO, THOUGHT_AND_CALLS, WEATHER
+from public_api import ROOT
 
 from shoal.llm.sampling import SamplingParams
 
@@ -135,6 +137,13 @@ def test_what_real_clients_send_without_meaning_anything_is_accepted(server):
     idle |= {"modalities": ["text"], "mirostat": 0, "typical_p": 1.0, "tools": [], "stop": [], "seed": -1}
     reply = server.http.post(PATH, content=json.dumps({"messages": HELLO, "max_tokens": 8} | idle)).json()
     assert [reply["choices"][0]["message"]["content"]] == texts(server)
+
+
+def test_the_guides_example_runs(server, capsys):
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/serve.md").read_text(), re.DOTALL)
+    with server.saying("Paris."):
+        exec(example.replace("http://127.0.0.1:8080", server.url), {})
+    assert capsys.readouterr().out == "Paris.Paris.\n"
 
 
 def test_both_clients_list_the_model(server):

@@ -104,6 +104,11 @@ def test_it_serves_on_a_mesh_and_lists_the_ranks(start, serve, server):
     assert (coordinator["state"], node["name"], node["state"]) == ("serving", "helper", "serving")
 
 
+def test_under_mpi_only_the_first_rank_listens(start, model_folder):
+    command = [*SHOAL, "serve", str(model_folder), "--device=reference", "--engine=mpi"]
+    assert "127.0.0.1:8080/v1" in start(*mesh_processes.under_mpi(2, command)).expect("API", "out")
+
+
 @pytest.mark.parametrize(
     ("flag", "status", "cause"),
     [

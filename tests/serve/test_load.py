@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 from live_server import HELLO
-from mesh_processes import wait_until
+from mesh_processes import TIMEOUT, wait_until
 
 from shoal.errors import ShoalError
 from shoal.llm.request import UnavailableError
@@ -80,10 +80,16 @@ def test_a_client_that_stops_reading_is_dropped_before_its_reply_is_generated(se
 
 def test_a_body_that_never_arrives_takes_no_place_and_times_out(server, monkeypatch):
     monkeypatch.setattr(bodies, "BODY_TIMEOUT_SECONDS", 0.05)
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())
         assert server.service.in_flight == 0
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_a_silent_connection_is_closed(server, monkeypatch):
+    monkeypatch.setattr(server_module, "IDLE_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as connection:
+        assert connection.recv(100) == b""
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -67,22 +69,26 @@ def serve(
     with mesh_options.as_usage_error():
         hosts, origins = [str(address), *(serving.allow_host or ())], serving.allow_origin or ()
         access = Access.for_listener(serving.api_key, hosts, origins, is_loopback=address.is_loopback)
-    sizes = {"parallel": serving.parallel, "cache_tokens": serving.cache_tokens}
-    with (
-        listen(address) as listener,
-        generation_options.load_model(name, settings, mesh_args, _check_tokenizer, **sizes) as generator,
-    ):
+    with contextlib.ExitStack() as stack:
+        listener = functools.cache(lambda: stack.enter_context(listen(address)))
+        if not (mesh_args.enabled and mesh_args.on_mpi):
+            listener()  # A busy port fails before a download. Under MPI, only rank 0 may take it, in `check`.
+
+        def check(prompts: PromptEncoder) -> None:
+            listener()
+            prompts.checkpoint.read_tokenizer()
+
+        sizes = {"parallel": serving.parallel, "cache_tokens": serving.cache_tokens}
+        generator = stack.enter_context(
+            generation_options.load_model(name, settings, mesh_args, check, **sizes)
+        )
         encoders = _load_encoders(serving, generator.session)
         warm_up(generator)
         defaults = sampling.params(generator.checkpoint.suggested_sampling())
         server = Server(Service(generator, defaults, serving.queue, *encoders, sampling.stop), access)
-        addresses = Address(address.host, listener.getsockname()[1]).advertised()
+        addresses = Address(address.host, listener().getsockname()[1]).advertised()
         _announce(generator.name, addresses, None if serving.api_key else access.api_key, as_json)
-        server.run([listener])
-
-
-def _check_tokenizer(prompts: PromptEncoder) -> None:
-    prompts.checkpoint.read_tokenizer()
+        server.run([listener()])
 
 
 def _load_encoders(serving: ServerOptions, session: Session) -> tuple[Embedder | None, Reranker | None]:

@@ -84,6 +84,7 @@ async def respond(
 ) -> Response:
     """Answer a request to a text API, whose adapter's function is `prepare`."""
     answer = await service.in_worker(prepare, service, data)
+    data.clear()  # a full queue of large bodies would hold a gigabyte
     if answer.is_stream:
         return _EventStream(service, answer)
     collected: list[list[Delta]] = [[] for _ in answer.completions]

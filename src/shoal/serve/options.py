@@ -37,6 +37,8 @@ class GenerationBody(Body, kw_only=True):
         *("store", "service_tier", "safety_identifier", "cache_control", "client_metadata"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("id_slot", "keep_alive", "timings_per_token", "return_progress"),
+        *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent"),  # of samplers that are off
+        *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     }
     neutral: ClassVar[Json] = {  # options of llama-server and vLLM, which front ends send unasked
         **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), 1),

@@ -127,6 +127,8 @@ class _Connection(H11Protocol):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         transport.set_write_buffer_limits(0)
+        # uvicorn starts this timer only after a response, so it would keep a silent connection for ever.
+        self.timeout_keep_alive_task = self.loop.call_later(IDLE_SECONDS, self.timeout_keep_alive_handler)
 
     def pause_writing(self) -> None:
         super().pause_writing()

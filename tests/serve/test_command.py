@@ -96,12 +96,15 @@ def test_beyond_loopback_it_makes_a_key_and_prints_it(start, model_folder):
 
 def test_it_serves_on_a_mesh_and_lists_the_ranks(start, serve, server):
     flags = join_flags()
-    start([*SHOAL, "node", *flags, "--device=reference", "--name=helper", "--once"])
+    helper = start([*SHOAL, "node", *flags, "--device=reference", "--name=helper", "--once"])
     _, http = serve(*flags, "--temperature=0", "--placement=0,1")
     body = {"messages": HELLO, "max_tokens": 4}
     assert http.post(CHAT, json=body).json()["choices"] == server.http.post(CHAT, json=body).json()["choices"]
     coordinator, node = http.get("/mesh").json()["nodes"]
     assert (coordinator["state"], node["name"], node["state"]) == ("serving", "helper", "serving")
+    helper.stop()
+    assert http.post(CHAT, json=body).json()["choices"] == server.http.post(CHAT, json=body).json()["choices"]
+    assert [node["state"] for node in http.get("/mesh").json()["nodes"]] == ["serving", "lost"]
 
 
 def test_under_mpi_only_the_first_rank_listens(start, model_folder):

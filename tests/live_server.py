@@ -18,8 +18,8 @@ from shoal.llm.load_plan import prepare
 from shoal.llm.loading import start_engine
 from shoal.llm.memory_budget import ServingLimits
 from shoal.llm.prompts import PromptEncoder
-from shoal.llm.sampling import SamplingParams
 from shoal.mesh.transport.addresses import Address
+from shoal.sampling.sampler import SamplingParams
 from shoal.serve.access import Access
 from shoal.serve.server import Server, listen
 from shoal.serve.service import Service

@@ -20,6 +20,7 @@ from benchmarks.timing import relative_error
 from shoal import llm
 from shoal.ir import Array
 from shoal.llm import checkpoint
+from shoal.llm.engine import Engine as ShoalEngine
 
 Engine: TypeAlias = SingleSequence | LlamaCpp
 
@@ -35,6 +36,7 @@ _TEXT = topics["types"] + topics["compound"]
 def open_model(path: Path) -> tuple[llm.Model, SingleSequence, list[int]]:
     """Load a file in Shoal. Return the model, its runner, and the tokens of the text that the suites use."""
     model = llm.load(path, "cpu", THREADS, context=CAPACITY)
+    assert isinstance(model._generator.engine, ShoalEngine)
     layout = model._generator.engine.runner.blocks.layout
     return model, SingleSequence(model.program, layout), model.encode(_TEXT)
 

@@ -1,121 +1,28 @@
 """The engine: however requests are batched, cached, preempted or drafted, each gets what it gets alone."""
 
-import functools
 import json
-import random
 import threading
 
+import engine_trials
 import numpy as np
 import pytest
 import scipy.stats
 import tiny_language_models as tiny
-from family_variants import VARIANTS
+from engine_trials import CONTEXT, MODELS, assert_idle, finish, start, submit
 
 import shoal as sh
 from shoal import llm
-from shoal.llm import load_plan, loading
-from shoal.llm.memory_budget import ServingLimits
-from shoal.llm.request import Generation, Request
-from shoal.llm.sampling import SamplingParams
-from shoal.llm.sequence import MAX_UNREAD_TOKENS
+from shoal.llm.request import MAX_UNREAD_TOKENS, Generation, Request
 from shoal.llm.speculation.draft_model import DraftModel
-from shoal.llm.speculation.step_costs import StepCosts
+from shoal.sampling.sampler import SamplingParams
 
-CONTEXT = 800
-MODELS = {
-    "dense": ("llama", {}),
-    "windowed": ("mistral", {"sliding_window": 20}),
-    "mixed_windows": VARIANTS["gemma3"],
-    "delta_rule": VARIANTS["qwen3_5"],
-    "convolution": VARIANTS["lfm2"],
-}
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    @functools.cache
-    def save(kind, noise=0.0):
-        family, settings = MODELS[kind]
-        module = tiny.make_module(family, **settings | {"max_position_embeddings": CONTEXT})
-        for weight in module.parameters():
-            weight.data += noise * weight.data.clone().normal_()
-        return str(tiny.save_folder(module, tmp_path_factory.mktemp(kind)))
-
-    return save
-
-
-@pytest.fixture
-def free_drafts(monkeypatch):
-    """Make drafts look free of cost, so that whether they are used does not depend on the clock."""
-    monkeypatch.setattr(StepCosts, "ratio", lambda self, rows: 1.0)
-    monkeypatch.setattr(DraftModel, "step_seconds", lambda self, plain: 0.0)
-    monkeypatch.setattr("shoal.llm.speculation.speculator._FIRST_CREDIT", 1e9)
-    monkeypatch.setattr("shoal.llm.speculation.speculator._MAX_CREDIT", 1e9)
-
-
-def start(folder, parallel=4, cache_tokens=None, draft=None, speculate=True):
-    plan = load_plan.prepare(folder, CONTEXT, None)
-    limits = ServingLimits(parallel, cache_tokens)
-    draft = load_plan.prepare_draft(draft, plan)
-    session = sh.Session("cpu", 1)
-    return loading.start_engine(plan, session, draft=draft, serving=limits, speculate=speculate).engine
-
-
-def submit(engine, prompt, max_tokens=8, **fields):
-    engine.submit(generation := Generation(Request(prompt, max_tokens=max_tokens, **fields)))
-    return generation
-
-
-def finish(engine, generation):
-    tokens = []
-    while generation.tokens or not generation.is_over:
-        engine.run_until(lambda: generation.tokens or generation.is_over)
-        tokens += [engine.take(generation) for _ in range(len(generation.tokens))]
-    assert generation.error is None
-    return [(token.id, token.logprob) for token in tokens]
-
-
-def assert_idle(engine):
-    engine._step()
-    stats, states = engine.stats(), engine.runner.blocks.states
-    assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
-    assert states is None or states.available == states.size
+folder_of, free_drafts = engine_trials.folder_of, engine_trials.free_drafts
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_requests_under_pressure_get_the_bits_that_they_get_alone(kind, folder_of, free_drafts):
-    rng, stems = random.Random(0), [tiny.token_ids(650, seed) for seed in range(3)]
     engine = start(folder_of(kind), parallel=5, cache_tokens=CONTEXT, draft=folder_of(kind, noise=0.004))
-    alone, running, checked = start(folder_of(kind), speculate=False), {}, 0
-    while checked < 60:
-        if len(running) < 8:
-            prompt = rng.choice(stems)[: rng.choice([1, 30, 32, 33, 70, 150, 650])]
-            prompt += tiny.token_ids(rng.choice([0, 3, 40]), rng.randrange(3)) * 2
-            sampling = SamplingParams(rng.choice([0, 0, 0.3]), seed=checked)
-            fields = {"sampling": sampling, "logprobs": 0, "use_prefix_cache": rng.random() < 0.8}
-            running[submit(engine, prompt[:700], rng.choice([1, 9, 100]), **fields)] = [], rng.random() < 0.2
-        engine._step()
-        for generation, (tokens, is_slow) in list(running.items()):
-            if generation.error:
-                raise generation.error
-            is_over = generation.is_over
-            if not is_slow or is_over or rng.random() < 0.01:
-                tokens += [engine.take(generation) for _ in range(len(generation.tokens))]
-            if is_over or rng.random() < 0.003:
-                engine.cancel(generation)
-                request = generation.request
-                fields = {"sampling": request.sampling, "logprobs": 0, "use_prefix_cache": False}
-                count = request.max_tokens if is_over else len(tokens)
-                assert [x[:2] for x in tokens] == finish(
-                    alone, submit(alone, request.prompt, count, **fields)
-                )
-                stems[rng.randrange(3)] = ([*request.prompt, *(x.id for x in tokens)] + stems[0])[:650]
-                del running[generation]
-                checked += 1
-    for generation in running:
-        engine.cancel(generation)
-    assert_idle(engine)
-    stats = engine.stats()
+    stats = engine_trials.run_random_load(engine, start(folder_of(kind), speculate=False), 50, clients=8)
     assert stats.cached_tokens and 0 < stats.accepted_tokens < stats.draft_tokens
     assert stats.preemptions or kind == "windowed"
 
@@ -224,8 +131,8 @@ def test_speculation_keeps_the_distribution_of_samples(source, folder_of, free_d
     if draft:  # the draft model guesses among all tokens, so let it see the bias too
         guess = DraftModel._guess
         offsets = np.float32(list(bias.values()))
-        engine.speculator._draft_model._guess = lambda sequence, logits, draft: guess(
-            engine.speculator._draft_model, sequence, logits + offsets, draft
+        engine._speculator._draft_model._guess = lambda sequence, logits, draft: guess(
+            engine._speculator._draft_model, sequence, logits + offsets, draft
         )
     counts = np.zeros((3, 3, 3))
     for first in range(0, samples, 4):

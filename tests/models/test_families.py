@@ -10,6 +10,9 @@ from family_variants import FIRST_VARIANTS, VARIANTS
 from testing_utils import assert_close
 
 from shoal import Session, llm
+from shoal.backends.cpu import capabilities
+from shoal.backends.cpu.target_machine import host_machine
+from shoal.compiler.pipeline import make_launch_plan
 from shoal.llm import checkpoint, runner
 from shoal.llm.block_manager import BlockManager
 from shoal.llm.runner import Chunk
@@ -94,6 +97,17 @@ def test_a_sequence_has_the_same_bits_in_a_ragged_batch_as_alone(variant, saved)
     for text, batched, single in zip(texts, logits(*steps), alone):
         np.testing.assert_array_equal(batched, single)
         assert_close(batched, np.float32(tiny.expected_logits(module, text[: len(batched)])), TOLERANCE)
+
+
+@pytest.mark.parametrize("kv_dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "gemma4 with K = V", "qwen3_5", "lfm2"])
+def test_a_step_updates_its_whole_cache_in_place(variant, kv_dtype, saved):
+    source = checkpoint.read(str(saved(variant)[1]))
+    graph, _ = source.architecture.step(source.weights, 128, kv_dtype, sequences=4, tokens=4096 * 7)
+    plan = make_launch_plan(graph, capabilities(host_machine().target))
+    assert set(plan.caches) == set(plan.states.values())
+    others = {x.size for launch in plan.launches for x in launch.buffers if x.role != "state"}
+    assert not others & {x.size for x in plan.caches if x.size % (4096 * 7) == 0}
 
 
 @pytest.mark.real_model

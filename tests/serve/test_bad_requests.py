@@ -53,11 +53,6 @@ def refusal(response, status=400):
         (CHAT, {"stop": ["x"] * 65}, "stop"),
         (CHAT, {"stop": "x" * 257}, "stop"),
         (CHAT, {"logit_bias": {"999": 1}}, "outside the vocabulary"),
-        (
-            CHAT,
-            {"logit_bias": dict.fromkeys(range(4097), 1)},
-            "logit_bias: Expected `object` of length <= 4096",
-        ),
         (CHAT, {"logit_bias": {"the": 1}}, "logit_bias"),
         (
             CHAT,
@@ -116,11 +111,9 @@ def test_a_bad_field_is_refused_by_name(server, path, change, cause):
         (b'{"model": "\\ud800"}', "not a JSON object"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "not a JSON object"),
         (b'{"metadata": ' + b"[" * 128 + b"]" * 128 + b"}", "limit of 128 levels"),
-        (b'{"metadata": ' + b"[" * 50_000, "limit of 128 levels"),
-        (b'{"metadata": [' + b"[]," * 70_000 + b"0]}", "limit of 65536 arrays and objects"),
-        (b'{"metadata": "' + b'[\\"' * 70_000 + b'"}', "missing required field"),
+        (b'{"metadata": ' + b"[" * 100_000, "limit of 128 levels"),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_malformed_body_is_refused(server, content, cause):
     for path in (CHAT, MESSAGES):

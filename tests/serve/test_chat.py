@@ -14,7 +14,7 @@ import torch
 from live_server import HELLO, THOUGHT_AND_CALLS, WEATHER
 from public_api import ROOT
 
-from shoal.llm.sampling import SamplingParams
+from shoal.sampling.sampler import SamplingParams
 
 PATH = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": WEATHER}]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shoal.llm.generator import TextGenerator
     from shoal.llm.load_plan import LoadPlan
     from shoal.llm.prompts import PromptEncoder
-    from shoal.llm.sampling import SamplingParams
+    from shoal.sampling.sampler import SamplingParams
 
 MAX_STDIN_CHARS = 1 << 26
 """The maximum number of characters in one prompt or chat message from standard input."""
@@ -122,7 +122,7 @@ class Sampling(NamedTuple):
 
     def params(self, defaults: SamplingParams | None = None) -> SamplingParams:
         """`defaults`, or else greedy decoding, with the sampling options that were passed."""
-        from shoal.llm.sampling import SamplingParams
+        from shoal.sampling.sampler import SamplingParams
 
         return dataclasses.replace(defaults or SamplingParams(), **self._replace(stop=None).given())
 
@@ -153,14 +153,15 @@ def load_model(
     Errors in the model, the options and the prompt are raised before compiling and before waiting for nodes.
     `parallel` and `cache_tokens` are for a server.
     """
-    from shoal.llm import load_plan, loading
+    from shoal.llm import Model, load_plan, loading
     from shoal.llm.memory_budget import ServingLimits
     from shoal.llm.prompts import PromptEncoder
 
     context, quantize, kv_dtype, device, threads, placement, draft_name, no_speculation = settings
     if draft_name and no_speculation:
         raise typer.BadParameter("--draft is for speculation: leave out --no-speculation")
-    serving = ServingLimits(parallel, cache_tokens) if parallel else None
+    serving, speculate = ServingLimits(parallel, cache_tokens) if parallel else None, not no_speculation
+    is_elastic = bool(serving and mesh_args.enabled and mesh_args.has_open_world)
 
     def prepare() -> tuple[LoadPlan, LoadPlan | None]:
         prepared = load_plan.prepare(name, context, quantize, kv_dtype)
@@ -168,29 +169,32 @@ def load_model(
         check_prompt(PromptEncoder(name, prepared.checkpoint, prepared.capacity))
         return prepared, load_plan.prepare_draft(draft_name, prepared)
 
-    placement = placement_options.resolve(placement, mesh_args)
+    placement = placement_options.resolve(placement, mesh_args, is_elastic=is_elastic)
     if not mesh_args.enabled:
         passed = {
             "--token": mesh_args.token is not None,
+            "--memory": mesh_args.memory is not None,
             "--wait": mesh_args.wait != mesh_options.WAIT_SECONDS,
         }
         _warn_ignored(passed, "on one machine: add --world")
         session = Session(device, threads)  # check the device before the model is read
         main, draft = prepare()
-        yield loading.start_engine(
-            main, session, None, placement, draft, serving, speculate=not no_speculation
-        )
+        yield loading.start_engine(main, session, None, placement, draft, serving, speculate=speculate)
         return
     mesh_args = mesh_args.validated()  # Check the mesh options before a model download that may be long.
     # Under MPI there is no wait for nodes, and only rank 0, which returns from `connect`, needs the model.
     prepared = None if mesh_args.on_mpi else prepare()
-    with mesh_args.connect(device, threads) as mesh:
+    with mesh_args.connect(device, threads, is_elastic=is_elastic) as mesh:
         main, draft = prepared or prepare()
-        generator = loading.start_engine(
-            main, mesh.session, mesh, placement, draft, serving, speculate=not no_speculation
-        )
-        placement_options.announce(generator.engine.runner.program)
-        yield generator
+        if serving and not mesh_args.on_mpi:
+            with loading.serve_on_mesh(main, mesh, placement, draft, serving, speculate) as generator:
+                yield generator
+        else:
+            generator = loading.start_engine(
+                main, mesh.session, mesh, placement, draft, serving, speculate=speculate
+            )
+            placement_options.announce(Model(generator).program)
+            yield generator
 
 
 def _warn_overridden_options(prepared: LoadPlan, context: int | None, quantize: str | None) -> None:

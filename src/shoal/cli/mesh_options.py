@@ -28,6 +28,16 @@ def _option(help: str, metavar: str | None = None, *flags: str, **settings: Any)
     return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=_PANEL, **settings)
 
 
+def _parse_memory(text: str) -> int:
+    from shoal.plan.cost.cluster_file import parse_memory
+
+    with as_usage_error():
+        return parse_memory(int(text) if text.isdecimal() and len(text) < 20 else text.rstrip("Bb ") + "B")
+
+
+Memory = Annotated[
+    int | None, _option("The most memory that this machine lends, such as 4GB.", "SIZE", parser=_parse_memory)
+]
 World = Annotated[int | None, _option("The number of ranks, including this one.", "N", min=2)]
 Peers = Annotated[
     str | None,
@@ -56,11 +66,17 @@ class MeshOptions(NamedTuple):
     browser: Browser = False
     tls_cert: TlsCert = None
     tls_key: TlsKey = None
+    memory: Memory = None
 
     @property
     def enabled(self) -> bool:
-        """Whether any option asks for a mesh. `--token` and `--wait` alone do not."""
-        return any(value for name, value in self._asdict().items() if name not in ("token", "wait"))
+        """Whether any option asks for a mesh. `--token`, `--wait` and `--memory` alone do not."""
+        return any(value for name, value in self._asdict().items() if name not in ("token", "wait", "memory"))
+
+    @property
+    def has_open_world(self) -> bool:
+        """Whether nothing fixes the number of ranks."""
+        return self.world is None and "," not in (self.peers or "") and not self.on_mpi
 
     @property
     def on_mpi(self) -> bool:
@@ -89,11 +105,13 @@ class MeshOptions(NamedTuple):
             return self._replace(engine=EngineName.mpi)
         return self._replace(engine=EngineName.zmq, world=self.world or max(len(peers), 2))
 
-    def connect(self, device: str, threads: int | None, *, local: bool = False) -> Mesh:
-        from shoal.mesh import connect
+    def connect(
+        self, device: str, threads: int | None, *, local: bool = False, is_elastic: bool = False
+    ) -> Mesh:
         from shoal.mesh.bootstrap.launch import under_mpi
+        from shoal.mesh.coordinator import ELASTIC, connect
 
-        settings = self.validated()._asdict()
+        settings = self.validated()._asdict() | ({"world": ELASTIC} if is_elastic else {})
         if self.on_mpi and not under_mpi():
             raise typer.BadParameter(f"MPI starts its ranks itself: put `mpiexec -n {self.world or 2}` first")
         return connect(**settings, local=local, device=device, threads=threads)

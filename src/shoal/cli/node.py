@@ -34,6 +34,7 @@ def node(
     stage: FixedStage = None,
     name: Name = None,
     once: Once = False,
+    memory: mesh_options.Memory = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
 ) -> None:
@@ -47,7 +48,7 @@ def node(
     with mesh_options.as_usage_error():
         hosts, name = addresses.parse_peers(peers), name or init_group.local_name()
         client = init_group.RendezvousClient(hosts, rank, listen, auth.required_token(token), name, log)
-    resources = NodeResources(Session(device, threads), share or (), load(stage) if stage else None)
+    resources = NodeResources(Session(device, threads), share or (), load(stage) if stage else None, memory)
     log(f"Looking for a coordinator {f'at {hosts[0]}' if hosts else 'on this network'}")
     if once:
         client.log = deduplicated(log)

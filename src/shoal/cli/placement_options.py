@@ -33,7 +33,7 @@ Placement = Annotated[
 ]
 
 
-def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions) -> str:
+def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions, *, is_elastic: bool = False) -> str:
     """Check `--placement` against the mesh options, and return it or its default.
 
     With `--browser` the default is `pipeline`, because a user who connects a tab wants it to take part even
@@ -41,7 +41,7 @@ def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions) -> str:
     """
     if placement not in (None, "auto", "single") and not mesh_args.enabled:
         raise typer.BadParameter("it divides the work among ranks: add --world", param_hint="--placement")
-    if placement and mesh_args.enabled and (world := mesh_args.validated().world):
+    if placement and mesh_args.enabled and not is_elastic and (world := mesh_args.validated().world):
         from shoal.plan.placement import STRATEGIES, parse_layout
 
         groups = [] if placement in ("auto", *STRATEGIES) else parse_layout(placement)

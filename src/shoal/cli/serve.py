@@ -32,6 +32,12 @@ Queue = Annotated[int, _option("The most requests that wait. Others get status 4
 CacheTokens = Annotated[int | None, _option("The size of the KV cache that all requests share.", "N", min=1)]
 Embed = Annotated[str | None, _option("An ONNX encoder for /v1/embeddings: a hub id or a folder.", "MODEL")]
 Rerank = Annotated[str | None, _option("An ONNX cross-encoder for /v1/rerank.", "MODEL")]
+Discover = Annotated[
+    bool,
+    typer.Option(
+        "--discover", help="Let nodes on this network find this one.", rich_help_panel="Across machines"
+    ),
+]
 
 
 class ServerOptions(NamedTuple):
@@ -47,6 +53,7 @@ class ServerOptions(NamedTuple):
     cache_tokens: CacheTokens = None
     embed: Embed = None
     rerank: Rerank = None
+    discover: Discover = False
 
 
 def serve(
@@ -59,19 +66,24 @@ def serve(
     mesh_args: mesh_options.MeshOptions,
 ) -> None:
     """Serve a language model with OpenAI's and Anthropic's APIs, and a chat page."""
-    from shoal.mesh.transport.addresses import Address
+    from shoal.mesh.transport.addresses import ALL_INTERFACES, Address
     from shoal.serve.access import Access
     from shoal.serve.server import Server, listen, warm_up
     from shoal.serve.service import Service
 
     sampling.check(is_greedy_by_default=False)
+    if serving.discover and (mesh_args.peers or mesh_args.listen):
+        raise typer.BadParameter("--discover chooses its own address: leave out --listen and --peers")
+    mesh_args = mesh_args._replace(listen=str(ALL_INTERFACES)) if serving.discover else mesh_args
+    if mesh_args.on_mpi:  # otherwise every rank would start a server of its own, on the same port
+        mesh_args = mesh_args._replace(engine=mesh_options.EngineName.mpi)
     address = Address(serving.host.strip("[]"), serving.port)
     with mesh_options.as_usage_error():
         hosts, origins = [str(address), *(serving.allow_host or ())], serving.allow_origin or ()
         access = Access.for_listener(serving.api_key, hosts, origins, is_loopback=address.is_loopback)
     with contextlib.ExitStack() as stack:
         listener = functools.cache(lambda: stack.enter_context(listen(address)))
-        if not (mesh_args.enabled and mesh_args.on_mpi):
+        if not mesh_args.on_mpi:
             listener()  # A busy port fails before a download. Under MPI, only rank 0 may take it, in `check`.
 
         def check(prompts: PromptEncoder) -> None:

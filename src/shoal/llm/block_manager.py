@@ -93,6 +93,14 @@ class BlockManager:
             sequence.slot = sequence.next_slot = self.states.share(slot)
         return sequence
 
+    def cached_length(self, prompt: Sequence[int]) -> int:
+        """About how much of a prompt is cached, in whole pages. Any thread may ask."""
+        sequence, pools = CachedSequence({}, list(prompt)), list(self.pools.values())
+        keys = ((end, _key(sequence, end)) for end in range(PAGE_SIZE, len(prompt) + 1, PAGE_SIZE))
+        return max(
+            (end for end, x in keys if all(x.tokens in y.following(x.prefix) for y in pools)), default=0
+        )
+
     def close(self, sequence: CachedSequence) -> None:
         """End a sequence. What it has published stays cached, and its last pages are the first to go."""
         self._drop_checkpoint(sequence)
@@ -121,6 +129,9 @@ class BlockManager:
             sequence.checkpoint = Checkpoint(length, sequence.slot)
             if self.states and sequence.slot != NO_STATE:
                 self.states.share(sequence.slot)
+            if not (has_room := self.reserve(sequence, count)):
+                self._drop_checkpoint(sequence)
+            return has_room
         oldest = sequence.checkpoint.length if sequence.checkpoint else length
         pages = _page_count(length + count)
         short = {window: table for window, table in sequence.block_tables.items() if len(table) < pages}

@@ -15,12 +15,12 @@ from shoal.formats.hf_checkpoint import CONFIG, INDEX, WEIGHTS, HfCheckpoint
 from shoal.formats.weight_conversion import Weight
 from shoal.ir import DType
 from shoal.llm import model_names
-from shoal.llm.sampling import SamplingParams
 from shoal.llm.tokenizer import from_gguf, from_hf
 from shoal.llm.tokenizer.base import Tokenizer
 from shoal.models import registry
 from shoal.models.decoder import Decoder
 from shoal.models.params import placeholder_weight
+from shoal.sampling.sampler import SamplingParams
 
 _GENERATION_CONFIG = "generation_config.json"
 SAMPLING_KEYS = {

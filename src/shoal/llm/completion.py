@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal import progress
 from shoal.llm.chat.reply import ReplyParser, ReplyPart
-from shoal.llm.engine import Engine
+from shoal.llm.engine import TokenSource
 from shoal.llm.request import Finish, Generation, Request, Token, Usage
 from shoal.llm.tokenizer.detokenizer import Detokenizer
 from shoal.nn.cache import MAX_CHUNK
@@ -30,7 +30,7 @@ class Completion:
     """
 
     def __init__(
-        self, engine: Engine, request: Request, detokenizer: Detokenizer | None, parser: ReplyParser
+        self, engine: TokenSource, request: Request, detokenizer: Detokenizer | None, parser: ReplyParser
     ) -> None:
         self.usage = Usage(prompt_tokens=len(request.prompt))
         """The counts so far. Its `finish` is set when the last delta is taken."""
@@ -59,7 +59,7 @@ class Completion:
 
     def cancel(self) -> None:
         """Stop generating, and free the request's pages. It is harmless after the end."""
-        self._engine.cancel(self._generation)
+        self._generation.cancel()
 
     def __iter__(self) -> Generator[Delta, None, None]:
         try:
@@ -95,7 +95,7 @@ class Completion:
             if error is not None:
                 raise error
             return None if finish is None else self._last_delta(None, "", finish)
-        token = self._engine.take(generation)
+        token = generation.take()
         self._count(token)
         if token.id in generation.request.stop_ids:
             return self._last_delta(None, "", "end")

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.llm.request import Finish, Generation, Token
+from shoal.llm.request import Doorbell, Finish, Generation
 from shoal.llm.runner import Chunk, ModelRunner
-from shoal.llm.scheduler import Scheduled, Scheduler
-from shoal.llm.sequence import MAX_UNREAD_TOKENS, SequenceState
+from shoal.llm.scheduler import Scheduler
+from shoal.llm.sequence import SequenceState
 from shoal.llm.speculation.speculator import Speculator
+from shoal.llm.speed import Speed
+from shoal.llm.step_launcher import Part, Step, StepLauncher
 from shoal.nn.cache import MAX_CHUNK, PAGE_SIZE
+from shoal.sampling.remote import Picked
 
 if TYPE_CHECKING:
     from shoal.mesh import Pipeline
 
-Recover: TypeAlias = "Callable[[ShoalError], Pipeline]"
-"""A function that handles a failed run. It returns a replacement program with an empty KV cache, or
-raises."""
+Replan: TypeAlias = "Callable[[ShoalError | None], Pipeline | None]"
+"""A function that is called before each step, and with the error of one that failed. It may return a
+replacement for the program, whose KV cache is empty, or raise."""
 
 _SHARED_STEP_SECONDS = 0.5
 """About how long a step may take that reads prompts while other sequences wait for their next token."""
 _MIN_SHARED_ROWS = 2 * PAGE_SIZE
 """Fewer rows than this would leave a processor waiting for the weights."""
+PIPELINED_CHUNK = 96
+"""A pipeline reads prompts in chunks of this many tokens, so that all its stages soon have one."""
 
 
 class EngineStats(NamedTuple):
@@ -49,90 +53,110 @@ class EngineStats(NamedTuple):
     preemptions: int = 0
 
 
+class TokenSource(Protocol):
+    """What generates a model's tokens: an `Engine`, or a router over several."""
+
+    max_running: int
+
+    def submit(self, generation: Generation) -> None: ...
+
+    def stats(self) -> EngineStats:
+        """The figures after the latest step. It never blocks."""
+
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        """Make progress, or wait for another thread to, until a condition that this brings about holds."""
+
+    def run_forever(self) -> None:
+        """Make progress whenever there is work, until `stop`. No thread may call `run_until` meanwhile."""
+
+    def stop(self) -> None: ...
+
+
 class Engine:
     """Runs steps for all submitted requests. A request's tokens do not depend on the others.
 
     The engine has no thread of its own. Whichever thread needs a token runs the next step for everyone, in
     `run_until`, while the others wait. A server gives it a thread with `run_forever`.
+
+    On a pipeline it keeps a step in flight at every stage. The decodes are divided into that many
+    micro-batches, and a prompt's chunks follow one another. With too few sequences for that, it runs ahead on
+    drafts, and drops those steps if the guess was wrong (as in PipeInfer, arXiv 2407.11798).
     """
 
     def __init__(
-        self, runner: ModelRunner, max_running: int, speculator: Speculator, recover: Recover | None = None
+        self, runner: ModelRunner, max_running: int, speculator: Speculator, replan: Replan | None = None
     ) -> None:
-        self.runner, self.max_running = runner, max_running
-        self.speculator, self._recover = speculator, recover
-        self._scheduler = Scheduler(runner.blocks, max_running)
-        self._incoming: deque[Generation] = deque()
-        self._arrivals, self._totals = itertools.count(), Counter[str]()
-        self._shared_rows = _MIN_SHARED_ROWS
-        self._changed = threading.Condition()
+        self.runner, self.max_running, self.speed = runner, max_running, Speed()
+        self._speculator, self._replan = speculator, replan
+        self._scheduler, self._launcher = Scheduler(runner.blocks, max_running), StepLauncher(runner)
+        self._incoming: deque[SequenceState] = deque()
+        self._in_flight: deque[Step] = deque()
+        self._totals, self._shared_rows = Counter[str](), _MIN_SHARED_ROWS
+        self._bell = Doorbell()
         self._stepping_thread: int | None = None
-        self._has_news = self._has_cancellations = self._is_stopped = False
+        self._is_stopped = False
         self._stats = self._measure()
 
     def submit(self, generation: Generation) -> None:
-        self._incoming.append(generation)
-        self._wake()
+        self.adopt(SequenceState(generation, self.runner.blocks.layout.capacity))
 
-    def cancel(self, generation: Generation) -> None:
-        """End a request. It may be called from any thread, or a finalizer: the next step frees the pages."""
-        if not generation.is_over:
-            generation.is_cancelled = True
-            self._has_cancellations = True
-            self._wake()
+    def adopt(self, sequence: SequenceState) -> None:
+        """Queue a sequence, which another engine may have begun."""
+        sequence.generation.bell = self._bell
+        self._incoming.append(sequence)
+        self._bell.ring()
 
-    def take(self, generation: Generation) -> Token:
-        """Take a request's oldest unread token."""
-        token = generation.tokens.popleft()
-        if len(generation.tokens) == MAX_UNREAD_TOKENS - 1:
-            self._wake()
-        return token
+    def drain(self) -> list[SequenceState]:
+        """Give up all sequences, once no thread runs steps any more."""
+        self._reset()
+        sequences = [*self._scheduler.waiting, *self._incoming]
+        self._scheduler.waiting, self._incoming = [], deque()
+        self._stats = self._measure()
+        return sequences
 
     def stats(self) -> EngineStats:
-        """The figures after the latest step. It never blocks."""
         return self._stats._replace(waiting=self._stats.waiting + len(self._incoming))
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
-        """Run steps, or wait for another thread's, until a condition that they will bring about holds."""
-        me = threading.get_ident()
+        me, changed = threading.get_ident(), self._bell.changed
         while not is_done():
             try:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._stepping_thread in (None, me) or is_done())
+                with changed:
+                    changed.wait_for(lambda: self._stepping_thread in (None, me) or is_done())
                     if is_done():
                         return
                     self._stepping_thread = me
                 self._step()
             finally:
-                with self._changed:
+                with changed:
                     if self._stepping_thread == me:
                         self._stepping_thread = None
-                        self._changed.notify_all()
+                        changed.notify_all()
 
     def run_forever(self) -> None:
-        """Run steps whenever there is work, until `stop`. No other thread may run steps meanwhile."""
-        while not self._is_stopped:
-            self._has_news = False
+        bell = self._bell
+        while True:
+            bell.has_rung = False
+            if self._is_stopped:
+                return
             if not self._step():
-                with self._changed:
-                    self._changed.wait_for(lambda: self._has_news)
+                with bell.changed:
+                    bell.changed.wait_for(lambda: bell.has_rung)
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._wake()
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._has_news = True
-            self._changed.notify_all()
+        self._bell.ring()
 
     def _step(self) -> bool:
-        """Run one step, if there is work, and return whether there was."""
+        """Launch or finish a step, if there is work, and return whether there was."""
         scheduler, self.runner.is_in_program = self._scheduler, False
         try:
             self._update_queue()
-            if batch := scheduler.schedule(MAX_CHUNK, self._shared_rows):
-                self._run(batch)
+            try:
+                return self._launch_or_finish()
+            except ShoalError as error:
+                self._recover(error)
+                return True
         except BaseException as error:
             if self.runner.is_in_program:  # what was published before this step is still good
                 for sequence in list(scheduler.running):
@@ -146,74 +170,97 @@ class Engine:
             return True
         finally:
             self._stats = self._measure()
-        return bool(batch)
 
     def _update_queue(self) -> None:
-        scheduler, context = self._scheduler, self.runner.blocks.layout.capacity
-        if self._has_cancellations:
-            self._has_cancellations = False
+        scheduler = self._scheduler
+        if self._bell.has_cancellations:
+            self._bell.has_cancellations = False
             for sequence in [x for x in (*scheduler.running, *scheduler.waiting) if x.generation.is_over]:
                 self._end(sequence)
         while self._incoming:
-            generation = self._incoming[0]
-            if not generation.is_cancelled:
-                scheduler.waiting.append(sequence := SequenceState(generation, next(self._arrivals), context))
+            if not (sequence := self._incoming[0]).generation.is_cancelled:
+                scheduler.add(sequence)
                 if not sequence.is_scoring and (finish := sequence.limit_reached()):
                     self._end(sequence, finish)
             self._incoming.popleft()
 
-    def _run(self, batch: Sequence[Scheduled]) -> None:
-        started, sequences = time.perf_counter(), [each.sequence for each in batch]
-        only_decodes = all(sequence.is_decoding for sequence in sequences)
-        drafts = self.speculator.propose(sequences) if only_decodes else {}
-        chunks = [_chunk(sequence, count, drafts.get(sequence, ())) for sequence, count in batch]
-        if (logits := self._forward(sequences, chunks)) is None:
-            return
-        seconds, rows = time.perf_counter() - started, sum(len(chunk.tokens) for chunk in chunks)
-        ends = itertools.accumulate(chunk.keep for chunk in chunks)
-        accepted = 0
-        for sequence, chunk, end in zip(sequences, chunks, ends):
-            sequence.seconds += seconds
-            accepted += self._take_logits(sequence, logits[end - chunk.keep : end], drafts.get(sequence, ()))
-        self._totals["steps"] += 1
-        if only_decodes:
-            self.speculator.record_step(len(batch), rows, accepted, time.perf_counter() - started)
-            self._totals.update(draft_tokens=sum(map(len, drafts.values())), accepted_tokens=accepted)
-        elif rows >= _MIN_SHARED_ROWS:
-            affordable = int(_SHARED_STEP_SECONDS * rows / seconds) // PAGE_SIZE * PAGE_SIZE
-            self._shared_rows = min(max(affordable, _MIN_SHARED_ROWS), MAX_CHUNK)
-
-    def _forward(self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk]) -> Array | None:
-        """Run the model. If that fails, the step's sequences either start over or end with the error."""
-        try:
-            return self.runner.step(chunks)
-        except ShoalError as error:
+    def _launch_or_finish(self) -> bool:
+        flight = self._in_flight = deque(x for x in self._in_flight if any(y.is_current for y in x.parts))
+        if self._replan and (pipeline := self._replan(None)):
             self._reset()
-            try:
-                if self._recover is None:
-                    raise
-                self.runner.program = self._recover(error)
-            except ShoalError as cause:
-                for sequence in sequences:
-                    self._end(sequence, error=cause)
-            return None
+            self.runner.program = pipeline
+            return True
+        depth = self._launcher.depth
+        must_finish = len(flight) >= depth or (flight and self._launcher.is_ready(flight[0]))
+        if step := None if must_finish else self._launch(depth):
+            flight.append(step)
+        elif not flight:
+            return False
+        if depth == 1 or not step:
+            self._finish(flight.popleft())
+        return True
 
-    def _take_logits(self, sequence: SequenceState, logits: Array, draft: Sequence[int]) -> int:
-        """Give a sequence its rows of a step's logits, and return how many tokens of its draft were right."""
-        generation, length, finish = sequence.generation, len(sequence.tokens), None
-        error: Exception | None = None
+    def _launch(self, depth: int) -> Step | None:
+        started, scheduler = time.perf_counter(), self._scheduler
+        budget = MAX_CHUNK if depth == 1 else min(PIPELINED_CHUNK, MAX_CHUNK)
+        if batch := scheduler.schedule(budget, min(self._shared_rows, budget), depth):
+            sequences = [each.sequence for each in batch]
+            only_decodes = all(sequence.is_decoding for sequence in sequences)
+            drafts = self._speculator.propose(sequences) if only_decodes else {}
+            parts = [_part(sequence, count, drafts.get(sequence, ())) for sequence, count in batch]
+        elif self._in_flight and (guess := self._speculator.run_ahead(scheduler.running, depth)):
+            (sequence, tokens), only_decodes = guess, False
+            chunk, end = (
+                Chunk(sequence.cached, tokens, len(tokens)),
+                len(sequence.cached.tokens) + len(tokens),
+            )
+            parts = [Part(sequence, chunk, end, tokens[1:], False, True, sequence.epoch)]
+        else:
+            return None
+        step = self._launcher.launch(parts, started, only_decodes=only_decodes)
+        for part in parts:
+            self._totals["draft_tokens"] += len(part.draft) + part.is_ahead
+            if part.sequence.cached.checkpoint is None:
+                scheduler.publish(part.sequence)
+        return step
+
+    def _finish(self, step: Step) -> None:
+        results, now, accepted = self._launcher.collect(step), time.perf_counter(), 0
+        for part, result in zip(step.parts, results):
+            if part.is_current:
+                part.sequence.count_time(step.started, now)
+                accepted += self._take_result(part, result)
+        rows = sum(len(part.chunk.tokens) for part in step.parts)
+        self._totals["steps"] += 1
+        self._totals["accepted_tokens"] += accepted
+        self.speed.record(rows, step.compute_seconds)
+        if step.only_decodes:
+            self._speculator.record_step(len(step.parts), rows, accepted, time.perf_counter() - step.started)
+        elif rows >= _MIN_SHARED_ROWS:
+            affordable = int(_SHARED_STEP_SECONDS * rows / step.compute_seconds) // PAGE_SIZE * PAGE_SIZE
+            self._shared_rows = max(affordable, _MIN_SHARED_ROWS)
+
+    def _take_result(self, part: Part, result: Array | Picked) -> int:
+        """Give a sequence its part of a step's results, and return how many guessed tokens were right."""
+        sequence, finish, error = part.sequence, None, None
+        generation, length, prompt_length = (
+            sequence.generation,
+            len(sequence.tokens),
+            len(sequence.request.prompt),
+        )
+        generation.prefilled_tokens = min(part.end, prompt_length)
         try:
-            if sequence.is_scoring:
-                sequence.score(logits)
-                logits = logits[-1:]
-            if len(sequence.cached.tokens) >= length:
-                finish = sequence.sample(logits, draft)
+            if isinstance(result, Picked):
+                finish = sequence.append(sequence.follow(result))
+            else:
+                if part.is_scored:
+                    sequence.score(result, part.end)
+                if part.end >= length:
+                    finish = sequence.append(sequence.sample(result[-1 - len(part.draft) :], part.draft))
         except Exception as raised:  # such as a grammar that is too complex: the other requests go on
             error = raised
-        generated, prompt_length = len(sequence.tokens) - length, len(sequence.request.prompt)
-        self.runner.blocks.rewind(sequence.cached, length + max(generated - 1, 0))
-        self._scheduler.publish(sequence)
-        generation.prefilled_tokens = min(len(sequence.cached.tokens), prompt_length)
+        generated = len(sequence.tokens) - length
+        self._scheduler.settle(sequence, part.end)
         self._totals["generated_tokens"] += generated
         if length == prompt_length and (generated or finish):
             self._totals.update(prompt_tokens=length, cached_tokens=generation.cached_tokens)
@@ -221,21 +268,30 @@ class Engine:
             self._end(sequence, finish, error)
         elif generated and generation.on_update:
             generation.on_update()
-        return max(generated - 1, 0)
+        return max(generated - 1, 0) + part.is_ahead
+
+    def _recover(self, error: ShoalError) -> None:
+        """After a step has failed, its sequences start over on a new placement, or end with the error."""
+        affected = list(self._scheduler.running)
+        self._reset()
+        try:
+            if self._replan is None:
+                raise error
+            self.runner.program = self._replan(error) or self.runner.program
+        except ShoalError as cause:
+            for sequence in affected or list(self._scheduler.waiting):
+                self._end(sequence, error=cause)
 
     def _end(
         self, sequence: SequenceState, finish: Finish | None = None, error: Exception | None = None
     ) -> None:
         self._scheduler.remove(sequence)
-        self.speculator.forget(sequence)
-        generation = sequence.generation
-        generation.finish, generation.error = finish, error
-        if generation.on_update and not generation.is_cancelled:
-            generation.on_update()
+        self._speculator.forget(sequence)
+        sequence.generation.end(finish, error)
 
     def _reset(self) -> None:
         self._scheduler.reset()
-        self.speculator.reset()
+        self._speculator.reset()
 
     def _measure(self) -> EngineStats:
         scheduler, pools = self._scheduler, self.runner.blocks.pools.values()
@@ -244,7 +300,8 @@ class Engine:
         return EngineStats(*load, cached, **self._totals, preemptions=scheduler.preemptions)
 
 
-def _chunk(sequence: SequenceState, count: int, draft: Sequence[int]) -> Chunk:
-    done = len(sequence.cached.tokens)
-    keep = count if sequence.is_scoring else (count == sequence.pending) + len(draft)
-    return Chunk(sequence.cached, [*sequence.tokens[done : done + count], *draft], keep)
+def _part(sequence: SequenceState, count: int, draft: Sequence[int]) -> Part:
+    done, is_scored = len(sequence.cached.tokens), sequence.is_scoring
+    keep = count if is_scored else (count == sequence.pending) + len(draft)
+    chunk = Chunk(sequence.cached, [*sequence.tokens[done : done + count], *draft], keep)
+    return Part(sequence, chunk, done + len(chunk.tokens), draft, is_scored, False, sequence.epoch)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from shoal import progress
 from shoal.ir import Array
-from shoal.llm.argument_checks import require_count
 from shoal.llm.completion import Completion, Delta
-from shoal.llm.engine import Engine
+from shoal.llm.engine import TokenSource
 from shoal.llm.prompts import Prompt, PromptEncoder, require_tokens
 from shoal.llm.request import Request, Token
-from shoal.llm.sampling import SamplingParams, log_probabilities
 from shoal.llm.tokenizer.detokenizer import Detokenizer, stop_strings
+from shoal.sampling.argument_checks import require_count
+from shoal.sampling.sampler import SamplingParams, log_probabilities
 from shoal.session import Session
+
+if TYPE_CHECKING:
+    from shoal.mesh.bootstrap.init_group import Invitation
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,13 @@ class CompletionOptions:
 class TextGenerator:
     """Makes completions of the prompts that `prompts` encodes. Threads may share it."""
 
-    def __init__(self, prompts: PromptEncoder, engine: Engine, session: Session) -> None:
+    def __init__(self, prompts: PromptEncoder, engine: TokenSource, session: Session) -> None:
         self.name, self.checkpoint, self.context = prompts.name, prompts.checkpoint, prompts.context
         self.prompts, self.engine, self.session = prompts, engine, session
+        self.mesh_report: Callable[[], dict[str, Any]] | None = None
+        """On a mesh, this describes the nodes and how they share the model."""
+        self.invitation: Invitation | None = None
+        """On a mesh that nodes can join, how they do."""
 
     def complete(self, prompt: Prompt, options: CompletionOptions, *, as_text: bool = True) -> Completion:
         """Validate a request, and return it unstarted. One prompt may have several completions.

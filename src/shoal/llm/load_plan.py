@@ -10,9 +10,9 @@ from shoal.formats.file_io import error_context
 from shoal.formats.quantization_mixes import Mix, choose_types, find_mix
 from shoal.formats.weight_conversion import FLOAT_TYPES
 from shoal.ir.block_formats import BLOCK_FORMATS
-from shoal.llm.argument_checks import require_count
 from shoal.llm.checkpoint import ModelCheckpoint, read
 from shoal.nn.cache import KV_DTYPES
+from shoal.sampling.argument_checks import require_count
 
 DEFAULT_CONTEXT = 8192
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.backends import device_traits
 from shoal.errors import ShoalError
@@ -15,7 +16,7 @@ from shoal.ir import DType, Graph
 from shoal.llm import quantized_cache
 from shoal.llm.block_manager import BlockManager
 from shoal.llm.checkpoint import ModelCheckpoint
-from shoal.llm.engine import Engine
+from shoal.llm.engine import Engine, Replan
 from shoal.llm.generator import TextGenerator
 from shoal.llm.load_plan import LoadPlan, conversions, prepare, prepare_draft
 from shoal.llm.memory_budget import CacheSize, ServingLimits, choose_cache_size, require_fit
@@ -25,13 +26,13 @@ from shoal.llm.runner import ModelRunner
 from shoal.llm.speculation.draft_model import DraftModel
 from shoal.llm.speculation.speculator import Speculator
 from shoal.models.params import placeholder_weight
-from shoal.nn.cache import step_sizes
+from shoal.nn.cache import CacheLayout, step_sizes
 from shoal.runtime.program import Program
 from shoal.session import Session
 from shoal.system import format_bytes
 
 if TYPE_CHECKING:
-    from shoal.mesh import Mesh
+    from shoal.mesh import Mesh, Pipeline
 
 _TYPICAL_PAST = 256
 """The number of tokens already in the KV cache that the planner assumes for a decode step."""
@@ -86,51 +87,105 @@ def start_engine(
             require_fit(prepared)
         is_lazy = mesh is None and device_traits(session.device).is_host
         size = choose_cache_size(prepared, serving, is_lazy=is_lazy)
-    checkpoint, graph, blocks = _build_step(prepared, size, session)
-    sizes, recover = step_sizes(**typical_step(prepared.capacity)), None
+    builder = EngineBuilder(prepared, draft, size, session, speculate)
     if mesh is None:
-        runner = ModelRunner(_compile(graph, sizes, session), blocks)
-    else:
-        from shoal.mesh.parallel.apply_placement import replan_after_loss
+        engine = builder.engine(session.compile(builder.step.graph, builder.step.sizes))
+        builder.drop_weights()
+        return TextGenerator(builder.prompts, engine, session)
+    from shoal.llm.mesh_serving import report
+    from shoal.mesh.parallel.apply_placement import Replanner
 
-        recover = functools.partial(replan_after_loss, mesh.client, graph, sizes, placement)
-        runner = ModelRunner(mesh.compile(graph, sizes, placement=placement), blocks)
-    draft_model = draft and _start_draft_model(draft, checkpoint, size, session)
-    engine = Engine(runner, size.max_running, Speculator(blocks, draft_model, speculate), recover)
-    return TextGenerator(PromptEncoder(prepared.name, checkpoint, prepared.capacity), engine, session)
-
-
-def _build_step(
-    prepared: LoadPlan, size: CacheSize, session: Session
-) -> tuple[ModelCheckpoint, Graph, BlockManager]:
-    """Convert the weights that need it, and return them with the graph of a step and its cache's manager."""
-    name, checkpoint, capacity, _, kv_dtype = prepared
-    with error_context(f"cannot load {name}"):
-        if types := conversions(prepared):
-            _warn_of_repacking(checkpoint.weights, types)
-            converted = quantized_cache.converted(checkpoint.weights, types, session.threads)
-            checkpoint = checkpoint._replace(weights=checkpoint.weights | converted)
-    model = checkpoint.architecture
-    graph, layout = model.step(checkpoint.weights, capacity, kv_dtype, size.sequences, size.tokens)
-    return checkpoint, graph, BlockManager(layout, frugal=size.is_frugal)
+    mesh.client.model_name = _title(prepared)
+    replanner = Replanner(mesh.client, builder.step.graph, builder.step.sizes, placement)
+    generator = TextGenerator(builder.prompts, builder.engine(replanner.pipeline, replanner), session)
+    generator.mesh_report = lambda: report.of_pipeline(mesh.client, replanner.pipeline)
+    return generator
 
 
-def _compile(graph: Graph, sizes: Mapping[str, int], session: Session) -> Program:
-    program = session.compile(graph, sizes)
-    graph.arrays = {}  # the graph has reference cycles, so it would keep the weights after `del model`
-    return program
+@contextlib.contextmanager
+def serve_on_mesh(
+    prepared: LoadPlan,
+    mesh: Mesh,
+    placement: str,
+    draft: LoadPlan | None,
+    serving: ServingLimits,
+    speculate: bool,
+) -> Iterator[TextGenerator]:
+    """Keep a model placed on whichever nodes a ZeroMQ mesh has, until the block ends."""
+    from shoal.llm.mesh_serving import report
+    from shoal.llm.mesh_serving.router import Router
+    from shoal.llm.mesh_serving.supervisor import Supervisor
+
+    size = choose_cache_size(prepared, serving, is_lazy=False)
+    builder = EngineBuilder(prepared, draft, size, mesh.session, speculate)
+    mesh.client.model_name, router = _title(prepared), Router(size.max_running, prepared.capacity)
+    supervisor = Supervisor(
+        mesh.client, builder.step.graph, builder.step.sizes, placement, router, builder.engine
+    )
+    generator = TextGenerator(builder.prompts, router, mesh.session)
+    generator.mesh_report, generator.invitation = lambda: report.of_supervisor(supervisor), mesh.invitation
+    with supervisor.running():
+        yield generator
 
 
-def _start_draft_model(
-    draft: LoadPlan, main: ModelCheckpoint, size: CacheSize, session: Session
-) -> DraftModel:
-    with error_context(f"cannot load {draft.name}"):
-        require_fit(draft)
-    checkpoint, graph, blocks = _build_step(draft, size, session)
-    runner = ModelRunner(_compile(graph, step_sizes(**typical_step(draft.capacity)), session), blocks)
-    draft_bytes, main_bytes = (x.architecture.bytes_per_token(x.weights) for x in (checkpoint, main))
-    vocabulary = min(x.architecture.vocab_size for x in (checkpoint, main))
-    return DraftModel(runner, vocabulary, draft_bytes / main_bytes)
+class _Step(NamedTuple):
+    """A model with its weights converted, and the graph of its step."""
+
+    checkpoint: ModelCheckpoint
+    graph: Graph
+    layout: CacheLayout
+    sizes: dict[str, int]
+    """The dynamic sizes to optimise for."""
+
+
+class EngineBuilder:
+    """Builds the graphs of a model and its draft model, and then an engine for each program of the model."""
+
+    def __init__(
+        self, prepared: LoadPlan, draft: LoadPlan | None, size: CacheSize, session: Session, speculate: bool
+    ) -> None:
+        self._size, self._session, self._speculate = size, session, speculate
+        if draft:
+            with error_context(f"cannot load {draft.name}"):
+                require_fit(draft)
+        self.step, self._draft = self._build(prepared), self._build(draft) if draft else None
+        self.prompts = PromptEncoder(prepared.name, self.step.checkpoint, prepared.capacity)
+
+    def engine(self, program: Program | Pipeline, replan: Replan | None = None) -> Engine:
+        runner, draft_model = self._runner(program, self.step), None
+        if draft := self._draft:
+            models = [each.checkpoint for each in (draft, self.step)]
+            draft_bytes, main_bytes = (x.architecture.bytes_per_token(x.weights) for x in models)
+            vocabulary = min(x.architecture.vocab_size for x in models)
+            draft_runner = self._runner(self._session.compile(draft.graph, draft.sizes), draft)
+            draft_model = DraftModel(draft_runner, vocabulary, draft_bytes / main_bytes)
+        return Engine(
+            runner, self._size.max_running, Speculator(runner.blocks, draft_model, self._speculate), replan
+        )
+
+    def drop_weights(self) -> None:
+        """A graph has reference cycles, so it would keep its weights after `del model`."""
+        for step in filter(None, (self.step, self._draft)):
+            step.graph.arrays = {}
+
+    def _runner(self, program: Program | Pipeline, step: _Step) -> ModelRunner:
+        return ModelRunner(program, BlockManager(step.layout, frugal=self._size.is_frugal))
+
+    def _build(self, prepared: LoadPlan) -> _Step:
+        name, checkpoint, capacity, _, kv_dtype = prepared
+        with error_context(f"cannot load {name}"):
+            if types := conversions(prepared):
+                _warn_of_repacking(checkpoint.weights, types)
+                converted = quantized_cache.converted(checkpoint.weights, types, self._session.threads)
+                checkpoint = checkpoint._replace(weights=checkpoint.weights | converted)
+        model, size = checkpoint.architecture, self._size
+        graph, layout = model.step(checkpoint.weights, capacity, kv_dtype, size.sequences, size.tokens)
+        return _Step(checkpoint, graph, layout, step_sizes(**typical_step(capacity)))
+
+
+def _title(prepared: LoadPlan) -> str:
+    """A model's name without the folders that it is in, which are not the nodes' business."""
+    return PurePath(prepared.name).name
 
 
 def outline(

@@ -13,11 +13,12 @@ from shoal.errors import ShoalError
 from shoal.ir import Array, DType
 from shoal.llm.chat.reply import ReplyParser, ReplyPart, assistant_message
 from shoal.llm.completion import Completion
+from shoal.llm.engine import Engine
 from shoal.llm.generator import CompletionOptions, TextGenerator
 from shoal.llm.prompts import Chat, Prompt
 from shoal.llm.request import Request, Usage
-from shoal.llm.sampling import SamplingParams
 from shoal.runtime.program import Program
+from shoal.sampling.sampler import SamplingParams
 from shoal.system import require_memory
 
 if TYPE_CHECKING:
@@ -91,7 +92,9 @@ class Model:
     @property
     def program(self) -> Program | Pipeline:
         """The compiled program. On a mesh, it is replaced by a new one after a rank is lost."""
-        return self._generator.engine.runner.program
+        engine = self._generator.engine
+        assert isinstance(engine, Engine)
+        return engine.runner.program
 
     def logits(self, token_ids: Sequence[int] | Array) -> Array:
         """The float32 logits, of shape [len(token_ids), vocabulary].

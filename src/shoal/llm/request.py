@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,12 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.llm.sampling import SamplingParams
+from shoal.sampling.sampler import SamplingParams
 
 Finish: TypeAlias = Literal["end", "stop", "max_tokens", "context"]
+
+MAX_UNREAD_TOKENS = 64
+"""A request is paused while this many of its tokens wait for their consumer."""
 
 
 class Constraint(Protocol):
@@ -82,6 +86,19 @@ class Usage:
     """How many of the `decode_steps` took no forward pass of their own, because a draft was right."""
 
 
+class Doorbell:
+    """How requests wake their engine. Any thread may ring it, as may a finalizer."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.has_rung = self.has_cancellations = False
+
+    def ring(self) -> None:
+        with self.changed:
+            self.has_rung = True
+            self.changed.notify_all()
+
+
 class Generation:
     """A request in the engine. The engine appends to `tokens`, and one consumer takes them from the left.
 
@@ -97,10 +114,32 @@ class Generation:
         self.finish: Finish | None = None
         self.error: BaseException | None = None
         self.is_cancelled = False
+        self.bell: Doorbell | None = None
+        """The bell of the engine that has the request. The engine itself would make a reference cycle."""
 
     @property
     def is_over(self) -> bool:
         return self.finish is not None or self.error is not None or self.is_cancelled
+
+    def take(self) -> Token:
+        """Take the oldest unread token."""
+        token = self.tokens.popleft()
+        if len(self.tokens) == MAX_UNREAD_TOKENS - 1 and self.bell:
+            self.bell.ring()
+        return token
+
+    def cancel(self) -> None:
+        """End the request. The engine's next step frees its pages."""
+        if not self.is_over:
+            self.is_cancelled = True
+            if bell := self.bell:
+                bell.has_cancellations = True
+                bell.ring()
+
+    def end(self, finish: Finish | None = None, error: Exception | None = None) -> None:
+        self.finish, self.error = finish, error
+        if self.on_update and not self.is_cancelled:
+            self.on_update()
 
 
 class UnavailableError(ShoalError):

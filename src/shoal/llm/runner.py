@@ -38,10 +38,14 @@ class ModelRunner:
         ask for, in order, as [rows, vocabulary]. Room for the chunks must have been reserved."""
         self.is_in_program = True
         (logits,) = self.program.run(step_inputs(chunks))
+        self.advance(chunks)
+        return logits
+
+    def advance(self, chunks: Sequence[Chunk]) -> None:
+        """Record that the program has taken a step."""
         self.is_in_program = False
         for sequence, tokens, _ in chunks:
             self.blocks.advance(sequence, tokens)
-        return logits
 
 
 def step_inputs(chunks: Sequence[Chunk]) -> dict[str, Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,12 +40,21 @@ class Scheduler:
         """The sequences that hold pages. Both lists are in order of arrival."""
         self._shortest_first = False
 
-    def schedule(self, budget: int, shared_budget: int) -> list[Scheduled]:
-        """Plan a step of at most `budget` tokens of prompts, or `shared_budget` rows if any are decoding."""
+    def add(self, sequence: SequenceState) -> None:
+        bisect.insort(self.waiting, sequence, key=_arrival)
+
+    def schedule(self, budget: int, shared_budget: int, micro_batches: int = 1) -> list[Scheduled]:
+        """Plan a step of at most `budget` tokens of prompts, or `shared_budget` rows if any are decoding.
+
+        It takes one micro-batch of the decodes, among those that are not waiting for an earlier step.
+        """
         batch: dict[SequenceState, int] = {}
         active = [x for x in self.running if not x.is_paused][: self.max_running]
-        for sequence in active:
-            if sequence.is_decoding and self._reserve(sequence, sequence.pending, batch):
+        decoding = [x for x in active if x.is_decoding]
+        size = math.ceil(len(decoding) / micro_batches)
+        for sequence in decoding:
+            is_due = sequence.is_running and sequence.pending > 0 and len(batch) < size
+            if is_due and self._reserve(sequence, sequence.pending, batch):
                 batch[sequence] = sequence.pending
         prefills = [x for x in active if x.is_running and not x.is_decoding]
         if prefills or self.waiting:
@@ -57,6 +67,20 @@ class Scheduler:
         if sequence.request.use_prefix_cache:
             self.blocks.publish(sequence.cached, snapshot=len(sequence.cached.tokens) in sequence.snapshots)
 
+    def settle(self, sequence: SequenceState, end: int) -> None:
+        """Drop the wrong guesses from the cache, now that the step that ended at `end` has been sampled.
+
+        A later step that is in flight stands if it began with the token that has just been sampled.
+        """
+        cached, length = sequence.cached, len(sequence.tokens)
+        if cached.checkpoint is None or end < cached.checkpoint.length:
+            return
+        if length == end + 1 <= len(cached.tokens) and cached.tokens[end] == sequence.tokens[end]:
+            return
+        sequence.epoch += 1
+        self.blocks.rewind(cached, max(length - 1, cached.checkpoint.length))
+        self.publish(sequence)
+
     def remove(self, sequence: SequenceState) -> None:
         if sequence.is_running:
             self._close(sequence, keep=sequence.request.use_prefix_cache)
@@ -66,13 +90,13 @@ class Scheduler:
     def requeue(self, sequence: SequenceState, *, keep: bool) -> None:
         """Take a running sequence's pages away. With `keep`, their contents stay in the prefix cache."""
         self._close(sequence, keep=keep)
-        bisect.insort(self.waiting, sequence, key=_arrival)
+        self.add(sequence)
 
     def reset(self) -> None:
         """Empty the cache, whose contents or records cannot be trusted. All sequences start over."""
         self.waiting, self.running = sorted({*self.waiting, *self.running}, key=_arrival), []
         for sequence in self.waiting:
-            sequence.is_running = False
+            sequence.suspend()
         self.blocks.clear()
 
     def _add_prefills(
@@ -141,10 +165,12 @@ class Scheduler:
 
     def _close(self, sequence: SequenceState, *, keep: bool) -> None:
         if keep:
+            if checkpoint := sequence.cached.checkpoint:  # drafts are in flight
+                self.blocks.rewind(sequence.cached, max(len(sequence.tokens) - 1, checkpoint.length))
             self.blocks.publish(sequence.cached, snapshot=True)
         self.blocks.close(sequence.cached)
         self.running.remove(sequence)
-        sequence.is_running = False
+        sequence.suspend()
 
 
 def _arrival(sequence: SequenceState) -> int:

@@ -30,6 +30,10 @@ from shoal.system import trim_heap, usable_cores
 from shoal.train.argument_checks import checked_int
 from shoal.train.trainer import Metrics
 
+MAX_ELASTIC_WORLD = 256
+ELASTIC: Any = object()
+"""As the `world` of `connect`, this starts with rank 0 alone, and lets nodes come and go."""
+
 
 class Mesh:
     """The coordinator's handle on a mesh, as returned by `connect`.
@@ -37,8 +41,10 @@ class Mesh:
     Closing the mesh, or leaving its `with` block, frees the nodes to join another coordinator.
     """
 
-    def __init__(self, client: WorkerClient, cleanup: contextlib.ExitStack) -> None:
-        self.client, self._cleanup = client, cleanup
+    def __init__(
+        self, client: WorkerClient, cleanup: contextlib.ExitStack, invitation: init_group.Invitation | None
+    ) -> None:
+        self.client, self._cleanup, self.invitation = client, cleanup, invitation
         self.engine, self.world = client.group.engine, client.group.world
         self.session = client.resources.session
 
@@ -49,7 +55,7 @@ class Mesh:
         The first access asks the nodes to list their devices, which is slow.
         """
         self.client.list_devices()
-        return self.client.nodes
+        return [node for _, node in sorted(self.client.nodes.items())]
 
     def compile(
         self,
@@ -106,14 +112,20 @@ def connect(
     browser: bool = False,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
+    memory: int | None = None,
 ) -> Mesh:
     """Become the coordinator (rank 0) of a mesh of `world` ranks, blocking until the others have joined.
 
     `local` starts the other ranks as child processes. `browser` lets browser tabs join too, and together with
-    `local` reserves the last rank for a tab. `say` receives status messages.
+    `local` reserves the last rank for a tab. `say` receives status messages. `memory` limits the bytes that a
+    placement may use on this rank.
 
     Under MPI only rank 0 returns. The other ranks serve it from within this call, and exit when it closes.
     """
+    is_elastic = world is ELASTIC
+    world = MAX_ELASTIC_WORLD if is_elastic else world
+    if memory is not None:
+        checked_int("connect", "memory", memory, 1)
     on_mpi = init_group.select_engine("zmq" if local and engine is None else engine) == "mpi"
     init_group.check_wait(wait)
     if local and (on_mpi or peers):
@@ -128,7 +140,7 @@ def connect(
         gateway = functools.partial(port_mux.PortMux, tls)
     if local and threads is None:
         threads = max(usable_cores() // checked_int("connect", "world", world, 1), 1)
-    log, resources = say or terminal.log, NodeResources(Session(device, threads), shares=None)
+    log, resources = say or terminal.log, NodeResources(Session(device, threads), None, memory=memory)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(trim_heap)
         nodes, join_log = None, terminal.null_log if local and not browser else log
@@ -136,13 +148,16 @@ def connect(
             nodes = LocalNodes([f"--device={device}", f"--threads={threads}", "--share=.", "--share=/"])
             cleanup.callback(nodes.close)
             listen, token = listen or "127.0.0.1:0", auth.new_token()
-        server = init_group.RendezvousServer(world, addresses, listen, token, wait, join_log, gateway)
+        server = init_group.RendezvousServer(
+            world, addresses, listen, token, wait, join_log, gateway, is_elastic
+        )
         group = init_group.mpi_group(world) if on_mpi else server.gather(nodes)
         if group.rank:
             serve(group, resources, terminal.null_log)
             sys.exit(0)
         client = WorkerClient(cleanup.enter_context(group), resources, log, local=local)
-        return Mesh(client, cleanup.pop_all())
+        group.max_world = MAX_ELASTIC_WORLD * is_elastic
+        return Mesh(client, cleanup.pop_all(), server.invitation)
 
 
 def check_browser_options(browser: bool, cert: PathLike | None, key: PathLike | None, *, star: bool) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import itertools
 import time
 
@@ -11,7 +10,7 @@ from shoal.mesh.bootstrap.init_group import RendezvousClient
 from shoal.mesh.collectives.process_group import ProcessGroup, describe_error
 from shoal.mesh.control.node_resources import NodeResources
 from shoal.mesh.worker import Worker
-from shoal.system import trim_heap
+from shoal.system import free_unused_memory
 from shoal.terminal import LogFn, deduplicated
 
 _RETRY_SECONDS = 1.0
@@ -34,9 +33,7 @@ def serve_forever(rendezvous: RendezvousClient, resources: NodeResources) -> Non
             serve(_join_with_retry(joiner, quiet=served > 0), resources, rendezvous.log)
         except Exception as error:
             rendezvous.log(f"error: {describe_error(error)}")
-        # Graphs are reference cycles that hold constants, and an idle node would never run a GC by itself.
-        gc.collect()
-        trim_heap()
+        free_unused_memory()
 
 
 def _join_with_retry(rendezvous: RendezvousClient, *, quiet: bool) -> ProcessGroup:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from shoal.errors import ShoalError
 from shoal.formats import shoal_file
@@ -16,18 +17,30 @@ from shoal.mesh.parallel.replica import Replica
 from shoal.mesh.parallel.shard_runner import ShardRunner
 from shoal.mesh.parallel.stage_runner import StageRunner
 from shoal.mesh.transport import messages as m
-from shoal.system import format_bytes
+from shoal.system import format_bytes, free_unused_memory
 from shoal.system.shared_memory import SharedMemory
-from shoal.terminal import LogFn
+from shoal.terminal import LogFn, escape
 
 _REQUESTS = (
-    *(m.Activations, m.RunRequest, m.GetNodeInfo, m.ListDevices, m.Ping, m.GraphOffer, m.PushTensors),
+    *(
+        m.Activations,
+        m.RunRequest,
+        m.UnloadStage,
+        m.GetNodeInfo,
+        m.ListDevices,
+        m.Ping,
+        m.GraphOffer,
+        m.PushTensors,
+    ),
     *(m.CreateSharedMemory, m.MemoryHandle, m.LoadStage, m.TimeAllReduce, m.LoadJob, m.StartTraining),
 )
 
 
 class Worker:
-    """Serves one coordinator's requests. A request that fails gets an `ErrorReply`, and serving continues."""
+    """Serves one coordinator's requests. A request that fails gets an `ErrorReply`, and serving continues.
+
+    While it holds stages, a second thread receives and compiles the next one, so that their runs go on.
+    """
 
     def __init__(self, group: ProcessGroup, resources: NodeResources, log: LogFn) -> None:
         self._group, self._node, self._log = group, resources, log
@@ -36,27 +49,51 @@ class Worker:
         self._uri_weights: m.TensorDict = {}
         """The weights of the accepted graph offer that this worker loaded from its shared folders."""
         self._received_bytes = 0
-        self._stage: StageRunner | None = None
+        self._stages: dict[int, StageRunner] = {}
+        """The stage of each pipeline, by the pipeline's id."""
+        self._loader = ThreadPoolExecutor(1, "shoal loader")
+        self._loading: Future[None] | None = None
         self._shm: SharedMemory | None = None
         self._replica: Replica | None = None
 
     def serve(self) -> None:
         """Handle requests until the coordinator closes the mesh."""
-        with contextlib.suppress(RankLeftError):
-            while True:
-                try:
-                    self._handle(*self._group.recv_bytes(m.Channel.REQUEST))
-                except RankLostError as error:
-                    self._log(f"The mesh continues, although {error}")
+        try:
+            with contextlib.suppress(RankLeftError):
+                while True:
+                    try:
+                        self._handle(*self._group.recv_bytes(m.Channel.REQUEST))
+                    except RankLostError as error:
+                        self._log(f"The mesh continues, although {error}")
+        finally:
+            self._loader.shutdown(cancel_futures=True)
 
     def _handle(self, sender: int, message: memoryview) -> None:
-        """Decode one request and carry it out. Every request except a run of the stage gets a reply."""
+        """Run a stage at once, or carry out another request after those before it."""
+        request: m.WireMessage | ShoalError
         try:
             request, tensors = m.unpack(message, *_REQUESTS)
-            if isinstance(request, m.Activations | m.RunRequest):
-                return self._run(sender, request, tensors)
-            if sender != 0:
-                raise ShoalError("only the coordinator makes requests")
+        except ShoalError as error:
+            request, tensors = error, {}
+        if isinstance(request, m.Activations | m.RunRequest):
+            return self._run(sender, request, tensors)
+        if sender != 0:
+            request = ShoalError("only the coordinator makes requests")
+        # Training and all-reduces receive messages of their own, and MPI takes calls from one thread.
+        can_overlap = self._node.loads_in_background and self._group.engine == "zmq"
+        if self._stages and can_overlap and not isinstance(request, m.StartTraining | m.TimeAllReduce):
+            self._loading = self._loader.submit(self._answer, sender, request, tensors)
+            return
+        if self._loading:
+            self._loading.result()
+        self._answer(sender, request, tensors)
+
+    def _answer(self, sender: int, request: m.WireMessage | ShoalError, tensors: m.TensorDict) -> None:
+        if isinstance(request, m.UnloadStage):
+            return self._unload(request.pipeline_id)
+        try:
+            if isinstance(request, ShoalError):
+                raise request
             reply = self._execute(request, tensors)
         except Exception as error:
             reply = m.ErrorReply(describe_error(error))
@@ -135,25 +172,28 @@ class Worker:
     def _load_stage(self, offer: m.GraphOffer, request: m.LoadStage) -> None:
         if request.next_rank == self._group.rank or not 0 <= request.next_rank < self._group.world:
             raise ShoalError(f"a stage cannot pass its results to rank {request.next_rank}")
-        self._stage = None
         graph = self._node.stage or self._deserialize(offer, request.graph)
         session = self._node.session_for(offer.device)
-        self._stage = StageRunner(self._group, session, graph, request, self._shm)
+        self._stages[request.pipeline_id] = StageRunner(self._group, session, graph, request, self._shm)
+        self._offer, self._shm, self._uri_weights = None, None, {}
+        self._cache.release()
         size, received = format_bytes(total_bytes(graph.arrays)), format_bytes(self._received_bytes)
-        self._log(f"Serving {graph.name!r}: {size} of weights, after receiving {received}")
+        title = escape(offer.title) or repr(graph.name)
+        self._log(f"Serving {title}: {size} of weights, after receiving {received}")
+
+    def _unload(self, pipeline_id: int) -> None:
+        if self._stages.pop(pipeline_id, None):
+            free_unused_memory()
 
     def _run(self, sender: int, request: m.Activations | m.RunRequest, tensors: m.TensorDict) -> None:
-        """Run the loaded stage or shard, unless the request is for a stale pipeline.
+        """Run a stage or shard, unless its pipeline has been unloaded.
 
-        A lost rank invalidates the pipeline. The notice of the loss can overtake a run that the coordinator
-        had already sent, and such a run is dropped.
+        Any loss invalidates a shard. The notice of a loss can overtake a run that the coordinator had already
+        sent, and such a run is dropped.
         """
-        if not (stage := self._stage):
+        if not (stage := self._stages.get(request.pipeline_id)):
             return
-        if stage.pipeline_id < request.pipeline_id:
-            # A newer pipeline has no stage on this rank, so free the old stage's memory.
-            self._stage, self._shm, self._uri_weights, self._cache = None, None, {}, WeightCache()
-        if (stage.pipeline_id, stage.num_lost) != (request.pipeline_id, len(self._group.lost)):
+        if isinstance(stage.program, ShardRunner) and stage.losses != sum(self._group.losses):
             return
         if isinstance(request, m.Activations):
             self._forward(stage, request, tensors)
@@ -163,7 +203,8 @@ class Worker:
     def _forward(self, stage: StageRunner, request: m.Activations, tensors: m.TensorDict) -> None:
         """Run the stage, and send its outputs or its error to the next stage or to the coordinator."""
         try:
-            message = m.pack(request, {} if request.error else stage.run(tensors))
+            outputs = {} if request.error else stage.process(request, tensors)
+            message = m.pack(request, outputs)
         except Exception as error:
             request.error = f"{self._group.name_of(self._group.rank)}: {describe_error(error)}"
             message = m.pack(request)

@@ -19,6 +19,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shoal.errors import ShoalError
+from shoal.llm.request import UnavailableError
 from shoal.serve import mesh_status
 from shoal.serve.access import Access, Guard
 from shoal.serve.answer import respond
@@ -41,6 +42,8 @@ _PAGE_HEADERS = {
 
 
 async def _health(service: Service, request: Request) -> Response:
+    if (describe := service.generator.mesh_report) and not (mesh := describe())["available"]:
+        raise UnavailableError(mesh["reason"] or "the model is being loaded")
     return json_response({"status": "ok"})
 
 

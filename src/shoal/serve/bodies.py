@@ -15,11 +15,7 @@ from shoal.serve.errors import ApiError, unsupported
 
 MAX_BODY_BYTES = 8 << 20
 MAX_NESTING = 128
-MAX_CONTAINERS = 1 << 16
-"""The most arrays and objects in a body. Millions would fit in it, and decoding them stops every thread."""
 BODY_TIMEOUT_SECONDS = 60.0
-
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 Json: TypeAlias = dict[str, Any]
 TextInputs: TypeAlias = str | list[str | int | list[int]]
@@ -101,13 +97,7 @@ def _check_size(size: int) -> None:
         raise ApiError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
 
 
-def _has_too_many_brackets(data: bytes | bytearray) -> bool:
-    return data.count(b"[") + data.count(b"{") > MAX_CONTAINERS
-
-
 def _decode(data: bytearray) -> Json:
-    if _has_too_many_brackets(data) and _has_too_many_brackets(_JSON_STRING.sub(b"", data)):
-        raise ApiError(f"the body has more than the limit of {MAX_CONTAINERS} arrays and objects")
     too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
     try:
         fields = msgspec.json.decode(data, type=Json)

@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal.llm.engine import Engine
+from shoal.llm.engine import TokenSource
 
 _GAUGES = {
     "running": ("shoal_sequences_running", "Sequences in the engine's batch."),
@@ -40,7 +40,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
+    def __init__(self, engine: TokenSource, in_flight: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(engine))
         ProcessCollector(registry=registry)
@@ -84,7 +84,7 @@ class CountResponses:
 class _EngineCollector(Collector):
     """Reports the engine's counts since the server began, which leaves out the warm-up."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: TokenSource) -> None:
         self._engine, self._initial = engine, engine.stats()._asdict()
 
     def collect(self) -> Iterator[Metric]:

@@ -11,13 +11,12 @@ import msgspec
 from shoal.llm.completion import Completion
 from shoal.llm.generator import CompletionOptions
 from shoal.llm.prompts import Prompt
-from shoal.llm.sampling import SamplingParams
+from shoal.sampling.sampler import SamplingParams
 from shoal.serve.bodies import Body, Json
 from shoal.serve.service import Service
 
 MAX_N = 16
 MAX_TOP_LOGPROBS = 20
-MAX_BIASED_TOKENS = 4096
 MAX_STOPS, MAX_STOP_CHARS = 64, 256
 
 N: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_N)]
@@ -59,7 +58,7 @@ class GenerationBody(Body, kw_only=True):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=MAX_BIASED_TOKENS)] | None = None
+    logit_bias: dict[int, float] | None = None
     seed: int | None = None
     ignore_eos: bool = False
     grammar: str | None = None

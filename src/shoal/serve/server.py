@@ -16,6 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from shoal.errors import ShoalError
 from shoal.llm.generator import CompletionOptions, TextGenerator
 from shoal.llm.prompts import Chat, Prompt
+from shoal.llm.request import UnavailableError
 from shoal.mesh.transport.addresses import Address
 from shoal.serve.access import Access
 from shoal.serve.app import create_app
@@ -47,7 +48,8 @@ def warm_up(generator: TextGenerator) -> None:
     with contextlib.suppress(ShoalError):  # a base model has no chat template
         generator.prompts.chat_prompt(Chat([{"role": "user", "content": "Hi"}]))
     options = CompletionOptions(max_tokens=2, ignore_eos=True, use_prefix_cache=False)
-    list(generator.complete(Prompt([0]), options))
+    with contextlib.suppress(UnavailableError):  # a mesh may be waiting for nodes
+        list(generator.complete(Prompt([0]), options))
 
 
 class Server(uvicorn.Server):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 from shoal.llm.generator import TextGenerator
-from shoal.llm.sampling import SamplingParams
+from shoal.sampling.sampler import SamplingParams
 from shoal.serve.errors import ApiError
 from shoal.serve.metrics import Metrics
 

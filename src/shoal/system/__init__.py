@@ -12,7 +12,14 @@ from shoal.system.mapped_files import (
     require_unchanged,
     watched_contents,
 )
-from shoal.system.memory import collector_paused, format_bytes, require_memory, trim_heap, usable_memory
+from shoal.system.memory import (
+    collector_paused,
+    format_bytes,
+    free_unused_memory,
+    require_memory,
+    trim_heap,
+    usable_memory,
+)
 from shoal.system.user_folders import cache_folder, config_folder
 
 __all__ = [
@@ -22,6 +29,7 @@ __all__ = [
     "config_folder",
     "copy_unchanged",
     "format_bytes",
+    "free_unused_memory",
     "release_library",
     "release_pages",
     "require_memory",

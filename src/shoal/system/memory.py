@@ -59,6 +59,12 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} PiB"
 
 
+def free_unused_memory() -> None:
+    """Give back what dropped graphs held. They are reference cycles, and an idle process never collects."""
+    gc.collect()
+    trim_heap()
+
+
 def trim_heap() -> None:
     """Return freed heap memory to the system. glibc otherwise keeps blocks of up to 32 MiB for reuse.
 

@@ -19,7 +19,7 @@ from shoal.compiler.passes.decompose import composite_of
 from shoal.ir import DType, Graph, Node, Shape, Size
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import exact_quotient, product
-from shoal.kernels.lang.layout import Layout, SubAxis, memoized
+from shoal.kernels.lang.layout import Axis, Layout, SubAxis, memoized
 from shoal.kernels.specs.fused_ops import STORE_OPS
 from shoal.ops.reductions import Reduction
 
@@ -63,12 +63,12 @@ class Fuser:
         return TensorView(result, order.dense())
 
     def gather(
-        self, table: TensorView, indices: TensorView, axis: SubAxis, like: Layout, node: Node
+        self, table: TensorView, indices: TensorView, size: Size, axis: Axis, like: Layout, node: Node
     ) -> TensorView:
         """Schedule a gather along `axis`, where `table` views index 0 of that axis. Unless it fuses with a
         producer, its loop order follows the layout of the indices, or else `like`."""
         result = Buffer(table.dtype, product(like.shape))
-        fused = FusedOp("gather", [table, indices], _flat(result), node, tuple(axis))
+        fused = FusedOp("gather", [table, indices], _flat(result), node, (size, axis))
         return TensorView(result, self._place(fused, like.shape, [indices.layout, like]).dense())
 
     def store(

@@ -72,6 +72,7 @@ class LaunchOrder:
         """Add a kernel that takes no epilogue and writes its first `writes` operands, such as a scatter."""
         group = self.new_anchored_group(anchor, domain)
         for written in anchor.operands[:writes]:
+            self._add_dependencies(group, self._state_readers.get(written.source, ()))
             self._writers[written.source].append(group)
         if can_fail:
             self._fallible[group] = None

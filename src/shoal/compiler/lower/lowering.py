@@ -16,7 +16,7 @@ from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import product
 from shoal.kernels.lang.layout import Layout, SubAxis, canonical_axis
 from shoal.ops.delta_rule import GatedDeltaRule
-from shoal.ops.indexing import Scatter
+from shoal.ops.indexing import Gather, Scatter
 from shoal.ops.views import Windows
 
 _MAX_CACHED_BYTES = 8 << 20
@@ -149,9 +149,14 @@ def _keeping_broadcasts(sub_axes: Sequence[SubAxis], stride: Size) -> tuple[SubA
 
 
 def _updated_in_place(graph: Graph) -> set[Value]:
-    """The states that can be updated in place, such as a KV cache: those whose only use is the scatter or the
-    delta rule that sets some of their elements to give their new value."""
-    uses = use_counts(graph)
+    """The states that can be updated in place, such as a KV cache: those whose new value comes from a
+    scatter or a delta rule that sets some elements, and whose only other uses are gathers before that."""
+    uses, written = use_counts(graph), set[Value]()
+    for node in graph.nodes:
+        if isinstance(node.op, Scatter | GatedDeltaRule):
+            written.add(node.inputs[0])
+        elif isinstance(node.op, Gather) and node.inputs[0] not in written:
+            uses[node.inputs[0]] -= 1
     return {
         state
         for name, new in graph.updates.items()

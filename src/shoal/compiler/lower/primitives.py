@@ -26,7 +26,7 @@ from shoal.errors import ShoalError
 from shoal.ir import DType, Node, Op, Shape, Size, Value
 from shoal.ir.sizes import product
 from shoal.kernels.lang.elementwise import PRIMITIVES, identity
-from shoal.kernels.lang.layout import Layout, SubAxis
+from shoal.kernels.lang.layout import Layout
 from shoal.kernels.specs.base import Access, Template
 from shoal.kernels.specs.fused_ops import Body
 from shoal.kernels.specs.scatter import ScatterSpec
@@ -162,13 +162,13 @@ def _region(tensor: TensorView, ranges: dict[int, tuple[Size, Size]]) -> TensorV
 def _gather(op: Gather, node: Node, ctx: Lowering) -> TensorView:
     (x, indices), shape = node.inputs, node.outputs[0].shape
     table = ctx.materialize(ctx.tensors[x], node)
-    if any(len(axis) > 1 for axis in table.layout.axes):
+    # A cache is too large to copy, so its rows are found through the sub-axes of its pages.
+    if any(len(axis) > 1 for axis in table.layout.axes) and x not in ctx.updated_in_place:
         table = ctx.copy(table, axis_order(table.layout), node)
-    ctx.checked_indices.add((_strip_views(indices), x.shape[op.axis]))
-    first, stride = _at_index_zero(table, op.axis, shape)
+    ctx.checked_indices.add((_strip_views(indices), size := x.shape[op.axis]))
+    first, axis = _at_index_zero(table, op.axis, shape), table.layout.axes[op.axis]
     like = IterationOrder(shape, shape, axis_order(table.layout)).dense()
-    axis = SubAxis(x.shape[op.axis], stride)
-    return ctx.fuser.gather(first, ctx.broadcast(indices, shape), axis, like, node)
+    return ctx.fuser.gather(first, ctx.broadcast(indices, shape), size, axis, like, node)
 
 
 @lower.register
@@ -180,7 +180,7 @@ def _scatter(op: Scatter, node: Node, ctx: Lowering) -> TensorView:
         ctx.fuser.store(ctx.tensors[x], result, node)
     if 0 in updates.shape:
         return result
-    first, axis = _at_index_zero(result, op.axis, updates.shape)[0], result.layout.axes[op.axis]
+    first, axis = _at_index_zero(result, op.axis, updates.shape), result.layout.axes[op.axis]
     inputs = [ctx.materialize(ctx.broadcast(value, updates.shape), node) for value in (indices, updates)]
     axes = (range(op.axis), [op.axis], range(op.axis + 1, x.ndim))
     operands = [each.merge_axes(*axes) for each in (first, *inputs)]
@@ -214,13 +214,12 @@ def _strip_views(value: Value) -> Value:
     return value
 
 
-def _at_index_zero(tensor: TensorView, axis: int, shape: Shape) -> tuple[TensorView, Size]:
-    """Slice a gathered or scattered tensor at index 0 of `axis` and broadcast it to `shape`. Returns that
-    view and the axis's stride, by which the kernel scales each index."""
+def _at_index_zero(tensor: TensorView, axis: int, shape: Shape) -> TensorView:
+    """Slice a gathered or scattered tensor at index 0 of `axis`, and broadcast it to `shape`."""
     axes, offset = tensor.layout
     first = tensor.with_layout(Layout((*axes[:axis], (), *axes[axis + 1 :]), offset).broadcast(shape))
     assert first is not None
-    return first, tensor.layout.stride(axis)
+    return first
 
 
 @lower.register

@@ -10,7 +10,7 @@ from shoal.ir import Dim, Size
 from shoal.kernels.lang.builder import Builder, Memory
 from shoal.kernels.lang.elementwise import PRIMITIVES
 from shoal.kernels.lang.expr import INDEX, Expr, Index, as_expr, select
-from shoal.kernels.lang.layout import Axis, Layout, SubAxis
+from shoal.kernels.lang.layout import Axis, Layout
 from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.base import RUNTIME_OFFSET, Access, runtime_offset
 
@@ -49,7 +49,7 @@ class LayoutBuilder(Builder, abc.ABC):
     def write(self, access: Access, point: Point, value: Expr, shift: Index = 0) -> None: ...
 
     @abc.abstractmethod
-    def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
+    def gather(self, step: int, access: Access, point: Point, indices: Expr, size: Size, axis: Axis) -> Expr:
         """Load an operand at a point, offset along `axis` by indices that come from the user's data. An
         out-of-range index is reported as a fault of body step number `step`."""
 

@@ -9,7 +9,6 @@ from shoal.kernels.common.builder import LayoutBuilder, Point
 from shoal.kernels.lang.builder import storage_dtype
 from shoal.kernels.lang.elementwise import convert
 from shoal.kernels.lang.expr import Expr, as_expr, literal, select
-from shoal.kernels.lang.layout import SubAxis
 from shoal.kernels.lang.target import CACHE_LINE
 from shoal.kernels.specs.fused_ops import STORE_OPS, Body, body_steps, required_steps
 
@@ -66,7 +65,7 @@ def _value(k: LayoutBuilder, body: Body, number: int, point: Point, args: Sequen
         case "load":
             return k.read(step.access, point)
         case "gather":
-            return k.gather(number, step.access, point, args[0], SubAxis(*step.detail[1:]))
+            return k.gather(number, step.access, point, args[0], *step.detail[1:])
         case "cast":
             return convert(args[0], body[step.args[0]].dtype, step.dtype, k.target)
     result = k.primitives[step.op](*args)

@@ -26,7 +26,7 @@ from shoal.kernels.lang.expr import (
     vmax,
     vmin,
 )
-from shoal.kernels.lang.layout import Layout, SubAxis
+from shoal.kernels.lang.layout import Axis, Layout
 from shoal.kernels.lang.target import CACHE_LINE, Target
 from shoal.kernels.specs.base import Access, Template
 
@@ -143,9 +143,9 @@ class KernelBuilder(LayoutBuilder):
         else:
             self.store(memory, self.addresses(layout, point) + shift, splatted, point.mask)
 
-    def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
-        index = self.checked_index(step, indices, axis.size, point.mask)
-        return self.read(access, point, index * self.size(axis.stride))
+    def gather(self, step: int, access: Access, point: Point, indices: Expr, size: Size, axis: Axis) -> Expr:
+        index = self.checked_index(step, indices, size, point.mask)
+        return self.read(access, point, self.offset(axis, index))
 
     def checked_index(self, step: int, raw: Expr, size: Size, mask: Expr | None) -> Expr:
         """Bounds-check an index from the user's data and wrap it if negative. An out-of-range index is

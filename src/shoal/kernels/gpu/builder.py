@@ -19,7 +19,7 @@ from shoal.kernels.common.builder import LayoutBuilder, Point, normalize_index, 
 from shoal.kernels.gpu.maths import PRIMITIVES
 from shoal.kernels.lang.builder import Function, Memory, storage_dtype
 from shoal.kernels.lang.expr import INDEX, Expr, Index, Term, as_expr, imin, literal, select, vector
-from shoal.kernels.lang.layout import Layout, SubAxis, is_multiple
+from shoal.kernels.lang.layout import Axis, Layout, is_multiple
 from shoal.kernels.lang.target import Target
 from shoal.kernels.specs.base import Access
 
@@ -239,11 +239,11 @@ class WorkgroupBuilder(LayoutBuilder):
                 part = vector([value.lane(number * chunk + n) for n in range(chunk)])
                 self.store(self.buffers[access.buffer], offset, part)
 
-    def gather(self, step: int, access: Access, point: Point, indices: Expr, axis: SubAxis) -> Expr:
-        index, _ = self.checked_index(step, indices, axis.size)
+    def gather(self, step: int, access: Access, point: Point, indices: Expr, size: Size, axis: Axis) -> Expr:
+        index, _ = self.checked_index(step, indices, size)
         result = self.variable(literal(0, storage_dtype(self.buffers[access.buffer].dtype), point.lanes))
-        with self.when(self.size(axis.size) > 0):
-            result.set(self.read(access, point, index * self.size(axis.stride)))
+        with self.when(self.size(size) > 0):
+            result.set(self.read(access, point, self.offset(axis, index)))
         return result.get()
 
     def checked_index(self, step: int, raw: Expr, size: Size) -> tuple[Expr, Expr]:

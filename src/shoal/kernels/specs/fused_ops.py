@@ -26,7 +26,7 @@ class Step(NamedTuple):
     | `size` | a Size | the value of a possibly dynamic size |
     | `position` | | the layout's offset at this point, as an integer, which is how iota is computed |
     | `load` | the buffer | a load through the layout |
-    | `gather` | the buffer, and the size and stride of the indexed axis | a load indexed by the argument |
+    | `gather` | the buffer, and the size and sub-axes of the indexed axis | a load indexed by the argument |
     | `cast` | | the argument converted to `dtype` |
     | `reduce` | the combining primitive | the argument reduced over the domain's middle axis |
     | `store` | the buffer | a store of the argument through the layout |

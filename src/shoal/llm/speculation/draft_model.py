@@ -45,6 +45,8 @@ class DraftModel:
         self._acceptance = {is_sampled: AcceptanceRates(_PRIORS) for is_sampled in (False, True)}
         self._overall = AcceptanceRates([0.65])
         self._step_times: deque[float] = deque(maxlen=9)
+        self.steps = 0
+        """The number of steps that it has drafted in."""
 
     @property
     def acceptance(self) -> float:
@@ -64,27 +66,18 @@ class DraftModel:
         self, limits: Mapping[SequenceState, int], is_worth_more: Callable[[list[Draft]], bool]
     ) -> dict[SequenceState, Draft]:
         """Guess up to so many tokens for each sequence, a step at a time, while `is_worth_more` says so."""
-        blocks, drafts = self.runner.blocks, {sequence: Draft([], []) for sequence in limits}
-        capacity = blocks.layout.capacity
-        chunks = {x: chunk for x in limits if len(x.tokens) <= capacity and (chunk := self._catch_up(x))}
-        while chunks:
-            started = time.perf_counter()
-            logits = self.runner.step(list(chunks.values()))
-            for sequence, row in zip(chunks, logits):
-                self._guess(sequence, row[: self._vocabulary], drafts[sequence])
-            if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
-                self._step_times.append(time.perf_counter() - started)
-            going = [
-                x
-                for x, y in chunks.items()
-                if len(drafts[x].tokens) < limits[x] and len(y.sequence.tokens) < capacity
-            ]
+        drafts, going = {x: self._standing_guesses(x, limit) for x, limit in limits.items()}, list(limits)
+        room = {x: min(limits[x], self.runner.blocks.layout.capacity + 1 - len(x.tokens)) for x in limits}
+        while going := [x for x in going if len(drafts[x].tokens) < room[x]]:
             if not is_worth_more([drafts[x] for x in going]):
                 break
-            following = ((x, Chunk(chunks[x].sequence, drafts[x].tokens[-1:])) for x in going)
-            chunks = {
-                x: chunk for x, chunk in following if blocks.reserve(chunk.sequence, 1, rewindable=True)
-            }
+            chunks = {x: chunk for x in going if (chunk := self._next_chunk(x, drafts[x]))}
+            going, started = list(chunks), time.perf_counter()
+            for sequence, row in zip(going, self.runner.step(list(chunks.values())) if chunks else ()):
+                self._guess(sequence, row[: self._vocabulary], drafts[sequence])
+            if chunks and all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
+                self._step_times.append(time.perf_counter() - started)
+            self.steps += bool(chunks)
         return drafts
 
     def forget(self, sequence: SequenceState) -> None:
@@ -98,6 +91,26 @@ class DraftModel:
     def reset(self) -> None:
         self._followers.clear()
         self.runner.blocks.clear()
+
+    def _standing_guesses(self, sequence: SequenceState, limit: int) -> Draft:
+        """The earlier guesses that are still ahead of a sequence, if all those before them were right."""
+        draft = Draft([], [])
+        if follower := self._followers.get(sequence):
+            sampled = sequence.tokens[follower.guessed_at :]
+            if [token for token, _ in follower.guesses[: len(sampled)]] == sampled:
+                for token, kind in follower.guesses[len(sampled) :][:limit]:
+                    self._extend(sequence, draft, token, kind)
+        return draft
+
+    def _next_chunk(self, sequence: SequenceState, draft: Draft) -> Chunk | None:
+        if not draft.tokens:
+            return self._catch_up(sequence)
+        cached = self._followers[sequence].cached
+        return (
+            Chunk(cached, draft.tokens[-1:])
+            if self.runner.blocks.reserve(cached, 1, rewindable=True)
+            else None
+        )
 
     def _catch_up(self, sequence: SequenceState) -> Chunk | None:
         """Read all but the last chunk of a sequence's new tokens, and return that, if there is room."""
@@ -139,8 +152,11 @@ class DraftModel:
         token = int(logits.argmax())
         with np.errstate(all="ignore"):
             kind = bisect.bisect(_CONFIDENCES, 1 / np.exp(logits - logits[token]).sum())
-        rate = self._acceptance[sequence.request.sampling.temperature > 0].rates[kind]
         self._followers[sequence].guesses.append((token, kind))
+        self._extend(sequence, draft, token, kind)
+
+    def _extend(self, sequence: SequenceState, draft: Draft, token: int, kind: int) -> None:
+        rate = self._acceptance[sequence.request.sampling.temperature > 0].rates[kind]
         draft.tokens.append(token)
         draft.chances.append(rate * (draft.chances[-1] if draft.chances else 1))
 

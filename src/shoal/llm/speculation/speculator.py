@@ -42,7 +42,7 @@ class Speculator:
     """
 
     def __init__(self, blocks: BlockManager, draft_model: DraftModel | None, is_enabled: bool) -> None:
-        self.is_enabled = is_enabled
+        self._is_enabled = is_enabled
         self._blocks, self._draft_model = blocks, draft_model
         self._costs = functools.cache(StepCosts)
         self._lookups: dict[SequenceState, NgramLookup] = {}
@@ -54,7 +54,7 @@ class Speculator:
     def propose(self, sequences: Sequence[SequenceState]) -> dict[SequenceState, list[int]]:
         """Return drafts for some of a step's sequences, with their room in the cache reserved."""
         costs, self._drafting_seconds = self._costs(len(sequences)), 0.0
-        if not (self.is_enabled and costs.plain_seconds):
+        if not (self._is_enabled and costs.plain_seconds):
             return {}
         # After a draft that was not wholly right, a hybrid model goes back, and reads the tokens again.
         backlog = sum(sequence.pending - 1 for sequence in sequences)
@@ -69,6 +69,33 @@ class Speculator:
             for sequence, length in self._best_lengths(drafts, len(sequences), backlog).items()
             if self._blocks.reserve(sequence.cached, 1 + length, rewindable=True)
         }
+
+    def run_ahead(
+        self, running: Sequence[SequenceState], depth: int
+    ) -> tuple[SequenceState, list[int]] | None:
+        """Guess the tokens that follow a sequence's steps in flight, to keep an idle stage busy.
+
+        The first token is what the latest of those steps should sample. Room in the cache is reserved.
+        """
+        if not self._is_enabled or self._blocks.states or not self._costs(1).plain_seconds:
+            return None
+        for sequence in running:
+            assumed = sequence.cached.tokens[len(sequence.tokens) :]
+            limit = min(len(assumed) + 1 + MAX_DRAFT, sequence.remaining - 1)
+            is_plain = not (sequence.request.constraint or sequence.request.on_prompt_logits)
+            if not is_plain or sequence.is_paused or sequence.pending > 0 or limit <= len(assumed):
+                continue
+            draft = self._look_up(sequence, limit)
+            if self._draft_model and sum(draft.chances[len(assumed) :][:1]) < _CONVINCING_CHANCE:
+                asked = self._draft_further(sequence, limit, depth)
+                draft = max(draft, asked, key=lambda x: (x.tokens[: len(assumed)] == assumed, sum(x.chances)))
+            first = len(assumed) + 1
+            if draft.tokens[: first - 1] == assumed and len(draft.tokens) >= first:
+                rest = {sequence: Draft(draft.tokens[first:], draft.chances[first:])}
+                tokens = draft.tokens[first - 1 : first + self._best_lengths(rest, 1, 0).get(sequence, 0)]
+                if self._blocks.reserve(sequence.cached, len(tokens), rewindable=True):
+                    return sequence, tokens
+        return None
 
     def record_step(self, sequences: int, rows: int, accepted: int, seconds: float) -> None:
         """Learn from a step that held only decodes. `seconds` includes `propose`."""
@@ -114,22 +141,37 @@ class Speculator:
 
         def is_worth_more(drafts: Sequence[Draft]) -> bool:
             """Whether another token for each of these drafts is expected to repay its step and its rows."""
+            if self._credit < self._catch_up_cost:
+                return False
+            if self._credit >= _MAX_CREDIT and model.steps == steps:
+                return True  # a step is risked, to find out whether the drafts have become better
             gain = model.acceptance * sum(x.chances[-1] if x.chances else 1 for x in drafts) / batch
             rows = backlog + sum(len(x.tokens) for x in drafts)
             row_cost = costs.ratio(rows + len(drafts)) - costs.ratio(rows)
             return gain > self._speedup * (step_cost + max(row_cost, 0))
 
         self._catch_up_cost = step_cost * model.catch_up_steps(list(limits))
-        is_probe = self._credit >= _MAX_CREDIT
-        if not limits or self._credit < self._catch_up_cost:
-            return {}
-        if not (is_probe or is_worth_more([Draft([], [])] * len(limits))):
-            self._catch_up_cost = 0
-            return {}
-        started = time.perf_counter()
+        started, steps = time.perf_counter(), model.steps
         drafts = model.draft(limits, is_worth_more)
-        self._drafting_seconds = time.perf_counter() - started
+        if model.steps > steps:
+            self._drafting_seconds = time.perf_counter() - started
         return drafts
+
+    def _draft_further(self, sequence: SequenceState, limit: int, depth: int) -> Draft:
+        """Go on drafting past the tokens in flight. A right guess saves all but one stage's time."""
+        model, plain = self._draft_model, self._costs(1).plain_seconds
+        assert model
+        step_cost = model.step_seconds(plain) / plain
+
+        def is_worth_more(drafts: Sequence[Draft]) -> bool:
+            return any(
+                model.acceptance * (x.chances or [1])[-1] * (1 - 1 / depth) > self._speedup * step_cost
+                for x in drafts
+            )
+
+        if self._credit <= step_cost * model.catch_up_steps([sequence]):
+            return Draft([], [])
+        return model.draft({sequence: limit}, is_worth_more)[sequence]
 
     def _best_lengths(
         self, drafts: Mapping[SequenceState, Draft], batch: int, backlog: int

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from shoal import terminal
 from shoal.errors import ShoalError
@@ -88,14 +87,27 @@ def mpi_group(world: int | None) -> ProcessGroup:
     return group
 
 
+def node_command(address: Address, token: str) -> str:
+    return f"shoal node --peers {address} --token {token}"
+
+
+class Invitation(NamedTuple):
+    """What a machine runs, or a browser opens, to join a mesh. Both hold the mesh's secret token."""
+
+    command: str
+    url: str | None
+
+
 class Gateway(Protocol):
     """A public listener in front of the ZeroMQ socket, which lets browsers join on the same port as nodes."""
 
     address: Address
+    has_room: Callable[[], bool]
+    """Says whether another rank may join, so that a tab is not calibrated in vain."""
 
     def join_instructions(self, addresses: Sequence[Address]) -> str: ...
 
-    def stop_admitting(self) -> None: ...
+    def join_url(self, address: Address) -> str: ...
 
 
 @dataclass
@@ -110,6 +122,10 @@ class RendezvousServer:
     log: LogFn
     open_gateway: Callable[[LinkManager, Address, int, str, LogFn], Gateway] | None = None
     """If browsers may join, this function opens the listener that they connect to."""
+    is_elastic: bool = False
+    """Whether the group starts with rank 0 alone, and up to `world` ranks come and go."""
+    invitation: Invitation | None = None
+    """How to join, once the server listens."""
 
     def gather(self, local_nodes: LocalNodes | None = None) -> ProcessGroup:
         """Wait until all ranks have joined, and return the process group.
@@ -128,11 +144,13 @@ class RendezvousServer:
         token, log = auth.optional_token(self.token) or auth.stored_token(), deduplicated(self.log)
         address = parse_address(self.listen) if self.listen else peers[0] if peers else ALL_INTERFACES
         discoverable = not (local_nodes or peers or address.is_loopback)
-        with rendezvous.open_links(token, log) as links, contextlib.ExitStack() as stack:
-            if gateway := self.open_gateway and self.open_gateway(links, address, world, token, log):
-                stack.callback(gateway.stop_admitting)
+        with rendezvous.open_links(token, log) as links:
+            gateway = self.open_gateway(links, address, world, token, log) if self.open_gateway else None
             bound = gateway.address if gateway else links.listen(address)
             reachable = [peers[0]] if peers and peers[0].port else bound.advertised()
+            self.invitation = Invitation(
+                node_command(reachable[0], token), gateway.join_url(reachable[0]) if gateway else None
+            )
             if local_nodes:
                 local_nodes.start(world - bool(gateway), reachable[0], token)
             else:
@@ -142,7 +160,7 @@ class RendezvousServer:
             if discoverable:
                 from shoal.mesh.bootstrap.discovery import advertising
 
-                stack.enter_context(advertising(reachable, token, log))
+                links.on_close.enter_context(advertising(reachable, token, log))
             advice = f"{_DISCOVERY_HINT} " * discoverable + (
                 f"Give each node --peers {' or '.join(map(str, reachable))}, "
                 f"and let TCP port {bound.port} through this machine's firewall."
@@ -157,15 +175,20 @@ class RendezvousServer:
                 if show_hint() and discoverable:
                     log(f"Still waiting. {advice}")
 
-            return rendezvous.admit(links, local_name(), world, log, on_wait)
+            group = rendezvous.admit(links, local_name(), 1 if self.is_elastic else world, log, on_wait)
+            if gateway:
+                gateway.has_room = lambda: group.has_room
+                links.on_close.callback(setattr, gateway, "has_room", bool)  # ends a reference cycle
+            return group
 
     def _join_instructions(self, world: int, address: Address, token: str, discoverable: bool) -> str:
         if len(self.peers) > 1:
             peers = ",".join(map(str, self.peers))
             commands = [f"  shoal node --peers {peers} --rank {n} --token {token}" for n in range(1, world)]
         else:
-            commands = [f"  shoal node --peers {address} --token {token}"]
+            commands = [f"  {node_command(address, token)}"]
         heading = f"Waiting for {world - 1} more of {world} ranks. On each other machine, run:"
+        heading = "To add a machine at any time, run this on it:" if self.is_elastic else heading
         footer = ["On this network, --peers may be left out."] * discoverable
         return "\n".join([heading, *commands, *footer])
 

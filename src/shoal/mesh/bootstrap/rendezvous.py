@@ -10,7 +10,7 @@ from shoal.errors import ShoalError
 from shoal.formats.file_io import error_context
 from shoal.mesh.collectives.zeromq import ZmqGroup
 from shoal.mesh.transport.addresses import Address, parse_address
-from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, check_name, is_valid_name, pack, unpack
+from shoal.mesh.transport.messages import MAX_WORLD, Hello, Welcome, is_valid_name, pack, unpack, unpack_hello
 from shoal.mesh.transport.zmq_links import FrameKind, Link, LinkEvent, LinkManager, WireFrame
 from shoal.terminal import LogFn
 
@@ -86,8 +86,7 @@ def _check_hello(frame: WireFrame, others: Sequence[Hello], world: int) -> Hello
     """Decode a node's request to join, and raise if it is invalid or conflicts with the nodes so far."""
     if frame.kind is not FrameKind.HELLO:
         raise ShoalError("a node must begin by asking to join")
-    hello, _ = unpack(frame.payload, Hello)
-    check_name(hello.name)
+    hello = unpack_hello(frame.payload)
     if len(others) == world - 1:
         raise ShoalError(f"the mesh already has its {world} ranks")
     if hello.rank is not None and not 0 < hello.rank < world:

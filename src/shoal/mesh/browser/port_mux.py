@@ -12,11 +12,11 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shoal.mesh.browser import http_server, tab_node
 from shoal.mesh.browser.connection import HANDSHAKE_SECONDS, TabConnection, shutdown_socket
-from shoal.mesh.browser.qr import join_instructions
+from shoal.mesh.browser.qr import join_instructions, join_url
 from shoal.mesh.transport.addresses import Address, listen_error
 from shoal.mesh.transport.zmq_links import MAX_CHUNK_BYTES, LinkManager
 from shoal.terminal import LogFn, rate_limited
@@ -42,7 +42,8 @@ class PortMux:
         self._token, self._tls, self._log, self._log_refusal = token, tls, log, rate_limited(log)
         self._zmq_address, listener = links.listen(Address("127.0.0.1", 0)), _listen(address)
         self.address = address._replace(port=listener.getsockname()[1])
-        self._max_clients, self._admitting = 8 * world + _SPARE_CONNECTIONS, True
+        self._max_clients = 8 * world + _SPARE_CONNECTIONS
+        self.has_room: Callable[[], bool] = lambda: True
         self._clients: set[socket.socket] = set()
         self._rank_threads: set[threading.Thread] = set()
         """The threads that serve a node or a tab, and so may have final messages to forward at shutdown."""
@@ -54,9 +55,8 @@ class PortMux:
     def join_instructions(self, addresses: Sequence[Address]) -> str:
         return join_instructions(addresses, self._token, encrypted=self._tls is not None)
 
-    def stop_admitting(self) -> None:
-        """Tell tabs that connect from now on that the mesh is full, without calibrating them first."""
-        self._admitting = False
+    def join_url(self, address: Address) -> str:
+        return join_url(address, self._token, encrypted=self._tls is not None)
 
     def _close(self) -> None:
         # Stop listening first, or a node that reconnects would mistake dropped connections for a wrong token.
@@ -87,7 +87,7 @@ class PortMux:
 
     def _serve_tab(self, connection: TabConnection) -> None:
         self._rank_threads.add(threading.current_thread())
-        coordinator = self._zmq_address if self._admitting else None
+        coordinator = self._zmq_address if self.has_room() else None
         tab_node.serve_tab(connection, coordinator, self._token, self._log, self._log_refusal)
 
     def _forward_to_zmq(self, client: socket.socket) -> None:

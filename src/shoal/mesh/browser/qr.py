@@ -13,13 +13,15 @@ from shoal.mesh.transport.addresses import Address
 _BORDER = 2
 
 
-def join_instructions(addresses: Sequence[Address], token: str, *, encrypted: bool) -> str:
-    """Return the text that invites browsers.
+def join_url(address: Address, token: str, *, encrypted: bool) -> str:
+    """The token goes in the URL's fragment, which a browser never sends to the server."""
+    return f"{'https' if encrypted else 'http'}://{address}/#{token}"
 
-    The token goes in the URL's fragment, which a browser never sends to the server.
-    """
+
+def join_instructions(addresses: Sequence[Address], token: str, *, encrypted: bool) -> str:
+    """Return the text that invites browsers."""
     first, *others = addresses
-    url = f"{'https' if encrypted else 'http'}://{first}/#{token}"
+    url = join_url(first, token, encrypted=encrypted)
     heading = "To join from a phone or a browser, scan this code or open the address below it:"
     lines = [heading, qr_code(url), url]
     if others:

@@ -63,6 +63,8 @@ def serve_tab(
 class TabResources(NodeResources):
     """The resources of a tab's proxy node, which describe the tab and not the coordinator's machine."""
 
+    loads_in_background = False
+
     def __init__(self, connection: TabConnection, hello: TabHello, log: LogFn) -> None:
         self._connection, self._platform = connection, escape(hello.platform)
         self._tab = Tab(connection, hello.memory, lambda text: log(f"{hello.name} {text}"))
@@ -95,4 +97,4 @@ class TabResources(NodeResources):
             self._connection.notify(detail=f"Refused: {error}.")
             raise
         detail = "The coordinator is compiling for this device."
-        self._connection.notify(state="compiling", detail=detail, purpose=offer.purpose)
+        self._connection.notify(state="compiling", detail=detail, purpose=offer.purpose, title=offer.title)

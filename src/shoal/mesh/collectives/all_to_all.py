@@ -15,7 +15,7 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.ir import Array
 from shoal.kernels.lang.target import CACHE_LINE
-from shoal.mesh.collectives.process_group import Delivery, ProcessGroup, Reduction
+from shoal.mesh.collectives.process_group import ProcessGroup, Reduction
 from shoal.mesh.transport import messages as m
 from shoal.mesh.transport.doorbell import atomic_exchange
 from shoal.system.backoff import SPIN_SECONDS, pause
@@ -164,11 +164,9 @@ class SingleRankGroup(AllToAllGroup):
     def _transmit(self, rank: int, channel: m.Channel, message: bytes | memoryview) -> None:
         raise AssertionError("there is no other rank")
 
-    def _receive(self) -> Delivery:
-        raise AssertionError("there is no other rank")
-
-    def _try_receive(self) -> None:
-        """No message ever arrives in a group of one rank."""
+    def _await_message(self, *, block: bool) -> bool:
+        assert not block, "there is no other rank"
+        return False
 
     def _shutdown(self) -> None:
         """A group of one rank holds no connections to close."""

@@ -56,9 +56,11 @@ class MpiGroup(ProcessGroup):
             chunk = memoryview(message)[start : start + _MAX_CALL_BYTES]
             self._pending_sends.append(self._comm.Isend([chunk, MPI.BYTE], rank, channel))
 
-    def _receive(self) -> Delivery:
+    def _await_message(self, *, block: bool) -> bool:
         """Poll for the next message with back-off, since a blocking MPI receive would keep a core busy."""
-        return wait_for(self._try_receive)
+        if delivery := wait_for(self._try_receive) if block else self._try_receive():
+            self._accept(delivery)
+        return delivery is not None
 
     def _try_receive(self) -> Delivery | None:
         if not self._comm.Iprobe(status=(status := MPI.Status())):

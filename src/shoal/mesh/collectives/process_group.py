@@ -11,9 +11,10 @@ import contextlib
 import hashlib
 import numbers
 import sys
+import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from shoal.mesh.transport.messages import Channel, pack
 if TYPE_CHECKING:
     from shoal.mesh.collectives.nccl import GpuCollectives
 
+T = TypeVar("T")
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
 Delivery: TypeAlias = tuple[int, Channel, memoryview]
 """A received message: the sender's rank, the channel and the bytes."""
@@ -60,6 +62,16 @@ class ProcessGroup(abc.ABC):
         """Maps each rank that has closed its group to the number of collectives that it took part in."""
         self.lost: dict[int, str] = {}
         """Maps each rank that has failed, and that the group continues without, to the reason."""
+        self.losses = [0] * self.world
+        """How often each rank has been lost. A node that returns may take the same rank again."""
+        self.last_loss: str | None = None
+        self.membership_changes = 0
+        self.max_world = 0
+        """On rank 0 of a ZeroMQ group, nodes may join at any time while fewer ranks than this are present."""
+        self._unreported_losses: deque[str] = deque()
+        self.on_membership_change: Callable[[], object] = lambda: None
+        self._changed = threading.Condition()
+        """This guards the inbox and the membership, and is notified when they change."""
         self.fault_tolerant = False
         """When rank 0 sets this, a failed rank raises `RankLostError` once on every other rank, instead of
         aborting the whole group.
@@ -137,10 +149,8 @@ class ProcessGroup(abc.ABC):
             return
         try:
             with contextlib.suppress(ShoalError):
-                self.send_message(self._peers, Channel.LEAVE, m.Leave(self._collectives))
-                while len(self._left) < len(self._peers):
-                    with contextlib.suppress(RankLostError):
-                        self._accept(self._receive())
+                while not self._leave():  # a node may have joined just before rank 0 closed
+                    pass
         finally:
             self._mark_closed()
             self._shutdown()
@@ -193,8 +203,8 @@ class ProcessGroup(abc.ABC):
         Mismatched collectives would otherwise hang, or reduce unrelated bytes. The check is also a barrier.
         """
         self._require_open()
-        if self.lost:
-            raise RankLostError(next(iter(self.lost.values())))
+        if self.last_loss:
+            raise RankLostError(self.last_loss)
         self._collectives += 1
         signature = np.frombuffer(hashlib.sha256(call.encode()).digest(), np.int64, 1)
         self._gather_signatures(signatures := np.empty((self.world, 1), np.int64), signature)
@@ -206,23 +216,63 @@ class ProcessGroup(abc.ABC):
 
     def raise_pending_failure(self) -> None:
         """Raise an error if another rank has aborted or been lost, and this rank has not yet reported it."""
-        while self.failure_counts[0] != self.failure_counts[1]:
-            self._accept(self._receive())
+        with self._changed:
+            while self.failure_counts[0] != self.failure_counts[1]:
+                self._report_loss()
+                self._await_message(block=True)
+
+    def acknowledge_losses(self) -> None:
+        """Count the losses so far as reported, so that they interrupt no later call."""
+        with self._changed:
+            self.failure_counts[1] += len(self._unreported_losses)
+            self._unreported_losses.clear()
+
+    def wait_until(self, find: Callable[[], T | None]) -> T:
+        """Call `find` whenever messages arrive or the membership changes, until it returns a true value.
+
+        On ZeroMQ several threads may wait at once, and a lost rank does not interrupt them. `find` runs under
+        the inbox's lock.
+        """
+        with self._changed:
+            while not (found := find()):
+                self._require_open()
+                self._await_message(block=True)
+            return found
+
+    def look(self, find: Callable[[], T]) -> T:
+        """Call `find` once, as `wait_until` would, on the messages that have arrived so far."""
+        with self._changed:
+            while self._await_message(block=False):
+                pass
+            return find()
+
+    def wake_waiters(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def take_message(self, channel: Channel, rank: int | None = None) -> tuple[int, memoryview] | None:
+        """Within `wait_until`, take the oldest queued message from a rank, or any rank, with its sender."""
+        inbox = self._inbox[channel]
+        for index, (sender, message) in enumerate(inbox):
+            if rank in (None, sender):
+                del inbox[index]
+                return sender, message
+        return None
 
     def recv_bytes(self, channel: Channel, rank: int | None = None) -> tuple[int, memoryview]:
         """Wait for the next message from `rank` on a channel, and return the sender and the raw bytes.
 
         If `rank` is None, any sender is accepted, and the wait fails once rank 0 has left.
         """
+
+        def find() -> tuple[int, memoryview] | None:
+            if not (found := self.take_message(channel, rank)):
+                self._report_loss()
+                self.require_connected(rank or 0)
+            return found
+
         self._require_open()
-        inbox = self._inbox[channel]
-        while True:
-            for index, (sender, message) in enumerate(inbox):
-                if rank in (None, sender):
-                    del inbox[index]
-                    return sender, message
-            self.require_connected(rank or 0)
-            self._accept(self._receive())
+        return self.wait_until(find)
 
     def recycle(self, message: memoryview) -> None:
         """Return a received all-reduce buffer to the pool, so that a later message can reuse its memory."""
@@ -237,20 +287,18 @@ class ProcessGroup(abc.ABC):
 
     def poll_messages(self) -> None:
         """Queue the messages that have arrived, without blocking. Raise if one reports a failed rank."""
-        while delivery := self._try_receive():
-            self._accept(delivery)
+        self.look(self._report_loss)
 
     @abc.abstractmethod
     def _transmit(self, rank: int, channel: Channel, message: bytes | memoryview) -> None:
         """Start sending a message to one rank, without waiting for the receiver."""
 
     @abc.abstractmethod
-    def _receive(self) -> Delivery:
-        """Block for the next message from any rank. If the group has failed, raise or end the process."""
+    def _await_message(self, *, block: bool) -> bool:
+        """Let `_accept` have another message, and return whether there was one. The caller has the lock.
 
-    @abc.abstractmethod
-    def _try_receive(self) -> Delivery | None:
-        """Return the next message from any rank, or None if no message has arrived."""
+        If the group has failed, raise or end the process.
+        """
 
     @abc.abstractmethod
     def _all_reduce(self, vector: Array, op: Reduction) -> Array:
@@ -334,17 +382,52 @@ class ProcessGroup(abc.ABC):
             return total.astype(dtype.numpy, copy=False)
 
     def _accept(self, delivery: Delivery) -> None:
-        """Process a received message: record a rank that has left, raise for a lost one, or queue it."""
+        """Process a received message: record a change of membership, or queue it. The caller has the lock."""
         sender, channel, message = delivery
         if channel is Channel.LEAVE:
             self._left[sender] = m.unpack(message, m.Leave)[0].collectives
         elif channel is Channel.RANK_LOST:
-            self.failure_counts[1] += 1
             notice = m.unpack(message, m.RankLost)[0]
-            self.lost[self._check_peer(notice.rank)], self._left[notice.rank] = notice.reason, 0
-            raise RankLostError(notice.reason)
+            self._mark_lost(self._check_peer(notice.rank), notice.reason)
+            self._unreported_losses.append(notice.reason)
+            self.failure_counts[0] += 1
+        elif channel is Channel.RANK_JOINED:
+            self._mark_joined(m.unpack(message, m.RankJoined)[0])
         else:
             self._inbox[channel].append((sender, message))
+
+    def _mark_lost(self, rank: int, reason: str) -> None:
+        # Other threads read `lost` without the lock, so it is replaced rather than changed.
+        self.lost, self._left[rank], self.last_loss = self.lost | {rank: reason}, 0, reason
+        self.losses[rank] += 1
+        self.membership_changes += 1
+        self.on_membership_change()
+
+    def _mark_joined(self, notice: m.RankJoined) -> None:
+        rank = notice.rank
+        if not (rank in self.lost or rank == self.world) or not m.is_valid_name(notice.name):
+            raise ShoalError("a notice of a new rank is malformed")
+        if rank == self.world:
+            self.names, self.losses, self._peers = [*self.names, ""], [*self.losses, 0], [*self._peers, rank]
+        self.names[rank], self.world = notice.name, len(self.names)
+        self.lost = {other: reason for other, reason in self.lost.items() if other != rank}
+        self._left.pop(rank, None)
+        while self.take_message(Channel.REPLY, rank):  # these are from the node that had the rank before
+            pass
+        self.membership_changes += 1
+        self.on_membership_change()
+
+    def _report_loss(self) -> None:
+        if self._unreported_losses:
+            self.failure_counts[1] += 1
+            raise RankLostError(self._unreported_losses.popleft())
+
+    def _leave(self) -> bool:
+        """Tell the peers that this rank leaves, and wait for them all to. False if the peers change first."""
+        changes = self.membership_changes
+        self.send_message(self._peers, Channel.LEAVE, m.Leave(self._collectives))
+        self.wait_until(lambda: len(self._left) == len(self._peers) or changes != self.membership_changes)
+        return len(self._left) == len(self._peers)
 
     def _left_error(self, rank: int) -> RankLeftError:
         return RankLeftError(f"{self.name_of(rank)} has left while {self.name_of(self.rank)} waits for it")
@@ -364,6 +447,7 @@ class ProcessGroup(abc.ABC):
         if self._gpu:
             self._gpu.close()
         self._gpu, self._recycled, self._inbox = None, deque(), defaultdict(deque)
+        self.wake_waiters()
 
     def _require_open(self) -> None:
         if self.closed:

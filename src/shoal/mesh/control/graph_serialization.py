@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 
 from shoal.errors import ShoalError
 from shoal.formats import shoal_file
-from shoal.ir import Graph
+from shoal.ir import Array, Graph
 from shoal.ir.dtypes import as_dtype
 from shoal.ir.rewrite import use_counts
 from shoal.ir.sizes import evaluate
@@ -19,6 +20,7 @@ from shoal.runtime.inputs import unknown_name
 from shoal.system import release_pages
 
 _BATCH_BYTES = 16 << 20
+_digests: dict[int, str] = {}
 
 
 class GraphBundle:
@@ -34,21 +36,33 @@ class GraphBundle:
         stripped.arrays = {name: array for name, array in graph.arrays.items() if name not in self._uris}
         self.text, self._tensors = shoal_file.serialize(stripped)
         self._digests = {
-            name: TensorDigest(sha256_of(x), as_dtype(x.dtype), x.shape) for name, x in self._tensors.items()
+            name: TensorDigest(_digest(x), as_dtype(x.dtype), x.shape) for name, x in self._tensors.items()
         }
         self.memory = sum(evaluate(x.type.nbytes, {}) for x in (graph.params | graph.states).values())
         identity = json.dumps([self.text, [x.digest for x in self._digests.values()], self._uris])
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
-    def offer(self, purpose: Purpose, device: str | None = None, extra_bytes: int = 0) -> GraphOffer:
+    def offer(
+        self, purpose: Purpose, device: str | None = None, extra_bytes: int = 0, title: str = ""
+    ) -> GraphOffer:
         """Build the offer of this graph. `extra_bytes` is memory needed besides the params and states."""
         memory = self.memory + extra_bytes
-        return GraphOffer(purpose, self.fingerprint, device, memory, self._digests, self._uris)
+        return GraphOffer(purpose, self.fingerprint, device, memory, self._digests, self._uris, title)
 
     def select(self, digests: Collection[str]) -> TensorDict:
         """Return the graph's tensors that have these digests, keyed by digest."""
         wanted = set(digests)
         return {x.digest: self._tensors[name] for name, x in self._digests.items() if x.digest in wanted}
+
+
+def _digest(array: Array) -> str:
+    """A read-only array is hashed once, however often its model is placed again."""
+    if array.flags.writeable:
+        return sha256_of(array)
+    if (key := id(array)) not in _digests:
+        _digests[key] = sha256_of(array)
+        weakref.finalize(array, _digests.pop, key, None).atexit = False
+    return _digests[key]
 
 
 def push_batches(tensors: TensorDict) -> Iterator[TensorDict]:

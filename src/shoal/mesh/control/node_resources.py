@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from shoal import backends
+from shoal.errors import ShoalError
 from shoal.formats.file_io import PathLike
 from shoal.ir import Graph
 from shoal.mesh.collectives.process_group import ProcessGroup
@@ -16,7 +17,7 @@ from shoal.mesh.transport import messages as m
 from shoal.plan.cost.calibration import local_machine
 from shoal.plan.cost.hardware import Machine
 from shoal.session import Session
-from shoal.system import require_memory, usable_memory
+from shoal.system import format_bytes, require_memory, usable_memory
 from shoal.system.cores import pinned_cores
 from shoal.system.platform_info import platform_name
 from shoal.system.shared_memory import host_identity
@@ -28,9 +29,19 @@ class NodeResources:
     A node that is given a `stage` is a fixed node, which serves that pipeline stage and nothing else.
     """
 
+    loads_in_background = True
+    """Whether the device can load one graph while it runs another."""
+
     def __init__(
-        self, session: Session, shares: Sequence[PathLike] | None = (), stage: Graph | None = None
+        self,
+        session: Session,
+        shares: Sequence[PathLike] | None = (),
+        stage: Graph | None = None,
+        memory: int | None = None,
     ) -> None:
+        self.memory = min(memory or usable_memory(), usable_memory())
+        """The bytes that the node lends to the mesh."""
+        self._is_capped = memory is not None
         self.session, self.folders, self.stage = session, SharedFolders(shares), stage
         self.device = session.device
         """The node's device is fixed at start-up, since an `auto` session may pick another for each graph."""
@@ -46,7 +57,7 @@ class NodeResources:
             (self.device,),
             self.device,
             self.session.threads,
-            usable_memory(),
+            self.memory,
             "coordinator" if group.rank == 0 else "fixed" if self.stage else "worker",
             self.fingerprint,
             self.profile(name),
@@ -60,6 +71,11 @@ class NodeResources:
     def profile(self, name: str) -> Machine:
         """Return the node's hardware profile. Before `calibrate`, it is the saved one or else a default."""
         machine = self._calibrated or local_machine(self.session_for(None), name)
+        machine = (
+            dataclasses.replace(machine, memory=min(machine.memory, self.memory))
+            if self._is_capped
+            else machine
+        )
         return dataclasses.replace(machine, name=name, host=host_identity(), teams=self.stage is None)
 
     def calibrate(self) -> None:
@@ -69,6 +85,9 @@ class NodeResources:
     def check_capacity(self, offer: m.GraphOffer) -> None:
         """Raise an error if the offered graph would not fit in this node's memory."""
         require_memory(offer.memory, f"the {offer.purpose}")
+        if offer.memory > self.memory:
+            needed, lent = format_bytes(offer.memory), format_bytes(self.memory)
+            raise ShoalError(f"the {offer.purpose} needs {needed} of memory, and --memory allows {lent}")
 
     def session_for(self, device: str | None) -> Session:
         """Return a session on `device`, or on the node's own device if that is None or `auto`.

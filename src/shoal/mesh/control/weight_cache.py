@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -43,13 +44,15 @@ def sha256_of(array: Array) -> str:
 class WeightCache:
     """A disk cache of weights with one file per tensor, named by its SHA-256 digest.
 
-    Only the tensors of one offered graph are loaded at a time. They are memory-mapped, so they stay valid if
-    another process evicts their files. A tensor that cannot be written to disk stays in memory.
+    It holds the tensors of one offered graph at a time. They are memory-mapped, so they stay valid if another
+    process evicts their files. A tensor that cannot be written to disk stays in memory. One that a program
+    still uses is not mapped again, so that programs share its packed form.
     """
 
     def __init__(self) -> None:
         self._folder = cache_folder() / "weights"
         self._loaded: TensorDict = {}
+        self._in_use: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
         self._missing: dict[str, int] = {}
         """Maps the digest of each tensor that the coordinator has yet to push to its size in bytes."""
 
@@ -58,9 +61,10 @@ class WeightCache:
         sizes = {tensor.digest: checked_nbytes(tensor.dtype, tensor.shape) for tensor in tensors}
         if invalid := [digest for digest in sizes if not _DIGEST.fullmatch(digest)]:
             raise ShoalError(f"{invalid[0][:80]!r} is not a digest")
-        # Each mapped tensor keeps a file open, and the previous stage may still hold as many again.
-        allow_open_files(2 * len(sizes) + _SPARE_FILES)
-        loaded = self._loaded | {_EMPTY_DIGEST: np.empty(0, np.uint8)}
+        # Each mapped tensor keeps a file open, as do those of the stages that are loaded.
+        allow_open_files(len(sizes) + len(self._in_use) + len(self._loaded) + _SPARE_FILES)
+        self._in_use |= self._loaded
+        loaded = dict(self._in_use) | {_EMPTY_DIGEST: np.empty(0, np.uint8)}
         found = {x: loaded[x] if x in loaded else self._load_verified(x) for x in sizes}
         self._loaded = {digest: data for digest, data in found.items() if data is not None}
         self._missing = {digest: size for digest, size in sizes.items() if digest not in self._loaded}
@@ -88,6 +92,11 @@ class WeightCache:
         if tensor.digest not in self._loaded:
             raise ShoalError(f"the tensor {tensor.digest} was never pushed")
         return view_array(self._loaded[tensor.digest].data, tensor.dtype, tensor.shape)
+
+    def release(self) -> None:
+        """Stop holding the offered graph's tensors, now that a program has them."""
+        self._in_use |= self._loaded
+        self._loaded = {}
 
     def _load_verified(self, digest: str) -> Array | None:
         """Map a cached tensor. Return None if its file is missing or corrupt, so it is pushed again."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from shoal.mesh.transport import messages as m
 from shoal.plan.partition.tensor_parallel import shards
 from shoal.plan.placement import Plan, RankGroup
 from shoal.runtime.inputs import check_inputs, unknown_name
+from shoal.sampling.remote import PickOrders
 from shoal.terminal import escape_lines
 from shoal.train.argument_checks import checked_int
 
@@ -39,6 +41,11 @@ class Stage:
     """Maps params to URIs from which the node loads them. The other params' values are sent to the node."""
     device: str | None = None
     """The device that runs the stage. By default it is the node's own device."""
+
+
+Result: TypeAlias = tuple[m.Activations, m.TensorDict]
+Run: TypeAlias = int | Result
+"""The id of a run that is on its way, or its result if the coordinator leads the only stage."""
 
 
 class RankPlacement(NamedTuple):
@@ -67,6 +74,7 @@ class Pipeline:
 
     plan: Plan | None = None
     """The planner's report, if the planner chose this pipeline's stages."""
+    _local_stage: StageRunner | None = None
 
     def __init__(
         self,
@@ -75,11 +83,16 @@ class Pipeline:
         outputs: Sequence[str] | None,
         groups: Sequence[RankGroup] = (),
         shard_fn: ShardFn = shards,
+        *,
+        exclusive: bool = True,
     ) -> None:
-        """Load the stages. `groups` gives the ranks of each stage, and by default each gets one rank."""
+        """Load the stages. `groups` gives the ranks of each stage, and by default each gets one rank.
+
+        An `exclusive` pipeline replaces all others. Otherwise it is loaded beside them, until `unload`.
+        """
         live_ranks = client.live_ranks
         _check_stages(stages, outputs, len(live_ranks))
-        self._client, self._lock, self._num_lost = client, threading.Lock(), len(client.group.lost)
+        self._client, self._lock, self._losses = client, threading.Lock(), list(client.group.losses)
         self._interface, produced = _interface(stages)
         self.inputs = {name: value.type for name, value in self._interface.inputs.items()}
         names = stages[-1].graph.outputs if outputs is None else outputs
@@ -92,9 +105,16 @@ class Pipeline:
             groups, bundles = _assign_ranks(stages, {rank: client.nodes[rank] for rank in live_ranks[1:]})
         self._remote_leaders = [group.ranks[0] for group in groups if group.ranks[0]]
         """The first rank of each stage that a worker leads, in the order that activations visit them."""
-        self._id, self._depth = client.pipeline_id + 1, len(stages)
+        client.pipeline_id += 1
+        self._id, self.depth = client.pipeline_id, len(stages)
+        self.ranks = [rank for group in groups for rank in group.ranks]
+        self.is_sharded = len(self.ranks) > len(groups)
+        self._last_sent = self._last_received = 0
+        """The ids of the last run that was started, and of the last whose results were taken."""
         tasks = list(self._rank_tasks(stages, groups, bundles, shard_fn))
-        pushed = self._load(tasks)
+        pushed = self._load(tasks, exclusive)
+        self.layers = {task.rank: _layers(task.stage.graph) for task in tasks}
+        """For each rank, the layers of which it holds weights, as text."""
         self.placement = [
             RankPlacement(rank, client.group.names[rank], _weight_bytes(stage.graph), pushed.get(rank, 0))
             for rank, stage, *_ in tasks
@@ -106,7 +126,7 @@ class Pipeline:
         Threads may share a pipeline, and their runs then execute one at a time.
         """
         with self._lock:
-            return self._wait(self._submit({} if inputs is None else inputs))
+            return self._outputs(self.submit({} if inputs is None else inputs))
 
     def stream(
         self, inputs: Iterable[Mapping[str, Any]], in_flight: int | None = None
@@ -117,14 +137,81 @@ class Pipeline:
         """
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
             raise ShoalError(f"stream takes an iterable of dicts of inputs, and got {type(inputs).__name__}")
-        limit = checked_int("stream", "in_flight", 2 * self._depth if in_flight is None else in_flight, 1)
-        pending: deque[int | m.TensorDict] = deque()
+        limit = checked_int("stream", "in_flight", 2 * self.depth if in_flight is None else in_flight, 1)
+        pending: deque[Run] = deque()
         for feed in inputs:
-            pending.append(self._submit(feed))
+            pending.append(self.submit(feed))
             if len(pending) >= limit:
-                yield self._wait(pending.popleft())
+                yield self._outputs(pending.popleft())
         while pending:
-            yield self._wait(pending.popleft())
+            yield self._outputs(pending.popleft())
+
+    @property
+    def ends_on_a_worker(self) -> bool:
+        return bool(self._remote_leaders)
+
+    @property
+    def link_seconds(self) -> float:
+        """The time that a small run spends on the network, as far as the links have been measured."""
+        links = self._client.links
+        return sum(2 * links[rank].latency_seconds for rank in self._remote_leaders if rank in links)
+
+    def submit(self, inputs: Mapping[str, Any], orders: PickOrders | None = None) -> Run:
+        """Start a run. The coordinator's own stage is run at once. Runs are collected in order."""
+        client, local_stage = self._client, self._local_stage
+        self.require_intact()
+        tensors = dict(zip(self.inputs, check_inputs(self._interface, inputs)[0]))
+        message = m.Activations(self._last_sent + 1, pipeline_id=self._id, orders=orders)
+        if local_stage:
+            with client.device_lock:
+                tensors = local_stage.run(message, tensors)
+        if not self._remote_leaders:
+            return message, tensors
+        self._last_sent += 1
+        client.group.send_message(self._remote_leaders[:1], m.Channel.REQUEST, message, tensors)
+        return message.run_id
+
+    def is_ready(self, run: Run) -> bool:
+        return not isinstance(run, int) or self._client.group.look(lambda: self._find(run)) is not None
+
+    def collect(self, run: Run) -> Result:
+        """Wait for a run's results. Those of earlier runs that were never collected are dropped."""
+        if not isinstance(run, int):
+            return run
+        if run <= self._last_received:
+            raise ShoalError("another call took this stream's results: finish a stream before the next run")
+        message, tensors = self._client.group.wait_until(lambda: self._find(run))
+        self._last_received = run
+        self._results.popleft()
+        if message.error:
+            self.require_intact()  # a loss is what explains the error, if there was one
+            raise ShoalError(escape_lines(message.error))
+        return message, tensors
+
+    @property
+    def is_intact(self) -> bool:
+        try:
+            self.require_intact()
+        except ShoalError:
+            return False
+        return True
+
+    def require_intact(self) -> None:
+        """Raise an error if this pipeline has been replaced, or has lost a rank.
+
+        A loss interrupts every all-reduce, so a pipeline with shards does not survive the loss of any rank.
+        """
+        client = self._client
+        if self._id not in client.results:
+            raise ShoalError("a later pipeline has replaced this one: a mesh holds one at a time")
+        for rank in self.ranks:
+            client.require_present(rank, self._losses[rank])
+        if self.is_sharded and sum(client.group.losses) != sum(self._losses):
+            raise RankLostError(client.group.last_loss)
+
+    def unload(self) -> None:
+        self._local_stage = None
+        self._client.unload_pipeline(self._id)
 
     def _rank_tasks(
         self,
@@ -146,23 +233,34 @@ class Pipeline:
                 request = m.LoadStage(bundle.text if bundle else "", forward, next_rank, self._id, tp_group)
                 yield _RankTask(rank, part, bundle, request)
 
-    def _load(self, tasks: Sequence[_RankTask]) -> dict[int, int]:
+    def _load(self, tasks: Sequence[_RankTask], exclusive: bool) -> dict[int, int]:
         """Send each rank its pipeline stage, and compile them in parallel. Return how many bytes of weights
         each rank was sent."""
         client = self._client
-        offers = {x.rank: (x.bundle, x.bundle.offer("stage", x.stage.device)) for x in tasks if x.bundle}
+        offers = {
+            rank: (bundle, bundle.offer("stage", stage.device, title=self._title(stage.graph)))
+            for rank, stage, bundle, _ in tasks
+            if bundle
+        }
         pushed = client.send_graphs(offers)
-        client.replace_pipeline(offers, self._unload)
-        for task in tasks:
-            if task.rank:
-                client.request(task.rank, task.request)
-        self._local_stage = None if tasks[0].rank else self._compile(tasks[0])
-        for rank in offers:
-            client.wait_reply(rank, m.Ack)
+        if exclusive:
+            client.replace_pipeline(self.unload)
+        self._results = client.results[self._id] = deque()
+        try:
+            for task in tasks:
+                if task.rank:
+                    client.request(task.rank, task.request)
+            self._local_stage = None if tasks[0].rank else self._compile(tasks[0])
+            for rank in offers:
+                client.wait_reply(rank, m.Ack)
+        except BaseException:
+            self.unload()
+            raise
         return pushed
 
-    def _unload(self) -> None:
-        self._local_stage = None
+    def _title(self, graph: Graph) -> str:
+        name, layers = self._client.model_name, _layers(graph)
+        return f"{name}, {layers}" if name and layers else name
 
     def _compile(self, task: _RankTask) -> StageRunner:
         client, stage = self._client, task.stage
@@ -171,52 +269,19 @@ class Pipeline:
         session = client.resources.session_for(stage.device)
         return StageRunner(client.group, session, graph, task.request, client.shared_memory)
 
-    def _require_current(self) -> None:
-        """Raise an error if this pipeline has been replaced, or if any rank has been lost since it was
-        loaded.
+    def _find(self, run_id: int) -> Result | None:
+        self._client.sort_results()
+        while self._results and self._results[0][0].run_id < run_id:
+            self._results.popleft()
+        if not self._results:
+            self.require_intact()
+        return self._results[0] if self._results else None
 
-        A loss interrupts the runs in flight on every rank, so no stage's state can be trusted after one.
-        """
-        client = self._client
-        if client.pipeline_id != self._id:
-            raise ShoalError("a later pipeline has replaced this one: a mesh holds one at a time")
-        if losses := list(client.group.lost.values())[self._num_lost :]:
-            raise RankLostError(losses[0])
-
-    def _submit(self, inputs: Mapping[str, Any]) -> int | m.TensorDict:
-        """Start a run and return its id.
-
-        If the coordinator leads the only stage, return the results instead.
-        """
-        client, local_stage = self._client, self._local_stage
-        self._require_current()
-        tensors = dict(zip(self.inputs, check_inputs(self._interface, inputs)[0]))
-        tensors = local_stage.run(tensors) if local_stage else tensors
-        if not self._remote_leaders:
-            return tensors
-        client.last_sent_run += 1
-        message = m.Activations(client.last_sent_run, pipeline_id=self._id)
-        client.group.send_message(self._remote_leaders[:1], m.Channel.REQUEST, message, tensors)
-        return client.last_sent_run
-
-    def _wait(self, run: int | m.TensorDict) -> list[Array]:
-        tensors = self._receive(run) if isinstance(run, int) else run
+    def _outputs(self, run: Run) -> list[Array]:
+        _, tensors = self.collect(run)
         if missing := self.outputs.keys() - tensors.keys():
             raise ShoalError(f"the last stage did not return {min(missing)!r}")
         return [tensors[name].copy() for name in self.outputs]
-
-    def _receive(self, run_id: int) -> m.TensorDict:
-        """Wait for a run's results. Results arrive in order, so earlier ones are of abandoned runs."""
-        client, last = self._client, self._remote_leaders[-1]
-        if run_id <= client.last_received_run:
-            raise ShoalError("another call took this stream's results: finish a stream before the next run")
-        while client.last_received_run < run_id:
-            self._require_current()
-            message, tensors = client.group.recv_message(last, m.Channel.RESULT, m.Activations)
-            client.last_received_run = message.run_id
-        if message.error:
-            raise ShoalError(escape_lines(message.error))
-        return tensors
 
 
 def _check_stages(stages: Sequence[Stage], outputs: Sequence[str] | None, ranks: int) -> None:
@@ -277,6 +342,14 @@ def _assign_ranks(
         free = [rank for rank in free if rank != fixed[-1]]
     ranks = [rank or free.pop(0) for rank in fixed]
     return [RankGroup((rank,)) for rank in [0] * local + ranks], dict(zip(ranks, bundles))
+
+
+def _layers(graph: Graph) -> str:
+    """The range of a language model's layers that a stage has weights of, such as `layers 0-11`."""
+    numbers = {int(match[1]) for name in graph.params if (match := re.match(r"blk\.(\d{1,4})\.", name))}
+    if len(numbers) < 2:
+        return f"layer {min(numbers)}" if numbers else ""
+    return f"layers {min(numbers)}-{max(numbers)}"
 
 
 def _weight_bytes(graph: Graph) -> int:

@@ -16,9 +16,10 @@ from shoal.formats import json_structs, safetensors
 from shoal.formats.file_io import error_context
 from shoal.ir import Array, DType
 from shoal.plan.cost.hardware import Machine
+from shoal.sampling.remote import Picked, PickOrders
 from shoal.system.shared_memory import SharedMemory
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_NAME_LENGTH = 64
 MAX_WORLD = 1024
 """The largest number of ranks in a ZeroMQ process group. MPI groups are not bound by this limit."""
@@ -44,6 +45,7 @@ class Channel(enum.IntEnum):
     """This channel carries the raw buffers of `MessageAllReduce`, since encoding them as messages would take
     longer than the sum itself."""
     RANK_LOST = 7
+    RANK_JOINED = 8
 
 
 @dataclass_transform()
@@ -84,6 +86,12 @@ def unpack(data: bytes | memoryview, *types: type[MessageT]) -> tuple[MessageT, 
         return json_structs.loads(by_kind[kind], metadata.get("fields", "")), tensors
 
 
+def unpack_hello(data: bytes | memoryview) -> Hello:
+    hello, _ = unpack(data, Hello)
+    check_name(hello.name)
+    return hello
+
+
 def payload_array(tensors: TensorDict) -> Array:
     """Return the one array that a `Payload` message carries."""
     if "x" not in tensors:
@@ -103,7 +111,7 @@ class Hello(WireMessage, kind="Hello"):
 
 
 class Welcome(WireMessage, kind="Welcome"):
-    """The coordinator's reply to `Hello` once all nodes have joined: the node's rank, and the member list."""
+    """The coordinator's reply to `Hello` once the mesh has formed: the node's rank, and the member list."""
 
     rank: int
     session: int
@@ -111,6 +119,8 @@ class Welcome(WireMessage, kind="Welcome"):
     names: tuple[str, ...]
     addresses: tuple[str | None, ...]
     """Each rank's listening address. The coordinator relays messages to a rank that has none."""
+    lost: tuple[int, ...] = ()
+    """The ranks that are vacant, if the node joins a mesh that is already running."""
 
 
 class Payload(WireMessage, kind="Payload"):
@@ -158,6 +168,13 @@ class RankLost(WireMessage, kind="RankLost"):
 
     rank: int
     reason: str
+
+
+class RankJoined(WireMessage, kind="RankJoined"):
+    """The coordinator's notice that a node has joined the running mesh, with a new rank or a vacant one."""
+
+    rank: int
+    name: str
 
 
 class Ack(WireMessage, kind="Ack"):
@@ -232,6 +249,8 @@ class GraphOffer(WireMessage, kind="GraphOffer"):
     digests: dict[str, TensorDigest]
     weight_uris: dict[str, str]
     """The URI of each param that the worker loads by itself, instead of receiving it from the coordinator."""
+    title: str = ""
+    """What the node tells its owner that it holds, such as a model's name and a range of layers."""
 
 
 class OfferAccepted(WireMessage, kind="OfferAccepted"):
@@ -268,9 +287,15 @@ class LoadStage(WireMessage, kind="LoadStage"):
     """The names of the tensors to send to the next stage: this stage's outputs, and inputs passed through."""
     next_rank: int
     pipeline_id: int = 0
-    """The id increases with each pipeline, so that a worker can drop in-flight runs of an earlier one."""
+    """Each pipeline has a new id. A worker may hold stages of several."""
     tp_group: TensorParallelGroup | None = None
     """The stage's tensor-parallel group, if `graph` is one shard of the stage."""
+
+
+class UnloadStage(WireMessage, kind="UnloadStage"):
+    """Tells a worker to free its stage of a pipeline, if it has one. It has no reply."""
+
+    pipeline_id: int
 
 
 class Activations(WireMessage, kind="Activations"):
@@ -280,13 +305,18 @@ class Activations(WireMessage, kind="Activations"):
     error: str | None = None
     """If a stage fails, its error message is forwarded to the coordinator in place of the tensors."""
     pipeline_id: int = 0
+    seconds: float = 0.0
+    """The time that the stages so far have spent computing the run."""
+    orders: PickOrders | None = None
+    """For a language model's step, asks the last stage to sample tokens from the logits."""
+    picked: list[Picked] | None = None
+    """What the last stage sampled, for each order."""
 
 
 class RunRequest(WireMessage, kind="RunRequest"):
     """A tensor-parallel leader's request that the other ranks run their shards on the attached inputs.
 
-    The run's all-reduces are numbered onward from `sequence`. A worker whose stage belongs to an earlier
-    pipeline than `pipeline_id` unloads that stage instead.
+    The run's all-reduces are numbered onward from `sequence`.
     """
 
     pipeline_id: int

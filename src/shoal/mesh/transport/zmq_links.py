@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from typing import NamedTuple, TypeAlias
 
 import zmq
@@ -312,6 +313,8 @@ class LinkManager:
         for key, link in list(self._links.items()):
             if link.last_seen is not None and time.monotonic() - link.last_seen > HEARTBEAT_TIMEOUT_SECONDS:
                 link.lost = link.lost or f"it was silent for {HEARTBEAT_TIMEOUT_SECONDS:.0f} s"
+                # A peer that was only asleep finds this when it wakes, and dials again.
+                self.send(link, WireFrame(FrameKind.DISCONNECT, b"it gave up waiting for this machine"))
             if link.lost:
                 del self._links[key]
                 self._events.append((link, link.lost))
@@ -350,7 +353,8 @@ def _parse_frame(parts: list[memoryview]) -> WireFrame:
         return WireFrame(FrameKind.REFUSE, payload)
     if len(header) >= 3 and (version := int.from_bytes(header[:2], "little")) != PROTOCOL_VERSION:
         mismatch = f"protocol version {version} cannot talk to version {PROTOCOL_VERSION}"
-        raise ShoalError(f"{mismatch}: install the same version of Shoal on both machines")
+        release = f"Shoal {metadata.version('shoal')}, with protocol version {PROTOCOL_VERSION}"
+        raise ShoalError(f"{mismatch}: install the same version of Shoal on both machines, such as {release}")
     if len(header) != _HEADER.size or header[2] > max(FrameKind):
         raise ShoalError("a frame is malformed")
     if len(payload) > MAX_CHUNK_BYTES:

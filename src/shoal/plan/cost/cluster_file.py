@@ -82,7 +82,7 @@ def _machines(entry: Any, first_rank: int) -> list[Machine]:
         device_name = json_structs.decode(str, entry.get("device", "cpu"))
     device = json_structs.decode(DeviceProfile, {"name": device_name, "calibration": "default"} | profile)
     optional = {key: entry[key] for key in ("name", "host", "cores", "teams") if key in entry}
-    fields = {"name": f"rank {first_rank}", "memory": _parse_memory(entry.get("memory"))} | optional
+    fields = {"name": f"rank {first_rank}", "memory": parse_memory(entry.get("memory"))} | optional
     machine = json_structs.decode(Machine, fields | {"device": json_structs.encode(device)})
     if type(count := entry.get("count", 1)) is not int or not 1 <= count <= MAX_MACHINES - first_rank:
         raise ShoalError(f"count is {reprlib.repr(count)}, and a file has from 1 to {MAX_MACHINES} machines")
@@ -129,7 +129,7 @@ def _slower_link(a: LinkProfile | None, b: LinkProfile | None) -> LinkProfile | 
     return dataclasses.replace(both, latency_seconds=max(a.latency_seconds, b.latency_seconds))
 
 
-def _parse_memory(memory: Any) -> int:
+def parse_memory(memory: Any) -> int:
     if isinstance(memory, str) and (match := _SIZE.fullmatch(memory)):
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         memory = min(int(float(match[1]) * (1024 if match[3] else 1000) ** power), 2**63 - 1)

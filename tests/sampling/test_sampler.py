@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import shoal as sh
-from shoal.llm.sampling import Sampler, SamplingParams, log_probabilities
+from shoal.sampling.sampler import Sampler, SamplingParams, log_probabilities
 
 SAMPLES = 3000
 
@@ -25,7 +25,7 @@ def test_samples_follow_the_distribution_that_transformers_gives(temperature, to
     scores = transformers.TopPLogitsWarper(top_p)(None, scores)
     expected = transformers.MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0].numpy() * SAMPLES
     sampler = Sampler(SamplingParams(temperature, top_k, top_p, min_p, seed=0))
-    counts = np.bincount([sampler(logits) for _ in range(SAMPLES)], minlength=len(logits))
+    counts = np.bincount([sampler.pick(logits).token for _ in range(SAMPLES)], minlength=len(logits))
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
 
@@ -35,7 +35,7 @@ def test_a_sure_token_is_always_chosen(temperature):
     logits = np.full(2000, -np.inf, np.float32)
     logits[[3, 1999]] = -3e38, 3e38
     for params in SamplingParams(temperature), SamplingParams(temperature, 5, 0.9):
-        assert Sampler(params)(logits) == 1999
+        assert Sampler(params).pick(logits).token == 1999
 
 
 def test_the_repetition_penalty_is_that_of_transformers():
@@ -44,7 +44,7 @@ def test_the_repetition_penalty_is_that_of_transformers():
     penalty = transformers.RepetitionPenaltyLogitsProcessor(1.7)
     for logits in rng.normal(-1.5, 1, (30, 40)).astype(np.float32):
         tokens.append(int(penalty(torch.tensor([tokens]), torch.tensor(logits)[None]).argmax()))
-        assert sampler(logits) == tokens[-1]
+        assert sampler.pick(logits).token == tokens[-1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_repetition_penalty_is_that_of_transformers():
 )
 def test_openais_penalties_count_only_the_reply(options, expected):
     sampler = Sampler(SamplingParams(**options), prompt=[0, 0, 0])
-    assert [sampler(np.float32([3, 2, 0])) for _ in expected] == expected
+    assert [sampler.pick(np.float32([3, 2, 0])).token for _ in expected] == expected
 
 
 def test_log_probabilities_are_those_of_the_softmax():
@@ -73,4 +73,4 @@ def test_log_probabilities_are_those_of_the_softmax():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_is_an_error(temperature):
     with pytest.raises(sh.ShoalError, match="a logit of nan"):
-        Sampler(SamplingParams(temperature))(np.float32([1, np.nan, 2]))
+        Sampler(SamplingParams(temperature)).pick(np.float32([1, np.nan, 2]))

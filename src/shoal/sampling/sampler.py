@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import numbers
+import secrets
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ir import Array
-from shoal.llm.argument_checks import require_between, require_count
+from shoal.sampling.argument_checks import require_between, require_count
 
 MAX_TEMPERATURE = 1000
 
@@ -20,6 +23,7 @@ _MIN_TEMPERATURE = 1e-30
 """Below this temperature, sampling is greedy. A lower one would underflow in float32, and would pick the
 likeliest token anyway."""
 _MAX_BIAS = 100
+_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _BLOCK = 512
 _CUTOFFS = (1e-2, 1e-4, 1e-6, 0)
 """Top-p sorts only the weights above the first of these cutoffs that leaves enough probability."""
@@ -64,31 +68,104 @@ class SamplingParams:
                 raise ShoalError(f"logit_bias has the token id {token}, outside the vocabulary of {size}")
 
 
+class Pick(NamedTuple):
+    """A sampled token."""
+
+    token: int
+    draws: int
+    """How many random numbers the sampler has used so far."""
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass
+class SamplerState:
+    """A sampler as plain data. The seed is in hexadecimal, since it may be too long for JSON."""
+
+    options: dict[str, float]
+    top_k: int
+    bias: list[tuple[int, float]]
+    seed: str
+    draws: int
+    seen: list[int]
+    used: list[int]
+    logprobs: int | None
+
+
 class Sampler:
     """Picks the tokens of one reply.
 
-    It applies the bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order.
+    It applies the bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order. With
+    `logprobs`, a pick has its log-probability and that many of the likeliest alternatives.
     """
 
-    def __init__(self, params: SamplingParams, prompt: Iterable[int] = ()) -> None:
-        self._params = params
-        self._rng = np.random.default_rng(params.seed) if params.temperature >= _MIN_TEMPERATURE else None
+    def __init__(
+        self, params: SamplingParams, prompt: Iterable[int] = (), logprobs: int | None = None
+    ) -> None:
+        self._params, self._logprobs, self._draws = params, logprobs, 0
+        self._seed = secrets.randbits(128) if params.seed is None else int(params.seed)
+        self._rng = np.random.default_rng(self._seed) if params.temperature >= _MIN_TEMPERATURE else None
         bias = params.logit_bias or {}
         self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
         self._seen = set(prompt) if params.repetition_penalty != 1 else None
         self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
 
-    def __call__(self, logits: Array, allowed: Array | None = None) -> int:
+    def pick(self, logits: Array, allowed: Array | None = None) -> Pick:
         """Pick a token, among those that the boolean mask `allowed` leaves, and count it as used."""
-        logits = self._penalised(logits)
-        if allowed is not None:
-            logits = np.where(allowed, logits, np.float32(-np.inf))
-        token = self._pick(logits)
+        scores = self._penalised(logits)
+        token = self._choose(scores if allowed is None else np.where(allowed, scores, np.float32(-np.inf)))
+        self._count(token)
+        if self._logprobs is None:
+            return Pick(token, self._draws)
+        logprob, alternatives = log_probabilities(logits, token, self._logprobs)
+        return Pick(token, self._draws, logprob, tuple(alternatives))
+
+    def follow(self, pick: Pick) -> None:
+        """Move on as if this sampler had made a pick that a copy of it made."""
+        self._count(pick.token)
+        self._skip_to(pick.draws)
+
+    def state(self) -> SamplerState:
+        params = self._params
+        return SamplerState(
+            {name: float(getattr(params, name)) for name in _NUMBERS},
+            min(int(params.top_k or 0), sys.maxsize),
+            list(zip(*(each.tolist() for each in self._bias))),
+            f"{self._seed:x}",
+            self._draws,
+            list(self._seen or ()),
+            list(self._counts.elements()) if self._counts else [],
+            self._logprobs,
+        )
+
+    @classmethod
+    def restore(cls, state: SamplerState) -> Sampler:
+        options: dict[str, Any] = state.options
+        params = SamplingParams(
+            **options, top_k=state.top_k, logit_bias=dict(state.bias), seed=int(state.seed, 16)
+        )
+        sampler = cls(params, state.seen, state.logprobs)
+        for token in state.used:
+            sampler._count(token)
+        sampler._skip_to(state.draws)
+        return sampler
+
+    def _count(self, token: int) -> None:
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:
             self._counts[token] += 1
-        return token
+
+    def _draw(self) -> float:
+        assert self._rng
+        self._draws += 1
+        return self._rng.random()
+
+    def _skip_to(self, draws: int) -> None:
+        if self._rng:
+            assert isinstance(self._rng.bit_generator, np.random.PCG64)
+            self._rng.bit_generator.advance(draws - self._draws)
+            self._draws = draws
 
     def _penalised(self, logits: Array) -> Array:
         params = self._params
@@ -104,7 +181,7 @@ class Sampler:
             logits[used] -= float(params.presence_penalty) + float(params.frequency_penalty) * counts
         return logits
 
-    def _pick(self, logits: Array) -> int:
+    def _choose(self, logits: Array) -> int:
         params, best = self._params, int(logits.argmax())
         if not math.isfinite(max_logit := logits[best]):
             raise ShoalError(f"the model gave a logit of {max_logit}: its weights may be corrupt")
@@ -121,7 +198,7 @@ class Sampler:
             tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
         if params.min_p:
             weights[weights < params.min_p] = 0
-        chosen = _sample_index(weights, self._rng)
+        chosen = _sample_index(weights, self._draw)
         return chosen if tokens is None else int(tokens[chosen])
 
 
@@ -150,13 +227,13 @@ def _nucleus(weights: Array, top_p: float) -> Array:
     return candidates[: np.searchsorted(weights[candidates].cumsum(dtype=np.float64), target) + 1]
 
 
-def _sample_index(weights: Array, rng: np.random.Generator) -> int:
+def _sample_index(weights: Array, draw: Callable[[], float]) -> int:
     """Sample an index with probability proportional to its weight.
 
     A block of weights is sampled first, then an index within it, since one long cumulative sum is slow.
     """
     if len(weights) > _BLOCK:
-        start = _BLOCK * _sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rng)
-        return start + _sample_index(weights[start : start + _BLOCK], rng)
+        start = _BLOCK * _sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), draw)
+        return start + _sample_index(weights[start : start + _BLOCK], draw)
     ends = weights.cumsum(dtype=np.float64)
-    return int(np.searchsorted(ends, (1 - rng.random()) * ends[-1]))
+    return int(np.searchsorted(ends, (1 - draw()) * ends[-1]))

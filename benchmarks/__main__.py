@@ -20,6 +20,7 @@ SUITES = {
     "pytorch": "pytorch",
     "llm": "llm",
     "llm-large": "llm.large_models",
+    "serve": "serving",
     "mesh": "mesh",
     "tensor": "tensor_parallel",
     "planning": "planning",
@@ -34,7 +35,7 @@ def main() -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)}; all by default. llm-large:PART runs one table of that suite",
+        help=f"any of {', '.join(SUITES)}; all by default. SUITE:PART runs one table of llm-large or serve",
     )
     parser.add_argument("--quick", action="store_true", help="a smoke test: a few cases, one round each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")

@@ -58,7 +58,7 @@ $(LLAMA_CPP): constraints.txt | $(BIN)/pip
 
 $(LLAMA_SERVER): $(LLAMA_CPP)
 	cmake -S $< -B $</build --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
-	cmake --build $</build --target llama-server --parallel $$(getconf _NPROCESSORS_ONLN) >/dev/null
+	cmake --build $</build --target llama-server ggml-rpc-server --parallel $$(getconf _NPROCESSORS_ONLN) >/dev/null
 	@touch $@
 
 $(BIN)/pip:

@@ -1,18 +1,18 @@
-"""The `serve` suite: `shoal serve` against llama-server, and what schemas, caching and drafts change."""
+"""The `serve` suite: `shoal serve` against llama-server, and what schemas, caching, drafts and nodes add."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import THREADS
 from benchmarks.llm.gguf_files import SMOLLM2_1_7B, SMOLLM2_135M, LanguageModel, gguf_path
 from benchmarks.onnx_runtimes import SHOAL
 from benchmarks.report import RATIO, Metric, Row, Table, milliseconds
-from benchmarks.serving import clients, servers, speculation
+from benchmarks.serving import clients, servers, speculation, two_nodes
 from benchmarks.timing import TimingConfig
 
 _KIND, _ROUNDS = "Q4_K_M", 3
@@ -102,11 +102,16 @@ def _change_row(case: str, before: float, after: float, limit: float) -> Row:
     return {"Case": case, **milliseconds({"Without, ms": before, "With, ms": after}), "Ratio": ratio}
 
 
-def _token_time(port: int, response_format: dict[str, object]) -> Callable[[], list[float]]:
+def _token_time(port: int, response_format: Mapping[str, object]) -> Callable[[], list[float]]:
     prompt = f"Invent eight people, as JSON with this schema: {json.dumps(_SCHEMA)}"
     return lambda: [
         clients.chat(port, prompt, temperature=0, response_format=response_format).seconds_per_token
     ]
 
 
-PARTS = {"throughput": _throughput, "features": _features, "speculation": speculation.table}
+PARTS = {
+    "throughput": _throughput,
+    "features": _features,
+    "speculation": speculation.table,
+    "nodes": two_nodes.table,
+}

@@ -70,7 +70,7 @@ def long_prompts(model: Path, tokens: int) -> Iterator[str]:
 def chat(port: int, prompt: str, **options: Any) -> Reply:
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": REPLY_TOKENS, **options}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    started, first, text, usage = time.perf_counter(), 0.0, "", {}
+    started, first, text, usage = time.perf_counter(), 0.0, "", dict[str, int]()
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
         link.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
         if (response := link.getresponse()).status != 200:

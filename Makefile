@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct --quantize Q8_0
 MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 LLAMA_CPP := build/llama.cpp
 LLAMA_SERVER := $(LLAMA_CPP)/build/bin/llama-server
@@ -12,15 +13,20 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # llama.cpp, an oracle and a baseline, is built for this CPU. The build needs a C++ compiler and some minutes.
 export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
-.PHONY: help demo test test-models lint bench gpu-check
+.PHONY: help serve demo test test-models test-slow lint bench gpu-check
 
 help:
+	@echo "make serve   serve a small chat model, with a page to talk to it; MODEL names another, and ARGS go to shoal serve"
 	@echo "make demo    fetch MiniLM, compile it, and rank some sentences by meaning"
 	@echo "make test    run the tests; ARGS go to pytest"
 	@echo "make test-models   run the tests that download real models and llama.cpp's converter"
+	@echo "make test-slow     run the server's soak test, and the mesh's test of nodes that come and go (as root)"
 	@echo "make lint    check style, types and the layers of imports"
 	@echo "make bench   benchmark against other runtimes; SUITE names some suites (see docs/performance.md); ARGS may hold --quick"
 	@echo "make gpu-check   on an NVIDIA GPU, with this Python's CuPy and PyTorch: check results, then benchmark against PyTorch"
+
+serve: $(VENV)/demo.installed
+	$(BIN)/shoal serve $(MODEL) $(ARGS)
 
 demo: $(VENV)/demo.installed
 	@mkdir -p build
@@ -33,6 +39,9 @@ test: $(VENV)/dev.installed
 
 test-models: $(VENV)/dev.installed $(VENV)/llama-cpp.installed $(LLAMA_CPP)
 	SHOAL_TEST_MODELS=1 SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-slow: $(VENV)/dev.installed
+	SHOAL_TEST_SLOW=1 $(BIN)/pytest -m slow --numprocesses 2 tests/serve tests/mesh $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

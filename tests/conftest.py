@@ -28,11 +28,14 @@ def private_cache(tmp_path_factory):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_device(but=()): also run on each accelerator")
     config.addinivalue_line("markers", "real_model: downloads a model, so it needs SHOAL_TEST_MODELS=1")
+    config.addinivalue_line("markers", "slow: runs for minutes, so it needs SHOAL_TEST_SLOW=1")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real_model") and not os.environ.get("SHOAL_TEST_MODELS"):
         pytest.skip("it downloads a model: run `make test-models`")
+    if item.get_closest_marker("slow") and not os.environ.get("SHOAL_TEST_SLOW"):
+        pytest.skip("it runs for minutes: run `make test-slow`")
 
 
 def pytest_collection_finish():

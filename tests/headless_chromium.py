@@ -28,17 +28,18 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--no-proxy-server",
-    f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 PHONE = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(server="127.0.0.1"):
+    """`server` is the address of `PLAIN_HOST`, for a test that runs in a network namespace."""
+    rules = f"--host-resolver-rules=MAP {PLAIN_HOST} {server}, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     require_program("chromium")
     expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*FLAGS, rules])
         yield browser
         browser.close()
 

@@ -1,7 +1,9 @@
 """Child processes and virtual networks for mesh tests. No packet leaves loopback or these namespaces."""
 
 import contextlib
+import ctypes
 import json
+import mmap
 import os
 import secrets
 import socket
@@ -140,6 +142,10 @@ def children(pid):
     return found
 
 
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 def free_addresses(count):
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
@@ -221,6 +227,17 @@ class Network:
 
     def on(self, host, command):
         return ["ip", "netns", "exec", self._hosts[host], *command]
+
+    @contextlib.contextmanager
+    def entered(self, host):
+        """Within the block this thread is on a host, as are the threads and processes that it starts."""
+        setns = ctypes.CDLL(None).setns
+        with open("/proc/thread-self/ns/net") as own, open(f"/run/netns/{self._hosts[host]}") as other:
+            assert setns(other.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert setns(own.fileno(), 0) == 0
 
     def drop(self, host, incoming, outgoing=None):
         """Replace a host's firewall with one that drops the packets that match these nftables expressions."""

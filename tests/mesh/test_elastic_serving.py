@@ -5,10 +5,10 @@ import signal
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import pytest
 import tiny_language_models as tiny
-from mesh_processes import SHOAL, TIMEOUT, TOKEN, under_mpi, wait_until
+from mesh_processes import SHOAL, TOKEN, under_mpi, wait_until
+from served_model import ServedModel
 
 from shoal import llm
 from shoal.llm.mesh_serving import flapping, router
@@ -33,11 +33,7 @@ def expected(folder):
     return llm.load(folder, "cpu", 1).generate_batch(PROMPTS, max_tokens=TOKENS, ignore_eos=True)
 
 
-class Server:
-    def __init__(self, process):
-        self.process, url = process, json.loads(process.expect("url", "out"))["url"]
-        self.http = httpx2.Client(base_url=url, timeout=TIMEOUT, trust_env=False)
-
+class Server(ServedModel):
     def ask(self, prompt):
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
         return self.http.post("/v1/completions", json=body)
@@ -48,12 +44,8 @@ class Server:
 
     def wait_for(self, **states):
         """Wait until the nodes other than the coordinator are in these states, and return the report."""
-
-        def report():
-            found = self.http.get("/mesh").json()
-            return {node["name"]: node["state"] for node in found["nodes"][1:]} == states and found
-
-        return wait_until(report)
+        wait_until(lambda: self.states() == states and self.http.get("/health").is_success)
+        return self.http.get("/mesh").json()
 
 
 @pytest.fixture

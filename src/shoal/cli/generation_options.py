@@ -176,7 +176,7 @@ def load_model(
             "--memory": mesh_args.memory is not None,
             "--wait": mesh_args.wait != mesh_options.WAIT_SECONDS,
         }
-        _warn_ignored(passed, "on one machine: add --world")
+        _warn_ignored(passed, f"on one machine: add {'--listen' if serving else '--world'}")
         session = Session(device, threads)  # check the device before the model is read
         main, draft = prepare()
         yield loading.start_engine(main, session, None, placement, draft, serving, speculate=speculate)

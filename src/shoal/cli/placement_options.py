@@ -26,7 +26,7 @@ Placement = Annotated[
     typer.Option(
         metavar="HOW",
         callback=check_placement,
-        show_default="auto, or pipeline with --browser",
+        show_default="auto, or pipeline with --browser in a fixed world",
         rich_help_panel="Across machines",
         help=HELP,
     ),
@@ -37,7 +37,7 @@ def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions, *, is_el
     """Check `--placement` against the mesh options, and return it or its default.
 
     With `--browser` the default is `pipeline`, because a user who connects a tab wants it to take part even
-    if that is slower.
+    if that is slower. A server that nodes join at any time uses each only where it helps.
     """
     if placement not in (None, "auto", "single") and not mesh_args.enabled:
         raise typer.BadParameter("it divides the work among ranks: add --world", param_hint="--placement")
@@ -48,7 +48,7 @@ def resolve(placement: str | None, mesh_args: mesh_options.MeshOptions, *, is_el
         if (last := max((rank for group in groups for rank in group.ranks), default=0)) >= world:
             problem = f"it names rank {last}, but a world of {world} ends at rank {world - 1}"
             raise typer.BadParameter(problem, param_hint="--placement")
-    return placement or ("pipeline" if mesh_args.browser else "auto")
+    return placement or ("pipeline" if mesh_args.browser and not is_elastic else "auto")
 
 
 def announce(program: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -68,7 +69,8 @@ class Supervisor:
         client, group = self.client, self.client.group
         group.max_world, group.on_membership_change = group.max_world or group.world, self._wake.set
         client.on_weights_sent = self._on_weights_sent
-        thread = threading.Thread(target=self._supervise, name="shoal supervisor", daemon=True)
+        context = contextvars.copy_context()  # it has the display of progress
+        thread = threading.Thread(target=context.run, args=[self._supervise], name="shoal supervisor", daemon=True)
         try:
             client.calibrate(client.live_ranks)  # later, requests would disturb this machine's calibration
             self._reconcile()

@@ -1,5 +1,6 @@
 """Tests of loading a language model from its files, and of the errors for files that cannot be loaded."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -9,7 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 import shoal as sh
 from shoal import llm
-from shoal.llm import loading, memory_budget
+from shoal.formats.quantization_mixes import find_mix
+from shoal.llm import checkpoint, gguf_conversion, loading, memory_budget
+from shoal.sampling.sampler import SamplingParams
 
 IDS = tiny.token_ids(9)
 INDEX = "model.safetensors.index.json"
@@ -194,3 +197,29 @@ def test_any_of_several_stop_ids_ends_the_text(folder, model):
         assert list(stopping.generate_ids(IDS)) == tokens[: tokens.index(tokens[stop])]
         assert stopping.usage.finish == "end"
         assert list(stopping.generate_ids(IDS, max_tokens=6, ignore_eos=True)) == tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"temperature": 0.7, "min_p": 0.05}),
+        ({"temperature": 0.6, "top_k": 20, "top_p": 0.95}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
+        (
+            {"top_p": 0.5, "repetition_penalty": 1.25},
+            {"temperature": 1, "top_p": 0.5, "repetition_penalty": 1.25},
+        ),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+    ],
+)
+def test_a_models_suggested_sampling_is_read_and_survives_quantisation(folder, settings, expected, tmp_path):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    gguf_conversion.quantize(str(folder), path := str(tmp_path / "m.gguf"), find_mix("Q8_0"), 1)
+    for name in str(folder), path:
+        found = dataclasses.asdict(checkpoint.read(name).suggested_sampling())
+        assert found == pytest.approx(dataclasses.asdict(SamplingParams(**expected)))
+
+
+def test_an_invalid_suggestion_is_ignored_with_a_warning(folder):
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "top_k": -1}))
+    with pytest.warns(UserWarning, match="is ignored: top_k must be"):
+        assert checkpoint.read(str(folder)).suggested_sampling() == SamplingParams(0.5)

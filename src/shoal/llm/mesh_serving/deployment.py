@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from shoal.system import format_bytes
 
 _MAX_REPLICA_SLOWDOWN = 8
 """A node this much slower than the fastest would get no requests, so it is not sent the model."""
+_MIN_GAIN = 0.1
+"""The share of the time that a new split must be predicted to save, to replace one that is loaded."""
 _UNLIMITED = 1 << 60
 
 
@@ -55,8 +58,14 @@ class DeploymentPlanner:
         alone = self._plan(Cluster((dataclasses.replace(local, memory=_UNLIMITED),)), sizes, placement="0")
         self.whole_bytes = alone.chosen.stages[0].memory_bytes[0]
 
-    def decide(self, cluster: Cluster, ranks: Sequence[int], objective: Objective) -> Deployment:
-        """Choose for a cluster of these ranks, or raise an error that says what memory is missing."""
+    def decide(
+        self, cluster: Cluster, ranks: Sequence[int], objective: Objective, loaded: Sequence[Blueprint] = ()
+    ) -> Deployment:
+        """Choose for a cluster of these ranks, or raise an error that says what memory is missing.
+
+        A split instance among those `loaded` is kept, unless another would repay moving the weights.
+        """
+        loaded = [x for x in loaded if set(x.memory) <= set(ranks)]
         if self._placement != "auto" and len(ranks) > 1:
             try:
                 requested = self._plan(cluster, self._sizes, objective, self._placement)
@@ -65,7 +74,10 @@ class DeploymentPlanner:
                 pass  # the nodes that the request needs are not all here
         machines = dict(zip(ranks, cluster.machines))
         if not (holders := [rank for rank, x in machines.items() if x.memory >= self.whole_bytes]):
-            return self._split_only(cluster, ranks, objective)
+            split = _or_loaded(_blueprint(self._required_split(cluster, objective), ranks), loaded)
+            load = "many requests" if objective == "throughput" else "one request at a time"
+            reason = f"No node can hold the model, so it is split among {len(split.memory)}, as suits {load}."
+            return Deployment([split], reason)
         fastest = max(machines[rank].device.gigabytes_per_second for rank in holders)
         holders = [
             x
@@ -80,13 +92,13 @@ class DeploymentPlanner:
             dataclasses.replace(x, memory=x.memory - self.whole_bytes * (n in holders))
             for n, x in machines.items()
         ]
-        if len(ranks) > 1 and (split := self._helpful_split(Cluster(tuple(spare), cluster.links))):
-            blueprints.append(_blueprint(split, ranks)._replace(is_optional=True))
+        if len(ranks) > 1 and (extra := self._helpful_split(Cluster(tuple(spare), cluster.links))):
+            blueprints.append(_or_loaded(_blueprint(extra, ranks)._replace(is_optional=True), loaded))
         return Deployment(blueprints, f"{reason}.")
 
-    def _split_only(self, cluster: Cluster, ranks: Sequence[int], objective: Objective) -> Deployment:
+    def _required_split(self, cluster: Cluster, objective: Objective) -> Plan:
         try:
-            chosen = self._plan(cluster, self._sizes, objective)
+            return self._plan(cluster, self._sizes, objective)
         except InsufficientMemory:
             present = sum(machine.memory for machine in cluster.machines)
             lack = (
@@ -98,11 +110,6 @@ class DeploymentPlanner:
                 f"waiting for {lack} memory: the model needs {format_bytes(self.whole_bytes)}, and the nodes "
                 f"that are here lend {format_bytes(present)}"
             ) from None
-        load = "many requests" if objective == "throughput" else "one request at a time"
-        reason = (
-            f"No node can hold the model, so it is split among {len(chosen.chosen.ranks)}, as suits {load}."
-        )
-        return Deployment([_blueprint(chosen, ranks)], reason)
 
     def _helpful_split(self, cluster: Cluster) -> Plan | None:
         aims: list[tuple[Mapping[str, int], Objective]] = [
@@ -118,6 +125,19 @@ class DeploymentPlanner:
             if len(split.chosen.ranks) > 1:
                 return split
         return None
+
+
+def _or_loaded(new: Blueprint, loaded: Sequence[Blueprint]) -> Blueprint:
+    for old in loaded:
+        if (
+            old.plan
+            and new.plan
+            and (old.is_optional, old.plan.objective) == (new.is_optional, new.plan.objective)
+        ):
+            before, after = (x.chosen.seconds(x.objective) or math.inf for x in (old.plan, new.plan))
+            if after > (1 - _MIN_GAIN) * before:
+                return old
+    return new
 
 
 def _blueprint(chosen: Plan, ranks: Sequence[int]) -> Blueprint:

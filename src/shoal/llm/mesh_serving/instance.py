@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from shoal.errors import ShoalError
 from shoal.llm.engine import PIPELINED_CHUNK, Engine, Replan
+from shoal.llm.mesh_serving.deployment import Blueprint
 from shoal.llm.request import Generation, Request
 from shoal.llm.speed import PREFILL_ROWS
 from shoal.mesh import Pipeline
@@ -18,10 +19,9 @@ _PROBES, _PROBE_TOKENS = 2, 3
 
 class Instance:
     def __init__(
-        self, pipeline: Pipeline, memory: Mapping[int, int], new_engine: Callable[[Pipeline, Replan], Engine]
+        self, pipeline: Pipeline, blueprint: Blueprint, new_engine: Callable[[Pipeline, Replan], Engine]
     ) -> None:
-        self.pipeline, self.memory = pipeline, memory
-        """`memory` is the planner's figure for each of the pipeline's ranks."""
+        self.pipeline, self.blueprint = pipeline, blueprint
         self.engine = new_engine(pipeline, self._on_failure)
         self._thread: threading.Thread | None = None
 

@@ -16,7 +16,7 @@ def of_supervisor(supervisor: Supervisor) -> dict[str, Any]:
     intact = [instance for instance in instances if instance.pipeline.is_intact]
     nodes = _nodes(client, [instance.pipeline for instance in intact], supervisor.loading)
     for node in nodes:
-        node["used_bytes"] = sum(instance.memory.get(node["rank"], 0) for instance in intact)
+        node["used_bytes"] = sum(instance.blueprint.memory.get(node["rank"], 0) for instance in intact)
         if node["state"] == "idle" and (penalty := supervisor.guard.penalty(node["rank"])):
             node["detail"] = f"Left out for {penalty.until - time.monotonic():.0f} s, since {penalty.reason}."
     return {

@@ -29,6 +29,7 @@ _BUSY, _QUIET = 2.0, 1.3
 """Above the first number of requests at once a split model is placed for throughput, and below the second
 for latency."""
 _TRIAL_PROMPT = 1024
+_POLL_SECONDS = 0.05
 
 
 class _StartOver(ShoalError):
@@ -61,20 +62,31 @@ class Supervisor:
         self._lost_trials: set[tuple[object, ...]] = set()
         self._objective: Objective = "latency"
         self._losses, self._changes = list(client.group.losses), -1
-        self._wake = threading.Event()
+        self._wake, self._has_settled = threading.Event(), threading.Event()
+        self._failure: Exception | None = None
+        self._wake.set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Load the model on the nodes that are present, and supervise them until the block ends."""
+        """Supervise the nodes until the block ends.
+
+        The block begins once the model is placed, or if more nodes may come, as soon as it can be served.
+        """
         client, group = self.client, self.client.group
         group.max_world, group.on_membership_change = group.max_world or group.world, self._wake.set
         client.on_weights_sent = self._on_weights_sent
         context = contextvars.copy_context()  # it has the display of progress
-        thread = threading.Thread(target=context.run, args=[self._supervise], name="shoal supervisor", daemon=True)
+        thread = threading.Thread(
+            target=context.run, args=[self._supervise], name="shoal supervisor", daemon=True
+        )
         try:
             client.calibrate(client.live_ranks)  # later, requests would disturb this machine's calibration
-            self._reconcile()
+            is_elastic = group.max_world > group.world
             thread.start()
+            while not self._has_settled.wait(_POLL_SECONDS) and not (is_elastic and self.router.is_available):
+                pass
+            if self._failure and not self.router.is_available:
+                raise self._failure
             yield
         finally:
             client.is_closing = True
@@ -85,7 +97,7 @@ class Supervisor:
             self._retire(list(self._instances))
 
     def _supervise(self) -> None:
-        client, is_settled = self.client, True
+        client, is_settled = self.client, False
         while True:
             pardon = self.guard.seconds_to_next_pardon()
             self._wake.wait(min(pardon or _REVIEW_SECONDS, _REVIEW_SECONDS))
@@ -93,23 +105,31 @@ class Supervisor:
             if client.is_closing or client.group.closed:
                 return
             has_changed = self._update_objective() or self._changes != client.group.membership_changes
-            if is_settled and not (has_changed or pardon):
-                continue
-            try:
-                is_settled = False
-                self._reconcile()
-                is_settled = True
-            except (RankLostError, _StartOver):
-                self._wake.set()
-            except RankRefusedError as error:
-                client.log(f"{error}. It is left out for now")
-                self.guard.record(error.rank, error.reason)
-                self._wake.set()
-            except Exception as error:
-                client.log(f"The model could not be placed: {describe_error(error)}")
-                self.router.shortage = f"the model could not be placed: {describe_error(error)}"
-            finally:
-                self.loading = {}
+            if has_changed or pardon or not is_settled:
+                is_settled = self._try_to_reconcile()
+
+    def _try_to_reconcile(self) -> bool:
+        try:
+            self._reconcile()
+        except (RankLostError, _StartOver):
+            self._wake.set()
+        except RankRefusedError as error:
+            self.client.log(f"{error}. It is left out for now")
+            self.guard.record(error.rank, error.reason)
+            self._wake.set()
+        except Exception as error:
+            self.router.shortage = f"the model could not be placed: {describe_error(error)}"
+            if self._has_settled.is_set():
+                self._announce(self.router.shortage)
+            else:
+                self._failure = error
+                self._has_settled.set()
+        else:
+            self._has_settled.set()
+            return True
+        finally:
+            self.loading = {}
+        return False
 
     def _update_objective(self) -> bool:
         concurrency, before = self.router.concurrency, self._objective
@@ -131,7 +151,7 @@ class Supervisor:
         except InsufficientMemory as error:
             gone = ", ".join(client.group.names[rank] for rank in client.group.lost)
             router.shortage = f"the mesh is {error}" + f". It has lost {gone}" * bool(gone)
-            self._announce(f"{router.shortage[0].upper()}{router.shortage[1:]}.")
+            self._announce(router.shortage)
             return
         router.shortage = None
         self._deploy([x for x in deployment.blueprints if x.key not in self._lost_trials], cluster, ranks)
@@ -160,7 +180,8 @@ class Supervisor:
 
     def _decide_for(self, ranks: list[int]) -> tuple[Cluster, list[int], Deployment]:
         cluster = self.client.cluster(ranks, measure=True)
-        return cluster, ranks, self._planner.decide(cluster, ranks, self._objective)
+        loaded = [instance.blueprint for instance in self._instances.values()]
+        return cluster, ranks, self._planner.decide(cluster, ranks, self._objective, loaded)
 
     def _deploy(self, blueprints: Sequence[Blueprint], cluster: Cluster, ranks: list[int]) -> None:
         wanted, limits = (
@@ -170,7 +191,7 @@ class Supervisor:
         for key, blueprint in wanted.items():
             if key in self._instances:
                 continue
-            held = [blueprint.memory, *(instance.memory for instance in self._instances.values())]
+            held = [blueprint.memory, *(instance.blueprint.memory for instance in self._instances.values())]
             fits = all(sum(x.get(rank, 0) for x in held) <= limits[rank] for rank in blueprint.memory)
             # The all-reduces of two sharded instances on one node would take each other's messages.
             self._retire(
@@ -198,7 +219,7 @@ class Supervisor:
             groups = [RankGroup(tuple(blueprint.memory))]
             pipeline = Pipeline(self.client, [Stage(self._graph)], None, groups, exclusive=False)
         try:
-            instance = Instance(pipeline, blueprint.memory, self._new_engine)
+            instance = Instance(pipeline, blueprint, self._new_engine)
             instance.probe()
         except BaseException:
             pipeline.unload()
@@ -231,6 +252,7 @@ class Supervisor:
             free_unused_memory()
 
     def _announce(self, reason: str) -> None:
+        reason = f"{reason[0].upper()}{reason[1:].removesuffix('.')}."
         if reason != self.reason:
             self.client.log(reason)
         self.reason = reason

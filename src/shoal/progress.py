@@ -25,8 +25,8 @@ def task(label: str, total: float | None, unit: str = "") -> contextlib.Abstract
 
 
 @contextlib.contextmanager
-def use_display(display: Display) -> Iterator[None]:
-    """Send the progress of all tasks that start within this block to `display`."""
+def use_display(display: Display | None) -> Iterator[None]:
+    """Send the progress of all tasks that start within this block to `display`, or nowhere if it is None."""
     token = _display.set(display)
     try:
         yield

@@ -3,16 +3,23 @@
 Names come from model files and from other machines, so they must not inject terminal escape sequences.
 """
 
+import contextlib
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 LogFn: TypeAlias = Callable[[str], None]
 """A function that shows one status message to the user."""
 
 _MAX_LINES, _WINDOW_SECONDS = 20, 60.0
+_MAX_HELD_LINES = 1000
+
+_lock = threading.RLock()
+_held: deque[str] | None = None
+"""The messages that wait for the end of `log_held`. They may come from any thread."""
 
 
 def escape(text: str) -> str:
@@ -27,7 +34,27 @@ def escape_lines(text: str) -> str:
 
 def log(text: str) -> None:
     """Print a message on standard error, with its control characters escaped."""
-    print(escape_lines(text), file=sys.stderr, flush=True)
+    with _lock:
+        if _held is None:
+            print(escape_lines(text), file=sys.stderr, flush=True)
+        else:
+            _held.append(text)
+
+
+@contextlib.contextmanager
+def log_held() -> Iterator[None]:
+    """Print the messages that are logged during this block only at its end."""
+    global _held
+    with _lock:
+        outer, held = _held, deque[str](maxlen=_MAX_HELD_LINES)
+        _held = held
+    try:
+        yield
+    finally:
+        with _lock:
+            _held = outer
+            for text in held:
+                log(text)
 
 
 def null_log(text: str) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import stat
 import sys
 
@@ -16,11 +17,12 @@ from shoal.cli import chat_editor
 from shoal.terminal import escape
 
 RECORDING_SHOAL = """
-import dataclasses, json, os, sys, time
+import dataclasses, json, os, signal, sys, threading, time
 from shoal.cli import main
 from shoal.llm.generator import TextGenerator
 from shoal.llm.prompts import PromptEncoder
 from shoal.llm.tokenizer.detokenizer import Detokenizer
+from shoal.terminal import log
 
 def spy(cls, name, before):
     method = getattr(cls, name)
@@ -38,9 +40,11 @@ def pause(_):
 spy(PromptEncoder, "chat_prompt", lambda chat: record("messages", chat.messages))
 spy(TextGenerator, "complete", lambda _, options: record("sampling", dataclasses.asdict(options.sampling)))
 spy(Detokenizer, "feed", pause)
+signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=log, args=["A notice"]).start())
 main()
 """
-"""The command, which saves its last request in files, and holds a reply while the file `pause` exists."""
+"""The command, which saves its last request in files, and holds a reply while the file `pause` exists.
+SIGUSR1 makes another thread log a notice, as a mesh does."""
 
 REASONING_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
@@ -117,6 +121,16 @@ def test_a_message_may_have_several_lines(start_chat):
     assert terminal.say(paste("  the\n\n/exit\n\tdog é\n")) == ["  the\n\n/exit\n\tdog é"]
     assert terminal.say(f"the{ALT_ENTER}lazy\\\rdog")[1:] == ["the\nlazy\ndog"]
     terminal.leave(CTRL_D)
+
+
+def test_a_notice_is_printed_above_the_line_that_is_being_edited(start_chat):
+    terminal = start_chat()
+    terminal.child.send("the lazy")
+    terminal.child.expect("lazy")
+    terminal.child.kill(signal.SIGUSR1)
+    assert "\x1b[J" in terminal.type("", "A notice")  # the line is erased first, and then drawn again
+    terminal.child.expect("the lazy")
+    assert terminal.say(" dog") == ["the lazy dog"]
 
 
 def test_commands_are_explained_and_never_reach_the_model(start_chat):

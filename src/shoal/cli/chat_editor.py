@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.patch_stdout import patch_stdout
 
 from shoal.system.keyboard import typeahead_held
 from shoal.system.user_folders import state_folder
@@ -55,7 +57,9 @@ def _read_messages(session: PromptSession[str]) -> Iterator[str]:
     while True:
         try:
             print(flush=True)
-            message = session.prompt()
+            # A notice from another thread is then printed above the line that is being edited.
+            with patch_stdout() if sys.stderr.isatty() else contextlib.nullcontext():
+                message = session.prompt()
             _mark_pastes(session)
         except KeyboardInterrupt:
             if not session.default_buffer.text:

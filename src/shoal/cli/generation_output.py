@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from shoal import progress
 from shoal.cli import output, placement_options
 from shoal.cli.formatting import format_number, pluralize
-from shoal.terminal import escape, escape_lines
+from shoal.terminal import escape, escape_lines, log_held
 
 if TYPE_CHECKING:
     from shoal import llm
     from shoal.llm.chat.reply import ReplyPart
+
+T = TypeVar("T")
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TRUNCATION_NOTES = {
@@ -26,12 +30,10 @@ _TRUNCATION_NOTES = {
 def print_stream(pieces: Iterable[str]) -> str:
     """Print generated text as it arrives, and return all of it. On a terminal, control codes are escaped."""
     printed, is_tty = [], sys.stdout.isatty()
-    try:
-        for piece in pieces:
+    with _uninterrupted(pieces) as stream:
+        for piece in stream:
             printed.append(piece)
             print(_escape_controls(piece) if is_tty else piece, end="", flush=True)
-    finally:
-        print(flush=True)
     return "".join(printed)
 
 
@@ -43,8 +45,8 @@ def print_reply(parts: Iterable[ReplyPart]) -> list[ReplyPart]:
 
     console = Console(highlight=False)
     printed: list[ReplyPart] = []
-    try:
-        for part in parts:
+    with _uninterrupted(parts) as stream:
+        for part in stream:
             if printed and isinstance(part, Reasoning) != isinstance(printed[-1], Reasoning):
                 print("\n")
             printed.append(part)
@@ -53,9 +55,25 @@ def print_reply(parts: Iterable[ReplyPart]) -> list[ReplyPart]:
                 console.out(text, style="dim", end="")
             else:
                 print(text, end="", flush=True)
-    finally:
-        print(flush=True)
     return printed
+
+
+@contextlib.contextmanager
+def _uninterrupted(pieces: Iterable[T]) -> Iterator[Iterator[T]]:
+    """From a reply's first piece to the end of its last line, hold notices back, and draw no progress bar."""
+
+    def stream() -> Iterator[T]:
+        for number, piece in enumerate(pieces):
+            if not number:
+                quiet.enter_context(log_held())
+                quiet.enter_context(progress.use_display(None))
+            yield piece
+
+    with contextlib.ExitStack() as quiet:
+        try:
+            yield stream()
+        finally:
+            print(flush=True)
 
 
 def print_note(text: str) -> None:

@@ -146,6 +146,27 @@ def test_damaged_weights_in_the_browser_are_sent_again(phone):
         run_as_stage(ranks)
 
 
+def test_the_page_names_a_stage_only_while_it_holds_it(phone):
+    with Coordinator().mesh_with(phone) as ranks:
+        ranks.client.model_name = "a model"
+        pipeline = run_as_stage(ranks)
+        expect_fields(phone, state="Serving", stage="a model")
+        pipeline.unload()
+        expect_fields(phone, state="Joined", stage="")
+        run_as_stage(ranks)
+        expect_fields(phone, state="Serving", stage="a model")
+
+
+def test_a_tab_that_sleeps_through_the_handshake_dials_again(phone, monkeypatch):
+    monkeypatch.setattr("shoal.mesh.browser.connection.HANDSHAKE_SECONDS", 0.5)
+    phone.add_init_script("""const send = WebSocket.prototype.send;
+        WebSocket.prototype.send = () => { WebSocket.prototype.send = send };""")
+    coordinator = Coordinator()
+    with coordinator.mesh_with(phone) as ranks:
+        coordinator.expect("its tab was silent")
+        run_as_stage(ranks)
+
+
 def freeze(page):
     debugger = page.context.new_cdp_session(page)
     debugger.send("Debugger.enable")

@@ -8,8 +8,12 @@ and does all the arithmetic.
 from __future__ import annotations
 
 import dataclasses
+import threading
+import time
+import weakref
 
 from shoal.backends.wasm import WasmBackend
+from shoal.backends.wasm.wasm_runtime import Instance
 from shoal.errors import ShoalError
 from shoal.mesh.bootstrap import rendezvous
 from shoal.mesh.browser import http_server, tab_calibration
@@ -23,6 +27,8 @@ from shoal.mesh.transport.addresses import Address
 from shoal.plan.cost.hardware import Machine
 from shoal.session import Session, session_for_backend
 from shoal.terminal import LogFn, escape, null_log
+
+_REPORT_SECONDS = 0.25
 
 
 def serve_tab(
@@ -43,7 +49,9 @@ def serve_tab(
         resources = TabResources(connection, hello, log)
     except ShoalError as error:
         log_refusal(f"Refused a browser: {error}")
-        connection.close("refused", f"The coordinator refused this page: {error}.")
+        # A refused page gives up, but one that only fell asleep should dial again.
+        state = "lost" if isinstance(error.__context__, TimeoutError) else "refused"
+        connection.close(state, f"The coordinator refused this page: {error}.")
         return
     try:
         with rendezvous.open_links(token, null_log) as links:
@@ -60,6 +68,33 @@ def serve_tab(
         connection.close("lost", describe_error(error))
 
 
+class _ReportingTab(Tab):
+    """A tab whose page is told which stages it holds. A stage is unloaded when its instance is dropped."""
+
+    def __init__(self, connection: TabConnection, memory: int, log: LogFn) -> None:
+        super().__init__(connection, memory, log)
+        self.offer: m.GraphOffer | None = None
+        """The offer that the next instance belongs to."""
+        self._stages: list[str] = []
+        # A finalizer may run in the middle of a send, so it cannot tell the page itself.
+        threading.Thread(target=self._report_stages, name="shoal tab", daemon=True).start()
+
+    def instantiate(self, name: str, module: bytes, memory: int, weight_bytes: int) -> Instance:
+        title = (self.offer and self.offer.title) or name
+        instance = super().instantiate(title, module, memory, weight_bytes)
+        if self.offer and self.offer.purpose == "stage":
+            self._stages.append(title)
+            weakref.finalize(instance, self._stages.remove, title)
+        return instance
+
+    def _report_stages(self) -> None:
+        reported: list[str] = []
+        while self._connection.lost is None:
+            if (stages := list(self._stages)) != reported:
+                self._connection.notify(stages=(reported := stages))
+            time.sleep(_REPORT_SECONDS)
+
+
 class TabResources(NodeResources):
     """The resources of a tab's proxy node, which describe the tab and not the coordinator's machine."""
 
@@ -67,7 +102,7 @@ class TabResources(NodeResources):
 
     def __init__(self, connection: TabConnection, hello: TabHello, log: LogFn) -> None:
         self._connection, self._platform = connection, escape(hello.platform)
-        self._tab = Tab(connection, hello.memory, lambda text: log(f"{hello.name} {text}"))
+        self._tab = _ReportingTab(connection, hello.memory, lambda text: log(f"{hello.name} {text}"))
         super().__init__(session_for_backend(WasmBackend(self._tab)), shares=None)
         self._device_profile = tab_calibration.measure(self._tab)
         connection.notify(gflops=self._device_profile.gflops)
@@ -96,5 +131,5 @@ class TabResources(NodeResources):
         except ShoalError as error:
             self._connection.notify(detail=f"Refused: {error}.")
             raise
-        detail = "The coordinator is compiling for this device."
-        self._connection.notify(state="compiling", detail=detail, purpose=offer.purpose, title=offer.title)
+        self._tab.offer, detail = offer, "The coordinator is compiling for this device."
+        self._connection.notify(state="compiling", detail=detail, purpose=offer.purpose)

@@ -38,14 +38,23 @@ function weightsText({ total, downloaded, cached, seconds }) {
   return `${mebibytes(downloaded + cached)} of ${mebibytes(total)}${rate}${fromCache}`;
 }
 
+/** While serving, the page shows all the stages that it still holds, in place of the last one that it loaded. */
+function heldStages() {
+  const { state, stages, stage, weights } = view;
+  if (state !== "serving" || !stages) return {};
+  if (!stages.length) return { state: "joined", detail: "This device is not needed just now.", stage: "", weights: null };
+  return { stage: [...new Set(stages)].join("\n"), weights: stages.includes(stage) ? weights : null };
+}
+
 function draw() {
   drawTimer = clearTimeout(drawTimer);
-  const { state, weights, runs } = view, stopped = STOPPED_STATES.includes(state);
+  const { state, detail, stage, weights, runs } = { ...view, ...heldStages() };
+  const stopped = STOPPED_STATES.includes(state);
   const texts = {
     name: deviceInfo.name,
     state: STATES[state],
-    detail: view.detail,
-    stage: view.stage,
+    detail,
+    stage,
     weights: weights?.total ? weightsText(weights) : "",
     rank: view.rank ? `${view.rank} of ${view.world}` : "–",
     speed: view.gflops ? `${formatNumber(view.gflops)} GFLOP/s` : "–",
@@ -57,7 +66,7 @@ function draw() {
     if (element(id).textContent !== (text ?? "")) element(id).textContent = text ?? "";
   }
   document.body.dataset.state = state;
-  element("work").hidden = !view.stage;
+  element("work").hidden = !stage;
   element("progress").hidden = !weights?.total;
   element("progress").value = weights?.total ? (weights.downloaded + weights.cached) / weights.total : 0;
   element("leave").hidden = stopped;
@@ -96,7 +105,7 @@ function onStatus({ seconds, weights, edition: version, ...update }) {
 function onClose() {
   disconnect = null;
   if (STOPPED_STATES.includes(view.state)) return keepAwake();
-  if (!view.final && view.state !== "connecting") show("lost", "The coordinator has gone. Looking for the next.");
+  if (!view.final && view.state !== "connecting") show("lost", "Looking for the coordinator again.");
   retryTimer = setTimeout(connect, RETRY_MS);
 }
 

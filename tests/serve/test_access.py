@@ -80,6 +80,12 @@ def test_only_health_and_the_page_need_no_key(guarded):
         assert response.headers["x-content-type-options"] == "nosniff"
 
 
+def test_an_unchanged_file_is_not_sent_again(server):
+    etag = server.http.get("/page.js").headers["etag"]
+    statuses = [server.http.get(x, headers={"if-none-match": etag}).status_code for x in ("/page.js", "/")]
+    assert statuses == [304, 200]
+
+
 def test_a_key_is_made_if_other_machines_or_all_sites_could_connect():
     assert Access.for_listener(None, [], [SITE], is_loopback=True).api_key is None
     assert Access.for_listener(KEY, [], [], is_loopback=False).api_key == KEY

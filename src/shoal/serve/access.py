@@ -6,6 +6,7 @@ reveals, or by pointing its own DNS name at this machine, which its Host reveals
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import ipaddress
 import re
@@ -24,6 +25,7 @@ from shoal.serve.errors import ApiError, error_response
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?", re.ASCII)
 _ORIGIN = re.compile(rf"\*|[a-z][a-z0-9+.-]*://{_HOST.pattern}", re.ASCII)
 _KEY = re.compile(r"[!-~]+")
+_PROXY_HEADERS = {"forwarded", "x-forwarded-for", "x-real-ip"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,20 @@ class Access:
             problem = "the API key is wrong" if any(given) else "this server needs its API key"
             raise ApiError(f"{problem}: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'", 401)
 
+    def may_see_secrets(self, request: HTTPConnection) -> bool:
+        """Whether a client sent the API key, or is on this machine.
+
+        A proxy on loopback and a page of an allowed origin both act for others, so they need the key.
+        """
+        if self.api_key is not None:
+            with contextlib.suppress(ApiError):
+                self.check_key(request.headers)
+                return True
+        headers, host = request.headers, request.headers.get("host", "").lower()
+        is_direct = headers.get("origin") in (None, f"http://{host}") and not _PROXY_HEADERS & set(headers)
+        peer = request.client.host if request.client else ""
+        return is_direct and _is_loopback(peer) and _is_loopback(_host_name(host))
+
     def _allows_host(self, name: str) -> bool:
         """An IP address cannot be rebound, and behind NAT the server does not know all of its own."""
         if name == "localhost" or name in self.hosts:
@@ -99,6 +115,13 @@ def _host_name(host: str) -> str:
     """The name or address in a Host header, or nothing if it is malformed."""
     match = _HOST.fullmatch(host)
     return match[1] or match[2].removesuffix(".") if match else ""
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
 
 
 def _parse_host(text: str) -> str:

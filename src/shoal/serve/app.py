@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shoal.errors import ShoalError
@@ -51,10 +52,9 @@ async def _metrics(service: Service, request: Request) -> Response:
     return service.metrics.response()
 
 
-_GET = {
+_GET: dict[str, Callable[[Service, Request], Awaitable[Response]]] = {
     "/health": _health,
     "/metrics": _metrics,
-    "/mesh": mesh_status.report,
     "/v1/models": models.list_models,
     "/v1/models/{name:path}": models.get_model,
 }
@@ -72,9 +72,10 @@ _POST: dict[str, Handler] = {
 def create_app(service: Service, access: Access) -> ASGIApp:
     files = {f"/{x.relative_to(PAGE_FOLDER).as_posix()}": x for x in PAGE_FOLDER.rglob("*") if x.is_file()}
     files["/"] = PAGE_FOLDER / "index.html"
+    reports = _GET | {"/mesh": partial(mesh_status.report, access)}
     routes = [
         *(Route(path, _Post(service, handler), methods=["POST"]) for path, handler in _POST.items()),
-        *(Route(path, partial(handler, service)) for path, handler in _GET.items()),
+        *(Route(path, partial(handler, service)) for path, handler in reports.items()),
         *(Route(path, partial(_page_file, file)) for path, file in files.items()),
     ]
     cors = Middleware(
@@ -84,11 +85,14 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     handlers = dict.fromkeys((ShoalError, HTTPException, Exception), error_response)
     middleware = [cors, guard] if access.origins else [guard]
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
-    return CountResponses(app, service.metrics, {*_GET, *_POST})
+    return CountResponses(app, service.metrics, {*reports, *_POST})
 
 
 async def _page_file(file: Path, request: Request) -> Response:
-    return FileResponse(file, headers=_PAGE_HEADERS)
+    """Send a file, or status 304 if the client has it already."""
+    response = StaticFiles().file_response(file, file.stat(), request.scope)
+    response.headers.update(_PAGE_HEADERS)
+    return response
 
 
 class _Post:

@@ -4,27 +4,33 @@ import { apiKey, askForKey } from "./key.js";
 
 const UNREACHABLE = "The server cannot be reached. Is it still running?";
 const CUT_OFF = "The connection to the server was lost before the reply ended.";
+const REPORT_TIMEOUT_MS = 8000;
 
 /** Fires "model", whose detail is the served model, or null if the server did not name one. */
 export const server = new EventTarget();
 
 const failWith = (message) => () => Promise.reject(new Error(message));
 
-/** Sends a GET, or a POST if there is a body, and returns the response. It asks for the key if one is needed. */
-export async function request(path, { body, signal } = {}) {
+const apiError = (message, details) => Object.assign(new Error(message), details);
+
+/** Sends a GET, or a POST if there is a body, and returns the response. It asks for the key if one is needed.
+ * A refusal's error has its `status`, and the API's `code`. */
+export async function request(path, { body, signal, timeoutMs } = {}) {
   const headers = {
     ...(body && { "Content-Type": "application/json" }),
     ...(apiKey() && { Authorization: `Bearer ${apiKey()}` }),
   };
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  if (timeoutMs) options.signal = AbortSignal.timeout(timeoutMs);
   const response = await fetch(path, options).catch(failWith(UNREACHABLE));
   if (response.ok) return response;
-  if (response.status === 401) {
-    if (await askForKey()) return request(path, { body, signal });
-    throw new Error("The server needs an API key.");
+  const { status } = response;
+  if (status === 401) {
+    if (await askForKey()) return request(path, { body, signal, timeoutMs });
+    throw apiError("The server needs an API key.", { status });
   }
-  const answer = await response.json().catch(() => null);
-  throw new Error(answer?.error?.message ?? `The server answered with status ${response.status}.`);
+  const { message, code } = (await response.json().catch(() => null))?.error ?? {};
+  throw apiError(message ?? `The server answered with status ${status}.`, { status, code });
 }
 
 /** Returns the chat model's entry in /v1/models. */
@@ -39,6 +45,12 @@ export async function fetchModel(signal) {
   }
 }
 
+/** Returns the report of /mesh. */
+export async function fetchMesh() {
+  const response = await request("mesh", { timeoutMs: REPORT_TIMEOUT_MS });
+  return response.json().catch(failWith(UNREACHABLE));
+}
+
 /** Yields the chunks of a streamed chat completion. */
 export async function* streamChat(options, signal) {
   const body = { ...options, stream: true, stream_options: { include_usage: true } };
@@ -47,7 +59,7 @@ export async function* streamChat(options, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw apiError(chunk.error.message, { code: chunk.error.code });
     yield chunk;
   }
   throw new Error(CUT_OFF);

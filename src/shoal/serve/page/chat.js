@@ -78,7 +78,7 @@ function refresh() {
     history.replaceState(null, "", isNew ? location.pathname + location.search : addressOf(conversation));
     document.title = isNew ? "Shoal" : `${titleOf(conversation)} · Shoal`;
   }
-  showConversations(conversation.id);
+  showConversations($("#chat").hidden ? null : conversation.id);
   drawTurns();
   drawComposer();
 }

@@ -1,8 +1,8 @@
 // Conversations in the browser's storage. Each has its own key, so tabs that write different ones never collide.
 //
 // A conversation is {id, updated, turns}, where `updated` is the time of its last save. A turn is
-// {prompt, reasoning, reply, finish, error, stats}. Its `finish` is the API's finish reason, "stopped", "error", or
-// null if the reply has not ended.
+// {prompt, reasoning, reply, finish, error, errorCode, stats}. Its `finish` is the API's finish reason, "stopped",
+// "error", or null if the reply has not ended.
 
 import * as storage from "./storage.js";
 

@@ -9,6 +9,13 @@ export const fromTemplate = (name) => $(`#${name}-template`).content.firstElemen
 
 export const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
+/** Sets an element's text only if that changes it, since setting it ends a selection. */
+export function write(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+export const formatNumber = (number, digits = 0) => Number(number).toLocaleString("en", { maximumFractionDigits: digits });
+
 /** Whether typing is likely to need an on-screen keyboard, which covers the page and has no Shift-Enter. */
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 

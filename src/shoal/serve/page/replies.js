@@ -32,7 +32,8 @@ export async function answer(conversation, onProgress) {
       onProgress();
     }
   } catch (error) {
-    Object.assign(turn, controller.signal.aborted ? { finish: "stopped" } : { finish: "error", error: error.message });
+    const failure = { finish: "error", error: error.message, errorCode: error.code };
+    Object.assign(turn, controller.signal.aborted ? { finish: "stopped" } : failure);
   }
   if (running.delete(conversation)) save(conversation);
 }

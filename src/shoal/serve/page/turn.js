@@ -1,6 +1,6 @@
 // Shows one turn: the user's message, and the reply with its reasoning, error and speed.
 
-import { $, copy, fitToText, fromTemplate, isComposing, setUpMessageBox } from "./dom.js";
+import { $, copy, fitToText, formatNumber as format, fromTemplate, isComposing, setUpMessageBox, write } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
 const ENDINGS = new Map([["stopped", "Stopped"], ["length", "Cut off at the token limit"], [null, "Unfinished"]]);
@@ -22,7 +22,7 @@ export class TurnView {
   }
 
   update(isRunning) {
-    const { reasoning, reply, error, finish, stats } = this.turn;
+    const { reasoning, reply, error, errorCode, finish, stats } = this.turn;
     this.#isRunning = isRunning;
     this.element.setAttribute("aria-busy", isRunning);
     this.#show(".reasoning", reasoning.trim());
@@ -31,6 +31,7 @@ export class TurnView {
     this.#reply.update(reply);
     this.#show(".error", error);
     this.#write(".error span", error);
+    this.#show(".error a", errorCode === "service_unavailable");
     this.#show(".copy", reply && !isRunning);
     this.#show(".regenerate", !error);
     this.#write(".stats", [!isRunning && ENDINGS.get(finish), ...summarise(stats ?? {})].filter(Boolean).join(" · "));
@@ -74,11 +75,9 @@ export class TurnView {
   }
 
   #write(selector, text) {
-    if (this.#part(selector).textContent !== text) this.#part(selector).textContent = text;
+    write(this.#part(selector), text);
   }
 }
-
-const format = (number, digits = 0) => Number(number).toLocaleString("en", { maximumFractionDigits: digits });
 
 function summarise({ speed, tokens, isEstimate }) {
   if (isEstimate) return [speed && `about ${format(speed, speed < 10 ? 1 : 0)} tokens/s`];

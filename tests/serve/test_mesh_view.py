@@ -111,22 +111,22 @@ def test_a_tab_joins_from_the_view_and_returns_with_its_weights(page, start, tmp
     tab, row = page.context.new_page(), page.locator(".node").nth(1)
 
     def expect_serving():
-        downloaded = re.search("downloaded (.*)", server.expect("phone holds"))[1]
+        server.expect("was requested")
         expect(row.locator(".name, .state, .layers")).to_have_text(["phone", "serving", "0\N{EN DASH}3"])
         expect(tab.locator("#stage")).to_have_text("tiny, layers 0-3")
-        return downloaded
+        return tab.inner_text("#weights")
 
     expect(page.locator("#qr-code")).to_be_visible()
     tab.goto(with_options(page.inner_text("#join-url code"), name="phone"))
-    first_download = expect_serving()
+    assert "from the cache" not in expect_serving()
     tab.reload()
     server.expect("is lost")
-    assert (only_small_weights := expect_serving()) != first_download
+    assert "from the cache" in expect_serving()
 
     debugger = page.context.new_cdp_session(tab)
     debugger.send("Debugger.enable")
     debugger.send("Debugger.pause")
     server.expect("its tab was silent")
     debugger.send("Debugger.disable")
-    assert expect_serving() == only_small_weights
+    assert "from the cache" in expect_serving()
     assert page.locator(".node").count() == 2

@@ -323,7 +323,7 @@ def test_scrolling_follows_a_reply_until_the_reader_scrolls_up(open_page):
     page.eval_on_selector("#scroller", "e => e.scrollTop = 100")
     expect(button(page, "Scroll to the end")).to_be_visible()
     feed(page, delta(content=f"{lines}second\n\n"))
-    expect(page.get_by_text("second")).to_be_visible()
+    expect(page.get_by_text("second", exact=True)).to_be_visible()
     assert page.eval_on_selector("#scroller", "e => e.scrollTop") == 100
     button(page, "Scroll to the end").click()
     feed(page, delta(content=f"{lines}third"))

@@ -91,6 +91,8 @@ class Pipeline:
         An `exclusive` pipeline replaces all others. Otherwise it is loaded beside them, until `unload`.
         """
         live_ranks = client.live_ranks
+        if gone := {rank for group in groups for rank in group.ranks} - {*live_ranks}:
+            raise RankLostError(f"{client.group.name_of(min(gone))} was lost")
         _check_stages(stages, outputs, len(live_ranks))
         self._client, self._lock, self._losses = client, threading.Lock(), list(client.group.losses)
         self._interface, produced = _interface(stages)

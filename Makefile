@@ -41,7 +41,7 @@ test-models: $(VENV)/dev.installed $(VENV)/llama-cpp.installed $(LLAMA_CPP)
 	SHOAL_TEST_MODELS=1 SHOAL_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -m real_model --numprocesses auto --maxprocesses 4 $(ARGS)
 
 test-slow: $(VENV)/dev.installed
-	SHOAL_TEST_SLOW=1 $(BIN)/pytest -m slow --numprocesses 2 tests/serve tests/mesh $(ARGS)
+	SHOAL_TEST_SLOW=1 $(BIN)/pytest -m slow --numprocesses 3 tests/serve tests/mesh $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny_language_models as tiny
-from mesh_processes import SHOAL, TOKEN, under_mpi, wait_until
+from mesh_processes import SHOAL, TOKEN, resident_bytes, under_mpi, wait_until
 from served_model import ServedModel
 
 from shoal import llm
@@ -50,9 +50,9 @@ class Server(ServedModel):
 
 @pytest.fixture
 def serve(start, node, folder):
-    def serve(*options):
+    def serve(*options, model=folder):
         mesh = [f"--listen={node.address}", f"--token={TOKEN}", *options]
-        return Server(start([*SHOAL, "serve", folder, "--port=0", "--json", "--threads=1", *mesh]))
+        return Server(start([*SHOAL, "serve", model, "--port=0", "--json", "--threads=1", *mesh]))
 
     return serve
 
@@ -102,6 +102,17 @@ def test_a_fixed_world_with_a_pipeline_gives_every_node_a_stage(serve, node, exp
     ]
     assert server.answers() == expected
     node("c").expect("the mesh already has its 3 ranks")
+
+
+@pytest.mark.real_model
+def test_granite_runs_on_three_nodes_of_which_none_can_hold_it(serve, node):
+    name, memory = "ibm-granite/granite-3.1-1b-a400m-instruct", "--memory=1.2GB"
+    server = serve(memory, "--context=512", model=name)
+    nodes = node("a", memory), node("b", memory)
+    assert len(server.wait_for(a="serving", b="serving")["instances"]) == 1
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    assert "Paris" in server.http.post("/v1/chat/completions", json=body).text
+    assert max(resident_bytes(each.child.pid) for each in (server.process, *nodes)) < 1.5e9
 
 
 CLIENT = """

@@ -99,7 +99,8 @@ def serve(
         defaults = sampling.params(generator.checkpoint.suggested_sampling())
         server = Server(Service(generator, defaults, serving.queue, *encoders, sampling.stop), access)
         addresses = Address(address.host, listener().getsockname()[1]).advertised()
-        _announce(generator.name, addresses, None if serving.api_key else access.api_key, as_json)
+        new_key = None if serving.api_key else access.api_key
+        _announce(generator.name, addresses, new_key, as_json, mesh_args.enabled)
         server.run([listener()])
 
 
@@ -110,7 +111,9 @@ def _load_encoders(serving: ServerOptions, session: Session) -> tuple[Embedder |
     return embedder, None if serving.rerank is None else Reranker(serving.rerank, session)
 
 
-def _announce(model: str, addresses: Sequence[Address], new_key: str | None, as_json: bool) -> None:
+def _announce(
+    model: str, addresses: Sequence[Address], new_key: str | None, as_json: bool, has_mesh: bool
+) -> None:
     """Print where the server is. A key is shown only if the server made it."""
     urls, fragment = (
         [f"http://{address}" for address in addresses],
@@ -120,5 +123,6 @@ def _announce(model: str, addresses: Sequence[Address], new_key: str | None, as_
         output.print_json({"model": model, "url": urls[0], "urls": urls, "api_key": new_key})
         return
     lines = [f"Serving {model}", *(f"  Chat page  {url}/{fragment}" for url in urls)]
+    lines += [f"  Mesh view  {urls[0]}/#mesh"] * has_mesh
     lines += [f"  API        {urls[0]}/v1", *([f"  API key    {new_key}"] if new_key else [])]
     output.print_text("\n".join(lines))

@@ -117,6 +117,10 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._stats._replace(waiting=self._stats.waiting + len(self._incoming))
 
+    def clear_totals(self) -> None:
+        self._totals.clear()
+        self._stats = self._measure()
+
     def run_until(self, is_done: Callable[[], bool]) -> None:
         me, changed = threading.get_ident(), self._bell.changed
         while not is_done():

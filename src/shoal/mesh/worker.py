@@ -51,6 +51,7 @@ class Worker:
         self._received_bytes = 0
         self._stages: dict[int, StageRunner] = {}
         """The stage of each pipeline, by the pipeline's id."""
+        self._titles: dict[int, str] = {}
         self._loader = ThreadPoolExecutor(1, "shoal loader")
         self._loading: Future[None] | None = None
         self._shm: SharedMemory | None = None
@@ -179,11 +180,13 @@ class Worker:
         self._cache.release()
         size, received = format_bytes(total_bytes(graph.arrays)), format_bytes(self._received_bytes)
         title = escape(offer.title) or repr(graph.name)
+        self._titles[request.pipeline_id] = title
         self._log(f"Serving {title}: {size} of weights, after receiving {received}")
 
     def _unload(self, pipeline_id: int) -> None:
         if self._stages.pop(pipeline_id, None):
             free_unused_memory()
+            self._log(f"No longer serving {self._titles.pop(pipeline_id)}")
 
     def _run(self, sender: int, request: m.Activations | m.RunRequest, tensors: m.TensorDict) -> None:
         """Run a stage or shard, unless its pipeline has been unloaded.

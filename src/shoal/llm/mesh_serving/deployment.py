@@ -21,6 +21,12 @@ _MAX_REPLICA_SLOWDOWN = 8
 """A node this much slower than the fastest would get no requests, so it is not sent the model."""
 _MIN_GAIN = 0.1
 """The share of the time that a new split must be predicted to save, to replace one that is loaded."""
+_STRATEGY_PHRASES = {
+    "single": "runs on one node",
+    "pipeline": "is a pipeline of {} nodes",
+    "tensor": "is sharded among {} nodes",
+    "mix": "is a pipeline of tensor-parallel groups, on {} nodes",
+}
 _UNLIMITED = 1 << 60
 
 
@@ -69,7 +75,9 @@ class DeploymentPlanner:
         if self._placement != "auto" and len(ranks) > 1:
             try:
                 requested = self._plan(cluster, self._sizes, objective, self._placement)
-                return Deployment([_blueprint(requested, ranks)], requested.reason)
+                strategy, count = requested.chosen.strategy, len(requested.chosen.ranks)
+                reason = f"As --placement asks, the model {_STRATEGY_PHRASES[strategy].format(count)}."
+                return Deployment([_blueprint(requested, ranks)], reason)
             except ShoalError:
                 pass  # the nodes that the request needs are not all here
         machines = dict(zip(ranks, cluster.machines))

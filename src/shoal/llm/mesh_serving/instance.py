@@ -39,6 +39,7 @@ class Instance:
             self.engine.run_until(lambda: probe.is_over)  # noqa: B023
             if probe.error:
                 raise probe.error
+        self.engine.clear_totals()
 
     def seconds_alone(self, prompt_tokens: int, reply_tokens: int, *, overlapped: bool = True) -> float:
         """The time that a request would take with nothing else running.

@@ -240,8 +240,8 @@ class Pipeline:
         each rank was sent."""
         client = self._client
         offers = {
-            rank: (bundle, bundle.offer("stage", stage.device, title=self._title(stage.graph)))
-            for rank, stage, bundle, _ in tasks
+            rank: (bundle, bundle.offer("stage", stage.device, title=self._title(stage.graph, request)))
+            for rank, stage, bundle, request in tasks
             if bundle
         }
         pushed = client.send_graphs(offers)
@@ -260,8 +260,9 @@ class Pipeline:
             raise
         return pushed
 
-    def _title(self, graph: Graph) -> str:
+    def _title(self, graph: Graph, request: m.LoadStage) -> str:
         name, layers = self._client.model_name, _layers(graph)
+        layers = f"a shard of {layers}" if layers and request.tp_group else layers
         return f"{name}, {layers}" if name and layers else name
 
     def _compile(self, task: _RankTask) -> StageRunner:

@@ -76,7 +76,7 @@ def test_plan_prints_the_placement_the_prediction_and_the_alternatives(shoal):
 def test_a_language_model_is_planned_from_its_config_alone(shoal):
     unquantised = shoal("plan llama --machines home.json --context 16 --json")
     memory = [size for stage in unquantised["placement"]["stages"] for size in stage["memory_bytes"]]
-    assert unquantised["dimensions"] == {"seq": 1, "past": 15, "keep": 1, "pages": 1}
+    assert unquantised["dimensions"] == {"seq": 1, "past": 15, "keep": 1}
     assert len(memory) == 2 and sum(memory) == pytest.approx(2 * WEIGHTS, rel=0.01)
     packed = shoal("plan llama --machines home.json --context 16 --quantize Q8_0 --placement single --json")
     assert packed["placement"]["stages"][0]["memory_bytes"] == [pytest.approx(WEIGHTS * 34 / 32, rel=0.01)]

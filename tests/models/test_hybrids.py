@@ -106,7 +106,7 @@ def test_chat_turns_give_the_replies_of_a_fresh_model(qwen):
         [*first, {"role": "assistant", "content": "a"}, *first],
         [{"role": "user", "content": "the dog"}],
     )
-    for messages, continues in (first, False), (longer, True), (longer, False), (edited, False):
+    for messages, continues in (first, False), (longer, True), (longer, True), (edited, False):
         text, cached_tokens = reply(model, messages)
         assert (text, cached_tokens > 0) == (reply(llm.load(qwen[1], "reference"), messages)[0], continues)
 

@@ -14,7 +14,7 @@ from shoal import ops
 from shoal.formats.weight_conversion import Weight
 from shoal.models import registry
 from shoal.models.params import Params
-from shoal.nn.cache import RaggedBatch
+from shoal.nn.cache import Cache, RaggedBatch
 
 SLOTS, SIZE = 3, tiny.SIZES["hidden_size"]
 SLOT_OF = {"a": 2, "b": 0, "c": 1, "d": 2}
@@ -27,15 +27,14 @@ class SlotCache:
     """The part of a cache that recurrent layers use, with each field of the batch as an input."""
 
     def __init__(self, graph):
-        self.graph, axes = graph, ["count"] * 3 + ["sequences"] * 3
+        self.graph, axes = graph, ["count"] * 3 + ["sequences"] * 4
         self.batch = RaggedBatch(*(graph.input(x, (n,), "int32") for x, n in zip(RaggedBatch._fields, axes)))
 
     def state_slots(self, name, shape):
         return self.graph.state(name, (SLOTS, *shape))
 
     def state(self, name, shape):
-        is_new = (self.batch.positions[self.batch.starts] == 0).reshape(-1, *[1] * len(shape))
-        return ops.where(is_new, 0, self.state_slots(name, shape)[self.batch.slots])
+        return Cache.state(self, name, shape)
 
     def set_state(self, name, value):
         self.graph.update(slots := self.graph.states[name], ops.scatter(slots, self.batch.slots, value))
@@ -48,7 +47,8 @@ def run_steps(program, steps):
         positions = [len(outputs[name]) + np.arange(count) for name, count in step.items()]
         lengths, ends = list(step.values()), np.cumsum(list(step.values()))
         sequence_ids, slots = np.repeat(range(len(step)), lengths), [SLOT_OF[name] for name in step]
-        batch = RaggedBatch(sequence_ids, np.hstack(positions), sequence_ids, ends - lengths, lengths, slots)
+        rows = slots, [slot if outputs[name] else -1 for name, slot in zip(step, slots)]
+        batch = RaggedBatch(sequence_ids, np.hstack(positions), sequence_ids, ends - lengths, lengths, *rows)
         x = np.vstack([INPUTS[name][at] for name, at in zip(step, positions)])
         (y,) = program.run({"x": x} | {name: np.int32(each) for name, each in batch._asdict().items()})
         for name, rows in zip(step, np.split(y, ends[:-1])):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,15 @@ class DimSizes:
 
     values: dict[str, int]
     defaulted: tuple[str, ...]
+    derived: Collection[str] = ()
+    """The dimensions that follow from the others, so that users neither set nor see them."""
+
+    @property
+    def shown(self) -> dict[str, int]:
+        return {name: size for name, size in self.values.items() if name not in self.derived}
 
     def __str__(self) -> str:
-        return sizes_text(self.values) + (" (set them with --dim)" if self.defaulted else "")
+        return sizes_text(self.shown) + (" (set them with --dim)" if self.defaulted else "")
 
     @contextlib.contextmanager
     def explain_defaults(self) -> Iterator[None]:

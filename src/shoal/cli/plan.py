@@ -73,7 +73,7 @@ def plan(
         decision = auto_device.plan_locally(graph, local, sizes.values, objective.value, placement)
     shards = decision.shards or (decision.choose_shards() if show_shards else None)
     if as_json:
-        report = {"model": model, "dimensions": sizes.values} | decision.report()
+        report = {"model": model, "dimensions": sizes.shown} | decision.report()
         output.print_json(report | ({"shards": shards.report()} if shards else {}))
         return
     _print_plan(model, sizes, decision)
@@ -103,7 +103,8 @@ def load_graph(
         defaulted, step = tuple(step.keys() - dims.keys()), step | dims
         if step["past"] + step["seq"] > capacity:
             raise ShoalError(f"past + seq is more than the context of {capacity}: see --dim and --context")
-        sizes = DimSizes(step | step_sizes(**step), defaulted)
+        values = step | step_sizes(**step)
+        sizes = DimSizes(values, defaulted, values.keys() - step.keys())
     elif context or quantize or kv_dtype != "auto":
         raise typer.BadParameter("--context, --quantize and --kv-dtype are for language models")
     else:

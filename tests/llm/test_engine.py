@@ -79,13 +79,25 @@ def test_a_request_that_is_not_read_pauses_and_gives_way(folder_of):
 
 
 def test_a_request_that_fails_leaves_the_others_alone(folder_of):
-    class Broken:
+    class BreaksAfterFourTokens:
+        count = 0
+
         def allowed(self):
-            raise sh.ShoalError("too complex")
+            if self.count == 4:
+                raise sh.ShoalError("too complex")
+
+        def forced(self):
+            return self.allowed() or []
+
+        def accept(self, token):
+            self.count += 1
+
+        def is_complete(self):
+            return False
 
     engine = start(folder_of("dense"))
     expected = finish(engine, submit(engine, [5, 6]))
-    bad, good = submit(engine, [5], constraint=Broken()), submit(engine, [5, 6])
+    bad, good = submit(engine, [5], constraint=BreaksAfterFourTokens()), submit(engine, [5, 6])
     assert finish(engine, good) == expected and str(bad.error) == "too complex"
     assert_idle(engine)
 

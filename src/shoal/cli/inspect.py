@@ -67,7 +67,7 @@ def inspect(
             views["launches"] = [launch._asdict() for launch in profiling.kernels(program, sizes.values)]
         if code:
             views["code"] = profiling.code(program, code)
-    heading = {"model": model, "device": session.device, "dimensions": sizes.values}
+    heading = {"model": model, "device": session.device, "dimensions": sizes.shown}
     report = heading | (views or _summary(graph, program, sizes)) | host
     if as_json:
         output.print_json(report)

@@ -221,8 +221,11 @@ class Supervisor:
         try:
             instance = Instance(pipeline, blueprint, self._new_engine)
             instance.probe()
-        except BaseException:
+        except BaseException as error:
             pipeline.unload()
+            for rank in filter(None, pipeline.ranks):  # a stage's error begins with the name of its rank
+                if str(error).startswith(f"{(name := self.client.group.name_of(rank))}: "):
+                    raise RankRefusedError(rank, name, str(error).removeprefix(f"{name}: ")) from None
             raise
         return instance
 

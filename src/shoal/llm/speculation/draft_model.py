@@ -59,7 +59,12 @@ class DraftModel:
 
     def catch_up_steps(self, sequences: Sequence[SequenceState]) -> float:
         """What it would cost to read the tokens that the draft model has not seen, in steps."""
-        seen = (len(x.cached.tokens) if (x := self._followers.get(each)) else 0 for each in sequences)
+        seen = (
+            len(x.cached.tokens)
+            if (x := self._followers.get(each))
+            else self.runner.blocks.cached_length(each.tokens)
+            for each in sequences
+        )
         return _PREFILL_ROW_COST * (sum(len(each.tokens) for each in sequences) - sum(seen))
 
     def draft(

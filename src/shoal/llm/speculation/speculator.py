@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from shoal.errors import ShoalError
 from shoal.llm.block_manager import BlockManager
 from shoal.llm.sequence import SequenceState
 from shoal.llm.speculation.acceptance import Draft
@@ -128,8 +130,11 @@ class Speculator:
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = NgramLookup()
         draft, constraint = lookup.draft(sequence.tokens, limit, _MIN_CHANCE), sequence.request.constraint
-        if constraint and (forced := constraint.forced()[:limit]):
-            return Draft(forced, [_FORCED_CHANCE ** (n + 1) for n in range(len(forced))])
+        with contextlib.suppress(
+            ShoalError
+        ):  # it is raised again in sampling, where it ends only its request
+            if constraint and (forced := constraint.forced()[:limit]):
+                return Draft(forced, [_FORCED_CHANCE ** (n + 1) for n in range(len(forced))])
         return draft
 
     def _ask_draft_model(

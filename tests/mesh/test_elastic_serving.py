@@ -170,4 +170,5 @@ def test_requests_are_routed_by_load_by_cached_prefix_and_by_length():
     instances = [instance([0], 0.1), instance([1], 0.104), instance([0, 1], 0.105)]
     assert [choice(instances, 50, loads) for loads in ([0, 0, 0], [1, 0, 0], [4, 4, 0])] == [0, 1, 0]
     assert [choice(instances, 1000, loads) for loads in ([0, 0, 0], [1, 0, 0])] == [2, 1]
+    assert choice([*instances[:2], instance([0, 1], 0.08)], 50, [3, 3, 0]) == 0
     assert choice([instances[0], instance([1], 0.104, cached=960), instances[2]], 1000, [0, 1, 0]) == 1

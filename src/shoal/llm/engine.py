@@ -114,6 +114,11 @@ class Engine:
         self._stats = self._measure()
         return sequences
 
+    @property
+    def load(self) -> int:
+        """The number of requests that it has now, even in the middle of a step."""
+        return len(self._incoming) + len(self._scheduler.waiting) + len(self._scheduler.running)
+
     def stats(self) -> EngineStats:
         return self._stats._replace(waiting=self._stats.waiting + len(self._incoming))
 

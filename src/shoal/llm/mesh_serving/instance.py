@@ -25,11 +25,6 @@ class Instance:
         self.engine = new_engine(pipeline, self._on_failure)
         self._thread: threading.Thread | None = None
 
-    @property
-    def load(self) -> int:
-        stats = self.engine.stats()
-        return stats.running + stats.waiting
-
     def probe(self) -> None:
         """Time a short prompt and a few decode steps, before `start`. This also pages the weights in."""
         prompt = [0] * min(PREFILL_ROWS, self.engine.runner.blocks.layout.capacity - 1) + [1]

@@ -25,7 +25,7 @@ def of_supervisor(supervisor: Supervisor) -> dict[str, Any]:
             {
                 "ranks": instance.pipeline.ranks,
                 "strategy": _strategy(instance.pipeline),
-                "requests": instance.load,
+                "requests": instance.engine.load,
                 "decode_tokens_per_second": 1 / instance.seconds_alone(0, 1),
             }
             for instance in intact

@@ -93,7 +93,7 @@ class Router:
 
     def _route(self, sequence: SequenceState) -> None:
         with self._lock:
-            if usable := {x: x.load for x in self.instances if x.pipeline.is_intact}:
+            if usable := {x: x.engine.load for x in self.instances if x.pipeline.is_intact}:
                 min(usable, key=lambda x: _expected_seconds(x, sequence, usable)).engine.adopt(sequence)
             else:
                 self._parked[sequence] = time.monotonic()
@@ -129,4 +129,7 @@ def _expected_seconds(instance: Instance, sequence: SequenceState, loads: dict[I
     seconds = instance.seconds_alone(uncached, min(sequence.remaining, _TYPICAL_REPLY), overlapped=not crowd)
     # Sharing a step among nodes saves no work, so it gains nothing while they are all busy.
     sharing = len(instance.pipeline.ranks) / instance.pipeline.depth if crowd else 1
-    return seconds * sharing * (1 + _CROWDING * crowd)
+    # Requests in another instance on the same nodes are not batched with these, and take steps of their own.
+    others = (x for x, load in loads.items() if load and x is not instance)
+    rivals = sum(not set(x.pipeline.ranks).isdisjoint(instance.pipeline.ranks) for x in others)
+    return seconds * sharing * (1 + _CROWDING * crowd) * (1 + rivals)

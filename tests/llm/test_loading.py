@@ -208,6 +208,7 @@ def test_any_of_several_stop_ids_ends_the_text(folder, model):
             {"top_p": 0.5, "repetition_penalty": 1.25},
             {"temperature": 1, "top_p": 0.5, "repetition_penalty": 1.25},
         ),
+        ({"top_k": 20.0}, {"temperature": 1, "top_k": 20}),
         ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
     ],
 )

@@ -1,5 +1,6 @@
 """`shoal serve` on a mesh whose nodes come and go."""
 
+import contextlib
 import json
 import signal
 import types
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny_language_models as tiny
-from mesh_processes import SHOAL, TOKEN, resident_bytes, under_mpi, wait_until
+from mesh_processes import SHOAL, TOKEN, Network, resident_bytes, under_mpi, wait_until
 from served_model import ServedModel
 
 from shoal import llm
@@ -116,6 +117,7 @@ def test_granite_runs_on_three_nodes_of_which_none_can_hold_it(serve, node):
 
 
 CLIENT = """
+import contextlib
 import json, signal, subprocess, sys, urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,3 +174,13 @@ def test_requests_are_routed_by_load_by_cached_prefix_and_by_length():
     assert [choice(instances, 1000, loads) for loads in ([0, 0, 0], [1, 0, 0])] == [2, 1]
     assert choice([*instances[:2], instance([0, 1], 0.08)], 50, [3, 3, 0]) == 0
     assert choice([instances[0], instance([1], 0.104, cached=960), instances[2]], 1000, [0, 1, 0]) == 1
+
+
+@pytest.mark.slow
+def test_with_discover_a_node_needs_only_the_token(start, folder):
+    with contextlib.ExitStack() as stack:
+        network, token = Network(stack, 2), {"SHOAL_TOKEN": TOKEN}
+        start(network.on(0, [*SHOAL, "serve", folder, "--discover", "--threads=1"]), token).expect(
+            "API", "out"
+        )
+        start(network.on(1, [*SHOAL, "node", "--threads=1"]), token).expect("Serving tiny")

@@ -51,6 +51,8 @@ class ModelCheckpoint(NamedTuple):
     def suggested_sampling(self) -> SamplingParams:
         """The model's own sampling settings, or common ones if it has none. Invalid ones are left out."""
         settings = {key: x for key in SAMPLING_KEYS if (x := self.sampling_settings.get(key)) is not None}
+        if isinstance(top_k := settings.get("top_k"), float) and top_k.is_integer():
+            settings["top_k"] = int(top_k)
         if self.sampling_settings.get("do_sample") is False:
             settings["temperature"] = 0
         params = (

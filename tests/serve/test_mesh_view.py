@@ -111,7 +111,7 @@ def test_a_tab_joins_from_the_view_and_returns_with_its_weights(page, start, tmp
     tab, row = page.context.new_page(), page.locator(".node").nth(1)
 
     def expect_serving():
-        server.expect("was requested")
+        server.expect("has joined")
         expect(row.locator(".name, .state, .layers")).to_have_text(["phone", "serving", "0\N{EN DASH}3"])
         expect(tab.locator("#stage")).to_have_text("tiny, layers 0-3")
         return tab.inner_text("#weights")
@@ -120,7 +120,7 @@ def test_a_tab_joins_from_the_view_and_returns_with_its_weights(page, start, tmp
     tab.goto(with_options(page.inner_text("#join-url code"), name="phone"))
     assert "from the cache" not in expect_serving()
     tab.reload()
-    server.expect("is lost")
+    server.expect(" lost")
     assert "from the cache" in expect_serving()
 
     debugger = page.context.new_cdp_session(tab)

@@ -76,15 +76,16 @@ def test_no_request_fails_while_the_remaining_nodes_can_hold_the_model(placement
     folder = tiny.save_folder(tiny.make_module(num_hidden_layers=12, max_position_embeddings=256), tmp_path)
     rng, answers, is_done = random.Random(events), clear_cut_answers(folder), threading.Event()
 
+    answered = []
+
     def client(seed):
-        choices, count = random.Random(seed), 0
+        choices = random.Random(seed)
         while not is_done.wait(0.1):
             prompt, expected = choices.choice(answers)
             assert (
                 server.complete(prompt=prompt, max_tokens=TOKENS, temperature=0, ignore_eos=True) == expected
             )
-            count += 1
-        return count
+            answered.append(prompt)
 
     def wait_for(node, *states):
         wait_until(
@@ -125,8 +126,13 @@ def test_no_request_fails_while_the_remaining_nodes_can_hold_the_model(placement
             memory.append([resident_bytes(x.process.child.pid) for x in (server, nodes[1])])
         for repair in repairs.values():
             repair()
+        # How many were answered so far depends on the machine's speed. The clients go on to a fixed number.
+        assert answered
+        enough = max(2 * events, len(answered) + CLIENTS)
+        wait_until(lambda: len(answered) > enough or any(each.done() for each in clients))
         is_done.set()
-        assert sum(each.result() for each in clients) > 2 * events
+        for each in clients:
+            each.result()
     assert served >= ({*MEMORY, "tab"} if placement == "pipeline" else {"big"})
     # The medians ignore the moments at which a new placement is being compiled beside the old one.
     first_half, second_half = (np.median(half, 0) for half in np.array_split(memory, 2))

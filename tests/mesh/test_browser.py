@@ -221,7 +221,8 @@ def generate_and_close(page, name, prompt, count):
     """Return greedy tokens from a mesh whose tab closes half way, and the same from one machine."""
     settings = {"max_tokens": count, "ignore_eos": True}
     with Coordinator().mesh_with(page) as ranks:
-        model, tokens = llm.load(name, mesh=ranks, placement="pipeline", context=128), []
+        # Without drafts, each token is one run in the tab.
+        model, tokens = llm.load(name, mesh=ranks, placement="pipeline", context=128, speculate=False), []
         assert [stage.rank for stage in model.program.placement] == [0, 1]
         assert all(graph.states for graph in model.program.plan.graphs())
         for token in model.generate_ids(prompt, **settings):
